@@ -1,0 +1,90 @@
+"""The tensor IR. Operands of an elementwise node have the result's shape: broadcasts and casts are explicit.
+
+| `op` | operands | `attrs` |
+|---|---|---|
+| `input` | | `position`, `strides` (elements, any sign), `alignment` (bytes, of element 0) |
+| `literal` | | `array`: NumPy data that the function captured |
+| `constant` | | `value`: a Python number, already rounded to the dtype, in every element |
+| `iota` | | `axis`: each element is its own index along it |
+| `elementwise` | 1 to 3 | `function`: a key of `flydsl.graph.functions.FUNCTIONS` |
+| `reshape` | x | none; row-major order is kept |
+| `transpose` | x | `axes`: result axis k is operand axis `axes[k]` |
+| `broadcast` | x | none; the ranks are equal, and operand axes of extent 1 stretch |
+| `slice` | x | `starts`, `steps` (any sign): result index i reads `starts + i * steps` |
+| `concat` | 2 or more | `axis` |
+| `pad` | x | `before` (for each axis, not negative), `value` |
+| `gather` | x, an index for each axis of x | none; see below |
+| `reduce` | n of one shape | `axes` (sorted, dropped from the shape), `combiner`; it has n results |
+
+The indices of a `gather` are integer values of the result's shape, and `result[i] = x[index_0[i], index_1[i], ...]`.
+An axis that passes through has an `iota` for its index. A negative index counts from the end.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from flydsl.dtypes import DType
+from flydsl.errors import Location
+
+Number = bool | int | float
+Extent = Any  # an int, or a SymPy expression for an extent that is only known at run time
+Shape = tuple[Extent, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """One result of a node. `name` is unique in its graph, and the same every time the function is traced."""
+
+    node: Node
+    position: int
+    shape: Shape
+    dtype: DType
+    name: str
+    named: bool = False  # the user chose the name, so simplification keeps the value
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: str
+    operands: tuple[Value, ...]
+    attrs: dict[str, Any]
+    location: Location | None = None
+    results: tuple[Value, ...] = ()
+
+
+@dataclass(eq=False, frozen=True)
+class Output:
+    """A result of the program: a new array with `strides` (row-major when None), or written into an input."""
+
+    value: Value
+    strides: tuple[Extent, ...] | None = None
+    into: Value | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Function:
+    """Nodes in an order in which each follows its operands."""
+
+    name: str
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)  # the named rewrites that moved a rounding
+
+
+@dataclass(eq=False, frozen=True)
+class Combiner:
+    """An associative function of n left and n right rank-0 values, made of `elementwise` and `constant` nodes.
+
+    Operands, state and results share their dtypes: a narrow float is cast to float32 before it is reduced.
+    """
+
+    body: Function
+    identity: tuple[Number, ...]
+    commutative: bool
+    builtin: str | None = None  # the elementwise function, when the body is that one function of one pair

@@ -1,0 +1,39 @@
+"""What lowering hands to the runtime: buffers, and steps that run in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from flydsl.graph.ir import Number
+
+if TYPE_CHECKING:
+    from flydsl.schedule.buffers import Buffer
+    from flydsl.schedule.plans import Plan
+    from flydsl.schedule.scheduled import Scheduled
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel's Python text, and the buffers that it runs on.
+
+    `source` is a module that defines the `@flyc.jit` function `launch`. That takes one `fx.Tensor` with a static
+    layout for each of `reads` and then `writes`, and then `stream`. Equal text on equal specs is the same kernel.
+    """
+
+    name: str
+    plan: Plan
+    source: str
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    fills: tuple[tuple[Buffer, Number], ...] = ()  # dense buffers, set to a value before every launch
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`outputs` follows the graph's outputs, and no buffer stands in it twice. An empty output has no step."""
+
+    scheduled: Scheduled
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
