@@ -1,0 +1,112 @@
+"""`check` and `printf`.
+
+`printf` takes a C format and i32, i64, f32 or f64 operands. On AMD hardware printing needs the device library's host
+calls, so there it leaves only a comment in the assembly, which the simulator prints.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flydsl.isa import build
+from flydsl.isa.meaning import GENERIC, Array, Effect, Lanes
+from flydsl.isa.table import ALL, AMD, NVIDIA, Instruction, composite, define, emit, intrinsic
+from flydsl.targets import Target
+
+if TYPE_CHECKING:
+    from mlir import ir
+
+# A conversion of C's printf: flags, width and precision; then the length; then the letter.
+CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(l{0,2})([diuoxXcfFeEgG%])")
+_AMD_COMMENT = "; printf"
+
+
+def _expect(lanes: Lanes, condition: Array, expected: Array, message: str) -> Array:
+    lanes.fault(condition != expected, message)
+    return condition
+
+
+# Nothing uses the result of this pure intrinsic, so LLVM drops it together with the condition.
+intrinsic("expect", ALL, "llvm.expect", (0,), Effect(_expect))
+
+
+@composite("check", ALL)
+def _check(target: Target, condition: ir.Value, message: str) -> list[ir.Value]:
+    emit("expect", target, condition, build.constant(1, "i1"), message=message)
+    return []
+
+
+def _printf_amd(target: Target, *operands: ir.Value, format: str) -> list[ir.Value]:
+    return build.assembly(_AMD_COMMENT, ["v"] * len(operands), [], operands, pure=False, notes={"format": format})
+
+
+def _print(lanes: Lanes, *values: Array, format: str) -> None:
+    lanes.print(format, *values)
+
+
+def _ancestor(name: str) -> ir.Operation:
+    from mlir import ir
+
+    operation = ir.InsertionPoint.current.block.owner.operation
+    while operation.name != name:
+        operation = operation.parent
+    return operation
+
+
+def _declare(name: str, text: str) -> None:
+    """Adds a symbol to the kernel's module, unless it is there."""
+    from mlir import ir
+
+    module = _ancestor("gpu.module")
+    if name not in ir.SymbolTable(module):
+        parsed = ir.Module.parse(text)
+        module.regions[0].blocks[0].append(parsed.body.operations[0])
+
+
+def _printf_nvidia(target: Target, *operands: ir.Value, format: str) -> list[ir.Value]:
+    """The driver supplies vprintf, which takes the format and a struct of the arguments."""
+    from mlir import ir
+    from mlir.dialects import arith, llvm
+
+    data = format.encode() + b"\0"
+    symbol = f"format_{hashlib.sha256(data).hexdigest()[:16]}"
+    escaped = "".join(f"\\{byte:02X}" for byte in data)
+    _declare(symbol, f'llvm.mlir.global internal constant @{symbol}("{escaped}") {{addr_space = 0 : i32}}')
+    _declare("vprintf", "llvm.func @vprintf(!llvm.ptr, !llvm.ptr) -> i32")
+
+    pointer, f32, f64, i8, i32 = build.types(["!llvm.ptr", "f32", "f64", "i8", "i32"])
+    values = [arith.extf(f64, operand) if operand.type == f32 else operand for operand in operands]
+    offsets, end = [], 0
+    for value in values:
+        size = value.type.width // 8
+        offsets.append(end + -end % size)
+        end = offsets[-1] + size
+    with ir.InsertionPoint.at_block_begin(_ancestor("llvm.func").regions[0].blocks[0]):
+        arguments = llvm.alloca(pointer, build.constant(max(end, 8)), i8, alignment=8)
+    for value, offset in zip(values, offsets, strict=True):
+        llvm.store(value, llvm.getelementptr(pointer, arguments, [], [offset], i8, llvm.GEPNoWrapFlags.inbounds))
+    llvm.call(i32, [llvm.mlir_addressof(pointer, symbol), arguments], [], [], callee="vprintf")
+    return []
+
+
+def _vprintf(lanes: Lanes, text: Array, arguments: Array) -> Any:
+    data = bytearray()
+    while byte := int(np.max(lanes.load(GENERIC, text + len(data), np.uint8))):
+        data.append(byte)
+    format, values, offset = data.decode(), [], 0
+    for _, length, letter in CONVERSION.findall(format):
+        if letter != "%":
+            dtype = np.dtype("f8" if letter in "fFeEgG" else "i8" if length else "i4")
+            offset += -offset % dtype.itemsize
+            values.append(lanes.load(GENERIC, arguments + offset, dtype))
+            offset += dtype.itemsize
+    lanes.print(format, *values)
+    return np.int32(len(values))
+
+
+define(Instruction("printf", AMD, _printf_amd, "assembly", _AMD_COMMENT, Effect(_print)))
+define(Instruction("printf", NVIDIA, _printf_nvidia, "call", "vprintf", Effect(_vprintf)))

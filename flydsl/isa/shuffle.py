@@ -1,0 +1,108 @@
+"""Moves between the lanes of a wave.
+
+`shuffle` works within segments of `width` lanes. As in CUDA and HIP, a lane keeps its own value when its source lies
+beyond its segment (for "xor", when it lies in a later segment), and "idx" wraps.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flydsl.errors import ArgumentError
+from flydsl.isa import build
+from flydsl.isa.meaning import Array, Permute
+from flydsl.isa.table import ALL, AMD, NVIDIA, RDNA, composite, emit, intrinsic
+from flydsl.targets import Target
+
+if TYPE_CHECKING:
+    from mlir import ir
+
+_PTX_MODES = {"xor": "bfly", "up": "up", "down": "down", "idx": "idx"}
+# DPP controls. Those below 0x100 permute each four lanes; the others work on rows of sixteen.
+_ROW_ROTATE_RIGHT, _ROW_MIRROR, _ROW_HALF_MIRROR, _ROW_XOR = 0x120, 0x140, 0x141, 0x160
+_XOR_CONTROLS = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: _ROW_HALF_MIRROR, 8: _ROW_ROTATE_RIGHT + 8, 15: _ROW_MIRROR}
+
+
+def _shfl(mode: str) -> Permute:
+    def source(lane: Array, members: Array, value: Array, offset: Array, control: Array) -> Array:
+        offset, segment = offset & 31, (control >> 8) & 31
+        bound = (lane & segment) | (control & 31 & ~segment)
+        if mode == "up":
+            return np.where(lane - offset >= bound, lane - offset, lane)
+        if mode == "idx":
+            wanted = (lane & segment) | (offset & ~segment)
+        else:
+            wanted = lane + offset if mode == "down" else lane ^ offset
+        return np.where(wanted <= bound, wanted, lane)
+
+    return Permute(source, data=1)
+
+
+def _dpp_source(lane: Array, old: Array, value: Array, control: Array, rows: Array, banks: Array, zero: Array) -> Array:
+    if rows == banks == 15:
+        if control < 0x100:
+            return lane & ~3 | (control >> 2 * (lane & 3)) & 3
+        if control & ~15 == _ROW_ROTATE_RIGHT:
+            return lane & ~15 | (lane - control) & 15
+        if control & ~15 == _ROW_XOR:
+            return lane ^ (control & 15)
+        if control in (_ROW_MIRROR, _ROW_HALF_MIRROR):
+            return lane ^ (15 if control == _ROW_MIRROR else 7)
+    raise NotImplementedError(f"DPP control {control:#x} with row mask {rows} and bank mask {banks}")
+
+
+def _swizzle_source(lane: Array, value: Array, pattern: Array) -> Array:
+    if pattern >= 0x8000:
+        raise NotImplementedError(f"swizzle pattern {pattern:#x}")
+    return lane & 32 | ((lane & pattern | pattern >> 5) ^ pattern >> 10) & 31
+
+
+for _mode, _suffix in _PTX_MODES.items():
+    intrinsic(f"shfl.{_mode}", NVIDIA, f"llvm.nvvm.shfl.sync.{_suffix}.i32", ("i32",), _shfl(_mode))
+intrinsic("dpp", AMD, "llvm.amdgcn.update.dpp", ("i32",), Permute(_dpp_source, data=1))
+intrinsic("ds_swizzle", AMD, "llvm.amdgcn.ds.swizzle", ("i32",), Permute(_swizzle_source))
+intrinsic("ds_bpermute", AMD, "llvm.amdgcn.ds.bpermute", ("i32",), Permute(lambda lane, byte, _: byte >> 2, data=1))
+
+
+@composite("shuffle", ALL)
+def _shuffle(target: Target, value: ir.Value, offset: ir.Value, mode: str, width: int | None = None) -> list[ir.Value]:
+    width = target.wave if width is None else width
+    if not 1 <= width <= target.wave or width & (width - 1):
+        raise ArgumentError(f"width: {width} is not a power of two up to {target.wave}, the wave size of {target}")
+    if target.vendor == "nvidia":
+        control = (32 - width) << 8 | (0 if mode == "up" else 31)
+        return emit(f"shfl.{mode}", target, build.constant(-1), value, offset, build.constant(control))
+    distance = build.constant_value(offset)
+    if mode == "xor" and distance is not None and 0 < distance < min(width, 32):
+        return _xor_by_constant(target, value, distance)
+    return _permute(target, value, offset, mode, width)
+
+
+def _xor_by_constant(target: Target, value: ir.Value, distance: int) -> list[ir.Value]:
+    """DPP folds into the instruction that uses it; a swizzle at least needs no address."""
+    control = _ROW_XOR + distance if target.name in RDNA and 3 < distance < 16 else _XOR_CONTROLS.get(distance)
+    if control is None:
+        return emit("ds_swizzle", target, value, build.constant(distance << 10 | 31))
+    zero, everywhere = build.constant(0), build.constant(15)
+    return emit("dpp", target, zero, value, build.constant(control), everywhere, everywhere, build.constant(1, "i1"))
+
+
+def _permute(target: Target, value: ir.Value, offset: ir.Value, mode: str, width: int) -> list[ir.Value]:
+    from mlir.dialects import arith
+
+    (lane,) = emit("lane_id", target)
+    first = arith.andi(lane, build.constant(-width))
+    # NVIDIA reads only the low bits of an offset; doing the same keeps one meaning for both vendors.
+    offset = arith.andi(offset, build.constant((width if mode == "idx" else target.wave) - 1))
+    if mode == "idx":
+        source = arith.ori(first, offset)
+    else:
+        wanted = {"xor": arith.xori, "up": arith.subi, "down": arith.addi}[mode](lane, offset)
+        if mode == "up":
+            inside = arith.cmpi(arith.CmpIPredicate.sge, wanted, first)
+        else:
+            inside = arith.cmpi(arith.CmpIPredicate.slt, wanted, arith.addi(first, build.constant(width)))
+        source = arith.select(inside, wanted, lane)
+    return emit("ds_bpermute", target, arith.shli(source, build.constant(2)), value)
