@@ -1,0 +1,85 @@
+"""Run-time float operators. Both operands have the same dtype, and either may be a static scalar."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from flydsl.dsl import trace
+from flydsl.dsl.fastmath import flag_attributes
+from flydsl.dsl.integer_ops import emit
+from flydsl.dsl.numeric import Boolean, Float32
+
+if TYPE_CHECKING:
+    from flydsl.dsl import math as fly_math
+else:
+    fly_math = trace.LazyModule("flydsl.dsl.math")
+
+Operator = Callable[[Any, Any], Any]
+
+# In MLIR's numbering.
+PREDICATES = (
+    *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
+    *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
+)
+
+
+def compare_as(predicate: str, a: Any, b: Any) -> Any:
+    number = trace.parse_attribute(str(PREDICATES.index(predicate)))
+    return emit("arith.cmpf", a, b, Boolean, predicate=number, **flag_attributes())
+
+
+def compare(name: str, a: Any, b: Any) -> Any:
+    return compare_as("une" if name == "ne" else f"o{name}", a, b)
+
+
+def _direct(name: str) -> Operator:
+    return lambda a, b: emit(name, a, b, **flag_attributes())
+
+
+def _widened(function: Operator) -> Operator:
+    """No target has these for the 16-bit types, which compute in float32 and round once."""
+    return lambda a, b: function(a, b) if a.dtype.width > 16 else function(a.to(Float32), b.to(Float32)).to(a.dtype)
+
+
+def _wraps(remainder: Any, b: Any) -> Any:
+    """Whether C's remainder has the wrong sign for Python's."""
+    return (remainder != 0.0) & ((remainder < 0.0) != (b < 0.0))
+
+
+def _mod(a: Any, b: Any) -> Any:
+    remainder = fly_math.fmod(a, b)
+    return _wraps(remainder, b).select(remainder + b, fly_math.copysign(remainder, b))
+
+
+def _floordiv(a: Any, b: Any) -> Any:
+    """Python's: floor(a / b) alone would be one too high when the quotient rounds up to an integer."""
+    remainder, plain = fly_math.fmod(a, b), a / b
+    near = (a - remainder) / b
+    near = _wraps(remainder, b).select(near - 1.0, near)
+    floor = fly_math.floor(near)
+    floor = (near - floor > 0.5).select(floor + 1.0, floor)
+    return (b == 0.0).select(plain, fly_math.copysign(floor, plain))
+
+
+def _power(a: Any, b: Any) -> Any:
+    if b.is_static() and b.value in (1, 2):
+        return a if b.value == 1 else a * a
+    return fly_math.powf(a, b)
+
+
+OPERATORS: dict[str, Operator] = {
+    "add": _direct("arith.addf"),
+    "sub": _direct("arith.subf"),
+    "mul": _direct("arith.mulf"),
+    "truediv": _widened(_direct("arith.divf")),
+    "floordiv": _widened(_floordiv),
+    "mod": _widened(_mod),
+    "truncdiv": _widened(lambda a, b: fly_math.trunc(a / b)),
+    "truncrem": lambda a, b: fly_math.fmod(a, b),
+    "pow": _power,
+    "max": _direct("arith.maximumf"),
+    "min": _direct("arith.minimumf"),
+    "maxnum": _direct("arith.maxnumf"),
+    "minnum": _direct("arith.minnumf"),
+}
