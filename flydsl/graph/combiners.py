@@ -1,0 +1,119 @@
+"""Tracing a Python `combine(left, right)` into a `Combiner`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flydsl.dtypes import DType
+from flydsl.errors import ArgumentError, TraceError
+from flydsl.graph.builder import Graph
+from flydsl.graph.creation import asarray
+from flydsl.graph.elementwise import apply, logical_and, where
+from flydsl.graph.functions import FUNCTIONS
+from flydsl.graph.ir import Combiner, Function, Number, Value
+from flydsl.graph.nodes import operation
+from flydsl.graph.promotion import fitting
+from flydsl.graph.reference import evaluate
+from flydsl.graph.rounding import round_number
+from flydsl.graph.simplify import simplify
+from flydsl.graph.tensor import Tensor
+
+State = tuple[Tensor, ...]
+Combine = Callable[[State, State], Any]
+
+_MIRRORED = {"gt": "lt", "ge": "le"}
+
+
+def trace_combiner(
+    combine: Combine, state: Sequence[DType], init: Sequence[Any], commutative: bool | None = None
+) -> Combiner:
+    """`commutative=None` looks at the structure of the body, and finds it commutative only if it surely is."""
+    identity = tuple(
+        round_number(fitting(number, dtype, "init"), dtype) for number, dtype in zip(init, state, strict=True)
+    )
+    body = _trace_body(combine, state)
+    if commutative is None:
+        commutative = _is_symmetric(body)
+
+    # Plans combine the identity with itself wherever two padded lanes meet.
+    arrays = [np.asarray(number, dtype.numpy) for number, dtype in zip(identity, state, strict=True)]
+    twice = tuple(array.item() for array in evaluate(body, *arrays, *arrays))
+    if any(map(math.isnan, twice)):
+        body = _trace_body(functools.partial(_skipping_identity, combine, identity), state)
+    elif twice != identity:
+        raise ArgumentError(f"init: {identity} is not an identity of combine, since combine(init, init) is {twice}")
+    return Combiner(body, identity, commutative, _builtin(body))
+
+
+@functools.cache
+def builtin_combiner(name: str, dtype: DType, identity: Number) -> Combiner:
+    return trace_combiner(lambda left, right: (apply(name, left[0], right[0]),), (dtype,), (identity,))
+
+
+def _skipping_identity(combine: Combine, identity: Sequence[Number], left: State, right: State) -> State:
+    """For formulas such as Welford's or the online softmax's, which give NaN for two empty states."""
+    tests = [_same(part, number) for part, number in zip(left, identity, strict=True)]
+    empty = functools.reduce(logical_and, tests)
+    return tuple(where(empty, part, merged) for part, merged in zip(right, combine(left, right), strict=True))
+
+
+def _same(part: Tensor, number: Number) -> Tensor:
+    return apply("isnan", part) if math.isnan(number) else part == number
+
+
+def _trace_body(combine: Combine, state: Sequence[DType]) -> Function:
+    with Graph("combine") as graph:
+        left = tuple(graph.input(f"left{k}", (), dtype) for k, dtype in enumerate(state))
+        right = tuple(graph.input(f"right{k}", (), dtype) for k, dtype in enumerate(state))
+        results = combine(left, right)
+        if not isinstance(results, tuple | list) or len(results) != len(state):
+            raise TraceError(f"combine must return {len(state)} values, as it takes; it returned {results!r}")
+        for position, (result, dtype) in enumerate(zip(results, state, strict=True)):
+            tensor = asarray(result, dtype=None if isinstance(result, Tensor) else dtype)
+            if tensor.dtype != dtype or tensor.shape:
+                raise TraceError(f"combine must return a {dtype} of rank 0 as value {position}, not {tensor!r}")
+            graph.output(tensor)
+    function = graph.function
+    for node in function.nodes:
+        for value in node.results:
+            value.named = False  # there is nothing to schedule inside a combiner
+    body = simplify(function, contract=False)
+    for node in body.nodes:
+        if node.op not in ("input", "constant", "elementwise"):
+            raise TraceError(f"combine can use only elementwise functions, not {node.op}", location=node.location)
+    return body
+
+
+def _is_symmetric(body: Function) -> bool:
+    """Whether swapping left and right gives the same expressions, up to the order of commutative operands."""
+    numbers: dict[tuple[Any, ...], int] = {}
+
+    def outputs(shift: int) -> list[int]:
+        known: dict[Value, int] = {}
+        for node in body.nodes:
+            (value,), name = node.results, operation(node)
+            operands = [known[operand] for operand in node.operands]
+            if name == "input":
+                operands = [(node.attrs["position"] + shift) % len(body.inputs)]
+            elif name in _MIRRORED:
+                name, operands = _MIRRORED[name], operands[::-1]
+            elif name in FUNCTIONS and FUNCTIONS[name].commutative:
+                operands.sort()
+            key = (name, value.dtype, repr(node.attrs.get("value")), *operands)
+            known[value] = numbers.setdefault(key, len(numbers))
+        return [known[output.value] for output in body.outputs]
+
+    return outputs(0) == outputs(len(body.outputs))
+
+
+def _builtin(body: Function) -> str | None:
+    node = body.outputs[0].value.node
+    if len(body.outputs) != 1 or node.op != "elementwise" or len(node.operands) != 2:
+        return None
+    name = operation(node)
+    return name if FUNCTIONS[name].commutative and set(node.operands) == set(body.inputs) else None

@@ -1,0 +1,128 @@
+"""Subscripts and gathers, by NumPy's rules. A negative index counts from the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flydsl import dtypes
+from flydsl.errors import ArgumentError, BoundsError, TraceError
+from flydsl.graph.builder import graph_of
+from flydsl.graph.checks import as_axis, as_int, broadcast_shapes, replaced
+from flydsl.graph.creation import positions
+from flydsl.graph.ir import Shape
+from flydsl.graph.manipulation import broadcast_to, reshape, sliced
+from flydsl.graph.promotion import as_tensor, astype
+from flydsl.graph.rounding import holds
+from flydsl.graph.tensor import Tensor
+
+
+def _check_bounds(index: int, extent: int, axis: int) -> None:
+    if not -extent <= index < extent:
+        raise BoundsError(f"index {index} is out of range for axis {axis}, which has {extent} elements")
+
+
+def _as_index(x: Tensor, axis: int, index: Any) -> Tensor:
+    if isinstance(index, tuple | list):
+        index = np.array(index, dtype=None if index else np.int64)
+    tensor = as_tensor(index, x.graph, "indices")
+    if tensor.dtype == dtypes.bool_:
+        raise TraceError("indexing with a mask gives a shape that depends on the data; use fg.where")
+    if not tensor.dtype.is_integer:
+        raise ArgumentError(f"indices: expected integers, got {tensor.dtype}")
+    if not isinstance(index, Tensor) and tensor.size:
+        _check_bounds(int(np.min(index)), x.shape[axis], axis)
+        _check_bounds(int(np.max(index)), x.shape[axis], axis)
+    return astype(tensor, dtypes.int32 if holds(dtypes.int32, tensor.dtype) else dtypes.int64)
+
+
+def _gather(x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+    if x.size == 0 and 0 not in shape:
+        raise BoundsError(f"cannot take elements from a tensor of shape {x.shape}")
+    return x.graph.emit("gather", (x, *(broadcast_to(index, shape) for index in indices)), shape, x.dtype)
+
+
+def _gather_axes(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
+    """The indices broadcast together, and their axes stand at `place` among the axes that pass through."""
+    block = broadcast_shapes(*(index.shape for index in indices.values()))
+    passing = [axis for axis in range(x.ndim) if axis not in indices]
+    extents = [x.shape[axis] for axis in passing]
+    shape = (*extents[:place], *block, *extents[place:])
+    every = {axis: reshape(index, index.shape + (1,) * (len(passing) - place)) for axis, index in indices.items()}
+    for position, axis in enumerate(passing):
+        every[axis] = positions(x.graph, shape, position if position < place else position + len(block))
+    return _gather(x, [every[axis] for axis in range(x.ndim)], shape)
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """The axes of `indices` replace `axis`. Without an axis, `x` is flattened."""
+    x = as_tensor(x, graph_of(x, indices))
+    if axis is None:
+        x, axis = reshape(x, x.size), 0
+    axis = as_axis(axis, x.ndim)
+    return _gather_axes(x, {axis: _as_index(x, axis, indices)}, axis)
+
+
+def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
+    x = as_tensor(x, graph_of(x, indices))
+    axis = as_axis(axis, x.ndim)
+    index = _as_index(x, axis, indices)
+    if index.ndim != x.ndim:
+        raise ArgumentError(f"indices: shape {index.shape} does not have the rank of x, of shape {x.shape}")
+    shape = broadcast_shapes(replaced(x.shape, axis, 1), index.shape)
+    x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
+    return _gather(x, [index if each == axis else positions(x.graph, shape, each) for each in range(x.ndim)], shape)
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, Tensor | np.ndarray | list | tuple | bool) or hasattr(item, "__dlpack__")
+
+
+def _checked_slice(item: slice) -> slice:
+    parts = (item.start, item.stop, item.step)
+    start, stop, step = (None if part is None else as_int(part, "a slice's bound") for part in parts)
+    if step == 0:
+        raise ArgumentError("a slice's step cannot be zero")
+    return slice(start, stop, step)
+
+
+def subscript(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
+    consumed = sum(item is not None for item in items) - len(ellipses)
+    if len(ellipses) > 1:
+        raise BoundsError("a subscript can have only one ellipsis")
+    if consumed > x.ndim:
+        raise BoundsError(f"{consumed} indices are too many for a tensor of shape {x.shape}")
+    picking = [k for k, item in enumerate(items) if not (item is None or item is Ellipsis or isinstance(item, slice))]
+    adjacent = not picking or picking[-1] - picking[0] + 1 == len(picking)
+    gap = ellipses[0] if ellipses else len(items)
+    items[gap : gap + 1] = [slice(None)] * (x.ndim - consumed)
+
+    slices: dict[int, slice] = {}
+    arrays: dict[int, Tensor] = {}  # by axis of the sliced and reshaped tensor
+    shape: list[int] = []
+    first_pick = None
+    axes = iter(range(x.ndim))
+    for item in items:
+        if item is None:
+            shape.append(1)
+            continue
+        axis = next(axes)
+        if isinstance(item, slice):
+            slices[axis] = _checked_slice(item)
+            shape.append(len(range(x.shape[axis])[slices[axis]]))
+            continue
+        first_pick = len(shape) if first_pick is None else first_pick
+        if _is_array(item):
+            arrays[len(shape)] = _as_index(x, axis, item)
+            shape.append(x.shape[axis])
+        else:
+            index = as_int(item, "index")
+            _check_bounds(index, x.shape[axis], axis)
+            slices[axis] = slice(index, index + 1 or None)
+    view = reshape(sliced(x, slices), shape)
+    return _gather_axes(view, arrays, (first_pick or 0) if adjacent else 0) if arrays else view

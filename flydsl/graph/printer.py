@@ -1,0 +1,41 @@
+"""Graphs as text, one node a line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flydsl.graph.ir import Combiner, Function, Node, Output
+from flydsl.graph.nodes import operation
+
+
+def format_function(function: Function) -> str:
+    lines = [f"def {function.name}({', '.join(map(repr, function.inputs))}):"]
+    lines += [f"    {format_node(node)}" for node in function.nodes if node.op != "input"]
+    lines.append(f"    return {', '.join(map(_format_output, function.outputs))}".rstrip())
+    return "\n".join(lines)
+
+
+def format_node(node: Node) -> str:
+    arguments = [operand.name for operand in node.operands]
+    arguments += [f"{key}={_format_attribute(value)}" for key, value in node.attrs.items() if key != "function"]
+    return f"{', '.join(map(repr, node.results))} = {operation(node)}({', '.join(arguments)})"
+
+
+def _format_attribute(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"<{value.size} elements>"
+    if not isinstance(value, Combiner):
+        return repr(value)
+    if value.builtin:
+        return value.builtin
+    steps = [format_node(node) for node in value.body.nodes if node.op != "input"]
+    steps.append(f"return {', '.join(output.value.name for output in value.body.outputs)}")
+    return f"{{{'; '.join(steps)}}}, identity={value.identity}, commutative={value.commutative}"
+
+
+def _format_output(output: Output) -> str:
+    if output.into is not None:
+        return f"{output.value.name} into {output.into.name}"
+    return output.value.name if output.strides is None else f"{output.value.name} with strides {output.strides}"

@@ -1,0 +1,181 @@
+"""Reductions. Narrow floats accumulate in float32, and the result is rounded once."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flydsl import dtypes
+from flydsl.dtypes import DType, as_dtype
+from flydsl.errors import ArgumentError
+from flydsl.graph.checks import Axes, as_axes, as_axis
+from flydsl.graph.combiners import State, builtin_combiner, trace_combiner
+from flydsl.graph.creation import positions
+from flydsl.graph.elementwise import in_float32, isnan, sqrt, where
+from flydsl.graph.ir import Combiner, Number
+from flydsl.graph.manipulation import broadcast_arrays, expand_dims, reshape
+from flydsl.graph.promotion import as_tensor, astype
+from flydsl.graph.rounding import integer_range, widened
+from flydsl.graph.tensor import Tensor
+
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+
+
+def _emit(operands: Sequence[Tensor], combiner: Combiner, axis: Axes, keepdims: bool) -> list[Tensor]:
+    first = operands[0]
+    axes = tuple(sorted(as_axes(axis, first.ndim)))
+    shape = tuple(extent for kept, extent in enumerate(first.shape) if kept not in axes)
+    state = [operand.dtype for operand in operands]
+    node = first.graph.emit_node("reduce", operands, shape, state, {"axes": axes, "combiner": combiner})
+    results = [Tensor(first.graph, value) for value in node.results]
+    return [expand_dims(result, axes) for result in results] if keepdims else results
+
+
+def reduce(
+    xs: Any,
+    combine: Callable[[Any, Any], Any],
+    init: Any,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    commutative: bool | None = None,
+) -> Any:
+    """Reduces a tensor, or a tuple of tensors that broadcast together, with an associative `combine(left, right)`.
+
+    `init` is the identity of `combine`: a number, or a tuple of them. Elements are combined in row-major order
+    unless `combine` commutes, which is detected when it is written symmetrically; `commutative=True` promises it.
+    """
+    many = isinstance(xs, tuple | list)
+    tensors = broadcast_arrays(*xs) if many else [as_tensor(xs, argument="xs")]
+    identity = init if many else (init,)
+    if not isinstance(identity, tuple | list) or len(identity) != len(tensors):
+        raise ArgumentError(f"init: expected one number for each of the {len(tensors)} tensors, got {init!r}")
+    if not callable(combine):
+        raise ArgumentError(f"combine: expected a function of (left, right), got {combine!r}")
+    on_states = combine if many else lambda left, right: (combine(left[0], right[0]),)
+    operands = [astype(tensor, widened(tensor.dtype)) for tensor in tensors]
+    combiner = trace_combiner(on_states, [operand.dtype for operand in operands], identity, commutative)
+    wide = _emit(operands, combiner, axis, keepdims)
+    results = tuple(astype(result, tensor.dtype) for result, tensor in zip(wide, tensors, strict=True))
+    return results if many else results[0]
+
+
+def _fold(name: str, x: Tensor, identity: Number, axis: Axes, keepdims: bool) -> Tensor:
+    state = widened(x.dtype)
+    combiner = builtin_combiner(_ON_BOOLS[name] if state == dtypes.bool_ else name, state, identity)
+    return astype(_emit([astype(x, state)], combiner, axis, keepdims)[0], x.dtype)
+
+
+def _accumulated(x: Any, dtype: Any) -> Tensor:
+    x = as_tensor(x)
+    if dtype is not None:
+        return astype(x, as_dtype(dtype))
+    return astype(x, x.dtype if x.dtype.is_float or x.dtype == dtypes.uint64 else dtypes.int64)
+
+
+def sum(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """Integers and bools are summed as int64 unless `dtype` says otherwise."""
+    return _fold("add", _accumulated(x, dtype), 0, axis, keepdims)
+
+
+def prod(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return _fold("mul", _accumulated(x, dtype), 1, axis, keepdims)
+
+
+def count(x: Tensor, axis: Axes) -> int:
+    """The elements that go into each result."""
+    return int(math.prod(x.shape[each] for each in as_axes(axis, x.ndim)))
+
+
+def _worst(dtype: DType, largest: bool) -> Number:
+    low, high = (-math.inf, math.inf) if dtype.is_float else integer_range(dtype)
+    return low if largest else high
+
+
+def _not_empty(x: Any, axis: Axes) -> Tensor:
+    tensor = as_tensor(x)
+    if count(tensor, axis) == 0:
+        raise ArgumentError(f"axis: {axis} of shape {tensor.shape} is empty, so it has no greatest or least element")
+    return tensor
+
+
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """NaN if any element is."""
+    x = _not_empty(x, axis)
+    return _fold("maximum", x, _worst(x.dtype, largest=True), axis, keepdims)
+
+
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """NaN if any element is."""
+    x = _not_empty(x, axis)
+    return _fold("minimum", x, _worst(x.dtype, largest=False), axis, keepdims)
+
+
+def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _fold("maximum", astype(x, dtypes.bool_), False, axis, keepdims)
+
+
+def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _fold("minimum", astype(x, dtypes.bool_), True, axis, keepdims)
+
+
+def count_nonzero(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return sum(astype(x, dtypes.bool_), axis, keepdims=keepdims)
+
+
+def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return in_float32(lambda wide: sum(wide, axis, keepdims=keepdims) / count(wide, axis), x)
+
+
+def var(x: Any, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """The squared deviations from the mean, summed and divided by the count less `correction`."""
+
+    def body(wide: Tensor) -> Tensor:
+        deviation = wide - mean(wide, axis, keepdims=True)
+        return sum(deviation * deviation, axis, keepdims=keepdims) / builtins.max(count(wide, axis) - correction, 0)
+
+    return in_float32(body, x)
+
+
+def std(x: Any, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    return in_float32(lambda wide: sqrt(var(wide, axis, correction=correction, keepdims=keepdims)), x)
+
+
+@functools.cache
+def _extremum_combiner(dtype: DType, index: DType, largest: bool) -> Combiner:
+    def at_least_as_good(a: Tensor, b: Tensor) -> Tensor:
+        ordered = a >= b if largest else a <= b
+        return ordered | isnan(a) if dtype.is_float else ordered
+
+    def combine(left: State, right: State) -> State:
+        (a, i), (b, j) = left, right
+        keep_left = where(i < j, at_least_as_good(a, b), ~at_least_as_good(b, a))
+        return where(keep_left, a, b), where(keep_left, i, j)
+
+    return trace_combiner(combine, (dtype, index), (_worst(dtype, largest), integer_range(index)[1]), True)
+
+
+def extremum(x: Any, axis: int | None, keepdims: bool, *, largest: bool) -> tuple[Tensor, Tensor]:
+    """The greatest or least element and its index. NaN wins, and then the lowest index."""
+    x = _not_empty(x, axis)
+    if axis is None:
+        value, index = extremum(reshape(x, x.size), 0, False, largest=largest)
+        shape = (1,) * x.ndim if keepdims else ()
+        return reshape(value, shape), reshape(index, shape)
+    wide = astype(x, dtypes.uint8 if x.dtype == dtypes.bool_ else widened(x.dtype))
+    indices = positions(x.graph, x.shape, as_axis(axis, x.ndim))
+    value, index = _emit([wide, indices], _extremum_combiner(wide.dtype, indices.dtype, largest), axis, keepdims)
+    return astype(value, x.dtype), astype(index, dtypes.int64)
+
+
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first NaN, else of the first greatest element, as int64."""
+    return extremum(x, axis, keepdims, largest=True)[1]
+
+
+def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first NaN, else of the first least element, as int64."""
+    return extremum(x, axis, keepdims, largest=False)[1]

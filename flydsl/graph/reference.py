@@ -1,0 +1,127 @@
+"""Evaluates a graph with NumPy, node by node. It defines what a graph means, and shares nothing with the kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flydsl.dtypes import as_dtype
+from flydsl.errors import ArgumentError, BoundsError
+from flydsl.graph.functions import apply_function
+from flydsl.graph.ir import Combiner, Function, Node, Value
+from flydsl.graph.rounding import Array
+
+
+def to_numpy(array: Any) -> Array:
+    """A NumPy array, a PyTorch tensor on any device, or a DLPack array on the host."""
+    if isinstance(array, np.ndarray | np.generic) or not hasattr(array, "__dlpack__"):
+        return np.asarray(array)
+    if not hasattr(array, "detach"):
+        return np.from_dlpack(array)
+    import torch
+
+    # NumPy cannot take bfloat16 or 8-bit floats from PyTorch, so they cross as integers.
+    dtype = as_dtype(array.dtype)
+    bits: Array = array.detach().cpu().resolve_neg().view(getattr(torch, f"int{dtype.bits}")).numpy()
+    return bits.view(dtype.numpy)
+
+
+def evaluate(function: Function, *arrays: Any) -> list[Array]:
+    """A new row-major array for each output. The inputs are left as they are, even where an output goes into one."""
+    if len(arrays) != len(function.inputs):
+        raise ArgumentError(f"{function.name} takes {len(function.inputs)} arrays, but got {len(arrays)}")
+    inputs = [np.asarray(array) for array in arrays]
+    for value, array in zip(function.inputs, inputs, strict=True):
+        if array.shape != value.shape or array.dtype != value.dtype.numpy:
+            raise ArgumentError(
+                f"{value.name}: expected {value.dtype}{list(value.shape)}, got {array.dtype}{list(array.shape)}"
+            )
+    return [np.array(output, order="C") for output in _run(function, inputs)]
+
+
+def _run(function: Function, inputs: Sequence[Array]) -> list[Array]:
+    """A combiner's body runs here too, on whole arrays in place of its rank-0 inputs."""
+    known: dict[Value, Array] = dict(zip(function.inputs, inputs, strict=True))
+    last_user = {operand: node for node in function.nodes for operand in node.operands}
+    outputs = {output.value for output in function.outputs}
+    for node in function.nodes:
+        operands = [known[operand] for operand in node.operands]
+        if node.op == "reduce":
+            known.update(zip(node.results, _reduce(node, operands), strict=True))
+        elif node.op != "input":
+            known[node.results[0]] = np.asarray(_MEANINGS[node.op](node, node.results[0], *operands))
+        for operand in node.operands:
+            if last_user[operand] is node and operand not in outputs:
+                known.pop(operand, None)
+    return [known[output.value] for output in function.outputs]
+
+
+def _constant(node: Node, result: Value) -> Array:
+    return np.broadcast_to(np.asarray(node.attrs["value"], result.dtype.numpy), result.shape)
+
+
+def _iota(node: Node, result: Value) -> Array:
+    indices = np.indices(result.shape, result.dtype.numpy, sparse=True)
+    return np.broadcast_to(indices[node.attrs["axis"]], result.shape)
+
+
+def _elementwise(node: Node, result: Value, *operands: Array) -> Array:
+    return apply_function(node.attrs["function"], operands, node.operands[-1].dtype, result.dtype)
+
+
+def _slice(node: Node, result: Value, x: Array) -> Array:
+    walks = zip(node.attrs["starts"], node.attrs["steps"], result.shape, strict=True)
+    return x[np.ix_(*(start + step * np.arange(extent) for start, step, extent in walks))]
+
+
+def _pad(node: Node, result: Value, x: Array) -> Array:
+    padded = np.array(_constant(node, result))
+    inside = zip(node.attrs["before"], x.shape, strict=True)
+    padded[tuple(slice(before, before + extent) for before, extent in inside)] = x
+    return padded
+
+
+def _gather(node: Node, result: Value, x: Array, *indices: Array) -> Array:
+    for axis, (index, extent) in enumerate(zip(indices, x.shape, strict=True)):
+        outside = index[(index < -extent) | (index >= extent)]
+        if outside.size:
+            message = f"index {outside[0]} is out of range for axis {axis}, which has {extent} elements"
+            raise BoundsError(message, location=node.location)
+    return x[indices]
+
+
+_MEANINGS: dict[str, Callable[..., Any]] = {
+    "literal": lambda node, result: node.attrs["array"],
+    "constant": _constant,
+    "iota": _iota,
+    "elementwise": _elementwise,
+    "reshape": lambda node, result, x: x.reshape(result.shape),
+    "transpose": lambda node, result, x: x.transpose(node.attrs["axes"]),
+    "broadcast": lambda node, result, x: np.broadcast_to(x, result.shape),
+    "slice": _slice,
+    "concat": lambda node, result, *parts: np.concatenate(parts, node.attrs["axis"]),
+    "pad": _pad,
+    "gather": _gather,
+}
+
+
+def _reduce(node: Node, operands: Sequence[Array]) -> list[Array]:
+    """Combines neighbours in a tree, which keeps both the order and the rounding error small."""
+    combiner: Combiner = node.attrs["combiner"]
+    axes, kept = node.attrs["axes"], node.results[0].shape
+    length = math.prod(operands[0].shape[axis] for axis in axes)
+    state = [np.moveaxis(x, axes, range(len(axes))).reshape(length, *kept) for x in operands]
+    identity = [np.full((1, *kept), number, x.dtype) for number, x in zip(combiner.identity, operands, strict=True)]
+    state = _joined(identity, state)
+    while (length := len(state[0])) > 1:
+        even = length - length % 2
+        pairs = _run(combiner.body, [x[0:even:2] for x in state] + [x[1:even:2] for x in state])
+        state = _joined([np.broadcast_to(x, (even // 2, *kept)) for x in pairs], [x[even:] for x in state])
+    return [x.reshape(kept) for x in state]
+
+
+def _joined(firsts: Sequence[Array], seconds: Sequence[Array]) -> list[Array]:
+    return [np.concatenate(pair) for pair in zip(firsts, seconds, strict=True)]

@@ -1,0 +1,165 @@
+"""`fg.jit`: traces a Python function into a graph, once for each kind of arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from flydsl.abi import TensorSpec
+from flydsl.errors import ArgumentError
+from flydsl.graph.builder import Graph, Schedule, is_tracing, spec
+from flydsl.graph.ir import Function
+from flydsl.graph.promotion import as_tensor
+from flydsl.graph.reference import evaluate, to_numpy
+from flydsl.graph.tensor import Tensor
+from flydsl.graph.trees import Tree, flatten, unflatten
+from flydsl.targets import Target, get_target
+
+if TYPE_CHECKING:
+    from flydsl.runtime.dispatch import Dispatcher
+    from flydsl.runtime.program import Program
+
+Pack = Callable[[Sequence[Any]], Any]
+Structure = tuple[tuple[str, Tree], ...]  # of a call: each parameter with its argument's tree
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") or isinstance(value, TensorSpec | Tensor | np.generic)
+
+
+def _flatten_arguments(arguments: dict[str, Any]) -> tuple[Structure, list[str], list[Any]]:
+    found: list[tuple[str, Any]] = []
+    structure = tuple([(name, flatten(value, name, _is_array, found)) for name, value in arguments.items()])
+    return structure, [name for name, _ in found], [array for _, array in found]
+
+
+def _describe(array: Any, name: str) -> TensorSpec:
+    if isinstance(array, TensorSpec):
+        return array
+    from flydsl.runtime.arrays import describe
+
+    return describe(array, name)
+
+
+class JitFunction:
+    """A traced function. Arrays are its inputs; every other argument is fixed in the graph."""
+
+    def __init__(self, function: Callable[..., Any], schedule: Schedule | None, target: str | Target | None) -> None:
+        if not callable(function):
+            raise ArgumentError(f"fg.jit takes a function, not {function!r}; give schedule= and target= by keyword")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name: str = getattr(function, "__name__", "graph").strip("<>")
+        self.schedule = schedule
+        self.target = None if target is None else get_target(target)
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._positional = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the compiled function or, while another one is being traced, becomes part of that."""
+        if is_tracing() or any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+            return self.function(*args, **kwargs)
+        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
+        return self._dispatcher(arrays, structure, names)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Function:
+        """The graph for these arrays or specs, before simplification."""
+        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
+        return self._trace(list(map(_describe, arrays, names)), structure)[0]
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The result as NumPy arrays, computed node by node without any kernel."""
+        structure, _, arrays = _flatten_arguments(self._bind(args, kwargs))
+        arrays = [to_numpy(array) for array in arrays]
+        function, pack = self._trace([spec(array.shape, array.dtype) for array in arrays], structure)
+        return pack(evaluate(function, *arrays))
+
+    def compile(
+        self, /, *args: Any, target: str | Target | None = None, schedule: Schedule | None = None, **kwargs: Any
+    ) -> Program:
+        """The program for these arrays or specs. It needs no GPU."""
+        from flydsl.runtime.arrays import target_for
+        from flydsl.runtime.program import compile_function
+
+        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
+        function, pack = self._trace(list(map(_describe, arrays, names)), structure)
+        if target is None:
+            target = self.target or target_for([array for array in arrays if not isinstance(array, TensorSpec)])
+        bind = functools.partial(self._arrays_for, structure)
+        return compile_function(function, target, schedule or self.schedule, bind=bind, pack=pack)
+
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        from flydsl.runtime.dispatch import Dispatcher
+
+        return Dispatcher(self._trace, schedule=self.schedule, target=self.target, watch=self.function)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, partial: bool = False) -> dict[str, Any]:
+        if self._positional and not kwargs and len(args) == len(self._signature.parameters):
+            return dict(zip(self._signature.parameters, args, strict=True))
+        try:
+            bound = (self._signature.bind_partial if partial else self._signature.bind)(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.name}{self._signature}: {error}") from None
+        if not partial:
+            bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def _arrays_for(self, compiled: Structure, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """A program's arrays. The arguments that are fixed in it may be left out, but not changed."""
+        given = self._bind(args, kwargs, partial=True)
+        found: list[tuple[str, Any]] = []
+        for name, tree in compiled:
+            if name not in given:
+                if tree.has_arrays:
+                    raise ArgumentError(f"{self.name} is missing the argument {name}")
+            elif (actual := flatten(given[name], name, _is_array, found)) != tree:
+                expected, got = (unflatten(each, itertools.repeat("array")) for each in (tree, actual))
+                raise ArgumentError(f"{name}: the program was compiled for {expected!r}, but got {got!r}")
+        return [array for _, array in found]
+
+    def _trace(self, specs: Sequence[Any], structure: Any) -> tuple[Function, Pack]:
+        placeholders = {name: unflatten(tree, itertools.repeat(np.empty(0))) for name, tree in structure}
+        names = _flatten_arguments(placeholders)[1]
+        with Graph(self.name) as graph:
+            inputs = [
+                graph.input(name, each.shape, each.dtype, strides=each.strides, alignment=each.alignment)
+                for name, each in zip(names, specs, strict=True)
+            ]
+            remaining = iter(inputs)
+            call = self._signature.bind_partial()
+            call.arguments.update((name, unflatten(tree, remaining)) for name, tree in structure)
+            results: list[tuple[str, Any]] = []
+            result_tree = flatten(self.function(*call.args, **call.kwargs), "result", _is_array, results)
+            if not results:
+                raise ArgumentError(f"{self.name} returns no tensor")
+            for name, result in results:
+                graph.output(as_tensor(result, graph, name))
+        return graph.function, lambda outputs: unflatten(result_tree, iter(outputs))
+
+
+@overload
+def jit(
+    function: Callable[..., Any], /, *, schedule: Schedule | None = None, target: str | Target | None = None
+) -> JitFunction: ...
+@overload
+def jit(
+    *, schedule: Schedule | None = None, target: str | Target | None = None
+) -> Callable[[Callable[..., Any]], JitFunction]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    schedule: Schedule | None = None,
+    target: str | Target | None = None,
+) -> Any:
+    """Compiles a function of tensors. Use it as `@fg.jit` or `@fg.jit(schedule=..., target=...)`."""
+    if function is None:
+        return functools.partial(jit, schedule=schedule, target=target)
+    return JitFunction(function, schedule, target)

@@ -1,0 +1,143 @@
+"""Checks the invariants of the IR. A failure is a bug in a pass or a front end, not in the user's function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from flydsl import dtypes
+from flydsl.errors import CompileError
+from flydsl.graph.checks import replaced
+from flydsl.graph.functions import FUNCTIONS
+from flydsl.graph.ir import Combiner, Function, Node, Value
+from flydsl.graph.printer import format_node
+from flydsl.graph.rounding import is_narrow, round_number
+
+
+def verify(function: Function) -> None:
+    def require(condition: bool, problem: str, node: Node | None = None) -> None:
+        if not condition:
+            place = f" at `{format_node(node)}`" if node else ""
+            raise CompileError(f"invalid graph {function.name}{place}: {problem}", location=node and node.location)
+
+    defined: set[Value] = set()
+    names: set[str] = set()
+    for node in function.nodes:
+        require(node.op in _RULES, "unknown op", node)
+        require(defined.issuperset(node.operands), "an operand is not defined before it", node)
+        require(len(node.results) == (len(node.operands) if node.op == "reduce" else 1), "wrong result count", node)
+        for position, value in enumerate(node.results):
+            require(value.node is node and value.position == position, "a result belongs to another node", node)
+            require(bool(value.name) and value.name not in names, "its name is missing or taken", node)
+            defined.add(value)
+            names.add(value.name)
+        try:
+            fits = _RULES[node.op](node, node.results[0], *node.operands)
+        except (KeyError, IndexError, TypeError, ValueError):
+            fits = False  # an attribute or operand is missing, or has the wrong length
+        require(fits, "its operands, attributes and result do not fit", node)
+
+    inputs = [node.results[0] for node in function.nodes if node.op == "input"]
+    positions = [value.node.attrs["position"] for value in function.inputs]
+    require(set(inputs) == set(function.inputs) and positions == list(range(len(inputs))), "wrong list of inputs")
+    for output in function.outputs:
+        value, into = output.value, output.into
+        require(value in defined, f"the output {value.name} is not defined")
+        require(output.strides is None or len(output.strides) == len(value.shape), f"wrong strides for {value.name}")
+        if into is not None:
+            fits = into in defined and into.node.op == "input" and _alike(into, value)
+            require(fits, f"{value.name} cannot be written into {into.name}")
+
+
+def _alike(first: Value, second: Value) -> bool:
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
+
+
+def _constant(node: Node, result: Value) -> bool:
+    return repr(node.attrs["value"]) == repr(round_number(node.attrs["value"], result.dtype))
+
+
+def _literal(node: Node, result: Value) -> bool:
+    return bool(node.attrs["array"].shape == result.shape and node.attrs["array"].dtype == result.dtype.numpy)
+
+
+def _elementwise(node: Node, result: Value, *operands: Value) -> bool:
+    function, dtype = FUNCTIONS[node.attrs["function"]], operands[-1].dtype
+    expected = [dtypes.bool_, dtype, dtype] if function.name == "where" else [dtype] * function.arity
+    if [x.dtype for x in operands] != expected or any(x.shape != result.shape for x in operands):
+        return False
+    if function.name == "bitcast":
+        return function.supports(dtype) and function.supports(result.dtype) and dtype.bits == result.dtype.bits
+    return function.name == "cast" or (function.supports(dtype) and result.dtype == function.result_dtype(dtype))
+
+
+def _reshape(node: Node, result: Value, x: Value) -> bool:
+    return x.dtype == result.dtype and math.prod(x.shape) == math.prod(result.shape)
+
+
+def _transpose(node: Node, result: Value, x: Value) -> bool:
+    axes = node.attrs["axes"]
+    permuted = tuple(x.shape[axis] for axis in axes)
+    return x.dtype == result.dtype and sorted(axes) == list(range(len(x.shape))) and permuted == result.shape
+
+
+def _broadcast(node: Node, result: Value, x: Value) -> bool:
+    return x.dtype == result.dtype and all(old in (1, new) for old, new in zip(x.shape, result.shape, strict=True))
+
+
+def _slice(node: Node, result: Value, x: Value) -> bool:
+    walks = zip(node.attrs["starts"], node.attrs["steps"], result.shape, x.shape, strict=True)
+    return x.dtype == result.dtype and all(
+        count == 0 or (0 <= start < extent and 0 <= start + (count - 1) * step < extent)
+        for start, step, count, extent in walks
+    )
+
+
+def _concat(node: Node, result: Value, *parts: Value) -> bool:
+    axis = node.attrs["axis"]
+    fit = all(x.dtype == result.dtype and replaced(x.shape, axis) == replaced(result.shape, axis) for x in parts)
+    return fit and len(parts) > 1 and sum(x.shape[axis] for x in parts) == result.shape[axis]
+
+
+def _pad(node: Node, result: Value, x: Value) -> bool:
+    axes = zip(node.attrs["before"], x.shape, result.shape, strict=True)
+    inside = all(0 <= before <= new - old for before, old, new in axes)
+    return x.dtype == result.dtype and inside and _constant(node, result)
+
+
+def _gather(node: Node, result: Value, x: Value, *indices: Value) -> bool:
+    fit = all(index.shape == result.shape and index.dtype in (dtypes.int32, dtypes.int64) for index in indices)
+    return fit and x.dtype == result.dtype and len(indices) == len(x.shape)
+
+
+def _reduce(node: Node, result: Value, *operands: Value) -> bool:
+    combiner: Combiner = node.attrs["combiner"]
+    axes, shape = node.attrs["axes"], operands[0].shape
+    state = [x.dtype for x in operands]
+    verify(combiner.body)
+    return (
+        list(axes) == [axis for axis in range(len(shape)) if axis in axes]
+        and result.shape == tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
+        and all(x.shape == shape and not is_narrow(x.dtype) for x in operands)
+        and [value.dtype for value in node.results] == state
+        and [value.dtype for value in combiner.body.inputs] == state * 2
+        and [output.value.dtype for output in combiner.body.outputs] == state
+        and len(combiner.identity) == len(state)
+    )
+
+
+_RULES: dict[str, Callable[..., bool]] = {
+    "input": lambda node, result: len(node.attrs["strides"]) == len(result.shape) and node.attrs["alignment"] > 0,
+    "literal": _literal,
+    "constant": _constant,
+    "iota": lambda node, result: 0 <= node.attrs["axis"] < len(result.shape) and result.dtype.is_integer,
+    "elementwise": _elementwise,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "broadcast": _broadcast,
+    "slice": _slice,
+    "concat": _concat,
+    "pad": _pad,
+    "gather": _gather,
+    "reduce": _reduce,
+}
