@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from flydsl.dsl.fastmath import RoundingMode
 from flydsl.dsl.math import small_floats
 from flydsl.dsl.math.formats import BFLOAT16, FLOAT32, FLOAT64, FORMATS, Format
-from flydsl.dsl.math.raw import NATIVE, Raw, from_elements, power_of_two, where
+from flydsl.dsl.math.raw import NATIVE, Raw, from_elements, has, power_of_two, where
 from flydsl.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -151,6 +151,8 @@ def _from_wide_integer(x: Raw, signed: bool, format: Format) -> Raw:
 
 def _saturate(x: Raw, dest: type[Numeric]) -> Raw:
     """Truncates toward zero. What is out of range gives the nearest limit, and NaN gives 0."""
+    if x.width == 32 and has(f"saturate_{dest.numpy_name}"):
+        return x.hardware(f"saturate_{dest.numpy_name}").resize(dest.width)
     low, high = _limits(dest)
     inside = x.at_least(low)  # which also replaces NaN
     if high <= 1 << x.format.mantissa:

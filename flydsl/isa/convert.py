@@ -1,7 +1,8 @@
-"""Conversions between float32 and the 8-bit floats that a target has in hardware.
+"""The conversions to and from float32 that a target has in hardware and LLVM does not pick by itself.
 
 `pack_<dtype>` takes four f32 and gives an i32 of four bytes, the first lowest. It rounds to nearest even and does not
 saturate: what overflows becomes infinity, or NaN in a format without one. `unpack_<dtype>` is the reverse.
+`saturate_<integer dtype>` truncates an f32 to that dtype's range, with NaN giving 0, and gives it in an i32.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.isa import build
 from flydsl.isa.meaning import Array, Lanewise, vector
-from flydsl.isa.table import AMD, HOPPER, composite, emit, intrinsic, ptx
+from flydsl.isa.table import AMD, HOPPER, NVIDIA, composite, emit, intrinsic, ptx
 from flydsl.targets import TARGETS, Target
 
 if TYPE_CHECKING:
@@ -107,6 +108,15 @@ def _define_nvidia(dtype: DType, mnemonic: str, overflows: str, limit: float) ->
         halves = [arith.trunci(i16, half) for half in (word, arith.shrui(word, build.constant(16)))]
         return [arith.extf(f32, element) for half in halves for element in _elements(emit(widen, target, half)[0])]
 
+
+def _saturate(dtype: DType, x: Array) -> Array:
+    limits = np.iinfo(dtype.numpy)
+    return np.clip(np.where(np.isnan(x), 0, x).astype(np.float64), limits.min, limits.max).astype(np.int64)
+
+
+for _dtype in (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.uint8, dtypes.uint16, dtypes.uint32):
+    _text = f"cvt.rzi.{'s' if _dtype.kind == 'int' else 'u'}{_dtype.bits}.f32 $0, $1;"
+    ptx(f"saturate_{_dtype}", NVIDIA, _text, ("i32",), Lanewise(functools.partial(_saturate, _dtype)))
 
 _define_amd(dtypes.float8_e4m3fn, "ocp", "fp8")
 _define_amd(dtypes.float8_e5m2, "ocp", "bf8")

@@ -30,7 +30,6 @@ ULP_BOUNDS = {
     "cbrt": Bound(1, 1),
     "reciprocal": Bound(1, 0.5),
     "quotient": Bound(1.5, 0.5),
-    "fma": Bound(0.5, 0.5),
     "powf": Bound(1.5, 1.5),
     "sin": Bound(2, 2),
     "cos": Bound(2, 2),

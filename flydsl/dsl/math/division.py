@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
+from flydsl.dsl import trace
 from flydsl.dsl.math.formats import FLOAT32
 from flydsl.dsl.math.raw import Raw, copysign, fma, repeat, where
 
@@ -15,13 +16,18 @@ from flydsl.dsl.math.raw import Raw, copysign, fma, repeat, where
 _SHRINK = 1 - 2.0**-21
 
 
+def _is_fast(x: Raw) -> bool:
+    """Float64, and a jit function's own code on the host, use the correctly rounded operations."""
+    return x.width == 32 and trace.current().is_kernel
+
+
 def plain_reciprocal(x: Raw) -> Raw:
     """For an operand and a result that are not subnormal."""
-    return x.hardware("rcp") if x.width == 32 else 1 / x
+    return x.hardware("rcp") if _is_fast(x) else 1 / x
 
 
 def reciprocal(x: Raw) -> Raw:
-    if x.width == 64:
+    if not _is_fast(x):
         return 1 / x
     # 2^64 below 2 and 2^-64 from there on, which is one logic instruction on the exponent's top bit.
     scale = ((x.bits & 0x4000_0000) ^ 0x5F80_0000).as_float
@@ -35,11 +41,11 @@ def _root(x: Raw, instruction: str, undo: float) -> Raw:
 
 
 def sqrt(x: Raw) -> Raw:
-    return _root(x, "sqrt", 2.0**-12) if x.width == 32 else x.intrinsic("sqrt")
+    return _root(x, "sqrt", 2.0**-12) if _is_fast(x) else x.intrinsic("sqrt")
 
 
 def rsqrt(x: Raw) -> Raw:
-    return _root(x, "rsqrt", 2.0**12) if x.width == 32 else 1 / x.intrinsic("sqrt")
+    return _root(x, "rsqrt", 2.0**12) if _is_fast(x) else 1 / x.intrinsic("sqrt")
 
 
 def quotient(a: Raw, b: Raw) -> Raw:
@@ -47,7 +53,7 @@ def quotient(a: Raw, b: Raw) -> Raw:
 
     `b` may be a scalar when `a` is a vector; each element then costs two multiplications and an FMA.
     """
-    if b.width == 64:
+    if not _is_fast(b):
         return a / b
     # About b^(-1/4): enough to keep both parts normal, and too little to push `a` out of range when a/b is in it.
     scale = (0x4F00_0000 - (b.bits >> 2 & 0x1F80_0000)).as_float
@@ -60,7 +66,7 @@ def quotient(a: Raw, b: Raw) -> Raw:
 
 
 def quotient_by_constant(a: Raw, b: float) -> Raw:
-    if a.width == 64 or not 2.0**-100 < abs(b) < 2.0**100:
+    if not _is_fast(a) or not 2.0**-100 < abs(b) < 2.0**100:
         return a / b
     if abs(math.frexp(b)[0]) == 0.5:
         return a * (1 / b)

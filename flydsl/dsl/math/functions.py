@@ -59,7 +59,8 @@ def _apply(algorithm: Algorithm, reference: Callable[..., Any], *operands: Any) 
 
 
 def _is_approximate(x: Any, fastmath: Any) -> bool:
-    return FastMathFlags.afn in resolve_flags(fastmath) and x.dtype is not Float64
+    in_kernel = getattr(trace.active(), "is_kernel", False)
+    return FastMathFlags.afn in resolve_flags(fastmath) and x.dtype is not Float64 and in_kernel
 
 
 def _unary(name: str, algorithm: Algorithm, reference: Callable[..., Any], bare: Algorithm | None = None) -> Any:

@@ -1,6 +1,6 @@
 """Logarithms, the inverse hyperbolic functions and powers, for float32 and float64.
 
-They use a polynomial, not the hardware's logarithm: NVIDIA's has a fixed absolute error near 1, where the result is tiny.
+They use a polynomial: NVIDIA's hardware logarithm has a fixed absolute error near 1, where the result is tiny.
 """
 
 from __future__ import annotations
@@ -22,10 +22,16 @@ def _reduce_normal(x: Raw) -> tuple[Raw, Raw]:
     return k, (x.bits - (k << mantissa)).as_float
 
 
-def _reduce(x: Raw) -> tuple[Raw, Raw]:
-    """The same for any positive x, with k as a float."""
+def _normalize(x: Raw) -> tuple[Raw, Raw]:
+    """Whether x is too small to be normal, and x scaled up if it is."""
     tiny = x < x.format.smallest_normal
-    k, m = _reduce_normal(where(tiny, x * 2.0**x.format.mantissa, x))
+    return tiny, where(tiny, x * 2.0**x.format.mantissa, x)
+
+
+def _reduce(x: Raw) -> tuple[Raw, Raw]:
+    """As `_reduce_normal` for any positive x, with k as a float."""
+    tiny, normal = _normalize(x)
+    k, m = _reduce_normal(normal)
     count = k.resize(32).cast("sitofp", x.element)
     return where(tiny, count - x.format.mantissa, count), m
 
@@ -37,10 +43,9 @@ def _curve(f: Raw) -> Raw:
 
 def _with_special_values(x: Raw, result: Raw) -> Raw:
     if x.width == 32:
-        # The hardware knows the special values. It takes a subnormal for zero, which the scaling prevents.
-        special = (x * 2.0**x.format.mantissa).hardware("log2")
-    else:
-        special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+        rough = _normalize(x)[1].hardware("log2")  # the hardware knows the special values
+        return where(abs(rough) < 256, result, rough)
+    special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
 
 

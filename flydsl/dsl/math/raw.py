@@ -146,7 +146,7 @@ class Raw:
 
     def hardware(self, name: str) -> Raw:
         """An entry of the instruction table, on each element."""
-        return self.gather([Raw(trace.instruction(name, x.value)[0], x.element, None) for x in self.elements()])
+        return self.gather([Raw.of(trace.instruction(name, x.value)[0]) for x in self.elements()])
 
     __add__ = _binary("addf", "addi")
     __radd__ = __add__
@@ -196,6 +196,11 @@ class Raw:
     def clamp(self, low: float, high: float) -> Raw:
         """Keeps NaN."""
         return where(self < low, low, where(self > high, high, self))
+
+
+def has(instruction: str) -> bool:
+    """Whether the code being traced may use this entry of the instruction table. Host code may use none."""
+    return trace.current().is_kernel and trace.isa.has(instruction, trace.current_target())
 
 
 def _make(operation: str, element: str, count: int | None, *operands: Raw, **attributes: ir.Attribute) -> Raw:
@@ -249,9 +254,8 @@ def _any(condition: Raw) -> ir.Value:
 def _inside(region: ir.Region, types: Sequence[ir.Type] = ()) -> Iterator[list[Raw]]:
     """Traces into a new block of the region, and gives its arguments."""
     block = region.blocks.append(*types, arg_locs=[trace.location()] * len(types))
-    scope = trace.current().enter(block)
-    yield [Raw.of(argument) for argument in block.arguments]
-    trace.current().leave(scope)
+    with trace.Scope(trace.current(), block):
+        yield [Raw.of(argument) for argument in block.arguments]
 
 
 def _yield(values: Sequence[Raw]) -> None:

@@ -6,11 +6,7 @@ import math
 
 from flydsl.dsl import trace
 from flydsl.dsl.math.formats import FLOAT32, Format
-from flydsl.dsl.math.raw import Raw, from_elements, where
-
-
-def _has(instruction: str) -> bool:
-    return trace.current().is_kernel and trace.isa.has(instruction, trace.current_target())
+from flydsl.dsl.math.raw import Raw, from_elements, has, where
 
 
 def _padded(elements: list[Raw]) -> list[Raw]:
@@ -22,7 +18,7 @@ def _first(x: Raw, like: Raw) -> Raw:
 
 
 def encode(x: Raw, format: Format) -> Raw:
-    if not _has(f"pack_{format.name}"):
+    if not has(f"pack_{format.name}"):
         code = _encode_power(x) if format.specials == "power" else _encode(x, format)
         return code.resize(format.bits)
     values = [element.value for element in _padded(x.elements())]
@@ -53,7 +49,7 @@ def _encode(x: Raw, format: Format) -> Raw:
 
 
 def decode(x: Raw, format: Format) -> Raw:
-    if not _has(f"unpack_{format.name}"):
+    if not has(f"unpack_{format.name}"):
         return _decode(x.resize(32), format)
     count = x.count or 1
     whole = from_elements(_padded(x.elements())) if count % 4 else x
