@@ -73,8 +73,34 @@ class DeviceError(FlyError, RuntimeError):
     """A GPU driver refused a call, or is missing."""
 
 
+FaultKind = Literal[
+    "out of bounds",
+    "misaligned access",
+    "read-only memory",
+    "undefined value",
+    "race",
+    "divergent barrier",
+    "missing wait",
+    "deadlock",
+    "failed check",
+]
+
+
 class KernelFault(FlyError, RuntimeError):
-    """The simulator caught a kernel doing something undefined."""
+    """The simulator caught a kernel doing something undefined. A shared address counts from the block's first byte."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: FaultKind = "failed check",
+        location: Location | None = None,
+        block: tuple[int, int, int] | None = None,
+        thread: tuple[int, int, int] | None = None,
+        address: int | None = None,
+    ) -> None:
+        super().__init__(message, location=location)
+        self.kind, self.block, self.thread, self.address = kind, block, thread, address
 
 
 Refusal = Literal["illegal", "too big", "no plan"]

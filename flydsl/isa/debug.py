@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flydsl.isa import build
-from flydsl.isa.meaning import GENERIC, Array, Effect, Lanes
+from flydsl.isa.meaning import GENERIC, Array, Effect, Lanes, unsigned
 from flydsl.isa.table import ALL, AMD, NVIDIA, Instruction, composite, define, emit, intrinsic
 from flydsl.targets import Target
 
@@ -23,6 +24,19 @@ if TYPE_CHECKING:
 # A conversion of C's printf: flags, width and precision; then the length; then the letter.
 CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(l{0,2})([diuoxXcfFeEgG%])")
 _AMD_COMMENT = "; printf"
+
+
+def format_like_c(format: str, values: Sequence[Array]) -> str:
+    remaining = iter(values)
+
+    def convert(match: re.Match[str]) -> str:
+        flags, _, letter = match.groups()
+        if letter == "%":
+            return "%"
+        value = next(remaining)
+        return f"%{flags}{letter}" % (unsigned(value) if letter in "uoxX" else value).item()
+
+    return CONVERSION.sub(convert, format)
 
 
 def _expect(lanes: Lanes, condition: Array, expected: Array, message: str) -> Array:

@@ -1,0 +1,62 @@
+"""Counts, for each source line, how well its accesses suit the banks of shared memory and the sectors of global."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from flydsl.errors import Location
+from flydsl.isa.meaning import Array
+from flydsl.targets import Target
+
+_BANK_BYTES = 4
+_SECTOR_BYTES = {"nvidia": 32, "amd": 64}
+_ADDRESS_BITS = 48
+
+
+@dataclass
+class LineCounts:
+    """A request is one wave executing one load or store."""
+
+    shared_requests: int = 0
+    bank_conflicts: int = 0  # passes through shared memory beyond those that the requests' widths need
+    global_requests: int = 0
+    uncoalesced: int = 0  # requests that touch more sectors than their bytes would if they were contiguous
+    sectors: int = 0
+
+
+def _distinct(groups: Array, units: Array) -> Array:
+    """The distinct (group, unit) pairs, packed."""
+    keys = np.sort(groups << _ADDRESS_BITS | units, axis=None)
+    return keys[np.concatenate([[True], keys[1:] != keys[:-1]])]
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.lines: dict[Location | None, LineCounts] = defaultdict(LineCounts)
+
+    def count_shared(self, line: Location | None, target: Target, lanes: Array, offsets: Array, size: int) -> None:
+        """One pass serves as many consecutive lanes as could fill the banks, and one word from each bank."""
+        words = -(-size // _BANK_BYTES)
+        lanes_in_pass = min(target.wave, max(1, target.banks >> (words - 1).bit_length()))
+        passes = np.unique(lanes // lanes_in_pass, return_inverse=True)[1]
+        keys = _distinct(passes, offsets // _BANK_BYTES + np.arange(words)[:, None])
+        slots = (keys >> _ADDRESS_BITS) * target.banks + keys % target.banks
+        depth = np.bincount(slots, minlength=(passes[-1] + 1) * target.banks).reshape(-1, target.banks).max(axis=1)
+        counts = self.lines[line]
+        counts.shared_requests += len(np.unique(lanes // target.wave))
+        counts.bank_conflicts += int((depth - 1).sum())
+
+    def count_global(self, line: Location | None, target: Target, lanes: Array, addresses: Array, size: int) -> None:
+        sector = _SECTOR_BYTES[target.vendor]
+        waves = np.unique(lanes // target.wave, return_inverse=True)[1]
+        ends = np.stack([addresses, addresses + size - 1]) // sector
+        touched = np.bincount(_distinct(waves, ends) >> _ADDRESS_BITS)
+        nbytes = np.bincount(_distinct(waves, addresses) >> _ADDRESS_BITS) * size
+        counts = self.lines[line]
+        counts.global_requests += len(touched)
+        counts.sectors += int(touched.sum())
+        # A contiguous run that starts in the middle of a sector touches one more.
+        counts.uncoalesced += int((touched > (nbytes - size + sector - 1) // sector + 1).sum())
