@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 # The attribute that holds immediates which the hardware never sees, such as the message of a check.
 NOTES = "notes"
+ANNOTATION = "annotation"  # the note that names an entry which has no instruction of its own
 
 _PTX_REGISTERS = {"i1": "b", "i16": "h", "f16": "h", "bf16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 

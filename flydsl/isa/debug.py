@@ -1,7 +1,7 @@
 """`check` and `printf`.
 
 `printf` takes a C format and i32, i64, f32 or f64 operands. On AMD hardware printing needs the device library's host
-calls, so there it leaves only a comment in the assembly, which the simulator prints.
+calls, so for AMD targets only the simulator prints.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from flydsl.isa import build
 from flydsl.isa.meaning import GENERIC, Array, Effect, Lanes, unsigned
-from flydsl.isa.table import ALL, AMD, NVIDIA, Instruction, composite, define, emit, intrinsic
+from flydsl.isa.table import ALL, AMD, NVIDIA, Instruction, annotation, composite, define, emit, intrinsic
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 # A conversion of C's printf: flags, width and precision; then the length; then the letter.
 CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(l{0,2})([diuoxXcfFeEgG%])")
-_AMD_COMMENT = "; printf"
 
 
 def format_like_c(format: str, values: Sequence[Array]) -> str:
@@ -52,10 +51,6 @@ intrinsic("expect", ALL, "llvm.expect", (0,), Effect(_expect))
 def _check(target: Target, condition: ir.Value, message: str) -> list[ir.Value]:
     emit("expect", target, condition, build.constant(1, "i1"), message=message)
     return []
-
-
-def _printf_amd(target: Target, *operands: ir.Value, format: str) -> list[ir.Value]:
-    return build.assembly(_AMD_COMMENT, ["v"] * len(operands), [], operands, pure=False, notes={"format": format})
 
 
 def _print(lanes: Lanes, *values: Array, format: str) -> None:
@@ -122,5 +117,5 @@ def _vprintf(lanes: Lanes, text: Array, arguments: Array) -> Any:
     return np.int32(len(values))
 
 
-define(Instruction("printf", AMD, _printf_amd, "assembly", _AMD_COMMENT, Effect(_print)))
+annotation("printf", AMD, Effect(_print))
 define(Instruction("printf", NVIDIA, _printf_nvidia, "call", "vprintf", Effect(_vprintf)))

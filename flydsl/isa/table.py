@@ -6,6 +6,8 @@
     @composite("divide", ALL)
     def _divide(target, a, b): ...   # emits other entries and plain MLIR, so it needs no meaning
 
+There is no inline assembly for AMD, because llvmlite has no assembler for it.
+
 One name may have an entry for each group of targets. The simulator finds an entry by its spelling: the intrinsic's
 name or the assembly's text, as the code generator sees it. Every module of this package is loaded on first use.
 """
@@ -36,7 +38,7 @@ RDNA = AMD - CDNA
 HOPPER = frozenset({"sm_90"})
 
 Emitter = Callable[..., "list[ir.Value]"]
-Form = Literal["intrinsic", "assembly", "call"]
+Form = Literal["intrinsic", "assembly", "call", "annotation"]
 # A result's type: MLIR text, or the number of the operand whose type it shares.
 Result = str | int
 
@@ -111,6 +113,16 @@ def ptx(
         return build.assembly(filled, constraints, types, operands, pure=is_pure)
 
     define(Instruction(name, frozenset(targets), emitter, "assembly", text, meaning))
+
+
+def annotation(name: str, targets: Iterable[str], meaning: Meaning) -> None:
+    """Something that only the simulator does. It has no results, and a GPU gets no instruction for it."""
+
+    def emitter(target: Target, *operands: ir.Value, **notes: Any) -> list[ir.Value]:
+        carrier = "llvm.fake.use" if operands else "llvm.donothing"
+        return build.call_intrinsic(carrier, [], operands, notes={**notes, build.ANNOTATION: name})
+
+    define(Instruction(name, frozenset(targets), emitter, "annotation", name, meaning))
 
 
 def composite(name: str, targets: Iterable[str]) -> Callable[[Emitter], Emitter]:

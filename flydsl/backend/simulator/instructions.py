@@ -30,7 +30,7 @@ from flydsl.backend.simulator.values import (
     taint,
 )
 from flydsl.isa import table
-from flydsl.isa.build import NOTES
+from flydsl.isa.build import ANNOTATION, NOTES
 from flydsl.isa.meaning import Array, Blocking, Effect, Lanewise, Permute, Wavewide, unsigned, vector
 
 if TYPE_CHECKING:
@@ -47,14 +47,16 @@ _FORMS: dict[str, tuple[table.Form, str]] = {
 def _call(builder: Builder, node: Node) -> None:
     form, attribute = _FORMS[node.name]
     spelling = node.attribute(attribute).value
+    text = node.attribute(NOTES)
+    notes = {} if text is None else ast.literal_eval(text.value)
+    if ANNOTATION in notes:
+        form, spelling = "annotation", notes.pop(ANNOTATION)
     found = table.recognize(form, spelling, builder.target.name)
     if found is None:
         if form == "intrinsic" and translate_arithmetic(builder, node, spelling):
             return
         raise Unsupported(f"the {form} {spelling!r}, which is not in the instruction table for {builder.target}")
-    entry, immediates = found
-    if (notes := node.attribute(NOTES)) is not None:
-        immediates = immediates | ast.literal_eval(notes.value)
+    entry, immediates = found[0], found[1] | notes
     meaning: Any = entry.meaning
     if immediates:
         bound = {name: functools.partial(part, **immediates) for name, part in vars(meaning).items() if callable(part)}
