@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from flydsl.dtypes import DType
@@ -27,6 +28,7 @@ class TensorSpec:
     shape: tuple[int | Dynamic, ...]
     strides: tuple[int | Dynamic, ...]
     alignment: int
+    beyond_4gib: bool = False  # it spans more than a 32-bit byte offset can, whatever its static sizes say
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,14 @@ ArgumentSpec = TensorSpec | PointerSpec | ScalarSpec | StreamSpec | ConstantSpec
 
 
 @dataclass(frozen=True)
+class Library:
+    """LLVM bitcode to link into a kernel, and the functions to call with the module once a GPU has loaded it."""
+
+    bitcode: bytes = field(repr=False)
+    post_load: tuple[Callable[[Any], None], ...] = ()
+
+
+@dataclass(frozen=True)
 class KernelIR:
     """One traced kernel, as every back end receives it.
 
@@ -76,6 +86,7 @@ class KernelIR:
     block: Dim3 | None  # None when it is only known at the launch
     cluster: Dim3 = (1, 1, 1)
     static_shared_bytes: int = 0
+    libraries: tuple[Library, ...] = ()
 
 
 @dataclass(frozen=True)

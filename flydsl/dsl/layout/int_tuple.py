@@ -67,6 +67,13 @@ class _Nested(IntTuple, tuple[Any, ...]):
     def unpack(self) -> Nested:
         return tuple(iter(self))
 
+    def __fly_flatten__(self) -> tuple[Nested, None]:
+        return self.unpack(), None
+
+    @classmethod
+    def __fly_unflatten__(cls, static: None, children: list[Any]) -> _Nested:
+        return cls(children)
+
 
 class _Symbolic(IntTuple):
     """A run-time integer, a basis stride or None. Operators act on the value inside."""
@@ -76,6 +83,15 @@ class _Symbolic(IntTuple):
 
     def unpack(self) -> Nested:
         return self._leaf
+
+    __fly_scalar__ = unpack
+
+    def __fly_flatten__(self) -> tuple[tuple[Any], None]:
+        return (self._leaf,), None
+
+    @classmethod
+    def __fly_unflatten__(cls, static: None, children: list[Any]) -> _Symbolic:
+        return cls(*children)
 
     def __bool__(self) -> bool:
         return bool(self._leaf)

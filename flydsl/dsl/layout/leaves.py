@@ -10,6 +10,8 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+from flydsl.dsl import trace
+from flydsl.dsl.numeric import Int64, as_numeric
 from flydsl.errors import ArgumentError
 
 Leaf = Any
@@ -52,6 +54,8 @@ def E(*mode: int) -> Basis:
 def as_leaf(value: Any, argument: str) -> Leaf:
     if isinstance(value, Basis):
         return value
+    if trace.is_ir_value(value):
+        value = as_numeric(value, argument)
     if callable(getattr(value, "is_static", None)) and not hasattr(value, "numel"):
         if not value.dtype.is_float:
             return int(value) if value.is_static() else value
@@ -132,9 +136,18 @@ def widen(leaf: Leaf) -> Leaf:
     """A run-time integer in 64 bits, so that its product with a large stride cannot wrap."""
     if is_static(leaf) or leaf.dtype.width >= 64:
         return leaf
-    from flydsl.dsl.numeric import Int64
-
     return leaf.to(Int64)
+
+
+def multiple_of(leaf: Leaf, divisibility: int) -> Leaf:
+    """Notes on a run-time integer what it is known to be a multiple of."""
+    if divisibility != 1:
+        leaf.divisibility = divisibility
+    return leaf
+
+
+def divisibility(leaf: Leaf) -> int:
+    return abs(leaf) if type(leaf) is int else getattr(leaf, "divisibility", 1)
 
 
 def require(condition: Any, message: str) -> None:
@@ -155,6 +168,6 @@ def show(value: Any) -> str:
     if isinstance(value, int | Basis):
         return repr(value)
     notes = [f"i{value.dtype.width}"] if value.dtype.width != 32 else []
-    if getattr(value, "divisibility", 1) != 1:
-        notes.append(f"div={value.divisibility}")
+    if divisibility(value) != 1:
+        notes.append(f"div={divisibility(value)}")
     return "?{" + " ".join(notes) + "}" if notes else "?"

@@ -12,6 +12,7 @@ from flydsl.dsl.layout.int_tuple import IntTuple, as_nested, wrap
 from flydsl.dsl.layout.leaves import Basis, Leaf, show
 from flydsl.dsl.layout.tuples import Nested
 from flydsl.dsl.layout.types import ComposedLayout, Layout, Swizzle, Tile, as_layout, layout_of
+from flydsl.dsl.numeric import Boolean
 from flydsl.errors import ArgumentError
 
 
@@ -210,8 +211,6 @@ def shape_div(lhs: Any, rhs: Any) -> Any:
 
 
 def _holds_everywhere(compare: Callable[[Leaf, Leaf], Any], lhs: Any, rhs: Any) -> Any:
-    from flydsl.dsl.numeric import Boolean
-
     answers = tuples.flatten(_leafwise(compare, lhs, rhs))
     undecided = [answer for answer in answers if not isinstance(answer, bool)]
     if any(answer is False for answer in answers) or not undecided:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce, wraps
@@ -11,6 +12,7 @@ from flydsl.dsl.layout import leaves, tuples
 from flydsl.dsl.layout.int_tuple import as_nested, wrap
 from flydsl.dsl.layout.leaves import Basis, Leaf, show
 from flydsl.dsl.layout.tuples import Nested
+from flydsl.dsl.numeric import Numeric
 from flydsl.errors import ArgumentError
 
 INT32_LIMIT = 2**31
@@ -99,6 +101,11 @@ class Layout:
         terms = [leaves.mul(digit, stride) for digit, (_, stride) in zip(digits, pairs, strict=True)]
         return reduce(leaves.add, terms, 0)
 
+    def offset_multiple(self, coord: Nested) -> int:
+        """A number of which the offset of `coord` is known to be a multiple."""
+        moving = tuples.flatten(tuple(tuples.pieces(self.strides, coord, free=False)))
+        return math.gcd(*map(leaves.divisibility, moving))
+
     def sliced(self, coord: Nested) -> Layout:
         """The modes where `coord` is None."""
         extents, strides = (tuples.pieces(part, coord, free=True) for part in (self.extents, self.strides))
@@ -119,6 +126,23 @@ class Layout:
     def get_1d_coord(self, index: Any) -> Any:
         flat = tuples.flatten(self.extents)
         return wrap(Layout(flat, tuples.compact_strides(flat)).offset_of(tuple(self._flat_coord_of(index))))
+
+    def __fly_flatten__(self) -> tuple[Nested, tuple[int, ...]]:
+        parts = (self.extents, self.strides)
+        return parts, tuple(map(leaves.divisibility, tuples.flatten(parts)))
+
+    @classmethod
+    def __fly_unflatten__(cls, static: tuple[int, ...], children: list[Any]) -> Layout:
+        for leaf, divisibility in zip(tuples.flatten(tuple(children)), static, strict=True):
+            if isinstance(leaf, Numeric):
+                leaves.multiple_of(leaf, divisibility)
+        return cls(*children)
+
+    def __fly_carried__(self) -> Layout:
+        def plain(leaf: Leaf) -> Leaf:
+            return leaf.with_value(leaf.ir_value()) if hasattr(leaf, "divisibility") else leaf
+
+        return Layout(*tuples.map_leaves(plain, (self.extents, self.strides)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
@@ -197,15 +221,13 @@ class Swizzle:
         return self.notation()
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class ComposedLayout:
     """Maps a coordinate c to `inner(offset + outer(c))`. It has the shape of `outer`, and no strides."""
 
-    __slots__ = ("inner", "origin", "outer")
-
-    def __init__(self, inner: Swizzle | AnyLayout, origin: Nested, outer: AnyLayout) -> None:
-        self.inner = inner
-        self.origin = origin
-        self.outer = outer
+    inner: Swizzle | AnyLayout
+    origin: Nested
+    outer: AnyLayout
 
     @property
     def offset(self) -> Any:

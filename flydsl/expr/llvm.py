@@ -1,0 +1,39 @@
+"""Atomics, fences, and ordered loads and stores."""
+
+from flydsl.dsl.atomics import (
+    AtomicOrdering,
+    SyncScope,
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_fmax,
+    atomic_fmin,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_sub,
+    atomic_xchg,
+    atomic_xor,
+    generic_load,
+    generic_store,
+    memory_fence,
+)
+
+__all__ = [
+    "AtomicOrdering",
+    "SyncScope",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_fmax",
+    "atomic_fmin",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_sub",
+    "atomic_xchg",
+    "atomic_xor",
+    "generic_load",
+    "generic_store",
+    "memory_fence",
+]

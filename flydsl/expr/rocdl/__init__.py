@@ -1,0 +1,76 @@
+"""AMD's buffer tensors, atoms and scheduling hints."""
+
+from flydsl.dsl.rocdl.buffer import make_buffer_ptr, make_buffer_tensor, s_buffer_load
+from flydsl.dsl.rocdl.copies import (
+    BufferAtomic,
+    BufferAtomicAdd,
+    BufferAtomicMax,
+    BufferAtomicMin,
+    BufferAtomicPkAdd,
+    BufferCopy,
+    BufferCopy8b,
+    BufferCopy16b,
+    BufferCopy32b,
+    BufferCopy64b,
+    BufferCopy128b,
+)
+from flydsl.dsl.rocdl.descriptor import BufferResourceDescriptor, get_buffer_rsrc
+from flydsl.dsl.rocdl.hints import (
+    SyncScope,
+    readfirstlane,
+    s_waitcnt,
+    sched_barrier,
+    sched_dsrd,
+    sched_dswr,
+    sched_group_barrier,
+    sched_mfma,
+    sched_vmem,
+)
+from flydsl.dsl.rocdl.lds import (
+    BufferCopyLDS,
+    BufferCopyLDS32b,
+    BufferCopyLDS64b,
+    BufferCopyLDS128b,
+    asyncmark,
+    wait_asyncmark,
+)
+from flydsl.expr.rocdl import cdna3, cdna4, enum, rdna3, rdna4
+
+__all__ = [
+    "BufferAtomic",
+    "BufferAtomicAdd",
+    "BufferAtomicMax",
+    "BufferAtomicMin",
+    "BufferAtomicPkAdd",
+    "BufferCopy",
+    "BufferCopy8b",
+    "BufferCopy16b",
+    "BufferCopy32b",
+    "BufferCopy64b",
+    "BufferCopy128b",
+    "BufferCopyLDS",
+    "BufferCopyLDS32b",
+    "BufferCopyLDS64b",
+    "BufferCopyLDS128b",
+    "BufferResourceDescriptor",
+    "SyncScope",
+    "asyncmark",
+    "cdna3",
+    "cdna4",
+    "enum",
+    "get_buffer_rsrc",
+    "make_buffer_ptr",
+    "make_buffer_tensor",
+    "rdna3",
+    "rdna4",
+    "readfirstlane",
+    "s_buffer_load",
+    "s_waitcnt",
+    "sched_barrier",
+    "sched_dsrd",
+    "sched_dswr",
+    "sched_group_barrier",
+    "sched_mfma",
+    "sched_vmem",
+    "wait_asyncmark",
+]

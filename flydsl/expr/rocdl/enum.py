@@ -1,0 +1,5 @@
+"""AMD's scopes for atomics and fences."""
+
+from flydsl.dsl.rocdl.hints import SyncScope
+
+__all__ = ["SyncScope"]

@@ -1,0 +1,5 @@
+"""What gfx12 has beyond `fx.rocdl`."""
+
+from flydsl.dsl.rocdl.hints import s_waitcnt
+
+__all__ = ["s_waitcnt"]
