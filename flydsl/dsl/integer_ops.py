@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 else:
     fly_math = trace.LazyModule("flydsl.dsl.math")
 
-_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")  # in MLIR's numbering
+PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")  # in MLIR's numbering
 
 
 def emit(name: str, a: Any, b: Any, dtype: Any = None, **attributes: Any) -> Any:
@@ -30,7 +30,7 @@ def emit(name: str, a: Any, b: Any, dtype: Any = None, **attributes: Any) -> Any
 
 
 def compare_as(predicate: str, a: Any, b: Any) -> Any:
-    return emit("arith.cmpi", a, b, Boolean, predicate=trace.parse_attribute(str(_PREDICATES.index(predicate))))
+    return emit("arith.cmpi", a, b, Boolean, predicate=trace.parse_attribute(str(PREDICATES.index(predicate))))
 
 
 def compare(name: str, a: Any, b: Any) -> Any:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from mlir import ir
 
     from flydsl import isa
-    from flydsl.abi import Dim3
+    from flydsl.abi import Dim3, Library
 else:
     ir = LazyModule("mlir.ir")
     isa = LazyModule("flydsl.isa")
@@ -74,6 +74,15 @@ class Scope:
         self.block = block
         self.point = ir.InsertionPoint(block)
 
+    def __enter__(self) -> Scope:
+        self.trace.enter(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        while kind is not None and self.trace.scopes[-1] is not self:  # rewritten statements do not unwind themselves
+            self.trace.leave(self.trace.scopes[-1])
+        self.trace.leave(self)
+
 
 class Trace:
     """One function under construction: a kernel, or the host code that launches kernels."""
@@ -88,6 +97,8 @@ class Trace:
         self.cluster: Dim3 = (1, 1, 1)
         self.static_shared_bytes = 0  # whoever adds a shared global counts it here, padding included
         self.dynamic_shared_bytes = 0  # the least `smem` that the launch must give
+        self.libraries: list[Library] = []  # bitcode that the kernel calls into
+        self.reserved_shared_bytes = 0  # fixed allocations in dynamic memory, which the launch adds to `smem`
         self.state: dict[Any, Any] = {}  # what other modules remember for one function, under keys of their own
         self.scopes: list[Scope] = []
         self.constants: dict[tuple[str, str], ir.Value] = {}
@@ -95,11 +106,9 @@ class Trace:
         self._anchor = ir.Operation.create("llvm.mlir.undef", [parse_type("i1")], ip=ir.InsertionPoint(entry))
         self.prologue = ir.InsertionPoint(self._anchor)
 
-    def enter(self, block: ir.Block) -> Scope:
-        scope = Scope(self, block)
+    def enter(self, scope: Scope) -> None:
         scope.point.__enter__()
         self.scopes.append(scope)
-        return scope
 
     def leave(self, scope: Scope) -> None:
         if self.scopes[-1] is not scope:
@@ -110,9 +119,8 @@ class Trace:
     def activate(self) -> Iterator[Trace]:
         outer, _thread.trace = _thread.trace, self
         try:
-            body = self.enter(self.entry)
-            yield self
-            self.leave(body)
+            with Scope(self, self.entry):
+                yield self
             self._anchor.erase()
         finally:
             while self.scopes:

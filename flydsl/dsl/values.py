@@ -40,6 +40,13 @@ class Structure:
     static: Any = None
     children: tuple[Structure, ...] = ()
     build: Callable[[list[Any]], Any] | None = None
+    exemplar: Any = None
+
+    def owners(self, parent: Any = None) -> list[Any]:
+        """For each leaf, the object that holds it directly."""
+        if self.build is None:
+            return [parent]
+        return [owner for child in self.children for owner in child.owners(self.exemplar)]
 
     def rebuild(self, leaves: Iterable[Any]) -> Any:
         return self._rebuild(iter(leaves))
@@ -116,7 +123,7 @@ def flatten(value: Any, *, carried: bool = False) -> tuple[list[Any], Structure]
         parts = tuple(visit(child, numbers_are_leaves and is_container) for child in children)
         if len(leaves) == before and not is_container:
             return Structure(type(node), static, parts, lambda _: node)
-        return Structure(type(node), static, parts, build)
+        return Structure(type(node), static, parts, build, node)
 
     return leaves, visit(value, True)
 

@@ -237,7 +237,7 @@ class Vector(Operand):
             return self.shuffle(self, range(self.numel)[index])
         if isinstance(index, tuple) or index is None:
             return self._at_coordinate(index)
-        lane = _checked_index(index, self.numel)
+        lane = checked_index(index, self.numel)
         if isinstance(lane, int):
             position = _positions([lane])
             value = trace.op("vector.extract", self._dtype.ir_type, self.ir_value(), static_position=position)
@@ -261,10 +261,10 @@ class Vector(Operand):
         lanes = np.arange(self.numel).reshape(sizes, order=order)  # type: ignore[call-overload]
         if all(index is not None for index, _ in parts):
             strides = [stride // lanes.itemsize for stride in lanes.strides]
-            indices = [_checked_index(index, size) for (index, _), size in zip(parts, sizes, strict=True)]
+            indices = [checked_index(index, size) for (index, _), size in zip(parts, sizes, strict=True)]
             return self[sum(index * stride for index, stride in zip(indices, strides, strict=True))]
         picks = [
-            slice(None) if index is None else operator.index(_checked_index(index, size))
+            slice(None) if index is None else operator.index(checked_index(index, size))
             for (index, _), size in zip(parts, sizes, strict=True)
         ]
         kept = tuple(shape for index, shape in parts if index is None)
@@ -280,7 +280,7 @@ class Vector(Operand):
         return f"Vector<{self._dtype}, {self.shape}>"
 
 
-def _checked_index(index: Any, extent: int) -> Any:
+def checked_index(index: Any, extent: int) -> Any:
     """A Python int or a run-time integer, counted from the front."""
     if type(index) is not int:
         index = as_numeric(index, "index")

@@ -1,0 +1,51 @@
+"""Arithmetic that has no operator."""
+
+from flydsl.dsl.arith import (
+    ArithValue,
+    addf,
+    ceildiv,
+    cmpf,
+    cmpi,
+    constant_vector,
+    divf,
+    index_cast,
+    max,
+    maximumf,
+    maxnumf,
+    min,
+    minimumf,
+    minnumf,
+    mulf,
+    shrui,
+    subf,
+    truncdiv,
+    truncrem,
+)
+from flydsl.dsl.arithmetic import where
+from flydsl.dsl.fastmath import FastMathFlags, RoundingMode, fastmath
+
+__all__ = [
+    "ArithValue",
+    "FastMathFlags",
+    "RoundingMode",
+    "addf",
+    "ceildiv",
+    "cmpf",
+    "cmpi",
+    "constant_vector",
+    "divf",
+    "fastmath",
+    "index_cast",
+    "max",
+    "maximumf",
+    "maxnumf",
+    "min",
+    "minimumf",
+    "minnumf",
+    "mulf",
+    "shrui",
+    "subf",
+    "truncdiv",
+    "truncrem",
+    "where",
+]

@@ -1,0 +1,21 @@
+"""Vectors, and the older functional spellings of their methods."""
+
+from flydsl.dsl.vector import ReductionOp, Vector, empty_like, full, full_like, ones_like, zeros_like
+from flydsl.dsl.vector_functions import bitcast, broadcast, extract, from_elements, insert, reduction, shuffle
+
+__all__ = [
+    "ReductionOp",
+    "Vector",
+    "bitcast",
+    "broadcast",
+    "empty_like",
+    "extract",
+    "from_elements",
+    "full",
+    "full_like",
+    "insert",
+    "ones_like",
+    "reduction",
+    "shuffle",
+    "zeros_like",
+]
