@@ -1,0 +1,30 @@
+"""Schedules, and the plan records that they pin."""
+
+from flydsl.schedule.directives import Axis, Schedule, Stage, Tile
+from flydsl.schedule.plans import (
+    ElementwiseRank2,
+    ElementwiseVector,
+    Generic,
+    Plan,
+    ReductionAtomic,
+    ReductionSingleBlock,
+    ReductionTree,
+    ReductionWarpRows,
+    RowPipeline,
+)
+
+__all__ = [
+    "Axis",
+    "ElementwiseRank2",
+    "ElementwiseVector",
+    "Generic",
+    "Plan",
+    "ReductionAtomic",
+    "ReductionSingleBlock",
+    "ReductionTree",
+    "ReductionWarpRows",
+    "RowPipeline",
+    "Schedule",
+    "Stage",
+    "Tile",
+]

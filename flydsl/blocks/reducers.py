@@ -1,0 +1,95 @@
+"""Reducers: how values fold into a state, and how two states combine. States are tuples of scalars or of vectors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Value
+
+State = tuple[Value, ...]
+Combine = Callable[[State, State], State]
+
+
+def fold(values: State, combine: Combine) -> State:
+    """Reduces vectors to scalars by joining neighbours, so the elements keep their order."""
+    while isinstance(values[0], fx.Vector):
+        width = len(values[0])
+        if width == 2:
+            return combine(tuple(v[0] for v in values), tuple(v[1] for v in values))
+        left, right = (tuple(v.shuffle(v, list(range(first, width, 2))) for v in values) for first in (0, 1))
+        values = combine(left, right)
+    return values
+
+
+def tree(states: Sequence[State], combine: Combine) -> State:
+    """Combines states pairwise, in order."""
+    while len(states) > 1:
+        pairs = [combine(states[k], states[k + 1]) for k in range(0, len(states) - 1, 2)]
+        states = [*pairs, *states[2 * len(pairs) :]]
+    return states[0]
+
+
+class Reducer:
+    """An associative `combine(left, right)` over tuples, with its `identity`."""
+
+    def __init__(self, combine: Combine, identity: State, *, commutative: bool = True) -> None:
+        self.combine, self.identity, self.commutative = combine, identity, commutative
+
+    def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
+        """Adds chunks to a state. With `along`, a vector's elements are terms of one reduction, not of several."""
+        if along and not self.commutative:
+            chunks = [fold(chunk, self.combine) for chunk in chunks]
+        total = tree(chunks, self.combine)
+        return self.combine(state, fold(total, self.combine) if along else total)
+
+
+class Joint(Reducer):
+    """Several reducers as one, whose state is theirs end to end, so that they share their barriers."""
+
+    def __init__(self, *parts: Reducer) -> None:
+        edges = [0, *itertools.accumulate(len(part.identity) for part in parts)]
+        self.parts = [(part, slice(*span)) for part, span in zip(parts, itertools.pairwise(edges), strict=True)]
+        identity = tuple(value for part in parts for value in part.identity)
+        super().__init__(self._combine, identity, commutative=all(part.commutative for part in parts))
+
+    def _combine(self, left: State, right: State) -> State:
+        return tuple(value for part, span in self.parts for value in part.combine(left[span], right[span]))
+
+    def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
+        states = (part.absorb(state[span], [chunk[span] for chunk in chunks], along) for part, span in self.parts)
+        return tuple(itertools.chain.from_iterable(states))
+
+
+class OnlineSoftmax(Reducer):
+    """Reduces float32 pairs (x, weight) to max x and the sum of weight * exp(x - max x), in one pass.
+
+    A chunk finds its maximum first, so each element costs one exponential. Elements of -inf add nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(self._combine, (fx.Float32(-math.inf), fx.Float32(0.0)))
+
+    def _combine(self, left: State, right: State) -> State:
+        return self.absorb(left, [right], along=False)
+
+    def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
+        (peak,) = Reducer(_larger, self.identity[:1]).absorb(state[:1], [chunk[:1] for chunk in chunks], along)
+        base = fx.where(peak == -math.inf, fx.Float32(0.0), peak)
+
+        # The product's rounding grows with the distance from the peak, but the term's share of the sum falls faster.
+        def term(x: Value, weight: Value) -> State:
+            return (weight * fx.exp2((x - base) * math.log2(math.e)),)
+
+        (total,) = Reducer(_sum, self.identity[1:]).absorb(term(*state), [term(*chunk) for chunk in chunks], along)
+        return peak, total
+
+
+def _larger(left: State, right: State) -> State:
+    return (fx.max(left[0], right[0]),)
+
+
+def _sum(left: State, right: State) -> State:
+    return (left[0] + right[0],)

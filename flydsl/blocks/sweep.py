@@ -1,0 +1,149 @@
+"""A thread's walk along one axis: a vector at each step, with several loads in flight and the ragged ends masked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
+from flydsl.blocks.reducers import Reducer, State
+
+
+@dataclass(frozen=True)
+class Step:
+    """`col` counts vectors along the axis. `inside` masks the axis's ends, and `live` also a missing row."""
+
+    number: Value
+    col: Value
+    inside: Live
+    live: Live
+
+
+Source = Callable[[Step], Value]
+Body = Callable[..., Any]
+Visit = Callable[[list[Step], State], State]
+
+
+class Sweep:
+    """Visits `length` elements. `layout` maps (thread, step) to a vector's number, and `thread` is this thread's.
+
+    `row` says which of the thread's rows exist. If it has a width, vectors hold rows, and each step is one column.
+    Otherwise a vector holds `width` columns, and the row begins `shift` elements into its first vector.
+    `unroll` steps make one turn of a run-time loop; with None all steps are unrolled.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        layout: Any,
+        thread: Any,
+        *,
+        width: int = 1,
+        unroll: int | None = None,
+        row: Live | None = None,
+        shift: Value = None,
+        index: Any = fx.Uint32,
+    ) -> None:
+        self.length, self.width, self.shift, self.index = length, width, shift, index
+        self.row = row or Live()
+        self.steps, self.stride = int(fx.size(layout[1])), int(layout[1].stride)
+        self.unroll = unroll or self.steps
+        self.first = index(fx.get_scalar(fx.crd2idx(thread, layout[0])))
+        # In steps `_whole` every thread has a whole vector, and they need no masks.
+        beyond = length // width - int(fx.cosize(layout[0]))
+        stop = 0 if beyond < 0 else min(self.steps, beyond // max(self.stride, 1) + 1)
+        self._whole = range(0 if shift is None else min(1, stop), stop)
+
+    def step(self, number: Value, whole: bool | None = None) -> Step:
+        col = self.first + number * self.stride
+        if number in self._whole if whole is None else whole:
+            inside = Live(self.width)
+        else:
+            inside = Live.of(col, self.width, self.length, self.shift)
+        live = self.row.where(inside.some) if self.row.width > 1 else inside.where(self.row.some)
+        return Step(number, col, inside, live)
+
+    def keep(self, *sources: Source) -> list[Source]:
+        """Loads the whole row now, and returns sources that take it from registers. Needs `unroll=None`."""
+        steps = [self.step(number) for number in range(self.steps)]
+        columns = zip(*([source(step) for source in sources] for step in steps), strict=True)
+        return [lambda step, values=values: values[step.number] for values in columns]  # type: ignore[misc]
+
+    def keep_shared(self, allocator: Any, dtypes: Sequence[Any], *sources: Source) -> list[Source]:
+        """Like `keep`, in shared memory. A thread reads only what it wrote, so no barrier is needed."""
+        threads, whole = fx.known_block_size()[0], Live(self.width * self.row.width)
+        arrays = [shared_array(allocator, dtype, self.steps * threads * whole.width) for dtype in dtypes]
+
+        def offset(step: Step) -> Value:
+            return (fx.Uint32(step.number) * threads + fx.Uint32(fx.thread_idx.x)) * whole.width
+
+        def stash(step: Step, *values: Value) -> None:
+            for array, value in zip(arrays, values, strict=True):
+                store(array, offset(step), value, whole)
+
+        self.run(stash, sources)
+        return [lambda step, array=array: load(array, offset(step), whole) for array in arrays]  # type: ignore[misc]
+
+    def run(self, body: Body, sources: Sequence[Source]) -> None:
+        """Calls `body(step, *values)` at each step, with a value from each source."""
+
+        def visit(steps: list[Step], state: State) -> State:
+            self._apply(body, sources, steps)
+            return state
+
+        self._walk(visit, ())
+
+    def reduce(self, body: Body, sources: Sequence[Source], reducer: Reducer) -> State:
+        """Like `run`, and returns this thread's reduction of the tuples that `body` gives."""
+        width = self.width * self.row.width
+
+        def visit(steps: list[Step], state: State) -> State:
+            chunks = [
+                tuple(step.inside.select(splat(v, width), i) for v, i in zip(values, reducer.identity, strict=True))
+                for step, values in zip(steps, self._apply(body, sources, steps), strict=True)
+            ]
+            return reducer.absorb(state, chunks, along=self.width > 1)
+
+        return self._walk(visit, tuple(splat(value, self.row.width) for value in reducer.identity))
+
+    def start(self, reducer: Reducer) -> list[State]:
+        """Empty states for `accumulate`."""
+        return [tuple(splat(value, self.width) for value in reducer.identity) for _ in range(self.steps)]
+
+    def accumulate(
+        self, body: Body, sources: Sequence[Source], reducer: Reducer, states: Sequence[State]
+    ) -> list[State]:
+        """Adds this row to `states`, which hold a reduction down each of the thread's columns."""
+        results = self._apply(body, sources, [self.step(number) for number in range(self.steps)])
+        return [
+            reducer.combine(state, tuple(self.row.select(v, i) for v, i in zip(values, reducer.identity, strict=True)))
+            for state, values in zip(states, results, strict=True)
+        ]
+
+    @staticmethod
+    def _apply(body: Body, sources: Sequence[Source], steps: list[Step]) -> list[Any]:
+        loaded = [[source(step) for source in sources] for step in steps]
+        return [body(step, *values) for step, values in zip(steps, loaded, strict=True)]
+
+    def _walk(self, visit: Visit, state: State) -> State:
+        """Runs long stretches as loops, the unmasked one apart from the masked, and the steps between unrolled."""
+        done = 0
+        for start, stop, whole in ((self._whole.start, self._whole.stop, True), (self._whole.stop, self.steps, False)):
+            turns = (stop - start) // self.unroll
+            if turns < 2:
+                continue
+
+            def turn(first: Value, state: State, whole: bool = whole) -> State:
+                return visit([self.step(self.index(first) + k, whole) for k in range(self.unroll)], state)
+
+            state = self._unrolled(visit, state, done, start)
+            done = start + turns * self.unroll
+            state = tuple(fx.loop(start, done, self.unroll, turn, state, unroll=1))
+        return self._unrolled(visit, state, done, self.steps)
+
+    def _unrolled(self, visit: Visit, state: State, start: int, stop: int) -> State:
+        for first in range(start, stop, self.unroll):
+            state = visit([self.step(number) for number in range(first, min(first + self.unroll, stop))], state)
+        return state

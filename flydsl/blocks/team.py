@@ -1,0 +1,94 @@
+"""Reductions among threads: by shuffles inside a warp, through shared memory in a block, and across a cluster."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
+from flydsl.blocks.reducers import Reducer, State, tree
+
+_READ_DIRECTLY = 4  # up to this many partial results, every thread reads them all
+
+
+def warp_reduce(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> State:
+    """Gives each of `lanes` threads, `stride` apart in one warp, the reduction of their states. Both are powers of two."""
+    wave = fx.num_warp_threads()
+    for distance in (stride << k for k in range(lanes.bit_length() - 1)):
+        other = tuple(fx.shuffle_xor(value, distance, wave) for value in state)
+        if not reducer.commutative:
+            is_right = (fx.lane_id() & distance) != 0
+            pairs = list(zip(state, other, strict=True))
+            state = tuple(fx.where(is_right, theirs, mine) for mine, theirs in pairs)
+            other = tuple(fx.where(is_right, mine, theirs) for mine, theirs in pairs)
+        state = reducer.combine(state, other)
+    return state
+
+
+class Team:
+    """Divides a block into `rows` teams of `lanes` threads; in a `cluster`, a team spans all of its blocks.
+
+    A team's threads are neighbours unless it is `interleaved`, when neighbours belong to different teams.
+    Every thread of the block has to call `reduce`, and every call takes shared memory of its own.
+    """
+
+    def __init__(self, allocator: Any, rows: int, lanes: int, *, interleaved: bool = False, cluster: int = 1) -> None:
+        self.allocator, self.rows, self.lanes, self.cluster = allocator, rows, lanes, cluster
+        self.stride = rows if interleaved else 1
+        layout = fx.make_layout((rows, lanes), (1, rows) if interleaved else (lanes, 1))
+        self.row, self.lane = (fx.Uint32(c) for c in fx.idx2crd(fx.Uint32(fx.thread_idx.x), layout).unpack())
+        self.rank = fx.Uint32(fx.cluster_rank() if cluster > 1 else 0)
+        in_warp = max(fx.num_warp_threads() // self.stride, 1) if self.stride & (self.stride - 1) == 0 else 1
+        self.shuffled = math.gcd(lanes, in_warp)
+        self._peers_running = cluster == 1
+        if cluster > 1:
+            fx.cluster_arrive(relaxed=True)
+
+    @property
+    def leads(self) -> Value:
+        """True in one thread of each team."""
+        return True if self.lanes * self.cluster == 1 else (self.lane + self.rank) == 0
+
+    def reduce(self, state: State, reducer: Reducer) -> State:
+        """Gives every thread of a team the reduction of their states, taken in the order of (rank, lane)."""
+        state = warp_reduce(state, reducer, self.shuffled, self.stride)
+        local = self.lanes // self.shuffled
+        count = local * self.cluster
+        if count == 1:
+            return state
+
+        width = max(len(value) if isinstance(value, fx.Vector) else 1 for value in state)
+        slots = [shared_array(self.allocator, value.dtype, count * self.rows * width) for value in state]
+        within = self.lane % self.shuffled
+
+        def slot(number: Value) -> Value:
+            return (self.row + number * self.rows if self.stride > 1 else self.row * count + number) * width
+
+        self._publish(slots, slot(self.rank * local + self.lane // self.shuffled), state, Live(width), within)
+
+        readers = 1 if count <= _READ_DIRECTLY else min(self.shuffled, 1 << (count - 1).bit_length())
+        each = -(-count // readers)
+        parts = []
+        for k in range(each):
+            number = within % readers * each + k
+            live = Live(width).where(True if (readers - 1) * each + k < count else number < count)
+            values = (load(pointer, slot(number), live) for pointer in slots)
+            parts.append(tuple(live.select(v, splat(i, width)) for v, i in zip(values, reducer.identity, strict=True)))
+        return warp_reduce(tree(parts, reducer.combine), reducer, readers, self.stride)
+
+    def _publish(self, slots: list[Any], offset: Value, state: State, live: Live, within: Value) -> None:
+        """Writes a warp's result into every block's slots, and waits for the other warps."""
+        if not self._peers_running:
+            fx.cluster_wait()  # a block's shared memory exists only once it has started
+            self._peers_running = True
+        for first in range(0, self.cluster, self.shuffled):
+            peer = within + first
+            for pointer, value in zip(slots, state, strict=True):
+                there = fx.cluster_map(pointer, fx.Int32(peer % self.cluster)) if self.cluster > 1 else pointer
+                store(there, offset, value, live.where(peer < self.cluster))
+        if self.cluster > 1:
+            fx.cluster_arrive()
+            fx.cluster_wait()
+        else:
+            fx.barrier()

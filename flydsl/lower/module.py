@@ -1,0 +1,141 @@
+"""The Python text of one kernel: its helper functions, its body and the launcher around it."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from flydsl.graph.ir import Combiner
+from flydsl.lower.spelling import application, number, tuple_of
+from flydsl.schedule.index import Division, Index
+from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.scalar import Apply, Reduction
+from flydsl.targets import Target
+
+# What the plans' own text uses.
+_RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row col live v part block batch shift
+    left right layout group states one_group leave thread"""
+_NARROW_LIMIT = 1 << 31
+
+
+class Module:
+    """Buffers are called in0, out0 and so on, so that equal kernels have equal text."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+        self.pointers = {buffer: f"in{k}" for k, buffer in enumerate(kernel.reads)}
+        self.pointers |= {buffer: f"out{k}" for k, buffer in enumerate(kernel.writes)}
+        self.name = _kernel_name(kernel)
+        self._taken = {*_RESERVED.split(), *keyword.kwlist, *dir(builtins), *self.pointers.values(), self.name}
+        self._counts: Counter[str] = Counter()
+        self._helpers: list[str] = []
+        self._combiners: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._depth = 1
+        self._largest = 0
+        for buffer, name in self.pointers.items():
+            self.line(f"{name} = fx.get_iter({name})" + (f" - {buffer.origin}" if buffer.origin else ""))
+
+    def fresh(self, hint: str) -> str:
+        """A new identifier like `hint`, which can be any text."""
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:40]
+        name = stem = stem if stem[:1].isalpha() else f"value{stem}"
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+    def line(self, text: str = "") -> None:
+        if text or (self._lines[-1] and not self._lines[-1].endswith(":")):
+            self._lines.append("    " * self._depth + text if text else "")
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line()
+        self.line(header)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line()
+
+    def reach(self, value: int) -> None:
+        """Notes that an index can grow to `value`, which decides whether indices have 32 or 64 bits."""
+        self._largest = max(self._largest, value)
+
+    def index(self, index: Index) -> str:
+        """Indices are unsigned and wrap, so only the result and what is divided have to be in range."""
+        self.reach(max(map(abs, index.bounds)))
+        parts = []
+        for atom, scale in sorted(index.terms, key=lambda term: term[1] < 0):
+            text = self._division(atom) if isinstance(atom, Division) else atom.name
+            self.reach(abs(scale))
+            parts.append(("+ " if scale > 0 else "- ") + (text if abs(scale) == 1 else f"{text} * {abs(scale)}"))
+        if not parts or parts[0].startswith("-"):
+            return " ".join([f"Index({index.constant})", *parts])
+        self.reach(abs(index.constant))
+        parts += [f"{'+' if index.constant > 0 else '-'} {abs(index.constant)}"] if index.constant else []
+        return " ".join(parts).removeprefix("+ ")
+
+    def _division(self, division: Division) -> str:
+        operand = self.index(division.operand)
+        operand = f"({operand})" if " + " in operand or " - " in operand else operand
+        return f"{operand} {'%' if division.remainder else '//'} {division.divisor}"
+
+    def not_negative(self, index: Index) -> str:
+        """The condition, with what is subtracted moved across so that neither side wraps."""
+        left = Index(tuple(term for term in index.terms if term[1] > 0), max(index.constant, 0))
+        return f"{self.index(left)} >= {self.index(left - index)}"
+
+    def reducer(self, reductions: Sequence[Reduction]) -> str:
+        """A `blocks.Reducer` for the reductions together."""
+        parts = ["blocks.OnlineSoftmax()" if r.combiner == "online" else self._reducer(r.combiner) for r in reductions]
+        return parts[0] if len(parts) == 1 else f"blocks.Joint({', '.join(parts)})"
+
+    def _reducer(self, combiner: Combiner) -> str:
+        body, size = combiner.body, len(combiner.identity)
+        names = {value: f"{'left' if k < size else 'right'}[{k % size}]" for k, value in enumerate(body.inputs)}
+        lines = []
+        for node in body.nodes:
+            (value,) = node.results
+            if node.op == "constant":
+                names[value] = number(node.attrs["value"], value.dtype)
+            elif node.op == "elementwise":
+                names[value] = f"t{len(lines)}"
+                text = application(node.attrs["function"], [names[x] for x in node.operands], value.dtype)
+                lines.append(f"    {names[value]} = {text}\n")
+        code = "".join(lines) + f"    return {tuple_of([names[output.value] for output in body.outputs])}\n"
+        if code not in self._combiners:
+            self._combiners[code] = self.fresh(f"combine_{combiner.builtin or ''}")
+            self._helpers.append(f"def {self._combiners[code]}(left, right):\n{code}")
+        identity = tuple_of([number(i, o.value.dtype) for i, o in zip(combiner.identity, body.outputs, strict=True)])
+        return f"blocks.Reducer({self._combiners[code]}, {identity}{'' if combiner.commutative else ', commutative=False'})"
+
+    def text(self, blocks: int, threads: int, *, cluster: int = 1, blocks_per_unit: int | None = None) -> str:
+        parameters = ", ".join(f"{name}: fx.Tensor" for name in self.pointers.values())
+        arguments = ", ".join(self.pointers.values())
+        options = f", cluster=({cluster}, 1, 1)" if cluster > 1 else ""
+        if blocks_per_unit:
+            options += f', value_attrs={{"min_blocks_per_unit": {blocks_per_unit}}}'
+        sections = [
+            "import flydsl.compiler as flyc\nimport flydsl.expr as fx\nfrom flydsl import blocks\n\n"
+            f"Index = fx.Uint{32 if self._largest < _NARROW_LIMIT else 64}\n",
+            *self._helpers,
+            f"@flyc.kernel(known_block_size=[{threads}, 1, 1])\ndef {self.name}({parameters}):\n"
+            + "\n".join(self._lines).rstrip()
+            + "\n",
+            f"@flyc.jit\ndef launch({parameters}, stream: fx.Stream = fx.Stream(None)):\n"
+            f"    {self.name}({arguments}).launch(grid={blocks}, block={threads}{options}, stream=stream)\n",
+        ]
+        return "\n\n".join(sections)
+
+
+def _kernel_name(kernel: Kernel) -> str:
+    """The plan and the first few operations, which is what a profiler shows."""
+    plan = re.sub(r"(?<!^)(?=[A-Z])", "_", type(kernel.plan).__name__).lower()
+    functions = (e.function for e in kernel.exprs if isinstance(e, Apply) and e.function not in ("cast", "where"))
+    return "_".join([plan, *list(dict.fromkeys(functions))[:3]])

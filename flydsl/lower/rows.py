@@ -1,0 +1,158 @@
+"""The plans that sweep along rows: `RowPipeline` and the four reductions, which differ only in their geometry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flydsl.lower.module import Module
+from flydsl.lower.passes import Passes
+from flydsl.lower.scope import ELEMENT, Scope
+from flydsl.lower.spelling import tuple_of, type_name
+from flydsl.schedule.geometry import Geometry, ceil_div
+from flydsl.schedule.index import ZERO, variable
+from flydsl.schedule.plans import ReductionAtomic
+from flydsl.schedule.rewrites import PART, builtin_of
+from flydsl.schedule.scalar import COL, ROW, Reduced, Reduction
+
+_ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
+
+
+def expand(module: Module) -> str:
+    return _RowKernel(module).text()
+
+
+class _RowKernel:
+    def __init__(self, module: Module) -> None:
+        self.module, self.kernel, self.region = module, module.kernel, module.kernel.region
+        g = self.geometry = Geometry.of(self.kernel.plan, self.region)
+        self.row_width, self.col_width = (g.width, 1) if g.strided else (1, g.width)
+        self.row_count = ceil_div(self.region.rows, self.row_width)
+        self.place = {ROW: variable("row", self.row_count) * self.row_width + variable(ELEMENT, self.row_width)}
+        self.outer = Scope(module, [self.place], self.row_width, "live")
+        self.passes = Passes(self.outer, lambda: self._step_scope("at.live"))
+
+    def _step_scope(self, live: str) -> Scope:
+        g = self.geometry
+        col = variable("at.col", g.vectors) * self.col_width + variable(ELEMENT, self.col_width) - g.shift
+        return Scope(self.module, [{COL: col}, self.place], g.width, live, self.outer)
+
+    def text(self) -> str:
+        g, module = self.geometry, self.module
+        sharing = g.cluster * g.parts
+        threads = g.lanes * sharing
+        module.reach(max((g.steps + 1) * threads * g.width, g.groups * g.rows))
+
+        options = ", interleaved=True" * g.strided + f", cluster={g.cluster}" * (g.cluster > 1)
+        module.line("shared = fx.SharedAllocator()")
+        module.line(f"team = blocks.Team(shared, {g.row_threads}, {g.lanes}{options})")
+        module.line("block = Index(fx.block_idx.x)")
+        # Blocks that start together should read memory that lies together.
+        if sharing > 1 and g.strided and g.cluster == 1:
+            module.line(f"part, block = block // {g.groups}, block % {g.groups}")
+        elif sharing > 1:
+            module.line(f"block, part = block // {sharing}, block % {sharing}")
+        # A reduction that does not commute needs each thread's columns to be one run.
+        strides = (1, threads) if self.region.commutative else (g.steps, 1)
+        module.line(f"layout = fx.make_layout({(threads, g.steps)}, {strides})")
+        module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing > 1 else ''}")
+
+        if g.resident:
+            self._resident_rows()
+        else:
+            self._rows("block")
+        return module.text(g.blocks, g.threads, cluster=g.cluster)
+
+    def _sweep(self, *options: str) -> None:
+        g = self.geometry
+        unroll = [] if g.residence == "registers" else [f"unroll={g.unroll}"]
+        arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
+        self.module.line(f"sweep = blocks.Sweep({self.region.cols}, layout, thread, {arguments})")
+
+    def _rows(self, group: str) -> None:
+        """Everything that the block does for one group of rows."""
+        g, module, region = self.geometry, self.module, self.region
+        module.line(f"row = {group} * {g.row_threads} + Index(team.row)" if g.row_threads > 1 else f"row = {group}")
+        ragged = f".of(row, {self.row_width}, {region.rows})" if region.rows % g.rows else f"({self.row_width})"
+        module.line(f"live = blocks.Live{ragged}")
+        self._sweep("row=live", *([f"shift={module.index(g.shift)}"] if g.shift != ZERO else []))
+        self._keep()
+
+        for level in range(len(region.passes)):
+            stores = [s for s in self.kernel.stores if s.placement == "element" and region.level[s.value] == level]
+            if columns := [r for r in region.column_reductions if region.level[r] == level]:
+                self._accumulate(columns)
+            if reductions := [r for r in region.reductions if region.level[r] == level]:
+                body = self.passes.body(stores, [e for r in reductions for e in r.operands])
+                reducer, names = module.fresh("reducer"), self._name_results(reductions)
+                module.line(f"{reducer} = {module.reducer(reductions)}")
+                module.line(f"{tuple_of(names)} = team.reduce(sweep.reduce({body}, {reducer}), {reducer})")
+                self._sink(reductions, names, self.outer, "team.leads")
+            elif stores:
+                module.line(f"sweep.run({self.passes.body(stores)})")
+        for store in self.kernel.stores:
+            if store.placement == "row":
+                self.outer.store(store.buffer, store.offset, self.outer.value(store.value), "team.leads")
+
+    def _keep(self) -> None:
+        """Reads what later passes need again, into registers or shared memory."""
+        residence, level = self.geometry.residence, self.region.level
+        early = [load for load in self.region.reread if level[load] == 0]
+        if residence == "streaming" or not (loads := [e for e in self.passes.loads(early) if e in early]):
+            return
+        sources = [self.passes.source(load) for load in loads]
+        names = [source.name for source in sources]
+        keep = "keep("
+        if residence == "shared":
+            keep = f"keep_shared(shared, [{', '.join(type_name(load.dtype) for load in loads)}], "
+            self.passes.sources |= {e: s._replace(is_vector=True) for e, s in zip(loads, sources, strict=True)}
+        self.module.line(f"{tuple_of(names)} = sweep.{keep}{', '.join(names)})")
+
+    def _name_results(self, reductions: Sequence[Reduction]) -> list[str]:
+        names = {}
+        results = [e for e in self.region.exprs if isinstance(e, Reduced)]
+        for reduction in reductions:
+            for k in range(len(reduction.operands)):
+                users = [e for e in results if e.reduction is reduction and e.position == k]
+                label = next((e.label for e in users if e.label), f"row_{builtin_of(reduction) or 'result'}")
+                names[reduction, k] = self.module.fresh(label)
+                for user in users:
+                    self.outer.define(user, names[reduction, k], is_vector=True)
+        return list(names.values())
+
+    def _sink(self, reductions: Sequence[Reduction], names: Sequence[str], scope: Scope, when: str | None) -> None:
+        """Leaves partial results for a later kernel, or adds them into memory."""
+        sinks = [(r, sink) for r in reductions for sink in self.kernel.sinks.get(r, ())]
+        for (reduction, sink), name in zip(sinks, names, strict=False):
+            atomic = _ATOMICS[str(builtin_of(reduction))] if isinstance(self.kernel.plan, ReductionAtomic) else None
+            scope.store(sink.buffer, sink.offset, name, when, atomic)
+
+    def _resident_rows(self) -> None:
+        """The block takes many groups of rows in turn, and keeps its sums down the columns in registers."""
+        g, module, region = self.geometry, self.module, self.region
+        levels = sorted({region.level[r] for r in region.column_reductions})
+        groups = [[r for r in region.column_reductions if region.level[r] == level] for level in levels]
+        self.columns = {group[0]: (module.fresh("down"), module.fresh("columns")) for group in groups}
+        for group in groups:
+            module.line(f"{self.columns[group[0]][0]} = {module.reducer(group)}")
+        states = tuple_of([state for _, state in self.columns.values()])
+        with module.block("def one_group(group, states):"):
+            module.line(f"{states} = states")
+            self._rows("Index(group)")
+            module.line("fx.barrier()  # the next group reuses the team's shared memory")
+            module.line(f"return {states}")
+
+        self._sweep()
+        empty = tuple_of([f"sweep.start({reducer})" for reducer, _ in self.columns.values()])
+        module.line(f"{states} = fx.loop(block, Index({g.groups}), Index({g.resident}), one_group, {empty}, unroll=1)")
+        module.line(f"{PART} = block * {g.rows} + Index(team.row)")
+        with module.block("def leave(at):"):
+            for group in groups:
+                count = sum(len(reduction.operands) for reduction in group)
+                names = [f"{self.columns[group[0]][1]}[at.number][{k}]" for k in range(count)]
+                self._sink(group, names, self._step_scope("at.live"), None)
+        module.line("sweep.run(leave, [])")
+
+    def _accumulate(self, reductions: Sequence[Reduction]) -> None:
+        reducer, state = self.columns[reductions[0]]
+        body = self.passes.body([], [e for reduction in reductions for e in reduction.operands])
+        self.module.line(f"{state} = sweep.accumulate({body}, {reducer}, {state})")

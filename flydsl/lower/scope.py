@@ -1,0 +1,140 @@
+"""Prints a region's expressions for one vector of points, reading each access's contiguity off its index."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from flydsl.lower.module import Module
+from flydsl.lower.spelling import application, number, type_name
+from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.index import Index, Variable, variable
+from flydsl.schedule.scalar import Apply, Checked, Constant, Expr, Guards, Holds, IndexValue, Load, in_order
+
+ELEMENT = "v"  # the variable that counts along a vector
+
+
+class Printed(NamedTuple):
+    text: str
+    is_vector: bool
+
+
+class Scope:
+    """`places` are substitutions, made in turn, from the region's variables to the kernel's.
+
+    `live` is the text of the `blocks.Live` of the vector, which has `width` elements.
+    """
+
+    def __init__(
+        self, module: Module, places: Sequence[dict[str, Index]], width: int, live: str, parent: Scope | None = None
+    ) -> None:
+        self.module, self.places, self.width, self.live = module, places, width, live
+        self.known: ChainMap[Expr, Printed] = parent.known.new_child() if parent else ChainMap()
+
+    def define(self, expr: Expr, name: str, is_vector: bool) -> None:
+        self.known[expr] = Printed(name, is_vector and self.width > 1)
+
+    def value(self, root: Expr) -> str:
+        """Prints whatever `root` still needs, and returns its name."""
+        for expr in in_order([root], self.known.__contains__):
+            text, is_vector = self.spell(expr)
+            if not isinstance(expr, Constant):
+                name = self.module.fresh(expr.label or self._hint(expr))
+                self.module.line(f"{name} = {text}")
+                text = name
+            self.known[expr] = Printed(text, is_vector)
+        return self.known[root].text
+
+    def store(
+        self, buffer: Buffer, offset: Index, value: str, when: str | None = None, atomic: str | None = None
+    ) -> None:
+        address, options = self._address(buffer, self._place(offset))
+        arguments = (
+            f"{self.module.pointers[buffer]}, {address}, {value}, {self.live}{f'.where({when})' if when else ''}"
+        )
+        self.module.line(
+            f"blocks.update(fx.{atomic}, {arguments})" if atomic else f"blocks.store({arguments}{options})"
+        )
+
+    def spell(self, expr: Expr) -> Printed:
+        """The text of one expression whose inputs have names."""
+        operands = [self.known[operand] for operand in expr.operands]
+        is_vector = any(operand.is_vector for operand in operands)
+        if isinstance(expr, Constant):
+            return Printed(number(expr.value, expr.dtype), False)
+        if isinstance(expr, Apply):
+            return Printed(application(expr.function, [operand.text for operand in operands], expr.dtype), is_vector)
+        if isinstance(expr, IndexValue):
+            index = self._place(expr.indices[0])
+            return Printed(f"({self._index(index)}).to({type_name(expr.dtype)})", self._varies(index))
+        if isinstance(expr, Holds):
+            return self._condition(expr.indices) or Printed("fx.Boolean(True)", False)
+        if isinstance(expr, Checked):
+            live, varies = self._narrowed(expr.indices)
+            self.module.reach(expr.extent)
+            return Printed(f"blocks.checked_index({operands[0].text}, {expr.extent}, {live}, Index)", is_vector)
+        if isinstance(expr, Load):
+            pointer, offset = self.module.pointers[expr.buffer], self._place(expr.offset)
+            live, varies = self._narrowed(expr.guards)
+            if self.width > 1 and not varies and not self._varies(offset):
+                return Printed(f"blocks.load_one({pointer}, {self._index(offset)}, {live})", False)
+            address, options = self._address(expr.buffer, offset)
+            return Printed(f"blocks.load({pointer}, {address}, {live}{options})", self.width > 1)
+        raise TypeError(f"the plan has not given a name to a {type(expr).__name__}")
+
+    def _hint(self, expr: Expr) -> str:
+        if isinstance(expr, Load):
+            return f"from_{self.module.pointers[expr.buffer]}"
+        return expr.function if isinstance(expr, Apply) else type(expr).__name__.lower()
+
+    def _place(self, index: Index) -> Index:
+        """The index in the kernel's own variables."""
+
+        def gathered(v: Variable) -> Index | None:
+            return variable(self.known[v.source].text, v.extent, v.source) if v.source else None
+
+        for place in self.places:
+            index = index.substitute(lambda v, place=place: None if v.source else place.get(v.name))  # type: ignore[misc]
+        return index.substitute(gathered)
+
+    def _varies(self, index: Index) -> bool:
+        return any(self.known[v.source].is_vector if v.source else v.name == ELEMENT for v in index.variables)
+
+    def _index(self, index: Index) -> str:
+        return self.module.index(self._counted(index))
+
+    def _counted(self, index: Index) -> Index:
+        counter = variable(f"blocks.counting({self.width}, Index)", self.width)
+        return index.substitute(lambda v: counter if v.name == ELEMENT else None)
+
+    def _address(self, buffer: Buffer, offset: Index) -> tuple[str, str]:
+        """The text of an access's offset, and of its options. A scalar offset stands for a run of elements."""
+        start = offset - variable(ELEMENT, self.width)
+        if self.width == 1:
+            return self._index(offset), ""
+        if self._varies(start):
+            text = self._index(offset)
+            return (text if self._varies(offset) else f"blocks.counting({self.width}, Index) * 0 + {text}"), ""
+        aligned = math.gcd((start - buffer.origin).multiple_of, buffer.alignment // buffer.dtype.itemsize)
+        widest = min(self.width, self.module.target.access_bytes // buffer.dtype.itemsize)
+        return self._index(start), f", align={aligned}" if aligned < widest else ""
+
+    def _condition(self, guards: Iterable[Index]) -> Printed | None:
+        """The guards as one Boolean, or None if they always hold."""
+        conditions = []
+        for guard in map(self._place, guards):
+            # A guard that flips only between vectors is the same for a whole one.
+            coarse = guard // self.width
+            if guard.bounds[0] < 0:
+                conditions.append(guard if self._varies(coarse) else coarse)
+        if not conditions:
+            return None
+        texts = [self.module.not_negative(self._counted(condition)) for condition in conditions]
+        text = texts[0] if len(texts) == 1 else " & ".join(f"({text})" for text in texts)
+        return Printed(text, any(map(self._varies, conditions)))
+
+    def _narrowed(self, guards: Guards) -> tuple[str, bool]:
+        condition = self._condition(guards)
+        return (f"{self.live}.where({condition.text})", condition.is_vector) if condition else (self.live, False)

@@ -1,0 +1,60 @@
+"""How dtypes, numbers and scalar functions are written in `fx`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.graph.ir import Number
+
+_OPERATORS = {
+    "neg": "-{}",
+    "not": "~{}",
+    "abs": "abs({})",
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "floordiv": "{} // {}",
+    "mod": "{} % {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "shl": "{} << {}",
+    "shr": "{} >> {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "gt": "{} > {}",
+    "ge": "{} >= {}",
+}
+_RENAMED = {"div": "quotient", "maximum": "max", "minimum": "min"}
+
+
+def type_name(dtype: DType) -> str:
+    special = {dtypes.bool_: "Boolean", dtypes.bfloat16: "BFloat16"}
+    kind, _, variant = dtype.name.partition("_")
+    return f"fx.{special.get(dtype) or kind.capitalize() + variant.upper()}"
+
+
+def number(value: Number, dtype: DType) -> str:
+    if not dtype.is_float:
+        return f"{type_name(dtype)}({bool(value) if dtype.kind == 'bool' else int(value)})"
+    return f"{type_name(dtype)}({float(value)!r})" if math.isfinite(value) else f'{type_name(dtype)}(float("{value}"))'
+
+
+def application(function: str, operands: Sequence[str], dtype: DType) -> str:
+    """`operands` are names or calls, and `dtype` is the result's."""
+    if function in _OPERATORS:
+        return _OPERATORS[function].format(*operands)
+    if function in ("cast", "bitcast"):
+        return f"{operands[0]}.{'to' if function == 'cast' else 'bitcast'}({type_name(dtype)})"
+    if function == "pow":
+        function = "powf" if dtype.is_float else "ipowi"
+    return f"fx.{_RENAMED.get(function, function)}({', '.join(operands)})"
+
+
+def tuple_of(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

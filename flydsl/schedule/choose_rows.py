@@ -1,0 +1,235 @@
+"""Completes the plan of a region with reductions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields, replace
+
+from flydsl.schedule.cost import is_strided
+from flydsl.schedule.geometry import PEELED_VECTORS, Geometry, ceil_div, natural_width, power_above
+from flydsl.schedule.limits import check_shared, check_threads, check_unroll, check_width, register_room
+from flydsl.schedule.pins import Pins
+from flydsl.schedule.plans import (
+    Plan,
+    ReductionAtomic,
+    ReductionSingleBlock,
+    ReductionTree,
+    ReductionWarpRows,
+    RowPipeline,
+)
+from flydsl.schedule.region import Region
+from flydsl.schedule.rewrites import builtin_of, online_softmax
+from flydsl.targets import Target
+
+THREADS = 256
+UNROLL = 4
+LINE_BYTES = 128  # neighbouring threads should cover at least this much
+WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
+LEAST_STEPS = 8  # for each thread, or a row is not cut among more blocks
+# (most threads on a row, most registers of each that hold it): the first that takes the row is used.
+IN_REGISTERS = ((256, 32), (256, 64), (512, 64), (1024, 32))
+IN_CLUSTER = ((256, 64), (512, 64))
+SHARED_SHARE = 0.5  # of a unit's shared memory, so that one block can load while another computes
+
+
+def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Region, str]:
+    """The plan, the region as that plan runs it, and the reason for the plan."""
+    streamed = online_softmax(region)
+    shape = _shape(region, target, pins)
+    one_pass = len(streamed.passes) == 1 and not region.column_reductions
+    kind, reason = pins.kind, ""
+    if kind is None:
+        # The plain two passes cost nothing more while the row fits a block's registers.
+        cheap = streamed is not region and not shape.strided and region.cols <= math.prod(IN_REGISTERS[0])
+        if not one_pass or cheap or pins.get("cluster", 1) > 1:
+            kind = RowPipeline
+    elif kind is not RowPipeline and not one_pass:
+        message = f"{kind.__name__} makes one pass over a row, and this kernel needs more; use RowPipeline"
+        raise pins.refusal(message, "no plan", "plan")
+
+    if kind is RowPipeline:
+        geometry, reason = _pipeline(shape, streamed, target, pins)
+    else:
+        geometry = _reduction(replace(shape, region=streamed), target, pins, kind)
+        kind, reason = _name(geometry, target, kind)
+    _check(geometry, kind, target, pins)
+    return _record(geometry, kind, target), geometry.region, reason
+
+
+def _shape(region: Region, target: Target, pins: Pins) -> Geometry:
+    """The vector's axis and width, with one thread for everything."""
+    along_rows_only = pins.kind in (ReductionSingleBlock, ReductionWarpRows) or region.column_reductions
+    strided = pins.get("vector_axis", "rows" if is_strided(region) and not along_rows_only else "columns") == "rows"
+    if strided and along_rows_only:
+        raise pins.refusal("this kernel's vectors have to run along its rows' columns", "no plan", "vector_axis")
+    width = natural_width(region, target)
+    if strided:
+        width = math.gcd(width, region.rows, pins.get("rows", 0))
+    elif region.cols < PEELED_VECTORS * width:
+        width = math.gcd(width, region.cols)
+    width = pins.get("width", width)
+    check_width(width, target, pins)
+    if strided and pins.get("rows", width) % width:
+        raise pins.refusal(f"vectors of {width} do not divide {pins.get('rows')} rows", "illegal", "rows")
+    return Geometry(region, strided, width, rows=width if strided else 1, lanes=1, unroll=UNROLL)
+
+
+def _whole_warps(lanes: int, target: Target) -> int:
+    return power_above(lanes) if lanes <= target.wave else ceil_div(lanes, target.wave) * target.wave
+
+
+def _arrange(shape: Geometry, lanes: int, target: Target, pins: Pins, row_threads: int | None = None) -> Geometry:
+    """Settles a block's rows and lanes: from the pins where they say, else from the wishes given."""
+    each = shape.width if shape.strided else 1
+    threads, rows = pins.get("threads"), pins.get("rows")
+    across = rows and rows // each
+    along = pins.get("lanes") or (pins.get("warps") and pins.get("warps") * target.wave)
+    if threads and not along:
+        along = threads // (across or math.gcd(threads, row_threads or max(threads // lanes, 1)))
+    along = along or min(lanes, max(target.max_threads // (across or 1), 1))
+    if not across:
+        needed = power_above(ceil_div(shape.region.rows, each))
+        across = threads // along if threads else min(row_threads or THREADS, max(THREADS // along, 1), needed)
+    if not along or not across or (threads and threads != along * across):
+        raise pins.refusal(f"{threads} threads do not divide among these rows and warps", "illegal", "threads")
+    geometry = replace(shape, rows=across * each, lanes=along)
+    return replace(geometry, unroll=pins.get("unroll", UNROLL))
+
+
+def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geometry:
+    """A block for a strided axis: a warp's width of rows, or fewer if that is the only way to more blocks."""
+    vectors = ceil_div(shape.region.rows, shape.width)
+    row_threads = min(power_above(vectors), 32)
+    while not may_cut and row_threads > 2 and ceil_div(vectors, row_threads) < target.units:
+        row_threads //= 2
+    lanes = min(THREADS // row_threads, power_above(ceil_div(shape.region.cols, UNROLL)))
+    return _arrange(shape, lanes, target, pins, min(THREADS // lanes, power_above(vectors)))
+
+
+def _least_lanes(shape: Geometry, target: Target) -> int:
+    return min(power_above(shape.vectors), LINE_BYTES // target.access_bytes)
+
+
+def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | None) -> Geometry:
+    region, vectors = shape.region, shape.vectors
+    room = target.units * target.threads_per_unit
+    long = vectors >= 2 * LEAST_STEPS * (32 if shape.strided else THREADS)
+    may_cut = kind not in (ReductionSingleBlock, ReductionWarpRows) and pins.get("blocks") != 1 and long
+    if shape.strided:
+        geometry = _across(shape, target, pins, may_cut)
+    else:
+        lanes = max(power_above(ceil_div(vectors, UNROLL)), _least_lanes(shape, target))
+        plenty = region.rows * target.wave >= room and vectors <= WARP_STEPS * target.wave
+        lanes = min(lanes, target.wave if kind is ReductionWarpRows or plenty else THREADS)
+        geometry = _arrange(
+            shape, lanes, target, pins, 1 if kind is ReductionSingleBlock or lanes > target.wave else None
+        )
+    wanted = min(room // (geometry.threads * geometry.groups), vectors // (geometry.lanes * LEAST_STEPS))
+    return replace(geometry, parts=pins.get("blocks", max(wanted, 1) if may_cut else 1))
+
+
+def _name(geometry: Geometry, target: Target, kind: type[Plan] | None) -> tuple[type[Plan], str]:
+    if kind:
+        return kind, ""
+    if geometry.strided:
+        return ReductionTree, "the reduced axis is strided"
+    if geometry.parts > 1:
+        return ReductionTree, "too few outputs to fill the device with a block for each"
+    if geometry.lanes <= target.wave:
+        return ReductionWarpRows, "a row is short enough for one warp"
+    return (ReductionSingleBlock if geometry.rows == 1 else ReductionTree), "a row is long enough for a block"
+
+
+def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> tuple[Geometry, str]:
+    region, wanted = shape.region, pins.get("residence")
+    if region.column_reductions:
+        if wanted not in (None, "registers"):
+            raise pins.refusal("column sums are kept in registers, and so is their row", "no plan", "residence")
+        wanted = "registers"
+    elif pins.get("blocks"):
+        raise pins.refusal("blocks is for kernels that also reduce columns; this one does not", "no plan", "blocks")
+
+    def sized(residence: str, lanes: int, cluster: int = 1) -> Geometry:
+        start = replace(shape, region=streamed if residence == "streaming" else region)
+        if shape.strided:
+            geometry = _across(start, target, pins, may_cut=False)
+        else:
+            geometry = _arrange(start, _whole_warps(lanes, target), target, pins)
+        return replace(geometry, residence=residence, cluster=pins.get("cluster", cluster))  # type: ignore[arg-type]
+
+    # What one vector of the row takes in registers.
+    held = max(replace(shape, residence="registers", lanes=shape.vectors).registers, shape.width)
+    clusters = [n for n in (2, 4, 8) if n <= target.max_cluster and not shape.strided and not region.column_reductions]
+    options = [(1, *limits) for limits in IN_REGISTERS[:2]]
+    options += [(cluster, *limits) for limits in IN_CLUSTER for cluster in clusters]
+    options += [(1, *limits) for limits in IN_REGISTERS[2:]]
+    geometry = shape
+    for cluster, most_lanes, most_registers in options if wanted in (None, "registers") else ():
+        steps = max(most_registers // held, 1)
+        lanes = max(ceil_div(shape.vectors, steps * pins.get("cluster", cluster)), _least_lanes(shape, target))
+        geometry = sized("registers", min(lanes, most_lanes), cluster)
+        pinned_lanes = pins.values.keys() & {"lanes", "warps", "threads"}
+        if geometry.steps <= steps or (pinned_lanes and geometry.registers <= IN_REGISTERS[1][1]):
+            break
+    else:
+        if wanted != "registers":
+            geometry = sized("shared", min(shape.vectors, 2 * THREADS))
+            if wanted == "shared" or (
+                not wanted and geometry.shared_bytes(target) <= SHARED_SHARE * target.shared_bytes
+            ):
+                return geometry, "the row is too long for registers"
+            return sized("streaming", min(shape.vectors, 2 * THREADS)), "the row is too long to stay on the chip"
+
+    if not region.column_reductions:
+        return geometry, "the row fits the registers of " + ("a cluster" if geometry.cluster > 1 else "one block")
+    per_unit = max(target.register_file // (geometry.threads * (geometry.registers + 32)), 1)
+    resident = pins.get("blocks", min(geometry.groups, target.units * per_unit))
+    return replace(geometry, resident=resident), "rows and columns are reduced in one pass"
+
+
+def _check(geometry: Geometry, kind: type[Plan], target: Target, pins: Pins) -> None:
+    region = geometry.region
+    check_threads(geometry.threads, target, pins)
+    check_unroll(geometry.unroll, geometry.width, pins)
+    if kind is ReductionSingleBlock and geometry.rows > 1:
+        raise pins.refusal(f"ReductionSingleBlock has one row a block, not {geometry.rows}", "no plan", "rows")
+    if kind is ReductionWarpRows and target.wave % geometry.lanes:
+        message = (
+            f"ReductionWarpRows gives a row a warp of {target.wave} or a part of one, not {geometry.lanes} threads"
+        )
+        raise pins.refusal(message, "no plan", "threads", "rows", "lanes")
+    if kind is not RowPipeline and pins.get("cluster", 1) > 1:
+        raise pins.refusal(f"{kind.__name__} has no clusters; use RowPipeline", "no plan", "cluster")
+    if geometry.cluster > target.max_cluster:
+        most = f"{target.max_cluster} is the most" if target.max_cluster > 1 else "it has no clusters"
+        raise pins.refusal(
+            f"a cluster of {geometry.cluster} blocks is too big for {target}: {most}", "too big", "cluster"
+        )
+    if geometry.cluster > 1 and region.column_reductions:
+        raise pins.refusal("no plan reduces columns in a cluster", "no plan", "cluster")
+    if geometry.registers > (room := register_room(geometry.threads, target)):
+        message = f"a row of {region.cols:,} takes {geometry.registers:,} registers in each of {geometry.lanes} threads"
+        message += f"; {target} has {room} to spare. Use more threads, or residence='shared' or 'streaming'"
+        raise pins.refusal(message, "too big", "residence", "threads", "lanes")
+    check_shared(geometry.shared_bytes(target), target, pins, "use fewer rows a block or residence='streaming'")
+    if kind is ReductionAtomic:
+        for reduction in region.reductions:
+            function, dtype = builtin_of(reduction), reduction.dtype
+            if dtype.bits < 32 or not (function == "add" or (function in ("maximum", "minimum") and dtype.is_integer)):
+                message = "atomics take sums, and integer maxima and minima, of 32 or 64 bits; use combine='tree'"
+                raise pins.refusal(message, "no plan", "plan")
+
+
+def _record(geometry: Geometry, kind: type[Plan], target: Target) -> Plan:
+    values = {
+        "threads": geometry.threads,
+        "rows": geometry.rows,
+        "warps": ceil_div(geometry.lanes, target.wave),
+        "cluster": geometry.cluster,
+        "residence": geometry.residence,
+        "width": geometry.width,
+        "unroll": geometry.unroll,
+        "vector_axis": "rows" if geometry.strided else "columns",
+        "blocks": geometry.resident if kind is RowPipeline else geometry.parts,
+    }
+    return kind(**{f.name: values[f.name] for f in fields(kind)})

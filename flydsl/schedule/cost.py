@@ -1,0 +1,89 @@
+"""The cost model: a region's time, counted in the bytes that the memory system could move meanwhile."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from flydsl.graph.functions import FUNCTIONS
+from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.index import Index
+from flydsl.schedule.region import Region
+from flydsl.schedule.rewrites import online_softmax
+from flydsl.schedule.scalar import COL, FINAL, ROW, Apply
+from flydsl.targets import Target
+
+LAUNCH_BYTES = 4 << 20  # a launch and its drain take about as long as moving this much
+BYTES_PER_INSTRUCTION = 0.08
+SECTOR_BYTES = 32  # the least that a read fetches
+SATURATING_SHARE = 0.5  # this share of the compute units can draw all the bandwidth
+ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a unit's registers
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    offset: Index
+    count: int
+
+    @property
+    def nbytes(self) -> int:
+        return min(self.count * self.buffer.dtype.itemsize, self.buffer.nbytes)
+
+    def waste(self, along: str) -> int:
+        """The bytes between those that neighbouring threads want, as far as they share a sector."""
+        gap = min(abs(self.offset.step(along)), SECTOR_BYTES // self.buffer.dtype.itemsize)
+        return self.nbytes * max(gap - 1, 0)
+
+
+def accesses(region: Region) -> Iterator[Access]:
+    for load in region.loads:
+        yield Access(load.buffer, load.offset, region.points(load.free))
+    for store in region.stores:
+        yield Access(store.buffer, store.offset, store.buffer.size)
+
+
+def bytes_moved(region: Region, along: str | None = None) -> int:
+    """Repeated reads of a buffer hit the cache. With `along`, gaps between neighbouring threads count too."""
+    useful: Counter[Buffer] = Counter()
+    waste = 0
+    for access in accesses(region):
+        useful[access.buffer] += access.nbytes
+        if along and access.count == region.rows * region.cols:
+            waste += access.waste(along)
+    return waste + sum(min(nbytes, buffer.nbytes) for buffer, nbytes in useful.items())
+
+
+def is_strided(region: Region) -> bool:
+    """Whether neighbours in memory are neighbouring rows, rather than neighbouring columns."""
+    return region.rows > 1 and (region.cols == 1 or bytes_moved(region, ROW) < bytes_moved(region, COL))
+
+
+def instructions(region: Region) -> int:
+    applied = (e for e in region.exprs if isinstance(e, Apply) and e.function not in ("cast", "bitcast"))
+    return sum(FUNCTIONS[e.function].cost * region.points(e.free) for e in applied)
+
+
+def cost(region: Region, target: Target) -> float:
+    if region.is_elementwise:
+        # Transposed loads can be staged in shared memory; transposed stores are not.
+        scattered = sum(Access(s.buffer, s.offset, s.buffer.size).waste(COL) for s in region.stores)
+        return LAUNCH_BYTES + max(bytes_moved(region) + scattered, instructions(region) * BYTES_PER_INSTRUCTION)
+
+    strided = is_strided(region)
+    moved: float = bytes_moved(region, ROW if strided else COL)
+    streamed = online_softmax(region)
+    if len(streamed.passes) > 1:
+        row_bytes = region.cols * sum(load.dtype.itemsize for load in region.reread)
+        on_chip = 4 * target.register_file * ON_CHIP_SHARE * target.max_cluster
+        if strided or row_bytes > on_chip:
+            moved += (len(streamed.passes) - 1) * row_bytes * region.rows
+    time = max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
+
+    busy = target.units * SATURATING_SHARE
+    blocks = region.rows / (SECTOR_BYTES // 4) if strided else region.rows * target.max_cluster
+    alone = time * max(1, busy / max(blocks, 1))
+    if any(FINAL in store.value.free for store in region.stores):
+        return 2 * LAUNCH_BYTES + alone
+    # One pass can be cut among any number of blocks, for a second launch. Several passes cannot.
+    return LAUNCH_BYTES + (min(alone, time + LAUNCH_BYTES) if len(streamed.passes) == 1 else alone)

@@ -1,0 +1,245 @@
+"""What a schedule function sees: stages, their axes, and the directives that pin parts of a plan."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from flydsl.errors import Location, ScheduleError, user_location
+from flydsl.graph.ir import Function, Value
+from flydsl.schedule.plans import Plan, ReductionAtomic, ReductionTree
+from flydsl.targets import Target
+
+LEVELS = ("block", "cluster", "warp", "thread")
+
+
+@dataclass(eq=False, repr=False)
+class Axis:
+    """A loop of a stage. `parts` are what `split` made of it, outermost first."""
+
+    stage: Stage
+    name: str
+    extent: int
+    reduced: bool
+    parts: tuple[Axis, ...] = ()
+    binding: str | None = None  # one of LEVELS, "vector" or "unroll"
+    location: Location | None = None  # of the last directive that shaped it
+
+    def __repr__(self) -> str:
+        return f"{self.name} (extent {self.extent})"
+
+    def leaves(self) -> list[Axis]:
+        return [leaf for part in self.parts for leaf in part.leaves()] if self.parts else [self]
+
+    def contains(self, other: Axis) -> bool:
+        return other is self or any(part.contains(other) for part in self.parts)
+
+    @property
+    def touched(self) -> bool:
+        return bool(self.parts or self.binding)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The loop over a stage's tiles. `outer` and `inner` follow the order in which the axes were given."""
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Placed:
+    kind: Literal["root", "inline", "at"]
+    location: Location | None
+    consumer: Stage | None = None
+    loop: Axis | Tile | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Stage:
+    """A named value of the graph. Every directive but `split` and `tile` returns the stage, so that calls chain."""
+
+    schedule: Schedule
+    value: Value
+    placed: Placed | None = None
+    records: list[tuple[Plan, Location | None]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.reduction = _reduction_behind(self.value)
+        self.axes = tuple(Axis(self, f"{self.name}.axes[{k}]", n, False) for k, n in enumerate(self.value.shape))
+        node = self.reduction.node if self.reduction else None
+        extents = [node.operands[0].shape[axis] for axis in node.attrs["axes"]] if node else []
+        self.reduce_axes = tuple(Axis(self, f"{self.name}.reduce_axes[{k}]", n, True) for k, n in enumerate(extents))
+
+    def __repr__(self) -> str:
+        return f"Stage({self.value})"
+
+    @property
+    def name(self) -> str:
+        return self.value.name
+
+    @property
+    def pins_plan(self) -> bool:
+        return bool(self.records) or any(axis.touched for axis in self.axes + self.reduce_axes)
+
+    @property
+    def location(self) -> Location | None:
+        """The line of one of its directives."""
+        lines = [at for _, at in self.records] + [axis.location for axis in self.axes + self.reduce_axes]
+        return next(filter(None, lines), self.placed.location if self.placed else None)
+
+    def compute_root(self) -> Stage:
+        """Stores the value in memory, for its consumers to read in later kernels."""
+        return self._place(Placed("root", user_location()))
+
+    def compute_inline(self) -> Stage:
+        """Computes the value inside each of its consumers, and never stores it."""
+        if any(output.value is self.value for output in self.schedule.function.outputs):
+            raise ScheduleError(f"compute_inline: {self.name} is an output, so it has to be stored")
+        return self._place(Placed("inline", user_location()))
+
+    def compute_at(self, consumer: Stage | str, loop: Axis | Tile) -> Stage:
+        """Computes the value in the consumer's kernel, once for each step of the consumer's `loop`."""
+        stage = consumer if isinstance(consumer, Stage) else self.schedule[consumer]
+        for axis in loop.outer if isinstance(loop, Tile) else (loop,):
+            stage._own(axis, "compute_at")
+        if not _feeds(self.value, stage.value):
+            raise ScheduleError(f"compute_at: {stage.name} does not use {self.name}")
+        return self._place(Placed("at", user_location(), stage, loop))
+
+    def split(self, axis: Axis, *extents: int) -> tuple[Axis, ...]:
+        """Returns an outer axis, whose extent follows, and then one inner axis for each of `extents`."""
+        self._whole(axis, "split")
+        if not extents or not all(type(extent) is int and extent > 0 for extent in extents):
+            raise ScheduleError(f"split: the inner extents must be positive integers, not {extents}")
+        inner = math.prod(extents)
+        is_outermost = any(root.leaves()[0] is axis for root in self.axes + self.reduce_axes)
+        if axis.extent % inner and not is_outermost:
+            raise ScheduleError(f"split: {axis} is an inner axis, so {inner} must divide its extent")
+        axis.location = user_location()
+        sizes = enumerate((-(-axis.extent // inner), *extents))
+        axis.parts = tuple(Axis(self, f"{axis.name}.{k}", n, axis.reduced, location=axis.location) for k, n in sizes)
+        return axis.parts
+
+    def tile(self, extents: Mapping[Axis, int]) -> Tile:
+        """Splits each axis by its extent and gives every tile a block."""
+        if not isinstance(extents, Mapping) or not extents:
+            raise ScheduleError(f"tile takes a dict from axes to extents, not {extents!r}")
+        outer, inner = zip(*(self.split(axis, extent) for axis, extent in extents.items()), strict=True)
+        self.bind(*outer, "block")
+        return Tile(outer, inner)
+
+    def bind(self, *axes_and_level: Axis | str) -> Stage:
+        """`bind(*axes, level)` spreads the axes over blocks, a cluster's blocks, warps or threads."""
+        *axes, level = axes_and_level or (None,)
+        if not axes or level not in LEVELS:
+            raise ScheduleError(f"bind takes one or more axes and then one of {', '.join(map(repr, LEVELS))}")
+        return self._mark(axes, str(level), "bind")
+
+    def vectorize(self, axis: Axis) -> Stage:
+        """Makes the axis the elements of one memory access."""
+        return self._mark([axis], "vector", "vectorize")
+
+    def unroll(self, axis: Axis) -> Stage:
+        """Unrolls a serial axis, with all of its loads issued before the first is used."""
+        return self._mark([axis], "unroll", "unroll")
+
+    def rfactor(self, axis: Axis, parts: int, combine: Literal["tree", "atomic"] = "tree") -> Stage:
+        """Spreads the reduction over `parts` blocks, whose results meet in a second kernel or in atomics."""
+        if not self._own(axis, "rfactor").reduced:
+            raise ScheduleError(f"rfactor: {axis} is not reduced; pick one of {self.name}.reduce_axes")
+        if combine not in ("tree", "atomic"):
+            raise ScheduleError(f"rfactor: combine must be 'tree' or 'atomic', not {combine!r}")
+        if type(parts) is not int or parts < 1:
+            raise ScheduleError(f"rfactor: parts must be a positive integer, not {parts!r}")
+        return self.plan((ReductionTree if combine == "tree" else ReductionAtomic)(blocks=parts))
+
+    def plan(self, record: Plan) -> Stage:
+        """Pins the plan of the stage's kernel, and each field that the record gives."""
+        if not isinstance(record, Plan) or type(record) is Plan:
+            raise ScheduleError(f"plan takes a record of flydsl.schedule, such as RowPipeline(), not {record!r}")
+        self.records.append((record, user_location()))
+        return self
+
+    def _place(self, placed: Placed) -> Stage:
+        if self.placed:
+            raise ScheduleError(
+                f"{self.name} was already placed by compute_{self.placed.kind} at {self.placed.location}"
+            )
+        self.placed = placed
+        return self
+
+    def _own(self, axis: object, directive: str) -> Axis:
+        if not isinstance(axis, Axis) or axis.stage is not self:
+            raise ScheduleError(f"{directive}: {axis!r} is not an axis of {self.name}")
+        return axis
+
+    def _whole(self, candidate: object, directive: str) -> Axis:
+        axis = self._own(candidate, directive)
+        if axis.parts:
+            raise ScheduleError(f"{directive}: {axis} was split at {axis.location}; use one of its parts")
+        if axis.binding:
+            raise ScheduleError(f"{directive}: {axis} was already made a {axis.binding} axis at {axis.location}")
+        return axis
+
+    def _mark(self, axes: list[Axis] | list[Axis | str | None], binding: str, directive: str) -> Stage:
+        for candidate in axes:
+            axis = self._whole(candidate, directive)
+            axis.binding, axis.location = binding, user_location()
+        return self
+
+
+class Schedule:
+    """The argument of a schedule function: `s[name]` is a stage, and `s.target` the target."""
+
+    def __init__(self, function: Function, target: Target) -> None:
+        self.function, self.target = function, target
+        computed = (node for node in function.nodes if node.op not in ("input", "literal"))
+        self._values = {value.name: value for node in computed for value in node.results}
+        self._stages: dict[str, Stage] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __getitem__(self, name: str) -> Stage:
+        if not isinstance(name, str) or name not in self._values:
+            if any(value.name == name for value in self.function.inputs):
+                raise ScheduleError(f"{name!r} is an input, so there is nothing to schedule")
+            named = [value.name for value in self._values.values() if value.named]
+            near = difflib.get_close_matches(str(name), self._values) or named[:10] or list(self._values)[:10]
+            raise ScheduleError(f"no stage is called {name!r}; name one with .named(), or use {', '.join(near)}")
+        if name not in self._stages:
+            self._stages[name] = Stage(self, self._values[name])
+        return self._stages[name]
+
+    def directed(self) -> list[Stage]:
+        """The stages that some directive has touched."""
+        return [stage for stage in self._stages.values() if stage.placed or stage.pins_plan]
+
+
+def _reduction_behind(value: Value) -> Value | None:
+    """The reduction that `value` is, or that it finishes as a mean finishes a sum."""
+    size, queue = math.prod(value.shape), [value]
+    seen = {value}
+    for current in queue:
+        if current.node.op == "reduce":
+            return current
+        if current.node.op in ("elementwise", "reshape"):
+            fresh = [x for x in current.node.operands if x not in seen and not x.named and math.prod(x.shape) == size]
+            seen.update(fresh)
+            queue += fresh
+    return None
+
+
+def _feeds(producer: Value, consumer: Value) -> bool:
+    stack, seen = [consumer], {consumer}
+    while stack:
+        operands = stack.pop().node.operands
+        if producer in operands:
+            return True
+        stack += [x for x in operands if x not in seen]
+        seen.update(operands)
+    return False

@@ -1,0 +1,83 @@
+"""The text of `program.explain()`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.cost import Access
+from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.rewrites import builtin_of
+from flydsl.schedule.scalar import ROW, Apply, Load, Reduction
+from flydsl.schedule.scheduled import Scheduled
+
+
+def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
+    """`resources` has a line for each kernel, if they have been compiled."""
+    kernels = scheduled.kernels
+    moved = sum(map(_bytes_moved, kernels))
+    read = {buffer for kernel in kernels for buffer in kernel.reads if buffer.role in ("input", "literal")}
+    least = min(moved, sum(buffer.nbytes for buffer in (*read, *scheduled.outputs)))
+    count = f"{len(kernels)} kernel{'' if len(kernels) == 1 else 's'}"
+    lines = [f"{scheduled.function.name} on {scheduled.target}: {count}, {moved:,} B moved (at least {least:,} B)"]
+    online = any(isinstance(e, Reduction) and e.combiner == "online" for kernel in kernels for e in kernel.exprs)
+    if rewrites := [*dict.fromkeys(scheduled.function.rewrites), *["online softmax"] * online]:
+        lines.append(f"rewrites that move a rounding: {', '.join(rewrites)}")
+
+    for group in scheduled.groups:
+        for kernel in group.kernels:
+            number = kernels.index(kernel)
+            rows = list(_describe(kernel))
+            if kernel is group.kernels[0]:
+                rows += [("not fused", f"{value.name}: {reason}") for value, reason in group.boundaries.items()]
+            if number < len(resources):
+                rows.append(("resources", resources[number]))
+            why = f"pinned at {kernel.pinned['plan']}" if "plan" in kernel.pinned else f"chosen: {kernel.reason}"
+            lines += ["", f"kernel {number}: {type(kernel.plan).__name__} ({why})"]
+            lines += [f"  {title:<10} {text}" for title, text in rows]
+    return "\n".join(lines)
+
+
+def _bytes_moved(kernel: Kernel) -> int:
+    read: Counter[Buffer] = Counter()
+    for load in (e for e in kernel.exprs if isinstance(e, Load)):
+        read[load.buffer] += Access(load.buffer, load.offset, kernel.region.points(load.free)).nbytes
+    total = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in read.items())
+    if getattr(kernel.plan, "residence", None) == "streaming":
+        total += (len(kernel.region.passes) - 1) * sum(load.buffer.nbytes for load in kernel.region.reread)
+    return total + sum(buffer.nbytes for buffer in kernel.writes)
+
+
+def _listed(buffers: Iterable[Buffer]) -> str:
+    return ", ".join(f"{buffer.name} {buffer.dtype}{list(buffer.shape)}" for buffer in buffers) or "nothing"
+
+
+def _operations(kernel: Kernel) -> Iterator[str]:
+    for e in kernel.exprs:
+        if isinstance(e, Apply):
+            yield e.function
+        elif isinstance(e, Reduction):
+            name = "online max and sum" if e.combiner == "online" else builtin_of(e) or "reduce"
+            yield f"{'column' if e.over == ROW else 'row'} {name}"
+
+
+def _describe(kernel: Kernel) -> Iterator[tuple[str, str]]:
+    region = kernel.region
+    yield "space", f"{region.cols:,} elements" if region.is_elementwise else f"{region.rows:,} rows of {region.cols:,}"
+    if labels := dict.fromkeys(e.label for e in kernel.exprs if e.label):
+        yield "stages", ", ".join(labels)
+    counts = Counter(_operations(kernel))
+    yield "ops", ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
+    yield "reads", _listed(kernel.reads)
+    yield "writes", _listed(kernel.writes)
+    yield "bytes", f"{_bytes_moved(kernel):,}"
+
+    pinned = dict(kernel.pinned)
+    if "lanes" in pinned:
+        pinned |= dict.fromkeys(("threads", "warps"), pinned["lanes"])
+    by_origin: dict[str, list[str]] = {}
+    for name, value in kernel.plan.pinned().items():
+        by_origin.setdefault(f"pinned at {pinned[name]}" if name in pinned else "chosen", []).append(f"{name}={value}")
+    for origin, settings in by_origin.items():
+        yield "plan", f"{', '.join(settings)} ({origin})"

@@ -1,0 +1,282 @@
+"""Groups stages into regions, greedily, by the bytes that each step saves.
+
+Every step builds the regions that it would make and compares their cost. A stage first dissolves into its readers
+where recomputing it is cheaper than storing it; then groups merge with their producers and their siblings.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from flydsl.errors import ScheduleError
+from flydsl.graph.ir import Function, Value
+from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.builder import Builder, Home, Unfusable
+from flydsl.schedule.cost import cost
+from flydsl.schedule.directives import Stage
+from flydsl.schedule.kernels import Kernel, plan_kernels
+from flydsl.schedule.pins import read_pins
+from flydsl.schedule.region import Frame, Region
+from flydsl.schedule.stages import find_stages, is_reduction
+from flydsl.targets import Target
+
+MAX_EXPRS = 512  # in a region that fusion makes by choice
+MAX_BUFFERS = 96
+MAX_INDEX_WEIGHT = 400
+MAX_READERS = 16  # a stage with more is not dissolved
+SIBLINGS = 4  # the latest readers of a buffer that a group tries to join
+
+
+@dataclass(eq=False)
+class Group:
+    members: tuple[Value, ...]
+    region: Region
+    cost: float
+    kernels: list[Kernel] | ScheduleError
+    bits: int = 0  # a bit for each member
+    ancestors: int = 0  # the bits of all that it waits for
+    visited: bool = False
+    apart: dict[Value, str] = field(default_factory=dict)  # why the producer of a value is another kernel
+
+
+class Fusion:
+    def __init__(self, function: Function, target: Target, directed: Sequence[Stage]) -> None:
+        self.target = target
+        placed = {stage.value: stage.placed for stage in directed if stage.placed}
+        self.roots = {value: how for value, how in placed.items() if how.kind == "root"}
+        inlined = {value for value, how in placed.items() if how.kind == "inline"}
+        self.directed = {stage.value: stage for stage in directed}
+        consumers = {how.consumer.value for how in placed.values() if how.consumer}
+        self.required = (self.directed.keys() - inlined) | consumers
+        self.stages = find_stages(function, self.required, inlined)
+        self.position = {value: k for k, value in enumerate(self.stages.values)}
+        self.value_in = {self.stages.homes[value].buffer: value for value in self.stages.values}
+        self.owner: dict[Value, Group] = {}
+        self.readers: dict[Buffer, dict[Group, None]] = defaultdict(dict)
+        self.dissolved: set[Value] = set()
+
+    def run(self) -> list[Group]:
+        """The groups, each after those that it reads."""
+        for value in reversed(self.stages.values):
+            if value not in self.owner:
+                members = tuple(v for v in value.node.results if v in self.position)
+                if self._stored(members, ()):
+                    self._replace([], [self._build(members, ())])
+        for value in self.stages.values:
+            self._dissolve(value)
+        for value in self.stages.values:
+            if group := self.owner.get(value):
+                group.bits |= 1 << self.position[value]
+        self._obey()
+        for group in self._in_order():
+            self._grow(group)
+        return self._in_order()
+
+    # The graph of groups
+
+    def _producers(self, group: Group) -> list[Group]:
+        return list(dict.fromkeys(self.owner[self.value_in[b]] for b in group.region.reads if b in self.value_in))
+
+    def _consumers(self, group: Group) -> list[Group]:
+        return list(dict.fromkeys(g for store in group.region.stores for g in self.readers[store.buffer]))
+
+    def _in_order(self) -> list[Group]:
+        """Depth first from the graph's own order, which keeps temporaries short-lived."""
+        order: dict[Group, None] = {}
+        stack = [self.owner[value] for value in reversed(self.stages.values) if value in self.owner]
+        while stack:
+            if waiting := [group for group in self._producers(stack[-1]) if group not in order]:
+                stack += waiting
+            else:
+                order[stack.pop()] = None
+        return list(order)
+
+    def _replace(self, old: Iterable[Group], new: Iterable[Group]) -> None:
+        for group in old:
+            for buffer in group.region.reads:
+                del self.readers[buffer][group]
+            for value in group.members:
+                del self.owner[value]
+        for group in new:
+            self.owner.update(dict.fromkeys(group.members, group))
+            for buffer in group.region.reads:
+                self.readers[buffer][group] = None
+
+    # Building
+
+    def _stored(self, members: Sequence[Value], inside: Sequence[Group]) -> list[Value]:
+        def needed(value: Value) -> bool:
+            buffer = self.stages.homes[value].buffer
+            return buffer.role == "output" or value in self.roots or any(g not in inside for g in self.readers[buffer])
+
+        return [value for value in members if needed(value)]
+
+    def _frames(self, members: Sequence[Value], stored: Sequence[Value]) -> list[Frame]:
+        leaders = [value for value in members if is_reduction(value)]
+        leaders = (
+            leaders or [v for v in members if v in self.directed and v.shape == stored[-1].shape][:1] or [stored[-1]]
+        )
+        return list(dict.fromkeys(self.stages.frame(value) for value in leaders))
+
+    def _build(self, members: Sequence[Value], inside: Sequence[Group]) -> Group:
+        """The best group of these members. `inside` are the groups that it would replace."""
+        members = tuple(sorted(members, key=self.position.__getitem__))
+        computed, stored = set(members), self._stored(members, inside)
+
+        def home_of(value: Value) -> Home | None:
+            if value in computed and value in self.roots:
+                raise Unfusable(f"compute_root at {self.roots[value].location} keeps {value.name} apart")
+            return None if value in computed or value in self.dissolved else self.stages.homes.get(value)
+
+        groups, problem = [], Unfusable("nothing uses the reduction")
+        for frame in self._frames(members, stored):
+            builder = Builder(frame, home_of)
+            try:
+                for value in stored:
+                    builder.store(value, self.stages.homes[value])
+            except Unfusable as error:
+                problem = error
+                continue
+            region = builder.region()
+            if not (region.is_elementwise and frame.row_axes):
+                groups.append(Group(members, region, cost(region, self.target), self._plan(region, members)))
+        if not groups:
+            raise problem
+        return min(groups, key=lambda group: (isinstance(group.kernels, ScheduleError), group.cost))
+
+    def _plan(self, region: Region, members: Sequence[Value]) -> list[Kernel] | ScheduleError:
+        try:
+            pins = read_pins(region, [self.directed[value] for value in members if value in self.directed], self.target)
+            return plan_kernels(region, self.target, pins)
+        except ScheduleError as error:
+            return error
+
+    def _candidate(self, members: Sequence[Value], old: Sequence[Group]) -> Group:
+        """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
+        group = self._build(members, old)
+        region = group.region
+        too_large = len(region.exprs) > MAX_EXPRS or len(region.reads) + len(region.stores) > MAX_BUFFERS
+        if too_large or any(index.weight > MAX_INDEX_WEIGHT for e in region.exprs for index in e.indices):
+            raise Unfusable("one kernel for both would be too large")
+        if isinstance(group.kernels, ScheduleError) and not any(isinstance(g.kernels, ScheduleError) for g in old):
+            raise Unfusable(f"no plan would run both: {group.kernels.message}")
+        return group
+
+    # Dissolving
+
+    def _dissolve(self, value: Value) -> None:
+        group, buffer = self.owner.get(value), self.stages.homes[value].buffer
+        readers = list(self.readers[buffer])
+        if not group or buffer.role == "output" or is_reduction(value) or value in self.required:
+            return
+        if len(readers) > MAX_READERS and len(group.region.exprs) > 2:
+            return
+        self.dissolved.add(value)
+        try:
+            rebuilt = [self._candidate(reader.members, [reader]) for reader in readers]
+        except Unfusable:
+            rebuilt = None
+        # A reader may see only a part of the value, and so less of its inputs. They must all stay in use.
+        if rebuilt is not None and set(group.region.reads) <= {b for g in rebuilt for b in g.region.reads}:
+            if sum(g.cost for g in rebuilt) <= group.cost + sum(g.cost for g in readers):
+                self._replace([group, *readers], rebuilt)
+                return
+        self.dissolved.remove(value)
+
+    # Merging
+
+    def _obey(self) -> None:
+        """Makes the merges that directives demand."""
+        for stage in self.directed.values():
+            how = stage.placed
+            together = [stage.value, *filter(None, [stage.reduction if stage.pins_plan or how else None])]
+            if how and how.kind == "root" and not stage.pins_plan:
+                continue
+            if how and how.consumer:
+                together.append(how.consumer.value)
+            groups = [self.owner[value] for value in together if value in self.owner]
+            if how and how.kind == "inline":
+                if stage.pins_plan:
+                    raise ScheduleError(
+                        f"{stage.name} is inlined, so it has no loops of its own", location=stage.location
+                    )
+                groups += [consumer for group in groups for consumer in self._consumers(group)]
+            if len(groups := self._with_all_between(groups)) > 1:
+                try:
+                    self._merge(groups, self._build([value for group in groups for value in group.members], groups))
+                except Unfusable as error:
+                    message = f"no plan computes {stage.name} where the schedule puts it: {error}"
+                    raise ScheduleError(
+                        message, kind="no plan", location=how.location if how else stage.location
+                    ) from None
+
+    def _with_all_between(self, groups: Sequence[Group]) -> list[Group]:
+        order = self._in_order()
+        after, before = set(groups), set(groups)
+        for group in order:
+            if any(producer in after for producer in self._producers(group)):
+                after.add(group)
+        for group in reversed(order):
+            if group in before:
+                before.update(self._producers(group))
+        return [group for group in order if group in after and group in before]
+
+    def _grow(self, group: Group) -> None:
+        """Merges a group with its best neighbour among the visited ones, for as long as that pays."""
+        group.visited = True
+        self._inherit(group)
+        while True:
+            options = []
+            for other in self._neighbours(group):
+                try:
+                    merged = self._try_merge(group, other)
+                    options.append((merged.cost - group.cost - other.cost, len(options), other, merged))
+                except Unfusable as error:
+                    group.apart.update(dict.fromkeys(other.members, str(error)))
+            if not options:
+                return
+            *_, other, merged = min(options)
+            self._merge([group, other], merged)
+            merged.visited, merged.apart = True, other.apart | group.apart
+            self._inherit(group := merged)
+
+    def _neighbours(self, group: Group) -> list[Group]:
+        near = self._producers(group) + self._consumers(group)
+        for buffer in group.region.reads:
+            if buffer.nbytes * MAX_READERS >= max(b.nbytes for b in group.region.reads):
+                near += [reader for reader in self.readers[buffer] if reader.visited][-SIBLINGS:]
+        return [other for other in dict.fromkeys(near) if other.visited and other is not group]
+
+    def _try_merge(self, a: Group, b: Group) -> Group:
+        for first, second in ((a, b), (b, a)):
+            if any(p is not first and p.ancestors & first.bits for p in self._producers(second)):
+                raise Unfusable("another kernel has to run between them")
+        if len(a.region.exprs) + len(b.region.exprs) > 2 * MAX_EXPRS:
+            raise Unfusable("one kernel for both would be too large")
+        merged = self._candidate(a.members + b.members, [a, b])
+        inner = {store.buffer for group in (a, b) for store in group.region.stores}
+        if {*a.region.reads, *b.region.reads} - inner - set(merged.region.reads) & self.value_in.keys():
+            raise Unfusable("only a part of the value is used")
+        if merged.cost >= a.cost + b.cost:
+            extra = math.ceil(merged.cost - a.cost - b.cost)
+            raise Unfusable(f"one kernel for both would be slower, by the time of moving {extra:,} B")
+        return merged
+
+    def _merge(self, groups: Sequence[Group], merged: Group) -> None:
+        merged.bits = sum(group.bits for group in groups)
+        self._replace(groups, [merged])
+
+    def _inherit(self, group: Group) -> None:
+        """Brings `ancestors` up to date, in the group and in the visited groups that wait for it."""
+        stack = [group]
+        while stack:
+            current = stack.pop()
+            ancestors = 0
+            for producer in self._producers(current):
+                ancestors |= producer.ancestors | producer.bits
+            if ancestors != current.ancestors or current is group:
+                current.ancestors = ancestors
+                stack += [consumer for consumer in self._consumers(current) if consumer.visited]

@@ -1,0 +1,132 @@
+"""How the plans that sweep along rows place their threads, and what that costs in registers and shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from flydsl.schedule.cost import Access, accesses
+from flydsl.schedule.index import ZERO, Index, variable
+from flydsl.schedule.plans import Plan, Residence, RowPipeline
+from flydsl.schedule.region import Region
+from flydsl.schedule.scalar import COL, Expr
+from flydsl.targets import Target
+
+PEELED_VECTORS = 16  # a row with fewer vectors than this is not worth aligning
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_above(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << (max(n, 1) - 1).bit_length()
+
+
+def whole_accesses(region: Region) -> list[Access]:
+    """The loads and stores that touch a new element at every point."""
+    points = region.rows * region.cols
+    return [access for access in accesses(region) if access.count == points and access.buffer.size >= points // 2]
+
+
+def natural_width(region: Region, target: Target) -> int:
+    """Elements that fill the widest access for the narrowest data, and at most two such accesses for the widest."""
+    sizes = [access.buffer.dtype.itemsize for access in whole_accesses(region)] or [4]
+    return min(target.access_bytes // min(sizes), 2 * target.access_bytes // max(sizes))
+
+
+def peel(region: Region, width: int) -> Index:
+    """How far each row of the main input starts past an aligned address, so that its vectors can start before it."""
+    if region.cols < PEELED_VECTORS * width:
+        return ZERO
+    for access in whole_accesses(region)[:1]:
+        start = access.offset - variable(COL, region.cols)
+        regular = all(v.name != COL and not v.source for v in start.variables)
+        if regular and access.buffer.alignment >= min(16, width * access.buffer.dtype.itemsize):
+            return start % width
+    return ZERO
+
+
+def _words(exprs: Iterable[Expr]) -> int:
+    return sum(ceil_div(e.dtype.itemsize, 4) for e in exprs)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A block has `rows` rows and `lanes` threads along each. `cluster` times `parts` blocks share those rows.
+
+    When it is `strided` a vector holds `width` neighbouring rows, and otherwise `width` neighbouring columns.
+    """
+
+    region: Region
+    strided: bool
+    width: int
+    rows: int
+    lanes: int
+    unroll: int
+    cluster: int = 1
+    parts: int = 1
+    residence: Residence = "streaming"
+    resident: int | None = None  # blocks that take the groups of rows in turn
+
+    @staticmethod
+    def of(plan: Plan, region: Region) -> Geometry:
+        """The geometry of a plan in which no field is open."""
+        fields = plan.pinned()
+        strided, width, rows = fields.get("vector_axis") == "rows", fields["width"], fields.get("rows", 1)
+        lanes = fields["threads"] // (rows // width if strided else rows)
+        shape = (region, strided, width, rows, lanes, fields["unroll"])
+        if isinstance(plan, RowPipeline):
+            return Geometry(*shape, cluster=fields["cluster"], residence=fields["residence"], resident=plan.blocks)
+        return Geometry(*shape, parts=fields.get("blocks", 1))
+
+    @property
+    def row_threads(self) -> int:
+        return self.rows // self.width if self.strided else self.rows
+
+    @property
+    def threads(self) -> int:
+        return self.row_threads * self.lanes
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.region.rows, self.rows)
+
+    @property
+    def blocks(self) -> int:
+        return (self.resident or self.groups) * self.cluster * self.parts
+
+    @property
+    def shift(self) -> Index:
+        # Column sums keep one accumulator for each column, so there a thread's columns must not move with the row.
+        return ZERO if self.strided or self.region.column_reductions else peel(self.region, self.width)
+
+    @property
+    def vectors(self) -> int:
+        """The steps that one thread would take along a row."""
+        return self.region.cols if self.strided else ceil_div(self.region.cols + self.shift.bounds[1], self.width)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.vectors, self.lanes * self.cluster * self.parts)
+
+    @property
+    def registers(self) -> int:
+        """What a thread holds from pass to pass. Narrow floats count as float32, in which they are computed."""
+        held = _words(e for reduction in self.region.column_reductions for e in reduction.operands)
+        if self.residence == "registers":
+            held += max(map(_words, self.region.carried), default=0)
+        return self.steps * self.width * held
+
+    def shared_bytes(self, target: Target) -> int:
+        """An upper bound: the rows that stay in shared memory, and the slots in which warps meet."""
+        stride = self.row_threads if self.strided else 1
+        shuffled = math.gcd(self.lanes, max(target.wave // stride, 1)) if stride == power_above(stride) else 1
+        meeting = self.lanes // shuffled * self.cluster
+        sizes = [e.dtype.itemsize for reduction in self.region.reductions for e in reduction.operands]
+        arrays = [meeting * self.rows * size for size in sizes if meeting > 1]
+        if self.residence == "shared":
+            arrays += [self.steps * self.threads * self.width * load.dtype.itemsize for load in self.region.reread]
+        return sum(ceil_div(nbytes, 16) * 16 for nbytes in arrays)

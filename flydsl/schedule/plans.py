@@ -1,0 +1,126 @@
+"""Plan records. A field left as None is open, and heuristics choose it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from flydsl.errors import ScheduleError
+
+Residence = Literal["registers", "shared", "streaming"]
+VectorAxis = Literal["columns", "rows"]
+
+_CHOICES = {"residence": ("registers", "shared", "streaming"), "vector_axis": ("columns", "rows")}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
+
+    def __post_init__(self) -> None:
+        for name, value in self.pinned().items():
+            if name in _CHOICES:
+                valid, expected = value in _CHOICES[name], " or ".join(map(repr, _CHOICES[name]))
+            elif name == "axes":
+                valid = isinstance(value, tuple) and len(value) == 2 and all(type(axis) is int for axis in value)
+                expected = "a pair of axis numbers"
+            else:
+                valid, expected = type(value) is int and value > 0, "a positive integer"
+            if not valid:
+                raise ScheduleError(f"{type(self).__name__}({name}={value!r}): {name} must be {expected}")
+
+    def pinned(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
+
+
+@dataclass(frozen=True)
+class Generic(Plan):
+    """A thread for each element or row, with plain loops. It runs any chain, slowly."""
+
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class ElementwiseVector(Plan):
+    """Walks the output in memory order, a vector at a time."""
+
+    threads: int | None = None
+    width: int | None = None
+    unroll: int | None = None
+
+
+@dataclass(frozen=True)
+class ElementwiseRank2(Plan):
+    """A block for each `rows` x `cols` tile over two `axes`. Transposed inputs go through shared memory."""
+
+    rows: int | None = None
+    cols: int | None = None
+    threads_x: int | None = None
+    threads_y: int | None = None
+    width: int | None = None
+    axes: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class ReductionSingleBlock(Plan):
+    """A block for each output."""
+
+    threads: int | None = None
+    width: int | None = None
+    unroll: int | None = None
+
+
+@dataclass(frozen=True)
+class ReductionWarpRows(Plan):
+    """`rows` outputs a block, each reduced by a warp or a part of one."""
+
+    threads: int | None = None
+    rows: int | None = None
+    width: int | None = None
+    unroll: int | None = None
+
+
+@dataclass(frozen=True)
+class ReductionTree(Plan):
+    """`blocks` blocks share each group of `rows` outputs; if they are several, a second kernel joins their parts.
+
+    With `vector_axis="rows"` a vector holds neighbouring outputs, which suits a strided reduced axis.
+    """
+
+    threads: int | None = None
+    blocks: int | None = None
+    rows: int | None = None
+    width: int | None = None
+    unroll: int | None = None
+    vector_axis: VectorAxis | None = None
+
+
+@dataclass(frozen=True)
+class ReductionAtomic(Plan):
+    """Like `ReductionTree`, but the parts meet in atomic operations, so float results vary from run to run."""
+
+    threads: int | None = None
+    blocks: int | None = None
+    rows: int | None = None
+    width: int | None = None
+    unroll: int | None = None
+    vector_axis: VectorAxis | None = None
+
+
+@dataclass(frozen=True)
+class RowPipeline(Plan):
+    """Several passes over `rows` rows a block, with `warps` warps on a row in each of `cluster` blocks.
+
+    `residence` says where a row stays between passes; "streaming" reads it again. `blocks` counts the resident
+    blocks that share the rows when the kernel also reduces columns.
+    """
+
+    threads: int | None = None
+    rows: int | None = None
+    warps: int | None = None
+    cluster: int | None = None
+    residence: Residence | None = None
+    width: int | None = None
+    unroll: int | None = None
+    vector_axis: VectorAxis | None = None
+    blocks: int | None = None

@@ -1,0 +1,150 @@
+"""Picks the values that may get a place in memory, and gives each its buffer. Fusion then removes most of them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from flydsl.errors import CompileError
+from flydsl.graph.ir import Function, Node, Value
+from flydsl.schedule.buffers import Buffer, dense, row_major, slowest_first
+from flydsl.schedule.builder import Home
+from flydsl.schedule.region import Frame
+
+MAX_STAGE_NODES = 128
+MAX_RESHAPES = 4  # between two stages; each can multiply the size of an index expression
+
+_GIVEN = ("input", "literal")
+_VIEWS = ("reshape", "transpose", "broadcast", "slice")
+_FREE = ("constant", "iota", *_VIEWS)  # never worth a place in memory
+
+Path = tuple[Node, ...]  # the index-changing nodes between a stage and a value
+
+
+@dataclass
+class Stages:
+    """`values` are the stages in the graph's order. `homes` holds them and the inputs."""
+
+    inputs: list[Buffer] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    homes: dict[Value, Home] = field(default_factory=dict)
+    strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)  # of the memory behind every value
+
+    def frame(self, value: Value) -> Frame:
+        """The frame in which a stage would run alone, its axes in the order of the memory that it walks."""
+        node = value.node
+        if not is_reduction(value):
+            return Frame(value.shape, (), slowest_first(self.homes[value].strides))
+        axes, order = node.attrs["axes"], slowest_first(self.strides[node.operands[0]])
+        reduced = tuple(axis for axis in order if axis in axes) if node.attrs["combiner"].commutative else axes
+        return Frame(node.operands[0].shape, tuple(axis for axis in order if axis not in axes), tuple(reduced))
+
+
+def is_reduction(value: Value) -> bool:
+    return value.node.op == "reduce" and 0 not in value.node.operands[0].shape
+
+
+def find_stages(function: Function, required: Collection[Value], inlined: Collection[Value]) -> Stages:
+    """`required` values become stages whatever they cost, and `inlined` ones only if they are reductions."""
+    stages = Stages()
+    for node in function.nodes:
+        if node.op in _GIVEN:
+            stages.homes[node.results[0]] = _given_home(node.results[0])
+    stages.inputs = [stages.homes.setdefault(value, _given_home(value)).buffer for value in function.inputs]
+    nodes = [*function.nodes, *_place_outputs(function, required, stages)]
+
+    chosen = _choose(nodes, {*required, *stages.homes}, inlined)
+    for node in nodes:
+        for value in node.results:
+            if value in chosen and value not in stages.homes:
+                strides = dense(value.shape, slowest_first(_strides_behind(value, stages.strides)))
+                stages.homes[value] = Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
+            home = stages.homes.get(value)
+            stages.strides[value] = home.strides if home else _strides_behind(value, stages.strides)
+            if value in chosen and node.op not in _GIVEN and 0 not in value.shape:
+                stages.values.append(value)
+    return stages
+
+
+def _given_home(value: Value) -> Home:
+    attrs = value.node.attrs
+    if value.node.op == "input":
+        buffer = Buffer(value.name, "input", value.dtype, value.shape, tuple(attrs["strides"]), attrs["alignment"])
+    else:
+        buffer = Buffer(value.name, "literal", value.dtype, value.shape, row_major(value.shape), data=attrs["array"])
+    return Home(buffer, buffer.strides)
+
+
+def _place_outputs(function: Function, required: Collection[Value], stages: Stages) -> list[Node]:
+    """Gives each output a buffer. Returns the copies that inputs and repeated values need to become outputs."""
+    copies = []
+    for output in function.outputs:
+        value = output.value
+        if output.into is not None:
+            raise CompileError(f"no plan writes {value.name} into the input {output.into.name}")
+        strides = row_major(value.shape) if output.strides is None else tuple(output.strides)
+        buffer = Buffer(value.name, "output", value.dtype, value.shape, strides)
+        stages.outputs.append(buffer)
+        row_by_row = all(n == 1 or a == b for n, a, b in zip(value.shape, strides, row_major(value.shape), strict=True))
+        if row_by_row and value.node.op == "reshape" and value not in required:
+            (base,) = value.node.operands
+            if base not in stages.homes and base.node.op in ("elementwise", "reduce", "transpose"):
+                value, strides = base, row_major(base.shape)
+        if value in stages.homes:
+            copy = Node("reshape", (value,), {}, value.node.location)
+            value = Value(copy, 0, value.shape, value.dtype, f"copy of {value.name}")
+            copy.results = (value,)
+            copies.append(copy)
+        stages.homes[value] = Home(buffer, strides)
+    return copies
+
+
+def _choose(nodes: list[Node], chosen: set[Value], inlined: Collection[Value]) -> set[Value]:
+    """Adds reductions, values that would be computed more than once, and cuts that keep each stage small."""
+    uses: dict[Value, dict[tuple[Value, Path], None]] = defaultdict(dict)
+    expanded: set[Value] = set()
+    sizes: Counter[Value] = Counter()
+    for node in reversed(nodes):
+        for value in node.results:
+            mine = list(uses.pop(value, ()))
+            if not mine and value not in chosen:
+                continue
+            repeated = len(mine) > 1 or value in expanded
+            deep = any(sum(n.op == "reshape" for n in path) >= MAX_RESHAPES for _, path in mine)
+            crowded = any(sizes[stage] >= MAX_STAGE_NODES for stage, _ in mine)
+            worthwhile = (node.op not in _FREE and (repeated or crowded)) or (node.op == "reshape" and deep)
+            if is_reduction(value) or (worthwhile and value not in inlined):
+                chosen.add(value)
+            if value in chosen:
+                mine, repeated = [(value, ())], False
+            sizes[mine[0][0]] += max(1, len(node.operands) - 2)
+            grows = node.op in ("broadcast", "gather") and math.prod(value.shape) > math.prod(node.operands[0].shape)
+            for position, operand in enumerate(node.operands):
+                direct = node.op == "elementwise" or (node.op == "gather" and position > 0)
+                # Two uses are enough to know that a value is shared.
+                uses[operand].update(dict.fromkeys((s, path if direct else (*path, node)) for s, path in mine[:2]))
+                if (grows and position == 0) or (repeated and node.op in _VIEWS):
+                    expanded.add(operand)
+    return chosen
+
+
+def _strides_behind(value: Value, known: dict[Value, tuple[int, ...]]) -> tuple[int, ...]:
+    """Strides whose order is the one in which the value is cheapest to walk."""
+    node = value.node
+    behind = [known[operand] for operand in node.operands]
+    if node.op in ("constant", "iota"):
+        return (0,) * len(value.shape)
+    if node.op == "elementwise":
+        return max(behind, key=lambda strides: sum(map(bool, strides)))
+    if node.op in ("slice", "pad", "concat"):
+        return behind[0]
+    if node.op == "transpose":
+        return tuple(behind[0][axis] for axis in node.attrs["axes"])
+    if node.op == "broadcast":
+        return tuple(0 if n == 1 else stride for n, stride in zip(node.operands[0].shape, behind[0], strict=True))
+    if node.op == "reduce":
+        return tuple(stride for axis, stride in enumerate(behind[0]) if axis not in node.attrs["axes"])
+    return row_major(value.shape)
