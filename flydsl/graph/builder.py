@@ -81,16 +81,14 @@ class Graph:
         self._function.inputs.append(tensor.value)
         return tensor
 
-    def output(self, tensor: Tensor, *, strides: Sequence[int] | None = None, into: Tensor | None = None) -> None:
-        """Adds the next result: a new array with `strides` (row-major by default), or written into an input."""
+    def output(self, tensor: Tensor, *, strides: Sequence[int] | None = None) -> None:
+        """Adds the next result: a new array with `strides` (row-major by default)."""
         self._check_owned(tensor)
         if strides is not None:
             strides = as_ints(strides, "strides")
             if len(strides) != tensor.ndim or not _is_one_to_one(tensor.shape, strides):
                 raise ArgumentError(f"strides: {strides} does not give each element of {tensor.shape} its own place")
-        if into is not None:
-            self._check_destination(tensor, into, strides)
-        self._function.outputs.append(Output(tensor.value, strides, None if into is None else into.value))
+        self._function.outputs.append(Output(tensor.value, strides))
 
     def constant(self, value: Number, shape: Shape, dtype: DType) -> Tensor:
         return self.emit("constant", (), shape, dtype, value=round_number(value, dtype))
@@ -153,17 +151,6 @@ class Graph:
                 f"{tensor!r} belongs to the graph {tensor.graph.name!r} and cannot be used in {self.name!r}; "
                 "pass it as an argument"
             )
-
-    def _check_destination(self, tensor: Tensor, into: Tensor, strides: Sequence[int] | None) -> None:
-        self._check_owned(into)
-        if into.value.node.op != "input" or strides is not None:
-            raise ArgumentError("into: expected an input of the graph, and no strides")
-        if (into.shape, into.dtype) != (tensor.shape, tensor.dtype):
-            raise ArgumentError(f"into: {into!r} cannot hold {tensor!r}")
-        if not _is_one_to_one(into.shape, [abs(stride) for stride in into.value.node.attrs["strides"]]):
-            raise ArgumentError(f"into: some elements of {into!r} share their memory")
-        if any(output.into is into.value for output in self._function.outputs):
-            raise ArgumentError(f"into: another output is already written into {into!r}")
 
 
 def _is_one_to_one(shape: Shape, strides: Sequence[int]) -> bool:

@@ -163,7 +163,14 @@ def pow(x1: Any, x2: Any) -> Tensor:
     """An integer to a negative power is 0, unless it is 1 or -1. The powers ±0.5 are square roots."""
     if isinstance(x2, float) and builtins.abs(x2) == 0.5:
         return sqrt(x1) if x2 > 0 else rsqrt(x1)
-    return apply("pow", x1, x2)
+    operands = _operands(x1, x2)
+    dtype = result_type(*operands)
+    if dtype.kind != "int":
+        return apply("pow", *operands)
+    base, exponent = _converted(operands, dtype)
+    negative = exponent < 0
+    power = apply("pow", base, where(negative, exponent & 1, exponent))
+    return where(negative, where(abs(base) == 1, power, 0), power)
 
 
 def _division(integer_function: str, float_body: Callable[[Tensor, Tensor], Tensor], x1: Any, x2: Any) -> Tensor:

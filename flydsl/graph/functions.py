@@ -1,8 +1,8 @@
 """The closed table of scalar functions that `elementwise` nodes apply.
 
 Operands share one dtype, except the condition of `where`. On float16 and bfloat16 a function computes in float32
-and rounds once. Integer functions wrap. The builder guards divisors and shift counts, so that `floordiv`, `mod`,
-`truncdiv` and `truncrem` never see a zero divisor, and `shl` and `shr` never a count outside the dtype's width.
+and rounds once. Integer functions wrap. The builder adds guards, so that `floordiv`, `mod`, `truncdiv` and `truncrem`
+never see a zero divisor, `shl` and `shr` never a count outside the width, and `pow` never a negative integer exponent.
 """
 
 from __future__ import annotations
@@ -52,13 +52,13 @@ def _truncdiv(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
-def _power(base: Array, exponent: Array) -> Array:
-    if base.dtype.kind != "i":
-        return np.asarray(np.power(base, exponent))
-    # A negative exponent leaves an integer only for the bases 1 and -1.
-    negative = exponent < 0
-    power = np.power(base, np.where(negative, exponent & 1, exponent))
-    return np.where(negative & (np.abs(base) != 1), np.zeros_like(power), power)
+def _maximum(a: Array, b: Array) -> Array:
+    """0.0 counts as greater than -0.0, so that the order of the operands never shows."""
+    return np.where((a == 0) & (b == 0), a + b, np.maximum(a, b))
+
+
+def _minimum(a: Array, b: Array) -> Array:
+    return np.where((a == 0) & (b == 0), -(-a - b), np.minimum(a, b))
 
 
 def _exact_fma(a: float, b: float, c: float) -> float:
@@ -132,11 +132,11 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         _F("truncdiv", 2, INTEGERS, _truncdiv, 20),
         _F("truncrem", 2, INTEGERS, np.fmod, 20),
         _F("fmod", 2, FLOATS, np.fmod, 40),
-        _F("pow", 2, NUMBERS, _power, 48),
+        _F("pow", 2, NUMBERS, np.power, 48),
         _F("atan2", 2, FLOATS, np.arctan2, 32),
         _F("copysign", 2, FLOATS, np.copysign),
-        _F("maximum", 2, NUMBERS, np.maximum, commutative=True),
-        _F("minimum", 2, NUMBERS, np.minimum, commutative=True),
+        _F("maximum", 2, NUMBERS, _maximum, commutative=True),
+        _F("minimum", 2, NUMBERS, _minimum, commutative=True),
         _F("and", 2, BOOL | INTEGERS, np.bitwise_and, commutative=True),
         _F("or", 2, BOOL | INTEGERS, np.bitwise_or, commutative=True),
         _F("xor", 2, BOOL | INTEGERS, np.bitwise_xor, commutative=True),

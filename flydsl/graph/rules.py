@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flydsl.graph.checks import replaced
 from flydsl.graph.functions import apply_function
 from flydsl.graph.ir import Node, Value
 from flydsl.graph.nodes import operation
@@ -14,6 +15,7 @@ from flydsl.graph.rewriter import Rewriter, Rule, constant_of, producer
 from flydsl.graph.rounding import holds, is_narrow, round_number, to_number, widened
 
 _LONGEST_FLOAT_PRODUCT = 4  # longer products gather more error than `pow` has
+_MOST_PARTS = 64  # of one concat: each may be a parameter of a kernel, and a kernel's parameters are limited
 
 
 def _empty(rewriter: Rewriter, node: Node) -> Sequence[Value] | None:
@@ -123,8 +125,6 @@ def _small_power(rewriter: Rewriter, node: Node) -> Value | None:
             return None
         if exponent not in (-1, 0, 1, 2):
             rewriter.note("small powers as products")
-    elif exponent < 0:
-        return None
     if is_narrow(dtype):
         base = rewriter.apply("cast", base, dtype=widened(dtype))
     power = rewriter.constant(1, base)
@@ -179,9 +179,17 @@ def _concat(rewriter: Rewriter, node: Node) -> Value | None:
     parts = [part for part in node.operands if 0 not in part.shape]
     if len(parts) == 1:
         return parts[0]
-    if len(parts) == len(node.operands):
+    if len(parts) == len(node.operands) <= _MOST_PARTS:
         return None
-    return rewriter.emit("concat", parts, result.shape, result.dtype, **node.attrs)
+    axis = node.attrs["axis"]
+
+    def joined(group: Sequence[Value]) -> Value:
+        shape = replaced(result.shape, axis, sum(part.shape[axis] for part in group))
+        return rewriter.emit("concat", group, shape, result.dtype, axis=axis)
+
+    if len(parts) > _MOST_PARTS:
+        parts = [joined(parts[start : start + _MOST_PARTS]) for start in range(0, len(parts), _MOST_PARTS)]
+    return joined(parts)
 
 
 def _pad(rewriter: Rewriter, node: Node) -> Value | None:

@@ -1,0 +1,154 @@
+"""Times each workload beside PyTorch's best on a GPU, and reports compile times and AMD kernel facts anywhere."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import flydsl
+import flydsl.torch
+from benchmarks import offline, peers, timing
+from benchmarks.isolation import JobFailed, Worker, describe_error
+from benchmarks.results import COMPILE_HEADER, TIMING_HEADER, Results, compile_line, problem_line, summary, timing_line
+from benchmarks.workloads import WORKLOADS, Workload
+from flydsl.runtime.arrays import target_for
+
+AMD_TARGETS = ("gfx942", "gfx950")
+CORES = len(os.sched_getaffinity(0))
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="workloads or families")
+    parser.add_argument("--peers", choices=("all", "quick", "none"), default="all", help="none: only the floor")
+    parser.add_argument("--quick", action="store_true", help="leave out Inductor's max-autotune")
+    parser.add_argument("--timing-only", action="store_true", help="leave out the compile and simulator reports")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="DIR")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for one workload")
+    arguments = parser.parse_args(argv)
+    wanted = {name for item in arguments.only for name in item.split(",")}
+    known = [*dict.fromkeys(workload.family for workload in WORKLOADS), *peers.BY_NAME]
+    if unknown := wanted.difference(known):
+        parser.error(f"--only: unknown {', '.join(sorted(unknown))}; use {', '.join(known)}")
+    arguments.workloads = [each for each in WORKLOADS if not wanted or wanted & {each.name, each.family}]
+    if arguments.quick and arguments.peers == "all":
+        arguments.peers = "quick"
+    return arguments
+
+
+def trace(workload: Workload, target: str, results: Results) -> list[bytes] | None:
+    """A workload's graphs, from tensors without data. None if it does not compile."""
+    row = results.workloads[workload.name] = {"family": workload.family, "status": "ok"}
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, *_ in workload.shapes]
+    torch._dynamo.reset()
+    try:
+        with torch.no_grad(), flydsl.torch.record() as report:
+            peers.ours(workload, target=target)(*inputs)
+    except flydsl.torch.FallbackError as error:
+        operators = dict.fromkeys(fallback.operator for fallback in error.fallbacks)
+        row.update(status="needs fallback", reason=", ".join(operators))
+    except Exception as error:
+        row.update(status="failed", reason=describe_error(error))
+    else:
+        return [pickle.dumps(program.function) for program in report.programs]
+    results.say(problem_line(workload.name, row))
+    return None
+
+
+def warm_peers(names: Sequence[str], level: str, cache: Path) -> None:
+    # A matrix multiplication's tuning is cached with its kernel, so it must not share the GPU.
+    jobs = [
+        (name, peer)
+        for name in names
+        for peer in peers.inductor_peers(peers.BY_NAME[name], level)
+        if peer == "inductor" or not peers.BY_NAME[name].flops
+    ]
+    if len(jobs) < 3:
+        return
+    start, context = time.perf_counter(), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(CORES, len(jobs), 16), context, peers.compile_serially) as pool:
+        slowest_first = sorted(jobs, key=lambda job: job[1] == "inductor")
+        futures = {job: pool.submit(peers.warm, *job) for job in slowest_first}
+    for (name, peer), future in futures.items():
+        if error := future.exception():
+            print(f"warming {peer} for {name} failed: {describe_error(error)}", file=sys.stderr)
+    peers.forget_tuning(cache)
+    print(f"warmed Inductor's caches in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+
+
+def time_on_gpu(names: Sequence[str], arguments: argparse.Namespace, results: Results) -> None:
+    cache = (Path("build") / "inductor-cache").absolute()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    warm_peers(names, arguments.peers, cache)
+    worker = Worker()
+    try:
+        results.machine.update(worker.call(timing.describe_gpu, seconds=arguments.timeout))
+        results.say(f"\n{results.machine['gpu']}, copy {results.machine['copy_tb_per_s']:.2f} TB/s\n{TIMING_HEADER}")
+        for name in names:
+            row = results.workloads[name]
+            try:
+                row.update(worker.call(timing.measure, name, arguments.peers, seconds=arguments.timeout))
+            except JobFailed as failure:
+                row.update(status="failed", reason=str(failure))
+            results.say(timing_line(name, row))
+    finally:
+        worker.close()
+    results.say(summary(results.workloads))
+
+
+def in_new_process(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function` gets an empty cache folder as its last argument."""
+    worker = Worker()
+    with tempfile.TemporaryDirectory() as cache:
+        try:
+            return worker.call(function, *arguments, cache, seconds=seconds)
+        except JobFailed as failure:
+            return {"reason": str(failure)}
+        finally:
+            worker.close()
+
+
+def report_offline(graphs: dict[str, list[bytes]], targets: Sequence[str], seconds: float, results: Results) -> None:
+    jobs = [(name, target) for name in graphs for target in targets]
+    results.say(f"\nFrom graph to binary, in a new process with an empty cache\n{COMPILE_HEADER}")
+    # Half the cores, so that the compilations do not slow each other down.
+    with ThreadPoolExecutor(max(CORES // 2, 1)) as pool:
+        rows = pool.map(lambda job: in_new_process(seconds, offline.cold_compile, graphs[job[0]], job[1]), jobs)
+        for (name, target), row in zip(jobs, rows, strict=True):
+            results.workloads[name].setdefault("compile", {})[target] = row
+            results.say(compile_line(name, target, row))
+    row = results.simulator = in_new_process(seconds, offline.simulated_softmax)
+    outcome = row.get("reason") or f"{row['first_seconds']:.2f} s, and {row['again_seconds']:.2f} s on a second call"
+    results.say(f"\nA 512x1024 float32 softmax on the simulator: {outcome}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    has_gpu = torch.cuda.is_available()
+    target = target_for([torch.empty(1, device="cuda")]).name if has_gpu else AMD_TARGETS[0]
+    results = Results(arguments.output, {"flydsl": flydsl.__version__, "torch": torch.__version__, "cores": CORES})
+    traced = {workload.name: trace(workload, target, results) for workload in arguments.workloads}
+    graphs = {name: functions for name, functions in traced.items() if functions is not None}
+    if has_gpu:
+        time_on_gpu(list(graphs), arguments, results)
+    else:
+        results.say("There is no GPU here, so no kernel is timed.")
+    if not arguments.timing_only:
+        report_offline(graphs, list(dict.fromkeys([*AMD_TARGETS, target])), arguments.timeout, results)
+    print(f"\nSaved results.json, table.txt and chart.svg in {arguments.output}")
+    return 0 if results.all_well else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

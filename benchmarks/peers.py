@@ -1,0 +1,89 @@
+"""The contenders: PyTorch's own ways to run a workload, and ours."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks import workloads
+from benchmarks.workloads import WORKLOADS, Workload
+
+BY_NAME = {workload.name: workload for workload in WORKLOADS}
+INDUCTOR_MODES = {"inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+_SDPA_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+
+
+def ours(workload: Workload, **options: Any) -> Callable[..., Any]:
+    import flydsl.torch  # noqa: F401  (registers the backend)
+
+    return torch.compile(workload.fn, backend="flydsl", dynamic=False, options={"fallback": False, **options})
+
+
+def inductor_peers(workload: Workload, level: str) -> list[str]:
+    if level == "none":
+        return []
+    return ["inductor"] if level == "quick" or workload.family == "attention" else ["inductor", "max-autotune"]
+
+
+def peers(workload: Workload, level: str) -> dict[str, Callable[..., Any]]:
+    """`level` is "none", "quick" or "all"."""
+    if level == "none":
+        return {}
+    found = {"eager": workload.fn}
+    for name in inductor_peers(workload, level):
+        found[name] = torch.compile(workload.fn, mode=INDUCTOR_MODES[name], dynamic=False)
+    if workload.fn in (workloads.attention, workloads.causal_attention):
+        for backend in _SDPA_BACKENDS:
+            found[f"sdpa-{backend.name.split('_')[0].lower()}"] = functools.partial(_with_sdpa, backend, workload.fn)
+    if workload.family == "attention":
+        found["flex"] = _flex(workload)
+    return found
+
+
+def _with_sdpa(backend: SDPBackend, function: Callable[..., Any], *inputs: torch.Tensor) -> Any:
+    with sdpa_kernel(backend):
+        return function(*inputs)
+
+
+def _flex(workload: Workload) -> Callable[..., Any]:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    score_mod, mask_mod = {
+        workloads.attention: (None, None),
+        workloads.causal_attention: (None, lambda b, h, q, k: q >= k),
+        workloads.softcap_window_attention: (
+            lambda score, b, h, q, k: 30.0 * torch.tanh(score / 30.0),
+            lambda b, h, q, k: (q >= k) & (q - k < 1024),
+        ),
+    }[workload.fn]
+    queries, keys = (shape[-2] for shape, *_ in workload.shapes[:2])
+    mask = create_block_mask(mask_mod, None, None, queries, keys, device="cuda") if mask_mod else None
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return functools.partial(compiled, score_mod=score_mod, block_mask=mask, enable_gqa=True)
+
+
+def warm(name: str, peer: str) -> None:
+    """Fills Inductor's caches on disk. It runs in a worker process, beside others."""
+    workload = BY_NAME[name]
+    torch._dynamo.reset()
+    with torch.no_grad():
+        torch.compile(workload.fn, mode=INDUCTOR_MODES[peer], dynamic=False)(*workload.inputs("cuda"))
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def compile_serially() -> None:
+    """There is a worker for each core already."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
+
+def forget_tuning(cache: Path) -> None:
+    """Choices timed while other workers shared the GPU would be unfair to Inductor; its kernels stay cached."""
+    for choice in cache.rglob("*.best_config"):
+        choice.unlink(missing_ok=True)

@@ -1,0 +1,128 @@
+"""Timing on the GPU. A sample is one graph replay between two events, after a read that clears L2."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import peers
+from benchmarks.accuracy import as_tuple, error_over_bar, in_float64
+from benchmarks.isolation import describe_error
+from benchmarks.workloads import Workload
+
+SAMPLES = 25
+FLUSH_BYTES = 128 << 20
+FLOAT32_FLOPS = 67e12  # of Hopper's vector units
+
+
+class Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    outputs: tuple[torch.Tensor, ...]
+
+
+def capture(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Captured:
+    for _ in range(2):
+        function(*inputs)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = function(*inputs)
+    return Captured(graph, as_tuple(outputs))
+
+
+def median_microseconds(contenders: dict[str, Captured]) -> dict[str, float]:
+    """The contenders take turns, and the host runs ahead, so that neither drift nor launch time favours one."""
+    flush = torch.zeros(FLUSH_BYTES // 4, device="cuda")
+    events: dict[str, list[Any]] = {name: [] for name in contenders}
+    warm_up = 3
+    for _ in range(warm_up + SAMPLES):
+        for name, captured in contenders.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            flush.sum()
+            start.record()
+            captured.graph.replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {
+        name: 1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs[warm_up:])
+        for name, pairs in events.items()
+    }
+
+
+def _seconds(function: Callable[..., Any], *inputs: torch.Tensor) -> float:
+    return median_microseconds({"": capture(function, inputs)})[""] * 1e-6
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """Measured with a kernel: a captured `copy_` would go to the slower copy engine."""
+    x = torch.randn(1 << 27, device="cuda")
+    return 2 * x.nbytes / _seconds(torch.neg, x)
+
+
+@functools.cache
+def matrix_flops() -> float:
+    a, b = (torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    return 2 * 8192**3 / _seconds(torch.nn.functional.linear, a, b)
+
+
+def describe_gpu() -> dict[str, Any]:
+    return {"gpu": torch.cuda.get_device_name(), "copy_tb_per_s": copy_bandwidth() / 1e12}
+
+
+def _floor_microseconds(workload: Workload, tensors: Sequence[torch.Tensor]) -> float:
+    seconds = sum(tensor.nbytes for tensor in tensors) / copy_bandwidth()
+    if workload.flops:
+        rate = FLOAT32_FLOPS if tensors[0].dtype == torch.float32 else matrix_flops()
+        seconds = max(seconds, workload.flops / rate)
+    return 1e6 * seconds
+
+
+def _checked(workload: Workload, inputs: Sequence[torch.Tensor], captured: Captured) -> float:
+    """Checks the very replay that was timed, with its outputs poisoned first."""
+    for output in captured.outputs:
+        bits = output.view(getattr(torch, f"int{8 * output.itemsize}"))
+        bits.fill_(-1)  # NaN in every float
+    captured.graph.replay()
+    return error_over_bar(captured.outputs, workload.fn(*inputs), in_float64(workload.fn, inputs))
+
+
+@torch.no_grad()
+def measure(name: str, level: str) -> dict[str, Any]:
+    import flydsl.torch
+
+    workload = peers.BY_NAME[name]
+    torch._dynamo.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.manual_seed(0)
+    inputs = workload.inputs("cuda")
+    compiled, rivals = peers.ours(workload), peers.peers(workload, level)
+    with flydsl.torch.record() as report:
+        contenders = {"flydsl": capture(compiled, inputs)}
+    failed_peers = {}
+    for peer, function in rivals.items():
+        try:
+            contenders[peer] = capture(function, inputs)
+        except Exception as error:  # such as an SDPA backend that does not take these shapes
+            failed_peers[peer] = describe_error(error)
+    times = median_microseconds(contenders)
+    captured = contenders["flydsl"]
+    contenders.clear()
+    error = _checked(workload, inputs, captured)
+    return {
+        "status": "ok" if error <= 1 else "wrong",
+        "microseconds": times.pop("flydsl"),
+        "peers": times,
+        "failed_peers": failed_peers,
+        "floor": _floor_microseconds(workload, [*inputs, *captured.outputs]),
+        "error_over_bar": error if math.isfinite(error) else None,
+        "kernels": [f"{kernel.name}: {kernel.plan}" for program in report.programs for kernel in program.kernels],
+    }

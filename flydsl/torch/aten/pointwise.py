@@ -1,0 +1,141 @@
+"""Elementwise operators and conversions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import flydsl.graph as fg
+from flydsl.dtypes import as_dtype
+from flydsl.graph import Tensor
+from flydsl.graph.elementwise import in_float32
+from flydsl.torch.aten.table import Lowering, lowers, shape_of
+
+_SAME_NAME = """
+    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift
+    bitwise_xor ceil copysign cos cosh erf erfc exp exp2 expm1 floor floor_divide fmod hypot isinf isnan log log10
+    log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum pow reciprocal relu
+    remainder rsqrt sigmoid signbit silu sin sinh sqrt tan tanh trunc
+"""
+_OTHER_NAME = {
+    "__lshift__": "bitwise_left_shift",
+    "__rshift__": "bitwise_right_shift",
+    "bitwise_not": "bitwise_invert",
+    "eq": "equal",
+    "ge": "greater_equal",
+    "gt": "greater",
+    "le": "less_equal",
+    "lt": "less",
+    "max.other": "maximum",
+    "min.other": "minimum",
+    "mul": "multiply",
+    "ne": "not_equal",
+    "neg": "negative",
+    "round.default": "round",
+    "where.self": "where",
+}
+_E4M3_MAX = 448.0
+
+
+def _promoted(out: Any, *operands: Any) -> list[Any]:
+    """Integers that give a float take PyTorch's default dtype, which need not be float32."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not out.dtype.is_floating_point or any(x.dtype.is_float for x in tensors):
+        return list(operands)
+    return [x.to(out.dtype) if isinstance(x, Tensor) else x for x in operands]
+
+
+def _direct(function: Callable[..., Tensor]) -> Lowering:
+    return lambda out, *operands: function(*_promoted(out, *operands))
+
+
+for _name, _function in {**{name: name for name in _SAME_NAME.split()}, **_OTHER_NAME}.items():
+    lowers(_name)(_direct(getattr(fg, _function)))
+
+
+def _scaled(out: Any, function: Callable[[Any, Any], Tensor], x: Any, other: Any, alpha: Any) -> Tensor:
+    x, other = _promoted(out, x, other)
+    if alpha == 1:
+        return function(x, other)
+    if out.dtype.is_floating_point:
+        return in_float32(lambda a, b: function(a, b * alpha), x, other)
+    return function(x, (other.to(out.dtype) if isinstance(other, Tensor) else other) * alpha)
+
+
+@lowers("add")
+def add(out: Any, x: Any, other: Any, alpha: Any = 1) -> Tensor:
+    return _scaled(out, fg.add, x, other, alpha)
+
+
+@lowers("sub")
+def sub(out: Any, x: Any, other: Any, alpha: Any = 1) -> Tensor:
+    return _scaled(out, fg.subtract, x, other, alpha)
+
+
+@lowers("div")
+def div(out: Any, x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
+    function = {None: fg.divide, "floor": fg.floor_divide, "trunc": fg.trunc_divide}[rounding_mode]
+    return function(*_promoted(out, x, other))
+
+
+@lowers("clamp")
+def clamp(out: Any, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    return fg.clip(*(each.to(out.dtype) if isinstance(each, Tensor) else each for each in (x, min, max)))
+
+
+@lowers("gelu")
+def gelu(out: Any, x: Tensor, approximate: str = "none") -> Tensor:
+    return fg.gelu(x, approximate)
+
+
+@lowers("sign")
+def sign(out: Any, x: Tensor) -> Tensor:
+    return fg.where(fg.isnan(x), 0, fg.sign(x)) if x.dtype.is_float else fg.sign(x)
+
+
+@lowers("fmax")
+def fmax(out: Any, x: Tensor, other: Tensor) -> Tensor:
+    return fg.where((x >= other) | (other != other), x, other)
+
+
+@lowers("fmin")
+def fmin(out: Any, x: Tensor, other: Tensor) -> Tensor:
+    return fg.where((x <= other) | (other != other), x, other)
+
+
+@functools.cache
+def _e4m3_saturates() -> bool:
+    """PyTorch's conversion overflows to NaN in some versions, and to the greatest value in others."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        return bool(torch.tensor(2 * _E4M3_MAX, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
+
+
+def convert(x: Tensor, torch_dtype: Any) -> Tensor:
+    dtype = as_dtype(torch_dtype)
+    if x.dtype.is_float and dtype.is_integer and (dtype.bits < 32 or dtype == fg.uint32):
+        return x.to(fg.int32 if dtype.bits < 32 else fg.int64).to(dtype)  # PyTorch wraps: -1.0 is 255 as uint8
+    if dtype == fg.float8_e4m3fn and x.dtype != dtype and _e4m3_saturates():
+        x = fg.clip(x.to(fg.float32), -_E4M3_MAX, _E4M3_MAX)
+    return x.to(dtype)
+
+
+@lowers("_to_copy", "clone", "lift_fresh_copy")
+@lowers("convert_element_type", namespace="prims")
+def to_copy(out: Any, x: Tensor, dtype: Any = None, **placement: Any) -> Tensor:
+    return convert(x, out.dtype)
+
+
+@lowers("copy.default")
+def copy(out: Any, destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    source = convert(source, out.dtype) if isinstance(source, Tensor) else fg.asarray(source, dtype=out.dtype)
+    return fg.broadcast_to(source, shape_of(out))
+
+
+@lowers("view.dtype")
+def view_dtype(out: Any, x: Tensor, dtype: Any) -> Tensor:
+    return fg.bitcast(x, dtype)

@@ -1,0 +1,105 @@
+"""Turns a run of ATen operators into a flydsl graph, for concrete arguments."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensorMode
+
+import flydsl.graph as fg
+from flydsl.errors import ArgumentError, FlyError
+from flydsl.graph.ir import Function
+from flydsl.torch.aten import find_lowering
+from flydsl.torch.partition import location_of
+
+
+@dataclass(frozen=True)
+class Translation:
+    """The function takes the tensors among the arguments. It is complete only if nothing was refused."""
+
+    function: Function
+    refused: dict[fx.Node, str]
+
+
+def translate(run: fx.Graph, arguments: Sequence[Any]) -> Translation:
+    """PyTorch runs each operator on fake tensors beside us, and so settles every dtype, shape and stride."""
+    fakes: dict[fx.Node, Any] = {}
+    traced: dict[fx.Node, Any] = {}
+    refused: dict[fx.Node, str] = {}
+    alignments = [_alignment(argument) for argument in arguments]
+    remaining = iter(zip(arguments, alignments, strict=True))
+    with FakeTensorMode(), torch.no_grad(), fg.Graph("compiled") as graph:
+        for node in run.nodes:
+            graph.location = location_of(node)
+            if node.op == "placeholder":
+                fakes[node], traced[node] = _input(graph, node.name, *next(remaining))
+            elif node.op == "output":
+                refused.update(_outputs(graph, node.args[0], fakes, traced))
+            else:
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), fakes.__getitem__)
+                fake = fakes[node] = node.target(*args, **kwargs)
+                try:
+                    traced[node] = _lower(node, fake, traced)
+                except FlyError as error:
+                    # Go on with a stand-in, to find every refusal in one pass.
+                    refused[node], traced[node] = error.message, _stand_in(fake)
+    return Translation(graph.function, refused)
+
+
+def _alignment(argument: Any) -> int:
+    address = argument.data_ptr() | 16 if isinstance(argument, torch.Tensor) else 16
+    return int(address & -address)
+
+
+def _input(graph: fg.Graph, name: str, argument: Any, alignment: int) -> tuple[Any, Any]:
+    if not isinstance(argument, torch.Tensor):
+        return argument, argument
+    shape, strides = tuple(argument.shape), argument.stride()
+    fake = torch.empty_strided(shape, strides, dtype=argument.dtype, device=argument.device)
+    return fake, graph.input(name, shape, argument.dtype, strides=strides, alignment=alignment)
+
+
+def _lower(node: fx.Node, fake: Any, traced: dict[fx.Node, Any]) -> Any:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), traced.__getitem__)
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    lowering = find_lowering(node.target)
+    if lowering is None:
+        return fake  # arithmetic on sizes
+    try:
+        inspect.signature(lowering).bind(fake, *args, **kwargs)
+    except TypeError as error:
+        raise ArgumentError(f"flydsl does not take this form of the operator: {error}") from None
+    return _conform(lowering(fake, *args, **kwargs), fake)
+
+
+def _conform(result: Any, fake: Any) -> Any:
+    if not isinstance(fake, torch.Tensor):
+        return [_conform(*pair) for pair in zip(result, fake, strict=True)]
+    if result.shape != tuple(fake.shape):
+        raise ArgumentError(f"flydsl's lowering gives the shape {result.shape}, and PyTorch {tuple(fake.shape)}")
+    return fg.astype(result, fake.dtype)
+
+
+def _stand_in(fake: Any) -> Any:
+    if isinstance(fake, torch.Tensor):
+        return fg.zeros(tuple(fake.shape), dtype=fake.dtype)
+    return [_stand_in(each) for each in fake]
+
+
+def _outputs(
+    graph: fg.Graph, results: Sequence[fx.Node], fakes: dict[fx.Node, Any], traced: dict[fx.Node, Any]
+) -> dict[fx.Node, str]:
+    refused: dict[fx.Node, str] = {}
+    for node in results:
+        try:
+            graph.output(traced[node], strides=fakes[node].stride())
+        except FlyError as error:
+            refused[node] = error.message
+    return refused

@@ -1,0 +1,63 @@
+"""Each mistake is an exception of ours, at the line that made it."""
+
+import numpy as np
+import pytest
+import torch
+
+import flydsl.graph as fg
+from flydsl.errors import ArgumentError, BoundsError, TraceError
+
+MISTAKES = [
+    (lambda x: x + x.T, ArgumentError, r"\(2, 3\) and \(3, 2\) do not broadcast"),
+    (lambda x: x + "1", ArgumentError, "operand 2: .* got str"),
+    (lambda x: x + torch.ones(3), TraceError, "pass it as an argument"),
+    (lambda x: x & 1, ArgumentError, "not float32"),
+    (lambda x: x + x.to(fg.float8_e5m2), ArgumentError, "do not mix"),
+    (lambda x: x.to(fg.uint8) < 300, ArgumentError, "300 is outside the range of uint8"),
+    (lambda x: x.to(np.complex64), ArgumentError, "dtype: .*complex64"),
+    (lambda x: fg.bitcast(x, fg.int8), ArgumentError, "one width"),
+    (lambda x: x if x > 0 else -x, TraceError, "fg.where"),
+    (lambda x: np.asarray(x), TraceError, "no data"),
+    (lambda x: fg.where(x, 1, 0), ArgumentError, "condition: expected bool"),
+    (lambda x: x.reshape(4, -1), ArgumentError, "shape: cannot reshape"),
+    (lambda x: fg.broadcast_to(x, (3,)), ArgumentError, "cannot broadcast"),
+    (lambda x: fg.permute_dims(x, (0, 0)), ArgumentError, "twice"),
+    (lambda x: fg.concat([x, x.T]), ArgumentError, r"arrays\[1\]"),
+    (lambda x: fg.split(x, 2, axis=1), ArgumentError, "sizes: 2"),
+    (lambda x: fg.pad(x, -1), ArgumentError, "pad_width"),
+    (lambda x: x[2], BoundsError, "index 2 is out of range for axis 0"),
+    (lambda x: x[:, [0, 3]], BoundsError, "index 3 is out of range for axis 1"),
+    (lambda x: x[fg.arange(5)], BoundsError, "index 2 is out of range for axis 0"),
+    (lambda x: x[0, 0, 0], BoundsError, "too many"),
+    (lambda x: x[x > 0], TraceError, "depends on the data"),
+    (lambda x: x[::0], ArgumentError, "step"),
+    (lambda x: fg.sum(x, axis=2), BoundsError, "axis: 2"),
+    (lambda x: fg.max(x[:0], axis=0), ArgumentError, "empty"),
+    (lambda x: fg.reduce(x, fg.add, 10), ArgumentError, "not an identity"),
+    (lambda x: fg.reduce((x, x), fg.add, 0), ArgumentError, "init: expected one number for each"),
+    (lambda x: fg.reduce(x, fg.less, 0), TraceError, "must return a float32"),
+    (lambda x: fg.reduce(x, lambda a, b: a + b + x[0, 0], 0), TraceError, "belongs to the graph"),
+    (lambda x: fg.cross_entropy(x, x), ArgumentError, "target: expected integers"),
+    (lambda x: x.named(""), ArgumentError, "name"),
+]
+
+
+@pytest.mark.parametrize(("function", "kind", "message"), MISTAKES, ids=[message for *_, message in MISTAKES])
+def test_mistakes(function, kind, message):
+    with pytest.raises(kind, match=message) as caught:
+        fg.jit(function).reference(np.zeros((2, 3), np.float32))
+    assert caught.value.location == (__file__, function.__code__.co_firstlineno)
+
+
+def test_mistakes_in_the_call():
+    function, x = fg.jit(lambda x, y: x + y), np.zeros(3)
+    with pytest.raises(ArgumentError, match="missing a required argument: 'y'"):
+        function(x)
+    with pytest.raises(ArgumentError, match=r"y\['bias'\]: a set cannot"):
+        function(x, {"bias": set()})
+    with pytest.raises(ArgumentError, match="returns no tensor"):
+        fg.jit(lambda x: None)(x)
+    with pytest.raises(TraceError, match=r"inside an @fg\.jit function"):
+        fg.exp(x)
+    with pytest.raises(ArgumentError, match="strides"):
+        fg.spec((2, 3), fg.float32, strides=(1,))

@@ -1,0 +1,144 @@
+"""What `torch.compile` promises beyond values: fallbacks, aliasing, mutation, changing sizes and options."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+import flydsl
+import flydsl.torch
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="flydsl", options=options)
+
+
+def sorted_between(x):
+    y = x * 2
+    ordered = y.t().sort(dim=0).values
+    return ordered.t() + y
+
+
+SORT_LINE = sorted_between.__code__.co_firstlineno + 2
+
+
+def test_an_unknown_operator_runs_in_pytorch_and_is_reported_once(device):
+    x, function = torch.randn(3, 5, device=device), compiled(sorted_between)
+    with pytest.warns(flydsl.torch.FallbackWarning, match=f"aten.sort.* at test_backend.py:{SORT_LINE}"):
+        torch.testing.assert_close(function(x), sorted_between(x))
+    with warnings.catch_warnings(), flydsl.torch.record() as report:
+        warnings.simplefilter("error", flydsl.torch.FallbackWarning)
+        function(x)
+    assert len(report.programs) == 2
+    assert [fallback.location.line for fallback in report.fallbacks] == [SORT_LINE]
+    assert "aten.sort" in str(report)
+
+
+def test_fallback_can_be_forbidden():
+    function = compiled(sorted_between, fallback=False)
+    for _ in range(2):
+        with pytest.raises(flydsl.CompileError, match=rf"(?s)^test_backend.py:{SORT_LINE}: .*aten.sort"):
+            function(torch.randn(3, 5))
+
+
+def test_a_refused_form_and_an_unknown_dtype_fall_back():
+    def function(x, z):
+        return (x + 1 < 300).int() * 2, z * z
+
+    x, z = torch.arange(200, dtype=torch.uint8), torch.randn(4, dtype=torch.complex64)
+    with pytest.warns(flydsl.torch.FallbackWarning), flydsl.torch.record() as report:
+        torch.testing.assert_close(compiled(function)(x, z), function(x, z))
+    reasons = " ".join(fallback.reason for fallback in report.fallbacks)
+    assert "300" in reasons and "complex64" in reasons
+
+
+def test_outputs_alias_what_they_do_in_eager(device):
+    def function(x):
+        y = x + 1
+        return x[1:], y, y.t(), x.clone(), x + 1
+
+    x = torch.randn(4, 6, device=device)
+    results = view, y, transposed, clone, again = compiled(function, fallback=False)(x)
+    torch.testing.assert_close(results, function(x), check_stride=True)
+    assert view.data_ptr() == x[1:].data_ptr() and transposed.data_ptr() == y.data_ptr()
+    assert clone.data_ptr() != x.data_ptr() and again.data_ptr() != y.data_ptr()
+
+
+def test_inputs_are_mutated(device):
+    def function(x, y):
+        x.copy_(x.t() + y)
+        y[1:3].mul_(2)
+        return x.sum(0) + y
+
+    ours = torch.randn(5, 5, device=device), torch.randn(5, device=device)
+    theirs = [tensor.clone() for tensor in ours]
+    torch.testing.assert_close(compiled(function, fallback=False)(*ours), function(*theirs))
+    torch.testing.assert_close(list(ours), theirs)
+
+
+def test_strided_and_misaligned_inputs_keep_eagers_output_strides(matches_eager, device):
+    x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    y = torch.randn(81, device=device)[1:].view(8, 10)[::2, :5]
+    matches_eager(lambda x, y: (x * y, y.t() + 1), x, y)
+
+
+def test_symbolic_sizes_and_scalars_are_specialised(device):
+    def function(x, scale):
+        return (x.reshape(x.shape[0] * 2, -1) * scale).sum(-1) / x.shape[0] + torch.arange(2 * len(x), device=x.device)
+
+    dynamic = torch.compile(function, backend="flydsl", dynamic=True, options={"fallback": False})
+    with flydsl.torch.record() as report:
+        for rows, scale in ((3, 0.5), (5, 1.5), (3, 0.5)):
+            x = torch.randn(rows, 8, device=device)
+            torch.testing.assert_close(dynamic(x, scale), function(x, scale))
+    assert len(report.programs) == 2
+
+
+def test_a_function_without_inputs(matches_eager, device):
+    matches_eager(lambda: torch.arange(7, device=device) * 3)
+
+
+def test_gradients_flow_through_a_compiled_function():
+    def loss(x, weight):
+        return (torch.nn.functional.silu(x * weight).softmax(-1) * x).sum()
+
+    inputs = torch.randn(4, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    ours = torch.autograd.grad(compiled(loss, fallback=False)(*inputs), inputs)
+    torch.testing.assert_close(ours, torch.autograd.grad(loss(*inputs), inputs))
+
+
+def test_meta_tensors_compile_for_a_target_under_a_schedule():
+    def unfused(s):
+        s["reduce0"].compute_root()
+
+    x, counts = torch.empty(64, 256, device="meta"), []
+    for options in ({}, {"schedule": unfused}):
+        with flydsl.torch.record() as report:
+            result = compiled(lambda x: x / x.sum(-1, keepdim=True), target="gfx950", **options)(x)
+        (program,) = report.programs
+        assert (result.shape, result.device, program.target.name) == (x.shape, x.device, "gfx950")
+        counts.append(len(program.kernels))
+    assert counts == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"fallbak": False}, "'fallbak' is not an option"), ({"target": "gfx9"}, "gfx9"), ({"fallback": 0}, "True or")],
+)
+def test_bad_options(options, message):
+    with pytest.raises(Exception, match=message):
+        compiled(lambda x: x + 1, **options)(torch.ones(2))
+
+
+def test_the_backend_is_found_without_an_import():
+    from importlib.metadata import entry_points
+
+    if "flydsl" not in entry_points(group="torch_dynamo_backends").names:
+        pytest.skip("the package is not installed")
+    script = "import torch; print(torch.compile(lambda x: x + 1, backend='flydsl')(torch.ones(2)).tolist())"
+    environment = {**os.environ, "FLYDSL_DEVICE": "simulator"}
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert finished.stdout.strip() == "[2.0, 2.0]", finished.stderr
