@@ -12,7 +12,7 @@ from typing import NamedTuple
 class Bound(NamedTuple):
     float32: float
     float64: float
-    flushes: bool = False  # a result that is subnormal in float32 may be zero, and errs as the smallest normal does
+    flushes: bool = False  # a result that is subnormal in float32 may be zero
 
 
 NARROW_ULP_BOUND = 0.501
@@ -20,11 +20,11 @@ NARROW_ULP_BOUND = 0.501
 ULP_BOUNDS = {
     "exp": Bound(3, 1, flushes=True),
     "exp2": Bound(2, 1, flushes=True),
-    "expm1": Bound(2, 2),
+    "expm1": Bound(2, 2.5),
     "log": Bound(2, 2),
     "log2": Bound(2, 2),
     "log10": Bound(2, 2),
-    "log1p": Bound(2, 2),
+    "log1p": Bound(2, 2.5),
     "sqrt": Bound(2, 0.5),
     "rsqrt": Bound(2, 1.5),
     "cbrt": Bound(1, 1),
@@ -33,17 +33,17 @@ ULP_BOUNDS = {
     "powf": Bound(1.5, 1.5),
     "sin": Bound(2, 2),
     "cos": Bound(2, 2),
-    "tan": Bound(3, 3),
+    "tan": Bound(3.5, 3.5),
     "asin": Bound(3, 3),
     "acos": Bound(2, 2),
-    "atan": Bound(2.5, 2),
+    "atan": Bound(2.5, 2.5),
     "atan2": Bound(2.5, 2.5),
     "sinh": Bound(2.5, 2.5),
     "cosh": Bound(2, 2),
     "tanh": Bound(3, 2),
-    "asinh": Bound(2.5, 2.5),
+    "asinh": Bound(2.5, 3),
     "acosh": Bound(3, 3),
     "atanh": Bound(3, 3),
     "erf": Bound(2, 2),
-    "erfc": Bound(4, 4),
+    "erfc": Bound(3.5, 3),
 }

@@ -59,7 +59,7 @@ class Format:
     def round(self, number: int | float | Fraction) -> float:
         """The nearest value, in one rounding. Ties, overflow and NaN go as they do in ml_dtypes."""
         if number != number:
-            return -math.copysign(0.0, number) if self.specials == "finite" else math.nan
+            return -math.copysign(0.0, number) if self.specials == "finite" else float(number)
         if self.specials == "power" and number <= 0:
             return math.nan
         if number == 0:

@@ -83,6 +83,11 @@ def _hardware(name: str, factor: float = 1.0) -> Algorithm:
     return lambda x: x.hardware(name) if factor == 1 else x.hardware(name) * factor
 
 
+def _extended(function: np.ufunc) -> Callable[[float], Any]:
+    """C libraries lose several bits of a float64 near large multiples of pi/2."""
+    return lambda x: function(np.longdouble(x))
+
+
 def _round_away(x: float) -> float:
     return np.copysign(np.trunc(x) + np.copysign(abs(np.modf(x)[0]) >= 0.5, x), x)
 
@@ -105,9 +110,9 @@ rsqrt = _unary("rsqrt", division.rsqrt, lambda x: 1 / np.sqrt(x), _hardware("rsq
 cbrt = _unary("cbrt", logarithm.cbrt, np.cbrt)
 reciprocal = _unary("reciprocal", division.reciprocal, np.reciprocal, _hardware("rcp"))
 
-sin = _unary("sin", lambda x: trigonometry.sincos(x)[0], np.sin)
-cos = _unary("cos", lambda x: trigonometry.sincos(x)[1], np.cos)
-tan = _unary("tan", trigonometry.tan, np.tan)
+sin = _unary("sin", lambda x: trigonometry.sincos(x)[0], _extended(np.sin))
+cos = _unary("cos", lambda x: trigonometry.sincos(x)[1], _extended(np.cos))
+tan = _unary("tan", trigonometry.tan, _extended(np.tan))
 asin = _unary("asin", trigonometry.asin, np.arcsin)
 acos = _unary("acos", trigonometry.acos, np.arccos)
 atan = _unary("atan", trigonometry.atan, np.arctan)

@@ -62,10 +62,7 @@ def _reduce(size: Raw) -> list[Raw]:
     """The quadrant q (modulo 4) and the angle r, at most about pi/4, with size = q pi/2 + r."""
     count, quadrant = nearest_integer(size, 2 / math.pi)
     first, second, third = pairs.split(HALF_PI, size.format, 3)
-    # The first FMA is exact. The last term goes in with the second one's rounding error, which leaves one rounding.
-    head = fma(count, -first, size)
-    rough = fma(count, -second, head)
-    rest = rough + fma(count, -third, fma(count, -second, head - rough))
+    rest = fma(count, -third, fma(count, -second, fma(count, -first, size)))  # exact for as long as it cancels
     huge = (size > (2.0**15 if size.width == 32 else 2.0**40)) & (size < math.inf)
     return patch(huge, (quadrant, rest), lambda: _reduce_huge(size))
 
