@@ -1,5 +1,6 @@
 """Fuses tensor graphs into GPU kernels. See `flydsl.graph`, `flydsl.expr` and `flydsl.compiler`."""
 
+from flydsl.autotune import Config, autotune
 from flydsl.errors import (
     ArgumentError,
     CompileError,
@@ -15,6 +16,7 @@ from flydsl.version import __version__
 __all__ = [
     "ArgumentError",
     "CompileError",
+    "Config",
     "DeviceError",
     "FlyError",
     "KernelFault",
@@ -22,4 +24,5 @@ __all__ = [
     "TargetError",
     "TraceError",
     "__version__",
+    "autotune",
 ]

@@ -59,7 +59,15 @@ class ConstantSpec:
     value: Any
 
 
-ArgumentSpec = TensorSpec | PointerSpec | ScalarSpec | StreamSpec | ConstantSpec
+@dataclass(frozen=True)
+class GroupSpec:
+    """Passed as its parts, one after another. The trace sees `build(*parts)`."""
+
+    parts: tuple[ArgumentSpec, ...]
+    build: Callable[..., Any]
+
+
+ArgumentSpec = TensorSpec | PointerSpec | ScalarSpec | StreamSpec | ConstantSpec | GroupSpec
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,25 @@
+"""`flyc`: declares kernels and their launchers, and adapts their arguments."""
+
+from flydsl.compiler.backends import BaseBackend, GPUTarget, compile_backend_name, get_backend, register_backend
+from flydsl.dsl.kernel import kernel
+from flydsl.dsl.launcher import jit
+from flydsl.runtime.adapters import JitArgumentRegistry, from_c_void_p, from_dlpack, from_torch_tensor
+from flydsl.runtime.compiled import Compile, CompiledFunction
+
+compile = Compile()
+
+__all__ = [
+    "BaseBackend",
+    "CompiledFunction",
+    "GPUTarget",
+    "JitArgumentRegistry",
+    "compile",
+    "compile_backend_name",
+    "from_c_void_p",
+    "from_dlpack",
+    "from_torch_tensor",
+    "get_backend",
+    "jit",
+    "kernel",
+    "register_backend",
+]

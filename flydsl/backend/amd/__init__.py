@@ -1,0 +1,1 @@
+"""AMD GPUs: code objects, and the HIP runtime."""

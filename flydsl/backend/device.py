@@ -1,0 +1,188 @@
+"""What the runtime asks of a GPU. Addresses and streams are plain integers."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import math
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flydsl.abi import KernelIR
+from flydsl.errors import ArgumentError, TargetError
+from flydsl.targets import Target
+
+Geometry = tuple[int, int, int, int, int, int, int]  # grid x, y, z; block x, y, z; bytes of dynamic shared memory
+Launch = Callable[[Geometry, int, Sequence[Any]], None]  # geometry, stream, the kernel's arguments
+
+DEFAULT_STREAM = 1  # the device's default stream by name, for where 0 stands for the caller's current one
+_FORMATS = {
+    "ptr": "q",
+    "i1": "?",
+    "i8": "b",
+    "i16": "h",
+    "i32": "i",
+    "i64": "q",
+    "f16": "e",
+    "bf16": "h",  # passed as its bits
+    "f32": "f",
+    "f64": "d",
+    "bytes128": "128s",
+}
+_SLOT_ALIGNMENT = 64  # what a descriptor needs
+
+
+def check_geometry(kernel: KernelIR, geometry: Geometry) -> bool:
+    """Refuses a launch that the target cannot make. Returns whether the grid has any block."""
+    target, grid, block = kernel.target, geometry[:3], geometry[3:6]
+    if min(grid) < 0:
+        raise ArgumentError(f"grid: {kernel.name} cannot be launched with the negative grid {grid}")
+    if min(block) < 1 or math.prod(block) > target.max_threads:
+        raise ArgumentError(f"block: {kernel.name} asks for {block}; {target} takes 1 to {target.max_threads} threads")
+    if kernel.block is not None and block != kernel.block:
+        raise ArgumentError(f"block: {kernel.name} was compiled for {kernel.block}, not {block}")
+    if target.vendor == "nvidia":
+        largest = (2**31 - 1, 65535, 65535)
+        if block[2] > 64:
+            raise ArgumentError(f"block: {kernel.name} asks for {block}; {target} takes at most 64 threads along z")
+    else:
+        largest = ((2**32 - 1) // block[0], (2**32 - 1) // block[1], (2**32 - 1) // block[2])
+    if any(extent > limit for extent, limit in zip(grid, largest, strict=True)):
+        raise ArgumentError(f"grid: {kernel.name} asks for {grid}; {target} takes at most {largest}")
+    if any(extent % size for extent, size in zip(grid, kernel.cluster, strict=True)):
+        raise ArgumentError(f"grid: {grid} is not a whole number of {kernel.name}'s clusters of {kernel.cluster}")
+    shared = kernel.static_shared_bytes + geometry[6]
+    if geometry[6] < 0:
+        raise ArgumentError(f"smem: {kernel.name} cannot have {geometry[6]} B of shared memory")
+    if shared > target.shared_bytes:
+        raise TargetError(
+            f"smem: {kernel.name} needs {shared:,} B of shared memory; {target} has {target.shared_bytes:,} B"
+        )
+    return min(grid) > 0
+
+
+class ArgumentBlock:
+    """Room for a kernel's arguments, and the table of pointers to them that both drivers take."""
+
+    def __init__(self, parameters: Sequence[str]) -> None:
+        layout, offsets = "<", []
+        for parameter in parameters:
+            if parameter not in _FORMATS:
+                raise ArgumentError(f"a kernel cannot take a parameter of type {parameter}")
+            size = struct.calcsize("<" + _FORMATS[parameter])
+            layout += "x" * (-struct.calcsize(layout) % min(size, _SLOT_ALIGNMENT))
+            offsets.append(struct.calcsize(layout))
+            layout += _FORMATS[parameter]
+        packer = struct.Struct(layout)
+        self._values = ctypes.create_string_buffer(packer.size + _SLOT_ALIGNMENT)
+        start = -ctypes.addressof(self._values) % _SLOT_ALIGNMENT
+        first = ctypes.addressof(self._values) + start
+        self._table = (ctypes.c_void_p * max(len(offsets), 1))(*(first + offset for offset in offsets))
+        self.address = ctypes.addressof(self._table)
+        self.fill = functools.partial(packer.pack_into, self._values, start)
+
+
+class LoadedKernel(ABC):
+    """A kernel on a GPU. It is never unloaded, because a captured graph may hold it."""
+
+    def __init__(self, gpu: Gpu, kernel: KernelIR, module: Any) -> None:
+        self.gpu = gpu
+        self.kernel = kernel
+        self.module = module
+        self._blocks = [ArgumentBlock(kernel.parameters)]  # the free ones; each launch in progress holds its own
+        self._checked: Geometry | None = None
+
+    def launch(self, geometry: Geometry, stream: int, arguments: Sequence[Any]) -> None:
+        """Queues the kernel on `stream`, and does not wait for it."""
+        if geometry != self._checked:
+            if not check_geometry(self.kernel, geometry):
+                return
+            self._checked = geometry
+        try:
+            block = self._blocks.pop()
+        except IndexError:
+            block = ArgumentBlock(self.kernel.parameters)
+        block.fill(*arguments)
+        self._enqueue(geometry, stream, block.address)
+        self._blocks.append(block)  # the driver has copied the values
+
+    @abstractmethod
+    def _enqueue(self, geometry: Geometry, stream: int, table: int) -> None: ...
+
+    @abstractmethod
+    def variable(self, name: str) -> tuple[int, int]:
+        """The address and size of a global variable of the module."""
+
+    @abstractmethod
+    def blocks_per_unit(self, threads: int, dynamic_shared_bytes: int) -> int: ...
+
+
+class Gpu(ABC):
+    """One GPU. Every method leaves the calling thread's current device as it found it."""
+
+    name: str
+    architecture: str
+    ordinal: int
+    target: Target | None  # None when flydsl cannot generate code for it
+
+    def __repr__(self) -> str:
+        return f"GPU {self.ordinal} ({self.name}, {self.architecture})"
+
+    @abstractmethod
+    def load(self, kernel: KernelIR, image: bytes) -> LoadedKernel: ...
+
+    @abstractmethod
+    def allocate(self, size: int, stream: int | None = None) -> int:
+        """With a stream, the allocation is ordered in it, and does not synchronise."""
+
+    @abstractmethod
+    def free(self, address: int, stream: int | None = None) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        """Returns once the bytes are there."""
+
+    @abstractmethod
+    def download(self, host_address: int, address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, address: int, source: int, size: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def _set(self, address: int, pattern: bytes, count: int, stream: int) -> None:
+        """Fills with a pattern of 1, 2 or 4 bytes."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def owns(self, address: int) -> bool: ...
+
+    @abstractmethod
+    def time(self, work: Callable[[], object], stream: int) -> float:
+        """Milliseconds on the GPU's clock for what `work` queues on `stream`."""
+
+    def fill(self, address: int, pattern: bytes, count: int, stream: int) -> None:
+        """Queues `count` copies of a pattern of 1, 2, 4 or 8 bytes."""
+        if count == 0:
+            return
+        if len(pattern) <= 4:
+            self._set(address, pattern, count, stream)
+        elif pattern[:4] == pattern[4:]:
+            self._set(address, pattern[:4], 2 * count, stream)
+        else:  # the drivers have no 64-bit fill, so the first element is doubled until it covers the rest
+            self._set(address, pattern[:4], 1, stream)
+            self._set(address + 4, pattern[4:], 1, stream)
+            done, total = 8, 8 * count
+            while done < total:
+                self.copy(address + done, address, min(done, total - done), stream)
+                done *= 2
+
+
+@functools.cache
+def gpus(vendor: str) -> tuple[Gpu, ...]:
+    """The machine's GPUs from "amd" or "nvidia": none without their driver or its Python bindings."""
+    return tuple(importlib.import_module(f"flydsl.backend.{vendor}.device").discover())

@@ -1,0 +1,205 @@
+"""NVIDIA GPUs, through cuda-bindings and each device's primary context (the one that PyTorch uses)."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flydsl.abi import KernelIR
+from flydsl.backend.device import Geometry, Gpu, LoadedKernel
+from flydsl.backend.resources import Usage
+from flydsl.errors import DeviceError
+from flydsl.targets import TARGETS, Target
+
+
+@functools.cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _failure(call: str, status: Any, detail: str = "") -> DeviceError:
+    _, text = _driver().cuGetErrorString(status)
+    name = getattr(status, "name", status)
+    return DeviceError(f"{call} failed with {name}: {(text or b'no description').decode()}{detail}")
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_driver(), name)(*arguments)
+    if int(status):
+        raise _failure(name, status)
+    return results[0] if len(results) == 1 else results
+
+
+def discover() -> list[Gpu]:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # far cheaper than the import
+        _call("cuInit", 0)
+        return [CudaGpu(ordinal) for ordinal in range(_call("cuDeviceGetCount"))]
+    except (OSError, ImportError, RuntimeError):
+        return []
+
+
+def _target(major: int, minor: int) -> Target | None:
+    """PTX for sm_90 uses features of that one chip; PTX for sm_80 runs on every later one."""
+    if (major, minor) == (9, 0):
+        return TARGETS["sm_90"]
+    return TARGETS["sm_80"] if major >= 8 else None
+
+
+class CudaGpu(Gpu):
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._device = _call("cuDeviceGet", ordinal)
+        self.name = _call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = f"sm_{major}{minor}"
+        self.target = _target(major, minor)
+
+    def attribute(self, name: str) -> int:
+        which = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _call("cuDeviceGetAttribute", which, self._device)
+
+    @functools.cached_property
+    def context(self) -> Any:
+        return _call("cuDevicePrimaryCtxRetain", self._device)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent", self.context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent")
+
+    @contextlib.contextmanager
+    def outside_capture(self) -> Iterator[None]:
+        """For one-time work that is no part of any graph, and that would otherwise spoil a capture in progress."""
+        relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.current():
+            previous = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                yield
+            finally:
+                _call("cuThreadExchangeStreamCaptureMode", previous)
+
+    def load(self, kernel: KernelIR, image: bytes) -> CudaKernel:
+        with self.outside_capture():
+            status, module = _driver().cuModuleLoadData(image + b"\0")
+            if int(status):
+                raise _failure(f"loading {kernel.name}", status, _compiler_log(image))
+            return CudaKernel(self, kernel, module)
+
+    def allocate(self, size: int, stream: int | None = None) -> int:
+        if stream is None:
+            with self.outside_capture():
+                return int(_call("cuMemAlloc", size))
+        with self.current():
+            return int(_call("cuMemAllocAsync", size, stream))
+
+    def free(self, address: int, stream: int | None = None) -> None:
+        if stream is None:
+            with self.outside_capture():
+                _call("cuMemFree", address)
+        else:
+            with self.current():
+                _call("cuMemFreeAsync", address, stream)
+
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        with self.outside_capture():
+            _call("cuMemcpyHtoD", address, host_address, size)
+            _call("cuStreamSynchronize", 0)  # the copy returns once pageable memory is staged
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        with self.current():
+            _call("cuMemcpyDtoH", host_address, address, size)
+
+    def copy(self, address: int, source: int, size: int, stream: int) -> None:
+        with self.current():
+            _call("cuMemcpyDtoDAsync", address, source, size, stream)
+
+    def _set(self, address: int, pattern: bytes, count: int, stream: int) -> None:
+        with self.current():
+            _call(f"cuMemsetD{8 * len(pattern)}Async", address, int.from_bytes(pattern, "little"), count, stream)
+
+    def synchronize(self) -> None:
+        with self.current():
+            _call("cuCtxSynchronize")
+
+    def owns(self, address: int) -> bool:
+        attribute = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, ordinal = _driver().cuPointerGetAttribute(attribute, address)
+        return not int(status) and int(ordinal) == self.ordinal
+
+    def time(self, work: Callable[[], object], stream: int) -> float:
+        with self.current():
+            start, end = _call("cuEventCreate", 0), _call("cuEventCreate", 0)
+            try:
+                _call("cuEventRecord", start, stream)
+                work()
+                _call("cuEventRecord", end, stream)
+                _call("cuEventSynchronize", end)
+                return _call("cuEventElapsedTime", start, end)
+            finally:
+                _call("cuEventDestroy", start)
+                _call("cuEventDestroy", end)
+
+
+def _compiler_log(image: bytes) -> str:
+    """Loads a refused image again, to hear why."""
+    options, log = _driver().CUjit_option, bytearray(4096)
+    names = [options.CU_JIT_ERROR_LOG_BUFFER, options.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+    _driver().cuModuleLoadDataEx(image + b"\0", 2, names, [log, len(log)])
+    text = log.split(b"\0")[0].decode(errors="replace").strip()
+    return f"\n{text}" if text else ""
+
+
+class CudaKernel(LoadedKernel):
+    """A cluster's size is part of the PTX, so a plain launch serves every kernel."""
+
+    gpu: CudaGpu
+
+    def __init__(self, gpu: CudaGpu, kernel: KernelIR, module: Any) -> None:
+        super().__init__(gpu, kernel, module)
+        self._function = _call("cuModuleGetFunction", module, kernel.name.encode())
+        self._context = int(gpu.context)
+        self._current_context = _driver().cuCtxGetCurrent
+        self._launch_kernel = _driver().cuLaunchKernel
+        # Over 48 KiB needs leave. Asking for all of it once reserves nothing, and keeps launches free of state.
+        room = gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - self._attribute("SHARED_SIZE_BYTES")
+        limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call("cuFuncSetAttribute", self._function, limit, room)
+
+    def _attribute(self, name: str) -> int:
+        which = getattr(_driver().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        return _call("cuFuncGetAttribute", which, self._function)
+
+    def _enqueue(self, geometry: Geometry, stream: int, table: int) -> None:
+        if int(self._current_context()[1] or 0) == self._context:
+            (status,) = self._launch_kernel(self._function, *geometry, stream, table, 0)
+        else:
+            with self.gpu.current():
+                (status,) = self._launch_kernel(self._function, *geometry, stream, table, 0)
+        if int(status):
+            shape = f" (grid {geometry[:3]}, block {geometry[3:6]}, {geometry[6]:,} B of dynamic shared memory)"
+            raise _failure(f"launching {self.kernel.name}", status, shape)
+
+    def variable(self, name: str) -> tuple[int, int]:
+        with self.gpu.current():
+            address, size = _call("cuModuleGetGlobal", self.module, name.encode())
+        return int(address), size
+
+    def blocks_per_unit(self, threads: int, dynamic_shared_bytes: int) -> int:
+        with self.gpu.current():
+            return _call("cuOccupancyMaxActiveBlocksPerMultiprocessor", self._function, threads, dynamic_shared_bytes)
+
+    def usage(self) -> Usage:
+        """The driver does not tell spills from other private memory, so all of that counts as spilled."""
+        with self.gpu.current():
+            scratch = self._attribute("LOCAL_SIZE_BYTES")
+            return Usage(self._attribute("NUM_REGS"), None, scratch // 4, scratch, self._attribute("SHARED_SIZE_BYTES"))

@@ -1,0 +1,61 @@
+"""The environment variables. They are read when they are needed, so a change takes effect at the next call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from pathlib import Path
+
+from flydsl.errors import ArgumentError, TargetError
+from flydsl.targets import Target, get_target
+
+_PER_CALL = ("ARCH", "FLYDSL_GPU_ARCH", "HSA_OVERRIDE_GFX_VERSION", "FLYDSL_DEVICE", "COMPILE_ONLY", "FLYDSL_SANITIZE")
+_ENCODED = tuple(os.fsencode(name) for name in _PER_CALL)
+
+
+def snapshot() -> Hashable:
+    """The variables that decide where and how a call runs, as a cache key."""
+    raw = getattr(os.environ, "_data", None)
+    if raw is not None and os.supports_bytes_environ:  # twenty times faster than os.environ.get of a missing name
+        return tuple(map(raw.get, _ENCODED))
+    return tuple(map(os.environ.get, _PER_CALL))
+
+
+def flag(name: str, default: bool = False) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    if not value:
+        return default
+    if value not in ("0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ArgumentError(f"{name}: {value!r} is neither 0 nor 1")
+    return value in ("1", "true", "yes", "on")
+
+
+def folder(name: str, default: str) -> Path:
+    return Path(os.path.expanduser(os.environ.get(name) or default))
+
+
+def requested_target() -> Target | None:
+    arch = os.environ.get("ARCH", "").lower()
+    if arch.startswith(("gfx", "sm_")):  # build tools use ARCH for the CPU
+        return get_target(arch.split(":")[0], "ARCH")
+    if arch := os.environ.get("FLYDSL_GPU_ARCH", "").lower():
+        return get_target(arch.split(":")[0], "FLYDSL_GPU_ARCH")
+    if version := os.environ.get("HSA_OVERRIDE_GFX_VERSION", "").lower():
+        return get_target(_gfx_name(version), "HSA_OVERRIDE_GFX_VERSION")
+    return None
+
+
+def _gfx_name(version: str) -> str:
+    if version.startswith("gfx"):
+        return version
+    parts = version.split(".")
+    if len(parts) != 3 or not all(part.isdecimal() for part in parts):
+        raise TargetError(f"HSA_OVERRIDE_GFX_VERSION: {version!r} is not a version such as 9.4.2")
+    return f"gfx{int(parts[0])}{int(parts[1]):x}{int(parts[2]):x}"
+
+
+def simulator_forced() -> bool:
+    device = os.environ.get("FLYDSL_DEVICE", "").lower()
+    if device not in ("", "auto", "simulator"):
+        raise ArgumentError(f"FLYDSL_DEVICE: {device!r} is neither 'auto' nor 'simulator'")
+    return device == "simulator"

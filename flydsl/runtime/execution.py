@@ -1,0 +1,247 @@
+"""Runs a program's steps on one kind of arguments: allocation, fills, launches."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from flydsl import dtypes
+from flydsl.backend.device import Gpu
+from flydsl.backend.simulated import Region
+from flydsl.errors import ArgumentError
+from flydsl.runtime import dlpack, environment, memory
+from flydsl.runtime.arrays import Array, span, view
+from flydsl.runtime.launcher import Launcher
+from flydsl.runtime.placement import Place
+
+if TYPE_CHECKING:
+    from flydsl.lower.steps import Lowered
+    from flydsl.schedule.buffers import Buffer
+
+POISON = b"\xff"
+
+
+class Fill(NamedTuple):
+    slot: int
+    pattern: bytes
+    count_: int
+
+
+def _size(buffer: Buffer) -> int:
+    return span(buffer.dtype, buffer.shape, buffer.strides)[1]
+
+
+class BufferPlan:
+    """Numbers a program's buffers (inputs, new outputs, literals, temporaries), and lays out its workspace."""
+
+    def __init__(self, lowered: Lowered, launchers: Sequence[Launcher]) -> None:
+        self.lowered = lowered
+        self.launchers = launchers
+        self.first_use: dict[Buffer, int] = {}
+        last_use: dict[Buffer, int] = {}
+        for index, step in enumerate(lowered.steps):
+            for buffer in (*step.reads, *step.writes, *(buffer for buffer, _ in step.fills)):
+                self.first_use.setdefault(buffer, index)
+                last_use[buffer] = index
+        given = set(lowered.inputs)
+        self.fresh = [buffer for buffer in lowered.outputs if buffer not in given]
+        outside = given.union(self.fresh)
+        rest = [buffer for buffer in self.first_use if buffer not in outside]
+        self.literals = [buffer for buffer in rest if buffer.role == "literal"]
+        self.temporaries = [buffer for buffer in rest if buffer.role != "literal"]
+        self.buffers = [*lowered.inputs, *self.fresh, *self.literals, *self.temporaries]
+        self.slots = {buffer: slot for slot, buffer in enumerate(self.buffers)}
+        written = {buffer for step in lowered.steps for buffer in step.writes}
+        self.updated = [slot for slot, buffer in enumerate(lowered.inputs) if buffer in written]
+        lives = [(self.first_use[buffer], last_use[buffer], _size(buffer)) for buffer in self.temporaries]
+        self.offsets, self.workspace_bytes = pack(lives)
+        self._literal_blocks: dict[Gpu | None, list[memory.Block]] = {}
+
+    def fills(self, poison: bool) -> list[list[Fill]]:
+        """What to set before each step."""
+        fills: list[list[Fill]] = [[] for _ in self.lowered.steps]
+        for buffer in (*self.fresh, *self.temporaries) if poison else ():
+            if buffer in self.first_use:
+                fills[self.first_use[buffer]].append(Fill(self.slots[buffer], POISON, _size(buffer)))
+        for before, step in zip(fills, self.lowered.steps, strict=True):
+            for buffer, value in step.fills:
+                before.append(Fill(self.slots[buffer], np.array(value, buffer.dtype.numpy).tobytes(), buffer.size))
+        return fills
+
+    def literal_addresses(self, gpu: Gpu | None) -> list[int]:
+        if gpu not in self._literal_blocks:
+            self._literal_blocks.setdefault(gpu, [_constant_block(buffer, gpu) for buffer in self.literals])
+        return [block.address for block in self._literal_blocks[gpu]]
+
+
+def _constant_block(buffer: Buffer, gpu: Gpu | None) -> memory.Block:
+    data = np.ascontiguousarray(buffer.data, buffer.dtype.numpy).reshape(-1).view(np.uint8)
+    block = memory.Block(gpu, data.size)
+    if gpu is None:
+        block.data[:] = data
+    elif data.size:
+        gpu.upload(block.address, data.ctypes.data, data.size)
+    return block
+
+
+def pack(lives: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
+    """Offsets for (first step, last step, bytes), given in order of first step; and the bytes that they need in all.
+
+    Each takes the lowest gap among those that are still alive.
+    """
+    offsets, total = [], 0
+    alive: list[tuple[int, int, int]] = []  # start, end, last step
+    for first, last, size in lives:
+        alive = sorted(entry for entry in alive if entry[2] >= first)
+        offset = 0
+        for start, end, _ in alive:
+            if offset + size <= start:
+                break
+            offset = max(offset, end + -end % memory.ALIGNMENT)
+        alive.append((offset, offset + size, last))
+        offsets.append(offset)
+        total = max(total, offset + size)
+    return offsets, total
+
+
+class Execution:
+    """All that can be prepared for arguments of one layout, kind and device. Calls share it and change nothing."""
+
+    def __init__(self, plan: BufferPlan, place: Place, kind: str, names: Sequence[str], example: Any) -> None:
+        self._plan, self._place, self._names = plan, place, names
+        self._sanitize = environment.flag("FLYDSL_SANITIZE")
+        self._compile_only = environment.flag("COMPILE_ONLY")
+        self._direct = place.gpu is not None and place.gpu is place.home and not self._compile_only
+        self._allocators = [
+            memory.allocator(kind, place.home, buffer.dtype, buffer.shape, buffer.strides) for buffer in plan.fresh
+        ]
+        self._import = memory.importer(example) if kind == "dlpack" else None
+        self._results = [plan.slots[buffer] for buffer in plan.lowered.outputs]
+        self._all_fresh = len(plan.fresh) == len(self._results) and self._import is None
+        self._workspace = None
+        if self._direct and kind == "torch" and plan.workspace_bytes:
+            self._workspace = memory.allocator(kind, place.home, dtypes.uint8, (plan.workspace_bytes,), (1,))
+        self._steps: list[tuple[list[Fill], Callable[..., None], list[int]]] = []
+        if self._compile_only:
+            for launcher in plan.launchers:
+                launcher.compile()
+            return
+        self._literals = plan.literal_addresses(place.gpu)
+        steps = zip(plan.lowered.steps, plan.launchers, plan.fills(self._sanitize), strict=True)
+        for step, launcher, fills in steps:
+            slots = [plan.slots[buffer] for buffer in (*step.reads, *step.writes)]
+            host = launcher.on(place.gpu) if place.gpu else self._simulation(launcher, slots, len(step.reads))
+            self._steps.append((fills, host, slots))
+
+    def __call__(self, values: Sequence[Any], addresses: list[int]) -> list[Any]:
+        """`addresses` are those of `values`; the list is used up."""
+        if self._plan.updated:
+            self._prepare_updates(values)
+        fresh = []
+        for allocate in self._allocators:
+            array, address = allocate()
+            fresh.append(array)
+            addresses.append(address)
+        if self._direct:
+            self._run(addresses, self._place.current_stream())
+        elif not self._compile_only:
+            self._run_staged([*values, *fresh])
+        if self._all_fresh:
+            return fresh
+        everything = [*values, *(map(self._import, fresh) if self._import else fresh)]
+        return [everything[slot] for slot in self._results]
+
+    def _run_staged(self, values: Sequence[Any]) -> None:
+        plan = self._plan
+        arrays = [view(value, buffer.name) for value, buffer in zip(values, plan.buffers, strict=False)]
+        written = {*plan.updated, *range(len(self._names), len(values))}
+        with memory.staged(self._place, arrays, written) as moved:
+            self._run([array.address for array in moved], 0)
+
+    def _run(self, addresses: list[int], stream: int) -> None:
+        addresses += self._literals
+        gpu, size = self._place.gpu, self._plan.workspace_bytes
+        if not self._plan.temporaries:
+            self._launch(addresses, stream)
+        elif self._workspace is not None:
+            _tensor, base = self._workspace()  # torch gives it out again only to later work on this stream
+            self._launch(addresses, stream, base)
+        elif gpu is None or not self._direct or not size:
+            block = memory.Block(gpu, size)
+            self._launch(addresses, stream, block.address)
+            if gpu is not None and size:
+                gpu.synchronize()
+        else:
+            base = gpu.allocate(size, stream)
+            try:
+                self._launch(addresses, stream, base)
+            finally:
+                gpu.free(base, stream)
+
+    def _launch(self, addresses: list[int], stream: int, workspace: int = 0) -> None:
+        if workspace:
+            addresses += [workspace + offset for offset in self._plan.offsets]
+        for fills, host, slots in self._steps:
+            for slot, pattern, count in fills:
+                _fill(self._place.gpu, addresses[slot], pattern, count, stream)
+            host(stream, *[addresses[slot] for slot in slots], 0)
+
+    def _simulation(self, launcher: Launcher, slots: Sequence[int], reads: int) -> Callable[..., None]:
+        """A step may touch its own buffers only, and write only those that it declares."""
+        buffers, sanitize = [self._plan.buffers[slot] for slot in slots], self._sanitize
+
+        def host(stream: int, *arguments: int) -> None:
+            regions = []
+            for index, (buffer, address) in enumerate(zip(buffers, arguments, strict=False)):
+                offset, size = span(buffer.dtype, buffer.shape, buffer.strides)
+                regions.append(Region(address + offset, size, index >= reads, buffer.name))
+            launcher.simulated(regions, sanitize)(stream, *arguments)
+
+        return host
+
+    def _prepare_updates(self, values: Sequence[Any]) -> None:
+        arrays = [view(value, name) for value, name in zip(values, self._names, strict=True)]
+        for slot in self._plan.updated:
+            array = arrays[slot]
+            if not array.writable:
+                raise ArgumentError(f"{array.name}: is read-only, and the program writes into it")
+            if _overlaps_itself(array):
+                raise ArgumentError(
+                    f"{array.name}: the program writes into it, and its strides {array.strides} overlap"
+                )
+            for other in arrays:
+                if other is not array and _share_memory(array, other):
+                    raise ArgumentError(f"{other.name}: overlaps {array.name}, which the program writes; pass a copy")
+        for slot in self._plan.updated:
+            if arrays[slot].kind == "torch" and not values[slot].is_inference():
+                sys.modules["torch"].autograd.graph.increment_version(values[slot])
+
+
+def _fill(gpu: Gpu | None, address: int, pattern: bytes, count: int, stream: int) -> None:
+    if gpu is not None:
+        gpu.fill(address, pattern, count, stream)
+    elif count:
+        dlpack.bits_at(address, len(pattern), (count,), (1,))[:] = int.from_bytes(pattern, "little")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """True unless each axis steps over all the smaller ones."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return 0 not in array.shape
+        reach += stride * (extent - 1)
+    return False
+
+
+def _share_memory(first: Array, second: Array) -> bool:
+    (start, size), (other_start, other_size) = first.span, second.span
+    if start + size <= other_start or other_start + other_size <= start:
+        return False
+    try:
+        return bool(np.shares_memory(first.bits(), second.bits(), max_work=100_000))  # type: ignore[call-arg,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True

@@ -1,0 +1,127 @@
+"""A traced `@flyc.jit` function in the form that runs: a host program and its kernels, with no MLIR objects."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flydsl.abi import Dim3, KernelIR, LauncherIR
+from flydsl.backend.device import Geometry, Gpu, check_geometry
+from flydsl.backend.resources import Resources, resources
+from flydsl.backend.simulated import Region
+from flydsl.runtime import dump
+from flydsl.runtime.host import HostProgram, python_factory, show
+from flydsl.runtime.kernel import Kernel, kernel_for
+from flydsl.targets import Target
+
+
+@dataclass(frozen=True)
+class LaunchShape:
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    dynamic_shared_bytes: int
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def threads(self) -> int:
+        """Of one block."""
+        return math.prod(self.block)
+
+
+class LaunchedKernel:
+    """A kernel as a program or a compiled function launches it. `plan` and `source` are a program's."""
+
+    def __init__(self, kernel: Kernel, launch: LaunchShape, name: str = "", plan: Any = None, source: str = "") -> None:
+        self.kernel = kernel
+        self.launch = launch
+        self.name = name or kernel.ir.name
+        self.plan = plan
+        self.source = source
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} for {self.kernel.ir.target}: grid {self.launch.grid}, block {self.launch.block}>"
+
+    @property
+    def ir(self) -> str:
+        """The MLIR that both the code generator and the simulator get."""
+        return self.kernel.ir.text
+
+    @property
+    def assembly(self) -> str:
+        return self.kernel.binary.assembly
+
+    @property
+    def binary(self) -> bytes:
+        return self.kernel.binary.image
+
+    @property
+    def resources(self) -> Resources:
+        shape = self.launch
+        return resources(self.kernel.ir.target, self.kernel.usage, shape.threads, shape.dynamic_shared_bytes)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.kernel.fingerprint
+
+
+class Launcher:
+    """Its host functions take the caller's current stream, then the flattened arguments."""
+
+    def __init__(self, host: HostProgram, kernels: Sequence[KernelIR]) -> None:
+        self.host = host
+        self.kernels = tuple(kernel_for(kernel) for kernel in kernels)
+        self._bind = python_factory(host, len(kernels))
+
+    @classmethod
+    def from_ir(cls, ir: LauncherIR, source: str | None = None) -> Launcher:
+        from flydsl.runtime.host_reader import read_host
+
+        launcher = cls(read_host(ir.host), ir.kernels)
+        if dump.wanted():
+            for kernel in launcher.kernels:
+                kernel.dump(**({"source_py": source} if source else {}), host_mlir=ir.host)
+        return launcher
+
+    def to_json(self) -> dict[str, Any]:
+        fields = ("name", "text", "parameters", "block", "cluster", "static_shared_bytes")
+        kernels = [{field: getattr(kernel.ir, field) for field in fields} for kernel in self.kernels]
+        return {"host": self.host, "kernels": kernels}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], target: Target) -> Launcher:
+        kernels = []
+        for entry in data["kernels"]:
+            fields: dict[str, Any] = {
+                key: tuple(item) if isinstance(item, list) else item for key, item in entry.items()
+            }
+            kernels.append(KernelIR(target=target, **fields))
+        return cls(data["host"], kernels)
+
+    def compile(self) -> None:
+        for kernel in self.kernels:
+            _ = kernel.binary
+
+    def on(self, gpu: Gpu) -> Callable[..., None]:
+        return self._bind(show, *(kernel.on(gpu).launch for kernel in self.kernels))
+
+    def simulated(self, memory: Sequence[Region], sanitize: bool) -> Callable[..., None]:
+        launches = [functools.partial(kernel.simulated().launch, memory, sanitize) for kernel in self.kernels]
+        return self._bind(show, *launches)
+
+    def rehearse(self, arguments: Sequence[Any]) -> list[tuple[Kernel, LaunchShape]]:
+        """The launches that these arguments lead to, checked but not made."""
+        launches = []
+
+        def record(kernel: Kernel, geometry: Geometry, stream: int, values: Sequence[Any]) -> None:
+            check_geometry(kernel.ir, geometry)
+            launches.append((kernel, LaunchShape(geometry[:3], geometry[3:6], kernel.ir.cluster, geometry[6])))
+
+        self._bind(lambda *_: None, *(functools.partial(record, kernel) for kernel in self.kernels))(0, *arguments)
+        return launches

@@ -1,0 +1,64 @@
+"""From a step's Python text to its launcher, through the memory and disk caches."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import linecache
+from typing import TYPE_CHECKING, Any
+
+from flydsl.abi import StreamSpec, TensorSpec
+from flydsl.backend import registry
+from flydsl.errors import CompileError
+from flydsl.runtime import cache, dump
+from flydsl.runtime.adapters import beyond_4gib
+from flydsl.runtime.arrays import span
+from flydsl.runtime.launcher import Launcher
+from flydsl.targets import Target
+
+if TYPE_CHECKING:
+    from flydsl.lower.steps import Step
+    from flydsl.schedule.buffers import Buffer
+
+
+def launcher_for(step: Step, target: Target) -> Launcher:
+    specs = tuple(map(_spec, (*step.reads, *step.writes)))
+    if dump.wanted():
+        return _trace(step.source, specs, target)
+    return _cached(step.source, specs, target, type(registry.get_backend(arch=target.name)))
+
+
+def _spec(buffer: Buffer) -> TensorSpec:
+    shape, strides = tuple(buffer.shape), tuple(buffer.strides)
+    return TensorSpec(
+        buffer.dtype, shape, strides, buffer.alignment, beyond_4gib(span(buffer.dtype, shape, strides)[1])
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def _cached(source: str, specs: tuple[TensorSpec, ...], target: Target, _backend: type) -> Launcher:
+    key = cache.digest(source, specs, dataclasses.astuple(target))
+    if (entry := cache.load("launchers", key)) is not None:
+        _register(source)
+        return Launcher.from_json(entry, target)
+    launcher = _trace(source, specs, target)
+    if not any(kernel.ir.libraries for kernel in launcher.kernels):  # post-load processors are live functions
+        cache.store("launchers", key, launcher.to_json())
+    return launcher
+
+
+def _register(source: str) -> str:
+    """Gives the text a file name under which tracebacks, `inspect` and fault reports find its lines."""
+    file = f"<generated {cache.digest(source)[:12]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    return file
+
+
+def _trace(source: str, specs: tuple[TensorSpec, ...], target: Target) -> Launcher:
+    from flydsl.dsl.launcher import trace
+
+    scope: dict[str, Any] = {"__name__": "generated"}
+    exec(compile(source, _register(source), "exec", dont_inherit=True), scope)
+    if "launch" not in scope:
+        raise CompileError("a step's source must define the jit function `launch`")
+    return Launcher.from_ir(trace(scope["launch"], (*specs, StreamSpec()), target), source)

@@ -1,0 +1,30 @@
+"""Runs every test that is marked `emulated` once more, as AMD machine code, on each AMD target."""
+
+import importlib.util
+import os
+import re
+
+import pytest
+
+from tests.amd_emulator.runner import ARCHITECTURES, ROOT, run_emulated
+
+# Collecting only these files saves each run the import of all the others.
+MARKED = [
+    path.relative_to(ROOT).as_posix()
+    for path in sorted((ROOT / "tests").rglob("test_*.py"))
+    if re.search(r"mark\.emulated\b", path.read_text())
+]
+FOLDERS = sorted({path.split("/")[1] for path in MARKED})
+
+
+@pytest.mark.skipif("HIP_EMULATOR_ARCH" in os.environ, reason="already under the emulator")
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, ["hip", "tinygrad"])), reason="needs the `test` extra")
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_marked_tests_pass_as_machine_code(folder, arch):
+    files = [path for path in MARKED if path.split("/")[1] == folder]
+    run = run_emulated(arch, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "emulated", *files)
+    if run.status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        pytest.skip(f"the marked tests of {folder} name other targets")
+    assert run.status == 0, run.output[-8000:]
+    assert run.launches and all(re.search(r" instructions=[1-9]", line) for line in run.launches)
