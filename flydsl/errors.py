@@ -31,7 +31,8 @@ def user_location() -> Location | None:
     """The innermost calling line outside flydsl, PyTorch and the standard library."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_user_file(frame.f_code.co_filename):
+        is_dataclass_init = (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "__init__")
+        if _is_user_file(frame.f_code.co_filename) and not is_dataclass_init:
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None

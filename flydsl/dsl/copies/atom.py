@@ -123,12 +123,10 @@ def when(pred: Boolean | None, body: Callable[[], object]) -> None:
     if pred is None:
         body()
         return
-    kernel = trace.current()
     branch = trace.create("scf.if", (), [pred.ir_value()], regions=2)
-    scope = kernel.enter(branch.regions[0].blocks.append())
-    body()
-    trace.create("scf.yield")
-    kernel.leave(scope)
+    with trace.Scope(trace.current(), branch.regions[0].blocks.append()):
+        body()
+        trace.create("scf.yield")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flydsl.dsl import atomics, trace
 from flydsl.dsl.atomics import AtomicOp
+from flydsl.dsl.control import branch
 from flydsl.dsl.copies.atom import CopyAtom, CopyOp, when
 from flydsl.dsl.numeric import Boolean, Int8, Int16, Int32, Numeric, as_numeric_type
 from flydsl.dsl.pointer import AddressSpace, Pointer, stored_bits, words
@@ -55,6 +56,8 @@ class UniversalCopy(CopyOp):
             self._write(destination, self._read_ptx(source, self._read(destination), pred))
         elif pred is not None and source.address_space is AddressSpace.Register and self._has_ptx(destination):
             self._write_ptx(destination, self._read(source), pred)
+        elif pred is not None and destination.address_space is AddressSpace.Register:
+            self._write(destination, self._read_or_keep(source, self._read(destination), pred))
         else:
             when(pred, lambda: self._write(destination, self._read(source)))
 
@@ -80,6 +83,13 @@ class UniversalCopy(CopyOp):
             self._write_ptx(pointer, data, None)
         else:
             pointer.put(data, self._alignment(pointer), **self._hint(pointer, loading=False))
+
+    def _read_or_keep(self, pointer: Pointer, kept: Any, pred: Boolean) -> Any:
+        """Registers leave the branch one by one. As a vector, LLVM may unpack them inside it, and so wait there."""
+        if not isinstance(kept, Vector):
+            return branch(pred, lambda: self._read(pointer), lambda: kept)
+        old = list(kept)
+        return Vector.from_elements(branch(pred, lambda: list(self._read(pointer)), lambda: old))
 
     def _read_ptx(self, pointer: Pointer, kept: Any, pred: Boolean | None) -> Any:
         size, policy = self.bit_size // 8, _PTX_POLICIES[self.cache][0]

@@ -114,6 +114,7 @@ def natural(coord: Nested, shape: Nested) -> list[Leaf]:
     extents = flatten(shape)
     rest, digits = 0 if coord is None else coord, []
     for extent in extents[:-1]:
+        extent = 1 if leaves.equals(extent, 0) else extent  # an empty shape has no coordinates to get wrong
         digits.append(leaves.mod(rest, extent))
         rest = leaves.div(rest, extent)
     return [*digits, rest] if extents else []
