@@ -106,10 +106,12 @@ ptx(
     (),
     Effect(lambda lanes, pointer, nbytes: lanes.mbarrier_update(SHARED, pointer, 1, nbytes)),
 )
-ptx(
-    "mbarrier_wait",
-    HOPPER,
-    "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra W; }",
-    (),
-    Blocking(lambda lanes, pointer, parity: lanes.mbarrier_test(pointer, parity)),
-)
+# The second form also sees what other blocks of the cluster wrote before they arrived.
+for _name, _scope in ("mbarrier_wait", ""), ("mbarrier_wait_cluster", ".acquire.cluster"):
+    ptx(
+        _name,
+        HOPPER,
+        f"{{ .reg .pred p; W: mbarrier.try_wait.parity{_scope}.shared::cta.b64 p, [$0], $1; @!p bra W; }}",
+        (),
+        Blocking(lambda lanes, pointer, parity: lanes.mbarrier_test(pointer, parity)),
+    )

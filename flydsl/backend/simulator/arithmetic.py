@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from flydsl.backend.simulator import rounding
-from flydsl.backend.simulator.values import Type
-from flydsl.isa.meaning import Array, reinterpret, unsigned
+from flydsl.isa.meaning import Array, unsigned
 
 Function = Callable[..., Array]
 
@@ -242,13 +241,3 @@ def select(condition: Array, first: Array, second: Array) -> Array:
     if condition.ndim == 0:
         return first if condition else second
     return np.where(condition, first, second)
-
-
-def bitcast(value: Array, result: Type) -> Array:
-    """Vectors of i1 are packed, lowest element first."""
-    if value.dtype == np.bool_:
-        value = np.packbits(value, axis=0, bitorder="little")
-    if result.dtype == np.bool_:
-        octets = reinterpret(value, np.uint8, (result.count or 8) // 8)
-        return np.unpackbits(octets, axis=0, bitorder="little").view(bool)
-    return reinterpret(value, result.dtype, result.count)

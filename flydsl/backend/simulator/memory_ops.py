@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flydsl.backend.simulator.arithmetic import bitcast
 from flydsl.backend.simulator.atomics import OPERATIONS
 from flydsl.backend.simulator.builder import Builder, handles
 from flydsl.backend.simulator.instructions import add_effect
@@ -17,7 +16,7 @@ from flydsl.backend.simulator.pure_ops import moves
 from flydsl.backend.simulator.reader import Node
 from flydsl.backend.simulator.registers import address_terms
 from flydsl.backend.simulator.values import Cause, Tainted, Type, Unsupported, origin_of, size_in_memory, taint
-from flydsl.isa.meaning import GENERIC, PRIVATE, Array, Effect, vector
+from flydsl.isa.meaning import GENERIC, PRIVATE, Array, Effect, reinterpret, vector
 
 if TYPE_CHECKING:
     from flydsl.backend.simulator.lanes import ActiveLanes
@@ -106,8 +105,8 @@ def _space(builder: Builder, pointer: int) -> int:
 
 def _accessed(builder: Builder, value: int) -> Type:
     type = builder.type(value)
-    if type.dtype == np.bool_ and type.count:
-        raise Unsupported("a vector of i1 in memory")
+    if type.bits < 8 and (type.count or type.odd_bits):
+        raise Unsupported(f"{builder.type_texts[value]} in memory")
     return type
 
 
@@ -199,7 +198,7 @@ def _read_variable(builder: Builder, pointer: int, result: int, type: Type) -> N
     else:
         builder.pure(vector, slots, gathered, moves(vector))
     if stored != type:
-        builder.pure(lambda value: bitcast(value, type), [gathered], result)
+        builder.pure(lambda value: reinterpret(value, type.dtype, type.count), [gathered], result)
 
 
 def _scatter(lanes: ActiveLanes, value: Array) -> Sequence[Array]:
@@ -212,7 +211,7 @@ def _write_variable(builder: Builder, pointer: int, value: int, type: Type) -> N
     slots, stored = _cells(builder, pointer, type)
     if stored != type:
         source, value = value, builder.new_slot()
-        builder.pure(lambda value: bitcast(value, stored), [source], value)
+        builder.pure(lambda value: reinterpret(value, stored.dtype, stored.count), [source], value)
     if stored.count is None:
         builder.move([value], slots)
     else:

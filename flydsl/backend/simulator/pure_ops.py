@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flydsl.backend.simulator import arithmetic
+from flydsl.backend.simulator import arithmetic, odd_integers
 from flydsl.backend.simulator.arithmetic import Function
 from flydsl.backend.simulator.builder import Builder, handles
 from flydsl.backend.simulator.program import TaintRule
 from flydsl.backend.simulator.reader import Node, literal
 from flydsl.backend.simulator.registers import CONSTANTS
 from flydsl.backend.simulator.values import Unsupported, bare, origins, spread
-from flydsl.isa.meaning import Array, vector
+from flydsl.isa.meaning import Array, reinterpret, vector
 
 _OVERLOAD = re.compile(r"(\.(v\d+)?(i|f|bf)\d+)+$")
 
@@ -48,6 +48,13 @@ def _decided_by(absorbing: int) -> TaintRule:
 _RULES: dict[Function, TaintRule] = {operator.and_: _decided_by(0), operator.or_: _decided_by(-1)}
 
 
+def _translate_odd(builder: Builder, node: Node, name: str) -> bool:
+    *operands, result = types = [builder.type(value) for value in (*node.inputs, node.outputs[0])]
+    if odd := any(type.odd_bits for type in types):
+        builder.pure(odd_integers.operation(name, operands, result), node.inputs, node.outputs[0])
+    return odd
+
+
 def translate_arithmetic(builder: Builder, node: Node, name: str) -> bool:
     """Whether `name`, of an operation or an intrinsic, is target-neutral arithmetic."""
     dialect, _, name = name.partition(".")
@@ -57,6 +64,8 @@ def translate_arithmetic(builder: Builder, node: Node, name: str) -> bool:
         name = "intr." + _OVERLOAD.sub("", name)
     if name != "intr.trunc":  # plain `trunc` narrows an integer
         name = name.removeprefix("intr.")
+    if _translate_odd(builder, node, name):
+        return True
     if function := arithmetic.FUNCTIONS.get(name):
         if builder.type(node.outputs[0]).dtype == np.bool_:
             function = arithmetic.on_booleans(function)
@@ -91,8 +100,11 @@ def _hint(builder: Builder, node: Node) -> None:
 
 @handles("arith.cmpi", "llvm.icmp", "arith.cmpf", "llvm.fcmp")
 def _compare(builder: Builder, node: Node) -> None:
-    table = arithmetic.FLOAT_COMPARISONS if "f" in node.name else arithmetic.INTEGER_COMPARISONS
-    builder.pure(table[node.number("predicate")], node.inputs, node.outputs[0])
+    predicate = node.number("predicate")
+    if node.name in ("arith.cmpf", "llvm.fcmp"):
+        builder.pure(arithmetic.FLOAT_COMPARISONS[predicate], node.inputs, node.outputs[0])
+    elif not _translate_odd(builder, node, odd_integers.PREDICATES[predicate]):
+        builder.pure(arithmetic.INTEGER_COMPARISONS[predicate], node.inputs, node.outputs[0])
 
 
 def _select(first: Array, second: Array, condition: Array) -> Array:
@@ -107,8 +119,11 @@ def _translate_select(builder: Builder, node: Node) -> None:
 
 @handles("arith.bitcast", "llvm.bitcast", "vector.bitcast")
 def _bitcast(builder: Builder, node: Node) -> None:
-    type = builder.type(node.outputs[0])
-    builder.pure(lambda value: arithmetic.bitcast(value, type), node.inputs, node.outputs[0])
+    source, result = builder.type(node.inputs[0]), builder.type(node.outputs[0])
+    if min(source.bits, result.bits) < 8:
+        builder.pure(lambda value: odd_integers.packed_bitcast(value, source, result), node.inputs, node.outputs[0])
+    else:
+        builder.pure(lambda value: reinterpret(value, result.dtype, result.count), node.inputs, node.outputs[0])
 
 
 @handles("llvm.extractvalue")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from flydsl.backend.simulator.odd_integers import encode
 from flydsl.backend.simulator.values import Type, parse_type
 from flydsl.errors import Location
 from flydsl.isa.meaning import Array
@@ -101,6 +102,9 @@ def _scalar(attribute: Any, dtype: np.dtype[Any]) -> Array:
 
 def literal(attribute: Any, type: Type) -> Array:
     """The value of a constant."""
+    if type.odd_bits:
+        numbers = [int(text) for text in re.findall(r"-?\d+", str(attribute).partition(" : ")[0])]
+        return np.resize(encode(numbers, type), () if type.count is None else (type.count, 1, 1))[()]
     if type.count is None:
         return _scalar(attribute, type.dtype)
     if attribute.is_splat:
@@ -111,5 +115,5 @@ def literal(attribute: Any, type: Type) -> Array:
     elements, element_type = re.findall(r"dense<(.*)> : \w+<\d+x(\w+)>", str(attribute))[0]
     if elements.startswith('"0x'):
         return np.frombuffer(bytes.fromhex(elements[3:-1]), type.dtype).reshape(-1, 1, 1)
-    parsed = [ir.Attribute.parse(f"{element} : {element_type}") for element in elements[1:-1].split(",")]
+    parsed = [ir.Attribute.parse(f"{element} : {element_type}") for element in elements[1:-1].split(", ")]
     return np.array([_scalar(element, type.dtype) for element in parsed]).reshape(-1, 1, 1)

@@ -92,4 +92,4 @@ def _follow(
     type = reader.type(node.outputs[0] if position == 0 else node.inputs[0])
     variable.accesses.append((offset, type))
     # An access out of bounds is left to private memory, which reports it if it is ever executed.
-    return 0 <= offset <= variable.size - type.size and type.dtype != np.bool_
+    return 0 <= offset <= variable.size - type.size and type.bits >= 8

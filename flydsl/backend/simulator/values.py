@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -33,6 +33,11 @@ class Type:
     dtype: np.dtype[Any]
     count: int | None = None  # of a vector's elements
     space: int | None = None  # of a pointer
+    odd_bits: int | None = None  # the width of an integer that NumPy lacks
+
+    @property
+    def bits(self) -> int:
+        return self.odd_bits or (1 if self.dtype == np.bool_ else 8 * self.dtype.itemsize)
 
     @property
     def size(self) -> int:
@@ -47,7 +52,7 @@ class Type:
         shape = () if self.count is None else (self.count, 1, 1)
         if self.dtype == np.bool_:
             return np.ones(shape, bool)[()]
-        return np.full(shape, -1, f"i{self.dtype.itemsize}").view(self.dtype)[()]
+        return np.frombuffer(b"\xff" * self.size, self.dtype).reshape(shape)[()]
 
 
 @functools.cache
@@ -58,7 +63,9 @@ def parse_type(text: str) -> Type:
     if match := re.fullmatch(r"ptr(?:<(\d+)>)?", text):
         return Type(np.dtype(np.int64), space=int(match[1] or 0))
     if match := re.fullmatch(r"vector<(\d+)x(\w+)>", text):
-        return Type(parse_type(match[2]).dtype, int(match[1]))
+        return replace(parse_type(match[2]), count=int(match[1]))
+    if re.fullmatch(r"i([2-7]|128)", text):
+        return Type(np.dtype("V16" if text == "i128" else np.int8), odd_bits=int(text[1:]))
     raise Unsupported(f"the type {text}")
 
 
