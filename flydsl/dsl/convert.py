@@ -155,7 +155,7 @@ def _saturate(x: Raw, dest: type[Numeric]) -> Raw:
         return x.hardware(f"saturate_{dest.numpy_name}").resize(dest.width)
     low, high = _limits(dest)
     inside = x.at_least(low)  # which also replaces NaN
-    if high <= 1 << x.format.mantissa:
+    if dest.width < 32:
         result = inside.at_most(high).cast("fptosi", "i32")
     else:
         if dest.width > 64:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _pack(dtype: DType, *values: Array) -> Array:
-    word = np.uint32(0)
+    word: Array = np.uint32(0)
     for position, value in enumerate(values):
         byte = np.asarray(value).astype(dtype.numpy).view(np.uint8)
         word = word | byte.astype(np.uint32) << np.uint32(8 * position)

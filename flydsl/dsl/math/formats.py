@@ -64,7 +64,7 @@ class Format:
             return math.nan
         if number == 0:
             return 0.0 if self.specials == "fnuz" else float(number)
-        size = math.inf if abs(number) == math.inf else self._round_size(abs(number))
+        size = math.inf if abs(number) == math.inf else self._round_size(-number if number < 0 else number)
         if size > self.largest:
             size = {"ieee": math.inf, "finite": self.largest}.get(self.specials, math.nan)
         if size == 0 and self.specials == "fnuz":

@@ -1,5 +1,6 @@
 """What the real code generators make of the functions and conversions."""
 
+import os
 import re
 
 import ml_dtypes
@@ -114,6 +115,8 @@ def test_hot_functions_are_short_and_have_no_branch(function, budget):
 @pytest.mark.emulated
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32, np.float64])
 def test_functions_as_machine_code(target, dtype):
+    if os.environ.get("HIP_EMULATOR_ARCH") == "gfx1250" and dtype != np.float32:
+        pytest.skip("the emulator lacks gfx1250's bfloat16 and float64 forms of FMA")
     rng = np.random.default_rng(0)
     x = np.concatenate([special_values(dtype), random_bits(rng, dtype, 44), rng.normal(0, 3, 64).astype(dtype)])
     y = rng.permutation(x)
