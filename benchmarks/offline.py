@@ -41,11 +41,11 @@ def cold_compile(pickled_functions: Sequence[bytes], target: str, cache: str) ->
     from flydsl.runtime.program import compile_function
 
     functions = [pickle.loads(data) for data in pickled_functions]
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     programs = [compile_function(function, target) for function in functions]
-    seconds = time.perf_counter() - start
+    times = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
     kernels = [kernel for program in programs for kernel in program.kernels]
-    return {"seconds": seconds, "import_seconds": imports, "kernels": [_facts(kernel, target) for kernel in kernels]}
+    return {**times, "import_seconds": imports, "kernels": [_facts(kernel, target) for kernel in kernels]}
 
 
 def _facts(kernel: Any, target: str) -> dict[str, Any]:

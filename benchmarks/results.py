@@ -15,7 +15,7 @@ TIMING_HEADER = (
     f"{'workload':<25}{'flydsl µs':>10}{'eager':>9}{'inductor':>9}{'best peer':>10} {'':<13}"
     f"{'speed-up':>9}{'floor':>8}{'of floor':>9}{'error/bar':>10}"
 )
-COMPILE_HEADER = f"{'workload':<25}{'target':<8}{'cold s':>7}{'imports s':>10}  kernels"
+COMPILE_HEADER = f"{'workload':<25}{'target':<8}{'cold s':>7}{'CPU s':>7}{'imports s':>10}  kernels"
 
 
 def speed_up(row: Row) -> float | None:
@@ -57,7 +57,7 @@ def _kernel_text(kernel: Row) -> str:
 def compile_line(name: str, target: str, row: Row) -> str:
     if "reason" in row:
         return f"{name:<25}{target:<8}failed: {row['reason']}"
-    head = f"{name:<25}{target:<8}{row['seconds']:>7.2f}{row['import_seconds']:>10.2f}  "
+    head = f"{name:<25}{target:<8}{row['seconds']:>7.2f}{row['cpu_seconds']:>7.2f}{row['import_seconds']:>10.2f}  "
     return head + f"\n{'':<{len(head)}}".join(map(_kernel_text, row["kernels"]))
 
 

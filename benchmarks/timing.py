@@ -116,13 +116,13 @@ def measure(name: str, level: str) -> dict[str, Any]:
     times = median_microseconds(contenders)
     captured = contenders["flydsl"]
     contenders.clear()
-    error = _checked(workload, inputs, captured)
+    ratio = _checked(workload, inputs, captured)
     return {
-        "status": "ok" if error <= 1 else "wrong",
+        "status": "ok" if ratio <= 1 else "wrong",
         "microseconds": times.pop("flydsl"),
         "peers": times,
         "failed_peers": failed_peers,
         "floor": _floor_microseconds(workload, [*inputs, *captured.outputs]),
-        "error_over_bar": error if math.isfinite(error) else None,
+        "error_over_bar": ratio if math.isfinite(ratio) else None,
         "kernels": [f"{kernel.name}: {kernel.plan}" for program in report.programs for kernel in program.kernels],
     }

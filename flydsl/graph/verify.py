@@ -17,8 +17,8 @@ from flydsl.graph.rounding import is_narrow, round_number
 def verify(function: Function) -> None:
     def require(condition: bool, problem: str, node: Node | None = None) -> None:
         if not condition:
-            place = f" at `{format_node(node)}`" if node else ""
-            raise CompileError(f"invalid graph {function.name}{place}: {problem}", location=node and node.location)
+            place, location = (f" at `{format_node(node)}`", node.location) if node else ("", None)
+            raise CompileError(f"invalid graph {function.name}{place}: {problem}", location=location)
 
     defined: set[Value] = set()
     names: set[str] = set()
