@@ -38,6 +38,7 @@ def test_the_table_loads_without_mlir():
     subprocess.run([sys.executable, "-c", code + "sys.exit('mlir' in sys.modules)"], check=True)
 
 
+@pytest.mark.emulated
 def test_indices_in_three_dimensions(target):
     grid, block = (2, 3, 2), (5, 4, 7)
 
@@ -65,6 +66,7 @@ def source_lane(mode, lane, offset, width):
     return wanted if first <= wanted < first + width else lane
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("mode", ["xor", "up", "down", "idx"])
 def test_shuffles(target, mode):
     wave = TARGETS[target].wave
@@ -86,6 +88,7 @@ def test_shuffles(target, mode):
             np.testing.assert_array_equal(row, x[0, sources], f"offset {offset}, width {width}")
 
 
+@pytest.mark.emulated
 def test_barriers_order_shared_memory(target):
     @flyc.kernel
     def kernel(x: fx.Tensor, out: fx.Tensor):

@@ -42,7 +42,7 @@ class Barrier:
 
     def try_to_open(self) -> None:
         batch = self.batch
-        arrived = self.arrived.reshape(self.groups, -1)
+        arrived: Array = self.arrived.reshape(self.groups, -1)
         if self.threads is None:
             opens = (arrived | batch.exited.reshape(self.groups, -1)).all(axis=1) & arrived.any(axis=1)
         else:

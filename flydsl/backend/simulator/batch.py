@@ -28,11 +28,8 @@ class Launch:
     arguments: list[Array]
     sanitize: bool
     counters: Counters | None
-    changes: int = 0  # to memory; counted only if some loop polls it
-
-    @cached_property
-    def watches_memory(self) -> bool:
-        return self.program.polls
+    changes: int = 0  # to memory
+    watches_memory: bool = False  # whether a store must prove that it changed something, which matters once loops wait
 
     @property
     def threads(self) -> int:

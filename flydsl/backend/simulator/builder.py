@@ -41,7 +41,6 @@ class Builder:
         self.sites: dict[Location | None, int] = {None: 0}
         self.blocks = [Block()]
         self.private_bytes = 0
-        self.polling_loads = 0
 
     def new_slot(self, constant: Array = None) -> int:
         self.slots.append(constant)

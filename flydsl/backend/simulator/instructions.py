@@ -142,6 +142,8 @@ def _run_permute(meaning: Permute, lanes: ActiveLanes, *operands: Array) -> list
             return value
         return value.take(source[0], axis=1) if len(source) == 1 else np.take_along_axis(value, source, axis=1)
 
+    if lanes.sanitizer:
+        lanes.sanitizer.meet_wave(lanes.mask, lanes.step.site)
     result = read(bare(data))
     origin = spread(result, [operand for number, operand in enumerate(operands) if number != meaning.data])
     if type(data) is Tainted:

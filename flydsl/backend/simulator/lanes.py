@@ -31,6 +31,7 @@ class ActiveLanes:
         self.full = False  # whether `mask` holds everywhere
         self.sanitizer = Sanitizer(batch) if batch.launch.sanitize else None
         self.clocks: Clocks | None = self.sanitizer.clocks if self.sanitizer else None
+        self.polls = 0  # accesses that could have seen another thread's store
         self.barriers: dict[Hashable, Barrier] = {}
         self.mbarriers = MBarriers(batch, self.clocks)
 
@@ -104,6 +105,7 @@ class ActiveLanes:
         asynchronous: Hashable = None,
         atomic: bool = False,
     ) -> Array:
+        self.polls += atomic
         dtype = np.dtype(dtype)
         size = dtype.itemsize * (count or 1)
         raw = np.zeros((1, 1), f"V{size}")
@@ -137,12 +139,12 @@ class ActiveLanes:
             cells = items(piece.bytes, size)
             before = cells[offsets].tobytes() if self.launch.watches_memory else None
             cells[offsets] = data
-            if before is not None:
-                self.launch.changes += before != cells[offsets].tobytes()
+            self.launch.changes += before is None or before != cells[offsets].tobytes()
             if self.sanitizer and piece.space == SHARED and not atomic:
                 self.sanitizer.check_stored(cells[offsets], data, self.step.site)
 
     def atomic(self, space: int, address: Array, operation: str, *values: Array, where: Array = None) -> Array:
+        self.polls += 1
         dtype, is_vector = values[0].dtype, values[0].ndim == 3
         elements = list(zip(*values, strict=True)) if is_vector else [values]
         size = dtype.itemsize * len(elements)
@@ -164,6 +166,7 @@ class ActiveLanes:
     # Order
 
     def fence(self, *, acquire: bool = False, release: bool = False) -> None:
+        self.polls += acquire
         if self.sanitizer and self.launch.shared_bytes and (acquire or release):
             self.sanitizer.fence(self.mask, acquire, release)
 
@@ -176,8 +179,9 @@ class ActiveLanes:
             self.sanitizer.races.wait(queue, self.mask, pending)
 
     def synchronize_wave(self) -> None:
-        if self.clocks:
-            self.clocks.synchronize_waves(self.mask)
+        if self.sanitizer:
+            self.sanitizer.meet_wave(self.mask, self.step.site)
+            self.sanitizer.clocks.synchronize_waves(self.mask)
 
     def _named(self, barrier: Any) -> Iterator[tuple[Hashable, Array]]:
         """Each barrier that some lanes name, with those lanes."""
@@ -190,6 +194,8 @@ class ActiveLanes:
     def arrive(
         self, barrier: Hashable, threads: int | None = None, *, cluster: bool = False, ordered: bool = True
     ) -> None:
+        if self.sanitizer:
+            self.sanitizer.require_none_missed(self.mask, self.step.site)
         if self.sanitizer and not cluster:
             self.require_whole_waves("other lanes of the wave reach this barrier, but this one does not")
         for name, mask in self._named(barrier):

@@ -26,14 +26,15 @@ class Range(NamedTuple):
 
 class HostMemory:
     def __init__(self, ranges: Iterable[tuple[int, int, bool, str]]) -> None:
-        self.ranges = [Range(int(address), int(nbytes), *rest) for address, nbytes, *rest in ranges]
+        self.ranges = [Range(int(start), int(size), writable, name) for start, size, writable, name in ranges]
         self._bytes: dict[Range, Array] = {}
         self._constants: dict[bytes, Array] = {}
         self._around: dict[int, list[Range]] = {}
 
     def bytes_of(self, span: Range) -> Array:
         if span not in self._bytes:
-            self._bytes[span] = np.frombuffer((ctypes.c_ubyte * span.nbytes).from_address(span.address), np.uint8)
+            raw = (ctypes.c_ubyte * span.nbytes).from_address(span.address)
+            self._bytes[span] = np.frombuffer(memoryview(raw), np.uint8)
         return self._bytes[span]
 
     def constant(self, data: bytes, name: str = "a constant") -> Array:

@@ -135,7 +135,6 @@ def _load(builder: Builder, node: Node) -> None:
         return _read_variable(builder, pointer, result, type)
     space, align, ordering = _space(builder, pointer), node.number("alignment", type.alignment), node.number("ordering")
     shared_with_others = bool(ordering) or node.attribute("volatile_") is not None
-    builder.polling_loads += shared_with_others
 
     def load(lanes: ActiveLanes, address: Array) -> Array:
         return lanes.load(space, address, type.dtype, type.count, align=align, atomic=shared_with_others)
@@ -161,7 +160,6 @@ def _store(builder: Builder, node: Node) -> None:
 @handles("llvm.atomicrmw")
 def _read_modify_write(builder: Builder, node: Node) -> None:
     space, operation = _space(builder, node.inputs[0]), list(OPERATIONS)[node.number("bin_op")]
-    builder.polling_loads += 1
 
     def update(lanes: ActiveLanes, address: Array, value: Array) -> Array:
         return lanes.atomic(space, address, operation, value)
@@ -172,7 +170,6 @@ def _read_modify_write(builder: Builder, node: Node) -> None:
 @handles("llvm.cmpxchg")
 def _compare_and_swap(builder: Builder, node: Node) -> None:
     space, type = _space(builder, node.inputs[0]), builder.type(node.inputs[1])
-    builder.polling_loads += 1
     members = builder.structs[node.outputs[0]] = [builder.new_slot(), builder.new_slot()]
 
     def swap(lanes: ActiveLanes, address: Array, expected: Array, new: Array) -> tuple[Array, Array]:

@@ -97,7 +97,7 @@ def packed_bitcast(value: Array, source: Type, result: Type) -> Array:
     octets = reinterpret(value, np.uint8, source.size)
     bits = np.unpackbits(octets, axis=0, bitorder="little").reshape(source.count or 1, -1, *octets.shape[1:])
     fields = bits[:, : source.bits].reshape(result.count or 1, result.bits, *octets.shape[1:])
-    packed = np.packbits(fields, axis=1, bitorder="little").reshape(-1, *octets.shape[1:])
+    packed: Array = np.packbits(fields, axis=1, bitorder="little").reshape(-1, *octets.shape[1:])
     if 1 < result.bits < 8:
         packed = packed.view(np.int8) << (8 - result.bits) >> (8 - result.bits)
     return reinterpret(packed, result.dtype, result.count)

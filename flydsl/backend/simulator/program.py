@@ -53,7 +53,7 @@ class Block:
     condition: int = -1
     site: int = 0
     wait: Step | None = None  # gives the lanes that may enter
-    pause: bool = False  # ends a turn of a loop that polls memory, so everything else should run first
+    ends_turn: bool = False  # of a while loop, which may be waiting for other threads
     live: Sequence[int] = ()  # slots that matter on entry
 
 
@@ -67,17 +67,14 @@ class Program:
     dynamic_shared_start: int
     private_bytes: int
 
-    @property
-    def polls(self) -> bool:
-        return any(block.pause for block in self.blocks)
-
 
 def find_lifetimes(program: Program) -> None:
     """Fills in `live` and `dead`. Freeing arrays early keeps a batch in the cache, and makes merges cheap."""
     constants = {slot for slot, value in enumerate(program.slots) if value is not None}
     reads, writes = [], []
     for block in program.blocks:
-        read, written = {block.condition} - {-1}, set()
+        read = {block.condition} - {-1}
+        written: set[int] = set()
         for step in reversed([block.wait, *block.steps] if block.wait else block.steps):
             read.difference_update(step.outputs)
             read.update(step.inputs)

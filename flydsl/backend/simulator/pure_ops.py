@@ -149,7 +149,7 @@ def _to_elements(builder: Builder, node: Node) -> None:
 
 @handles("vector.broadcast")
 def _broadcast(builder: Builder, node: Node) -> None:
-    count = builder.type(node.outputs[0]).count
+    count = builder.type(node.outputs[0]).count or 1
     _rearrange(builder, node, lambda value: np.broadcast_to(value, (count, *(value.shape[-2:] or (1, 1)))))
 
 

@@ -15,8 +15,6 @@ from flydsl.backend.simulator.values import Type, parse_type
 from flydsl.errors import Location
 from flydsl.isa.meaning import Array
 
-_FILE_AND_LINE = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
-
 
 @dataclass(slots=True)
 class Region:
@@ -43,11 +41,10 @@ class Node:
         return default if attribute is None else int(attribute.value)
 
     def location(self) -> Location | None:
-        match = _FILE_AND_LINE.search(str(self.operation.location))
-        if match is None or match[1] == "-":  # the parser's name for the text itself
+        location = self.operation.location
+        if not location.is_a_file() or location.filename == "-":  # the parser's name for the text itself
             return None
-        file = re.sub(rb"\\([0-9A-F]{2})", lambda code: bytes([int(code[1], 16)]), match[1].encode())
-        return Location(file.decode(errors="replace"), int(match[2]))
+        return Location(location.filename, location.start_line)
 
 
 class Reader:

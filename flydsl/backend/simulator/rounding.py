@@ -65,15 +65,18 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype == np.float64:
         return _fma_double(a, b, c)
     product, addend = a.astype(np.float64) * b.astype(np.float64), c.astype(np.float64)  # the product is exact
-    if a.dtype == np.float32:
-        # Rounding twice is harmless unless the first lands on a tie of the second, or the result is subnormal.
-        total = product + addend
-        result = total.astype(np.float32)
-        tie = total.view(np.int64) << (64 - _DROPPED_BITS) == np.iinfo(np.int64).min
-        small = np.abs(result) <= _SMALLEST_NORMAL
-        if not tie.any() and not (small.any() and (small & (total != 0)).any()):
-            return result
-    return narrow(_to_odd(*_two_sum(product, addend)), a.dtype)
+    total = product + addend
+    if a.dtype != np.float32 or total.ndim == 0:
+        return narrow(_to_odd(*_two_sum(product, addend)), a.dtype)
+    # Rounding twice is harmless unless the first lands on a tie of the second, or the result is subnormal.
+    result = total.astype(np.float32, order="C")
+    doubtful = total.view(np.uint64).astype(np.uint32) << (32 - _DROPPED_BITS) == 1 << 31
+    if (small := np.abs(result) <= _SMALLEST_NORMAL).any():
+        doubtful |= small & (total != 0)
+    if len(places := np.flatnonzero(doubtful)):
+        terms = (x if x.shape == total.shape else np.broadcast_to(x, total.shape) for x in (product, addend))
+        result.flat[places] = _to_odd(*_two_sum(*(term.flat[places] for term in terms)))
+    return result
 
 
 def _halves(value: Array) -> tuple[Array, Array]:

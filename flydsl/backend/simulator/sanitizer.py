@@ -34,6 +34,7 @@ class Sanitizer:
         self.races = RaceDetector(batch, self.clocks, self.shadows[SHARED])
         self._fences = np.zeros((batch.shape[0] // batch.cluster_size, self.clocks.width), np.int32)
         self._stored: tuple[Array, Array] = None, None
+        self._missed: Array = None  # for each lane, one more than the site of a shuffle that went on without it
         self.begin_step(None, None)
 
     def begin_step(self, control: Array, data: Array) -> None:
@@ -143,3 +144,20 @@ class Sanitizer:
             merge_into(self._fences, waves // self.clocks.width, self.clocks.release(waves))
         if acquire:
             self.clocks.acquire(waves, self._fences[waves // self.clocks.width])
+
+    def meet_wave(self, mask: Array, site: int) -> None:
+        """NVIDIA's shuffles and wave barriers wait for the whole warp, so lanes that skip one must go on to exit."""
+        if self.batch.target.vendor != "nvidia":
+            return
+        self.require_none_missed(mask, site)
+        if not mask.all() and (absent := self.batch.whole_waves(mask) & ~mask & ~self.batch.exited).any():
+            self._missed = np.where(absent, site + 1, 0 if self._missed is None else self._missed)
+
+    def require_none_missed(self, mask: Array, site: int) -> None:
+        if self._missed is not None and (late := mask & (self._missed != 0)).any():
+            lane = self.batch.first(late)
+            message = (
+                "this waits for every running lane of the warp, "
+                f"but one skips it and waits at {self.batch.line(site)} instead"
+            )
+            self.batch.fail("divergent barrier", self.batch.at(self._missed, lane) - 1, lane, message)

@@ -6,6 +6,7 @@ loop. When a strand blocks, later ones run, except for their lanes whose wave st
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -19,17 +20,26 @@ from flydsl.errors import CompileError
 from flydsl.isa.meaning import Array
 
 _EVERY_LANE = np.ones((1, 1), bool)
+_TURNS_BETWEEN_CHECKS = 256
 
 
 @dataclass(slots=True)
 class Strand:
     slots: list[Array]
     mask: Array
+    paused: bool = False  # at the end of a turn of a loop that polls memory
 
     def split(self, part: Array) -> Strand:
         """Takes some lanes, but not all, away into a new strand."""
         self.mask = self.mask & ~part
         return Strand(self.slots.copy(), part)
+
+
+@dataclass(slots=True)
+class _Loop:
+    turns: int = 0
+    polls: int = 0  # as counted at the end of the last turn
+    state: tuple[int, int] | None = None
 
 
 def _simplified(mask: Array) -> Array:
@@ -44,6 +54,7 @@ class Scheduler:
         for (slot, _), argument in zip(batch.launch.program.parameters, batch.launch.arguments, strict=True):
             slots[slot] = argument
         self.strands = {0: Strand(slots, _simplified(batch.exists))}  # by the block that they are about to enter
+        self.loops: dict[int, _Loop] = defaultdict(_Loop)
 
     @property
     def resident_blocks(self) -> int:
@@ -52,17 +63,22 @@ class Scheduler:
 
     def run(self) -> None:
         """Gives each polling loop one more turn, and goes on until no lane can."""
-        paused = {number: self.strands.pop(number) for number in list(self.strands) if self.blocks[number].pause}
-        for number, strand in paused.items():
-            self._place(self.blocks[number].successors[0], strand)
+        for number, strand in sorted(self.strands.items()):
+            if strand.paused:
+                self.strands.pop(number).paused = False
+                self._place(self.blocks[number].successors[0], strand)
         while chosen := self._choose():
-            self._execute(*chosen)
-        if self.strands and not any(self.blocks[number].pause for number in self.strands):
+            number, strand = chosen
+            if self.blocks[number].ends_turn:
+                self._end_turn(number, strand)
+            else:
+                self._execute(self.blocks[number], strand)
+        if self.strands and not any(strand.paused for strand in self.strands.values()):
             self.report_deadlock()
         if not self.strands and self.lanes.sanitizer:
             self.lanes.sanitizer.races.finish()
 
-    def _choose(self) -> tuple[Block, Strand] | None:
+    def _choose(self) -> tuple[int, Strand] | None:
         behind = None
         for number in sorted(self.strands):
             block, strand = self.blocks[number], self.strands[number]
@@ -71,12 +87,31 @@ class Scheduler:
                 self._activate(going)
                 self.lanes.step = block.wait
                 going = going & block.wait.function(self.lanes, *[strand.slots[slot] for slot in block.wait.inputs])
-            if not block.pause and going.any():
+            if not strand.paused and going.any():
                 if going is strand.mask or not (strand.mask & ~going).any():
-                    return block, self.strands.pop(number)
-                return block, strand.split(going)
+                    return number, self.strands.pop(number)
+                return number, strand.split(going)
             behind = strand.mask if behind is None else behind | strand.mask
         return None
+
+    def _end_turn(self, number: int, strand: Strand) -> None:
+        """A loop that polls lets everything else run first. Any other is checked now and then for standing still."""
+        block, loop, launch = self.blocks[number], self.loops[number], self.batch.launch
+        if loop.polls != self.lanes.polls:
+            loop.polls = self.lanes.polls
+            launch.watches_memory = True
+            self._place(number, strand)
+            self.strands[number].paused = True
+            return
+        self._place(block.successors[0], strand)
+        loop.turns += 1
+        if loop.turns >= _TURNS_BETWEEN_CHECKS and loop.turns % _TURNS_BETWEEN_CHECKS < 2:
+            previous, loop.state = loop.state, (launch.changes, self.fingerprint())
+            if previous == loop.state:
+                message = (
+                    "a turn of this loop changes nothing; to wait for another thread, use an atomic or volatile load"
+                )
+                self.batch.fail("deadlock", block.site, self.batch.first(strand.mask), message)
 
     def _activate(self, mask: Array) -> None:
         self.lanes.mask, self.lanes.full = mask, mask is _EVERY_LANE
@@ -144,7 +179,7 @@ class Scheduler:
 
     def report_deadlock(self, remark: str = "") -> NoReturn:
         stuck = [(self.blocks[number], strand) for number, strand in sorted(self.strands.items())]
-        stuck = [(block, strand) for block, strand in stuck if block.wait or block.pause]
+        stuck = [(block, strand) for block, strand in stuck if block.wait or strand.paused]
         lane = self.batch.first(stuck[0][1].mask)
         sites, accounts = [], []
         for block, strand in stuck:

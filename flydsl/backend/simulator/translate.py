@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 
 import numpy as np
@@ -22,8 +23,16 @@ from flydsl.isa.meaning import SHARED
 _SIGNED_LESS, _UNSIGNED_LESS = INTEGER_COMPARISONS[2], INTEGER_COMPARISONS[6]
 
 
+@functools.cache
+def _context() -> ir.Context:
+    """Making one takes longer than translating a small kernel."""
+    context = ir.Context()
+    context.enable_multithreading(False)
+    return context
+
+
 def translate(kernel: KernelIR) -> Program:
-    with ir.Context(), np.errstate(all="ignore"):
+    with _context(), np.errstate(all="ignore"):
         try:
             module = ir.Module.parse(kernel.text)
         except ir.MLIRError as error:
@@ -124,16 +133,13 @@ def _for(builder: Builder, node: Node) -> None:
 @handles("scf.while")
 def _while(builder: Builder, node: Node) -> None:
     before, after = node.regions
-    polling_loads = builder.polling_loads
     builder.move(node.inputs, before.arguments)
     header = builder.new_block(fall_through=True)
     condition, *passed = _region(builder, before)
     test, first = _branch(builder, node, condition)
     builder.move(passed, after.arguments)
     builder.move(_region(builder, after), before.arguments)
-    if builder.polling_loads > polling_loads:
-        builder.new_block(fall_through=True)
-        builder.blocks[-1].pause, builder.blocks[-1].site = True, test.site
-    builder.blocks[-1].successors = (header,)
+    builder.blocks[-1].successors = (len(builder.blocks),)
+    builder.blocks.append(Block(successors=(header,), site=test.site, ends_turn=True))
     test.successors = first, builder.new_block()
     builder.move(passed, node.outputs)

@@ -98,9 +98,10 @@ def predicate(operation, name):
 
 
 INTEGER_CASES = [
-    *(f"%r = arith.{name} %a, %b : $T" for name in "addi subi muli andi ori xori maxsi minsi maxui minui".split()),
+    *(f"%r = arith.{name} %a, %b : $T" for name in ("addi", "subi", "muli", "andi", "ori", "xori")),
+    *(f"%r = arith.{name} %a, %b : $T" for name in ("maxsi", "minsi", "maxui", "minui")),
     *(f"%low, %r = arith.{name}_extended %a, %b : $T" for name in ("mului", "mulsi")),
-    *(predicate("cmpi", name) for name in "eq ne slt sle sgt sge ult ule ugt uge".split()),
+    *(predicate("cmpi", name) for name in ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]),
     *(f"%r = llvm.intr.{name}(%a) : ($T) -> $T" for name in ("ctpop", "bitreverse")),
     *(f'%r = "llvm.intr.{name}"(%a) <{{is_zero_poison = false}}> : ($T) -> $T' for name in ("ctlz", "cttz")),
     *(f"%r = llvm.intr.{name}(%a, %b, %c) : ($T, $T, $T) -> $T" for name in ("fshl", "fshr")),
@@ -113,15 +114,19 @@ INTEGER_CASES = [
     *(
         "%k = arith.constant 2 : $T %m = arith.constant -2 : $T %e = arith.andi %b, %m : $T "
         f"%d = arith.ori %e, %k : $T %r = arith.{name} %a, %d : $T"
-        for name in "divsi divui remsi remui floordivsi ceildivsi ceildivui".split()
+        for name in ["divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui"]
     ),
     "%x = arith.trunci %a : $T to i1 %y = arith.trunci %b : $T to i1 %z = arith.addi %x, %y : i1 "
     "%w = arith.maxsi %z, %x : i1 %r = arith.extsi %w : i1 to $T",
 ]
 FLOAT_CASES = [
-    *(f"%r = arith.{name} %a, %b : $T" for name in "addf subf mulf divf remf maximumf minimumf".split()),
-    *(predicate("cmpf", name) for name in "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()),
-    *(f"%r = llvm.intr.{name}(%a) : ($T) -> $T" for name in "fabs sqrt floor ceil trunc rint round".split()),
+    *(f"%r = arith.{name} %a, %b : $T" for name in ["addf", "subf", "mulf", "divf", "remf", "maximumf", "minimumf"]),
+    *(predicate("cmpf", name) for name in ("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord")),
+    *(predicate("cmpf", name) for name in ("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true")),
+    *(
+        f"%r = llvm.intr.{name}(%a) : ($T) -> $T"
+        for name in ["fabs", "sqrt", "floor", "ceil", "trunc", "rint", "round"]
+    ),
     '%r = llvm.call_intrinsic "llvm.copysign"(%a, %b) : ($T, $T) -> $T',
     '%r = llvm.call_intrinsic "llvm.fma"(%a, %b, %c) : ($T, $T, $T) -> $T',
     "%p = arith.mulf %a, %b : $T %n = arith.negf %p : $T %r = llvm.intr.fma(%a, %b, %n) : ($T, $T, $T) -> $T",

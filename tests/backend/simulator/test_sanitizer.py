@@ -379,6 +379,47 @@ def test_spinning_on_a_flag_that_nobody_sets(target):
     assert (fault.kind, fault.location.line, fault.thread) == ("deadlock", marked_line("here"), (3, 0, 0))
 
 
+def test_spinning_with_a_plain_load_which_the_compiler_may_hoist(target):
+    @flyc.kernel
+    def kernel(flag: fx.Tensor):
+        if fx.thread_idx.x == 3:
+            while flag[0] != 1:  # here
+                pass
+        if fx.thread_idx.x == 100:
+            flag[0] = 1
+
+    fault = fault_of(kernel, poisoned(1), block=128)
+    assert (fault.kind, fault.location.line, fault.thread) == ("deadlock", marked_line("here"), (3, 0, 0))
+
+
+def test_a_long_loop_whose_state_is_in_memory_is_no_deadlock(target):
+    @flyc.kernel
+    def kernel(x: fx.Tensor):
+        while x[0] < 600:
+            x[0] = x[0] + 1
+
+    launch(kernel, x := poisoned(1), block=1)
+    assert x[0] == 600
+
+
+@on_hopper
+def test_lanes_that_skip_a_shuffle_may_exit_but_not_wait(target):
+    def build(synchronize):
+        @flyc.kernel
+        def kernel(out: fx.Tensor):
+            if fx.thread_idx.x < 40:
+                out[fx.thread_idx.x] = fx.shuffle_xor(fx.thread_idx.x, 1, 8)  # here
+            if synchronize:
+                fx.barrier()
+
+        return kernel
+
+    launch(build(False), out := poisoned(40), block=64)
+    np.testing.assert_array_equal(out, np.arange(40) ^ 1)
+    fault = fault_of(build(True), out, block=64)
+    assert (fault.kind, fault.location.line, fault.thread) == ("divergent barrier", marked_line("here"), (40, 0, 0))
+
+
 @on_hopper
 def test_waves_that_wait_at_different_barriers(target):
     @flyc.kernel
