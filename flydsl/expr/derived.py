@@ -10,13 +10,19 @@ from flydsl.dsl.copies.tiled import (
     make_tiled_copy_tv,
 )
 from flydsl.dsl.layout import local_partition, local_tile, make_layout_tv
+from flydsl.dsl.mma.atom import MmaAtom, MmaAtomType
+from flydsl.dsl.mma.tiled import ThrMma, TiledMma
 from flydsl.dsl.tensor import make_rmem_tensor
 
 __all__ = [
     "CopyAtom",
     "CopyAtomType",
+    "MmaAtom",
+    "MmaAtomType",
     "ThrCopy",
+    "ThrMma",
     "TiledCopy",
+    "TiledMma",
     "gather",
     "local_partition",
     "local_tile",

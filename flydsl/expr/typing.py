@@ -3,6 +3,8 @@
 from flydsl.dsl.copies.atom import CopyAtom
 from flydsl.dsl.copies.tiled import TiledCopy
 from flydsl.dsl.layout import ComposedLayout, IntTuple, Layout, Swizzle, SwizzleType, Tile
+from flydsl.dsl.mma.atom import MmaAtom
+from flydsl.dsl.mma.tiled import TiledMma
 from flydsl.dsl.numeric import (
     BFloat16,
     Boolean,
@@ -76,6 +78,7 @@ __all__ = [
     "IntTuple",
     "Integer",
     "Layout",
+    "MmaAtom",
     "Numeric",
     "NumericMeta",
     "Pointer",
@@ -88,6 +91,7 @@ __all__ = [
     "Tensor",
     "Tile",
     "TiledCopy",
+    "TiledMma",
     "Uint8",
     "Uint16",
     "Uint32",

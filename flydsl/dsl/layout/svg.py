@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from html import escape
 
@@ -69,3 +70,14 @@ def draw_ownership(title: str, layout_tv: Layout, tile: Sequence[int]) -> str | 
             column, row = divmod(layout_tv.offset_of((thread, value)), rows)
             cells.setdefault((row, column), ([f"T{thread}", f"V{value}"], thread))
     return draw_grid(title, rows, tuples.product(tuple(tile)) // rows, cells)
+
+
+def side_by_side(pictures: Sequence[str]) -> str | None:
+    """Several of these pictures as one."""
+    parts, width, height = [], 0, 0
+    for picture in pictures:
+        own_width, own_height = map(int, re.findall(r'(?:width|height)="(\d+)"', picture)[:2])
+        parts.append(f'<g transform="translate({width},0)">{picture}</g>')
+        width, height = width + own_width, max(height, own_height)
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}">'
+    return "\n".join([start, *parts, "</svg>"]) if parts else None

@@ -1,0 +1,1 @@
+"""Matrix instructions: atoms, their tiling over a block, and `gemm`."""
