@@ -148,7 +148,9 @@ def update(atomic: Callable[..., Any], pointer: Any, offset: Value, value: Value
     """Combines the live elements into memory with `atomic`, such as `fx.atomic_add`."""
 
     def one(k: int) -> None:
-        atomic(pointer + (offset[k] if isinstance(offset, fx.Vector) else offset + k), element(value, k))
+        atomic(
+            pointer + (offset[k] if isinstance(offset, fx.Vector) else offset + k), element(value, k), syncscope="agent"
+        )
 
     for k in range(live.width):
         fx.branch(element(live.mask, k), partial(one, k))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from flydsl.graph.ir import Number
@@ -27,6 +27,7 @@ class Step:
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     fills: tuple[tuple[Buffer, Number], ...] = ()  # dense buffers, set to a value before every launch
+    captured: dict[str, object] = field(default_factory=dict)  # the user's functions that the source calls
 
 
 @dataclass(frozen=True)

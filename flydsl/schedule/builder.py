@@ -34,6 +34,9 @@ from flydsl.schedule.scalar import (
     in_order,
 )
 
+MAX_EXPRS = 400
+MAX_INDEX_WEIGHT = 100
+
 Coordinates = tuple[Index, ...]
 Request = tuple[Value, Coordinates, Guards]
 Building = Generator[Request, Expr, Expr]
@@ -68,9 +71,10 @@ def _depends_on(coordinates: Iterable[Index]) -> set[str]:
 
 
 class Builder:
-    """`home_of` says where to load a value from, or None to compute it."""
+    """`home_of` says where to load a value from, or None to compute it. A `bounded` one gives up on large regions."""
 
-    def __init__(self, frame: Frame, home_of: Callable[[Value], Home | None]) -> None:
+    def __init__(self, frame: Frame, home_of: Callable[[Value], Home | None], bounded: bool = False) -> None:
+        self.bounded = bounded
         self.frame = frame
         self.home_of = home_of
         self.stores: list[Store] = []
@@ -124,6 +128,8 @@ class Builder:
                     self._built[finished] = result
                 continue
             result = self._built.get(request) or self._load(*request)
+            if self.bounded and len(self._shared) > MAX_EXPRS:
+                raise Unfusable("one kernel for both would be too large")
             if result is None:
                 stack.append((request, self._compute(*request)))
         return result
@@ -180,7 +186,10 @@ class Builder:
 
     def _reshape(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         (x,) = value.node.operands
-        return (yield x, reshape(at, value.shape, x.shape), guards)
+        moved = reshape(at, value.shape, x.shape)
+        if self.bounded and sum(coordinate.weight for coordinate in moved) > MAX_INDEX_WEIGHT:
+            raise Unfusable("the index arithmetic of one kernel for both would be too long")
+        return (yield x, moved, guards)
 
     def _transpose(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         axes = value.node.attrs["axes"]
@@ -200,9 +209,10 @@ class Builder:
         edges = [0, *itertools.accumulate(x.shape[axis] for x in operands)]
         result = None
         for x, (start, stop) in zip(operands, itertools.pairwise(edges), strict=True):
-            if (inside := within(at[axis], start, stop)) is not None:
+            inside = within(at[axis], start, stop)
+            if inside is not None and (narrowed := _together(guards, inside)) is not None:
                 moved = (*at[:axis], at[axis] - start, *at[axis + 1 :])
-                piece = yield x, moved, tuple(dict.fromkeys(guards + inside))
+                piece = yield x, moved, narrowed
                 result = piece if result is None else self._select(inside, piece, result)
         return result or self._number(0, value.dtype)
 
@@ -210,9 +220,10 @@ class Builder:
         (x,), before = value.node.operands, value.node.attrs["before"]
         padding = self._number(value.node.attrs["value"], value.dtype)
         moved = tuple(c - start for c, start in zip(at, before, strict=True))
-        if (inside := _in_bounds(moved, x.shape)) is None:
+        inside = _in_bounds(moved, x.shape)
+        if inside is None or (narrowed := _together(guards, inside)) is None:
             return padding
-        return self._select(inside, (yield x, moved, tuple(dict.fromkeys(guards + inside))), padding)
+        return self._select(inside, (yield x, moved, narrowed), padding)
 
     def _gather(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         x, *indices = value.node.operands
@@ -256,6 +267,14 @@ class Builder:
             raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
         reduction = self._make(Reduction, dtype=operands[0].dtype, operands=operands, combiner=combiner, over=over)
         return self._make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)
+
+
+def _together(first: Guards, second: Guards) -> Guards | None:
+    """The tightest of both sets of guards, or None if they contradict each other."""
+    if any((a + b).bounds[1] < 0 for a in first for b in second):
+        return None
+    tightest = {guard.terms: guard for guard in sorted(first + second, key=lambda guard: -guard.constant)}
+    return tuple(sorted(tightest.values(), key=str))
 
 
 def _in_bounds(coordinates: Coordinates, shape: Sequence[int]) -> Guards | None:

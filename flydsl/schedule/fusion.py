@@ -23,9 +23,8 @@ from flydsl.schedule.region import Frame, Region
 from flydsl.schedule.stages import find_stages, is_reduction
 from flydsl.targets import Target
 
-MAX_EXPRS = 512  # in a region that fusion makes by choice
-MAX_BUFFERS = 96
-MAX_INDEX_WEIGHT = 400
+MAX_BUFFERS = 96  # in a region that fusion makes by choice
+MAX_REDUCTIONS = 12
 MAX_READERS = 16  # a stage with more is not dissolved
 SIBLINGS = 4  # the latest readers of a buffer that a group tries to join
 
@@ -40,6 +39,10 @@ class Group:
     ancestors: int = 0  # the bits of all that it waits for
     visited: bool = False
     apart: dict[Value, str] = field(default_factory=dict)  # why the producer of a value is another kernel
+
+
+def _touched(group: Group) -> set[Buffer]:
+    return {*group.region.reads, *(store.buffer for store in group.region.stores)}
 
 
 class Fusion:
@@ -121,7 +124,7 @@ class Fusion:
         )
         return list(dict.fromkeys(self.stages.frame(value) for value in leaders))
 
-    def _build(self, members: Sequence[Value], inside: Sequence[Group]) -> Group:
+    def _build(self, members: Sequence[Value], inside: Sequence[Group], bounded: bool = False) -> Group:
         """The best group of these members. `inside` are the groups that it would replace."""
         members = tuple(sorted(members, key=self.position.__getitem__))
         computed, stored = set(members), self._stored(members, inside)
@@ -133,7 +136,7 @@ class Fusion:
 
         groups, problem = [], Unfusable("nothing uses the reduction")
         for frame in self._frames(members, stored):
-            builder = Builder(frame, home_of)
+            builder = Builder(frame, home_of, bounded)
             try:
                 for value in stored:
                     builder.store(value, self.stages.homes[value])
@@ -156,10 +159,9 @@ class Fusion:
 
     def _candidate(self, members: Sequence[Value], old: Sequence[Group]) -> Group:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
-        group = self._build(members, old)
+        group = self._build(members, old, bounded=True)
         region = group.region
-        too_large = len(region.exprs) > MAX_EXPRS or len(region.reads) + len(region.stores) > MAX_BUFFERS
-        if too_large or any(index.weight > MAX_INDEX_WEIGHT for e in region.exprs for index in e.indices):
+        if len(region.reads) + len(region.stores) > MAX_BUFFERS:
             raise Unfusable("one kernel for both would be too large")
         if isinstance(group.kernels, ScheduleError) and not any(isinstance(g.kernels, ScheduleError) for g in old):
             raise Unfusable(f"no plan would run both: {group.kernels.message}")
@@ -225,36 +227,38 @@ class Fusion:
         return [group for group in order if group in after and group in before]
 
     def _grow(self, group: Group) -> None:
-        """Merges a group with its best neighbour among the visited ones, for as long as that pays."""
+        """Merges a group with its visited neighbours, for as long as that pays."""
         group.visited = True
         self._inherit(group)
         while True:
-            options = []
             for other in self._neighbours(group):
                 try:
                     merged = self._try_merge(group, other)
-                    options.append((merged.cost - group.cost - other.cost, len(options), other, merged))
+                    break
                 except Unfusable as error:
                     group.apart.update(dict.fromkeys(other.members, str(error)))
-            if not options:
+            else:
                 return
-            *_, other, merged = min(options)
             self._merge([group, other], merged)
             merged.visited, merged.apart = True, other.apart | group.apart
             self._inherit(group := merged)
 
     def _neighbours(self, group: Group) -> list[Group]:
+        """The groups that touch the same memory, those that share the most bytes first."""
         near = self._producers(group) + self._consumers(group)
         for buffer in group.region.reads:
             if buffer.nbytes * MAX_READERS >= max(b.nbytes for b in group.region.reads):
                 near += [reader for reader in self.readers[buffer] if reader.visited][-SIBLINGS:]
-        return [other for other in dict.fromkeys(near) if other.visited and other is not group]
+        mine = _touched(group)
+        others = (other for other in dict.fromkeys(near) if other.visited and other is not group)
+        return sorted(others, key=lambda other: -sum(buffer.nbytes for buffer in mine & _touched(other)))
 
     def _try_merge(self, a: Group, b: Group) -> Group:
         for first, second in ((a, b), (b, a)):
             if any(p is not first and p.ancestors & first.bits for p in self._producers(second)):
                 raise Unfusable("another kernel has to run between them")
-        if len(a.region.exprs) + len(b.region.exprs) > 2 * MAX_EXPRS:
+        reductions = {value.node for value in a.members + b.members if is_reduction(value)}
+        if len(reductions) > MAX_REDUCTIONS:
             raise Unfusable("one kernel for both would be too large")
         merged = self._candidate(a.members + b.members, [a, b])
         inner = {store.buffer for group in (a, b) for store in group.region.stores}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,27 +33,31 @@ def _applies(expr: Expr | None, function: str) -> tuple[Expr, ...]:
     return expr.operands if isinstance(expr, Apply) and expr.function == function else ()
 
 
+def _number(value: Number) -> Expr:
+    return Constant(dtype=dtypes.float32, value=value)
+
+
+@functools.lru_cache(maxsize=4)
 def online_softmax(region: Region) -> Region:
     """Finds max(x) and sum(exp(x - max(x))) in one pass instead of two. Returns `region` itself if it has none."""
+    pairs = []
     for total in region.exprs:
         shifted = _applies(_reduces(total, "add"), "exp")
         difference = _applies(shifted[0], "sub") if shifted else ()
-        if not difference or _reduces(difference[1], "maximum") is not difference[0]:
-            continue
-        x, peak = difference
+        if difference and _reduces(difference[1], "maximum") is difference[0]:
+            pairs.append((*difference, total))
+    if not pairs:
+        return region
 
-        def number(value: Number) -> Expr:
-            return Constant(dtype=dtypes.float32, value=value)
-
-        both = Reduction(dtype=x.dtype, operands=(x, number(1.0)), combiner="online", over=COL)
+    rewriter = Rewriter({})
+    for x, peak, total in pairs:
+        both = Reduction(dtype=x.dtype, operands=(rewriter.expr(x), _number(1.0)), combiner="online", over=COL)
         new_peak, new_total = results_of(both)
         # In a row of -inf the online form skips every element, where the plain one meets exp(-inf - -inf).
-        empty = Apply(dtype=dtypes.bool_, operands=(new_peak, number(-math.inf)), function="eq")
-        mended = Apply(dtype=x.dtype, operands=(empty, number(math.nan), new_total), function="where")
-        rewriter = Rewriter({peak: new_peak, total: mended})
-        stores = tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores)
-        return online_softmax(Region(region.frame, stores))
-    return region
+        empty = Apply(dtype=dtypes.bool_, operands=(new_peak, _number(-math.inf)), function="eq")
+        mended = Apply(dtype=x.dtype, operands=(empty, _number(math.nan), new_total), function="where")
+        rewriter.done |= {peak: new_peak, total: mended}
+    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 
 class Sink(NamedTuple):

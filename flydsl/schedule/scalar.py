@@ -138,7 +138,8 @@ class Rewriter:
         return variable(v.name, v.extent, self.done[v.source]) if v.source else self.variables.get(v.name)
 
     def index(self, index: Index) -> Index:
-        return index.substitute(self._lookup)
+        affected = any(v.source or v.name in self.variables for v in index.variables)
+        return index.substitute(self._lookup) if affected else index
 
     def expr(self, root: Expr) -> Expr:
         for e in in_order([root], self.done.__contains__):

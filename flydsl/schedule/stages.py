@@ -14,7 +14,7 @@ from flydsl.schedule.builder import Home
 from flydsl.schedule.region import Frame
 
 MAX_STAGE_NODES = 128
-MAX_RESHAPES = 4  # between two stages; each can multiply the size of an index expression
+MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
 
 _GIVEN = ("input", "literal")
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")

@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+
+import flydsl.graph as fg
+from flydsl.schedule import (
+    Generic,
+    ReductionAtomic,
+    ReductionSingleBlock,
+    ReductionTree,
+    ReductionWarpRows,
+    RowPipeline,
+)
+from tests.support.graphs import BF16, assert_close, normal, pinned, plans, run
+
+equal = np.testing.assert_array_equal
+
+RECORDS = [
+    Generic(),
+    ReductionSingleBlock(threads=128, unroll=2),
+    ReductionSingleBlock(threads=96, width=1),
+    ReductionWarpRows(threads=64, rows=8),
+    ReductionTree(threads=64, blocks=3),
+    ReductionTree(blocks=2, vector_axis="rows", width=4, rows=8, threads=64),
+    RowPipeline(),
+]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "expected"),
+    [
+        ((33, 3), 1, ["ReductionWarpRows"]),
+        ((5, 127), 1, None),
+        ((5, 512), 1, ["ReductionWarpRows"]),
+        ((3, 1028), 1, ["ReductionSingleBlock"]),
+        ((2, 16376), 1, ["ReductionSingleBlock"]),
+        ((2, 16387), 1, ["ReductionTree"] * 2),
+        ((511, 12), 0, ["ReductionTree"]),
+        ((1030, 132), 0, ["ReductionTree"] * 2),
+        ((3, 40, 7), 1, ["ReductionTree"]),
+        ((6, 5, 44), (0, 2), None),
+        ((70, 300), None, ["ReductionTree"] * 2),
+        ((9, 1), 1, None),
+    ],
+)
+def test_default_plans_on_both_sides_of_their_thresholds(target, shape, axis, expected):
+    x = normal(*shape)
+    program, out = run(lambda x: fg.sum(x, axis=axis), x, target=target)
+    assert expected is None or plans(program) == expected
+    assert_close(out, x.astype(float).sum(axis), terms=x.size // out.size)
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=str)
+@pytest.mark.emulated
+def test_producers_and_epilogues_under_each_plan(target, record):
+    x, bias = normal(11, 1003, dtype=BF16), normal(11)
+
+    def fn(x, bias):
+        doubled = x + x
+        return fg.max(doubled, axis=1).to(fg.float32) + bias, doubled
+
+    program, (peak, doubled) = run(fn, x, bias, target=target, schedule=pinned(record))
+    assert plans(program)[0] == type(record).__name__
+    equal(doubled, x + x)
+    equal(peak, (x + x).astype(np.float32).max(1) + bias)
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=str)
+def test_argmax_takes_the_first_maximum_and_nan(target, record):
+    x = normal(6, 700).round()
+    x[2, [650, 90]] = np.nan
+    x[3] = -np.inf
+    equal(run(lambda x: fg.argmax(x, axis=1), x, target=target, schedule=pinned(record))[1], x.argmax(1))
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=str)
+def test_a_combiner_that_does_not_commute_keeps_its_order(target, record):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 1 << 30, (2, 5, 1301), dtype=np.uint32)
+    a |= 1
+
+    def fn(a, b):
+        return fg.reduce((a, b), lambda f, g: (f[0] * g[0], f[1] * g[0] + g[1]), (1, 0), axis=1)[1]
+
+    expected = np.zeros(5, np.uint32)
+    for k in range(a.shape[1]):
+        expected = expected * a[:, k] + b[:, k]
+    equal(run(fn, a, b, target=target, schedule=pinned(record))[1], expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.emulated
+def test_atomics_start_from_the_identity_on_every_call(target, axis):
+    x = normal(40, 333)
+    program, first = run(lambda x: fg.sum(x, axis=axis), x, target=target, schedule=pinned(ReductionAtomic(blocks=3)))
+    assert plans(program) == ["ReductionAtomic"]
+    for out in (first, program(x)):
+        assert_close(out, x.astype(float).sum(axis), terms=x.shape[axis])
+
+
+def test_atomics_with_an_epilogue(target):
+    x = (normal(3, 999) * 1000).astype(np.int32) - 9000
+    program, out = run(lambda x: fg.max(x, axis=1) * 2, x, target=target, schedule=pinned(ReductionAtomic(blocks=2)))
+    assert len(program.kernels) == 2
+    equal(out, x.max(1) * 2)
+
+
+@pytest.mark.parametrize("parts", range(1, 7))
+def test_rfactor_does_not_change_a_sum(target, parts):
+    def schedule(s):
+        s["out"].rfactor(s["out"].reduce_axes[0], parts)
+
+    assert run(fg.sum, np.arange(1, 6), target=target, schedule=schedule)[1] == 15
+
+
+@pytest.mark.parametrize("record", [None, ReductionSingleBlock(threads=64, unroll=2), ReductionTree(blocks=3)], ids=str)
+def test_cross_entropy_reads_its_logits_once_and_stores_nothing_else(target, record):
+    logits, labels = normal(5, 9001, dtype=BF16) * 4, np.array([9000, 0, 17, 8, 4000])
+    logits[1, 1:5000] = -np.inf
+    logits[2] = -np.inf
+    logits[3, 77] = np.inf
+
+    def fn(x, labels):
+        x = x.to(fg.float32)
+        shifted = x - fg.max(x, axis=1, keepdims=True)
+        log_softmax = shifted - fg.log(fg.sum(fg.exp(shifted), axis=1, keepdims=True).named("total"))
+        return -fg.take_along_axis(log_softmax, labels[:, None], axis=1)
+
+    program, out = run(fn, logits, labels, target=target, schedule=record and pinned(record, "total"))
+    assert "online softmax" in program.explain()
+    assert len(program.kernels) == (2 if isinstance(record, ReductionTree) else 1)
+    with np.errstate(invalid="ignore"):
+        shifted = logits.astype(float) - logits.astype(float).max(1, keepdims=True)
+        assert_close(out[:, 0], np.log(np.exp(shifted).sum(1)) - shifted[range(5), labels])
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int64, np.float16, np.float64])
+def test_maxima_of_other_dtypes(target, dtype):
+    x = (normal(3, 2100) * 30).astype(dtype) if dtype != np.bool_ else normal(3, 2100) > 3.5
+    _, (rows, columns) = run(lambda x: (fg.max(x, axis=1), fg.min(x, axis=0)), x, target=target)
+    equal(rows, x.max(1))
+    equal(columns, x.min(0))
