@@ -203,13 +203,12 @@ def atomic_cas(
     values = [operand.bitcast(bits).ir_value() for operand in operands]
     pair_type = trace.parse_type(f"!llvm.struct<({bits.ir_name}, i1)>")
     pair = trace.op("llvm.cmpxchg", pair_type, pointer.ir_value(), *values, **attributes)
-    old, succeeded = (
-        kind.wrap(
-            trace.op("llvm.extractvalue", kind.ir_type, pair, position=trace.parse_attribute(f"array<i64: {at}>"))
-        )
-        for at, kind in enumerate((bits, Boolean))
-    )
-    return old.bitcast(pointer.dtype), succeeded
+
+    def field(position: int, dtype: type[Numeric]) -> Numeric:
+        where = trace.parse_attribute(f"array<i64: {position}>")
+        return dtype.wrap(trace.op("llvm.extractvalue", dtype.ir_type, pair, position=where))
+
+    return field(0, bits).bitcast(pointer.dtype), field(1, Boolean)
 
 
 def memory_fence(*, syncscope: Any = None, ordering: Any = AtomicOrdering.SeqCst) -> None:

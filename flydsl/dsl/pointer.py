@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from flydsl.abi import PointerSpec
@@ -124,10 +124,6 @@ class Pointer:
         """In bytes, as far as is known while tracing."""
         return math.gcd(self.base_alignment, self.offset * stored_bits(self.dtype) // 8)
 
-    @property
-    def type(self) -> PointerType:
-        return PointerType(self.dtype, self.address_space, self.alignment)
-
     def _stepped(self, address: ir.Value, offset: Any) -> ir.Value:
         bits = stored_bits(self.dtype)
         if bits % 8:
@@ -239,18 +235,6 @@ class Pointer:
     def view(self, layout: Any) -> tensor.Tensor:
         return tensor.make_view(self, layout)
 
-    def __fly_flatten__(self) -> tuple[list[Any], None]:
-        return [getattr(self, field.name) for field in fields(self)], None
-
-    @classmethod
-    def __fly_unflatten__(cls, static: None, children: list[Any]) -> Self:
-        pointer = cls(*children)
-        if trace.current().is_kernel and pointer.base.type == Int64.ir_type:  # it has just come from the host
-            return replace(
-                pointer, base=trace.op("llvm.inttoptr", llvm_pointer_type(pointer.address_space), pointer.base)
-            )
-        return pointer
-
     def __fly_carried__(self) -> Self:
         natural = min(self.alignment, stored_bytes(self.dtype))
         return replace(self._settled(), base_alignment=natural)
@@ -264,6 +248,10 @@ class Pointer:
     def alignment_note(self) -> str:
         is_news = self.alignment != stored_bytes(self.dtype) and self.address_space is not AddressSpace.Register
         return f", align<{self.alignment}>" if is_news else ""
+
+    @property
+    def type(self) -> PointerType:
+        return PointerType(self.dtype, self.address_space, self.alignment)
 
 
 def _packed_bytes(dtype: type[Numeric], count: int | None) -> int:

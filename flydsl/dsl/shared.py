@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DYNAMIC_ALIGNMENT = 1024
 _NVIDIA_STATIC_LIMIT = 48 * 1024
+_FIXED = "fixed shared bytes"  # a key of the trace's state
 
 
 def _global(kernel: trace.Trace, name: str, size: int, alignment: int) -> ir.Value:
@@ -67,8 +68,8 @@ def _window(kernel: trace.Trace) -> _Window:
 
 def _check_room(kernel: trace.Trace) -> None:
     """Counts the padding before the dynamic bytes too, because LLVM ends the process when a kernel does not fit."""
-    if _Window in kernel.state:
-        kernel.static_shared_bytes = round_up(kernel.static_shared_bytes, DYNAMIC_ALIGNMENT)
+    padding = DYNAMIC_ALIGNMENT if _Window in kernel.state else 1
+    kernel.static_shared_bytes = round_up(kernel.state.get(_FIXED, 0), padding)
     total = kernel.static_shared_bytes + kernel.reserved_shared_bytes + kernel.dynamic_shared_bytes
     if total > kernel.target.shared_bytes:
         raise TargetError(
@@ -127,7 +128,7 @@ class SharedAllocator(Arena):
         alignment = max(alignment, self.base_alignment)
         if alignment > DYNAMIC_ALIGNMENT:
             raise TargetError(f"alignment: shared memory can be aligned to {DYNAMIC_ALIGNMENT} B, not {alignment}")
-        fixed = round_up(kernel.static_shared_bytes, alignment) + round_up(max(size, 1), alignment)
+        fixed = round_up(kernel.state.get(_FIXED, 0), alignment) + round_up(max(size, 1), alignment)
         if not self.is_static:
             kernel.dynamic_shared_bytes = offset + size
             pointer = self.base_ptr + offset
@@ -135,8 +136,8 @@ class SharedAllocator(Arena):
             pointer = _window(kernel).reserve(size, alignment)
         else:
             # An array for each allocation lets LLVM see that they do not overlap.
-            address = _global(kernel, f"shared_{kernel.static_shared_bytes}", max(size, 1), alignment)
-            kernel.static_shared_bytes = fixed
+            address = _global(kernel, f"shared_to_{fixed}", max(size, 1), alignment)
+            kernel.state[_FIXED] = fixed
             pointer = Pointer(address, Int8, AddressSpace.Shared, alignment)
         _check_room(kernel)
         return pointer

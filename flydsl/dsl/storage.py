@@ -191,7 +191,7 @@ class Struct(_Record):
         for name, declared in self._fields.items():
             kind, value = _unaligned(declared), getattr(self, name)
             if isinstance(kind, NumericMeta | VectorAlias) and kind.width:
-                object.__setattr__(self, name, kind(value))  # type: ignore[operator]
+                object.__setattr__(self, name, kind(value))
             elif isinstance(kind, type) and issubclass(kind, Constexpr):
                 if arithmetic.is_operand(value) and not arithmetic.as_operand(value).is_static():
                     raise ArgumentError(f"{name}: the field is a Constexpr, but {value!r} is known only at run time")

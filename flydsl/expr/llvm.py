@@ -18,9 +18,11 @@ from flydsl.dsl.atomics import (
     generic_store,
     memory_fence,
 )
+from flydsl.dsl.extern import Extern
 
 __all__ = [
     "AtomicOrdering",
+    "Extern",
     "SyncScope",
     "atomic_add",
     "atomic_and",

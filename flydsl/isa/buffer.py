@@ -131,7 +131,10 @@ def _first_lane(lanes: Lanes, value: Array) -> Array:
 def _into_lds(lanes: Lanes, pointer: Array, words: Array, later: bool) -> None:
     # The wave shares one address, from which its lanes are spaced evenly; three words take the room of four.
     spacing = 16 if len(words) > 1 else _WORD
-    address = _first_lane(lanes, pointer) + lanes.index("lane_id") * spacing
+    first = _first_lane(lanes, pointer)
+    address = first + lanes.index("lane_id") * spacing
+    message = f"a load into LDS writes lane i at {spacing} * i bytes from the wave's first address, not at its own"
+    lanes.fault((pointer != first) & (pointer != address), message)
     lanes.store(SHARED, address, words, align=_WORD, asynchronous=_QUEUE if later else None)
 
 

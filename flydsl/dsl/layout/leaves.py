@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flydsl.dsl import trace
-from flydsl.dsl.numeric import Int64, as_numeric
+from flydsl.dsl.numeric import Int32, Int64, as_numeric
 from flydsl.errors import ArgumentError
 
 Leaf = Any
@@ -58,7 +58,7 @@ def as_leaf(value: Any, argument: str) -> Leaf:
         value = as_numeric(value, argument)
     if callable(getattr(value, "is_static", None)) and not hasattr(value, "numel"):
         if not value.dtype.is_float:
-            return int(value) if value.is_static() else value
+            return int(value) if value.is_static() else value if value.dtype.width >= 32 else value.to(Int32)
     elif hasattr(value, "__index__"):
         return int(operator.index(value))
     raise ArgumentError(f"{argument}: expected integers or nested tuples of them, but found {value!r}")
@@ -123,9 +123,8 @@ def mod(a: Leaf, b: Leaf) -> Leaf:
 
 
 def ceil_div(a: Leaf, b: Leaf) -> Leaf:
-    _check_divisor(a, b)
     # Not (a + b - 1) // b, which overflows for an extent near the top of its type.
-    return a if equals(b, 1) else (a - 1) // b + 1 if not equals(a, 0) else 0
+    return add(div(a, b), as_leaf(mod(a, b) != 0, "remainder"))
 
 
 def minimum(a: Leaf, b: Leaf) -> Leaf:

@@ -92,10 +92,8 @@ class Layout:
         """
         pairs = self.leaves()
         digits = tuples.natural(coord, self.extents)
-        if not all(type(digit) is int for digit in digits):
-            lone_unit_stride = len(pairs) == 1 and leaves.equals(pairs[0][1], 1)
-            if _static_reach(pairs) >= INT32_LIMIT or (wide and not lone_unit_stride and not self.is_static):
-                digits = [leaves.widen(digit) for digit in digits]
+        if not all(type(digit) is int for digit in digits) and _may_wrap(pairs, digits, wide and not self.is_static):
+            digits = [leaves.widen(digit) for digit in digits]
         if wide:
             pairs = [(extent, leaves.widen(stride)) for extent, stride in pairs]
         terms = [leaves.mul(digit, stride) for digit, (_, stride) in zip(digits, pairs, strict=True)]
@@ -164,11 +162,15 @@ class Layout:
         return draw_layout(self)
 
 
-def _static_reach(pairs: list[tuple[Leaf, Leaf]]) -> int:
-    """A lower bound on how far apart two offsets can be; a run-time extent is taken to be 2."""
-    return sum(
-        abs(stride) * (extent - 1 if type(extent) is int else 1) for extent, stride in pairs if type(stride) is int
-    )
+def _may_wrap(pairs: list[tuple[Leaf, Leaf]], digits: list[Leaf], is_unbounded: bool) -> bool:
+    """Whether 32-bit arithmetic could get the sum of the digits times their strides wrong."""
+    if len(pairs) == 1 and leaves.equals(pairs[0][1], 1):
+        return False
+    known = [(extent if type(extent) is int else 2, stride) for extent, stride in pairs if type(stride) is int]
+    if is_unbounded or sum(abs(stride) * (extent - 1) for extent, stride in known) >= INT32_LIMIT:
+        return True
+    is_unsigned = any(type(digit) is not int and not digit.dtype.signed for digit in digits)
+    return is_unsigned and any(stride < 0 for _, stride in known)
 
 
 def _digit(offset: Nested, extent: Leaf, stride: Leaf) -> Leaf:

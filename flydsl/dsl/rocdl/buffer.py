@@ -76,9 +76,8 @@ class BufferPointer(Pointer):
             # No 32-bit offset reaches everywhere, so the descriptor moves. Lanes that differ then take turns.
             plain, room = self.unchecked(soffset)
             records = arithmetic.binary("min", arithmetic.binary("max", room, 0), MOST_RECORDS)
-            return Operands(
-                *trace.instruction("buffer_descriptor", plain.ir_value(), records.ir_value()), _i32(0), _i32(0)
-            )
+            (descriptor,) = trace.instruction("buffer_descriptor", plain.ir_value(), records.ir_value())
+            return Operands(descriptor, _i32(0), _i32(0))
         message = "a buffer offset is beyond 4 GiB, where it would wrap; slice the tensor before make_buffer_tensor"
         leaves.require(self.byte_offset() <= MOST_RECORDS, message)
         (descriptor,) = trace.instruction("buffer_descriptor", self.base, Int64(self.limit).ir_value())

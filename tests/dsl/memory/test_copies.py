@@ -9,6 +9,7 @@ import pytest
 
 import flydsl.expr as fx
 from flydsl import ArgumentError, KernelFault
+from flydsl.backend.nvidia import ptxas
 from flydsl.dtypes import BY_NAME
 from flydsl.targets import TARGETS
 from tests.support.one_kernel import compiled, random, run, traced
@@ -86,6 +87,21 @@ def test_cache_policies_reach_the_instructions(name):
     assembly = compiled(guarded_copy(128, "streaming", 5), name, "float32", "float32").assembly
     patterns = {"gfx9": " nt", "gfx11": " slc", "gfx12": "_NT", "sm": r"ld.global.nc.L1::no_allocate|st.global.cs"}
     assert len(re.findall(next(text for prefix, text in patterns.items() if name.startswith(prefix)), assembly)) == 2
+
+
+@pytest.mark.parametrize("cache", [None, "streaming", "readonly"])
+@pytest.mark.parametrize("name", ["sm_80", "sm_90"])
+def test_ptxas_accepts_every_width(name, cache):
+    bodies = [guarded_copy(bits, cache, 5) for bits in (8, 16, 32, 64, 128)]
+
+    def body(x, out):
+        for copy in bodies:
+            copy(x, out)
+
+    usage = ptxas.assemble(compiled(body, name, "int8", "int8").assembly, "body_0")
+    if usage is None:
+        pytest.skip("needs ptxas")
+    assert (usage.scratch_bytes, usage.spills) == (0, 0)
 
 
 def test_a_misaligned_atom_is_a_fault(monkeypatch):

@@ -113,6 +113,32 @@ def test_pointer_arithmetic(target, kind):
     np.testing.assert_array_equal(out.T, [x[t + 3], x[20 - t], x[4 * t + 2], x[2 * t + 6]])
 
 
+@pytest.mark.parametrize("kind", [fx.Uint8, fx.Uint32])
+def test_narrow_and_unsigned_coordinates(target, kind):
+    x, out = random(400, "int32"), np.full((2, 200), -7, np.int32)
+
+    def body(x, out):
+        t = kind(fx.thread_idx.x)
+        out[0, t], out[1, t] = x[::-2][t], x.iter.view(fx.make_layout((200, 200), (1, 1)))[t, t]
+
+    run(body, x, out, block=200)
+    np.testing.assert_array_equal(out, [x[::-2], x[::2]])
+
+
+def test_packed_four_bit_elements_move_as_bytes(target):
+    x, out = random(32, "int8"), np.full(32, -7, np.int8)
+
+    def body(x, out):
+        source, dest = (fx.recast_iter(fx.Int4, t.iter) for t in (x, out))
+        t, layout = fx.thread_idx.x, fx.make_layout(32, 1)
+        registers, atom = fx.make_rmem_tensor(layout, fx.Int4), fx.make_copy_atom(fx.UniversalCopy64b(), fx.Int4)
+        fx.copy(atom, (source + 32 * t).view(layout), registers)
+        fx.copy(atom, registers, (dest + 32 - 32 * t).view(layout))
+
+    run(body, x, out, block=2)
+    np.testing.assert_array_equal(out, np.roll(x, 16))
+
+
 def test_recasts_and_integer_addresses(target):
     x, out = random(8, "float32"), np.full(5, -7, np.int64)
 
