@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from flydsl.dsl.fastmath import RoundingMode
 from flydsl.dsl.math import small_floats
 from flydsl.dsl.math.formats import BFLOAT16, FLOAT32, FLOAT64, FORMATS, Format
-from flydsl.dsl.math.raw import NATIVE, Raw, from_elements, has, power_of_two, where
+from flydsl.dsl.math.raw import NATIVE, Raw, from_elements, has, power_of_two, round_away, where
 from flydsl.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ _TO_INTEGRAL = {
     RoundingMode.downward: "floor",
     RoundingMode.upward: "ceil",
     RoundingMode.toward_zero: "trunc",
-    RoundingMode.to_nearest_away: "round",
 }
 
 
@@ -106,7 +105,9 @@ def _round_to_grid(x: Raw, format: Format, mode: RoundingMode) -> Raw:
     """Rounds to a multiple of the format's step, so that narrowing has nothing left to round."""
     binade = (x.bits & x.format.exponent_mask).as_float.at_least(format.smallest_normal)
     step = binade * 2.0**-format.mantissa
-    rounded = (x / step).intrinsic(_TO_INTEGRAL[mode]) * step
+    steps = x / step
+    steps = round_away(steps) if mode is RoundingMode.to_nearest_away else steps.intrinsic(_TO_INTEGRAL[mode])
+    rounded = steps * step
     if mode in (RoundingMode.downward, RoundingMode.toward_zero):
         rounded = rounded.at_most(format.largest)
     if mode in (RoundingMode.upward, RoundingMode.toward_zero):

@@ -95,7 +95,7 @@ def _round_away(x: float) -> float:
 ceil = _unary("ceil", _intrinsic("ceil"), np.ceil)
 floor = _unary("floor", _intrinsic("floor"), np.floor)
 trunc = _unary("trunc", _intrinsic("trunc"), np.trunc)
-round = _unary("round", _intrinsic("round"), _round_away)
+round = _unary("round", raw.round_away, _round_away)
 roundeven = _unary("roundeven", _intrinsic("roundeven"), np.rint)
 
 exp = _unary("exp", exponential.exp, np.exp, lambda x: (x * exponential.LOG2_E).hardware("exp2"))
@@ -218,7 +218,7 @@ def fmod(a: Any, b: Any, *, fastmath: Any = None) -> Any:
 
 
 def quotient(a: Any, b: Any, *, fastmath: Any = None) -> Any:
-    """A fast a / b that is exact when the true quotient is representable, and right for zeros and infinities.
+    """A fast a / b, right for zeros and infinities, and exact when the true quotient is a float of 2^-124 or more.
 
     When `b` is a scalar, its share of the work is done once and each element of `a` costs three instructions.
     """

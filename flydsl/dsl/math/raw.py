@@ -226,6 +226,12 @@ def copysign(size: Raw, sign: Raw) -> Raw:
     return size.intrinsic("copysign", sign)
 
 
+def round_away(x: Raw) -> Raw:
+    """To the nearest integer, ties away from zero. Adding a whole half would carry the float just below it up to 1."""
+    almost_half = x.like(0.5 - 2.0 ** -(x.format.mantissa + 2))
+    return (x + copysign(almost_half, x)).intrinsic("trunc")
+
+
 def polynomial(x: Raw, table: dict[int, tuple[float, ...]]) -> Raw:
     *rest, highest = table[x.width]
     result = x.like(highest)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.dsl.numeric import as_numeric
 from flydsl.errors import ArgumentError, TraceError
@@ -187,6 +188,20 @@ def test_integer_functions(target, dtype):
         (lambda x: fx.ipowi(x, x.dtype(5)), x**5, x),
     ]
     check(cases, width=None if target == "gfx1100" else 4)
+
+
+def test_a_launcher_may_compute_a_scale_on_the_host(target):
+    @flyc.kernel
+    def store(out: fx.Tensor, value: fx.Float32):
+        out[0] = value
+
+    @flyc.jit
+    def launch(out: fx.Tensor, depth: fx.Int32):
+        store(out, fx.quotient(fx.rsqrt(depth), fx.floor(fx.sqrt(depth + 1)))).launch(grid=1, block=1)
+
+    out = np.full(1, np.nan, np.float32)
+    launch(out, 64)
+    assert out[0] == 1 / 64
 
 
 def test_bad_operands_are_named():

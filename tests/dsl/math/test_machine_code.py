@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import flydsl.expr as fx
+from flydsl.backend.nvidia import ptxas
 from flydsl.dsl.math.bounds import NARROW_ULP_BOUND, ULP_BOUNDS
 from flydsl.dsl.numeric import SCALAR_TYPES
 from flydsl.targets import TARGETS
@@ -20,6 +21,12 @@ INTEGER_FUNCTIONS = {"absi": 1, "ctlz": 1, "cttz": 1, "ctpop": 1, "ipowi": 2}
 OPERAND_COUNTS = {"fma": 3, "clampf": 3, "atan2": 2, "copysign": 2, "fmod": 2, "powf": 2, "quotient": 2}
 # The 16-bit types share float32's algorithms, so only what may reach LLVM in their own type is compiled for them.
 DIRECT = ["absf", "copysign", "clampf", "signbit", "floor", "ceil", "trunc", "round", "roundeven", "fma", "sqrt", "exp"]
+
+
+def check_self_contained(assembly, target):
+    assert not re.search(r"__ocml|__nv_|s_swappc|s_swap_pc|\.extern \.func", assembly)
+    if TARGETS[target].vendor == "nvidia":
+        ptxas.assemble(assembly, "the kernel")  # raises for faulty PTX, where ptxas is installed
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -42,7 +49,7 @@ def test_every_function_compiles_without_a_library(target):
 
     assembly = compiled(lambda data: body(data), target, "float64").assembly
     assert re.search(r"v_exp_f32|v_s_exp_f32|ex2\.approx", assembly)
-    assert not re.search(r"__ocml|__nv_|s_swappc|s_swap_pc|\.extern \.func", assembly)
+    check_self_contained(assembly, target)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -54,7 +61,7 @@ def test_every_type_converts_without_a_library(target):
                 data[slot] = data[slot].to(source).to(dtype).to(source).to(fx.Float64)
 
     assembly = compiled(lambda data: body(data), target, "float64", shape=(8192,)).assembly
-    assert not re.search(r"__ocml|__nv_|s_swappc|s_swap_pc|\.extern \.func", assembly)
+    check_self_contained(assembly, target)
 
 
 def on_eight(function, target, source, dest):
