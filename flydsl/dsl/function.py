@@ -87,14 +87,16 @@ class TracedFunction:
     def building(self, text: str) -> Iterator[ir.Module]:
         """Parses the frame of a module, and verifies what has been traced into it."""
         with trace.context(), trace.ir.Location.file(*self.location(), 0):
-            module = trace.ir.Module.parse(text)
-            yield module
             try:
+                module = trace.ir.Module.parse(text)
+                yield module
                 module.operation.verify()
             except trace.ir.MLIRError as error:
                 raise self._invalid(error) from None
 
     def _invalid(self, error: Any) -> TraceError:
+        if not error.error_diagnostics:
+            return TraceError(f"{self.__name__} is not valid: {error}")
         first = error.error_diagnostics[0]
         place = re.search(r'"([^"]+)":(\d+)', str(first.location))
         message = first.message

@@ -68,6 +68,8 @@ class Launcher:
 
 
 def _parameter_types(spec: abi.ArgumentSpec) -> list[str]:
+    if isinstance(spec, abi.GroupSpec):
+        return [text for part in spec.parts for text in _parameter_types(part)]
     if isinstance(spec, abi.TensorSpec):
         return ["i64", *(f"i{n.bits}" for n in (*spec.shape, *spec.strides) if isinstance(n, abi.Dynamic))]
     if isinstance(spec, abi.ScalarSpec):
@@ -76,6 +78,8 @@ def _parameter_types(spec: abi.ArgumentSpec) -> list[str]:
 
 
 def _argument(spec: abi.ArgumentSpec, parameters: Iterator[ir.Value]) -> Any:
+    if isinstance(spec, abi.GroupSpec):
+        return spec.build(*[_argument(part, parameters) for part in spec.parts])
     own = [next(parameters) for _ in _parameter_types(spec)]
     if isinstance(spec, abi.TensorSpec):
         from flydsl.dsl.tensor import tensor_from_spec

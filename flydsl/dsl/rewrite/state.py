@@ -114,6 +114,8 @@ class Variables:
 
     def slot(self, name: str) -> Slot:
         names, cells = self._function.__code__.co_freevars, self._function.__closure__ or ()
+        if name.startswith("__") and name not in names:  # inside a class, Python has put the class's name in front
+            name = next((mangled for mangled in names if mangled.startswith("_") and mangled.endswith(name)), name)
         return Slot(name, cells[names.index(name)]) if name in names else Slot(name, self._function.__globals__, name)
 
     def local_names(self) -> tuple[str, ...]:
