@@ -34,6 +34,7 @@ def signed_values(shape, dtype, seed):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "int64", "float16", "bfloat16", "float32", "float64"])
+@pytest.mark.emulated
 def test_each_operation_updates_and_returns_the_old_value(target, dtype):
     names = operations_on(dtype)
     cells, values = signed_values((len(names), 16), dtype, 0), signed_values(16, dtype, 1)
@@ -52,6 +53,7 @@ def test_each_operation_updates_and_returns_the_old_value(target, dtype):
     )
 
 
+@pytest.mark.emulated
 def test_contended_updates_in_global_and_shared_memory(target):
     counters, tickets = np.zeros(2, np.int32), np.full(3 * 128, -7, np.int32)
 
@@ -72,6 +74,7 @@ def test_contended_updates_in_global_and_shared_memory(target):
 
 
 @pytest.mark.parametrize("is_positive", [None, True, False])
+@pytest.mark.emulated
 def test_float_extremes(target, is_positive):
     cells, values = random((2, 32), "float32"), random(32, "float32", seed=1)
     values = {None: values, True: abs(values), False: -abs(values)}[is_positive]
@@ -89,6 +92,7 @@ def test_float_extremes(target, is_positive):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float64"])
+@pytest.mark.emulated
 def test_compare_and_swap_has_one_winner(target, dtype):
     cell, won, seen = np.array([100], dtype), np.zeros(64, bool), np.zeros(64, dtype)
 

@@ -47,6 +47,7 @@ def test_predicated_copies_of_every_dtype(target, dtype):
 
 @pytest.mark.parametrize("cache", [None, "streaming", "readonly"])
 @pytest.mark.parametrize("bits", [8, 16, 32, 64, 256])
+@pytest.mark.emulated
 def test_predicated_copies_of_every_width(target, bits, cache):
     check_guarded_copy("int8", bits, cache)
 
@@ -113,6 +114,7 @@ def test_a_misaligned_atom_is_a_fault(monkeypatch):
         run(body, np.zeros(8, np.float32))
 
 
+@pytest.mark.emulated
 def test_strided_leaves_are_copied_to_the_right_places(target):
     x, out = random((4, 4), "float32"), np.full((3, 4, 4), -7, np.float32)
 
@@ -227,6 +229,7 @@ def test_another_file_can_define_an_operation_of_several_threads(target):
     np.testing.assert_array_equal(out, x)
 
 
+@pytest.mark.emulated
 def test_gather_and_scatter(target):
     x, out = random((16, 4), "float32"), np.full((16, 4), -7, np.float32)
     rows = np.random.default_rng(1).permutation(16).astype(np.int32).reshape(2, 4, 2)

@@ -25,6 +25,7 @@ def run_and_compile(body, target, *arrays, **options):
 
 @on_amd
 @pytest.mark.parametrize("static", [True, False])
+@pytest.mark.emulated
 def test_indexing_past_the_limit_loads_zero_and_stores_nothing(target, static):
     x, padded = random(16, "float16"), np.full(32, -7, np.float16)
 
@@ -37,6 +38,7 @@ def test_indexing_past_the_limit_loads_zero_and_stores_nothing(target, static):
 
 
 @on_amd
+@pytest.mark.emulated
 def test_copy_atoms_of_every_width(target):
     x, out = random(16 * 8, "int8"), np.full(5 * 16 * 8, -7, np.int8)
     operations = [getattr(rocdl, f"BufferCopy{bits}b") for bits in (8, 16, 32, 64, 128)]
@@ -56,6 +58,7 @@ def test_copy_atoms_of_every_width(target):
 
 
 @on_amd
+@pytest.mark.emulated
 def test_whole_tensors_strided_leaves_and_carried_pointers(target):
     x, out = random(48, "float64"), np.full(12, -7, np.float64)
 
@@ -87,6 +90,7 @@ def test_whole_tensors_strided_leaves_and_carried_pointers(target):
         ("PkAdd", "bfloat16", np.add),
     ],
 )
+@pytest.mark.emulated
 def test_buffer_atomics(target, name, dtype, reference):
     cells, values = random(16, dtype), random(16, dtype, seed=1)
     wanted = np.concatenate([cells[:2], reference(cells, values)[2:12], cells[12:]])
@@ -99,6 +103,32 @@ def test_buffer_atomics(target, name, dtype, reference):
 
     assert "atomic" in run_and_compile(body, target, cells[:12], values, block=8, static=False)
     assert cells.tobytes() == wanted.tobytes()
+
+
+@on_amd
+@pytest.mark.emulated
+def test_a_ragged_tile_goes_through_swizzled_shared_memory(target):
+    x, padded = random((50, 32), "float16"), np.full((64, 32), -7, np.float16)
+
+    def body(x, out):
+        swizzled = fx.make_composed_layout(fx.static(fx.SwizzleType.get(2, 3, 3)), L((64, 32), (32, 1)))
+        shared = fx.SharedAllocator().allocate(fx.Array[fx.Float16, 64 * 32]).peek().view(swizzled)
+        source, dest = (fx.local_tile(rocdl.make_buffer_tensor(t, max_size=False), (64, 32), 0) for t in (x, out))
+        outer, inner = (fx.make_copy_atom(op, fx.Float16) for op in (rocdl.BufferCopy128b(), fx.UniversalCopy128b()))
+        writer = fx.make_tiled_copy_tv(outer, L((16, 4), (4, 1)), L((1, 8))).get_slice(fx.thread_idx.x)
+        reader = fx.make_tiled_copy_tv(outer, L((64, 1)), L((1, 16))).get_slice(fx.thread_idx.x)
+        registers = fx.make_fragment_like(writer.partition_S(source))
+        fx.copy(outer, writer.partition_S(source), registers)
+        fx.copy(inner, registers, writer.partition_D(shared))
+        fx.barrier()
+        fx.copy(inner, reader.partition_S(shared), registers)
+        fx.copy(outer, registers, reader.partition_D(dest))
+
+    run(body, x, padded[:60], block=64, static=False)
+    np.testing.assert_array_equal(padded, np.vstack([x, np.zeros((10, 32)), np.full((4, 32), -7)]))
+    assembly = compiled(body, target, "float16", "float16", shape=(64, 32)).assembly
+    accesses = re.findall(r"^\s+((?:ds|buffer)_(?:load|store|read|write)\w+)", assembly, re.MULTILINE)
+    assert len(accesses) == 16 and all(access.endswith(("b128", "dwordx4")) for access in accesses)
 
 
 @on_amd
@@ -118,6 +148,7 @@ def test_the_older_descriptor_functions(target):
 
 
 @on_amd
+@pytest.mark.emulated
 def test_scalar_loads_and_readfirstlane(target):
     x, out = random(16, "int32"), np.full(64 * 4, -7, np.int64)
 
@@ -150,7 +181,8 @@ def five_gib(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*slow at this size")
 @pytest.mark.parametrize("static", [True, False])
-def test_a_buffer_beyond_4_gib_does_not_wrap(five_gib, static):
+@on_gfx950
+def test_a_buffer_beyond_4_gib_does_not_wrap(target, five_gib, static):
     five_gib[:, 7], out = [10, 11, 12, 13, 14], np.full(6, -7, np.int8)
 
     def body(x, out):
@@ -160,7 +192,8 @@ def test_a_buffer_beyond_4_gib_does_not_wrap(five_gib, static):
     assert out.tolist() == [10, 11, 12, 13, 14, 0]
 
 
-def test_an_offset_that_would_wrap_is_a_fault(monkeypatch):
+@on_gfx950
+def test_an_offset_that_would_wrap_is_a_fault(target, monkeypatch):
     def body(x):
         x[0] = rocdl.make_buffer_ptr(x.iter, 16)[2**30 + fx.thread_idx.x]
 
@@ -196,6 +229,7 @@ def through_lds(operation, wait):
     ],
     ids=str,
 )
+@pytest.mark.emulated
 def test_loads_into_lds(target, operation, wait):
     count = operation.bit_size // 32
     x, out = random(128 * count, "int32"), np.full(128, -7, np.int32)
@@ -261,7 +295,8 @@ def test_wait_counts_are_encoded_for_each_chip(target):
     assert x[0] == 1
 
 
-def test_a_load_into_lds_cannot_scatter(monkeypatch):
+@on_gfx950
+def test_a_load_into_lds_cannot_scatter(target, monkeypatch):
     def body(x):
         atom, shared = fx.make_copy_atom(rocdl.BufferCopyLDS32b(), 32), fx.get_dyn_shared(fx.Int32)
         fx.copy(atom, rocdl.make_buffer_tensor(x)[:1], (shared + 2 * fx.thread_idx.x).view(L(1, 1)))

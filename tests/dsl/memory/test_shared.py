@@ -51,6 +51,7 @@ def test_layout_follows_c():
     assert dsl_size_of(fx.Union["a" : fx.Array[fx.Int8, 9], "b" : fx.Int32]) == 12
 
 
+@pytest.mark.emulated
 def test_structs_and_unions_in_shared_memory(target):
     out = np.full(6, -7, np.float64)
 
@@ -128,6 +129,7 @@ def large_and_dynamic(out):
         fx.atomic_add(out.iter + place, total)
 
 
+@pytest.mark.emulated
 def test_more_than_48_kib_beside_dynamic_memory(target):
     out = np.zeros(3, np.int32)
     run(large_and_dynamic, out, block=256, smem=1024)

@@ -47,6 +47,7 @@ def test_python_slices(index, static):
     np.testing.assert_array_equal(out, [*wanted, *[-7] * (50 - wanted.size)])
 
 
+@pytest.mark.emulated
 def test_stores_convert(target):
     integers, halves, flags = np.full(8, -7, np.int32), np.full(4, -7, np.float16), np.zeros(4, bool)
 
@@ -95,6 +96,7 @@ def test_register_views_alias_and_take_run_time_indices(target):
 
 
 @pytest.mark.parametrize("kind", [fx.Int32, fx.Uint32, fx.Int64, fx.Uint64])
+@pytest.mark.emulated
 def test_pointer_arithmetic(target, kind):
     x, out = random(32, "float32"), np.full((8, 4), -7, np.float32)
 
