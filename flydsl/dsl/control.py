@@ -129,7 +129,7 @@ class Branch:
             with arm:
                 yielded.append([values.as_ir_value(pair[side]) for pair in pairs])
         if all(isinstance(a, Operand) for a, _ in pairs) and self._speculate():
-            return [self._select(*pair, a, b) for pair, a, b in zip(pairs, *yielded, strict=True)]
+            return [self._select(first, second, a, b) for (first, second), a, b in zip(pairs, *yielded, strict=True)]
         for arm, operands in zip(self.arms, yielded, strict=True):
             trace.create("scf.yield", (), operands, point=arm.point)
         if not pairs:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flydsl.dsl import trace
 from flydsl.dsl.fastmath import flag_attributes
 from flydsl.dsl.integer_ops import emit
 from flydsl.dsl.numeric import Boolean, Float32
 
-if TYPE_CHECKING:
-    from flydsl.dsl import math as fly_math
-else:
-    fly_math = trace.LazyModule("flydsl.dsl.math")
+fly_math = trace.LazyModule("flydsl.dsl.math")
 
 Operator = Callable[[Any, Any], Any]
 

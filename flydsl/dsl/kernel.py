@@ -94,7 +94,7 @@ class _Arguments:
             return scalar(leaf.dtype) if isinstance(leaf, Numeric) else next(remaining)
 
         arguments = {name: structure.rebuild(map(received, leaves)) for name, (leaves, structure) in self._flat.items()}
-        return inspect.BoundArguments(self._bound.signature, arguments)  # type: ignore[arg-type]
+        return inspect.BoundArguments(self._bound.signature, arguments)
 
 
 def _check_argument(name: str, value: Any, annotation: Any) -> None:

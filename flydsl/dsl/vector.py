@@ -20,10 +20,11 @@ from flydsl.errors import ArgumentError, BoundsError, TraceError
 if TYPE_CHECKING:
     from mlir import ir
 
-    from flydsl.dsl import arithmetic, gpu
+    from flydsl.dsl import arithmetic, gpu, vector_functions
 else:
     arithmetic = trace.LazyModule("flydsl.dsl.arithmetic")
     gpu = trace.LazyModule("flydsl.dsl.gpu")
+    vector_functions = trace.LazyModule("flydsl.dsl.vector_functions")
 
 Shape = tuple[Any, ...]  # extents, perhaps nested
 
@@ -126,6 +127,14 @@ class Vector(Operand):
         result = trace.parse_type(f"vector<{len(values)}x{dtype.ir_name}>")
         return Vector.wrap(trace.op("vector.from_elements", result, *values), len(values), dtype)
 
+    @staticmethod
+    def load(result_type: Any, memref: Any, indices: Any) -> Vector:
+        """Neighbours in memory, starting at one element of a tensor or a pointer."""
+        return vector_functions.load(result_type, memref, indices)
+
+    def store(self, memref: Any, indices: Any, *, alignment: int | None = None) -> None:
+        vector_functions.store(self, memref, indices, alignment=alignment)
+
     @property
     def dtype(self) -> type[Numeric]:
         return self._dtype
@@ -221,7 +230,7 @@ class Vector(Operand):
                 if rest.numel % 2:
                     pending.append(rest[-1])
                 rest = arithmetic.binary(name, rest[:half], rest[half : 2 * half])
-            result, *others = [*rest, *pending]
+            result, *others = list(rest) + pending
             for other in others:
                 result = arithmetic.binary(name, result, other)
         return result.to(dtype)

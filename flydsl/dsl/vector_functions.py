@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from flydsl.dsl.layout.int_tuple import as_nested
+from flydsl.dsl.pointer import Pointer, as_pointer, check_alignment
+from flydsl.dsl.tensor import Tensor
 from flydsl.dsl.typing import VectorAlias
 from flydsl.dsl.vector import Vector, checked_index
 from flydsl.errors import ArgumentError
@@ -51,6 +54,25 @@ def insert(value: Any, dest: Any, static_position: Any = None, dynamic_position:
     chosen, value = checked_index(_position(static_position, dynamic_position), dest.numel), dest.dtype(value)
     lanes = Vector.from_elements(range(dest.numel)) == chosen
     return dest.with_value(lanes.ir_value(), lanes.dtype).select(value, dest)
+
+
+def _address(memref: Any, indices: Any) -> Pointer:
+    if isinstance(indices, list | tuple):
+        indices = indices[0] if len(indices) == 1 else tuple(indices)
+    if isinstance(memref, Tensor):
+        return as_pointer(memref.iter_at(as_nested(indices, "indices")), "memref")
+    return as_pointer(memref, "memref") + indices
+
+
+def load(result_type: Any, memref: Any, indices: Any) -> Vector:
+    return _address(memref, indices).load(_alias(result_type))
+
+
+def store(value: Any, memref: Any, indices: Any, *, alignment: int | None = None) -> None:
+    pointer = _address(memref, indices)
+    pointer.put(
+        pointer.converted(Vector(value)), pointer.alignment if alignment is None else check_alignment(alignment)
+    )
 
 
 def shuffle(first: Any, second: Any, mask: Sequence[int]) -> Vector:

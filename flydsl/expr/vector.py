@@ -1,7 +1,17 @@
 """Vectors, and the older functional spellings of their methods."""
 
 from flydsl.dsl.vector import ReductionOp, Vector, empty_like, full, full_like, ones_like, zeros_like
-from flydsl.dsl.vector_functions import bitcast, broadcast, extract, from_elements, insert, reduction, shuffle
+from flydsl.dsl.vector_functions import (
+    bitcast,
+    broadcast,
+    extract,
+    from_elements,
+    insert,
+    load,
+    reduction,
+    shuffle,
+    store,
+)
 
 __all__ = [
     "ReductionOp",
@@ -14,8 +24,10 @@ __all__ = [
     "full",
     "full_like",
     "insert",
+    "load",
     "ones_like",
     "reduction",
     "shuffle",
+    "store",
     "zeros_like",
 ]

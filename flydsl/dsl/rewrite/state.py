@@ -157,7 +157,7 @@ class State:
             self._visit(f"{name}.__self__", value.__self__, depth)
         elif isinstance(value, FunctionType):
             self._visit_closure(value, depth)
-        elif isinstance(value, list | dict) or (depth < _DEEPEST_OBJECT and _is_plain_class(type(value))):
+        elif isinstance(value, list | dict) or (depth < _DEEPEST_OBJECT and _is_plain_class(value.__class__)):
             keys, is_container = _keys(value), isinstance(value, list | dict)
             self._containers[id(value)] = (name, value, keys)
             for key in keys:

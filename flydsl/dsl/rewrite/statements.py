@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from flydsl.dsl import gpu, trace
 from flydsl.dsl.control import Branch, Flat, branch, condition_of, disagreement, typed
@@ -17,6 +17,8 @@ from flydsl.dsl.rewrite.state import MISSING, Slot, State, Variables
 from flydsl.errors import ArgumentError, Location, TraceError
 
 __all__ = ["Variables", "branch"]  # rewritten code reaches these through this module too
+
+L = TypeVar("L", bound=Loop)
 
 _MOST_GUARDED_ITERATIONS = 4096
 
@@ -134,10 +136,10 @@ class Guard(If):
         return side == 1 or super()._has_jumped(side)
 
 
-class _Carrying:
+class _Carrying(Generic[L]):
     """Carries a statement's state through a `Loop`, after some values of the loop's own."""
 
-    def __init__(self, variables: Variables, make: Callable[[list[Any]], Loop], own: Sequence[Any] = ()) -> None:
+    def __init__(self, variables: Variables, make: Callable[[list[Any]], L], own: Sequence[Any] = ()) -> None:
         self.state = State(variables)
         self.slots = [
             slot
@@ -298,7 +300,7 @@ class For:
 class While:
     """Python evaluates the test and the body once each."""
 
-    def __init__(self, variables: Variables, stop: str | None) -> None:
+    def __init__(self, variables: Variables) -> None:
         self._carrying = _Carrying(variables, lambda initial: TestedLoop(initial, {}))
         self._has_begun = False
 

@@ -211,8 +211,8 @@ class _Statements:
             node.body = self.block(node.body, unrolled)
             return [node]
         name, variables = self._name(), self.variables(node)
-        kind = "Unrolling" if is_constant else "While"
-        start = syntax.assign(name, _call(RUNTIME, kind, variables, _constant(stop)), node)
+        arguments = ("Unrolling", variables, _constant(stop)) if is_constant else ("While", variables)
+        start = syntax.assign(name, _call(RUNTIME, *arguments), node)
         test = node.test
         if stop is not None and not is_constant:
             test = ast.BoolOp(ast.And(), [ast.UnaryOp(ast.Not(), load(stop)), test])

@@ -198,7 +198,7 @@ def logic(t):
     a = 1 if t > 2 and not t > 10 else 0
     b = 2 if t == 0 or (t % 4 and 24 // t > 2) else 0
     c = 4 if 3 <= t < 20 != t + 10 else 0
-    return a + b + c + (None or 8) + (0 and t)
+    return a + b + c + (None or 8) + (0 and t)  # noqa: SIM222, SIM223
 
 
 @program

@@ -147,6 +147,24 @@ def test_every_operator_compiles(dtypes, target):
     assert compiled(body, target, *(dtype.numpy_name for dtype in dtypes)).image
 
 
+def test_zeros_keep_their_signs(target):
+    functions = [operator.add, operator.sub, operator.mul, operator.mod, operator.floordiv, fx.max, fx.min]
+    a, b = np.array([[-0.0, 0.0, -0.0, 6.0, -6.0, -1.0, 0.0], [0.0, -0.0, 2.0, -3.0, 3.0, -4.0, -2.0]], np.float32)
+
+    def body(a, b, out):
+        t = fx.thread_idx.x
+        for k, function in enumerate(functions):
+            out[t, k] = function(a[t], b[t])
+
+    out = np.full((len(a), len(functions)), 99, np.float32)
+    run(body, a, b, out, block=len(a))
+    folded = [
+        [function(fx.Float32(x), fx.Float32(y)).value for function in functions] for x, y in zip(a, b, strict=True)
+    ]
+    assert repr(out.tolist()) == repr(folded)
+    assert repr(folded[0][-2:] + folded[3][3:4]) == "[0.0, -0.0, -0.0]"
+
+
 def test_bfloat16_stays_packed_on_hopper():
     def body(x):
         pointer = fx.get_iter(x)

@@ -120,6 +120,16 @@ def test_max_and_min_both_propagate_nan(target):
     assert np.isnan(lanes).all()
 
 
+def test_loads_and_stores_of_neighbours(target):
+    def body(x, out):
+        Vector.load(T.f32x2, x, [1, 1]).store(out, [0], alignment=4)
+        vector.store(vector.load(fx.Float32x2, fx.get_iter(x), 9), fx.get_iter(out), [3])
+
+    out = np.full(6, -1, np.float32)
+    run(body, X.reshape(3, 4), out)
+    assert out.tolist() == [X[5], X[6], -1, X[9], X[10], -1]
+
+
 def test_one_operation_serves_all_lanes():
     def body(x):
         x.store(x.load() * 2.0)
