@@ -22,7 +22,7 @@ class Location(NamedTuple):
 
 
 def _is_user_file(file: str) -> bool:
-    if file.startswith((_PACKAGE, "<frozen")) or _FRAMEWORK in file:
+    if file.startswith((_PACKAGE, "<frozen", "<eval_with_key")) or _FRAMEWORK in file:
         return False
     return not file.startswith(_STANDARD_LIBRARY) or "site-packages" in file
 

@@ -22,6 +22,8 @@ def asarray(obj: Any, *, dtype: Any = None) -> Tensor:
     """A tensor from a tensor, a NumPy array, a number or nested lists of numbers."""
     if isinstance(obj, bool | int | float):
         return full((), obj, dtype=dtype)
+    if isinstance(obj, np.generic):
+        obj = np.asarray(obj)
     if isinstance(obj, tuple | list):
         try:
             obj = np.array(obj)

@@ -55,6 +55,8 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
     aligned = (1,) * (len(extents) - x.ndim) + x.shape
     if x.ndim > len(extents) or any(old not in (1, new) for old, new in zip(aligned, extents, strict=True)):
         raise ArgumentError(f"shape: cannot broadcast {x.shape} to {extents}")
+    if x.value.node.op == "constant" and not x.value.named:
+        return x.graph.emit("constant", (), extents, x.dtype, **x.value.node.attrs)
     x = reshape(x, aligned)
     return x if aligned == extents else x.graph.emit("broadcast", (x,), extents, x.dtype)
 

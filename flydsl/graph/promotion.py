@@ -28,11 +28,13 @@ def number_dtype(number: Number) -> DType:
 
 
 def as_operand(value: Any, graph: Graph | None = None, argument: str = "x") -> Operand:
-    """Python numbers stay as they are, because they take the dtype of what they meet."""
+    """Numbers stay numbers, because they take the dtype of what they meet. As in PyTorch, NumPy's are no different."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, np.ndarray | np.generic):
-        return (graph or graph_of()).literal(np.asarray(value))
+    if isinstance(value, np.ndarray):
+        return (graph or graph_of()).literal(value)
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, bool | int | float):
         return value
     if hasattr(value, "__dlpack__"):
@@ -87,7 +89,9 @@ def result_type(*operands: Any) -> DType:
     without_axes: list[DType] = []
     numbers: list[DType] = []
     for operand in operands:
-        if isinstance(operand, Tensor | np.ndarray | np.generic):
+        if isinstance(operand, np.generic):
+            operand = operand.item()
+        if isinstance(operand, Tensor | np.ndarray):
             (with_axes if operand.ndim else without_axes).append(as_dtype(operand.dtype))
         elif isinstance(operand, bool | int | float):
             numbers.append(number_dtype(operand))

@@ -140,7 +140,7 @@ class JitFunction:
             if not results:
                 raise ArgumentError(f"{self.name} returns no tensor")
             for name, result in results:
-                graph.output(as_tensor(result, graph, name))
+                graph.output(as_tensor(np.asarray(result) if isinstance(result, np.generic) else result, graph, name))
         return graph.function, lambda outputs: unflatten(result_tree, iter(outputs))
 
 

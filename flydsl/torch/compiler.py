@@ -27,11 +27,19 @@ _ALSO_DECOMPOSED = (
 )
 
 
+def _only_floats(decomposition: Callable[..., Any], *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    """The decomposition of an integer `linspace` does not round its ends as eager mode does."""
+    if dtype is not None and not dtype.is_floating_point:
+        return NotImplemented
+    return decomposition(*args, dtype=dtype, **kwargs)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's decompositions, for the operators without a lowering of their own."""
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
     table = {**dict(core_aten_decompositions().items()), **extra}
+    table[torch.ops.aten.linspace.default] = functools.partial(_only_floats, table[torch.ops.aten.linspace.default])
     return {operator: function for operator, function in table.items() if find_lowering(operator) is None}
 
 

@@ -120,11 +120,13 @@ class Partition:
     def _objection(self, node: fx.Node) -> str | None:
         if find_lowering(node.target) is None or not tensors_of(node):
             return "flydsl has no lowering for this operator"
+        if node.meta.get("unbacked_bindings"):
+            return "the shape of its result depends on the data"
         device = tensors_of(node)[0].device
         for tensor in self._touched(node):
             if str(tensor.dtype).removeprefix("torch.") not in BY_NAME:
                 return f"flydsl does not have the dtype {tensor.dtype}"
-            if tensor.layout != torch.strided or tensor.is_nested:
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
                 return "flydsl takes only plain strided tensors"
             if tensor.device != device and not _is_host_scalar(tensor):
                 return f"it moves data from {tensor.device} to {device}"

@@ -142,3 +142,25 @@ def test_the_backend_is_found_without_an_import():
     environment = {**os.environ, "FLYDSL_DEVICE": "simulator"}
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert finished.stdout.strip() == "[2.0, 2.0]", finished.stderr
+
+
+@pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")
+def test_a_model_with_matrix_products_between_our_kernels(device):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, activation="gelu", norm_first=True)
+    model = torch.nn.Sequential(torch.nn.Embedding(50, 16), layer, torch.nn.LogSoftmax(-1)).to(device).eval()
+    tokens = torch.randint(50, (5, 3), device=device)
+    with torch.inference_mode(), flydsl.torch.record() as report:
+        torch.testing.assert_close(compiled(model)(tokens), model(tokens), rtol=1e-4, atol=1e-4)
+    assert report.programs
+    assert all("mm" in fallback.operator or "attention" in fallback.operator for fallback in report.fallbacks)
+
+
+@pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")
+def test_a_shape_that_depends_on_the_data():
+    def function(x):
+        positive = x[x > 0]
+        return positive * 2 + positive.shape[0]
+
+    whole = torch.compile(function, backend="flydsl", fullgraph=True)
+    for x in (torch.tensor([1.0, -2, 3]), torch.tensor([1.0, 2, 3]), torch.tensor([-1.0, -2, -3])):
+        torch.testing.assert_close(whole(x), function(x))

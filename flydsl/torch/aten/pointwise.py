@@ -77,6 +77,8 @@ def sub(out: Any, x: Any, other: Any, alpha: Any = 1) -> Tensor:
 
 @lowers("div")
 def div(out: Any, x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode == "trunc" and out.dtype.is_floating_point:
+        return fg.trunc(fg.divide(x, other))  # PyTorch rounds the quotient to a narrow float first
     function = {None: fg.divide, "floor": fg.floor_divide, "trunc": fg.trunc_divide}[rounding_mode]
     return function(*_promoted(out, x, other))
 

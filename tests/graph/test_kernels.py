@@ -1,0 +1,91 @@
+"""Graph functions run as kernels, against the reference evaluator."""
+
+import numpy as np
+import pytest
+
+import flydsl.graph as fg
+from flydsl import dtypes
+from flydsl.graph.rounding import cast_array, is_narrow
+from tests.graph.test_shapes import CASES, INDEX, X
+
+SPECIALS = [0.0, -0.0, 1, -1, 0.5, -2.5, 3, 7, 8, 31, 64, 127, -128, 300, 7e4, -3e9, np.inf, -np.inf, np.nan]
+EXACT_UNARY = "negative abs sign square floor ceil trunc round isnan isinf isfinite signbit logical_not"
+EXACT_BINARY = "add subtract multiply maximum minimum equal not_equal less less_equal greater greater_equal"
+INTEGER_BINARY = """floor_divide remainder trunc_divide fmod pow bitwise_and bitwise_or bitwise_xor bitwise_left_shift
+bitwise_right_shift"""
+ROUNDED_UNARY = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh
+asinh acosh atanh erf erfc sigmoid softplus"""
+ROUNDED_BINARY = "divide pow atan2 copysign fmod remainder hypot logaddexp"
+
+
+def values(dtype):
+    numbers = np.concatenate([SPECIALS, np.random.default_rng(0).standard_normal(13) * 3])
+    return cast_array(numbers, dtypes.float64, dtype)
+
+
+def assert_matches(function, *arrays, ulps=0):
+    """`function` returns a dict, so that a failure names the result."""
+    compiled = fg.jit(function)
+    results = compiled(*arrays)
+    for name, expected in compiled.reference(*arrays).items():
+        result, dtype = results[name], dtypes.as_dtype(expected.dtype)
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype), name
+        if not dtype.is_float:
+            np.testing.assert_array_equal(result, expected, err_msg=name)
+            continue
+        rtol = ulps and (2.0**-7 if is_narrow(dtype) else ulps * np.finfo(dtype.numpy).eps)
+        np.testing.assert_allclose(result.astype(float), expected.astype(float), rtol, 1e-37, err_msg=name)
+
+
+def applied(unary, binary):
+    def function(x):
+        results = {name: getattr(fg, name)(x) for name in unary.split()}
+        return results | {name: getattr(fg, name)(x[:, None], x) for name in binary.split()}
+
+    return function
+
+
+@pytest.mark.parametrize("dtype", [fg.int8, fg.uint16, fg.int64, fg.bfloat16, fg.float32, fg.float64], ids=str)
+def test_exact_functions(dtype, target):
+    binary = EXACT_BINARY if dtype.is_float else f"{EXACT_BINARY} {INTEGER_BINARY}"
+    assert_matches(applied(EXACT_UNARY, binary), values(dtype))
+
+
+def test_rounded_functions(target):
+    assert_matches(applied(ROUNDED_UNARY, ROUNDED_BINARY), values(fg.float32).clip(-64, np.inf), ulps=64)
+
+
+def test_functions_of_bools(target):
+    assert_matches(applied("logical_not abs", "add multiply less equal bitwise_xor"), values(fg.bool))
+
+
+@pytest.mark.parametrize("source", [fg.bool, fg.uint8, fg.int64, fg.float8_e4m3fn, fg.float16, fg.float32], ids=str)
+def test_casts(source, target):
+    assert_matches(lambda x: {name: x.to(name) for name in dtypes.BY_NAME}, values(source))
+
+
+def test_shapes(target):
+    assert_matches(
+        lambda x, i: {name: case(fg, x, i) for name, case in CASES.items() if name != "long concat"}, X, INDEX
+    )
+
+
+@pytest.mark.parametrize("dtype", [fg.bool, fg.int8, fg.bfloat16], ids=str)
+def test_reductions(dtype, target):
+    def function(x):
+        results = {name: getattr(fg, name)(x, axis=1) for name in ("sum", "max", "any", "argmax")}
+        return results | {name: getattr(fg, name)(x, axis=0) for name in ("min", "all", "argmin")}
+
+    x = np.random.default_rng(0).choice(
+        [0, 0, 1, -2, 3, -np.inf, np.nan], (5, 67), p=[0.3, 0.3, 0.2, 0.1, 0.08, 0.01, 0.01]
+    )
+    assert_matches(function, cast_array(x, dtypes.float64, dtype))
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_combiner_that_does_not_commute(axis, target):
+    def function(a, b):
+        scale, offset = fg.reduce((a | 1, b), lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (1, 0), axis)
+        return {"scale": scale, "offset": offset}
+
+    assert_matches(function, *np.random.default_rng(0).integers(-99, 99, (2, 37, 300), np.int32))
