@@ -98,6 +98,8 @@ def narrow(x: Raw, format: Format) -> Raw:
         nearest = x.cast("truncf", "f32")
         back = nearest.cast("extf", "f64")
         x = (nearest.bits - (abs(back) > abs(x)).resize(32) | back.differs(x).resize(32)).as_float
+    if format.bits == 16 and has("fence"):
+        x = x.hardware("fence")
     return x.cast("truncf", _ELEMENTS[format]) if format in _ELEMENTS else small_floats.encode(x, format)
 
 

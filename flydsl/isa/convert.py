@@ -118,6 +118,10 @@ for _dtype in (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.uint8, dtypes.uin
     _text = f"cvt.rzi.{'s' if _dtype.kind == 'int' else 'u'}{_dtype.bits}.f32 $0, $1;"
     ptx(f"saturate_{_dtype}", NVIDIA, _text, ("i32",), Lanewise(functools.partial(_saturate, _dtype)))
 
+# LLVM merges a float32 product and its narrowing into v_fma_mixlo with +0 added, which turns a -0 into +0. A
+# fence gives its operand back at no cost, and keeps the two apart.
+intrinsic("fence", AMD, "llvm.arithmetic.fence", ("f32",), Lanewise(lambda x: x))
+
 _define_amd(dtypes.float8_e4m3fn, "ocp", "fp8")
 _define_amd(dtypes.float8_e5m2, "ocp", "bf8")
 _define_amd(dtypes.float8_e4m3fnuz, "fnuz", "fp8")

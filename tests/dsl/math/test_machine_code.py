@@ -1,6 +1,5 @@
 """What the real code generators make of the functions and conversions."""
 
-import os
 import re
 
 import ml_dtypes
@@ -122,8 +121,6 @@ def test_hot_functions_are_short_and_have_no_branch(function, budget):
 @pytest.mark.emulated
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32, np.float64])
 def test_functions_as_machine_code(target, dtype):
-    if os.environ.get("HIP_EMULATOR_ARCH") == "gfx1250" and dtype != np.float32:
-        pytest.skip("the emulator lacks gfx1250's bfloat16 and float64 forms of FMA")
     rng = np.random.default_rng(0)
     x = np.concatenate([special_values(dtype), random_bits(rng, dtype, 44), rng.normal(0, 3, 64).astype(dtype)])
     y = rng.permutation(x)
@@ -150,3 +147,12 @@ def test_conversions_as_machine_code(target):
     results = run_all([(lambda x, dest=dest: x.to(dest), operand) for dest, operand, _ in cases], width=4)
     for got, (dest, operand, expected) in zip(results, cases, strict=True):
         assert_same(got, expected, operand, what=str(dest))
+
+
+@pytest.mark.emulated
+def test_a_narrowed_product_keeps_the_sign_of_zero(target):
+    a, b = np.array([[0.0, -0.0, 0.0, 1.5], [-3.0, 3.0, 3.0, -2.0]], np.float32)
+    dests = [fx.Float16, fx.BFloat16]
+    results = run_all([(lambda a, b, dest=dest: (a * b).to(dest), a, b) for dest in dests])
+    for got, dest in zip(results, dests, strict=True):
+        assert_same(got, (a * b).astype(dest.numpy_dtype), a, b)
