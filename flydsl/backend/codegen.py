@@ -74,7 +74,7 @@ class BaseBackend(ABC):
         text = self._translate(kernel, observer, debug_info)
         if observer is not None:
             observer("translated.ll", text)
-        libraries = [library.bitcode for library in kernel.libraries]
+        libraries = list(dict.fromkeys(library.bitcode for library in kernel.libraries))
         generated = llvm.generate(text, kernel.name, self.machine(), libraries, keep_optimized=observer is not None)
         if observer is not None:
             observer("optimized.ll", generated.optimized)

@@ -14,9 +14,15 @@ from typing import Any
 
 def _link(binding: Any, module: Any, bitcode: bytes) -> None:
     library = binding.parse_bitcode(bitcode)
+    declared = {item.name: str(item.global_value_type) for item in module.functions if item.is_declaration}
     if library.triple and library.triple.split("-")[0] != module.triple.split("-")[0]:
         raise RuntimeError(f"the bitcode is for {library.triple}, not {module.triple}")
     library.triple, library.data_layout = module.triple, module.data_layout
+    for function in library.functions:
+        # LLVM accepts a call of another type, whose result is undefined.
+        wanted = declared.get(function.name)
+        if wanted and not function.is_declaration and wanted != str(function.global_value_type):
+            raise RuntimeError(f"{function.name} is {function.global_value_type} in its bitcode, not {wanted}")
     module.link_in(library)
 
 

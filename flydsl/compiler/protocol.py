@@ -101,7 +101,7 @@ def cache_signature(argument: Any) -> Hashable:
 
 
 def c_abi_spec(argument: Any) -> list[Any]:
-    """The `ctypes` values that an argument is passed as. An address is a 64-bit integer, and a narrow float its bits."""
+    """The `ctypes` values that an argument is passed as. An address is an integer, and a narrow float its bits."""
     bound, result = _bound(argument), []
     for name, value in zip(_type_names(bound.specs[0]), bound.values, strict=True):
         if name in ("f16", "bf16"):

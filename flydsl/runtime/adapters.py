@@ -197,4 +197,7 @@ class JitArgumentRegistry:
     @classmethod
     def get(cls, py_type: type) -> tuple[Callable[[Any], Any] | None, Any]:
         """The converter and the DSL type for a class or its nearest registered base, or two Nones."""
-        return next((cls._converters[base] for base in py_type.__mro__ if base in cls._converters), (None, None))
+        for base in py_type.__mro__ if cls._converters else ():
+            if base in cls._converters:
+                return cls._converters[base]
+        return None, None

@@ -28,6 +28,7 @@ from flydsl.runtime.arrays import Array
 
 _ATOMS = frozenset((type(None), bool, int, str, bytes))
 _STREAM = StreamSpec()
+_SCALARS = {name: ScalarSpec(dtype) for name, dtype in dtypes.BY_NAME.items()}
 
 
 class Arguments:
@@ -158,26 +159,24 @@ def _bind_if_memory(out: Arguments, name: str, value: Any) -> bool:
         out.add(value.spec, value.spec, value.address, array=value.array(name))
     elif arrays.is_array(value) and not isinstance(value, np.generic):
         array = arrays.view(value, name)
-        leading, strides = adapters.leading_axis(array), array.strides
-        key = (
-            array.dtype.name,
-            len(strides),
-            leading,
-            adapters.extent_bits(array),
-            adapters.beyond_4gib(array.span[1]),
-        )
-        dynamic = (*array.shape, *strides[:leading], *strides[leading + 1 :])
-        out.add(_dynamic_spec(*key), key, array.address, *dynamic, array=array)
+        spec, key, dynamic = _dynamic_layout(array.dtype.name, array.shape, array.strides, name)
+        out.add(spec, key, array.address, *dynamic, array=array)
     else:
         return False
     return True
 
 
-@functools.cache
-def _dynamic_spec(dtype_name: str, rank: int, leading: int, extent_bits: int, beyond_4gib: bool) -> TensorSpec:
+@functools.lru_cache(maxsize=1024)
+def _dynamic_layout(
+    dtype_name: str, shape: tuple[int, ...], strides: tuple[int, ...], name: str
+) -> tuple[TensorSpec, Hashable, tuple[int, ...]]:
+    """The spec of an array that is passed as it is, a key that is quicker to hash, and its dynamic values."""
     dtype = dtypes.BY_NAME[dtype_name]
-    strides = tuple(1 if axis == leading else Dynamic(64) for axis in range(rank))
-    return TensorSpec(dtype, (Dynamic(extent_bits),) * rank, strides, dtype.itemsize, beyond_4gib)
+    array = Array(name, dtype, shape, strides, 0, None, False, "numpy", None)
+    leading, bits, huge = adapters.leading_axis(array), adapters.extent_bits(array), adapters.beyond_4gib(array.span[1])
+    marked = tuple(1 if axis == leading else Dynamic(64) for axis in range(len(shape)))
+    spec = TensorSpec(dtype, (Dynamic(bits),) * len(shape), marked, dtype.itemsize, huge)
+    return spec, repr(spec), (*shape, *strides[:leading], *strides[leading + 1 :])
 
 
 def _bind_scalar(kind: type[Numeric], out: Arguments, name: str, value: Any) -> None:
@@ -187,13 +186,13 @@ def _bind_scalar(kind: type[Numeric], out: Arguments, name: str, value: Any) -> 
         number = number.item()
     if not dtype.is_float:
         passed: Any = _integer(dtype, kind, name, number)
-    elif isinstance(number, numbers.Real):
+    elif isinstance(number, (float, numbers.Real)):
         passed = kind.represent(number if isinstance(number, int) else float(number))
         if dtype.bits == 8:  # these are i8 in MLIR
             passed = (kind.to_bits(passed) + 128) % 256 - 128
     else:
         raise ArgumentError(f"{name}: an fx.{kind} parameter takes a number, not {value!r}")
-    out.add(ScalarSpec(dtype), kind, passed)
+    out.add(_SCALARS[dtype.name], kind, passed)
 
 
 def _integer(dtype: DType, kind: type[Numeric], name: str, number: Any) -> int:
@@ -228,7 +227,9 @@ def _bind_stream(out: Arguments, name: str, value: Any) -> None:
 
 def bind_constant(out: Arguments, name: str, value: Any, expected: Any = None) -> None:
     expected = typing.get_origin(expected) or expected
-    accepted = {int: numbers.Integral, float: numbers.Real, bool: (numbers.Integral, np.bool_)}.get(expected, expected)
+    accepted: Any = {int: numbers.Integral, float: numbers.Real, bool: (numbers.Integral, np.bool_)}.get(
+        expected, expected
+    )
     checkable = isinstance(expected, type) and expected is not Any
     if checkable and value is not None and not isinstance(value, accepted):
         raise ArgumentError(f"{name}: expected a constant {expected.__name__}, not {value!r}")
@@ -251,7 +252,7 @@ class _Identity:
 
 def constant_key(value: Any, depth: int = 0) -> Hashable:
     """Equal only for values that trace alike: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _ATOMS:
         return kind, value
     if isinstance(value, float | complex | np.generic | range | slice):

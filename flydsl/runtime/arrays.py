@@ -78,7 +78,7 @@ def canonical_spec(dtype: DType, shape: Sequence[int], strides: Sequence[int], a
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) or hasattr(type(value), "__dlpack__")
+    return hasattr(type(value), "__dlpack__") or isinstance(value, np.generic)
 
 
 def view(value: Any, name: str) -> Array:
@@ -167,7 +167,7 @@ def target_for(values: Sequence[Any]) -> Target:
 
 def scan(values: Sequence[Any], names: Sequence[str] | None) -> tuple[Hashable, list[int], list[Any]]:
     """The per-call look at arrays: a key of all but their addresses, those addresses, and what must stay alive."""
-    key: list[Hashable] = [environment.snapshot()]
+    key: list[Any] = [environment.snapshot()]
     addresses, held = [], []
     for value in values:
         if type(value) in _torch_types:

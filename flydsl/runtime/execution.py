@@ -18,7 +18,7 @@ from flydsl.runtime.launcher import Launcher
 from flydsl.runtime.placement import Place
 
 if TYPE_CHECKING:
-    from flydsl.lower.steps import Lowered
+    from flydsl.lower.steps import Lowered, Step
     from flydsl.schedule.buffers import Buffer
 
 POISON = b"\xff"
@@ -133,7 +133,7 @@ class Execution:
         steps = zip(plan.lowered.steps, plan.launchers, plan.fills(self._sanitize), strict=True)
         for step, launcher, fills in steps:
             slots = [plan.slots[buffer] for buffer in (*step.reads, *step.writes)]
-            host = launcher.on(place.gpu) if place.gpu else self._simulation(launcher, slots, len(step.reads))
+            host = launcher.on(place.gpu) if place.gpu else self._simulation(launcher, slots, step)
             self._steps.append((fills, host, slots))
 
     def __call__(self, values: Sequence[Any], addresses: list[int]) -> list[Any]:
@@ -189,9 +189,10 @@ class Execution:
                 _fill(self._place.gpu, addresses[slot], pattern, count, stream)
             host(stream, *[addresses[slot] for slot in slots], 0)
 
-    def _simulation(self, launcher: Launcher, slots: Sequence[int], reads: int) -> Callable[..., None]:
+    def _simulation(self, launcher: Launcher, slots: Sequence[int], step: Step) -> Callable[..., None]:
         """A step may touch its own buffers only, and write only those that it declares."""
-        buffers, sanitize = [self._plan.buffers[slot] for slot in slots], self._sanitize
+        buffers, reads = [self._plan.buffers[slot] for slot in slots], len(step.reads)
+        sanitize = environment.flag("FLYDSL_SANITIZE", default=bool(step.captured))  # those are written by hand
 
         def host(stream: int, *arguments: int) -> None:
             regions = []
@@ -242,6 +243,6 @@ def _share_memory(first: Array, second: Array) -> bool:
     if start + size <= other_start or other_start + other_size <= start:
         return False
     try:
-        return bool(np.shares_memory(first.bits(), second.bits(), max_work=100_000))  # type: ignore[call-arg,unused-ignore]
+        return bool(np.shares_memory(first.bits(), second.bits(), max_work=100_000))  # type: ignore[arg-type,unused-ignore]
     except np.exceptions.TooHardError:
         return True

@@ -61,16 +61,18 @@ class Guards:
     """A snapshot of all that `roots` reach through globals, closures, defaults, helpers, containers and attributes.
 
     Take it after tracing, so that what the trace itself changes (a counter, a memo) does not count as a change.
+    With `beyond`, it holds only what these roots add to that snapshot.
     """
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, beyond: Guards | None = None) -> None:
         self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
         self._code: list[tuple[types.FunctionType, Any, Any]] = []
         self._checks: list[Callable[[], bool]] = []
-        self._named: set[tuple[int, str]] = set()
-        self._namespaces: list[Mapping[str, Any]] = []
-        self._attributes = {"__call__", "__init__"}
-        seen: dict[int, Any] = {}
+        self._named: set[tuple[int, str]] = set(beyond._named) if beyond else set()
+        self._namespaces: list[Mapping[str, Any]] = list(beyond._namespaces) if beyond else []
+        self._attributes: set[str] = set(beyond._attributes) if beyond else {"__call__", "__init__"}
+        self._seen: dict[int, Any] = dict(beyond._seen) if beyond else {}
+        seen = self._seen
         pending = list(roots)
         while pending:
             while pending and len(seen) < MAX_VALUES:

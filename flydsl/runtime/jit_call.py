@@ -57,9 +57,8 @@ def with_hints(jit_function: Any, hints: Mapping[str, Any]) -> Any:
 class Specialisation:
     """One trace, for arguments on one device."""
 
-    def __init__(self, launcher: Launcher, target: Target, arguments: Arguments) -> None:
-        self.launcher, self.target = launcher, target
-        self.guards = Guards(*arguments.constants)
+    def __init__(self, launcher: Launcher, target: Target, arguments: Arguments, guards: Guards) -> None:
+        self.launcher, self.target, self.guards = launcher, target, guards
         self.compile_only = environment.flag("COMPILE_ONLY")
         self._host: Callable[..., None] | None = None
         if self.compile_only:
@@ -164,7 +163,6 @@ class Caller:
             found = self._specialisations.get(key)
             if found is None or not found.guards.hold():
                 found = self._trace(arguments)
-                self._guards = Guards(self.jit_function.function)
                 if len(self._specialisations) >= MAX_SPECIALISATIONS:
                     del self._specialisations[next(iter(self._specialisations))]
                 self._specialisations[key] = found
@@ -176,7 +174,11 @@ class Caller:
         target = placement.choose_target([array for _, array in arguments.arrays])
         if environment.flag("COMPILE_ONLY") or placement.matching_gpu(target):
             llvm.warm_up()
-        return Specialisation(Launcher.from_ir(trace(self.jit_function, arguments.specs, target)), target, arguments)
+        try:
+            launcher = Launcher.from_ir(trace(self.jit_function, arguments.specs, target))
+        finally:
+            self._guards = Guards(self.jit_function.function)
+        return Specialisation(launcher, target, arguments, Guards(*arguments.constants, beyond=self._guards))
 
 
 def _region(array: Array) -> Region:

@@ -112,7 +112,7 @@ class Program:
         if not given and like is not None:
             witnesses = [arrays.view(sys.modules["torch"].empty(0, device=like), "like")]
         place = placement.place(witnesses, self.target)
-        kinds = [array.kind for array in witnesses]
+        kinds: list[str] = [array.kind for array in witnesses]
         kind = next((kind for kind in ("torch", "dlpack") if kind in kinds), "numpy")
         example = values[kinds.index(kind)] if kind == "dlpack" else None
         return Execution(self._for_layouts(given).buffers, place, kind, self._names, example)

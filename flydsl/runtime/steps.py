@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import linecache
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import StreamSpec, TensorSpec
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 def launcher_for(step: Step, target: Target) -> Launcher:
     specs = tuple(map(_spec, (*step.reads, *step.writes)))
-    if dump.wanted():
-        return _trace(step.source, specs, target)
+    if step.captured or dump.wanted():  # the text does not say what captured functions do; binaries are still cached
+        return _trace(step.source, specs, target, step.captured)
     return _cached(step.source, specs, target, type(registry.get_backend(arch=target.name)))
 
 
@@ -41,7 +42,7 @@ def _cached(source: str, specs: tuple[TensorSpec, ...], target: Target, _backend
     if (entry := cache.load("launchers", key)) is not None:
         _register(source)
         return Launcher.from_json(entry, target)
-    launcher = _trace(source, specs, target)
+    launcher = _trace(source, specs, target, {})
     if not any(kernel.ir.libraries for kernel in launcher.kernels):  # post-load processors are live functions
         cache.store("launchers", key, launcher.to_json())
     return launcher
@@ -54,10 +55,10 @@ def _register(source: str) -> str:
     return file
 
 
-def _trace(source: str, specs: tuple[TensorSpec, ...], target: Target) -> Launcher:
+def _trace(source: str, specs: tuple[TensorSpec, ...], target: Target, captured: Mapping[str, object]) -> Launcher:
     from flydsl.dsl.launcher import trace
 
-    scope: dict[str, Any] = {"__name__": "generated"}
+    scope: dict[str, Any] = {"__name__": "generated", **captured}
     exec(compile(source, _register(source), "exec", dont_inherit=True), scope)
     if "launch" not in scope:
         raise CompileError("a step's source must define the jit function `launch`")

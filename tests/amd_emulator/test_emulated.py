@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from flydsl.backend.device import gpus
 from tests.amd_emulator.runner import ARCHITECTURES, ROOT, run_emulated
 
 # Collecting only these files saves each run the import of all the others.
@@ -18,10 +19,12 @@ FOLDERS = sorted({path.split("/")[1] for path in MARKED})
 
 
 @pytest.mark.skipif("HIP_EMULATOR_ARCH" in os.environ, reason="already under the emulator")
-@pytest.mark.skipif(not all(map(importlib.util.find_spec, ["hip", "tinygrad"])), reason="needs the `test` extra")
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_marked_tests_pass_as_machine_code(folder, arch):
+    if not all(map(importlib.util.find_spec, ["hip", "tinygrad", "msgpack"])):
+        assert gpus("amd") or gpus("nvidia"), "the emulator needs the project's `test` extra"
+        pytest.skip("this GPU machine lacks the emulator's packages")
     files = [path for path in MARKED if path.split("/")[1] == folder]
     run = run_emulated(arch, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "emulated", *files)
     if run.status == pytest.ExitCode.NO_TESTS_COLLECTED:

@@ -35,6 +35,6 @@ def test_compile_only(name, target, capsys, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_vector_add_on_gpu_tensors(capsys, monkeypatch):
+def test_vector_add_on_gpu_tensors(device, capsys, monkeypatch):
     monkeypatch.setenv("FLY_TEST_DEVICE", "cuda")
     assert run("01_vector_add.py", capsys) == "ok"

@@ -1,0 +1,38 @@
+"""TMA descriptors in the driver's own encoding."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+from flydsl.errors import DeviceError
+from flydsl.isa.nvidia_tensor_map import NAN_TYPES, TensorMap
+
+_PLAIN_TYPES = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
+
+
+@functools.lru_cache(maxsize=1024)
+def encode(description: TensorMap) -> bytes:
+    """The launch copies these bytes, so a captured graph keeps them too. A context must be current."""
+    from cuda.bindings import driver
+
+    valid = description.checked()
+    dtype = NAN_TYPES[valid.nan_type - 1] if valid.nan_type else _PLAIN_TYPES[valid.itemsize]
+    swizzle = f"{valid.swizzle}B" if valid.swizzle else "NONE"
+    fill = "NAN_REQUEST_ZERO_FMA" if valid.nan_type else "NONE"
+    status, encoded = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
+        len(valid.box),
+        valid.address,
+        [driver.cuuint64_t(extent) for extent in valid.extents],
+        [driver.cuuint64_t(stride) for stride in valid.strides[1:] or (16,)],  # never a null array
+        [driver.cuuint32_t(extent) for extent in valid.box],
+        [driver.cuuint32_t(1) for _ in valid.box],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        getattr(driver.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
+    )
+    if int(status):
+        raise DeviceError(f"cuTensorMapEncodeTiled failed with {getattr(status, 'name', status)} for {valid}")
+    return ctypes.string_at(encoded.getPtr(), 128)
