@@ -16,7 +16,7 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.isa import build
 from flydsl.isa.meaning import Array, Lanewise, vector
-from flydsl.isa.table import AMD, HOPPER, NVIDIA, composite, emit, intrinsic, ptx
+from flydsl.isa.table import AMD, HOPPER, NVIDIA, Instruction, composite, define, emit, intrinsic, ptx
 from flydsl.targets import TARGETS, Target
 
 if TYPE_CHECKING:
@@ -109,6 +109,18 @@ def _define_nvidia(dtype: DType, mnemonic: str, overflows: str, limit: float) ->
         return [arith.extf(f32, element) for half in halves for element in _elements(emit(widen, target, half)[0])]
 
 
+def _fence(target: Target, x: ir.Value) -> list[ir.Value]:
+    """Gives its operand back at no cost, but hides where it came from.
+
+    LLVM merges a float32 product and its narrowing into v_fma_mixlo with +0 added, which turns a -0 into +0. Its own
+    `llvm.arithmetic.fence` would keep them apart, but does not compile for a value that a whole wave shares.
+    """
+    return build.assembly("", ["=v", "0"], [x.type], [x], pure=True)
+
+
+define(Instruction("fence", AMD, _fence, "assembly", "", Lanewise(lambda x: x)))
+
+
 def _saturate(dtype: DType, x: Array) -> Array:
     limits = np.iinfo(dtype.numpy)
     return np.clip(np.where(np.isnan(x), 0, x).astype(np.float64), limits.min, limits.max).astype(np.int64)
@@ -117,10 +129,6 @@ def _saturate(dtype: DType, x: Array) -> Array:
 for _dtype in (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.uint8, dtypes.uint16, dtypes.uint32):
     _text = f"cvt.rzi.{'s' if _dtype.kind == 'int' else 'u'}{_dtype.bits}.f32 $0, $1;"
     ptx(f"saturate_{_dtype}", NVIDIA, _text, ("i32",), Lanewise(functools.partial(_saturate, _dtype)))
-
-# LLVM merges a float32 product and its narrowing into v_fma_mixlo with +0 added, which turns a -0 into +0. A
-# fence gives its operand back at no cost, and keeps the two apart.
-intrinsic("fence", AMD, "llvm.arithmetic.fence", ("f32",), Lanewise(lambda x: x))
 
 _define_amd(dtypes.float8_e4m3fn, "ocp", "fp8")
 _define_amd(dtypes.float8_e5m2, "ocp", "bf8")
