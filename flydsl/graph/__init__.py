@@ -126,6 +126,7 @@ from flydsl.graph.elementwise import (
     trunc_divide,
     where,
 )
+from flydsl.graph.handwritten import apply, kernel_call
 from flydsl.graph.indexing import take, take_along_axis
 from flydsl.graph.manipulation import (
     broadcast_arrays,
@@ -164,6 +165,7 @@ __all__ = [
     "add",
     "all",
     "any",
+    "apply",
     "arange",
     "argmax",
     "argmin",
@@ -233,6 +235,7 @@ __all__ = [
     "isinf",
     "isnan",
     "jit",
+    "kernel_call",
     "layer_norm",
     "less",
     "less_equal",

@@ -103,15 +103,15 @@ class Graph:
 
     def emit(self, op: str, operands: Sequence[Tensor], shape: Shape, dtype: DType, /, **attrs: Any) -> Tensor:
         """Appends a node of the IR with one result."""
-        return Tensor(self, self.emit_node(op, operands, shape, (dtype,), attrs).results[0])
+        return Tensor(self, self.emit_node(op, operands, [(shape, dtype)], attrs).results[0])
 
     def emit_node(
-        self, op: str, operands: Sequence[Tensor], shape: Shape, dtypes: Sequence[DType], attrs: dict[str, Any]
+        self, op: str, operands: Sequence[Tensor], types: Sequence[tuple[Shape, DType]], attrs: dict[str, Any]
     ) -> Node:
         for operand in operands:
             self._check_owned(operand)
         values = [operand.value for operand in operands]
-        node = make_node(op, values, attrs, shape, dtypes, self.location or user_location())
+        node = make_node(op, values, attrs, types, self.location or user_location())
         self._function.nodes.append(node)
         return node
 

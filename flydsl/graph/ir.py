@@ -15,9 +15,15 @@
 | `pad` | x | `before` (for each axis, not negative), `value` |
 | `gather` | x, an index for each axis of x | none; see below |
 | `reduce` | n of one shape | `axes` (sorted, dropped from the shape), `combiner`; it has n results |
+| `custom` | 1 or more, of the result's shape | `function`: a plain or `@flyc.jit` function of `fx` scalars |
+| `kernel_call` | any | `function`: a `@flyc.jit` launcher; `arguments`; it has a result for each of its outputs |
 
 The indices of a `gather` are integer values of the result's shape, and `result[i] = x[index_0[i], index_1[i], ...]`.
 An axis that passes through has an `iota` for its index. A negative index counts from the end.
+
+The operands of a `custom` node keep their own dtypes, and what its function returns is converted to the result's.
+The `arguments` of a `kernel_call` are the launcher's inputs in order, each an `Operand` or a plain Python value.
+The results follow them as row-major arrays, and then `stream=` if the launcher has that parameter.
 """
 
 from __future__ import annotations
@@ -55,6 +61,13 @@ class Node:
     attrs: dict[str, Any]
     location: Location | None = None
     results: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for the node's operand at `position`, among a `kernel_call`'s arguments."""
+
+    position: int
 
 
 @dataclass(eq=False, frozen=True)

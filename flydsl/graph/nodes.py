@@ -17,12 +17,11 @@ def make_node(
     op: str,
     operands: Sequence[Value],
     attrs: dict[str, Any],
-    shape: Shape,
-    result_dtypes: Sequence[DType],
+    types: Sequence[tuple[Shape, DType]],
     location: Location | None,
 ) -> Node:
     node = Node(op, tuple(operands), attrs, location)
-    node.results = tuple(Value(node, k, tuple(shape), dtype, "") for k, dtype in enumerate(result_dtypes))
+    node.results = tuple(Value(node, k, tuple(shape), dtype, "") for k, (shape, dtype) in enumerate(types))
     return node
 
 

@@ -19,13 +19,16 @@ def format_function(function: Function) -> str:
 
 def format_node(node: Node) -> str:
     arguments = [operand.name for operand in node.operands]
-    arguments += [f"{key}={_format_attribute(value)}" for key, value in node.attrs.items() if key != "function"]
+    attrs = {} if node.op == "elementwise" else node.attrs
+    arguments += [f"{key}={_format_attribute(value)}" for key, value in attrs.items()]
     return f"{', '.join(map(repr, node.results))} = {operation(node)}({', '.join(arguments)})"
 
 
 def _format_attribute(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"<{value.size} elements>"
+    if callable(value):
+        return str(getattr(value, "__name__", type(value).__name__))
     if not isinstance(value, Combiner):
         return repr(value)
     if value.builtin:

@@ -28,8 +28,8 @@ def _emit(operands: Sequence[Tensor], combiner: Combiner, axis: Axes, keepdims: 
     first = operands[0]
     axes = tuple(sorted(as_axes(axis, first.ndim)))
     shape = tuple(extent for kept, extent in enumerate(first.shape) if kept not in axes)
-    state = [operand.dtype for operand in operands]
-    node = first.graph.emit_node("reduce", operands, shape, state, {"axes": axes, "combiner": combiner})
+    types = [(shape, operand.dtype) for operand in operands]
+    node = first.graph.emit_node("reduce", operands, types, {"axes": axes, "combiner": combiner})
     results = [Tensor(first.graph, value) for value in node.results]
     return [expand_dims(result, axes) for result in results] if keepdims else results
 

@@ -1,4 +1,7 @@
-"""Evaluates a graph with NumPy, node by node. It defines what a graph means, and shares nothing with the kernels."""
+"""Evaluates a graph with NumPy, node by node. It defines what a graph means, and shares nothing with the plans.
+
+Hand-written code has no other definition than itself, so a launcher is launched and a scalar function is called.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from flydsl.dtypes import as_dtype
-from flydsl.errors import ArgumentError, BoundsError
+from flydsl.errors import ArgumentError, BoundsError, TraceError
 from flydsl.graph.functions import apply_function
-from flydsl.graph.ir import Combiner, Function, Node, Value
+from flydsl.graph.ir import Combiner, Function, Node, Operand, Value
 from flydsl.graph.rounding import Array
 
 
@@ -49,8 +52,9 @@ def _run(function: Function, inputs: Sequence[Array]) -> list[Array]:
     outputs = {output.value for output in function.outputs}
     for node in function.nodes:
         operands = [known[operand] for operand in node.operands]
-        if node.op == "reduce":
-            known.update(zip(node.results, _reduce(node, operands), strict=True))
+        if node.op in ("reduce", "kernel_call"):
+            results = _reduce(node, operands) if node.op == "reduce" else _kernel_call(node, operands)
+            known.update(zip(node.results, results, strict=True))
         elif node.op != "input":
             known[node.results[0]] = np.asarray(_MEANINGS[node.op](node, node.results[0], *operands))
         for operand in node.operands:
@@ -93,6 +97,36 @@ def _gather(node: Node, result: Value, x: Array, *indices: Array) -> Array:
     return x[indices]
 
 
+def _custom(node: Node, result: Value, *operands: Array) -> Array:
+    from flydsl.dsl.numeric import as_numeric_type
+
+    # A `@flyc.jit` function would launch if it were called here; the Python function under it just computes.
+    function = node.attrs["function"]
+    function = function.function if hasattr(function, "hints") else function
+    types, result_type = [as_numeric_type(x.dtype) for x in node.operands], as_numeric_type(result.dtype)
+    numbers = []
+    for elements in zip(*(array.ravel().tolist() for array in operands), strict=True):
+        try:
+            numbers.append(result_type(function(*(kind(x) for kind, x in zip(types, elements, strict=True)))).value)
+        except Exception as error:
+            message = f"the reference evaluator cannot run this function on the static scalars {elements}: {error}"
+            raise TraceError(message, location=node.location) from error
+    return np.array(numbers, result.dtype.numpy).reshape(result.shape)
+
+
+def _kernel_call(node: Node, operands: Sequence[Array]) -> list[Array]:
+    launcher = node.attrs["function"]
+    copies = [np.array(operand, order="C") for operand in operands]
+    inputs = [copies[each.position] if isinstance(each, Operand) else each for each in node.attrs["arguments"]]
+    # All bits set is NaN, so that an element which the launcher leaves unwritten shows.
+    outputs = [
+        np.full(value.shape, 1 if value.dtype.kind == "bool" else -1, f"int{value.dtype.bits}").view(value.dtype.numpy)
+        for value in node.results
+    ]
+    launcher(*inputs, *outputs, **({"stream": None} if "stream" in launcher.signature.parameters else {}))
+    return outputs
+
+
 _MEANINGS: dict[str, Callable[..., Any]] = {
     "literal": lambda node, result: node.attrs["array"],
     "constant": _constant,
@@ -105,6 +139,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "concat": lambda node, result, *parts: np.concatenate(parts, node.attrs["axis"]),
     "pad": _pad,
     "gather": _gather,
+    "custom": _custom,
 }
 
 

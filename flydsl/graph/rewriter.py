@@ -61,7 +61,7 @@ class Rewriter:
             self.function.rewrites.append(rewrite)
 
     def emit(self, op: str, operands: Sequence[Value], shape: Shape, dtype: DType, /, **attrs: Any) -> Value:
-        return self._add(make_node(op, operands, attrs, shape, (dtype,), self.location))[0]
+        return self._add(make_node(op, operands, attrs, [(shape, dtype)], self.location))[0]
 
     def constant(self, value: Number, like: Value) -> Value:
         return self.emit("constant", (), like.shape, like.dtype, value=round_number(value, like.dtype))
@@ -72,9 +72,8 @@ class Rewriter:
 
     def _copy(self, node: Node) -> Sequence[Value]:
         operands = [self.new[operand] for operand in node.operands]
-        result_dtypes = [value.dtype for value in node.results]
-        copy = make_node(node.op, operands, dict(node.attrs), node.results[0].shape, result_dtypes, node.location)
-        return self._add(copy)
+        types = [(value.shape, value.dtype) for value in node.results]
+        return self._add(make_node(node.op, operands, dict(node.attrs), types, node.location))
 
     def _add(self, node: Node) -> Sequence[Value]:
         for selector in dict.fromkeys(("*", node.op, operation(node))):
@@ -89,7 +88,7 @@ class Rewriter:
     def _renamed(self, value: Value, old: Value) -> Value:
         if old.node.op != "input" and keeps_name(value):
             # One value cannot have two names, so the second goes on a view of it.
-            view = make_node("reshape", (value,), {}, value.shape, (value.dtype,), self.location)
+            view = make_node("reshape", (value,), {}, [(value.shape, value.dtype)], self.location)
             self.function.nodes.append(view)
             value = view.results[0]
         value.name, value.named = old.name, old.named
@@ -97,6 +96,8 @@ class Rewriter:
 
 
 def _key(node: Node) -> Hashable:
+    if node.op == "kernel_call":
+        return node  # two launches may differ, through atomics or arguments that only look alike
     commutes = node.op == "elementwise" and FUNCTIONS[operation(node)].commutative
     operands = frozenset(node.operands) if commutes else node.operands
     attrs = tuple((name, _attribute_key(value)) for name, value in sorted(node.attrs.items()))
@@ -104,6 +105,8 @@ def _key(node: Node) -> Hashable:
 
 
 def _attribute_key(value: Any) -> Hashable:
+    if callable(value):
+        return id(value)
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, Combiner):

@@ -19,7 +19,7 @@ _MOST_PARTS = 64  # of one concat: each may be a parameter of a kernel, and a ke
 
 
 def _empty(rewriter: Rewriter, node: Node) -> Sequence[Value] | None:
-    if 0 in node.results[0].shape and node.op not in ("input", "constant"):
+    if node.op not in ("input", "constant") and all(0 in value.shape for value in node.results):
         return [rewriter.constant(0, value) for value in node.results]
     return None
 

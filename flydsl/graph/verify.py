@@ -9,7 +9,7 @@ from flydsl import dtypes
 from flydsl.errors import CompileError
 from flydsl.graph.checks import replaced
 from flydsl.graph.functions import FUNCTIONS
-from flydsl.graph.ir import Combiner, Function, Node, Value
+from flydsl.graph.ir import Combiner, Function, Node, Operand, Value
 from flydsl.graph.printer import format_node
 from flydsl.graph.rounding import is_narrow, round_number
 
@@ -25,7 +25,8 @@ def verify(function: Function) -> None:
     for node in function.nodes:
         require(node.op in _RULES, "unknown op", node)
         require(defined.issuperset(node.operands), "an operand is not defined before it", node)
-        require(len(node.results) == (len(node.operands) if node.op == "reduce" else 1), "wrong result count", node)
+        count = {"reduce": len(node.operands), "kernel_call": len(node.results)}.get(node.op, 1)
+        require(len(node.results) == count > 0, "wrong result count", node)
         for position, value in enumerate(node.results):
             require(value.node is node and value.position == position, "a result belongs to another node", node)
             require(bool(value.name) and value.name not in names, "its name is missing or taken", node)
@@ -126,6 +127,15 @@ def _reduce(node: Node, result: Value, *operands: Value) -> bool:
     )
 
 
+def _custom(node: Node, result: Value, *operands: Value) -> bool:
+    return callable(node.attrs["function"]) and {x.shape for x in operands} == {result.shape}
+
+
+def _kernel_call(node: Node, result: Value, *operands: Value) -> bool:
+    positions = [argument.position for argument in node.attrs["arguments"] if isinstance(argument, Operand)]
+    return callable(node.attrs["function"]) and positions == list(range(len(operands)))
+
+
 _RULES: dict[str, Callable[..., bool]] = {
     "input": lambda node, result: len(node.attrs["strides"]) == len(result.shape) and node.attrs["alignment"] > 0,
     "literal": _literal,
@@ -140,4 +150,6 @@ _RULES: dict[str, Callable[..., bool]] = {
     "pad": _pad,
     "gather": _gather,
     "reduce": _reduce,
+    "custom": _custom,
+    "kernel_call": _kernel_call,
 }

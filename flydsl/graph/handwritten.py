@@ -1,0 +1,71 @@
+"""Hand-written Fly DSL code as nodes of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flydsl.abi import TensorSpec
+from flydsl.dtypes import as_dtype
+from flydsl.errors import ArgumentError
+from flydsl.graph.builder import graph_of
+from flydsl.graph.checks import as_shape
+from flydsl.graph.ir import Operand
+from flydsl.graph.manipulation import broadcast_arrays
+from flydsl.graph.nodes import row_major_strides
+from flydsl.graph.promotion import as_tensor
+from flydsl.graph.tensor import Tensor
+
+
+def kernel_call(jit_function: Any, *inputs: Any, out: TensorSpec | tuple[TensorSpec, ...]) -> Any:
+    """Runs a `@flyc.jit` launcher, and gives a tensor for each spec of `out`.
+
+    The launcher gets the inputs, then the outputs, then `stream=` if it has that parameter. It must write every
+    element of the outputs, and nothing else.
+    """
+    if not hasattr(jit_function, "hints"):
+        raise ArgumentError(f"jit_function: expected a @flyc.jit function, got {jit_function!r}")
+    specs = tuple(out) if isinstance(out, tuple | list) else (out,)
+    if not specs or not all(isinstance(spec, TensorSpec) for spec in specs):
+        raise ArgumentError(f"out: expected fg.spec(shape, dtype) or a tuple of them, got {out!r}")
+    shapes = [as_shape(spec.shape, "out") for spec in specs]
+    for spec, shape in zip(specs, shapes, strict=True):
+        if spec.strides != row_major_strides(shape):
+            raise ArgumentError(f"out: results are row-major, so they cannot have the strides {spec.strides}")
+    signature = jit_function.signature
+    try:
+        signature.bind(*inputs, *specs, **({"stream": None} if "stream" in signature.parameters else {}))
+    except TypeError as error:
+        given = f"{len(inputs)} inputs and {len(specs)} outputs"
+        raise ArgumentError(f"{jit_function.__name__} cannot take {given}: {error}") from None
+
+    graph = graph_of(*inputs)
+    operands: list[Tensor] = []
+    arguments: list[Any] = []
+    for position, value in enumerate(inputs):
+        if isinstance(value, Tensor) or hasattr(value, "__dlpack__"):
+            arguments.append(Operand(len(operands)))
+            operands.append(as_tensor(value, graph, f"inputs[{position}]"))
+        else:
+            arguments.append(value.item() if isinstance(value, np.generic) else value)
+    types = [(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
+    node = graph.emit_node("kernel_call", operands, types, {"function": jit_function, "arguments": tuple(arguments)})
+    results = tuple(Tensor(graph, value) for value in node.results)
+    return results if isinstance(out, tuple | list) else results[0]
+
+
+def apply(function: Callable[..., Any], *tensors: Any, dtype: Any = None) -> Tensor:
+    """Applies a function of `fx` scalars to each element. It fuses like any other elementwise operation.
+
+    The tensors broadcast together and keep their own dtypes. The result has `dtype`, or the first tensor's.
+    """
+    if not callable(function):
+        raise ArgumentError(f"function: expected a function of fx scalars, got {function!r}")
+    if not tensors:
+        raise ArgumentError("fg.apply needs at least one tensor")
+    operands = broadcast_arrays(*tensors)
+    first = operands[0]
+    result = first.dtype if dtype is None else as_dtype(dtype)
+    return first.graph.emit("custom", operands, first.shape, result, function=function)
