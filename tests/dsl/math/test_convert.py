@@ -122,7 +122,8 @@ def test_static_scalars_convert_as_run_time_ones_do(source):
 @pytest.mark.parametrize("width", [None, 3, 8])
 def test_small_floats_have_the_bits_of_ml_dtypes(target, width):
     x = samples(fx.Float32, np.random.default_rng(2), 256)
-    x = x[~np.isnan(x)]
+    # Releases of ml_dtypes differ on E8M0 just above its smallest value; the test of every pair covers that range.
+    x = x[~np.isnan(x) & ~((x > 2.0**-127) & (x < 1.5 * 2.0**-127))]
     codes = [every_value(dtype.numpy_dtype) for dtype in SMALL]
     jobs = [(lambda x, dest=dest: x.to(dest), x) for dest in SMALL] + [(lambda x: x.to(fx.Float32), c) for c in codes]
     results = run_all(jobs, width)
