@@ -27,8 +27,14 @@ def test_row_softmax(target, capsys):
     assert run("02_row_softmax.py", capsys) == "ok"
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("target", WIDE_WAVES)
-@pytest.mark.parametrize("name", ["01_vector_add.py", "02_row_softmax.py"])
+def test_mfma_gemm(target, capsys):
+    assert run("03_mfma_gemm.py", capsys) == "ok"
+
+
+@pytest.mark.parametrize("target", WIDE_WAVES)
+@pytest.mark.parametrize("name", ["01_vector_add.py", "02_row_softmax.py", "03_mfma_gemm.py"])
 def test_compile_only(name, target, capsys, monkeypatch):
     monkeypatch.setenv("COMPILE_ONLY", "1")
     assert run(name, capsys) == "compiled"

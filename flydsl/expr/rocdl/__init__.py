@@ -34,9 +34,15 @@ from flydsl.dsl.rocdl.lds import (
     asyncmark,
     wait_asyncmark,
 )
+from flydsl.dsl.rocdl.matrix import MFMA, WMMA, WMMAScale
+from flydsl.dsl.rocdl.mfma_intrinsics import MFMA_INTRINSICS as _MFMA_INTRINSICS
+from flydsl.dsl.rocdl.tdm import TDM, advance_tdm_atom, make_tdm_atom, tensor_wait
 from flydsl.expr.rocdl import cdna3, cdna4, enum, rdna3, rdna4
 
 __all__ = [
+    "MFMA",
+    "TDM",
+    "WMMA",
     "BufferAtomic",
     "BufferAtomicAdd",
     "BufferAtomicMax",
@@ -54,6 +60,8 @@ __all__ = [
     "BufferCopyLDS128b",
     "BufferResourceDescriptor",
     "SyncScope",
+    "WMMAScale",
+    "advance_tdm_atom",
     "asyncmark",
     "cdna3",
     "cdna4",
@@ -61,6 +69,7 @@ __all__ = [
     "get_buffer_rsrc",
     "make_buffer_ptr",
     "make_buffer_tensor",
+    "make_tdm_atom",
     "rdna3",
     "rdna4",
     "readfirstlane",
@@ -72,5 +81,10 @@ __all__ = [
     "sched_group_barrier",
     "sched_mfma",
     "sched_vmem",
+    "tensor_wait",
     "wait_asyncmark",
 ]
+
+# mfma_f32_16x16x16f16 and the rest.
+globals().update(_MFMA_INTRINSICS)
+__all__ += list(_MFMA_INTRINSICS)

@@ -14,6 +14,7 @@ from flydsl.dsl.rocdl.lds import (
     LDSReadTrans8_64b,
     LDSReadTrans16_64b,
 )
+from flydsl.dsl.rocdl.matrix import MFMA_Scale, MFMAScale
 
 __all__ = [
     "BufferLoadAsyncLDS",
@@ -27,5 +28,7 @@ __all__ = [
     "LDSReadTrans",
     "LDSReadTrans8_64b",
     "LDSReadTrans16_64b",
+    "MFMAScale",
+    "MFMA_Scale",
     "s_waitcnt",
 ]
