@@ -279,6 +279,7 @@ def swap(t):
     return a + len([0] * constant)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_each_thread_gets_what_python_computes(function, target):
     assert on_device(function) == [function(t) for t in range(THREADS)]

@@ -54,6 +54,7 @@ def shuffle_all_ways(x, out):
     out[6, t] = fx.shuffle_xor(fx.Vector.from_elements([x[0], x[1], value]), 2, wave)[2]
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float8_e5m2", "bfloat16", "float32", "uint64", "float64"])
 def test_shuffles_move_any_type(dtype, target):
     x, t = random(128, dtype), np.arange(128)
