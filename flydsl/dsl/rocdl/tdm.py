@@ -87,8 +87,9 @@ class TDM(CopyOp):
     def _tile(self, far: Tensor, near: Tensor) -> list[int]:
         """The extents, once both sides are known to be laid out as the hardware takes them."""
         layout = far.layout
-        is_flat = isinstance(layout, Layout) and layout.depth <= 1 and layout.rank == self.rank
-        if not is_flat or not layout.is_static_shape:
+        if not (
+            isinstance(layout, Layout) and layout.depth <= 1 and layout.rank == self.rank and layout.is_static_shape
+        ):
             raise ArgumentError(f"{self} needs a global tile of {self.rank} flat modes with static extents, not {far}")
         tile, shared = list(tuples.modes(layout.extents)), near.layout
         if tile[-1] > 1:
@@ -130,7 +131,7 @@ class TDM(CopyOp):
             return Int64(default if atom.state.get(name) is None else as_offset(atom.state[name]))
 
         extents = [state(f"extent_{mode}", extent) for mode, extent in enumerate(tile)]
-        strides = [state(f"stride_{mode}", part.strides) for mode, part in enumerate(list(far.layout)[:-1])] + [1]
+        strides = [state(f"stride_{mode}", far.stride[mode]) for mode in range(self.rank - 1)] + [1]
         for stride in strides[:-1]:
             leaves.require(stride >= 0, f"the strides of {far} must not be negative")
         tile[0], surplus = divmod(tile[0], self.num_warps)
@@ -164,7 +165,8 @@ def make_tdm_atom(
 ) -> CopyAtom:
     """A `TDM` atom for global tiles like `tensor`. An extent or a stride of None is the tile's own."""
     tile = as_tensor(tensor, "tensor")
-    rank, state = tile.layout.rank, {}
+    rank = tile.layout.rank
+    state: dict[str, Any] = {}
     for field, argument, entries in ("extent", "tensor_extents", tensor_extents), ("stride", "strides", strides):
         if entries is not None and len(entries) != rank:
             raise ArgumentError(f"{argument}: it has {len(entries)} entries, but {tile} has {rank} modes")

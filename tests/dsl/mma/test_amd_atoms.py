@@ -30,9 +30,9 @@ def case(entry):
     return pytest.param(entry.target, entry, id=f"{entry.target}-{entry.name}", marks=marks)
 
 
-def operation(entry):
+def operation(entry, formats=(-1, 0)):
     shape = (entry.side, entry.side, entry.depth)
-    inputs = (TYPES[entry.a_types[-1]], TYPES[entry.b_types[0]])
+    inputs = (TYPES[entry.a_types[formats[0]]], TYPES[entry.b_types[formats[1]]])
     if "scale" in entry.name and entry.unit == "mfma":
         return fx.rocdl.cdna4.MFMAScale(*shape, *inputs)
     if "scale" in entry.name:
@@ -99,9 +99,11 @@ def test_product(target, entry):
 def test_every_atom_compiles_to_its_instruction(arch):
     entries = [entry for entry in INSTRUCTIONS if entry.target == arch]
 
+    operations = [operation(entry) for entry in entries]
+    operations += [operation(entry, pair) for entry in entries if entry not in PLAIN for pair in ((2, 3), (1, 4))]
+
     def body(words):
-        for number, entry in enumerate(entries):
-            op = operation(entry)
+        for number, op in enumerate(operations):
             parts = []
             for which in list(fx.MmaOperand)[:3]:
                 spec = op.operand(which)
@@ -222,6 +224,20 @@ def test_intrinsics(target, entry):
 
     run(body, a, b, c, d := np.full_like(c, 99), block=64)
     np.testing.assert_allclose(d, a.astype(np.float64) @ b.astype(np.float64).T * (1 + is_scaled) + c, 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("target", ["gfx950"])
+def test_four_bit_operands_in_eight_registers(target):
+    def body(a, d):
+        lane = fx.thread_idx.x
+        words = a[lane % 16, lane // 16, None].load()
+        padded = words.shuffle(fx.Vector.filled(4, -1, fx.Int32), range(8))
+        result = fx.rocdl.mfma_scale_f32_16x16x128_f8f6f4(None, [padded, words, zeros(4, fx.Float32), 4, 4])
+        d[lane // 16, None, lane % 16].store(result)
+
+    a = sample((16, 128), "float4_e2m1fn", 1)
+    run(body, packed(a, 4).view(np.int32).reshape(16, 4, 4), d := np.full((4, 4, 16), np.nan, np.float32), block=64)
+    np.testing.assert_array_equal(d.reshape(16, 16), a.astype(np.float64) @ a.astype(np.float64).T)
 
 
 def zeros(count, dtype):
