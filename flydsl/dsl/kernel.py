@@ -17,9 +17,13 @@ from flydsl.dsl.pointer import Pointer, llvm_pointer_type
 from flydsl.dsl.typing import Constexpr, Stream
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, TargetError, TraceError, user_location
+from flydsl.isa.nvidia_tensor_map import IR_TYPE as DESCRIPTOR
 
 if TYPE_CHECKING:
     from mlir import ir
+
+# The kernel sees the address of its own copy among the launch's parameters.
+_BY_VALUE = f"!llvm.ptr {{llvm.byval = {DESCRIPTOR}, llvm.align = 64 : i64, nvvm.grid_constant}}"
 
 
 class KernelFunction(TracedFunction):
@@ -167,6 +171,7 @@ class PendingLaunch:
     ) -> tuple[KernelIR, trace.Trace]:
         target = trace.current_target()
         parameters = ", ".join(f"%a{number}: {text}" for number, text in enumerate(arguments.types))
+        parameters = parameters.replace(DESCRIPTOR, _BY_VALUE)
         function_text = f"llvm.func @{name}({parameters}) attributes {attribute_text} {{ llvm.return }}"
         frame = f"module attributes {{gpu.container_module}} {{ gpu.module @kernels {{ {function_text} }} }}"
         with self.kernel.building(frame) as module:
@@ -180,7 +185,8 @@ class PendingLaunch:
                     message = f"the kernel {self.kernel.__name__} returns {result!r}; store results in a tensor instead"
                     raise TraceError(message, location=self.kernel.location())
                 trace.create("llvm.return")
-        kinds = tuple("ptr" if text.startswith("!llvm.ptr") else text for text in arguments.types)
+        types = ["bytes128" if text == DESCRIPTOR else text for text in arguments.types]
+        kinds = tuple("ptr" if text.startswith("!llvm.ptr") else text for text in types)
         shared, libraries = device.static_shared_bytes, tuple(device.libraries)
         traced = KernelIR(name, target, module_text(module), kinds, block, cluster, shared, libraries)
         return traced, device

@@ -15,6 +15,7 @@ from flydsl.dsl.function import TracedFunction, module_text, open_entry
 from flydsl.dsl.numeric import Int64, as_numeric_type
 from flydsl.dsl.typing import Stream
 from flydsl.errors import ArgumentError, Location, TraceError
+from flydsl.isa.nvidia_tensor_map import IR_TYPE
 from flydsl.targets import Target, get_target
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Launcher:
         self.hints = hints
         self.kernels: list[abi.KernelIR] = []
         self.unlaunched: dict[PendingLaunch, Location | None] = {}
-        self._prints = 0
+        self._prints = self._tensor_maps = 0
 
     def launch(self, kernel: abi.KernelIR, operands: Sequence[ir.Value]) -> None:
         self._call(f"launch_{len(self.kernels)}", operands, "")
@@ -60,11 +61,17 @@ class Launcher:
         self._call(f"printf_{self._prints}", operands, f"attributes {{format = {quoted(format)}}}")
         self._prints += 1
 
-    def _call(self, name: str, operands: Sequence[ir.Value], attributes: str) -> None:
+    def tensor_map(self, numbers: Sequence[ir.Value]) -> ir.Value:
+        """A TMA descriptor, from the arguments of `TensorMap.of`."""
+        self._tensor_maps += 1
+        return self._call(f"tensor_map_{self._tensor_maps}", numbers, f"-> {IR_TYPE}", IR_TYPE)[0]
+
+    def _call(self, name: str, operands: Sequence[ir.Value], attributes: str, *results: str) -> Sequence[ir.Value]:
         types = ", ".join(str(operand.type) for operand in operands)
         declaration = tracing.ir.Module.parse(f"func.func private @{name}({types}) {attributes}")
         tracing.current().module.append(declaration.body.operations[0])
-        tracing.create("func.call", (), operands, {"callee": tracing.parse_attribute(f"@{name}")})
+        callee = {"callee": tracing.parse_attribute(f"@{name}")}
+        return list(tracing.create("func.call", list(map(tracing.parse_type, results)), operands, callee).results)
 
 
 def _parameter_types(spec: abi.ArgumentSpec) -> list[str]:

@@ -15,6 +15,7 @@ from flydsl.expr import (
     llvm,
     math,
     numeric,
+    nvvm,
     primitive,
     rocdl,
     typing,
@@ -48,5 +49,5 @@ _CHILDREN = (
     typing,
 )
 
-__all__ = ["buffer_ops", "rocdl", "vector"]
+__all__ = ["buffer_ops", "nvvm", "rocdl", "vector"]
 __all__ += sorted({name for child in _CHILDREN for name in child.__all__})

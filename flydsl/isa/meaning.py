@@ -79,7 +79,17 @@ class Blocking:
     arrive: Callable[..., None] | None = None
 
 
-Meaning = Lanewise | Permute | Wavewide | Effect | Blocking
+@dataclass(frozen=True)
+class Bulk:
+    """Moves whole tiles, for one lane or for several together: `function(engine, *operands)`; see `nvidia_engine`.
+
+    Its results are 32 bits each, and it returns them as `Data` with a row for each active lane.
+    """
+
+    function: Callable[..., Any]
+
+
+Meaning = Lanewise | Permute | Wavewide | Effect | Blocking | Bulk
 
 
 class Lanes(Protocol):
@@ -144,6 +154,9 @@ class Lanes(Protocol):
 
     def passed(self, barrier: Hashable) -> Array:
         """The lanes for which the barrier has opened since they arrived."""
+
+    def complete_groups(self, size: int) -> Array:
+        """The lanes whose whole group of `size` neighbours is switched on."""
 
     def synchronize_wave(self) -> None:
         """Orders the shared-memory accesses of each wave's lanes."""

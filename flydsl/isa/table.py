@@ -168,7 +168,8 @@ def _pattern(template: str) -> re.Pattern[str]:
         if position % 2 == 0:
             parts.append(re.escape(part))
         else:
-            parts.append(f"(?P={part})" if part in seen else rf"(?P<{part}>[\w.:-]*)")
+            allowed = r"[\w$, {}-]" if part.endswith("_list") else r"[\w.:-]"
+            parts.append(f"(?P={part})" if part in seen else f"(?P<{part}>{allowed}*)")
             seen.add(part)
     return re.compile("".join(parts))
 

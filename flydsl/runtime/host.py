@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from flydsl.isa.nvidia_tensor_map import TensorMap
 from flydsl.runtime import host_arithmetic
 
 HostProgram = dict[str, Any]
@@ -80,6 +81,8 @@ class _Writer:
             self._constants[results[0]] = text
         elif op == "launch":
             self.launch(depth, statement)
+        elif op == "tensor_map":
+            self.line(depth, f"{self.name(results[0])} = {self.captured(TensorMap.of)}({self.names(operands)})")
         elif op == "print":
             self.line(depth, f"show({self.captured(statement['format'])}, {self.names(operands)})")
         elif op == "scf.if":

@@ -60,6 +60,8 @@ class _Reader:
             callee = ir.FlatSymbolRefAttr(attributes["callee"]).value
             if callee in self._formats:
                 return statement | {"op": "print", "format": self._formats[callee]}
+            if callee.startswith("tensor_map_"):
+                return statement | {"op": "tensor_map"}
             return statement | {"op": "launch", "kernel": int(callee.removeprefix("launch_"))}
         if name in _STRUCTURE:
             return statement | {"unsigned": "unsignedCmp" in attributes}

@@ -6,11 +6,12 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flydsl.abi import KernelIR
 from flydsl.backend.device import Geometry, Gpu, LoadedKernel
+from flydsl.backend.nvidia import tensor_maps
 from flydsl.backend.resources import Usage
 from flydsl.errors import DeviceError
 from flydsl.targets import TARGETS, Target
@@ -93,7 +94,7 @@ class CudaGpu(Gpu):
             status, module = _driver().cuModuleLoadData(image + b"\0")
             if int(status):
                 raise _failure(f"loading {kernel.name}", status, _compiler_log(image))
-            return CudaKernel(self, kernel, module)
+            return (_KernelWithMaps if "bytes128" in kernel.parameters else CudaKernel)(self, kernel, module)
 
     def allocate(self, size: int, stream: int | None = None) -> int:
         if stream is None:
@@ -203,3 +204,13 @@ class CudaKernel(LoadedKernel):
         with self.gpu.current():
             scratch = self._attribute("LOCAL_SIZE_BYTES")
             return Usage(self._attribute("NUM_REGS"), None, scratch // 4, scratch, self._attribute("SHARED_SIZE_BYTES"))
+
+
+class _KernelWithMaps(CudaKernel):
+    """Takes TMA descriptors, which the host program gives as `TensorMap`s."""
+
+    def launch(self, geometry: Geometry, stream: int, arguments: Sequence[Any]) -> None:
+        if min(geometry[:3]) > 0:  # an empty tensor has no descriptor
+            pairs = zip(self.kernel.parameters, arguments, strict=True)
+            arguments = [tensor_maps.encode(self.gpu, value) if kind == "bytes128" else value for kind, value in pairs]
+        super().launch(geometry, stream, arguments)

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from typing import TYPE_CHECKING
 
 from flydsl.errors import DeviceError
 from flydsl.isa.nvidia_tensor_map import NAN_TYPES, TensorMap
+
+if TYPE_CHECKING:
+    from flydsl.backend.nvidia.device import CudaGpu
 
 _PLAIN_TYPES = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
 
 
 @functools.lru_cache(maxsize=1024)
-def encode(description: TensorMap) -> bytes:
-    """The launch copies these bytes, so a captured graph keeps them too. A context must be current."""
+def encode(gpu: CudaGpu, description: TensorMap) -> bytes:
+    """The launch copies these bytes, so a captured graph keeps them too."""
+    with gpu.current():
+        return _encode(description.checked())
+
+
+def _encode(valid: TensorMap) -> bytes:
     from cuda.bindings import driver
 
-    valid = description.checked()
     dtype = NAN_TYPES[valid.nan_type - 1] if valid.nan_type else _PLAIN_TYPES[valid.itemsize]
     swizzle = f"{valid.swizzle}B" if valid.swizzle else "NONE"
     fill = "NAN_REQUEST_ZERO_FMA" if valid.nan_type else "NONE"

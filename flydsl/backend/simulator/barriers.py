@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -74,6 +75,9 @@ class _Phase:
     parity: int = 0
     gathered: Array = 0
     released: Array = 0
+    # What to call when a thread has waited for a copy: those of this phase, and those of phases that are over.
+    incoming: list[Callable[[], None]] = field(default_factory=list)
+    landed: list[Callable[[], None]] = field(default_factory=list)
 
 
 class MBarriers:
@@ -109,12 +113,22 @@ class MBarriers:
                 )
             if phase.pending == 0 and phase.nbytes == 0:
                 phase.pending, phase.parity, phase.released = phase.expected, phase.parity ^ 1, phase.gathered
+                phase.landed, phase.incoming = phase.landed + phase.incoming, []
+
+    def complete(self, lane: int, offset: int, nbytes: int, site: int, land: Callable[[], None] | None) -> None:
+        """Counts the bytes of a copy that `lane` issued."""
+        if land:
+            self._find(offset, lane, site).incoming.append(land)
+        self.update(np.array([lane]), np.array([offset]), 0, np.array([-nbytes]), site)
 
     def test(self, lanes: Array, offsets: Array, parities: Array, site: int) -> Array:
         places, firsts, which = np.unique(offsets, return_index=True, return_inverse=True)
         phases = [self._find(offset, lanes[first], site) for offset, first in zip(places.tolist(), firsts, strict=True)]
         over = np.array([phase.parity for phase in phases])[which] != parities & 1
         if self.clocks and over.any():
+            for number in np.unique(which[over]):
+                while phases[number].landed:
+                    phases[number].landed.pop()()
             released = np.array([np.broadcast_to(phase.released, self.clocks.width) for phase in phases])
             waves, chosen = np.unique(lanes[over] // self.batch.wave, return_index=True)
             self.clocks.acquire(waves, released[which[over][chosen]])

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flydsl.backend.simulator.builder import Builder, handles
+from flydsl.backend.simulator.engines import run_bulk
 from flydsl.backend.simulator.pure_ops import translate_arithmetic
 from flydsl.backend.simulator.reader import Node
 from flydsl.backend.simulator.values import (
@@ -31,7 +32,7 @@ from flydsl.backend.simulator.values import (
 )
 from flydsl.isa import table
 from flydsl.isa.build import ANNOTATION, NOTES
-from flydsl.isa.meaning import Array, Blocking, Effect, Lanewise, Permute, Wavewide, unsigned, vector
+from flydsl.isa.meaning import Array, Blocking, Bulk, Effect, Lanewise, Permute, Wavewide, unsigned, vector
 
 if TYPE_CHECKING:
     from flydsl.backend.simulator.lanes import ActiveLanes
@@ -159,6 +160,7 @@ _RUNNERS: dict[type, Callable[..., list[Array]]] = {
     Lanewise: _run_lanewise,
     Wavewide: _run_wavewide,
     Permute: _run_permute,
+    Bulk: run_bulk,
 }
 
 

@@ -178,6 +178,11 @@ class ActiveLanes:
         if self.sanitizer:
             self.sanitizer.races.wait(queue, self.mask, pending)
 
+    def complete_groups(self, size: int) -> Array:
+        blocks, threads = self.batch.shape
+        padded = np.pad(np.broadcast_to(self.mask, (blocks, threads)), ((0, 0), (0, -threads % size)))
+        return padded.reshape(blocks, -1, size).all(axis=2).repeat(size, axis=1)[:, :threads]
+
     def synchronize_wave(self) -> None:
         if self.sanitizer:
             self.sanitizer.meet_wave(self.mask, self.step.site)

@@ -6,7 +6,7 @@ last write and two of its reads, and a new access is checked against those with 
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -46,6 +46,8 @@ class RaceDetector:
         self.last_write = self.last_read = 0  # times
         self.transfers: dict[Hashable, list[_Transfer]] = {}
         self.committed: dict[Hashable, Array] = {}
+        self.fenced = np.zeros(batch.exited.size, np.int64)  # the time of each lane's last proxy fence
+        self.delivering_sites: set[int] = set()
         self.met_cluster = np.zeros(batch.shape, bool)
         self.visits: Array = None  # for each block and each wave of its cluster, the stamp of the last remote access
 
@@ -131,6 +133,34 @@ class RaceDetector:
             granules = self.shadow.cover(offsets, size)
             np.add.at(self.shadow.table("locks"), granules, 1)
 
+    def begin_delivery(self, lanes: Array, offsets: Array, size: int, site: int) -> Callable[[], None]:
+        """For a write that an mbarrier tracks. The result makes it an ordinary one, which that mbarrier orders."""
+        key, stamps = object(), self._stamps(lanes, site, self.clocks.now)
+        self.transfers[key] = [_Transfer(lanes, offsets, None, size, site, writes=True)]
+        self.delivering_sites.add(site)
+
+        def land() -> None:
+            del self.transfers[key]
+            granules = self.shadow.cover(offsets, size)
+            self.shadow.table("write")[granules] = stamps
+
+        return land
+
+    def fence_proxy(self, lanes: Array) -> None:
+        self.fenced[lanes] = self.clocks.now
+        self.clocks.now += 1
+
+    def require_fenced(self, lanes: Array, granules: Array, site: int) -> None:
+        """TMA and wgmma see an ordinary store only after a proxy fence, by the writer or by their own thread."""
+        stamps = self.shadow.table("write")[granules]
+        sites, writers = stamps >> _SITE & _SITE_MASK, lanes - lanes % self.cluster_threads + (stamps & _THREAD_MASK)
+        stale = stamps >> _TIME > np.maximum(self.fenced[writers], self.fenced[lanes])
+        if (stale := stale & ~np.isin(sites, list(self.delivering_sites))).any():
+            line = self.batch.line(int(sites[stale][0]))
+            message = f"reads shared memory that was written at {line}, with no fence_proxy_async between"
+            lane = np.broadcast_to(lanes, stale.shape)[stale][0]
+            self._fail("race", site, lane, int(granules[stale][0]) * self.shadow.granule, message)
+
     def _committed(self, queue: Hashable) -> Array:
         if queue not in self.committed:
             self.committed[queue] = np.zeros(self.batch.exited.size, np.int64)
@@ -175,6 +205,10 @@ class RaceDetector:
         self.visits[0][place], self.visits[1][place] = stamps[remote], granules[remote] * self.shadow.granule
 
     def finish(self) -> None:
+        for transfer in (transfer for queue in self.transfers.values() for transfer in queue):
+            if not transfer.writes and self.batch.target.vendor == "nvidia":
+                message = "may still be reading shared memory when its block exits"
+                self._fail("missing wait", transfer.site, transfer.lanes[0], int(transfer.offsets[0]), message)
         if self.visits is None:
             return
         stamps, offsets = self.visits

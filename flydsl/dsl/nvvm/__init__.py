@@ -1,0 +1,1 @@
+"""NVIDIA's own instructions, as atoms and as functions."""

@@ -1,0 +1,67 @@
+"""`fx.nvvm`: NVIDIA's own instructions."""
+
+from flydsl.dsl.nvvm.copies import (
+    CpAsync,
+    CpAsync32b,
+    CpAsync64b,
+    CpAsync128b,
+    LdMatrix,
+    StMatrix,
+    cp_async_commit,
+    cp_async_wait,
+)
+from flydsl.dsl.nvvm.mma import WGMMA, MmaSync, wgmma_commit, wgmma_fence, wgmma_wait
+from flydsl.dsl.nvvm.synchronize import (
+    elect_one,
+    fence_mbarrier_init,
+    fence_proxy_async,
+    mbarrier_arrive,
+    mbarrier_arrive_remote,
+    mbarrier_expect_tx,
+    mbarrier_init,
+    mbarrier_wait,
+    named_barrier,
+    named_barrier_arrive,
+    setmaxnreg_dec,
+    setmaxnreg_inc,
+    warp_uniform,
+)
+from flydsl.dsl.nvvm.tiles import allocate_mbarriers, allocate_tile, swizzled_layout
+from flydsl.dsl.nvvm.tma import BulkCopy, bulk_commit, bulk_wait, make_tma_atom, prefetch_descriptor
+
+__all__ = [
+    "BulkCopy",
+    "CpAsync",
+    "CpAsync128b",
+    "CpAsync32b",
+    "CpAsync64b",
+    "LdMatrix",
+    "MmaSync",
+    "StMatrix",
+    "WGMMA",
+    "allocate_mbarriers",
+    "allocate_tile",
+    "bulk_commit",
+    "bulk_wait",
+    "cp_async_commit",
+    "cp_async_wait",
+    "elect_one",
+    "fence_mbarrier_init",
+    "fence_proxy_async",
+    "make_tma_atom",
+    "mbarrier_arrive",
+    "mbarrier_arrive_remote",
+    "mbarrier_expect_tx",
+    "mbarrier_init",
+    "mbarrier_wait",
+    "named_barrier",
+    "named_barrier_arrive",
+    "prefetch_descriptor",
+    "setmaxnreg_dec",
+    "setmaxnreg_inc",
+    "swizzled_layout",
+    "warp_uniform",
+    "wgmma_commit",
+    "wgmma_fence",
+    "wgmma_wait",
+]
