@@ -1,7 +1,10 @@
 """Pieces of kernels that the plans are made of, and that hand-written kernels can use too."""
 
 from flydsl.blocks.access import Live, checked_index, counting, load, load_one, shared_array, store, update
+from flydsl.blocks.lanes import each, iterate
+from flydsl.blocks.look_back import LookBack, take_ticket
 from flydsl.blocks.reducers import Joint, OnlineSoftmax, Reducer
+from flydsl.blocks.scan import scan_layout, team_scan, warp_scan
 from flydsl.blocks.sweep import Step, Sweep
 from flydsl.blocks.team import Team, warp_reduce
 from flydsl.blocks.tile import Cell, Tile
@@ -10,6 +13,7 @@ __all__ = [
     "Cell",
     "Joint",
     "Live",
+    "LookBack",
     "OnlineSoftmax",
     "Reducer",
     "Step",
@@ -18,10 +22,16 @@ __all__ = [
     "Tile",
     "checked_index",
     "counting",
+    "each",
+    "iterate",
     "load",
     "load_one",
+    "scan_layout",
     "shared_array",
     "store",
+    "take_ticket",
+    "team_scan",
     "update",
     "warp_reduce",
+    "warp_scan",
 ]

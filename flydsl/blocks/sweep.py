@@ -9,6 +9,8 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
 from flydsl.blocks.reducers import Reducer, State
+from flydsl.blocks.scan import team_scan
+from flydsl.blocks.team import Team
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Step:
 Source = Callable[[Step], Value]
 Body = Callable[..., Any]
 Visit = Callable[[list[Step], State], State]
+
+
+def _source(values: Sequence[Value]) -> Source:
+    return lambda step: values[step.number]
 
 
 class Sweep:
@@ -69,7 +75,7 @@ class Sweep:
         """Loads the whole row now, and returns sources that take it from registers. Needs `unroll=None`."""
         steps = [self.step(number) for number in range(self.steps)]
         columns = zip(*([source(step) for source in sources] for step in steps), strict=True)
-        return [lambda step, values=values: values[step.number] for values in columns]  # type: ignore[misc]
+        return list(map(_source, columns))
 
     def keep_shared(self, allocator: Any, dtypes: Sequence[Any], *sources: Source) -> list[Source]:
         """Like `keep`, in shared memory. A thread reads only what it wrote, so no barrier is needed."""
@@ -97,16 +103,34 @@ class Sweep:
 
     def reduce(self, body: Body, sources: Sequence[Source], reducer: Reducer) -> State:
         """Like `run`, and returns this thread's reduction of the tuples that `body` gives."""
-        width = self.width * self.row.width
 
         def visit(steps: list[Step], state: State) -> State:
-            chunks = [
-                tuple(step.inside.select(splat(v, width), i) for v, i in zip(values, reducer.identity, strict=True))
-                for step, values in zip(steps, self._apply(body, sources, steps), strict=True)
-            ]
-            return reducer.absorb(state, chunks, along=self.width > 1)
+            return reducer.absorb(state, self._terms(body, sources, steps, reducer), along=self.width > 1)
 
         return self._walk(visit, tuple(splat(value, self.row.width) for value in reducer.identity))
+
+    def scan(
+        self,
+        body: Body,
+        sources: Sequence[Source],
+        reducer: Reducer,
+        team: Team,
+        exclusive: Sequence[bool],
+        carry: Callable[[State], State] | None = None,
+    ) -> list[Source]:
+        """Scans the tuples that `body` gives, and returns a source for each place in them. Needs `scan_layout`."""
+        chunks = self._terms(body, sources, [self.step(number) for number in range(self.steps)], reducer)
+        scans = team_scan(team, chunks, reducer, self.width > 1, carry)
+        width = self.width * self.row.width
+        return [_source([splat(state[k], width) for state in scans[kind]]) for k, kind in enumerate(exclusive)]
+
+    def _terms(self, body: Body, sources: Sequence[Source], steps: list[Step], reducer: Reducer) -> list[State]:
+        """What `body` gives, with the identity past the row's ends."""
+        width = self.width * self.row.width
+        return [
+            tuple(step.inside.select(splat(v, width), i) for v, i in zip(values, reducer.identity, strict=True))
+            for step, values in zip(steps, self._apply(body, sources, steps), strict=True)
+        ]
 
     def start(self, reducer: Reducer) -> list[State]:
         """Empty states for `accumulate`."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
+from flydsl.blocks.access import Live, Value, load, shared_array, store
 from flydsl.blocks.reducers import Reducer, State, tree
 
 _READ_DIRECTLY = 4  # up to this many partial results, every thread reads them all
@@ -41,6 +42,9 @@ class Team:
         self.rank = fx.Uint32(fx.cluster_rank() if cluster > 1 else 0)
         in_warp = max(fx.num_warp_threads() // self.stride, 1) if self.stride & (self.stride - 1) == 0 else 1
         self.shuffled = math.gcd(lanes, in_warp)
+        # A "warp" here is the lanes of one team that can shuffle with each other.
+        self.warps = lanes // self.shuffled * cluster
+        self.warp = self.rank * (lanes // self.shuffled) + self.lane // self.shuffled
         self._peers_running = cluster == 1
         if cluster > 1:
             fx.cluster_arrive(relaxed=True)
@@ -53,11 +57,18 @@ class Team:
     def reduce(self, state: State, reducer: Reducer) -> State:
         """Gives every thread of a team the reduction of their states, taken in the order of (rank, lane)."""
         state = warp_reduce(state, reducer, self.shuffled, self.stride)
-        local = self.lanes // self.shuffled
-        count = local * self.cluster
-        if count == 1:
-            return state
+        return state if self.warps == 1 else self._exchange(state, reducer)(None)
 
+    def prefix(self, state: State, reducer: Reducer) -> tuple[State, State]:
+        """From a state that a warp's threads agree on: the reduction over the team's earlier warps, and over all."""
+        if self.warps == 1:
+            return reducer.identity, state
+        reduce_below = self._exchange(state, reducer)
+        return reduce_below(self.warp), reduce_below(None)
+
+    def _exchange(self, state: State, reducer: Reducer) -> Callable[[Value], State]:
+        """Shares each warp's state. Returns a function that reduces those of the warps below a number, or of all."""
+        count = self.warps
         width = max(len(value) if isinstance(value, fx.Vector) else 1 for value in state)
         slots = [shared_array(self.allocator, value.dtype, count * self.rows * width) for value in state]
         within = self.lane % self.shuffled
@@ -65,17 +76,22 @@ class Team:
         def slot(number: Value) -> Value:
             return (self.row + number * self.rows if self.stride > 1 else self.row * count + number) * width
 
-        self._publish(slots, slot(self.rank * local + self.lane // self.shuffled), state, Live(width), within)
+        self._publish(slots, slot(self.warp), state, Live(width), within)
 
         readers = 1 if count <= _READ_DIRECTLY else min(self.shuffled, 1 << (count - 1).bit_length())
         each = -(-count // readers)
-        parts = []
-        for k in range(each):
-            number = within % readers * each + k
-            live = Live(width).where(True if (readers - 1) * each + k < count else number < count)
-            values = (load(pointer, slot(number), live) for pointer in slots)
-            parts.append(tuple(live.select(v, splat(i, width)) for v, i in zip(values, reducer.identity, strict=True)))
-        return warp_reduce(tree(parts, reducer.combine), reducer, readers, self.stride)
+        numbers = [within % readers * each + k for k in range(each)]
+        exists = [True if (readers - 1) * each + k < count else numbers[k] < count for k in range(each)]
+        states = [[load(p, slot(n), Live(width).where(e)) for p in slots] for n, e in zip(numbers, exists, strict=True)]
+
+        def reduce_below(limit: Value) -> State:
+            parts = []
+            for number, present, values in zip(numbers, exists, states, strict=True):
+                live = Live(width).where(present if limit is None else number < limit)
+                parts.append(tuple(live.select(v, i) for v, i in zip(values, reducer.identity, strict=True)))
+            return warp_reduce(tree(parts, reducer.combine), reducer, readers, self.stride)
+
+        return reduce_below
 
     def _publish(self, slots: list[Any], offset: Value, state: State, live: Live, within: Value) -> None:
         """Writes a warp's result into every block's slots, and waits for the other warps."""

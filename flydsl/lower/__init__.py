@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from flydsl.graph.ir import Function
 from flydsl.graph.simplify import simplify
-from flydsl.lower import elementwise_rank2, elementwise_vector, generic, rows
+from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_call, rows
 from flydsl.lower.module import Module
 from flydsl.lower.steps import Lowered, Step
 from flydsl.schedule import plans
+from flydsl.schedule.in_place import write_in_place
 from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.scheduled import ScheduleFunction, schedule_function
+from flydsl.schedule.scheduled import Scheduled, ScheduleFunction, schedule_function
 from flydsl.schedule.validate import validate
 from flydsl.targets import Target
 
@@ -19,11 +20,8 @@ _EXPANDERS: dict[type[plans.Plan], Callable[[Module], str]] = {
     plans.Generic: generic.expand,
     plans.ElementwiseVector: elementwise_vector.expand,
     plans.ElementwiseRank2: elementwise_rank2.expand,
-    plans.ReductionSingleBlock: rows.expand,
-    plans.ReductionWarpRows: rows.expand,
-    plans.ReductionTree: rows.expand,
-    plans.ReductionAtomic: rows.expand,
-    plans.RowPipeline: rows.expand,
+    plans.KernelCall: kernel_call.expand,
+    **dict.fromkeys(plans.SWEEPING, rows.expand),
 }
 
 
@@ -31,11 +29,19 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
     scheduled = schedule_function(simplify(function), target, schedule)
     validate(scheduled)
-    steps = tuple(_expand(kernel, target) for kernel in scheduled.kernels)
+    scheduled = write_in_place(scheduled)
+    steps = tuple(_expand(kernel, scheduled) for kernel in scheduled.kernels)
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
 
 
-def _expand(kernel: Kernel, target: Target) -> Step:
-    module = Module(kernel, target)
-    source = _EXPANDERS[type(kernel.plan)](module)
-    return Step(module.name, kernel.plan, source, kernel.reads, kernel.writes, kernel.fills)
+def _expand(kernel: Kernel, scheduled: Scheduled) -> Step:
+    module = Module(kernel, scheduled.target)
+    if kernel.region.products:
+        from flydsl.lower import dot
+
+        source = dot.expand(module)
+    else:
+        source = _EXPANDERS[type(kernel.plan)](module)
+    reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
+    fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
+    return Step(module.name, kernel.plan, source, reads, writes, fills, module.captured)

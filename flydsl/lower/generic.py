@@ -2,45 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from flydsl.lower.module import Module
 from flydsl.lower.scope import Scope
 from flydsl.lower.spelling import tuple_of
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.region import Store
-from flydsl.schedule.scalar import Reduced
+from flydsl.schedule.scalar import Expr, Prefix, Reduced, Reduction, in_order
 
 _LIVE = "blocks.Live()"
 
 
 def _store(scope: Scope, stores: Sequence[Store]) -> None:
+    # An output may lie in an input's memory, so every load comes before the first store.
     for store in stores:
-        scope.store(store.buffer, store.offset, scope.value(store.value))
+        scope.value(store.value)
+    for store in stores:
+        scope.write(store)
+
+
+def _start(module: Module, folding: Reduction | Prefix) -> tuple[str, str]:
+    """The names of a state, which starts as the identity, and of the function that updates it."""
+    reducer, state, combine = map(module.fresh, ("reducer", "state", "combine"))
+    module.line(f"{reducer} = {module.reducer([folding])}")
+    module.line(f"{state}, {combine} = {reducer}.identity, {reducer}.combine")
+    return state, combine
+
+
+@contextlib.contextmanager
+def _columns(outer: Scope, roots: Sequence[Expr]) -> Iterator[Scope]:
+    """A loop along the row, which carries the scans that the roots need."""
+    module = outer.module
+    scans = {e: _start(module, e) for e in in_order(roots, outer.known.__contains__) if isinstance(e, Prefix)}
+    with module.block(f"for col in range(Index(0), Index({module.kernel.region.cols})):"):
+        scope = Scope(module, [], 1, _LIVE, outer)
+        for scan, (state, combine) in scans.items():
+            terms, before = tuple_of([scope.value(e) for e in scan.operands]), module.fresh("before")
+            module.line(f"{before}, {state} = {state}, {combine}({state}, {terms})")
+            scope.define(scan, before if scan.exclusive else state, is_vector=False)
+        yield scope
 
 
 def expand(module: Module) -> str:
     kernel, region, threads = module.kernel, module.kernel.region, module.kernel.plan.pinned()["threads"]
     name, count = ("col", region.cols) if region.is_elementwise else ("row", region.rows)
-    module.reach(count + threads)
-    module.reach(region.cols)
+    module.reach(max(count + threads, region.cols))
     module.line(f"{name} = Index(fx.block_idx.x) * {threads} + Index(fx.thread_idx.x)")
     outer = Scope(module, [], 1, _LIVE)
-    columns = f"for col in range(Index(0), Index({region.cols})):"
     with module.block(f"if {name} < {count}:"):
         for reduction in region.reductions:
-            reducer, state = module.fresh("reducer"), module.fresh("state")
-            module.line(f"{reducer} = {module.reducer([reduction])}")
-            module.line(f"{state}, {reducer} = {reducer}.identity, {reducer}.combine")
-            with module.block(columns):
-                inner = Scope(module, [], 1, _LIVE, outer)
-                module.line(f"{state} = {reducer}({state}, {tuple_of([inner.value(e) for e in reduction.operands])})")
+            state, combine = _start(module, reduction)
+            with _columns(outer, reduction.operands) as scope:
+                module.line(f"{state} = {combine}({state}, {tuple_of([scope.value(e) for e in reduction.operands])})")
             for expr in region.exprs:
                 if isinstance(expr, Reduced) and expr.reduction is reduction:
                     outer.define(expr, f"{state}[{expr.position}]", is_vector=False)
         each = [store for store in kernel.stores if store.placement == "element" and not region.is_elementwise]
         _store(outer, [store for store in kernel.stores if store not in each])
         if each:
-            with module.block(columns):
-                _store(Scope(module, [], 1, _LIVE, outer), each)
+            with _columns(outer, [store.value for store in each]) as scope:
+                _store(scope, each)
     return module.text(ceil_div(count, threads), threads)

@@ -7,18 +7,18 @@ import contextlib
 import keyword
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from flydsl.graph.ir import Combiner
-from flydsl.lower.spelling import application, number, tuple_of
+from flydsl.lower.spelling import number, scalar_function, tuple_of
 from flydsl.schedule.index import Division, Index
 from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.scalar import Apply, Reduction
+from flydsl.schedule.scalar import Apply, Prefix, Reduction
 from flydsl.targets import Target
 
 # What the plans' own text uses.
 _RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row col live v part block batch shift
-    left right layout group states one_group leave thread"""
+    left right layout group states one_group leave carry thread"""
 _NARROW_LIMIT = 1 << 31
 
 
@@ -32,11 +32,12 @@ class Module:
         self.name = _kernel_name(kernel)
         self._taken = {*_RESERVED.split(), *keyword.kwlist, *dir(builtins), *self.pointers.values(), self.name}
         self._counts: Counter[str] = Counter()
-        self._helpers: list[str] = []
-        self._combiners: dict[str, str] = {}
+        self._helpers: dict[str, str] = {}
+        self.constants: dict[str, str] = {}  # module-level names, which kernel and launcher can share
         self._lines: list[str] = []
         self._depth = 1
         self._largest = 0
+        self.captured: dict[str, object] = {}  # the user's functions, by the names that the text calls them
         for buffer, name in self.pointers.items():
             self.line(f"{name} = fx.get_iter({name})" + (f" - {buffer.origin}" if buffer.origin else ""))
 
@@ -91,45 +92,62 @@ class Module:
         left = Index(tuple(term for term in index.terms if term[1] > 0), max(index.constant, 0))
         return f"{self.index(left)} >= {self.index(left - index)}"
 
-    def reducer(self, reductions: Sequence[Reduction]) -> str:
-        """A `blocks.Reducer` for the reductions together."""
+    def capture(self, value: object, hint: str) -> str:
+        """The name under which the text finds one of the user's objects."""
+        name = next((name for name, known in self.captured.items() if known is value), None) or self.fresh(hint)
+        self.captured[name] = value
+        return name
+
+    def helper(self, hint: str, parameters: str, lines: Sequence[str]) -> str:
+        """The name of a module-level function with this body."""
+        code = f"({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+        if code not in self._helpers:
+            self._helpers[code] = self.fresh(hint)
+        return self._helpers[code]
+
+    def reducer(self, reductions: Sequence[Reduction | Prefix]) -> str:
+        """A `blocks.Reducer` for the reductions or scans together."""
         parts = ["blocks.OnlineSoftmax()" if r.combiner == "online" else self._reducer(r.combiner) for r in reductions]
         return parts[0] if len(parts) == 1 else f"blocks.Joint({', '.join(parts)})"
 
     def _reducer(self, combiner: Combiner) -> str:
-        body, size = combiner.body, len(combiner.identity)
-        names = {value: f"{'left' if k < size else 'right'}[{k % size}]" for k, value in enumerate(body.inputs)}
-        lines = []
-        for node in body.nodes:
-            (value,) = node.results
-            if node.op == "constant":
-                names[value] = number(node.attrs["value"], value.dtype)
-            elif node.op == "elementwise":
-                names[value] = f"t{len(lines)}"
-                text = application(node.attrs["function"], [names[x] for x in node.operands], value.dtype)
-                lines.append(f"    {names[value]} = {text}\n")
-        code = "".join(lines) + f"    return {tuple_of([names[output.value] for output in body.outputs])}\n"
-        if code not in self._combiners:
-            self._combiners[code] = self.fresh(f"combine_{combiner.builtin or ''}")
-            self._helpers.append(f"def {self._combiners[code]}(left, right):\n{code}")
+        body = combiner.body
+        inputs = [f"{side}[{k}]" for side in ("left", "right") for k in range(len(combiner.identity))]
+        name = self.helper(f"combine_{combiner.builtin or ''}", "left, right", scalar_function(body, inputs))
         identity = tuple_of([number(i, o.value.dtype) for i, o in zip(combiner.identity, body.outputs, strict=True)])
-        return f"blocks.Reducer({self._combiners[code]}, {identity}{'' if combiner.commutative else ', commutative=False'})"
+        return f"blocks.Reducer({name}, {identity}{'' if combiner.commutative else ', commutative=False'})"
 
-    def text(self, blocks: int, threads: int, *, cluster: int = 1, blocks_per_unit: int | None = None) -> str:
-        parameters = ", ".join(f"{name}: fx.Tensor" for name in self.pointers.values())
-        arguments = ", ".join(self.pointers.values())
+    def text(
+        self,
+        blocks: int,
+        threads: int,
+        *,
+        cluster: int = 1,
+        blocks_per_unit: int | None = None,
+        host: Mapping[str, str] | None = None,
+    ) -> str:
+        """The whole module. `host` gives further kernel parameters, each with the text that the launcher builds it by."""
+        host = host or {}
+        parameters = ", ".join([*(f"{name}: fx.Tensor" for name in self.pointers.values()), *host])
         options = f", cluster=({cluster}, 1, 1)" if cluster > 1 else ""
         if blocks_per_unit:
             options += f', value_attrs={{"min_blocks_per_unit": {blocks_per_unit}}}'
+        header = f"@flyc.kernel(known_block_size=[{threads}, 1, 1])\ndef {self.name}({parameters}):\n"
+        arguments = ", ".join([*self.pointers.values(), *host])
+        launch = f"{self.name}({arguments}).launch(grid={blocks}, block={threads}{options}, stream=stream)"
+        lines = [*(f"{name} = {text}" for name, text in host.items()), launch]
+        return self.launcher_text(lines, header + "\n".join(self._lines).rstrip() + "\n")
+
+    def launcher_text(self, lines: Sequence[str], *kernels: str) -> str:
+        parameters = "".join(f"{name}: fx.Tensor, " for name in self.pointers.values())
         sections = [
             "import flydsl.compiler as flyc\nimport flydsl.expr as fx\nfrom flydsl import blocks\n\n"
-            f"Index = fx.Uint{32 if self._largest < _NARROW_LIMIT else 64}\n",
-            *self._helpers,
-            f"@flyc.kernel(known_block_size=[{threads}, 1, 1])\ndef {self.name}({parameters}):\n"
-            + "\n".join(self._lines).rstrip()
-            + "\n",
-            f"@flyc.jit\ndef launch({parameters}, stream: fx.Stream = fx.Stream(None)):\n"
-            f"    {self.name}({arguments}).launch(grid={blocks}, block={threads}{options}, stream=stream)\n",
+            f"Index = fx.Uint{32 if self._largest < _NARROW_LIMIT else 64}\n"
+            + "".join(f"{name} = {text}\n" for name, text in self.constants.items()),
+            *(f"def {name}{code}" for code, name in self._helpers.items()),
+            *kernels,
+            f"@flyc.jit\ndef launch({parameters}stream: fx.Stream = fx.Stream(None)):\n"
+            + "".join(f"    {line}\n" for line in lines),
         ]
         return "\n\n".join(sections)
 

@@ -25,34 +25,37 @@ class Passes:
         self.outer, self.inner, self.module = outer, inner, outer.module
         self.sources: dict[Expr, Source] = {}
 
-    def loads(self, roots: Sequence[Expr]) -> list[Load]:
-        """Prints what the roots need that does not vary, and returns the loads that can be issued ahead."""
-        varying = in_order(roots, lambda e: COL not in e.free)
-        for expr in [*roots, *(i for e in varying for i in e.inputs)]:
+    def loads(self, roots: Sequence[Expr]) -> list[Expr]:
+        """Prints what the roots need that does not vary, and returns what they take from sources."""
+        given = self.inner().known
+        varying = in_order(roots, lambda e: COL not in e.free or e in self.sources or e in given)
+        wanted = dict.fromkeys([*(i for e in varying for i in (*e.inputs, e)), *roots])
+        for expr in wanted:
             if COL not in expr.free:
                 self.outer.value(expr)
-        return [e for e in varying if isinstance(e, Load) and all(COL not in i.free for i in e.inputs)]
+        ahead = {e for e in varying if isinstance(e, Load) and all(COL not in i.free for i in e.inputs)}
+        return [e for e in wanted if e in ahead or e in self.sources]
 
-    def source(self, load: Load, scope: Scope | None = None) -> Source:
+    def source(self, load: Expr, scope: Scope | None = None) -> Source:
         if load not in self.sources:
             text, is_vector = (scope or self.inner()).spell(load)
-            self.sources[load] = Source(self.module.fresh(f"load_{self.module.pointers[load.buffer]}"), is_vector)
+            self.sources[load] = Source(self.module.fresh(self.outer.hint(load).replace("from_", "load_")), is_vector)
             with self.module.block(f"def {self.sources[load].name}(at):"):
                 self.module.line(f"return {text}")
         return self.sources[load]
 
     def body(self, stores: Sequence[Store], results: Sequence[Expr] = ()) -> str:
         """Prints a pass, and returns the text of its function and its sources as two arguments."""
-        loads = self.loads([*(store.value for store in stores), *results])
+        loads = self.loads([*(root for store in stores for root in store.roots), *results])
         sources = [self.source(load) for load in loads]
         scope, parameters = self.inner(), []
         for load, source in zip(loads, sources, strict=True):
-            parameters.append(self.module.fresh(f"from_{self.module.pointers[load.buffer]}"))
+            parameters.append(self.module.fresh(scope.hint(load)))
             scope.define(load, parameters[-1], source.is_vector)
         name = self.module.fresh("terms" if results else "compute")
         with self.module.block(f"def {name}({', '.join(['at', *parameters])}):"):
             for store in stores:
-                scope.store(store.buffer, store.offset, scope.value(store.value))
+                scope.write(store)
             if results:
                 self.module.line(f"return {tuple_of([scope.value(result) for result in results])}")
         return f"{name}, [{', '.join(source.name for source in sources)}]"

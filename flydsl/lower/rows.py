@@ -1,20 +1,19 @@
-"""The plans that sweep along rows: `RowPipeline` and the four reductions, which differ only in their geometry."""
+"""The plans that sweep along rows: `RowPipeline`, `Scan` and the four reductions, which differ only in their geometry."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from flydsl.lower.module import Module
-from flydsl.lower.passes import Passes
+from flydsl.lower.passes import Passes, Source
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
+from flydsl.schedule.choose_scan import look_back_digits, look_back_words
 from flydsl.schedule.geometry import Geometry, ceil_div
 from flydsl.schedule.index import ZERO, variable
 from flydsl.schedule.plans import ReductionAtomic
 from flydsl.schedule.rewrites import PART, builtin_of
-from flydsl.schedule.scalar import COL, ROW, Reduced, Reduction
-
-_ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
+from flydsl.schedule.scalar import COL, ROW, Part, Prefix, Reduced, Reduction
 
 
 def expand(module: Module) -> str:
@@ -45,7 +44,10 @@ class _RowKernel:
         options = ", interleaved=True" * g.strided + f", cluster={g.cluster}" * (g.cluster > 1)
         module.line("shared = fx.SharedAllocator()")
         module.line(f"team = blocks.Team(shared, {g.row_threads}, {g.lanes}{options})")
-        module.line("block = Index(fx.block_idx.x)")
+        self.look_back = next((module.pointers[buffer] for buffer, _ in self.kernel.scratch), None)
+        module.line(
+            f"block = Index({f'blocks.take_ticket(shared, {self.look_back})' if self.look_back else 'fx.block_idx.x'})"
+        )
         # Blocks that start together should read memory that lies together.
         if sharing > 1 and g.strided and g.cluster == 1:
             module.line(f"part, block = block // {g.groups}, block % {g.groups}")
@@ -53,14 +55,18 @@ class _RowKernel:
             module.line(f"block, part = block // {sharing}, block % {sharing}")
         # A reduction that does not commute needs each thread's columns to be one run.
         strides = (1, threads) if self.region.commutative else (g.steps, 1)
-        module.line(f"layout = fx.make_layout({(threads, g.steps)}, {strides})")
+        layout = f"fx.make_layout({(threads, g.steps)}, {strides})"
+        module.line(f"layout = {f'blocks.scan_layout(team, {g.steps}, {sharing})' if self.region.scans else layout}")
         module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing > 1 else ''}")
 
         if g.resident:
             self._resident_rows()
         else:
             self._rows("block")
-        return module.text(g.blocks, g.threads, cluster=g.cluster)
+        # Left alone, ptxas spends registers on such kernels until too few blocks are resident.
+        tight = g.cluster > 1 and g.residence == "registers"
+        per_unit = g.blocks_per_unit(module.target) if tight else None
+        return module.text(g.blocks, g.threads, cluster=g.cluster, blocks_per_unit=per_unit)
 
     def _sweep(self, *options: str) -> None:
         g = self.geometry
@@ -81,6 +87,8 @@ class _RowKernel:
             stores = [s for s in self.kernel.stores if s.placement == "element" and region.level[s.value] == level]
             if columns := [r for r in region.column_reductions if region.level[r] == level]:
                 self._accumulate(columns)
+            if scans := [scan for scan in region.scans if region.level[scan] == level + 1]:
+                self._scan(scans)
             if reductions := [r for r in region.reductions if region.level[r] == level]:
                 body = self.passes.body(stores, [e for r in reductions for e in r.operands])
                 reducer, names = module.fresh("reducer"), self._name_results(reductions)
@@ -91,7 +99,7 @@ class _RowKernel:
                 module.line(f"sweep.run({self.passes.body(stores)})")
         for store in self.kernel.stores:
             if store.placement == "row":
-                self.outer.store(store.buffer, store.offset, self.outer.value(store.value), "team.leads")
+                self.outer.write(store, "team.leads")
 
     def _keep(self) -> None:
         """Reads what later passes need again, into registers or shared memory."""
@@ -106,6 +114,26 @@ class _RowKernel:
             keep = f"keep_shared(shared, [{', '.join(type_name(load.dtype) for load in loads)}], "
             self.passes.sources |= {e: s._replace(is_vector=True) for e, s in zip(loads, sources, strict=True)}
         self.module.line(f"{tuple_of(names)} = sweep.{keep}{', '.join(names)})")
+
+    def _scan(self, scans: Sequence[Prefix]) -> None:
+        """The results become sources for the later passes."""
+        g, module = self.geometry, self.module
+        body, reducer = self.passes.body([], [e for scan in scans for e in scan.operands]), module.fresh("reducer")
+        module.line(f"{reducer} = {module.reducer(scans)}")
+        arguments = f"{body}, {reducer}, team, {[scan.exclusive for scan in scans for _ in scan.operands]}"
+        if self.look_back:
+            (radix, counts), words = look_back_digits(g), look_back_words(g)
+            module.reach(g.groups * g.row_threads * words)
+            memory = f"{self.look_back} + (row * {words} + 1)"
+            module.line(
+                f"carry = blocks.LookBack(team, {reducer}, {memory}, part, {counts}, {radix}, {self.row_width})"
+            )
+            arguments += ", carry"
+        names = {(scan, k): module.fresh("scanned") for scan in scans for k in range(len(scan.operands))}
+        module.line(f"{tuple_of(list(names.values()))} = sweep.scan({arguments})")
+        for part in self.region.exprs:
+            if isinstance(part, Part) and isinstance(scan := part.operands[0], Prefix) and scan in scans:
+                self.passes.sources[part] = Source(names[scan, part.position], is_vector=True)
 
     def _name_results(self, reductions: Sequence[Reduction]) -> list[str]:
         names = {}
@@ -123,7 +151,7 @@ class _RowKernel:
         """Leaves partial results for a later kernel, or adds them into memory."""
         sinks = [(r, sink) for r in reductions for sink in self.kernel.sinks.get(r, ())]
         for (reduction, sink), name in zip(sinks, names, strict=False):
-            atomic = _ATOMICS[str(builtin_of(reduction))] if isinstance(self.kernel.plan, ReductionAtomic) else None
+            atomic = builtin_of(reduction) if isinstance(self.kernel.plan, ReductionAtomic) else None
             scope.store(sink.buffer, sink.offset, name, when, atomic)
 
     def _resident_rows(self) -> None:

@@ -7,13 +7,17 @@ from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from flydsl.graph.ir import Node
 from flydsl.lower.module import Module
-from flydsl.lower.spelling import application, number, type_name
+from flydsl.lower.spelling import application, number, scalar_function, tuple_of, type_name
 from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.guards import Guards
 from flydsl.schedule.index import Index, Variable, variable
-from flydsl.schedule.scalar import Apply, Checked, Constant, Expr, Guards, Holds, IndexValue, Load, in_order
+from flydsl.schedule.region import Store
+from flydsl.schedule.scalar import Apply, Call, Checked, Constant, Expr, Holds, IndexValue, Load, Part, in_order
 
 ELEMENT = "v"  # the variable that counts along a vector
+_ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
 
 
 class Printed(NamedTuple):
@@ -41,11 +45,15 @@ class Scope:
         for expr in in_order([root], self.known.__contains__):
             text, is_vector = self.spell(expr)
             if not isinstance(expr, Constant):
-                name = self.module.fresh(expr.label or self._hint(expr))
+                name = self.module.fresh(expr.label or self.hint(expr))
                 self.module.line(f"{name} = {text}")
                 text = name
             self.known[expr] = Printed(text, is_vector)
         return self.known[root].text
+
+    def write(self, store: Store, when: str | None = None) -> None:
+        value, *_ = map(self.value, store.roots)
+        self.store(store.buffer, store.offset, value, self.value(store.valid) if store.valid else when, store.combine)
 
     def store(
         self, buffer: Buffer, offset: Index, value: str, when: str | None = None, atomic: str | None = None
@@ -55,7 +63,7 @@ class Scope:
             f"{self.module.pointers[buffer]}, {address}, {value}, {self.live}{f'.where({when})' if when else ''}"
         )
         self.module.line(
-            f"blocks.update(fx.{atomic}, {arguments})" if atomic else f"blocks.store({arguments}{options})"
+            f"blocks.update(fx.{_ATOMICS[atomic]}, {arguments})" if atomic else f"blocks.store({arguments}{options})"
         )
 
     def spell(self, expr: Expr) -> Printed:
@@ -71,8 +79,16 @@ class Scope:
             return Printed(f"({self._index(index)}).to({type_name(expr.dtype)})", self._varies(index))
         if isinstance(expr, Holds):
             return self._condition(expr.indices) or Printed("fx.Boolean(True)", False)
+        if isinstance(expr, Part):
+            return Printed(f"{operands[0].text}[{expr.position}]", is_vector)
+        if isinstance(expr, Call):
+            types = tuple_of([type_name(result.dtype) for result in expr.node.results])
+            arguments = (
+                f"{tuple_of([operand.text for operand in operands])}, {types}, {self._narrowed(expr.indices)[0]}"
+            )
+            return Printed(f"blocks.each({self._callee(expr.node)}, {arguments})", is_vector)
         if isinstance(expr, Checked):
-            live, varies = self._narrowed(expr.indices)
+            live, _ = self._narrowed(expr.indices)
             self.module.reach(expr.extent)
             return Printed(f"blocks.checked_index({operands[0].text}, {expr.extent}, {live}, Index)", is_vector)
         if isinstance(expr, Load):
@@ -84,7 +100,17 @@ class Scope:
             return Printed(f"blocks.load({pointer}, {address}, {live}{options})", self.width > 1)
         raise TypeError(f"the plan has not given a name to a {type(expr).__name__}")
 
-    def _hint(self, expr: Expr) -> str:
+    def _callee(self, node: Node) -> str:
+        if node.op == "custom":
+            return self.module.capture(node.attrs["function"], getattr(node.attrs["function"], "__name__", "function"))
+        inputs = [f"x{k}" for k in range(len(node.operands))]
+        step, until = (
+            node.attrs[name] and self.module.helper(name, ", ".join(inputs), scalar_function(node.attrs[name], inputs))
+            for name in ("step", "until")
+        )
+        return f"blocks.iterate({step}, {until}, {len(node.results)}, {node.attrs['max_steps']})"
+
+    def hint(self, expr: Expr) -> str:
         if isinstance(expr, Load):
             return f"from_{self.module.pointers[expr.buffer]}"
         return expr.function if isinstance(expr, Apply) else type(expr).__name__.lower()

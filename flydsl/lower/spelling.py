@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.graph.ir import Number
+from flydsl.graph.ir import Function, Number
 
 _OPERATORS = {
     "neg": "-{}",
@@ -58,3 +58,18 @@ def application(function: str, operands: Sequence[str], dtype: DType) -> str:
 
 def tuple_of(items: Sequence[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def scalar_function(body: Function, inputs: Sequence[str]) -> list[str]:
+    """The lines of a function of rank-0 values, which returns a tuple."""
+    names = dict(zip(body.inputs, inputs, strict=True))
+    lines: list[str] = []
+    for node in body.nodes:
+        (value,) = node.results
+        if node.op == "constant":
+            names[value] = number(node.attrs["value"], value.dtype)
+        elif node.op != "input":
+            names[value] = f"t{len(lines)}"
+            text = application(node.attrs["function"], [names[x] for x in node.operands], value.dtype)
+            lines.append(f"{names[value]} = {text}")
+    return [*lines, f"return {tuple_of([names[output.value] for output in body.outputs])}"]

@@ -15,20 +15,29 @@ from typing import Any, TypeVar
 from flydsl import dtypes
 from flydsl.graph.ir import Number, Value
 from flydsl.schedule.buffers import Buffer, slowest_first
-from flydsl.schedule.index import ZERO, Index, dot, reshape, unflatten, variable
+from flydsl.schedule.guards import Guards, in_bounds, together, within
+from flydsl.schedule.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
+from flydsl.schedule.index_values import as_index, fold_index
 from flydsl.schedule.region import Frame, Placement, Region, Store
 from flydsl.schedule.scalar import (
+    BATCH,
     COL,
     FINAL,
     ROW,
     Apply,
+    Call,
     Checked,
     Constant,
     Expr,
-    Guards,
     Holds,
     IndexValue,
+    K,
     Load,
+    M,
+    N,
+    Part,
+    Prefix,
+    Product,
     Reduced,
     Reduction,
     in_order,
@@ -58,14 +67,6 @@ class Home:
         return dot(coordinates, self.strides) + self.buffer.origin
 
 
-def within(coordinate: Index, start: int, stop: int) -> Guards | None:
-    """Guards for start <= coordinate < stop, or None if that never holds."""
-    conditions = (coordinate - start, coordinate * -1 + (stop - 1))
-    if start >= stop or any(condition.bounds[1] < 0 for condition in conditions):
-        return None
-    return tuple(condition for condition in conditions if condition.bounds[0] < 0)
-
-
 def _depends_on(coordinates: Iterable[Index]) -> set[str]:
     return {name for c in coordinates for v in c.variables for name in (v.source.free if v.source else [v.name])}
 
@@ -87,9 +88,9 @@ class Builder:
 
     def store(self, value: Value, home: Home) -> None:
         """Adds a store of `value`, laid over the frame in the way that needs the least new loading."""
-        known = set(in_order(store.value for store in self.stores))
+        known = set(in_order(root for store in self.stores for root in store.roots))
         options, problem = [], Unfusable(f"{value.name} has another size than the kernel's other results")
-        for placement, coordinates in dict.fromkeys(self._placements(value, home)):
+        for placement, coordinates in self._placements(value, home, lambda: not options):
             try:
                 expr = self._run(self._compute(value, coordinates, ()))
             except Unfusable as error:
@@ -103,21 +104,27 @@ class Builder:
             raise problem
         self.stores.append(min(options)[-1])
 
-    def _placements(self, value: Value, home: Home) -> Iterable[tuple[Placement, Coordinates]]:
+    def _placements(
+        self, value: Value, home: Home, failed: Callable[[], bool]
+    ) -> Iterable[tuple[Placement, Coordinates]]:
         frame, size, order = self.frame, math.prod(value.shape), slowest_first(home.strides)
         row, col = variable(ROW, frame.rows), variable(COL, frame.cols)
         if size == frame.rows * frame.cols:
             yield "element", reshape(frame.coordinates, frame.shape, value.shape)
             yield "element", unflatten(row * frame.cols + col, value.shape, order)
+            if failed():  # the result of a reversed scan fits only this way round
+                mirror = {COL: col * -1 + (frame.cols - 1)}
+                mirrored = [c.substitute(lambda v: mirror.get(v.name)) for c in frame.coordinates]
+                yield "element", reshape(mirrored, frame.shape, value.shape)
         if size == frame.rows != frame.rows * frame.cols:
             yield "row", reshape(*frame.part(ROW), value.shape)
             yield "row", unflatten(row, value.shape, order)
         if size == frame.cols and frame.rows > 1:
             yield "column", reshape(*frame.part(COL), value.shape)
 
-    def _run(self, building: Building) -> Expr:
+    def _run(self, building: Generator[Request, Expr, Any]) -> Any:
         """Drives the generators with a stack of its own, since a graph can be deeper than Python's."""
-        stack: list[tuple[Request | None, Building]] = [(None, building)]
+        stack: list[tuple[Request | None, Generator[Request, Expr, Any]]] = [(None, building)]
         result: Any = None
         while stack:
             try:
@@ -182,7 +189,17 @@ class Builder:
 
     def _elementwise(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         operands = yield from self._all(value.node.operands, at, guards)
-        return self._make(Apply, dtype=value.dtype, operands=operands, function=value.node.attrs["function"])
+        function = value.node.attrs["function"]
+        if (index := fold_index(function, operands, value.dtype)) is not None:
+            return self._make(IndexValue, dtype=value.dtype, indices=(index,))
+        return self._make(Apply, dtype=value.dtype, operands=operands, function=function)
+
+    def _iterate(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        operands = yield from self._all(value.node.operands, at, guards)
+        call = self._make(Call, dtype=value.node.results[0].dtype, operands=operands, indices=guards, node=value.node)
+        return self._make(Part, dtype=value.dtype, operands=(call,), position=value.position)
+
+    _custom = _iterate
 
     def _reshape(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         (x,) = value.node.operands
@@ -210,7 +227,7 @@ class Builder:
         result = None
         for x, (start, stop) in zip(operands, itertools.pairwise(edges), strict=True):
             inside = within(at[axis], start, stop)
-            if inside is not None and (narrowed := _together(guards, inside)) is not None:
+            if inside is not None and (narrowed := together(guards, inside)) is not None:
                 moved = (*at[:axis], at[axis] - start, *at[axis + 1 :])
                 piece = yield x, moved, narrowed
                 result = piece if result is None else self._select(inside, piece, result)
@@ -220,33 +237,82 @@ class Builder:
         (x,), before = value.node.operands, value.node.attrs["before"]
         padding = self._number(value.node.attrs["value"], value.dtype)
         moved = tuple(c - start for c, start in zip(at, before, strict=True))
-        inside = _in_bounds(moved, x.shape)
-        if inside is None or (narrowed := _together(guards, inside)) is None:
+        inside = in_bounds(moved, x.shape)
+        if inside is None or (narrowed := together(guards, inside)) is None:
             return padding
         return self._select(inside, (yield x, moved, narrowed), padding)
 
     def _gather(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         x, *indices = value.node.operands
-        coordinates = []
-        for expr, extent in zip((yield from self._all(indices, at, guards)), x.shape, strict=True):
-            if isinstance(expr, IndexValue) and _counts_exactly(expr, extent):
-                coordinates.append(expr.indices[0])
-            elif isinstance(expr, Constant) and -extent <= expr.value < extent:
-                coordinates.append(ZERO + int(expr.value) % extent)
-            else:
-                checked = self._make(Checked, dtype=dtypes.uint64, operands=(expr,), indices=guards, extent=extent)
-                name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
-                # An extent of 2 at least keeps the variable, and with it the check of the index.
-                coordinates.append(variable(name, max(extent, 2), checked))
-        return (yield x, tuple(coordinates), guards)
+        exprs = yield from self._all(indices, at, guards)
+        return (yield x, tuple(self._coordinate(e, n, guards) for e, n in zip(exprs, x.shape, strict=True)), guards)
+
+    def _coordinate(self, index: Expr, extent: int, guards: Guards) -> Index:
+        """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""
+        known = as_index(index)
+        if (
+            known is not None
+            and -extent <= known.bounds[0]
+            and known.bounds[1] < (0 if known.bounds[0] < 0 else extent)
+        ):
+            return known + (extent if known.bounds[0] < 0 else 0)
+        checked = self._make(Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent)
+        name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
+        return variable(name, max(extent, 2), checked)  # an extent of 1 would drop the variable, and its check
+
+    def scatter(self, value: Value, home: Home) -> None:
+        """Adds the store of a scatter's updates, whose shape the frame has."""
+        _, *operands = value.node.operands
+        update, *indices = self._run(self._all(operands, self.frame.coordinates, ()))
+        at = tuple(self._coordinate(index, extent, ()) for index, extent in zip(indices, value.shape, strict=True))
+        valid = None
+        for checked in (v.source for c in at for v in c.variables if isinstance(v.source, Checked)):
+            (index,) = checked.operands
+            wide = self._make(Apply, dtype=dtypes.int64, operands=(index,), function="cast")
+            for function, bound in (("ge", -checked.extent), ("lt", checked.extent)):
+                test = self._make(
+                    Apply, dtype=dtypes.bool_, operands=(wide, self._number(bound, dtypes.int64)), function=function
+                )
+                valid = self._make(Apply, dtype=dtypes.bool_, operands=(valid, test), function="and") if valid else test
+        self.stores.append(
+            Store(home.buffer, home.offset(at), update, "element", True, value.node.attrs["combine"], valid)
+        )
+
+    def _dot(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        row, col = variable(ROW, self.frame.rows), variable(COL, self.frame.cols)
+        for first, second in ((0, 1), (1, 0)):
+            a, b = value.node.operands[first], value.node.operands[second]
+            (batches, m, k), n = a.shape, b.shape[1]
+            placed = recombine(at[0] * m + at[1 + first]), at[1 + second]
+            if (batches * m, n) == (self.frame.rows, self.frame.cols) and placed == (row, col):
+                break
+        else:
+            raise Unfusable(f"{value.name} is not read once, element for element, by the kernel's results")
+        batch, depth = variable(BATCH, batches), variable(K, k)
+        operands = (yield a, (batch, variable(M, m), depth), ()), (yield b, (batch, variable(N, n), depth), ())
+        if any(isinstance(e, Reduction | Product | Prefix) for e in in_order(operands)):
+            raise Unfusable(f"an operand of {value.name} has to be complete before the product starts")
+        shape = (batches, m, n, k)
+        return self._make(Product, dtype=value.dtype, operands=operands, shape=shape, tf32=value.node.attrs["tf32"])
+
+    def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        attrs = value.node.attrs
+        along, others = at[attrs["axis"]], (c for axis, c in enumerate(at) if axis != attrs["axis"])
+        whole = value.shape[attrs["axis"]] == self.frame.cols and along == variable(COL, self.frame.cols)
+        if not whole or not _depends_on(others) <= {ROW} or (inside := in_bounds(at, value.shape)) is None:
+            raise Unfusable(f"{value.name} does not scan along the kernel's rows")
+        operands = yield from self._all(value.node.operands, at, inside)
+        if any(FINAL in e.free for e in operands):
+            raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
+        options = {name: attrs[name] for name in ("combiner", "exclusive")}
+        prefix = self._make(Prefix, dtype=operands[0].dtype, operands=operands, **options)
+        return self._make(Part, dtype=value.dtype, operands=(prefix,), position=value.position)
 
     def _reduce(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         node, frame = value.node, self.frame
         axes, combiner, shape = node.attrs["axes"], node.attrs["combiner"], node.operands[0].shape
         extents = tuple(shape[axis] for axis in axes)
         length, needs = math.prod(extents), _depends_on(at)
-        if length == 0:
-            return self._number(combiner.identity[value.position], value.dtype)
         if length == frame.cols and needs <= {ROW}:
             over = COL
         elif length == frame.rows > 1 and needs == {COL} and combiner.commutative:
@@ -260,33 +326,10 @@ class Builder:
         kept, reduced = iter(at), iter(along)
         inner = tuple(next(reduced) if axis in axes else next(kept) for axis in range(len(shape)))
         # The caller's guards may vary along the reduced axis, so they are made anew from the coordinates.
-        if (inside := _in_bounds(at, value.shape)) is None:
+        if (inside := in_bounds(at, value.shape)) is None:
             return self._number(0, value.dtype)
         operands = yield from self._all(node.operands, inner, inside)
         if any(FINAL in e.free for e in operands):
             raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
         reduction = self._make(Reduction, dtype=operands[0].dtype, operands=operands, combiner=combiner, over=over)
         return self._make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)
-
-
-def _together(first: Guards, second: Guards) -> Guards | None:
-    """The tightest of both sets of guards, or None if they contradict each other."""
-    if any((a + b).bounds[1] < 0 for a in first for b in second):
-        return None
-    tightest = {guard.terms: guard for guard in sorted(first + second, key=lambda guard: -guard.constant)}
-    return tuple(sorted(tightest.values(), key=str))
-
-
-def _in_bounds(coordinates: Coordinates, shape: Sequence[int]) -> Guards | None:
-    guards: Guards = ()
-    for coordinate, extent in zip(coordinates, shape, strict=True):
-        if (inside := within(coordinate, 0, extent)) is None:
-            return None
-        guards += inside
-    return guards
-
-
-def _counts_exactly(expr: IndexValue, extent: int) -> bool:
-    """Whether an iota is in range as a gather's index, and does not wrap in its own dtype."""
-    low, high = expr.indices[0].bounds
-    return low >= 0 and high < min(extent, 1 << (expr.dtype.bits - 1))

@@ -15,7 +15,7 @@ from flydsl.schedule.scalar import COL, Load
 from flydsl.targets import Target
 
 THREADS = 256
-BYTES_IN_FLIGHT = 32  # for each thread
+BYTES_IN_FLIGHT = 16  # for each thread
 TILE = 64
 LEAST_TILED_EXTENT = 8
 HEAVY_INSTRUCTIONS = 100  # for each element; beyond this, unrolling only makes the code longer

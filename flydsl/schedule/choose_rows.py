@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import fields, replace
 
-from flydsl.schedule.cost import is_strided
-from flydsl.schedule.geometry import PEELED_VECTORS, Geometry, ceil_div, natural_width, power_above
-from flydsl.schedule.limits import check_shared, check_threads, check_unroll, check_width, register_room
+from flydsl.schedule.arrange import THREADS, UNROLL, arrange, check_geometry, least_lanes, vector_shape, whole_warps
+from flydsl.schedule.geometry import Geometry, ceil_div, power_above
+from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import (
     Plan,
@@ -21,26 +21,24 @@ from flydsl.schedule.region import Region
 from flydsl.schedule.rewrites import builtin_of, online_softmax
 from flydsl.targets import Target
 
-THREADS = 256
-UNROLL = 4
-LINE_BYTES = 128  # neighbouring threads should cover at least this much
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
 LEAST_STEPS = 8  # for each thread, or a row is not cut among more blocks
 # (most threads on a row, most registers of each that hold it): the first that takes the row is used.
-IN_REGISTERS = ((256, 32), (256, 64), (512, 64), (1024, 32))
+IN_BLOCK = ((256, 16), (256, 32), (256, 64))
 IN_CLUSTER = ((256, 64), (512, 64))
+IN_LARGE_BLOCK = ((512, 64), (1024, 32))
 SHARED_SHARE = 0.5  # of a unit's shared memory, so that one block can load while another computes
 
 
 def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Region, str]:
     """The plan, the region as that plan runs it, and the reason for the plan."""
     streamed = online_softmax(region)
-    shape = _shape(region, target, pins)
+    shape = vector_shape(region, target, pins)
     one_pass = len(streamed.passes) == 1 and not region.column_reductions
     kind, reason = pins.kind, ""
     if kind is None:
         # The plain two passes cost nothing more while the row fits a block's registers.
-        cheap = streamed is not region and not shape.strided and region.cols <= math.prod(IN_REGISTERS[0])
+        cheap = streamed is not region and not shape.strided and region.cols <= math.prod(IN_BLOCK[1])
         if not one_pass or cheap or pins.get("cluster", 1) > 1:
             kind = RowPipeline
     elif kind is not RowPipeline and not one_pass:
@@ -56,44 +54,10 @@ def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Regio
     return _record(geometry, kind, target), geometry.region, reason
 
 
-def _shape(region: Region, target: Target, pins: Pins) -> Geometry:
-    """The vector's axis and width, with one thread for everything."""
-    along_rows_only = pins.kind in (ReductionSingleBlock, ReductionWarpRows) or region.column_reductions
-    strided = pins.get("vector_axis", "rows" if is_strided(region) and not along_rows_only else "columns") == "rows"
-    if strided and along_rows_only:
-        raise pins.refusal("this kernel's vectors have to run along its rows' columns", "no plan", "vector_axis")
-    width = natural_width(region, target)
-    if strided:
-        width = math.gcd(width, region.rows, pins.get("rows", 0))
-    elif region.cols < PEELED_VECTORS * width:
-        width = math.gcd(width, region.cols)
-    width = pins.get("width", width)
-    check_width(width, target, pins)
-    if strided and pins.get("rows", width) % width:
-        raise pins.refusal(f"vectors of {width} do not divide {pins.get('rows')} rows", "illegal", "rows")
-    return Geometry(region, strided, width, rows=width if strided else 1, lanes=1, unroll=UNROLL)
-
-
-def _whole_warps(lanes: int, target: Target) -> int:
-    return power_above(lanes) if lanes <= target.wave else ceil_div(lanes, target.wave) * target.wave
-
-
-def _arrange(shape: Geometry, lanes: int, target: Target, pins: Pins, row_threads: int | None = None) -> Geometry:
-    """Settles a block's rows and lanes: from the pins where they say, else from the wishes given."""
-    each = shape.width if shape.strided else 1
-    threads, rows = pins.get("threads"), pins.get("rows")
-    across = rows and rows // each
-    along = pins.get("lanes") or (pins.get("warps") and pins.get("warps") * target.wave)
-    if threads and not along:
-        along = threads // (across or math.gcd(threads, row_threads or max(threads // lanes, 1)))
-    along = along or min(lanes, max(target.max_threads // (across or 1), 1))
-    if not across:
-        needed = power_above(ceil_div(shape.region.rows, each))
-        across = threads // along if threads else min(row_threads or THREADS, max(THREADS // along, 1), needed)
-    if not along or not across or (threads and threads != along * across):
-        raise pins.refusal(f"{threads} threads do not divide among these rows and warps", "illegal", "threads")
-    geometry = replace(shape, rows=across * each, lanes=along)
-    return replace(geometry, unroll=pins.get("unroll", UNROLL))
+def finishing_kernel(region: Region, target: Target) -> Kernel:
+    """The second kernel of a reduction that `rewrites.cut` has cut."""
+    plan, region, _ = choose_rows(region, target, Pins(ReductionTree, {"blocks": 1}))
+    return Kernel(region, plan, "it joins the parts that the last kernel left")
 
 
 def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geometry:
@@ -103,29 +67,32 @@ def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geome
     while not may_cut and row_threads > 2 and ceil_div(vectors, row_threads) < target.units:
         row_threads //= 2
     lanes = min(THREADS // row_threads, power_above(ceil_div(shape.region.cols, UNROLL)))
-    return _arrange(shape, lanes, target, pins, min(THREADS // lanes, power_above(vectors)))
-
-
-def _least_lanes(shape: Geometry, target: Target) -> int:
-    return min(power_above(shape.vectors), LINE_BYTES // target.access_bytes)
+    return arrange(shape, lanes, target, pins, min(THREADS // lanes, power_above(vectors)))
 
 
 def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | None) -> Geometry:
     region, vectors = shape.region, shape.vectors
-    room = target.units * target.threads_per_unit
+    room = target.units * target.threads_per_unit // (2 if shape.strided else 1)
     long = vectors >= 2 * LEAST_STEPS * (32 if shape.strided else THREADS)
     may_cut = kind not in (ReductionSingleBlock, ReductionWarpRows) and pins.get("blocks") != 1 and long
     if shape.strided:
         geometry = _across(shape, target, pins, may_cut)
     else:
-        lanes = max(power_above(ceil_div(vectors, UNROLL)), _least_lanes(shape, target))
+        lanes = max(power_above(ceil_div(vectors, UNROLL)), least_lanes(shape, target))
         plenty = region.rows * target.wave >= room and vectors <= WARP_STEPS * target.wave
-        lanes = min(lanes, target.wave if kind is ReductionWarpRows or plenty else THREADS)
-        geometry = _arrange(
+        # The largest blocks spare the second launch, if there are enough rows for them to fill the device.
+        enough = region.rows * target.max_threads >= room / 2
+        most = max(THREADS, power_above(room // region.rows + 1) // 2) if enough else THREADS
+        lanes = min(lanes, target.wave if kind is ReductionWarpRows or plenty else min(most, target.max_threads))
+        geometry = arrange(
             shape, lanes, target, pins, 1 if kind is ReductionSingleBlock or lanes > target.wave else None
         )
     wanted = min(room // (geometry.threads * geometry.groups), vectors // (geometry.lanes * LEAST_STEPS))
-    return replace(geometry, parts=pins.get("blocks", max(wanted, 1) if may_cut else 1))
+    geometry = replace(geometry, parts=pins.get("blocks", max(wanted, 1) if may_cut else 1))
+    if geometry.threads * geometry.blocks < room / 2 or geometry.steps < LEAST_STEPS:
+        return geometry
+    # A full device has loads enough in flight, unless it is kept half empty to leave fewer partial rows.
+    return replace(geometry, unroll=pins.get("unroll", 2 * UNROLL if shape.strided else UNROLL // 2))
 
 
 def _name(geometry: Geometry, target: Target, kind: type[Plan] | None) -> tuple[type[Plan], str]:
@@ -142,11 +109,13 @@ def _name(geometry: Geometry, target: Target, kind: type[Plan] | None) -> tuple[
 
 def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> tuple[Geometry, str]:
     region, wanted = shape.region, pins.get("residence")
-    if region.column_reductions:
+    if region.column_reductions or region.scans:
         if wanted not in (None, "registers"):
-            raise pins.refusal("column sums are kept in registers, and so is their row", "no plan", "residence")
+            raise pins.refusal(
+                "a row that is scanned, or summed into columns, stays in registers", "no plan", "residence"
+            )
         wanted = "registers"
-    elif pins.get("blocks"):
+    if pins.get("blocks") and not region.column_reductions:
         raise pins.refusal("blocks is for kernels that also reduce columns; this one does not", "no plan", "blocks")
 
     def sized(residence: str, lanes: int, cluster: int = 1) -> Geometry:
@@ -154,22 +123,23 @@ def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> 
         if shape.strided:
             geometry = _across(start, target, pins, may_cut=False)
         else:
-            geometry = _arrange(start, _whole_warps(lanes, target), target, pins)
+            lanes = whole_warps(lanes, target)
+            geometry = arrange(start, lanes, target, pins, max(THREADS // 2 // lanes, 1))
         return replace(geometry, residence=residence, cluster=pins.get("cluster", cluster))  # type: ignore[arg-type]
 
     # What one vector of the row takes in registers.
     held = max(replace(shape, residence="registers", lanes=shape.vectors).registers, shape.width)
     clusters = [n for n in (2, 4, 8) if n <= target.max_cluster and not shape.strided and not region.column_reductions]
-    options = [(1, *limits) for limits in IN_REGISTERS[:2]]
+    options = [(1, *limits) for limits in IN_BLOCK]
     options += [(cluster, *limits) for limits in IN_CLUSTER for cluster in clusters]
-    options += [(1, *limits) for limits in IN_REGISTERS[2:]]
+    options += [(1, *limits) for limits in IN_LARGE_BLOCK]
     geometry = shape
     for cluster, most_lanes, most_registers in options if wanted in (None, "registers") else ():
         steps = max(most_registers // held, 1)
-        lanes = max(ceil_div(shape.vectors, steps * pins.get("cluster", cluster)), _least_lanes(shape, target))
+        lanes = max(ceil_div(shape.vectors, steps * pins.get("cluster", cluster)), least_lanes(shape, target))
         geometry = sized("registers", min(lanes, most_lanes), cluster)
         pinned_lanes = pins.values.keys() & {"lanes", "warps", "threads"}
-        if geometry.steps <= steps or (pinned_lanes and geometry.registers <= IN_REGISTERS[1][1]):
+        if geometry.steps <= steps or (pinned_lanes and geometry.registers <= IN_BLOCK[-1][1]):
             break
     else:
         if wanted != "registers":
@@ -182,15 +152,14 @@ def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> 
 
     if not region.column_reductions:
         return geometry, "the row fits the registers of " + ("a cluster" if geometry.cluster > 1 else "one block")
-    per_unit = max(target.register_file // (geometry.threads * (geometry.registers + 32)), 1)
+    per_unit = geometry.blocks_per_unit(target)
     resident = pins.get("blocks", min(geometry.groups, target.units * per_unit))
     return replace(geometry, resident=resident), "rows and columns are reduced in one pass"
 
 
 def _check(geometry: Geometry, kind: type[Plan], target: Target, pins: Pins) -> None:
     region = geometry.region
-    check_threads(geometry.threads, target, pins)
-    check_unroll(geometry.unroll, geometry.width, pins)
+    check_geometry(geometry, target, pins)
     if kind is ReductionSingleBlock and geometry.rows > 1:
         raise pins.refusal(f"ReductionSingleBlock has one row a block, not {geometry.rows}", "no plan", "rows")
     if kind is ReductionWarpRows and target.wave % geometry.lanes:
@@ -200,18 +169,6 @@ def _check(geometry: Geometry, kind: type[Plan], target: Target, pins: Pins) -> 
         raise pins.refusal(message, "no plan", "threads", "rows", "lanes")
     if kind is not RowPipeline and pins.get("cluster", 1) > 1:
         raise pins.refusal(f"{kind.__name__} has no clusters; use RowPipeline", "no plan", "cluster")
-    if geometry.cluster > target.max_cluster:
-        most = f"{target.max_cluster} is the most" if target.max_cluster > 1 else "it has no clusters"
-        raise pins.refusal(
-            f"a cluster of {geometry.cluster} blocks is too big for {target}: {most}", "too big", "cluster"
-        )
-    if geometry.cluster > 1 and region.column_reductions:
-        raise pins.refusal("no plan reduces columns in a cluster", "no plan", "cluster")
-    if geometry.registers > (room := register_room(geometry.threads, target)):
-        message = f"a row of {region.cols:,} takes {geometry.registers:,} registers in each of {geometry.lanes} threads"
-        message += f"; {target} has {room} to spare. Use more threads, or residence='shared' or 'streaming'"
-        raise pins.refusal(message, "too big", "residence", "threads", "lanes")
-    check_shared(geometry.shared_bytes(target), target, pins, "use fewer rows a block or residence='streaming'")
     if kind is ReductionAtomic:
         for reduction in region.reductions:
             function, dtype = builtin_of(reduction), reduction.dtype

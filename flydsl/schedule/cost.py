@@ -9,13 +9,14 @@ from typing import NamedTuple
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.index import Index
-from flydsl.schedule.region import Region
+from flydsl.schedule.region import Region, Store
 from flydsl.schedule.rewrites import online_softmax
-from flydsl.schedule.scalar import COL, FINAL, ROW, Apply
+from flydsl.schedule.scalar import COL, FINAL, ROW, Apply, Call
 from flydsl.targets import Target
 
 LAUNCH_BYTES = 4 << 20  # a launch and its drain take about as long as moving this much
 BYTES_PER_INSTRUCTION = 0.08
+CALL_INSTRUCTIONS = 100  # a guess for a loop or a user's function
 SECTOR_BYTES = 32  # the least that a read fetches
 SATURATING_SHARE = 0.5  # this share of the compute units can draw all the bandwidth
 ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a unit's registers
@@ -36,11 +37,16 @@ class Access(NamedTuple):
         return self.nbytes * max(gap - 1, 0)
 
 
+def _written(region: Region, store: Store) -> Access:
+    whole = store.placement == "element"
+    return Access(store.buffer, store.offset, region.rows * region.cols if whole else store.buffer.size)
+
+
 def accesses(region: Region) -> Iterator[Access]:
     for load in region.loads:
         yield Access(load.buffer, load.offset, region.points(load.free))
     for store in region.stores:
-        yield Access(store.buffer, store.offset, store.buffer.size)
+        yield _written(region, store)
 
 
 def bytes_moved(region: Region, along: str | None = None) -> int:
@@ -59,19 +65,35 @@ def is_strided(region: Region) -> bool:
     return region.rows > 1 and (region.cols == 1 or bytes_moved(region, ROW) < bytes_moved(region, COL))
 
 
+def is_one_scan(region: Region) -> bool:
+    """Whether blocks can share its rows by looking back: it has scans, none of which waits for another or a reduction."""
+    if not region.scans or region.reductions or region.column_reductions:
+        return False
+    return all(region.level[scan] == 1 for scan in region.scans) and all(
+        s.placement == "element" for s in region.stores
+    )
+
+
 def instructions(region: Region) -> int:
     applied = (e for e in region.exprs if isinstance(e, Apply) and e.function not in ("cast", "bitcast"))
-    return sum(FUNCTIONS[e.function].cost * region.points(e.free) for e in applied)
+    calls = sum(CALL_INSTRUCTIONS * region.points(e.free) for e in region.exprs if isinstance(e, Call))
+    return calls + sum(FUNCTIONS[e.function].cost * region.points(e.free) for e in applied)
 
 
 def cost(region: Region, target: Target) -> float:
+    if region.products:
+        from flydsl.schedule.dot import dot_cost
+
+        return dot_cost(region, target)
     if region.is_elementwise:
         # Transposed loads can be staged in shared memory; transposed stores are not.
-        scattered = sum(Access(s.buffer, s.offset, s.buffer.size).waste(COL) for s in region.stores)
+        scattered = sum(_written(region, s).waste(COL) for s in region.stores)
         return LAUNCH_BYTES + max(bytes_moved(region) + scattered, instructions(region) * BYTES_PER_INSTRUCTION)
 
     strided = is_strided(region)
     moved: float = bytes_moved(region, ROW if strided else COL)
+    if is_one_scan(region):
+        return LAUNCH_BYTES + max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
     streamed = online_softmax(region)
     if len(streamed.passes) > 1:
         row_bytes = region.cols * sum(load.dtype.itemsize for load in region.reread)

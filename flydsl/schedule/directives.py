@@ -6,7 +6,7 @@ import difflib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from flydsl.errors import Location, ScheduleError, user_location
 from flydsl.graph.ir import Function, Value
@@ -58,6 +58,11 @@ class Placed:
     loop: Axis | Tile | None = None
 
 
+class Setting(NamedTuple):
+    arguments: dict[str, Any]
+    location: Location | None
+
+
 @dataclass(eq=False, repr=False)
 class Stage:
     """A named value of the graph. Every directive but `split` and `tile` returns the stage, so that calls chain."""
@@ -66,12 +71,14 @@ class Stage:
     value: Value
     placed: Placed | None = None
     records: list[tuple[Plan, Location | None]] = field(default_factory=list)
+    settings: dict[str, Setting] = field(default_factory=dict)  # of the directives that only a dot takes
 
     def __post_init__(self) -> None:
         self.reduction = _reduction_behind(self.value)
         self.axes = tuple(Axis(self, f"{self.name}.axes[{k}]", n, False) for k, n in enumerate(self.value.shape))
         node = self.reduction.node if self.reduction else None
-        extents = [node.operands[0].shape[axis] for axis in node.attrs["axes"]] if node else []
+        reduced = () if not node or node.op == "scan" else (2,) if node.op == "dot" else node.attrs["axes"]
+        extents = [node.operands[0].shape[axis] for axis in reduced] if node else []
         self.reduce_axes = tuple(Axis(self, f"{self.name}.reduce_axes[{k}]", n, True) for k, n in enumerate(extents))
 
     def __repr__(self) -> str:
@@ -82,13 +89,19 @@ class Stage:
         return self.value.name
 
     @property
+    def is_dot(self) -> bool:
+        return self.reduction is not None and self.reduction.node.op == "dot"
+
+    @property
     def pins_plan(self) -> bool:
-        return bool(self.records) or any(axis.touched for axis in self.axes + self.reduce_axes)
+        return bool(self.records or self.settings) or any(axis.touched for axis in self.axes + self.reduce_axes)
 
     @property
     def location(self) -> Location | None:
         """The line of one of its directives."""
-        lines = [at for _, at in self.records] + [axis.location for axis in self.axes + self.reduce_axes]
+        lines = [at for _, at in (*self.records, *self.settings.values())] + [
+            axis.location for axis in self.axes + self.reduce_axes
+        ]
         return next(filter(None, lines), self.placed.location if self.placed else None)
 
     def compute_root(self) -> Stage:
@@ -153,9 +166,46 @@ class Stage:
             raise ScheduleError(f"rfactor: {axis} is not reduced; pick one of {self.name}.reduce_axes")
         if combine not in ("tree", "atomic"):
             raise ScheduleError(f"rfactor: combine must be 'tree' or 'atomic', not {combine!r}")
-        if type(parts) is not int or parts < 1:
-            raise ScheduleError(f"rfactor: parts must be a positive integer, not {parts!r}")
+        _counts("rfactor", parts=parts)
+        if self.is_dot:
+            return self._set("rfactor", parts=parts, combine=combine)
         return self.plan((ReductionTree if combine == "tree" else ReductionAtomic)(blocks=parts))
+
+    def tensorize(self, warps: tuple[int, int] | None = None, atom: Any = None) -> Stage:
+        """Runs a dot on matrix instructions, with `warps` along (m, n) and the instruction `atom`."""
+        if warps is not None and not (isinstance(warps, tuple | list) and len(warps) == 2):
+            raise ScheduleError(f"tensorize: warps must be a pair for m and n, not {warps!r}")
+        _counts("tensorize", **dict(zip(("warps[0]", "warps[1]"), warps or (), strict=False)))
+        return self._set("tensorize", warps=warps and tuple(warps), atom=atom)
+
+    def cache_read(self, operand: int, scope: str = "shared", *, swizzle: bool = True) -> Stage:
+        """Stages operand 0 or 1 of a dot in "shared" memory, or reads it straight into "registers"."""
+        if operand not in (0, 1) or scope not in ("shared", "registers"):
+            message = f"takes operand 0 or 1, and 'shared' or 'registers'; not {operand!r} and {scope!r}"
+            raise ScheduleError(f"cache_read {message}")
+        return self._set(f"cache_read({operand})", operand=operand, scope=scope, swizzle=bool(swizzle))
+
+    def pipeline(self, axis: Axis, stages: int) -> Stage:
+        """Keeps `stages` steps of a dot's outer K axis in flight."""
+        if not self._own(axis, "pipeline").reduced or axis is not self.reduce_axes[0].leaves()[0]:
+            raise ScheduleError(f"pipeline: {axis} is not the outermost part of {self.name}.reduce_axes[0]")
+        return self._set("pipeline", **_counts("pipeline", stages=stages))
+
+    def rasterize(self, group: int) -> Stage:
+        """Runs a dot's tiles in bands `group` tiles high, so that blocks close in time share operands."""
+        return self._set("rasterize", **_counts("rasterize", group=group))
+
+    def persistent(self, blocks: int | None = None) -> Stage:
+        """Has `blocks` blocks, by default as many as the device holds, take a dot's tiles in turn."""
+        return self._set("persistent", **{"blocks": None} if blocks is None else _counts("persistent", blocks=blocks))
+
+    def _set(self, directive: str, **arguments: Any) -> Stage:
+        if not self.is_dot:
+            raise ScheduleError(f"{directive} is for dots, and {self.name} is not one", kind="no plan")
+        if directive in self.settings:
+            raise ScheduleError(f"{directive} was already given for {self.name} at {self.settings[directive].location}")
+        self.settings[directive] = Setting(arguments, user_location())
+        return self
 
     def plan(self, record: Plan) -> Stage:
         """Pins the plan of the stage's kernel, and each field that the record gives."""
@@ -220,12 +270,19 @@ class Schedule:
         return [stage for stage in self._stages.values() if stage.placed or stage.pins_plan]
 
 
+def _counts(directive: str, **counts: Any) -> dict[str, int]:
+    for name, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise ScheduleError(f"{directive}: {name} must be a positive integer, not {count!r}")
+    return counts
+
+
 def _reduction_behind(value: Value) -> Value | None:
-    """The reduction that `value` is, or that it finishes as a mean finishes a sum."""
+    """The reduction, dot or scan that `value` is, or that it finishes as a mean finishes a sum."""
     size, queue = math.prod(value.shape), [value]
     seen = {value}
     for current in queue:
-        if current.node.op == "reduce":
+        if current.node.op in ("reduce", "dot", "scan"):
             return current
         if current.node.op in ("elementwise", "reshape"):
             fresh = [x for x in current.node.operands if x not in seen and not x.named and math.prod(x.shape) == size]

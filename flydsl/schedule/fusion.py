@@ -17,10 +17,12 @@ from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.builder import Builder, Home, Unfusable
 from flydsl.schedule.cost import cost
 from flydsl.schedule.directives import Stage
-from flydsl.schedule.kernels import Kernel, plan_kernels
+from flydsl.schedule.kernels import Called, Kernel
 from flydsl.schedule.pins import read_pins
+from flydsl.schedule.planning import plan_kernels
+from flydsl.schedule.plans import KernelCall
 from flydsl.schedule.region import Frame, Region
-from flydsl.schedule.stages import find_stages, is_reduction
+from flydsl.schedule.stages import ANCHORS, find_stages, is_anchor
 from flydsl.targets import Target
 
 MAX_BUFFERS = 96  # in a region that fusion makes by choice
@@ -32,7 +34,8 @@ SIBLINGS = 4  # the latest readers of a buffer that a group tries to join
 @dataclass(eq=False)
 class Group:
     members: tuple[Value, ...]
-    region: Region
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
     cost: float
     kernels: list[Kernel] | ScheduleError
     bits: int = 0  # a bit for each member
@@ -42,7 +45,7 @@ class Group:
 
 
 def _touched(group: Group) -> set[Buffer]:
-    return {*group.region.reads, *(store.buffer for store in group.region.stores)}
+    return {*group.reads, *group.writes}
 
 
 class Fusion:
@@ -55,6 +58,7 @@ class Fusion:
         consumers = {how.consumer.value for how in placed.values() if how.consumer}
         self.required = (self.directed.keys() - inlined) | consumers
         self.stages = find_stages(function, self.required, inlined)
+        self.handed = {value for values in self.stages.handed.values() for value in values}
         self.position = {value: k for k, value in enumerate(self.stages.values)}
         self.value_in = {self.stages.homes[value].buffer: value for value in self.stages.values}
         self.owner: dict[Value, Group] = {}
@@ -81,10 +85,10 @@ class Fusion:
     # The graph of groups
 
     def _producers(self, group: Group) -> list[Group]:
-        return list(dict.fromkeys(self.owner[self.value_in[b]] for b in group.region.reads if b in self.value_in))
+        return list(dict.fromkeys(self.owner[self.value_in[b]] for b in group.reads if b in self.value_in))
 
     def _consumers(self, group: Group) -> list[Group]:
-        return list(dict.fromkeys(g for store in group.region.stores for g in self.readers[store.buffer]))
+        return list(dict.fromkeys(g for buffer in group.writes for g in self.readers[buffer]))
 
     def _in_order(self) -> list[Group]:
         """Depth first from the graph's own order, which keeps temporaries short-lived."""
@@ -99,13 +103,13 @@ class Fusion:
 
     def _replace(self, old: Iterable[Group], new: Iterable[Group]) -> None:
         for group in old:
-            for buffer in group.region.reads:
+            for buffer in group.reads:
                 del self.readers[buffer][group]
             for value in group.members:
                 del self.owner[value]
         for group in new:
             self.owner.update(dict.fromkeys(group.members, group))
-            for buffer in group.region.reads:
+            for buffer in group.reads:
                 self.readers[buffer][group] = None
 
     # Building
@@ -118,16 +122,34 @@ class Fusion:
         return [value for value in members if needed(value)]
 
     def _frames(self, members: Sequence[Value], stored: Sequence[Value]) -> list[Frame]:
-        leaders = [value for value in members if is_reduction(value)]
-        leaders = (
-            leaders or [v for v in members if v in self.directed and v.shape == stored[-1].shape][:1] or [stored[-1]]
+        directed = [value for value in members if value in self.directed and value.shape == stored[-1].shape]
+        anchors = ([value for value in members if value.node.op == op] for op in ANCHORS)
+        leaders = next(filter(None, anchors), directed[:1] or stored[-1:])
+        return list(dict.fromkeys(frame for value in leaders for frame in self.stages.frames(value)))
+
+    def _call(self, members: tuple[Value, ...]) -> Group:
+        node, homes = members[0].node, self.stages.homes
+        if directed := [
+            self.directed[value] for value in members if value in self.directed and self.directed[value].pins_plan
+        ]:
+            message = f"{directed[0].name} comes from a hand-written kernel, which has no plan to pin"
+            raise ScheduleError(message, kind="no plan", location=directed[0].location)
+        operands, results = (
+            tuple(homes[value].buffer for value in side) for side in (self.stages.handed[node], node.results)
         )
-        return list(dict.fromkeys(self.stages.frame(value) for value in leaders))
+        nothing = Region(Frame((), (), ()), ())
+        call = Called(nothing, KernelCall(), "it is written by hand", node=node, operands=operands, results=results)
+        return Group(members, call.reads, results, 0, [call])
 
     def _build(self, members: Sequence[Value], inside: Sequence[Group], bounded: bool = False) -> Group:
         """The best group of these members. `inside` are the groups that it would replace."""
         members = tuple(sorted(members, key=self.position.__getitem__))
-        computed, stored = set(members), self._stored(members, inside)
+        node, (computed, stored) = members[0].node, (set(members), self._stored(members, inside))
+        if any(value.node in self.stages.handed for value in members) and any(v.node is not node for v in members):
+            raise Unfusable("a scatter or a hand-written kernel runs by itself")
+        if node.op == "kernel_call":
+            return self._call(members)
+        before = tuple(self.stages.homes[value].buffer for value in self.stages.handed.get(node, ()))
 
         def home_of(value: Value) -> Home | None:
             if value in computed and value in self.roots:
@@ -139,16 +161,18 @@ class Fusion:
             builder = Builder(frame, home_of, bounded)
             try:
                 for value in stored:
-                    builder.store(value, self.stages.homes[value])
+                    (builder.scatter if before else builder.store)(value, self.stages.homes[value])
             except Unfusable as error:
                 problem = error
                 continue
             region = builder.region()
             if not (region.is_elementwise and frame.row_axes):
-                groups.append(Group(members, region, cost(region, self.target), self._plan(region, members)))
+                kernels, writes = self._plan(region, members), tuple(store.buffer for store in region.stores)
+                time = math.inf if isinstance(kernels, ScheduleError) else cost(region, self.target)
+                groups.append(Group(members, region.reads + before, writes, time, kernels))
         if not groups:
             raise problem
-        return min(groups, key=lambda group: (isinstance(group.kernels, ScheduleError), group.cost))
+        return min(groups, key=lambda group: group.cost)
 
     def _plan(self, region: Region, members: Sequence[Value]) -> list[Kernel] | ScheduleError:
         try:
@@ -160,8 +184,7 @@ class Fusion:
     def _candidate(self, members: Sequence[Value], old: Sequence[Group]) -> Group:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
         group = self._build(members, old, bounded=True)
-        region = group.region
-        if len(region.reads) + len(region.stores) > MAX_BUFFERS:
+        if len(group.reads) + len(group.writes) > MAX_BUFFERS:
             raise Unfusable("one kernel for both would be too large")
         if isinstance(group.kernels, ScheduleError) and not any(isinstance(g.kernels, ScheduleError) for g in old):
             raise Unfusable(f"no plan would run both: {group.kernels.message}")
@@ -172,21 +195,21 @@ class Fusion:
     def _dissolve(self, value: Value) -> None:
         group, buffer = self.owner.get(value), self.stages.homes[value].buffer
         readers = list(self.readers[buffer])
-        if not group or buffer.role == "output" or is_reduction(value) or value in self.required:
+        if not group or buffer.role == "output" or is_anchor(value) or value in self.required or value in self.handed:
             return
-        if len(readers) > MAX_READERS and len(group.region.exprs) > 2:
+        if len(readers) > MAX_READERS and len(group.reads) > 1:
             return
         self.dissolved.add(value)
         try:
             rebuilt = [self._candidate(reader.members, [reader]) for reader in readers]
         except Unfusable:
-            rebuilt = None
+            rebuilt = []
         # A reader may see only a part of the value, and so less of its inputs. They must all stay in use.
-        if rebuilt is not None and set(group.region.reads) <= {b for g in rebuilt for b in g.region.reads}:
-            if sum(g.cost for g in rebuilt) <= group.cost + sum(g.cost for g in readers):
-                self._replace([group, *readers], rebuilt)
-                return
-        self.dissolved.remove(value)
+        complete = rebuilt and set(group.reads) <= {buffer for g in rebuilt for buffer in g.reads}
+        if complete and sum(g.cost for g in rebuilt) <= group.cost + sum(g.cost for g in readers):
+            self._replace([group, *readers], rebuilt)
+        else:
+            self.dissolved.remove(value)
 
     # Merging
 
@@ -246,8 +269,8 @@ class Fusion:
     def _neighbours(self, group: Group) -> list[Group]:
         """The groups that touch the same memory, those that share the most bytes first."""
         near = self._producers(group) + self._consumers(group)
-        for buffer in group.region.reads:
-            if buffer.nbytes * MAX_READERS >= max(b.nbytes for b in group.region.reads):
+        for buffer in group.reads:
+            if buffer.nbytes * MAX_READERS >= max(b.nbytes for b in group.reads):
                 near += [reader for reader in self.readers[buffer] if reader.visited][-SIBLINGS:]
         mine = _touched(group)
         others = (other for other in dict.fromkeys(near) if other.visited and other is not group)
@@ -257,14 +280,14 @@ class Fusion:
         for first, second in ((a, b), (b, a)):
             if any(p is not first and p.ancestors & first.bits for p in self._producers(second)):
                 raise Unfusable("another kernel has to run between them")
-        reductions = {value.node for value in a.members + b.members if is_reduction(value)}
+        reductions = {value.node for value in a.members + b.members if is_anchor(value)}
         if len(reductions) > MAX_REDUCTIONS:
             raise Unfusable("one kernel for both would be too large")
         merged = self._candidate(a.members + b.members, [a, b])
-        inner = {store.buffer for group in (a, b) for store in group.region.stores}
-        if {*a.region.reads, *b.region.reads} - inner - set(merged.region.reads) & self.value_in.keys():
+        inner = {*a.writes, *b.writes}
+        if {*a.reads, *b.reads} - inner - set(merged.reads) & self.value_in.keys():
             raise Unfusable("only a part of the value is used")
-        if merged.cost >= a.cost + b.cost:
+        if math.isfinite(a.cost + b.cost) and merged.cost >= a.cost + b.cost:
             extra = math.ceil(merged.cost - a.cost - b.cost)
             raise Unfusable(f"one kernel for both would be slower, by the time of moving {extra:,} B")
         return merged

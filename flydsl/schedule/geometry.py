@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from flydsl.schedule.cost import Access, accesses
 from flydsl.schedule.index import ZERO, Index, variable
-from flydsl.schedule.plans import Plan, Residence, RowPipeline
+from flydsl.schedule.plans import Plan, Residence, RowPipeline, Scan
 from flydsl.schedule.region import Region
-from flydsl.schedule.scalar import COL, Expr
+from flydsl.schedule.scalar import COL, Expr, Prefix
 from flydsl.targets import Target
 
 PEELED_VECTORS = 16  # a row with fewer vectors than this is not worth aligning
+SPARE_REGISTERS = 16  # for addresses and values in passing
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,6 +34,8 @@ def whole_accesses(region: Region) -> list[Access]:
 
 def natural_width(region: Region, target: Target) -> int:
     """Elements that fill the widest access for the narrowest data, and at most two such accesses for the widest."""
+    if any(store.combine for store in region.stores):
+        return 1  # atomics take one element each, and neighbouring threads should take neighbouring ones
     sizes = [access.buffer.dtype.itemsize for access in whole_accesses(region)] or [4]
     return min(target.access_bytes // min(sizes), 2 * target.access_bytes // max(sizes))
 
@@ -50,7 +53,9 @@ def peel(region: Region, width: int) -> Index:
 
 
 def _words(exprs: Iterable[Expr]) -> int:
-    return sum(ceil_div(e.dtype.itemsize, 4) for e in exprs)
+    return sum(
+        ceil_div(e.dtype.itemsize, 4) for expr in exprs for e in (expr.operands if isinstance(expr, Prefix) else [expr])
+    )
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class Geometry:
     parts: int = 1
     residence: Residence = "streaming"
     resident: int | None = None  # blocks that take the groups of rows in turn
+    items: int | None = None  # a thread's steps, if they do not follow from the rest
 
     @staticmethod
     def of(plan: Plan, region: Region) -> Geometry:
@@ -77,7 +83,9 @@ class Geometry:
         fields = plan.pinned()
         strided, width, rows = fields.get("vector_axis") == "rows", fields["width"], fields.get("rows", 1)
         lanes = fields["threads"] // (rows // width if strided else rows)
-        shape = (region, strided, width, rows, lanes, fields["unroll"])
+        shape = (region, strided, width, rows, lanes, fields.get("unroll", 1))
+        if isinstance(plan, Scan):
+            return Geometry(*shape, parts=fields["blocks"], residence="registers", items=plan.items)
         if isinstance(plan, RowPipeline):
             return Geometry(*shape, cluster=fields["cluster"], residence=fields["residence"], resident=plan.blocks)
         return Geometry(*shape, parts=fields.get("blocks", 1))
@@ -110,7 +118,7 @@ class Geometry:
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.vectors, self.lanes * self.cluster * self.parts)
+        return self.items or ceil_div(self.vectors, self.lanes * self.cluster * self.parts)
 
     @property
     def registers(self) -> int:
@@ -120,12 +128,19 @@ class Geometry:
             held += max(map(_words, self.region.carried), default=0)
         return self.steps * self.width * held
 
+    def blocks_per_unit(self, target: Target) -> int:
+        """How many blocks a compute unit's registers can hold, if the compiler is sparing."""
+        spare = SPARE_REGISTERS * (2 if self.region.column_reductions else 1)
+        by_registers = target.register_file // (self.threads * (self.registers + spare))
+        return max(min(by_registers, target.threads_per_unit // self.threads), 1)
+
     def shared_bytes(self, target: Target) -> int:
         """An upper bound: the rows that stay in shared memory, and the slots in which warps meet."""
         stride = self.row_threads if self.strided else 1
         shuffled = math.gcd(self.lanes, max(target.wave // stride, 1)) if stride == power_above(stride) else 1
         meeting = self.lanes // shuffled * self.cluster
-        sizes = [e.dtype.itemsize for reduction in self.region.reductions for e in reduction.operands]
+        exchanges = [*self.region.reductions, *self.region.scans * (2 + int(math.log(self.parts, max(self.lanes, 2))))]
+        sizes = [e.dtype.itemsize for exchange in exchanges for e in exchange.operands]
         arrays = [meeting * self.rows * size for size in sizes if meeting > 1]
         if self.residence == "shared":
             arrays += [self.steps * self.threads * self.width * load.dtype.itemsize for load in self.region.reread]

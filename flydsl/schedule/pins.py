@@ -60,9 +60,14 @@ def read_pins(region: Region, stages: Sequence[Stage], target: Target) -> Pins:
             for name, value in record.pinned().items():
                 pins.set(name, value, location)
     for stage in stages:
+        if region.products:
+            from flydsl.schedule.dot import pin_dot
+
+            pin_dot(pins, region, stage, target)
+            continue
         if any(axis.touched for axis in stage.axes + stage.reduce_axes):
             (_pin_elementwise if region.is_elementwise else _pin_rows)(pins, region, stage, target)
-        if stage.reduction and stage.placed and stage.placed.consumer and not region.is_elementwise:
+        if stage.reduce_axes and stage.placed and stage.placed.consumer and not region.is_elementwise:
             _check_loop(region, stage, stage.placed.consumer)
     return pins
 

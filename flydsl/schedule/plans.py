@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from flydsl.errors import ScheduleError
 
@@ -16,6 +16,8 @@ _CHOICES = {"residence": ("registers", "shared", "streaming"), "vector_axis": ("
 @dataclass(frozen=True)
 class Plan:
     """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
+
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks")  # may stay None in a complete plan
 
     def __post_init__(self) -> None:
         for name, value in self.pinned().items():
@@ -124,3 +126,26 @@ class RowPipeline(Plan):
     unroll: int | None = None
     vector_axis: VectorAxis | None = None
     blocks: int | None = None
+
+
+@dataclass(frozen=True)
+class Scan(Plan):
+    """One pass, in which `blocks` blocks share each group of `rows` rows and look back for what precedes them.
+
+    A thread takes `items` vectors. With `vector_axis="rows"` a vector holds neighbouring rows, for a strided axis.
+    """
+
+    blocks: int | None = None
+    threads: int | None = None
+    items: int | None = None
+    rows: int | None = None
+    width: int | None = None
+    vector_axis: VectorAxis | None = None
+
+
+@dataclass(frozen=True)
+class KernelCall(Plan):
+    """A hand-written launcher. It has nothing to pin."""
+
+
+SWEEPING = (ReductionSingleBlock, ReductionWarpRows, ReductionTree, ReductionAtomic, RowPipeline, Scan)

@@ -9,7 +9,22 @@ from typing import Literal
 
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.index import Index, unflatten, variable
-from flydsl.schedule.scalar import COL, FINAL, ROW, Expr, Load, Reduced, Reduction, in_order
+from flydsl.schedule.scalar import (
+    BATCH,
+    COL,
+    FINAL,
+    ROW,
+    Expr,
+    K,
+    Load,
+    M,
+    N,
+    Prefix,
+    Product,
+    Reduced,
+    Reduction,
+    in_order,
+)
 
 Placement = Literal["element", "row", "column"]
 
@@ -50,6 +65,19 @@ class Store:
     offset: Index
     value: Expr
     placement: Placement
+    scatters: bool = False  # it changes some elements of a buffer that an earlier kernel filled
+    combine: str | None = None  # the function by which a scatter meets what is in memory
+    valid: Expr | None = None  # where a scatter's indices are in range
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        sources = (v.source for v in self.offset.variables if v.source)
+        return (self.value, *sources, *filter(None, [self.valid]))
+
+
+def _is_ready(expr: Expr) -> bool:
+    """Whether a pass along the row finds it already computed."""
+    return COL not in expr.free or isinstance(expr, Prefix)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +97,7 @@ class Region:
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        return in_order(store.value for store in self.stores)
+        return in_order(root for store in self.stores for root in store.roots)
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -87,9 +115,17 @@ class Region:
     def column_reductions(self) -> list[Reduction]:
         return [e for e in self.exprs if isinstance(e, Reduction) and e.over == ROW]
 
+    @cached_property
+    def products(self) -> list[Product]:
+        return [e for e in self.exprs if isinstance(e, Product)]
+
+    @cached_property
+    def scans(self) -> list[Prefix]:
+        return [e for e in self.exprs if isinstance(e, Prefix)]
+
     @property
     def is_elementwise(self) -> bool:
-        return not self.reductions and not self.column_reductions
+        return not (self.reductions or self.column_reductions or self.products or self.scans)
 
     @property
     def commutative(self) -> bool:
@@ -100,7 +136,7 @@ class Region:
         """How many passes over the row must end before each expression can be computed."""
         level: dict[Expr, int] = {}
         for e in self.exprs:
-            waits = isinstance(e, Reduced) and FINAL not in e.free
+            waits = isinstance(e, Prefix) or (isinstance(e, Reduced) and FINAL not in e.free)
             level[e] = max((level[i] for i in e.inputs), default=0) + waits
         return level
 
@@ -109,12 +145,13 @@ class Region:
         """For each pass over the row, the expressions that it stores or reduces."""
         roots = [(self.level[s.value], s.value) for s in self.stores if s.placement == "element"]
         roots += [(self.level[r], e) for r in self.reductions + self.column_reductions for e in r.operands]
+        roots += [(self.level[scan] - 1, e) for scan in self.scans for e in scan.operands]
         return [[e for at, e in roots if at == k] for k in range(1 + max((at for at, _ in roots), default=0))]
 
     @cached_property
     def needs(self) -> list[list[Expr]]:
         """For each pass, all that it computes along the row."""
-        return [in_order(roots, lambda e: COL not in e.free) for roots in self.passes]
+        return [in_order(roots, _is_ready) for roots in self.passes]
 
     @cached_property
     def carried(self) -> list[list[Expr]]:
@@ -122,9 +159,9 @@ class Region:
         carried = []
         for k in range(1, len(self.passes)):
             done = {e for needs in self.needs[:k] for e in needs}
-            later = in_order((e for roots in self.passes[k:] for e in roots), lambda e: e in done or COL not in e.free)  # noqa: B023
+            later = in_order((e for roots in self.passes[k:] for e in roots), lambda e: e in done or _is_ready(e))  # noqa: B023
             wanted = [*(i for e in later for i in e.inputs), *(e for roots in self.passes[k:] for e in roots)]
-            carried.append([e for e in dict.fromkeys(wanted) if e in done])
+            carried.append([e for e in dict.fromkeys(wanted) if e in done or isinstance(e, Prefix)])
         return carried
 
     @cached_property
@@ -136,4 +173,9 @@ class Region:
 
     def points(self, free: frozenset[str]) -> int:
         """How many different values an expression of these variables takes."""
-        return (self.rows if ROW in free else 1) * (self.cols if COL in free else 1)
+        return math.prod(extent for name, extent in self.extents.items() if name in free)
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        inner = zip((BATCH, M, N, K), self.products[0].shape, strict=True) if self.products else ()
+        return {ROW: self.rows, COL: self.cols, **dict(inner)}

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from flydsl.dtypes import DType
-from flydsl.graph.ir import Combiner, Number
+from flydsl.graph.ir import Combiner, Node, Number
 from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.guards import Guards
 from flydsl.schedule.index import Index, Variable, variable
 
 ROW, COL = "row", "col"
+BATCH, M, N, K = "batch", "m", "n", "k"  # the variables of a product's operands
 FINAL = "final"  # not a variable: what depends on it waits for a reduction over all rows
-
-Guards = tuple[Index, ...]  # holds where none of them is negative
 
 
 @dataclass(eq=False, kw_only=True)
@@ -105,6 +105,42 @@ class Reduced(Expr):
         if not isinstance(reduction, Reduction):
             raise TypeError(f"a Reduced needs a Reduction, not {type(reduction).__name__}")
         return reduction
+
+
+@dataclass(eq=False, kw_only=True)
+class Product(Expr):
+    """The sum over k of a(batch, m, k) * b(batch, n, k), where the region's row is (batch, m) and its col is n."""
+
+    shape: tuple[int, int, int, int]  # the extents of batch, m, n and k
+    tf32: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.free = frozenset({ROW, COL})
+
+
+@dataclass(eq=False, kw_only=True)
+class Prefix(Expr):
+    """The scan of its operands along the row. `Part` picks one of its results."""
+
+    combiner: Combiner
+    exclusive: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.free = frozenset({ROW, COL})
+
+
+@dataclass(eq=False, kw_only=True)
+class Call(Expr):
+    """An `iterate` or a `custom` node at one element, wherever its indices, as guards, hold. `Part` picks one of its results."""
+
+    node: Node
+
+
+@dataclass(eq=False, kw_only=True)
+class Part(Expr):
+    position: int
 
 
 def results_of(reduction: Reduction) -> list[Reduced]:

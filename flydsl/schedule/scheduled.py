@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flydsl.errors import ArgumentError, ScheduleError
 from flydsl.graph.ir import Function, Value
@@ -32,6 +32,12 @@ class Scheduled:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     groups: tuple[Fused, ...]
+    storage: dict[Buffer, Buffer] = field(default_factory=dict)  # buffers that lie in another's memory
+
+    def memory(self, buffer: Buffer) -> Buffer:
+        while buffer in self.storage:
+            buffer = self.storage[buffer]
+        return buffer
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -49,7 +55,10 @@ def schedule_function(function: Function, target: Target, schedule: ScheduleFunc
     for group in fusion.run():
         if isinstance(group.kernels, ScheduleError):
             raise group.kernels
-        read = [fusion.value_in[buffer] for buffer in group.region.reads if buffer in fusion.value_in]
+        read = [fusion.value_in[buffer] for buffer in group.reads if buffer in fusion.value_in]
         reasons = {v: group.apart.get(v) or fusion.owner[v].apart.get(group.members[0], "it is shared") for v in read}
         groups.append(Fused(group.members, tuple(group.kernels), reasons))
-    return Scheduled(function, target, tuple(fusion.stages.inputs), tuple(fusion.stages.outputs), tuple(groups))
+    stages = fusion.stages
+    scattered = {handed[0]: node.results[0] for node, handed in stages.handed.items() if node.op == "scatter"}
+    storage = {stages.homes[start].buffer: stages.homes[result].buffer for start, result in scattered.items()}
+    return Scheduled(function, target, tuple(stages.inputs), tuple(stages.outputs), tuple(groups), storage)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
-from flydsl.errors import CompileError
 from flydsl.graph.ir import Function, Node, Value
-from flydsl.schedule.buffers import Buffer, dense, row_major, slowest_first
+from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.builder import Home
 from flydsl.schedule.region import Frame
 
 MAX_STAGE_NODES = 128
 MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
 
+ANCHORS = ("dot", "scan", "reduce", "scatter", "kernel_call")  # of several in a kernel, the first gives the frame
+_COMPUTED = ("elementwise", "transpose", "iterate", "custom", "reduce", "dot", "scan", "scatter")
 _GIVEN = ("input", "literal")
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
 _FREE = ("constant", "iota", *_VIEWS)  # never worth a place in memory
@@ -32,41 +33,88 @@ class Stages:
     values: list[Value] = field(default_factory=list)
     homes: dict[Value, Home] = field(default_factory=dict)
     strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)  # of the memory behind every value
+    handed: dict[Node, list[Value]] = field(default_factory=dict)  # what a scatter or a launcher takes in memory
 
-    def frame(self, value: Value) -> Frame:
-        """The frame in which a stage would run alone, its axes in the order of the memory that it walks."""
+    def frames(self, value: Value) -> list[Frame]:
+        """The frames in which a stage can run alone, their axes in the order of the memory that it walks."""
         node = value.node
-        if not is_reduction(value):
-            return Frame(value.shape, (), slowest_first(self.homes[value].strides))
-        axes, order = node.attrs["axes"], slowest_first(self.strides[node.operands[0]])
-        reduced = tuple(axis for axis in order if axis in axes) if node.attrs["combiner"].commutative else axes
-        return Frame(node.operands[0].shape, tuple(axis for axis in order if axis not in axes), tuple(reduced))
+        if node.op == "dot":
+            return [Frame(value.shape, (0, 1), (2,)), Frame(value.shape, (0, 2), (1,))]
+        if node.op not in ("reduce", "scan", "scatter"):
+            return [Frame(value.shape, (), slowest_first(self.homes[value].strides))]
+        walked = node.operands[node.op == "scatter"]
+        order = slowest_first(self.strides[walked])
+        if node.op == "scatter":
+            return [Frame(walked.shape, (), order)]
+        axes = (node.attrs["axis"],) if node.op == "scan" else node.attrs["axes"]
+        along = tuple(axis for axis in order if axis in axes) if node.attrs["combiner"].commutative else axes
+        return [Frame(walked.shape, tuple(axis for axis in order if axis not in axes), tuple(along))]
 
 
-def is_reduction(value: Value) -> bool:
-    return value.node.op == "reduce" and 0 not in value.node.operands[0].shape
+def is_anchor(value: Value) -> bool:
+    """Whether the value shapes its kernel, so that it cannot be recomputed wherever it is wanted."""
+    return value.node.op in ANCHORS
 
 
 def find_stages(function: Function, required: Collection[Value], inlined: Collection[Value]) -> Stages:
-    """`required` values become stages whatever they cost, and `inlined` ones only if they are reductions."""
+    """`required` values become stages whatever they cost, and `inlined` ones only if they are anchors."""
     stages = Stages()
     for node in function.nodes:
         if node.op in _GIVEN:
             stages.homes[node.results[0]] = _given_home(node.results[0])
     stages.inputs = [stages.homes.setdefault(value, _given_home(value)).buffer for value in function.inputs]
-    nodes = [*function.nodes, *_place_outputs(function, required, stages)]
+    copies = _place_outputs(function, required, stages)
+    nodes = [each for node in function.nodes for each in (*_hand_over(node, stages), node)] + copies
 
-    chosen = _choose(nodes, {*required, *stages.homes}, inlined)
+    chosen = _choose(nodes, {*required, *stages.homes}, inlined, stages.handed)
     for node in nodes:
         for value in node.results:
             if value in chosen and value not in stages.homes:
-                strides = dense(value.shape, slowest_first(_strides_behind(value, stages.strides)))
-                stages.homes[value] = Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
+                stages.homes[value] = _temporary(value, slowest_first(_strides_behind(value, stages.strides)))
             home = stages.homes.get(value)
             stages.strides[value] = home.strides if home else _strides_behind(value, stages.strides)
             if value in chosen and node.op not in _GIVEN and 0 not in value.shape:
                 stages.values.append(value)
     return stages
+
+
+def _temporary(value: Value, order: Sequence[int]) -> Home:
+    strides = dense(value.shape, order)
+    return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
+
+
+def _copy_of(value: Value) -> Value:
+    node = Node("reshape", (value,), {}, value.node.location)
+    node.results = (Value(node, 0, value.shape, value.dtype, f"copy of {value.name}"),)
+    return node.results[0]
+
+
+def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
+
+
+def _hand_over(node: Node, stages: Stages) -> list[Node]:
+    """Settles the memory that a scatter starts from, or that a launcher gets. Returns the copies that this takes."""
+    handed = []
+    if node.op == "scatter":
+        (result,) = node.results
+        home = stages.homes.setdefault(result, _temporary(result, range(len(result.shape))))
+        handed.append(_copy_of(node.operands[0]))
+        stages.homes[handed[0]] = Home(replace(home.buffer, role="temporary"), home.strides)
+    elif node.op == "kernel_call":
+        for value in node.results:
+            stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))
+        for value in node.operands:
+            home = stages.homes.get(value)
+            plain = home and home.buffer.shape == value.shape and _is_row_major(value.shape, home.strides)
+            if home and not (plain and home.buffer.alignment >= ALLOCATION_ALIGNMENT):
+                value = _copy_of(value)
+            stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))
+            handed.append(value)
+    else:
+        return []
+    stages.handed[node] = handed
+    return [value.node for value in handed if value not in node.operands]
 
 
 def _given_home(value: Value) -> Home:
@@ -83,27 +131,30 @@ def _place_outputs(function: Function, required: Collection[Value], stages: Stag
     copies = []
     for output in function.outputs:
         value = output.value
-        if output.into is not None:
-            raise CompileError(f"no plan writes {value.name} into the input {output.into.name}")
-        strides = row_major(value.shape) if output.strides is None else tuple(output.strides)
-        buffer = Buffer(value.name, "output", value.dtype, value.shape, strides)
+        if output.into is None:
+            strides = row_major(value.shape) if output.strides is None else tuple(output.strides)
+            buffer = Buffer(value.name, "output", value.dtype, value.shape, strides)
+        else:
+            buffer = replace(stages.homes[output.into].buffer, name=value.name, role="output")
         stages.outputs.append(buffer)
-        row_by_row = all(n == 1 or a == b for n, a, b in zip(value.shape, strides, row_major(value.shape), strict=True))
-        if row_by_row and value.node.op == "reshape" and value not in required:
+        strides = buffer.strides
+        plain = _is_row_major(value.shape, strides)
+        if plain and value.node.op == "reshape" and value not in required:
             (base,) = value.node.operands
-            if base not in stages.homes and base.node.op in ("elementwise", "reduce", "transpose"):
+            if base not in stages.homes and base.node.op in _COMPUTED:
                 value, strides = base, row_major(base.shape)
-        if value in stages.homes:
-            copy = Node("reshape", (value,), {}, value.node.location)
-            value = Value(copy, 0, value.shape, value.dtype, f"copy of {value.name}")
-            copy.results = (value,)
-            copies.append(copy)
+        aligned = plain and buffer.alignment >= ALLOCATION_ALIGNMENT
+        if value in stages.homes or (value.node.op == "kernel_call" and not aligned):
+            value = _copy_of(value)
+            copies.append(value.node)
         stages.homes[value] = Home(buffer, strides)
     return copies
 
 
-def _choose(nodes: list[Node], chosen: set[Value], inlined: Collection[Value]) -> set[Value]:
-    """Adds reductions, values that would be computed more than once, and cuts that keep each stage small."""
+def _choose(
+    nodes: list[Node], chosen: set[Value], inlined: Collection[Value], handed: dict[Node, list[Value]]
+) -> set[Value]:
+    """Adds anchors, values that would be computed more than once, and cuts that keep each stage small."""
     uses: dict[Value, dict[tuple[Value, Path], None]] = defaultdict(dict)
     expanded: set[Value] = set()
     sizes: Counter[Value] = Counter()
@@ -116,17 +167,21 @@ def _choose(nodes: list[Node], chosen: set[Value], inlined: Collection[Value]) -
             deep = any(sum(n.op == "reshape" for n in path) >= MAX_RESHAPES for _, path in mine)
             crowded = any(sizes[stage] >= MAX_STAGE_NODES for stage, _ in mine)
             worthwhile = (node.op not in _FREE and (repeated or crowded)) or (node.op == "reshape" and deep)
-            if is_reduction(value) or (worthwhile and value not in inlined):
+            if is_anchor(value) or (worthwhile and value not in inlined):
                 chosen.add(value)
             if value in chosen:
                 mine, repeated = [(value, ())], False
             sizes[mine[0][0]] += max(1, len(node.operands) - 2)
             grows = node.op in ("broadcast", "gather") and math.prod(value.shape) > math.prod(node.operands[0].shape)
             for position, operand in enumerate(node.operands):
-                direct = node.op == "elementwise" or (node.op == "gather" and position > 0)
+                if node in handed and position < len(handed[node]):
+                    continue
+                direct = node.op in ("elementwise", "iterate", "custom", "scan") or (
+                    node.op == "gather" and position > 0
+                )
                 # Two uses are enough to know that a value is shared.
                 uses[operand].update(dict.fromkeys((s, path if direct else (*path, node)) for s, path in mine[:2]))
-                if (grows and position == 0) or (repeated and node.op in _VIEWS):
+                if (grows and position == 0) or node.op == "dot" or (repeated and node.op in _VIEWS):
                     expanded.add(operand)
     return chosen
 
@@ -137,7 +192,7 @@ def _strides_behind(value: Value, known: dict[Value, tuple[int, ...]]) -> tuple[
     behind = [known[operand] for operand in node.operands]
     if node.op in ("constant", "iota"):
         return (0,) * len(value.shape)
-    if node.op == "elementwise":
+    if node.op in ("elementwise", "iterate", "custom", "scan"):
         return max(behind, key=lambda strides: sum(map(bool, strides)))
     if node.op in ("slice", "pad", "concat"):
         return behind[0]

@@ -9,13 +9,12 @@ from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.geometry import Geometry
 from flydsl.schedule.index import Index
 from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.plans import ReductionAtomic
+from flydsl.schedule.plans import SWEEPING, ReductionAtomic
 from flydsl.schedule.scalar import COL, FINAL, ROW, Load
 from flydsl.schedule.scheduled import Scheduled
 from flydsl.targets import Target
 
 MAX_ARGUMENTS = 500  # addresses in the 4 KiB that a launch can pass
-_OPTIONAL_FIELDS = ("axes", "blocks")
 _VARIABLES = {"element": {ROW, COL}, "row": {ROW}, "column": {COL, FINAL}}
 
 
@@ -40,9 +39,9 @@ def _is_computed(buffer: Buffer) -> bool:
 
 def _problems(kernel: Kernel, target: Target) -> list[str]:
     plan, problems = kernel.plan, []
-    if open_fields := [f.name for f in fields(plan) if f.name not in (*plan.pinned(), *_OPTIONAL_FIELDS)]:
+    if open_fields := [f.name for f in fields(plan) if f.name not in (*plan.pinned(), *plan.OPTIONAL)]:
         problems.append(f"leaves {', '.join(open_fields)} open")
-    elif not kernel.region.is_elementwise and "width" in plan.pinned():
+    elif isinstance(plan, SWEEPING):
         geometry = Geometry.of(plan, kernel.region)
         if geometry.threads > target.max_threads or geometry.shared_bytes(target) > target.shared_bytes:
             problems.append(f"needs more threads or shared memory than {target} has")

@@ -1,0 +1,78 @@
+"""Completes the `Scan` plan, and sizes the memory through which its blocks look back."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from flydsl import dtypes
+from flydsl.schedule.arrange import THREADS, arrange, check_geometry, least_lanes, vector_shape, whole_warps
+from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.cost import is_one_scan
+from flydsl.schedule.geometry import Geometry, ceil_div, power_above
+from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.pins import Pins
+from flydsl.schedule.plans import Scan
+from flydsl.schedule.region import Region
+from flydsl.targets import Target
+
+REGISTERS = 32  # of each thread, for its share of the row
+ROW_THREADS = 16  # across a strided axis; the rest of the block goes along it
+
+
+def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
+    """None if the scans belong in a `RowPipeline`."""
+    if not region.commutative:
+        raise pins.refusal("no plan has both a scan and a reduction that does not commute", "no plan", "plan")
+    if pins.kind is Scan and not is_one_scan(region):
+        raise pins.refusal(
+            "Scan makes one pass over a row, and this kernel needs more; use RowPipeline", "no plan", "plan"
+        )
+    if pins.kind not in (None, Scan) or not is_one_scan(region) or pins.get("cluster", 1) > 1:
+        return None
+
+    shape = replace(vector_shape(region, target, pins), residence="registers")
+    most = pins.get("items", pins.get("unroll", max(REGISTERS // replace(shape, items=1).registers, 1)))
+    lanes = ceil_div(shape.vectors, most * pins.get("blocks", 1))
+    if shape.strided:
+        row_threads = min(power_above(ceil_div(region.rows, shape.width)), ROW_THREADS)
+        lanes = min(power_above(lanes), THREADS // row_threads)
+        geometry = arrange(shape, lanes, target, pins, THREADS // lanes)
+    else:
+        lanes = whole_warps(min(max(lanes, least_lanes(shape, target)), THREADS), target)
+        geometry = arrange(shape, lanes, target, pins)
+    parts = pins.get("blocks", ceil_div(shape.vectors, geometry.lanes * most))
+    items = pins.get("items", pins.get("unroll", ceil_div(shape.vectors, geometry.lanes * parts)))
+    if parts * items * geometry.lanes < shape.vectors:
+        message = (
+            f"{parts} blocks of {geometry.lanes} threads with {items} items do not cover {shape.vectors:,} vectors"
+        )
+        raise pins.refusal(message, "illegal", "blocks", "items")
+    if parts > 1 and geometry.lanes == 1:
+        raise pins.refusal(
+            "blocks can share a row only with two or more threads each on it", "no plan", "threads", "blocks"
+        )
+    geometry = replace(geometry, parts=parts, items=items, unroll=1)
+    check_geometry(geometry, target, pins)
+
+    axis = "rows" if shape.strided else "columns"
+    plan = Scan(parts, geometry.threads, items, geometry.rows, geometry.width, axis)  # type: ignore[arg-type]
+    if parts == 1:
+        return Kernel(region, plan, "a block holds a whole row", pins.lines)
+    size = 1 + geometry.groups * geometry.row_threads * look_back_words(geometry)
+    scratch = Buffer("look-back", "temporary", dtypes.uint64, (size,), (1,))
+    return Kernel(region, plan, "blocks share a row and look back", pins.lines, scratch=((scratch, 0),))
+
+
+def look_back_digits(geometry: Geometry) -> tuple[int, list[int]]:
+    """The radix in which parts are numbered, with as few digits as can be, and the totals that each digit has."""
+    digits = 1
+    while geometry.lanes**digits < geometry.parts:
+        digits += 1
+    radix = next(radix for radix in range(2, geometry.lanes + 1) if radix**digits >= geometry.parts)
+    return radix, [ceil_div(geometry.parts, radix**digit) for digit in range(digits)]
+
+
+def look_back_words(geometry: Geometry) -> int:
+    """The 64-bit words that one team needs. The first word of the whole buffer counts the blocks instead."""
+    each = sum(ceil_div(e.dtype.itemsize, 4) for scan in geometry.region.scans for e in scan.operands)
+    return each * (geometry.width if geometry.strided else 1) * sum(look_back_digits(geometry)[1])
