@@ -16,7 +16,7 @@ M, N, K, STAGES = 128, 256, 64, 4  # one block's tile
 CHUNK = 64  # the rows and columns that a warpgroup stores at once
 BAND = 8  # pairs of tiles down that run before the next column does, which keeps A in the cache
 STAGE_BYTES = (M + N) * K * 2
-TIMEOUT_MS = 10_000  # a wait that never ends becomes an error; None saves reading the clock
+TIMEOUT_MS = 10_000  # a wait that never ends becomes an error
 
 
 def tile_layout(rows, stages=None):

@@ -30,15 +30,15 @@ from flydsl.dsl.nvvm.tiles import allocate_mbarriers, allocate_tile, swizzled_la
 from flydsl.dsl.nvvm.tma import BulkCopy, bulk_commit, bulk_wait, make_tma_atom, prefetch_descriptor
 
 __all__ = [
+    "WGMMA",
     "BulkCopy",
     "CpAsync",
-    "CpAsync128b",
     "CpAsync32b",
     "CpAsync64b",
+    "CpAsync128b",
     "LdMatrix",
     "MmaSync",
     "StMatrix",
-    "WGMMA",
     "allocate_mbarriers",
     "allocate_tile",
     "bulk_commit",

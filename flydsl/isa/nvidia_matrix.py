@@ -192,6 +192,7 @@ def _emit_wgmma(
     options = [] if is_integer else [1, 1]
     if bits == 16:
         options += [int(b_mn_major)] if from_registers else [int(a_mn_major), int(b_mn_major)]
+    a_operand = register_list(n, 4) if from_registers else f"${n}"
     fields = {
         "flag": last,
         "n": n,
@@ -199,7 +200,7 @@ def _emit_wgmma(
         "sum_type": "s32" if is_integer else "f32",
         "a_type": a,
         "b_type": b,
-        "operand_list": f"{register_list(0, n // 2)}, {register_list(n, 4) if from_registers else f'${n}'}, ${last - 1}",
+        "operand_list": f"{register_list(0, n // 2)}, {a_operand}, ${last - 1}",
         "option_list": "".join(f", {option}" for option in options),
     }
     text = functools.reduce(lambda text, name: text.replace(f"<{name}>", str(fields[name])), fields, _WGMMA)

@@ -25,12 +25,12 @@ ptx(
     (),
     Effect(lambda lanes, pointer: lanes.mbarrier_update(CLUSTER, pointer, 1)),
 )
-# The third operand is the nanoseconds after which it traps.
+# The third operand is the nanoseconds after which it traps. A wait that passes at once never reads the clock.
+_TRY = "mbarrier.try_wait.parity<scope>.shared::cta.b64 p, [$0], $1; @p bra D;"
 ptx(
     "mbarrier_wait_bounded",
     HOPPER,
-    "{ .reg .pred p; .reg .b64 t, u; mov.u64 t, %globaltimer; "
-    "W: mbarrier.try_wait.parity<scope>.shared::cta.b64 p, [$0], $1; @p bra D; "
+    f"{{ .reg .pred p; .reg .b64 t, u; {_TRY} mov.u64 t, %globaltimer; W: {_TRY} "
     "mov.u64 u, %globaltimer; sub.s64 u, u, t; setp.lt.s64 p, u, $2; @p bra W; trap; D: }",
     (),
     Blocking(lambda lanes, pointer, parity, limit, scope: lanes.mbarrier_test(pointer, parity)),

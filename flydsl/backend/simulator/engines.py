@@ -218,7 +218,7 @@ class TileEngine:
         owners = np.full(len(addresses), owner)
         offsets = self._offsets(owners, block, addresses)
         self._write(owners, offsets, Data(values), later=True)
-        land = self.sanitizer and self.sanitizer.races.begin_delivery(owners, offsets, _ROW, self.site)
+        land = self.sanitizer.races.begin_delivery(owners, offsets, _ROW, self.site) if self.sanitizer else None
         self.lanes.mbarriers.complete(
             owner, block * self.batch.shared_stride + mbarrier, values.nbytes, self.site, land
         )

@@ -78,7 +78,7 @@ def cp_async_wait(pending: int = 0) -> None:
 
 @dataclass(frozen=True, init=False, repr=False)
 class _MatrixCopy(CopyOp):
-    """A warp moves `count` matrices of 8 rows of 16 bytes. Each lane names one row, and holds 4 bytes of each matrix."""
+    """A warp moves `count` matrices of 8 rows of 16 bytes. A lane names one row, and holds 4 bytes of each matrix."""
 
     count: int
     transposed: bool

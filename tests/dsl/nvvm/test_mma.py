@@ -122,6 +122,41 @@ def test_wgmma_can_ignore_c(target):
 
 
 @hopper
+def test_one_product_feeds_the_next_while_another_runs(target):
+    """Attention's loop: scores become the A of a second product, whose sums are rescaled between turns."""
+
+    def body(q, k, v, out):
+        allocator = fx.SharedAllocator()
+        first, second = tiled(nvvm.WGMMA(64, 32, 16, F16)), tiled(nvvm.WGMMA(64, 64, 16, F16, a_in_registers=True))
+        queries = first.partition_A(in_shared(allocator, q))
+        keys = first.partition_B(in_shared(allocator, k))
+        values = second.partition_B(in_shared(allocator, v, contiguous=0))
+        nvvm.fence_proxy_async()
+        fx.barrier()
+        scores, sums = first.make_fragment_C(fx.make_layout((64, 32))), second.make_fragment_C(out)
+        weights = fx.make_rmem_tensor((8, 1, 2), F16)
+        sums.fill(0)
+        weights.fill(0)
+        for turn in range(4):
+            nvvm.wgmma_fence(scores, sums, weights)
+            fx.gemm(first, scores, queries, keys[None, turn, None], scores, accumulate=False)
+            nvvm.wgmma_commit()
+            fx.gemm(second, sums, weights, values, sums)
+            nvvm.wgmma_commit()
+            nvvm.wgmma_wait(1, scores)
+            clipped = fx.max(scores.load(), 0.0)
+            nvvm.wgmma_wait(0, sums, weights)
+            weights.store(clipped)
+            sums.store(sums.load() * 0.5)
+        second.partition_C(out).store(sums.load())
+
+    q, k, v = (small_integers(shape, F16, seed) for seed, shape in enumerate([(64, 16), (128, 16), (64, 32)]))
+    run(body, q, k, v, out := np.full((64, 64), np.nan, np.float32), block=128)
+    terms = [np.maximum(q.astype(float) @ part.T, 0) @ v.T for part in k.reshape(4, 32, 16)]
+    np.testing.assert_array_equal(out, terms[0] / 8 + terms[1] / 4 + terms[2] / 2)
+
+
+@hopper
 @pytest.mark.parametrize("warpgroup", [False, True])
 def test_tf32_ignores_the_last_bits(target, warpgroup):
     operation = nvvm.WGMMA(64, 8, 8, F32) if warpgroup else nvvm.MmaSync(16, 8, 8, F32)
