@@ -1,5 +1,8 @@
 """Fuses tensor graphs into GPU kernels. See `flydsl.graph`, `flydsl.expr` and `flydsl.compiler`."""
 
+from os import PathLike
+from typing import TYPE_CHECKING
+
 from flydsl.autotune import Config, autotune
 from flydsl.errors import (
     ArgumentError,
@@ -13,6 +16,9 @@ from flydsl.errors import (
 )
 from flydsl.version import __version__
 
+if TYPE_CHECKING:
+    from flydsl.runtime.saved import SavedProgram
+
 __all__ = [
     "ArgumentError",
     "CompileError",
@@ -25,4 +31,12 @@ __all__ = [
     "TraceError",
     "__version__",
     "autotune",
+    "load",
 ]
+
+
+def load(path: str | PathLike[str], *, target: str | None = None) -> "SavedProgram":
+    """Reads what `program.save` wrote, and refuses it if `target` is given and is not its own."""
+    from flydsl.runtime import saved
+
+    return saved.load(path, target)

@@ -29,10 +29,13 @@ def backend_class(name: str) -> type[BaseBackend]:
     return _backends[name.lower()]
 
 
-def backend_name(arch: str) -> str:
+def usual_name(arch: str) -> str:
     vendor = get_target(arch, "arch").vendor
-    usual = next(name for name, backend in BUILT_IN.items() if backend.vendor == vendor)
-    return os.environ.get("FLYDSL_COMPILE_BACKEND", "").lower() or usual
+    return next(name for name, backend in BUILT_IN.items() if backend.vendor == vendor)
+
+
+def backend_name(arch: str) -> str:
+    return os.environ.get("FLYDSL_COMPILE_BACKEND", "").lower() or usual_name(arch)
 
 
 def get_backend(name: str | None = None, *, arch: str) -> BaseBackend:

@@ -11,8 +11,7 @@ from flydsl.abi import KernelIR
 from flydsl.backend.device import Geometry, check_geometry
 from flydsl.errors import TargetError, user_location
 
-LARGE_JOB_THREADS = 1 << 22
-LARGE_JOB_BYTES = 1 << 26
+LARGE_JOB_THREADS = 1 << 20
 _said_so = False
 
 
@@ -44,7 +43,7 @@ class SimulatedKernel:
         """Runs to the end, so streams mean nothing here."""
         if not check_geometry(self._kernel, geometry):
             return
-        if math.prod(geometry[:6]) >= LARGE_JOB_THREADS or sum(region.size for region in memory) >= LARGE_JOB_BYTES:
+        if math.prod(geometry[:6]) >= LARGE_JOB_THREADS:
             _say_once(self._kernel)
         values = [
             value.to_bytes(2, "little", signed=True) if parameter == "bf16" else value

@@ -4,11 +4,13 @@ from flydsl.compiler.backends import BaseBackend, GPUTarget, compile_backend_nam
 from flydsl.dsl.kernel import kernel
 from flydsl.dsl.launcher import jit
 from flydsl.runtime.adapters import JitArgumentRegistry, from_c_void_p, from_dlpack, from_torch_tensor
+from flydsl.runtime.allocation import Arrays
 from flydsl.runtime.compiled import Compile, CompiledFunction
 
 compile = Compile()
 
 __all__ = [
+    "Arrays",
     "BaseBackend",
     "CompiledFunction",
     "GPUTarget",

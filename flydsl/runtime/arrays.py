@@ -19,6 +19,7 @@ from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, row_major
 from flydsl.targets import Target
 
 _BINDINGS = {"nvidia": "cuda-bindings", "amd": "hip-python"}
+_CONSTANTS = frozenset((bool, int, float, str, type(None)))
 _dtypes: dict[Any, DType] = {}
 _torch_types: set[type] = set()  # tensor classes that have been seen to be plain memory
 
@@ -193,3 +194,35 @@ def scan(values: Sequence[Any], names: Sequence[str] | None) -> tuple[Hashable, 
         addresses.append(array.address)
         held.append(array.owner)
     return tuple(key), addresses, held
+
+
+def glance(values: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
+    """`scan` for a call that has only torch tensors and plain constants. None for any other."""
+    key: list[Any] = [environment.snapshot()]
+    addresses = []
+    try:
+        for value in values:
+            kind = type(value)
+            if kind in _torch_types:
+                address = value.data_ptr()
+                key += (
+                    value.shape,
+                    value.stride(),
+                    value.dtype,
+                    value.device,
+                    address and address % 16 + 1,
+                    value.is_neg(),
+                )
+                addresses.append(address)
+            elif kind in _CONSTANTS:
+                key.append(repr(value))
+            else:
+                return None
+    except RuntimeError:
+        return None
+    return tuple(key), addresses
+
+
+def result_kind(inputs: Sequence[Array]) -> str:
+    kinds = {array.kind for array in inputs}
+    return "torch" if "torch" in kinds else "dlpack" if "dlpack" in kinds else "numpy"

@@ -7,12 +7,14 @@ import functools
 import hashlib
 import json
 import logging
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from flydsl.runtime import environment
 
+KINDS = ("binaries", "launchers", "tuning")
 _log = logging.getLogger("flydsl")
 
 
@@ -35,11 +37,20 @@ def compiler_fingerprint() -> str:
     return total.hexdigest()
 
 
+def folder() -> Path:
+    return environment.folder("FLYDSL_RUNTIME_CACHE_DIR", "~/.flydsl/cache")
+
+
+def entries() -> list[Path]:
+    """The cache's own files, and nothing else that may share its folder."""
+    found = (path for kind in KINDS for path in (folder() / kind).glob("*.json"))
+    return sorted(path for path in found if re.fullmatch("[0-9a-f]{64}", path.stem))
+
+
 def _path(kind: str, key: str) -> Path | None:
     if not environment.flag("FLYDSL_RUNTIME_ENABLE_CACHE", default=True):
         return None
-    folder = environment.folder("FLYDSL_RUNTIME_CACHE_DIR", "~/.flydsl/cache")
-    return folder / kind / f"{digest(compiler_fingerprint(), key)}.json"
+    return folder() / kind / f"{digest(compiler_fingerprint(), key)}.json"
 
 
 def _checksum(path: Path, body: bytes) -> bytes:
@@ -73,8 +84,11 @@ def store(kind: str, key: str, value: Any) -> None:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """A reader sees the old file or the new one, whole."""
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_bytes(data)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-        draft = Path(folder, path.name)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as drafts:
+        draft = Path(drafts, path.name)
         draft.write_bytes(data)
         draft.replace(path)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from flydsl.abi import TensorSpec
 from flydsl.graph.ir import Function
 from flydsl.runtime import arrays, placement
+from flydsl.runtime.executable import Pack, single_or_tuple
 from flydsl.runtime.execution import Execution
 from flydsl.runtime.guards import Guards
-from flydsl.runtime.program import Pack, Program, compile_function, single_or_tuple
+from flydsl.runtime.program import Program, compile_function
 from flydsl.targets import Target, get_target
 
 Trace = Callable[[tuple[TensorSpec, ...], Any], tuple[Function, Pack | None]]
@@ -27,15 +29,35 @@ class Dispatcher:
         self._guards = Guards()
         self._programs: dict[tuple[Hashable, Hashable, Target], tuple[Program, Pack]] = {}
         self._calls: dict[Hashable, tuple[Execution, Pack]] = {}
+        self._shortcuts: dict[Hashable, tuple[Execution, Pack]] = {}
 
-    def __call__(self, values: Sequence[Any], static: Hashable = (), names: Sequence[str] | None = None) -> Any:
+    def __call__(
+        self,
+        values: Sequence[Any],
+        static: Hashable = (),
+        names: Sequence[str] | None = None,
+        given: Sequence[Any] | None = None,
+    ) -> Any:
+        """`given`, if the call had no keywords, is its arguments as they came: `recall` will know them again."""
         key, addresses, _held = arrays.scan(values, names)
         if not self._guards.hold():
-            self._programs, self._calls = {}, {}
+            self._programs, self._calls, self._shortcuts = {}, {}, {}
         call = self._calls.get((key, static))
         if call is None:
             call = self._calls[key, static] = self._prepare(values, static, names)
+        if given is not None and call[0].needs_only_addresses:
+            seen = arrays.glance(given)
+            if seen is not None and seen[1] == addresses:  # not so where a default is an array
+                self._shortcuts[seen[0]] = call
         return call[1](call[0](values, addresses))
+
+    def recall(self, args: Sequence[Any]) -> Any:
+        """Repeats an earlier call on GPU tensors without taking its arguments apart. None if there was none."""
+        seen = arrays.glance(args) if self._shortcuts else None
+        call = None if seen is None else self._shortcuts.get(seen[0])
+        if seen is None or call is None or not self._guards.hold():
+            return None
+        return call[1](call[0].run_addresses(seen[1]))
 
     def _prepare(self, values: Sequence[Any], static: Hashable, names: Sequence[str] | None) -> tuple[Execution, Pack]:
         given = [arrays.view(value, names[at] if names else f"argument {at}") for at, value in enumerate(values)]
@@ -45,5 +67,14 @@ class Dispatcher:
             function, pack = self._trace(specs, static)
             program = compile_function(function, target, self._schedule, lazy=True)
             self._guards = Guards(self._watch, self._schedule, static, *(seen for _, seen, _ in list(self._programs)))
-            entry = self._programs[specs, static, target] = (program, pack or single_or_tuple)
+            entry = self._programs[specs, static, target] = (program, _quick_pack(pack, len(function.outputs)))
         return entry[0].prepare(values), entry[1]
+
+
+def _quick_pack(pack: Pack | None, count: int) -> Pack:
+    """The usual results, one array or a flat tuple, need no walk over a tree."""
+    marks = [object() for _ in range(count)]
+    shape = (pack or single_or_tuple)(list(marks))
+    if shape is marks[0]:
+        return operator.itemgetter(0)
+    return tuple if type(shape) is tuple and shape == tuple(marks) else pack or single_or_tuple

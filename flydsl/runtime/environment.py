@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable
+from contextvars import ContextVar
 from pathlib import Path
 
 from flydsl.errors import ArgumentError, TargetError
@@ -13,12 +14,15 @@ _PER_CALL = ("ARCH", "FLYDSL_GPU_ARCH", "HSA_OVERRIDE_GFX_VERSION", "FLYDSL_DEVI
 _ENCODED = tuple(os.fsencode(name) for name in _PER_CALL)
 
 
+pinned_target: ContextVar[Target | None] = ContextVar("pinned_target", default=None)  # overrides the variables
+
+
 def snapshot() -> Hashable:
     """The variables that decide where and how a call runs, as a cache key."""
     raw = getattr(os.environ, "_data", None)
     if raw is not None and os.supports_bytes_environ:  # twenty times faster than os.environ.get of a missing name
-        return tuple(map(raw.get, _ENCODED))
-    return tuple(map(os.environ.get, _PER_CALL))
+        return (pinned_target.get(), *map(raw.get, _ENCODED))
+    return (pinned_target.get(), *map(os.environ.get, _PER_CALL))
 
 
 def flag(name: str, default: bool = False) -> bool:
@@ -35,6 +39,8 @@ def folder(name: str, default: str) -> Path:
 
 
 def requested_target() -> Target | None:
+    if pinned := pinned_target.get():
+        return pinned
     arch = os.environ.get("ARCH", "").lower()
     if arch.startswith(("gfx", "sm_")):  # build tools use ARCH for the CPU
         return get_target(arch.split(":")[0], "ARCH")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,7 +19,7 @@ from flydsl.runtime.launcher import Launcher
 from flydsl.runtime.placement import Place
 
 if TYPE_CHECKING:
-    from flydsl.lower.steps import Lowered, Step
+    from flydsl.lower.steps import Step
     from flydsl.schedule.buffers import Buffer
 
 POISON = b"\xff"
@@ -37,54 +38,52 @@ def _size(buffer: Buffer) -> int:
 class BufferPlan:
     """Numbers a program's buffers (inputs, new outputs, literals, temporaries), and lays out its workspace."""
 
-    def __init__(self, lowered: Lowered, launchers: Sequence[Launcher]) -> None:
-        self.lowered = lowered
+    def __init__(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], steps: Sequence[Step], launchers: Sequence[Launcher]
+    ) -> None:
+        self.inputs, self.outputs, self.steps = inputs, outputs, steps
         self.launchers = launchers
         self.first_use: dict[Buffer, int] = {}
         last_use: dict[Buffer, int] = {}
-        for index, step in enumerate(lowered.steps):
+        for index, step in enumerate(steps):
             for buffer in (*step.reads, *step.writes, *(buffer for buffer, _ in step.fills)):
                 self.first_use.setdefault(buffer, index)
                 last_use[buffer] = index
-        given = set(lowered.inputs)
-        self.fresh = [buffer for buffer in lowered.outputs if buffer not in given]
+        given = set(inputs)
+        self.fresh = [buffer for buffer in outputs if buffer not in given]
         outside = given.union(self.fresh)
         rest = [buffer for buffer in self.first_use if buffer not in outside]
         self.literals = [buffer for buffer in rest if buffer.role == "literal"]
         self.temporaries = [buffer for buffer in rest if buffer.role != "literal"]
-        self.buffers = [*lowered.inputs, *self.fresh, *self.literals, *self.temporaries]
+        self.buffers = [*inputs, *self.fresh, *self.literals, *self.temporaries]
         self.slots = {buffer: slot for slot, buffer in enumerate(self.buffers)}
-        written = {buffer for step in lowered.steps for buffer in step.writes}
-        self.updated = [slot for slot, buffer in enumerate(lowered.inputs) if buffer in written]
+        written = {buffer for step in steps for buffer in step.writes}
+        self.updated = [slot for slot, buffer in enumerate(inputs) if buffer in written]
         lives = [(self.first_use[buffer], last_use[buffer], _size(buffer)) for buffer in self.temporaries]
         self.offsets, self.workspace_bytes = pack(lives)
         self._literal_blocks: dict[Gpu | None, list[memory.Block]] = {}
 
     def fills(self, poison: bool) -> list[list[Fill]]:
         """What to set before each step."""
-        fills: list[list[Fill]] = [[] for _ in self.lowered.steps]
+        fills: list[list[Fill]] = [[] for _ in self.steps]
         for buffer in (*self.fresh, *self.temporaries) if poison else ():
             if buffer in self.first_use:
                 fills[self.first_use[buffer]].append(Fill(self.slots[buffer], POISON, _size(buffer)))
-        for before, step in zip(fills, self.lowered.steps, strict=True):
+        for before, step in zip(fills, self.steps, strict=True):
             for buffer, value in step.fills:
                 before.append(Fill(self.slots[buffer], np.array(value, buffer.dtype.numpy).tobytes(), buffer.size))
         return fills
 
     def literal_addresses(self, gpu: Gpu | None) -> list[int]:
         if gpu not in self._literal_blocks:
-            self._literal_blocks.setdefault(gpu, [_constant_block(buffer, gpu) for buffer in self.literals])
+            self._literal_blocks.setdefault(
+                gpu, [memory.block_of(literal_bytes(buffer), gpu) for buffer in self.literals]
+            )
         return [block.address for block in self._literal_blocks[gpu]]
 
 
-def _constant_block(buffer: Buffer, gpu: Gpu | None) -> memory.Block:
-    data = np.ascontiguousarray(buffer.data, buffer.dtype.numpy).reshape(-1).view(np.uint8)
-    block = memory.Block(gpu, data.size)
-    if gpu is None:
-        block.data[:] = data
-    elif data.size:
-        gpu.upload(block.address, data.ctypes.data, data.size)
-    return block
+def literal_bytes(buffer: Buffer) -> bytes:
+    return np.asarray(buffer.data, buffer.dtype.numpy).tobytes()
 
 
 def pack(lives: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
@@ -119,25 +118,31 @@ class Execution:
             memory.allocator(kind, place.home, buffer.dtype, buffer.shape, buffer.strides) for buffer in plan.fresh
         ]
         self._import = memory.importer(example) if kind == "dlpack" else None
-        self._results = [plan.slots[buffer] for buffer in plan.lowered.outputs]
+        self._results = [plan.slots[buffer] for buffer in plan.outputs]
         self._all_fresh = len(plan.fresh) == len(self._results) and self._import is None
+        self.needs_only_addresses = self._direct and self._all_fresh and not plan.updated
         self._workspace = None
         if self._direct and kind == "torch" and plan.workspace_bytes:
             self._workspace = memory.allocator(kind, place.home, dtypes.uint8, (plan.workspace_bytes,), (1,))
         self._steps: list[tuple[list[Fill], Callable[..., None], list[int]]] = []
+        self._only_step: tuple[Callable[..., None], Callable[[list[int]], Any]] | None = None
         if self._compile_only:
             for launcher in plan.launchers:
                 launcher.compile()
             return
         self._literals = plan.literal_addresses(place.gpu)
-        steps = zip(plan.lowered.steps, plan.launchers, plan.fills(self._sanitize), strict=True)
+        steps = zip(plan.steps, plan.launchers, plan.fills(self._sanitize), strict=True)
         for step, launcher, fills in steps:
             slots = [plan.slots[buffer] for buffer in (*step.reads, *step.writes)]
             host = launcher.on(place.gpu) if place.gpu else self._simulation(launcher, slots, step)
             self._steps.append((fills, host, slots))
+            if len(plan.steps) == 1 and len(slots) > 1 and not (fills or plan.literals or plan.temporaries):
+                self._only_step = (host, operator.itemgetter(*slots))
 
     def __call__(self, values: Sequence[Any], addresses: list[int]) -> list[Any]:
         """`addresses` are those of `values`; the list is used up."""
+        if self.needs_only_addresses:
+            return self.run_addresses(addresses)
         if self._plan.updated:
             self._prepare_updates(values)
         fresh = []
@@ -153,6 +158,20 @@ class Execution:
             return fresh
         everything = [*values, *(map(self._import, fresh) if self._import else fresh)]
         return [everything[slot] for slot in self._results]
+
+    def run_addresses(self, addresses: list[int]) -> list[Any]:
+        """The call's short form, for when it `needs_only_addresses`."""
+        fresh = []
+        for allocate in self._allocators:
+            array, address = allocate()
+            fresh.append(array)
+            addresses.append(address)
+        if self._only_step is None:
+            self._run(addresses, self._place.current_stream())
+        else:
+            host, pick = self._only_step
+            host(self._place.current_stream(), *pick(addresses), 0)
+        return fresh
 
     def _run_staged(self, values: Sequence[Any]) -> None:
         plan = self._plan
@@ -186,7 +205,7 @@ class Execution:
             addresses += [workspace + offset for offset in self._plan.offsets]
         for fills, host, slots in self._steps:
             for slot, pattern, count in fills:
-                _fill(self._place.gpu, addresses[slot], pattern, count, stream)
+                fill_memory(self._place.gpu, addresses[slot], pattern, count, stream)
             host(stream, *[addresses[slot] for slot in slots], 0)
 
     def _simulation(self, launcher: Launcher, slots: Sequence[int], step: Step) -> Callable[..., None]:
@@ -221,7 +240,7 @@ class Execution:
                 sys.modules["torch"].autograd.graph.increment_version(values[slot])
 
 
-def _fill(gpu: Gpu | None, address: int, pattern: bytes, count: int, stream: int) -> None:
+def fill_memory(gpu: Gpu | None, address: int, pattern: bytes, count: int, stream: int) -> None:
     if gpu is not None:
         gpu.fill(address, pattern, count, stream)
     elif count:

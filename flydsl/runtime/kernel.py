@@ -37,6 +37,14 @@ class Kernel:
         self._simulated: SimulatedKernel | None = None
         self._usage: Usage | None = None
 
+    @classmethod
+    def prebuilt(cls, ir: KernelIR, binary: Binary) -> Kernel:
+        """It shares nothing with kernels that were compiled here, whatever its MLIR says."""
+        backend = registry.get_backend(registry.usual_name(ir.target.name), arch=ir.target.name)
+        kernel = cls(ir, type(backend), backend.target, debug_info=False)
+        kernel._binary, kernel._key = binary, cache.digest(kernel._key, binary.image)
+        return kernel
+
     @property
     def binary(self) -> Binary:
         if self._binary is None:

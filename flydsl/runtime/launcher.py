@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from flydsl.abi import Dim3, KernelIR, LauncherIR
+from flydsl.backend.codegen import Binary
 from flydsl.backend.device import Geometry, Gpu, check_geometry
 from flydsl.backend.resources import Resources, resources
 from flydsl.backend.simulated import Region
@@ -74,16 +75,16 @@ class LaunchedKernel:
 class Launcher:
     """Its host functions take the caller's current stream, then the flattened arguments."""
 
-    def __init__(self, host: HostProgram, kernels: Sequence[KernelIR]) -> None:
+    def __init__(self, host: HostProgram, kernels: Iterable[Kernel]) -> None:
         self.host = host
-        self.kernels = tuple(kernel_for(kernel) for kernel in kernels)
-        self._bind = python_factory(host, len(kernels))
+        self.kernels = tuple(kernels)
+        self._bind = python_factory(host, len(self.kernels))
 
     @classmethod
     def from_ir(cls, ir: LauncherIR, source: str | None = None) -> Launcher:
         from flydsl.runtime.host_reader import read_host
 
-        launcher = cls(read_host(ir.host), ir.kernels)
+        launcher = cls(read_host(ir.host), map(kernel_for, ir.kernels))
         if dump.wanted():
             for kernel in launcher.kernels:
                 kernel.dump(**({"source_py": source} if source else {}), host_mlir=ir.host)
@@ -95,14 +96,16 @@ class Launcher:
         return {"host": self.host, "kernels": kernels}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], target: Target) -> Launcher:
+    def from_json(cls, data: dict[str, Any], target: Target, binaries: Sequence[Binary] | None = None) -> Launcher:
         kernels = []
         for entry in data["kernels"]:
             fields: dict[str, Any] = {
                 key: tuple(item) if isinstance(item, list) else item for key, item in entry.items()
             }
             kernels.append(KernelIR(target=target, **fields))
-        return cls(data["host"], kernels)
+        if binaries is None:
+            return cls(data["host"], map(kernel_for, kernels))
+        return cls(data["host"], [Kernel.prebuilt(*pair) for pair in zip(kernels, binaries, strict=True)])
 
     def compile(self) -> None:
         for kernel in self.kernels:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -35,6 +36,15 @@ class Block:
         else:
             self.address = gpu.allocate(max(size, 1))
             weakref.finalize(self, _free, gpu, self.address).atexit = False
+
+
+def block_of(data: bytes, gpu: Gpu | None) -> Block:
+    block, source = Block(gpu, len(data)), np.frombuffer(data, np.uint8)
+    if gpu is None:
+        block.data[:] = source
+    elif data:
+        gpu.upload(block.address, source.ctypes.data, len(data))
+    return block
 
 
 def _free(gpu: Gpu, address: int) -> None:
@@ -70,11 +80,10 @@ def allocator(kind: str, home: Gpu | None, dtype: DType, shape: Sequence[int], s
     offset, size = span(dtype, shape, strides)
     if kind == "torch":
         torch = sys.modules["torch"]
-        empty, native = torch.empty_strided, getattr(torch, dtype.name)
-        device = torch.device("cpu") if home is None else torch.device("cuda", home.ordinal)
+        empty = _torch_empty(torch, home, getattr(torch, dtype.name), tuple(shape), tuple(strides))
 
         def tensor() -> tuple[Any, int]:
-            result = empty(shape, strides, dtype=native, device=device)
+            result = empty()
             return result, result.data_ptr()
 
         return tensor
@@ -88,6 +97,15 @@ def allocator(kind: str, home: Gpu | None, dtype: DType, shape: Sequence[int], s
         return result, result.address
 
     return ndarray if kind == "numpy" else device_array
+
+
+def _torch_empty(torch: Any, home: Gpu | None, dtype: Any, *layout: tuple[int, ...]) -> Callable[[], Any]:
+    # What Inductor's own code allocates with takes half the time, but always uses the current device.
+    quick = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
+    if home is not None and quick is not None and torch.cuda.device_count() == 1:
+        return functools.partial(quick, *layout, dtype)
+    device = torch.device("cpu") if home is None else torch.device("cuda", home.ordinal)
+    return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=device)
 
 
 def importer(example: Any) -> Callable[[Any], Any] | None:

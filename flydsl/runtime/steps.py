@@ -40,7 +40,7 @@ def _spec(buffer: Buffer) -> TensorSpec:
 def _cached(source: str, specs: tuple[TensorSpec, ...], target: Target, _backend: type) -> Launcher:
     key = cache.digest(source, specs, dataclasses.astuple(target))
     if (entry := cache.load("launchers", key)) is not None:
-        _register(source)
+        register_source(source)
         return Launcher.from_json(entry, target)
     launcher = _trace(source, specs, target, {})
     if not any(kernel.ir.libraries for kernel in launcher.kernels):  # post-load processors are live functions
@@ -48,7 +48,7 @@ def _cached(source: str, specs: tuple[TensorSpec, ...], target: Target, _backend
     return launcher
 
 
-def _register(source: str) -> str:
+def register_source(source: str) -> str:
     """Gives the text a file name under which tracebacks, `inspect` and fault reports find its lines."""
     file = f"<generated {cache.digest(source)[:12]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
@@ -59,7 +59,7 @@ def _trace(source: str, specs: tuple[TensorSpec, ...], target: Target, captured:
     from flydsl.dsl.launcher import trace
 
     scope: dict[str, Any] = {"__name__": "generated", **captured}
-    exec(compile(source, _register(source), "exec", dont_inherit=True), scope)
+    exec(compile(source, register_source(source), "exec", dont_inherit=True), scope)
     if "launch" not in scope:
         raise CompileError("a step's source must define the jit function `launch`")
     return Launcher.from_ir(trace(scope["launch"], (*specs, StreamSpec()), target), source)

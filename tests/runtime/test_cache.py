@@ -94,6 +94,20 @@ def test_the_simulator_needs_no_binary(folder, generated, monkeypatch):
     assert y.tolist() == [3] * 3 and not generated
 
 
+def test_eight_processes_fill_one_cache_at_once(folder, monkeypatch):
+    script = """if True:
+        import hashlib, flydsl.graph as fg
+        program = fg.jit(lambda x: x + 1).compile(fg.spec((100,), fg.float32), target="gfx942")
+        print(hashlib.sha256(program.kernels[0].binary).hexdigest())"""
+    command = [sys.executable, "-c", script]
+    processes = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) for _ in range(8)]
+    answers = {process.communicate()[0] for process in processes}
+    assert [process.returncode for process in processes] == [0] * 8
+    assert sorted(path.parent.name for path in folder.glob("*/*")) == ["binaries", "launchers"]
+    monkeypatch.setenv("FLYDSL_RUNTIME_RUN_ONLY", "1")
+    assert answers == {subprocess.check_output(command, cwd=ROOT)}
+
+
 def test_processes_that_write_one_entry_never_read_half_of_it(folder):
     script = """if True:
         from flydsl.runtime import cache
@@ -132,6 +146,19 @@ def test_diagnostics(folder, target, monkeypatch, capsys, caplog):
     assembly = compile_afresh().assembly
     assert ".loc" in assembly and "launchers.py" in assembly
     assert "optimized.ll -----" in capsys.readouterr().err and "compiled store_kernel" in caplog.text
+
+
+def test_the_rewriting_of_control_flow_can_be_shown(monkeypatch, capsys):
+    monkeypatch.setenv("FLYDSL_DEBUG_AST_DIFF", "1")
+
+    @flyc.jit
+    def branching(out, x):
+        if x > 0:
+            store(out, x)
+
+    branching(np.zeros(1), 1)
+    shown = capsys.readouterr().err
+    assert "--- branching" in shown and "-    if x > 0:" in shown
 
 
 def test_compile_only_launches_nothing(generated, folder, monkeypatch):

@@ -106,6 +106,23 @@ def test_threads_on_their_own_streams_share_a_program(torch):
     assert all(torch.equal(result, reference(torch, inputs[at])) for at in range(4) for result in results[at])
 
 
+def test_the_short_call_path_notices_every_difference(torch):
+    gain = 2
+
+    @fg.jit
+    def scaled(x, shift=0.0):
+        return x * gain + shift
+
+    x = torch.randint(-9, 9, (33, 32), device="cuda").float()
+    square = x[:32]
+    for _ in range(3):
+        for given in (square, x[1:], square.T, x.flatten()[1:1025].view(32, 32), square.half(), square.cpu()):
+            for shift in (1, 3.0):
+                assert torch.equal(scaled(given, shift), given * gain + shift)
+            assert torch.equal(scaled(given), given * gain) and torch.equal(scaled(given), given * gain)
+        gain += 1
+
+
 def test_host_and_gpu_tensors_do_not_mix(torch):
     x = torch.ones(4, device="cuda")
     with pytest.raises(ArgumentError, match="y: is on the host, but x is on GPU"):

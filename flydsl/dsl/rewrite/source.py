@@ -4,9 +4,12 @@ from __future__ import annotations
 import __future__
 
 import ast
+import difflib
 import functools
 import inspect
 import linecache
+import os
+import sys
 from types import CellType, CodeType, FunctionType
 
 from flydsl.dsl.rewrite import statements
@@ -38,12 +41,19 @@ def _find(code: CodeType) -> CodeType:
     return inner if inner.co_name == _FUNCTION else _find(inner)
 
 
+def _show_difference(before: ast.FunctionDef, after: ast.FunctionDef) -> None:
+    old, new = (ast.unparse(ast.fix_missing_locations(tree)).splitlines() for tree in (before, after))
+    print(*difflib.unified_diff(old, new, before.name, "rewritten", lineterm=""), sep="\n", file=sys.stderr)
+
+
 @functools.lru_cache(maxsize=1024)
 def _compile(code: CodeType, file: str, text: str) -> CodeType | None:
     function = _parse(code, text)
     if function is None:
         return None
     transform(function, file)
+    if os.environ.get("FLYDSL_DEBUG_AST_DIFF") == "1":
+        _show_difference(_parse(code, text) or function, function)
     # Only the code is wanted. The wrapper makes free variables free, and the class mangles private names as before.
     function.name, function.decorator_list, function.returns = _FUNCTION, [], None
     function.args.defaults, function.args.kw_defaults = [], [None] * len(function.args.kwonlyargs)

@@ -1,0 +1,82 @@
+"""The host's time for one cached call, output allocation included, beside Inductor's. Needs a GPU.
+
+python -m benchmarks.host_time
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+import flydsl.graph as fg
+import flydsl.torch
+
+CALLS, ROUNDS, SIZE = 200, 25, 1024  # few enough calls that the GPU's queue never fills and holds the host up
+GOAL = 0.4  # of Inductor's time
+
+
+def function(x: Any, y: Any) -> Any:
+    return x * y + 1
+
+
+@flyc.kernel
+def by_hand_kernel(x: fx.Tensor, y: fx.Tensor, out: fx.Tensor) -> None:
+    i = fx.thread_idx.x
+    out[i] = x[i] * y[i] + 1
+
+
+@flyc.jit
+def by_hand(x: fx.Tensor, y: fx.Tensor, out: fx.Tensor) -> None:
+    by_hand_kernel(x, y, out).launch(block=SIZE)
+
+
+def call_by_hand(x: Any, y: Any) -> Any:
+    out = torch.empty_like(x)
+    by_hand(x, y, out)
+    return out
+
+
+def measure() -> dict[str, float]:
+    """Median microseconds, with the contenders interleaved."""
+    x, y = torch.randn(SIZE, device="cuda"), torch.randn(SIZE, device="cuda")
+    contenders: dict[str, Callable[[Any, Any], Any]] = {
+        "inductor": torch.compile(lambda x, y: function(x, y)),
+        "fg.jit": fg.jit(function),
+        "program": fg.jit(function).compile(x, y),
+        "flyc.jit": call_by_hand,
+        "torch.compile(backend='flydsl')": torch.compile(lambda a, b: function(a, b), backend=flydsl.torch.backend),
+        "eager": function,
+    }
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, contender in contenders.items():
+            torch.testing.assert_close(contender(x, y), function(x, y))
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                contender(x, y)
+            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        print("There is no GPU here, so no call is timed.")
+        return 0
+    times = measure()
+    print(f"Host time of one call of x * y + 1 on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    for name, microseconds in times.items():
+        print(f"  {name:34}{microseconds:6.1f} us  {microseconds / times['inductor']:.2f}x Inductor")
+    print(f"fg.jit {'meets' if times['fg.jit'] <= GOAL * times['inductor'] else 'misses'} the goal of {GOAL}x.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

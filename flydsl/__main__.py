@@ -1,0 +1,5 @@
+import sys
+
+from flydsl.cli import main
+
+sys.exit(main())

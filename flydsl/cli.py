@@ -1,0 +1,215 @@
+"""Explains and compiles graphs, runs MLIR passes, and reports on the machine and the cache."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import os
+import platform
+import re
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import flydsl
+from flydsl.errors import ArgumentError, FlyError
+from flydsl.targets import TARGETS
+
+_PACKAGES = ("numpy", "ml_dtypes", "xtc-mlir-python-bindings", "llvmlite", "hip-python", "cuda-bindings", "torch")
+_FORMS = ("program", "source", "ir", "assembly", "binary")
+
+
+def _value(text: str) -> Any:
+    """`float32[8,64]` is an array's spec, and anything else a Python literal."""
+    import flydsl.graph as fg
+    from flydsl.dtypes import as_dtype
+
+    if array := re.fullmatch(r"(\w+)\[([\d, ]*)\]", text, re.ASCII):
+        return fg.spec(tuple(map(int, re.findall(r"\d+", array[2]))), as_dtype(array[1], text))
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise ArgumentError(f"{text!r} is neither an array such as float32[8,64] nor a Python literal") from None
+
+
+def _program(options: argparse.Namespace) -> Any:
+    import flydsl.graph as fg
+    from flydsl.runtime.executable import Executable
+
+    file, _, name = options.function.rpartition(":")
+    if not file or os.path.isfile(options.function):
+        if options.function.endswith(".py"):
+            raise ArgumentError(f"name a function too, as in {options.function}:softmax")
+        if options.arguments or options.schedule:
+            raise ArgumentError(f"{options.function} is a saved program, so it takes no arguments or schedule")
+        return flydsl.load(options.function, target=options.target)
+    if not os.path.isfile(file):
+        raise ArgumentError(f"there is no file {file}")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(file)))  # as `python FILE` has it
+    scope = runpy.run_path(file, run_name=Path(file).stem)
+    for wanted in filter(None, (name, options.schedule)):
+        if not callable(scope.get(wanted)):
+            raise ArgumentError(f"{file} defines no function {wanted!r}")
+    function = scope[name]
+    if isinstance(function, Executable):
+        if options.arguments or options.schedule or options.target not in (None, function.target.name):
+            raise ArgumentError(f"{name} is already compiled, for {function.target}, so it takes no further choices")
+        return function
+    args, kwargs = [], {}
+    for text in options.arguments:
+        if keyword := re.fullmatch(r"(\w+)=(.*)", text):
+            kwargs[keyword[1]] = _value(keyword[2])
+        else:
+            args.append(_value(text))
+    traced = function if hasattr(function, "compile") else fg.jit(function)
+    return traced.compile(*args, target=options.target, schedule=scope.get(options.schedule), **kwargs)
+
+
+def _emit(data: bytes, output: str | None) -> None:
+    from flydsl.runtime.cache import write_atomically
+
+    if output is None:
+        sys.stdout.write(data.decode())
+    else:
+        write_atomically(Path(output).resolve(), data)
+
+
+def _explain(options: argparse.Namespace) -> None:
+    print(_program(options).explain())
+
+
+def _compile(options: argparse.Namespace) -> None:
+    form = options.emit or ("program" if options.output else "assembly")
+    if options.output is None and form in ("program", "binary"):
+        raise ArgumentError(f"--emit {form} needs -o FILE")
+    source_file = options.function.rpartition(":")[0]
+    if source_file and options.output and Path(options.output).resolve() == Path(source_file).resolve():
+        raise ArgumentError(f"-o {options.output} would overwrite the file that is being compiled")
+    program = _program(options)
+    if form == "program":
+        program.save(options.output)
+        return
+    if form == "source":
+        _emit(program.source().encode(), options.output)
+        return
+    kernels = program.kernels
+    if options.kernel is not None:
+        if not 0 <= options.kernel < len(kernels):
+            raise ArgumentError(f"--kernel {options.kernel}: the program has {len(kernels)}, numbered from 0")
+        kernels = [kernels[options.kernel]]
+    if form == "binary" and len(kernels) != 1:
+        raise ArgumentError(f"the program has {len(kernels)} kernels; choose one with --kernel")
+    data = kernels[0].binary if form == "binary" else "\n".join(getattr(item, form) for item in kernels).encode()
+    _emit(data, options.output)
+
+
+def _opt(options: argparse.Namespace) -> None:
+    from flydsl.backend.pipeline import Pipeline
+
+    text = sys.stdin.read() if options.file == "-" else Path(options.file).read_text(errors="replace")
+    whole = [re.fullmatch(r"builtin\.module\((.*)\)", passes.strip(), re.DOTALL) for passes in options.passes]
+    pipeline = Pipeline(
+        tuple(inner[1] if inner else passes for inner, passes in zip(whole, options.passes, strict=True))
+    )
+    _emit(pipeline.run(text).encode(), options.output)
+
+
+def _doctor(options: argparse.Namespace) -> None:
+    import flydsl.graph as fg
+    from flydsl.backend.device import gpus
+    from flydsl.backend.nvidia.ptxas import find_ptxas
+    from flydsl.runtime import cache, placement
+
+    print(f"flydsl {flydsl.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
+    for package in _PACKAGES:
+        try:
+            print(f"  {package:26}{metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            print(f"  {package:26}not installed")
+    print(f"  {'ptxas':26}{find_ptxas() or 'not found (it only reports registers)'}")
+    found = [gpu for vendor in placement.VENDORS for gpu in gpus(vendor)]
+    for gpu in found:
+        print(f"{gpu}: {f'runs {gpu.target}' if gpu.target else 'not supported'}")
+    if not found:
+        print("No GPU found. Reaching one needs its driver, and hip-python or cuda-bindings.")
+    print(f"Default target: {placement.default_target()}\nCache: {cache.folder()}\nTargets:")
+    failures, probe = 0, fg.jit(lambda x: x * 3 + 1)
+    for name, target in TARGETS.items():
+        try:
+            program = probe.compile(fg.spec((5,), fg.int32), target=name)
+            result = program(_counting()).tolist()
+            place = placement.matching_gpu(target) or "the simulator"
+            right = result == [1, 4, 7, 10, 13]
+            outcome = f"compiles, and runs on {place}" if right else f"GIVES THE WRONG RESULT {result} on {place}"
+        except (FlyError, ImportError) as error:
+            right, outcome = False, f"FAILS: {error}"
+        failures += not right
+        print(f"  {name:9}{target.wave} lanes, {target.shared_bytes // 1024:3} KiB shared: {outcome}")
+    if failures:
+        raise FlyError(f"{failures} of {len(TARGETS)} targets do not work")
+
+
+def _counting() -> Any:
+    from flydsl import dtypes
+    from flydsl.runtime import memory
+
+    array, _ = memory.allocator("numpy", None, dtypes.int32, (5,), (1,))()
+    array[:] = range(5)
+    return array
+
+
+def _cache(options: argparse.Namespace) -> None:
+    from flydsl.runtime import cache
+
+    entries = cache.entries()
+    size = sum(path.stat().st_size for path in entries)
+    if options.action == "clear":
+        for path in entries:
+            path.unlink(missing_ok=True)
+    print(f"{cache.folder()}: {'removed ' if options.action == 'clear' else ''}{len(entries)} entries, {size:,} B")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="flydsl", description=__doc__)
+    parser.add_argument("--version", action="version", version=flydsl.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, summary: str) -> argparse.ArgumentParser:
+        child = commands.add_parser(name, help=summary, description=summary)
+        child.set_defaults(run=action)
+        return child
+
+    explain = command("explain", _explain, "print a program's kernels, plans and resources")
+    compile_ = command("compile", _compile, "save a program, or print one of its forms")
+    for child in (explain, compile_):
+        child.add_argument("function", metavar="FILE:FUNCTION", help="a graph function or a program; or a saved file")
+        child.add_argument("arguments", nargs="*", metavar="ARGUMENT", help="float32[8,64], 1e-6, or NAME= either")
+        child.add_argument("--target", choices=list(TARGETS))
+        child.add_argument("--schedule", metavar="NAME", help="a schedule function of the same file")
+    compile_.add_argument("--emit", choices=_FORMS, help="default: program with -o, else assembly")
+    compile_.add_argument("--kernel", type=int, metavar="N", help="only this kernel's ir, assembly or binary")
+    opt = command("opt", _opt, "run passes on an MLIR file")
+    opt.add_argument("file", help="- for standard input")
+    opt.add_argument("passes", nargs="*", metavar="PASS", help="as MLIR spells them: cse, 'gpu.module(canonicalize)'")
+    for child in (compile_, opt):
+        child.add_argument("-o", "--output", metavar="FILE")
+    command("doctor", _doctor, "list versions and GPUs, and try every target")
+    cache = command("cache", _cache, "show or clear the disk cache")
+    cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        options.run(options)
+    except BrokenPipeError:  # whoever was reading has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (FlyError, OSError) as error:
+        launcher = isinstance(error, FlyError) and error.location and error.location.file == sys.argv[0]
+        print(f"flydsl: {getattr(error, 'message', '') if launcher else error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,139 @@
+"""What a compiled program and a loaded one have in common: being called, read and saved."""
+
+from __future__ import annotations
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from flydsl.abi import TensorSpec
+from flydsl.errors import ArgumentError
+from flydsl.runtime import arrays, placement
+from flydsl.runtime.arrays import Array
+from flydsl.runtime.execution import BufferPlan, Execution
+from flydsl.runtime.launcher import LaunchedKernel
+from flydsl.targets import Target
+
+Bind = Callable[[tuple[Any, ...], dict[str, Any]], Sequence[Any]]  # a call's arguments to the flat arrays
+Pack = Callable[[list[Any]], Any]  # the flat outputs to what the call returns
+
+
+class OutputSlot(NamedTuple):
+    """Stands for an output in `Executable.result_shape`."""
+
+    position: int
+
+
+def single_or_tuple(outputs: list[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def check_type(array: Array, spec: TensorSpec) -> None:
+    if array.shape != spec.shape:
+        raise ArgumentError(f"{array.name}: has the shape {array.shape}, but the program takes {spec.shape}")
+    if array.dtype != spec.dtype:
+        raise ArgumentError(f"{array.name}: has the dtype {array.dtype}, but the program takes {spec.dtype}")
+
+
+def layout_problem(array: Array, spec: TensorSpec) -> str | None:
+    """Why kernels that assume `spec` cannot take `array`."""
+    actual = array.spec
+    if actual.strides != spec.strides:
+        return f"{array.name}: has the strides {actual.strides}, but the kernels assume {spec.strides}; pass a copy"
+    if actual.alignment < spec.alignment:
+        return f"{array.name}: is aligned to {actual.alignment} B, but the kernels assume {spec.alignment}; pass a copy"
+    return None
+
+
+class Executable(ABC):
+    """Kernels for one target, and fixed shapes and dtypes. Threads and streams may share it."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[str],
+        target: Target,
+        buffers: BufferPlan,
+        bind: Bind | None,
+        pack: Pack | None,
+    ) -> None:
+        self.name, self.target, self.buffers = name, target, buffers
+        self._names = tuple(inputs)
+        specs = [arrays.canonical_spec(item.dtype, item.shape, item.strides, item.alignment) for item in buffers.inputs]
+        self.inputs = dict(zip(inputs, specs, strict=True))
+        self._bind = bind or self._bind_by_name
+        self._pack = pack or single_or_tuple
+        self._kernels_of_steps = [
+            [
+                LaunchedKernel(kernel, shape, step.name, step.plan, step.source)
+                for kernel, shape in launcher.rehearse([0] * (len(step.reads) + len(step.writes) + 1))
+            ]
+            for step, launcher in zip(buffers.steps, buffers.launchers, strict=True)
+        ]
+        self.kernels = tuple(kernel for group in self._kernels_of_steps for kernel in group)
+        self._executions: dict[Hashable, Execution] = {}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} for {self.target}: {[kernel.name for kernel in self.kernels]}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._pack(self.run(self._bind(args, kwargs)))
+
+    def run(self, values: Sequence[Any], like: Any = None) -> list[Any]:
+        """Flat arrays in and out. `like`, a `torch.device`, says where the outputs go when there are no inputs."""
+        key, addresses, _held = arrays.scan(values, self._names)
+        execution = self._executions.get((key, like))
+        if execution is None:
+            execution = self._executions[key, like] = self.prepare(values, like)
+        return execution(values, addresses)
+
+    @abstractmethod
+    def explain(self) -> str:
+        """The kernels, what fused and why not, each plan's fields, bytes moved and registers."""
+
+    def source(self) -> str:
+        """An editable Python module of `@flyc.kernel` code whose `run(*inputs)` does the same."""
+        from flydsl.runtime.source import module_text
+
+        return module_text(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the binaries and plans to one file, which `flydsl.load` reads."""
+        from flydsl.runtime.saved import save
+
+        save(self, path)
+
+    def result_shape(self) -> Any:
+        """What a call returns, with an `OutputSlot` for each array."""
+        return self._pack([OutputSlot(position) for position in range(len(self.buffers.outputs))])
+
+    def prepare(self, values: Sequence[Any], like: Any = None) -> Execution:
+        """Checks the arguments, and returns what runs any others of the same layout, kind and device."""
+        if len(values) != len(self._names):
+            expected = f"{len(self._names)} arrays ({', '.join(self._names)})"
+            raise ArgumentError(f"{self.name} takes {expected}, not {len(values)}")
+        given = [arrays.view(value, name) for value, name in zip(values, self._names, strict=True)]
+        for array in given:
+            check_type(array, self.inputs[array.name])
+        witnesses = given
+        if not given and like is not None:
+            witnesses = [arrays.view(sys.modules["torch"].empty(0, device=like), "like")]
+        place = placement.place(witnesses, self.target)
+        kind = arrays.result_kind(witnesses)
+        example = values[[array.kind for array in given].index("dlpack")] if kind == "dlpack" else None
+        differs = any(layout_problem(array, self.inputs[array.name]) for array in given)
+        return Execution(self._for_other_layouts(given) if differs else self.buffers, place, kind, self._names, example)
+
+    @abstractmethod
+    def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan: ...
+
+    def _bind_by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        if not kwargs:
+            return args
+        rest = self._names[len(args) :]
+        if set(kwargs) != set(rest):
+            wanted = ", ".join(rest) or "nothing"
+            raise ArgumentError(f"{self.name} takes {wanted} by keyword here, not {', '.join(kwargs)}")
+        return (*args, *(kwargs[name] for name in rest))

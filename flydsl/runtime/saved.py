@@ -1,0 +1,238 @@
+"""Programs as files: a line with the format's name and version, a line with a checksum, and JSON."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flydsl import dtypes
+from flydsl.backend.codegen import Binary
+from flydsl.backend.resources import Usage
+from flydsl.errors import ArgumentError, CompileError, FlyError, TargetError
+from flydsl.lower.steps import Step
+from flydsl.runtime import cache, steps
+from flydsl.runtime.arrays import Array
+from flydsl.runtime.executable import Executable, OutputSlot, layout_problem
+from flydsl.runtime.execution import BufferPlan, literal_bytes
+from flydsl.runtime.launcher import Launcher
+from flydsl.schedule import plans
+from flydsl.schedule.buffers import Buffer, row_major
+from flydsl.targets import TARGETS, Target, get_target
+from flydsl.version import __version__
+
+MAGIC = b"flydsl-program"
+FORMAT = 1
+_PLAIN = (bool, int, str, type(None))
+
+
+class SavedProgram(Executable):
+    """It takes its arrays flat, by position or by the names in `inputs`, laid out as they were when it was compiled."""
+
+    def __init__(self, data: dict[str, Any], target: Target) -> None:
+        buffers = [_read_buffer(entry) for entry in data["buffers"]]
+        found = [_read_step(entry, buffers) for entry in data["steps"]]
+        launchers = [_read_launcher(entry, target) for entry in data["launchers"]]
+        used = [launchers[_index(entry["launcher"], launchers)] for entry in data["steps"]]
+        plan = BufferPlan(_pick(data["inputs"], buffers), _pick(data["outputs"], buffers), found, used)
+        _require(all(buffer.role != "input" for buffer in (*plan.fresh, *plan.temporaries)), "an input is not listed")
+        self._explanation = str(data["explain"])
+        result, names = data["result"], [str(name) for name in data["names"]]
+        _require(len(set(names)) == len(names), "two inputs share a name")
+        super().__init__(str(data["name"]), names, target, plan, None, lambda outputs: _decode(result, outputs))
+        self.result_shape()
+        plan.fills(poison=False)
+
+    def explain(self) -> str:
+        return self._explanation
+
+    def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan:
+        raise ArgumentError(next(filter(None, (layout_problem(array, self.inputs[array.name]) for array in given))))
+
+
+def save(program: Executable, path: str | os.PathLike[str]) -> None:
+    plan = program.buffers
+    launchers = {launcher: index for index, launcher in enumerate(dict.fromkeys(plan.launchers))}
+    data = {
+        "flydsl": __version__,
+        "name": program.name,
+        "target": program.target.name,
+        "names": list(program.inputs),
+        "buffers": [_write_buffer(buffer) for buffer in plan.buffers],
+        "inputs": [plan.slots[buffer] for buffer in plan.inputs],
+        "outputs": [plan.slots[buffer] for buffer in plan.outputs],
+        "result": _encode(program.result_shape()),
+        "steps": [
+            _write_step(step, plan) | {"launcher": launchers[launcher]}
+            for step, launcher in zip(plan.steps, plan.launchers, strict=True)
+        ],
+        "launchers": [_write_launcher(launcher) for launcher in launchers],
+        "explain": program.explain(),
+    }
+    try:
+        cache.write_atomically(Path(path).resolve(), seal(json.dumps(data, allow_nan=False).encode()))
+    except OSError as error:
+        raise ArgumentError(f"path: cannot write {path}: {error.strerror}") from error
+
+
+def seal(body: bytes) -> bytes:
+    return b"%s %d\n%s\n%s" % (MAGIC, FORMAT, hashlib.sha256(body).hexdigest().encode(), body)
+
+
+def _unseal(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with open(os.fspath(path), "rb") as file:
+            magic, _, version = file.readline(64).partition(b" ")
+            if magic != MAGIC or not version.endswith(b"\n") or not version[:-1].isdigit():
+                raise ArgumentError(f"path: {path} is not a saved flydsl program")
+            if int(version) != FORMAT:
+                advice = "upgrade flydsl" if int(version) > FORMAT else "compile and save it again"
+                raise ArgumentError(
+                    f"path: {path} is in format {int(version)}, and this flydsl reads {FORMAT}; {advice}"
+                )
+            checksum, body = file.readline(65), file.read()
+    except OSError as error:
+        raise ArgumentError(f"path: cannot read {path}: {error.strerror}") from error
+    if checksum != hashlib.sha256(body).hexdigest().encode() + b"\n":
+        raise ArgumentError(f"path: {path} is truncated or altered: its checksum does not match")
+    return body
+
+
+def load(path: str | os.PathLike[str], target: str | Target | None = None) -> SavedProgram:
+    body, wanted = _unseal(path), None if target is None else get_target(target)
+    try:
+        data = json.loads(body)
+        own = TARGETS.get(data["target"])
+        if own is not None and wanted in (None, own):
+            return SavedProgram(data, own)
+    except (
+        FlyError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+        SyntaxError,
+        NameError,
+    ) as error:
+        reason = error.message if isinstance(error, FlyError) else f"{type(error).__name__}: {error}"
+        raise ArgumentError(f"path: {path} is not a well-formed program ({reason[:200]})") from error
+    raise TargetError(f"path: {path} was compiled for {data['target']!s:.40}, not for {wanted or 'any known target'}")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def _index(value: Any, items: Sequence[Any]) -> int:
+    _require(type(value) is int and 0 <= value < len(items), f"the index {value!r} is out of range")
+    return value
+
+
+def _pick(indices: Sequence[Any], buffers: Sequence[Buffer]) -> tuple[Buffer, ...]:
+    return tuple(buffers[_index(index, buffers)] for index in indices)
+
+
+def _encode(value: Any) -> Any:
+    """Nested results and plan fields. JSON has no tuples, infinities or keys other than strings."""
+    if isinstance(value, OutputSlot):
+        return {"output": value.position}
+    if isinstance(value, tuple | list):
+        return {"list" if isinstance(value, list) else "tuple": [_encode(item) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    if isinstance(value, float):
+        return {"float": value.hex()}
+    if type(value) not in _PLAIN:
+        raise ArgumentError(f"{value!r} cannot be saved; a saved program returns arrays, numbers and strings")
+    return value
+
+
+def _decode(value: Any, outputs: Sequence[Any] = ()) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    ((kind, content),) = value.items()
+    if kind == "output":
+        return outputs[_index(content, outputs)]
+    if kind == "float":
+        return float.fromhex(content)
+    if kind == "dict":
+        return {_decode(key): _decode(item, outputs) for key, item in content}
+    return {"tuple": tuple, "list": list}[kind](_decode(item, outputs) for item in content)
+
+
+def _write_buffer(buffer: Buffer) -> dict[str, Any]:
+    entry = {name: getattr(buffer, name) for name in ("name", "role", "shape", "strides", "alignment")}
+    data = base64.b64encode(literal_bytes(buffer)).decode() if buffer.role == "literal" else None
+    return entry | {"dtype": buffer.dtype.name, "data": data}
+
+
+def _read_buffer(entry: dict[str, Any]) -> Buffer:
+    dtype, shape, strides, role = (
+        dtypes.BY_NAME[entry["dtype"]],
+        tuple(entry["shape"]),
+        tuple(entry["strides"]),
+        entry["role"],
+    )
+    _require(role in ("input", "literal", "output", "temporary"), f"{role!r} is not a buffer's role")
+    _require(all(type(number) is int for number in (*shape, *strides, entry["alignment"])), "a size is not an integer")
+    _require(
+        len(shape) == len(strides) and min(shape, default=0) >= 0 and math.prod(shape) < 2**63, "a shape is impossible"
+    )
+    data = None
+    if role == "literal":
+        data = np.frombuffer(base64.b64decode(entry["data"], validate=True), dtype.numpy).reshape(shape)
+        _require(strides == row_major(shape), "a constant is not row-major")
+    return Buffer(str(entry["name"]), role, dtype, shape, strides, entry["alignment"], data)
+
+
+def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
+    return {
+        "name": step.name,
+        "plan": type(step.plan).__name__,
+        "fields": _encode(step.plan.pinned()),
+        "source": step.source,
+        "reads": [plan.slots[buffer] for buffer in step.reads],
+        "writes": [plan.slots[buffer] for buffer in step.writes],
+        "fills": [[plan.slots[buffer], _encode(value)] for buffer, value in step.fills],
+        "captured": list(step.captured),
+    }
+
+
+def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer]) -> Step:
+    record = getattr(plans, entry["plan"])
+    _require(isinstance(record, type) and issubclass(record, plans.Plan), f"{entry['plan']!r} is not a plan")
+    source = str(entry["source"])
+    steps.register_source(source)  # for fault reports to quote; it is never run
+    fills = tuple((buffers[_index(slot, buffers)], _decode(value)) for slot, value in entry["fills"])
+    reads, writes = _pick(entry["reads"], buffers), _pick(entry["writes"], buffers)
+    captured = {str(name): object() for name in entry["captured"]}  # the functions are compiled in, and gone
+    return Step(str(entry["name"]), record(**_decode(entry["fields"])), source, reads, writes, fills, captured)
+
+
+def _write_launcher(launcher: Launcher) -> dict[str, Any]:
+    binaries = []
+    for kernel in launcher.kernels:
+        if any(library.post_load for library in kernel.ir.libraries):
+            raise CompileError(f"{kernel.ir.name} has post-load processors, which are Python code and cannot be saved")
+        image = base64.b64encode(kernel.binary.image).decode()
+        binaries.append({"image": image, "assembly": kernel.binary.assembly, "usage": dataclasses.asdict(kernel.usage)})
+    return launcher.to_json() | {"binaries": binaries}
+
+
+def _read_launcher(entry: dict[str, Any], target: Target) -> Launcher:
+    binaries = [
+        Binary(base64.b64decode(item["image"], validate=True), str(item["assembly"]), Usage(**item["usage"]))
+        for item in entry["binaries"]
+    ]
+    return Launcher.from_json(entry, target, binaries)
