@@ -10,6 +10,7 @@ from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_
 from flydsl.lower.module import Module
 from flydsl.lower.steps import Lowered, Step
 from flydsl.schedule import plans
+from flydsl.schedule.families import hook
 from flydsl.schedule.in_place import write_in_place
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.scheduled import Scheduled, ScheduleFunction, schedule_function
@@ -36,12 +37,8 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
 
 def _expand(kernel: Kernel, scheduled: Scheduled) -> Step:
     module = Module(kernel, scheduled.target)
-    if kernel.region.products:
-        from flydsl.lower import dot
-
-        source = dot.expand(module)
-    else:
-        source = _EXPANDERS[type(kernel.plan)](module)
+    family = kernel.region.family
+    source = (hook(family, "expand", "lower") if family else _EXPANDERS[type(kernel.plan)])(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
     return Step(module.name, kernel.plan, source, reads, writes, fills, module.captured)

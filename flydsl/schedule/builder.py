@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from flydsl import dtypes
 from flydsl.graph.ir import Number, Value
 from flydsl.schedule.buffers import Buffer, slowest_first
+from flydsl.schedule.families import ATTENTION_OPS, hook
 from flydsl.schedule.guards import Guards, in_bounds, together, within
 from flydsl.schedule.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
 from flydsl.schedule.index_values import as_index, fold_index
@@ -28,6 +29,7 @@ from flydsl.schedule.scalar import (
     Call,
     Checked,
     Constant,
+    Contraction,
     Expr,
     Holds,
     IndexValue,
@@ -79,6 +81,7 @@ class Builder:
         self.frame = frame
         self.home_of = home_of
         self.stores: list[Store] = []
+        self.aliases: dict[Value, Value | Expr] = {}  # what the inputs of a nested function stand for
         self._built: dict[Request, Expr] = {}
         self._shared: dict[Any, Any] = {}
         self._gathers: dict[Expr, str] = {}
@@ -141,7 +144,8 @@ class Builder:
                 stack.append((request, self._compute(*request)))
         return result
 
-    def _make(self, kind: type[E], **fields: Any) -> E:
+    def make(self, kind: type[E], **fields: Any) -> E:
+        """An expression, or the equal one that the region already has."""
         # The text of a constant tells 0.0 from -0.0 and makes NaN equal to itself.
         key = (kind, *(repr(value) if name == "value" else value for name, value in fields.items()))
         if key not in self._shared:
@@ -149,24 +153,27 @@ class Builder:
         return self._shared[key]
 
     def _number(self, number: Number, dtype: dtypes.DType) -> Expr:
-        return self._make(Constant, dtype=dtype, value=number)
+        return self.make(Constant, dtype=dtype, value=number)
 
     def _select(self, guards: Guards, chosen: Expr, otherwise: Expr) -> Expr:
         if not guards:
             return chosen
-        condition = self._make(Holds, dtype=dtypes.bool_, indices=guards)
-        return self._make(Apply, dtype=chosen.dtype, operands=(condition, chosen, otherwise), function="where")
+        condition = self.make(Holds, dtype=dtypes.bool_, indices=guards)
+        return self.make(Apply, dtype=chosen.dtype, operands=(condition, chosen, otherwise), function="where")
 
     def _load(self, value: Value, at: Coordinates, guards: Guards) -> Expr | None:
         if 0 in value.shape:  # only a position that is masked off, or a gather that is out of range, asks
             return self._number(0, value.dtype)
         if (home := self.home_of(value)) is None:
             return None
-        return self._make(Load, dtype=value.dtype, indices=(home.offset(at), *guards), buffer=home.buffer)
+        return self.make(Load, dtype=value.dtype, indices=(home.offset(at), *guards), buffer=home.buffer)
 
     def _compute(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         """The coordinates are in range wherever the guards hold."""
-        expr = yield from getattr(self, f"_{value.node.op}")(value, at, guards)
+        if value.node.op in ATTENTION_OPS:
+            expr = yield from hook("attention", "build")(self, value, at, guards)
+        else:
+            expr = yield from getattr(self, f"_{value.node.op}")(value, at, guards)
         if value.named and expr.label is None:
             expr.label = value.name
         return expr
@@ -179,25 +186,29 @@ class Builder:
             exprs.append((yield value, at, guards))
         return tuple(exprs)
 
+    def _input(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        alias = self.aliases[value]
+        return alias if isinstance(alias, Expr) else (yield alias, at, guards)
+
     def _constant(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         yield from ()
         return self._number(value.node.attrs["value"], value.dtype)
 
     def _iota(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         yield from ()
-        return self._make(IndexValue, dtype=value.dtype, indices=(at[value.node.attrs["axis"]],))
+        return self.make(IndexValue, dtype=value.dtype, indices=(at[value.node.attrs["axis"]],))
 
     def _elementwise(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         operands = yield from self._all(value.node.operands, at, guards)
         function = value.node.attrs["function"]
         if (index := fold_index(function, operands, value.dtype)) is not None:
-            return self._make(IndexValue, dtype=value.dtype, indices=(index,))
-        return self._make(Apply, dtype=value.dtype, operands=operands, function=function)
+            return self.make(IndexValue, dtype=value.dtype, indices=(index,))
+        return self.make(Apply, dtype=value.dtype, operands=operands, function=function)
 
     def _iterate(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         operands = yield from self._all(value.node.operands, at, guards)
-        call = self._make(Call, dtype=value.node.results[0].dtype, operands=operands, indices=guards, node=value.node)
-        return self._make(Part, dtype=value.dtype, operands=(call,), position=value.position)
+        call = self.make(Call, dtype=value.node.results[0].dtype, operands=operands, indices=guards, node=value.node)
+        return self.make(Part, dtype=value.dtype, operands=(call,), position=value.position)
 
     _custom = _iterate
 
@@ -256,7 +267,7 @@ class Builder:
             and known.bounds[1] < (0 if known.bounds[0] < 0 else extent)
         ):
             return known + (extent if known.bounds[0] < 0 else 0)
-        checked = self._make(Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent)
+        checked = self.make(Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent)
         name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
         return variable(name, max(extent, 2), checked)  # an extent of 1 would drop the variable, and its check
 
@@ -268,12 +279,12 @@ class Builder:
         valid = None
         for checked in (v.source for c in at for v in c.variables if isinstance(v.source, Checked)):
             (index,) = checked.operands
-            wide = self._make(Apply, dtype=dtypes.int64, operands=(index,), function="cast")
+            wide = self.make(Apply, dtype=dtypes.int64, operands=(index,), function="cast")
             for function, bound in (("ge", -checked.extent), ("lt", checked.extent)):
-                test = self._make(
+                test = self.make(
                     Apply, dtype=dtypes.bool_, operands=(wide, self._number(bound, dtypes.int64)), function=function
                 )
-                valid = self._make(Apply, dtype=dtypes.bool_, operands=(valid, test), function="and") if valid else test
+                valid = self.make(Apply, dtype=dtypes.bool_, operands=(valid, test), function="and") if valid else test
         self.stores.append(
             Store(home.buffer, home.offset(at), update, "element", True, value.node.attrs["combine"], valid)
         )
@@ -290,10 +301,10 @@ class Builder:
             raise Unfusable(f"{value.name} is not read once, element for element, by the kernel's results")
         batch, depth = variable(BATCH, batches), variable(K, k)
         operands = (yield a, (batch, variable(M, m), depth), ()), (yield b, (batch, variable(N, n), depth), ())
-        if any(isinstance(e, Reduction | Product | Prefix) for e in in_order(operands)):
+        if any(isinstance(e, Reduction | Contraction | Prefix) for e in in_order(operands)):
             raise Unfusable(f"an operand of {value.name} has to be complete before the product starts")
         shape = (batches, m, n, k)
-        return self._make(Product, dtype=value.dtype, operands=operands, shape=shape, tf32=value.node.attrs["tf32"])
+        return self.make(Product, dtype=value.dtype, operands=operands, shape=shape, tf32=value.node.attrs["tf32"])
 
     def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         attrs = value.node.attrs
@@ -305,8 +316,8 @@ class Builder:
         if any(FINAL in e.free for e in operands):
             raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
         options = {name: attrs[name] for name in ("combiner", "exclusive")}
-        prefix = self._make(Prefix, dtype=operands[0].dtype, operands=operands, **options)
-        return self._make(Part, dtype=value.dtype, operands=(prefix,), position=value.position)
+        prefix = self.make(Prefix, dtype=operands[0].dtype, operands=operands, **options)
+        return self.make(Part, dtype=value.dtype, operands=(prefix,), position=value.position)
 
     def _reduce(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         node, frame = value.node, self.frame
@@ -331,5 +342,5 @@ class Builder:
         operands = yield from self._all(node.operands, inner, inside)
         if any(FINAL in e.free for e in operands):
             raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
-        reduction = self._make(Reduction, dtype=operands[0].dtype, operands=operands, combiner=combiner, over=over)
-        return self._make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)
+        reduction = self.make(Reduction, dtype=operands[0].dtype, operands=operands, combiner=combiner, over=over)
+        return self.make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.families import hook
 from flydsl.schedule.index import Index
 from flydsl.schedule.region import Region, Store
 from flydsl.schedule.rewrites import online_softmax
@@ -81,10 +82,8 @@ def instructions(region: Region) -> int:
 
 
 def cost(region: Region, target: Target) -> float:
-    if region.products:
-        from flydsl.schedule.dot import dot_cost
-
-        return dot_cost(region, target)
+    if region.family:
+        return hook(region.family, "{}_cost")(region, target)
     if region.is_elementwise:
         # Transposed loads can be staged in shared memory; transposed stores are not.
         scattered = sum(_written(region, s).waste(COL) for s in region.stores)

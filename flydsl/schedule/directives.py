@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from flydsl.errors import Location, ScheduleError, user_location
-from flydsl.graph.ir import Function, Value
+from flydsl.graph.ir import Function, Node, Value
 from flydsl.schedule.plans import Plan, ReductionAtomic, ReductionTree
 from flydsl.targets import Target
 
@@ -76,9 +76,7 @@ class Stage:
     def __post_init__(self) -> None:
         self.reduction = _reduction_behind(self.value)
         self.axes = tuple(Axis(self, f"{self.name}.axes[{k}]", n, False) for k, n in enumerate(self.value.shape))
-        node = self.reduction.node if self.reduction else None
-        reduced = () if not node or node.op == "scan" else (2,) if node.op == "dot" else node.attrs["axes"]
-        extents = [node.operands[0].shape[axis] for axis in reduced] if node else []
+        extents = _reduced_extents(self.reduction.node) if self.reduction else []
         self.reduce_axes = tuple(Axis(self, f"{self.name}.reduce_axes[{k}]", n, True) for k, n in enumerate(extents))
 
     def __repr__(self) -> str:
@@ -90,7 +88,8 @@ class Stage:
 
     @property
     def is_dot(self) -> bool:
-        return self.reduction is not None and self.reduction.node.op == "dot"
+        """Whether it runs on matrix instructions, as attention does too."""
+        return self.reduction is not None and self.reduction.node.op in ("dot", "attention")
 
     @property
     def pins_plan(self) -> bool:
@@ -270,6 +269,13 @@ class Schedule:
         return [stage for stage in self._stages.values() if stage.placed or stage.pins_plan]
 
 
+def _reduced_extents(node: Node) -> list[int]:
+    if node.op == "reduce":
+        return [node.operands[0].shape[axis] for axis in node.attrs["axes"]]
+    # The second operand has a dot's K, and attention's keys, on axis 2.
+    return [] if node.op == "scan" else [node.operands[1].shape[2]]
+
+
 def _counts(directive: str, **counts: Any) -> dict[str, int]:
     for name, count in counts.items():
         if type(count) is not int or count < 1:
@@ -282,7 +288,7 @@ def _reduction_behind(value: Value) -> Value | None:
     size, queue = math.prod(value.shape), [value]
     seen = {value}
     for current in queue:
-        if current.node.op in ("reduce", "dot", "scan"):
+        if current.node.op in ("reduce", "dot", "scan", "attention"):
             return current
         if current.node.op in ("elementwise", "reshape"):
             fresh = [x for x in current.node.operands if x not in seen and not x.named and math.prod(x.shape) == size]

@@ -10,6 +10,7 @@ from typing import Any
 
 from flydsl.errors import Location, Refusal, ScheduleError
 from flydsl.schedule.directives import Axis, Stage, Tile
+from flydsl.schedule.families import hook
 from flydsl.schedule.plans import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.region import Region
 from flydsl.targets import Target
@@ -60,10 +61,8 @@ def read_pins(region: Region, stages: Sequence[Stage], target: Target) -> Pins:
             for name, value in record.pinned().items():
                 pins.set(name, value, location)
     for stage in stages:
-        if region.products:
-            from flydsl.schedule.dot import pin_dot
-
-            pin_dot(pins, region, stage, target)
+        if region.family:
+            hook(region.family, "pin_{}")(pins, region, stage, target)
             continue
         if any(axis.touched for axis in stage.axes + stage.reduce_axes):
             (_pin_elementwise if region.is_elementwise else _pin_rows)(pins, region, stage, target)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from flydsl.schedule.choose_elementwise import THREADS, choose_elementwise
 from flydsl.schedule.choose_rows import choose_rows, finishing_kernel
 from flydsl.schedule.choose_scan import choose_scan
+from flydsl.schedule.families import hook
 from flydsl.schedule.geometry import Geometry
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.limits import check_threads
@@ -27,12 +28,14 @@ from flydsl.targets import Target
 
 def plan_kernels(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     """Raises ScheduleError if no plan runs the region as pinned."""
-    if region.products:
-        from flydsl.schedule.dot import plan_dot
-
-        return plan_dot(region, target, pins)
+    if len({contraction.family for contraction in region.contractions}) > 1:
+        raise pins.refusal("no plan has both a dot and attention", "no plan")
+    if region.family:
+        return hook(region.family, "plan_{}")(region, target, pins)
     if pins.kind and pins.kind.__module__ != Generic.__module__:
-        raise pins.refusal(f"{pins.kind.__name__} needs a dot, and this stage's kernel has none", "no plan", "plan")
+        raise pins.refusal(
+            f"{pins.kind.__name__} needs a dot or attention, and this stage's kernel has none", "no plan", "plan"
+        )
     if pins.kind is Generic:
         return [Kernel(region, _generic(region, target, pins), "", pins.lines)]
     if pins.kind and (pins.kind in (ElementwiseVector, ElementwiseRank2)) != region.is_elementwise:

@@ -10,15 +10,12 @@ from typing import Literal
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.index import Index, unflatten, variable
 from flydsl.schedule.scalar import (
-    BATCH,
     COL,
     FINAL,
     ROW,
+    Contraction,
     Expr,
-    K,
     Load,
-    M,
-    N,
     Prefix,
     Product,
     Reduced,
@@ -120,12 +117,20 @@ class Region:
         return [e for e in self.exprs if isinstance(e, Product)]
 
     @cached_property
+    def contractions(self) -> list[Contraction]:
+        return [e for e in self.exprs if isinstance(e, Contraction)]
+
+    @property
+    def family(self) -> str | None:
+        return self.contractions[0].family if self.contractions else None
+
+    @cached_property
     def scans(self) -> list[Prefix]:
         return [e for e in self.exprs if isinstance(e, Prefix)]
 
     @property
     def is_elementwise(self) -> bool:
-        return not (self.reductions or self.column_reductions or self.products or self.scans)
+        return not (self.reductions or self.column_reductions or self.contractions or self.scans)
 
     @property
     def commutative(self) -> bool:
@@ -177,5 +182,4 @@ class Region:
 
     @cached_property
     def extents(self) -> dict[str, int]:
-        inner = zip((BATCH, M, N, K), self.products[0].shape, strict=True) if self.products else ()
-        return {ROW: self.rows, COL: self.cols, **dict(inner)}
+        return {ROW: self.rows, COL: self.cols, **(self.contractions[0].extents if self.contractions else {})}

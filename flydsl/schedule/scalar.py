@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from flydsl.dtypes import DType
 from flydsl.graph.ir import Combiner, Node, Number
@@ -108,15 +108,31 @@ class Reduced(Expr):
 
 
 @dataclass(eq=False, kw_only=True)
-class Product(Expr):
-    """The sum over k of a(batch, m, k) * b(batch, n, k), where the region's row is (batch, m) and its col is n."""
+class Contraction(Expr):
+    """A sum over variables of its own, in which its operands are written. Its `family` of plans runs the region."""
 
-    shape: tuple[int, int, int, int]  # the extents of batch, m, n and k
-    tf32: bool
+    family: ClassVar[str]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.free = frozenset({ROW, COL})
+
+    @property
+    def extents(self) -> dict[str, int]:
+        raise NotImplementedError
+
+
+@dataclass(eq=False, kw_only=True)
+class Product(Contraction):
+    """The sum over k of a(batch, m, k) * b(batch, n, k), where the region's row is (batch, m) and its col is n."""
+
+    shape: tuple[int, int, int, int]  # the extents of batch, m, n and k
+    tf32: bool
+    family: ClassVar[str] = "dot"
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return dict(zip((BATCH, M, N, K), self.shape, strict=True))
 
 
 @dataclass(eq=False, kw_only=True)

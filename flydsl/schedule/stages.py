@@ -10,13 +10,15 @@ from dataclasses import dataclass, field, replace
 from flydsl.graph.ir import Function, Node, Value
 from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.builder import Home
+from flydsl.schedule.families import ATTENTION_OPS, hook
 from flydsl.schedule.region import Frame
 
 MAX_STAGE_NODES = 128
 MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
 
-ANCHORS = ("dot", "scan", "reduce", "scatter", "kernel_call")  # of several in a kernel, the first gives the frame
-_COMPUTED = ("elementwise", "transpose", "iterate", "custom", "reduce", "dot", "scan", "scatter")
+# Of several anchors in one kernel, the first in this order gives the frame.
+ANCHORS = (*ATTENTION_OPS, "dot", "scan", "reduce", "scatter", "kernel_call")
+_COMPUTED = ("elementwise", "transpose", "iterate", "custom", *ANCHORS[:-1])
 _GIVEN = ("input", "literal")
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
 _FREE = ("constant", "iota", *_VIEWS)  # never worth a place in memory
@@ -38,6 +40,8 @@ class Stages:
     def frames(self, value: Value) -> list[Frame]:
         """The frames in which a stage can run alone, their axes in the order of the memory that it walks."""
         node = value.node
+        if node.op in ATTENTION_OPS:
+            return hook("attention", "frames")(value)
         if node.op == "dot":
             return [Frame(value.shape, (0, 1), (2,)), Frame(value.shape, (0, 2), (1,))]
         if node.op not in ("reduce", "scan", "scatter"):
@@ -181,7 +185,7 @@ def _choose(
                 )
                 # Two uses are enough to know that a value is shared.
                 uses[operand].update(dict.fromkeys((s, path if direct else (*path, node)) for s, path in mine[:2]))
-                if (grows and position == 0) or node.op == "dot" or (repeated and node.op in _VIEWS):
+                if (grows and position == 0) or node.op in ("dot", *ATTENTION_OPS) or (repeated and node.op in _VIEWS):
                     expanded.add(operand)
     return chosen
 
