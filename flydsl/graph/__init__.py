@@ -23,6 +23,7 @@ from flydsl.dtypes import (
     uint64,
 )
 from flydsl.dtypes import bool_ as bool
+from flydsl.graph import random
 from flydsl.graph.builder import Graph, spec
 from flydsl.graph.checks import broadcast_shapes
 from flydsl.graph.composites import (
@@ -53,6 +54,7 @@ from flydsl.graph.creation import (
     zeros,
     zeros_like,
 )
+from flydsl.graph.custom_gradients import custom_vjp, stop_gradient
 from flydsl.graph.elementwise import (
     abs,
     acos,
@@ -126,8 +128,10 @@ from flydsl.graph.elementwise import (
     trunc_divide,
     where,
 )
+from flydsl.graph.gradients import grad, value_and_grad, vjp
 from flydsl.graph.handwritten import apply, kernel_call
 from flydsl.graph.indexing import take, take_along_axis
+from flydsl.graph.loops import iterate
 from flydsl.graph.manipulation import (
     broadcast_arrays,
     broadcast_to,
@@ -147,10 +151,24 @@ from flydsl.graph.manipulation import (
     tile,
     unstack,
 )
+from flydsl.graph.products import dot_general, einsum, matmul, tensordot, vecdot
 from flydsl.graph.promotion import astype, bitcast, result_type
+from flydsl.graph.random import dropout
 from flydsl.graph.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, reduce, std, sum, var
+from flydsl.graph.scans import (
+    cummax,
+    cummin,
+    cumulative_prod,
+    cumulative_sum,
+    linear_recurrence,
+    logcumsumexp,
+    scan,
+    segmented_scan,
+)
+from flydsl.graph.scatters import put_along_axis, scatter
 from flydsl.graph.tensor import Tensor
 from flydsl.graph.tracing import JitFunction, jit
+from flydsl.graph.windows import avg_pool, conv, max_pool
 
 newaxis = None
 
@@ -176,6 +194,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "avg_pool",
     "bfloat16",
     "bitcast",
     "bitwise_and",
@@ -192,13 +211,22 @@ __all__ = [
     "ceil",
     "clip",
     "concat",
+    "conv",
     "copysign",
     "cos",
     "cosh",
     "count_nonzero",
     "cross_entropy",
+    "cummax",
+    "cummin",
+    "cumulative_prod",
+    "cumulative_sum",
+    "custom_vjp",
     "divide",
+    "dot_general",
+    "dropout",
     "e",
+    "einsum",
     "equal",
     "erf",
     "erfc",
@@ -222,6 +250,7 @@ __all__ = [
     "full",
     "full_like",
     "gelu",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -234,11 +263,13 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "iterate",
     "jit",
     "kernel_call",
     "layer_norm",
     "less",
     "less_equal",
+    "linear_recurrence",
     "linspace",
     "log",
     "log1p",
@@ -246,13 +277,16 @@ __all__ = [
     "log10",
     "log_softmax",
     "logaddexp",
+    "logcumsumexp",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "matmul",
     "matrix_transpose",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -271,6 +305,8 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "put_along_axis",
+    "random",
     "reciprocal",
     "reduce",
     "relu",
@@ -282,6 +318,9 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scan",
+    "scatter",
+    "segmented_scan",
     "sigmoid",
     "sign",
     "signbit",
@@ -297,12 +336,14 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "take",
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "tile",
     "tril",
     "triu",
@@ -313,7 +354,10 @@ __all__ = [
     "uint32",
     "uint64",
     "unstack",
+    "value_and_grad",
     "var",
+    "vecdot",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

@@ -22,6 +22,7 @@ from flydsl.graph.tensor import Tensor
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
+    from flydsl.graph.custom_gradients import CustomCall
     from flydsl.runtime.program import Program
 
 Schedule = Callable[[Any], Any]
@@ -46,6 +47,7 @@ class Graph:
     def __init__(self, name: str = "graph") -> None:
         self.name = name
         self.location: Location | None = None  # set by front ends that know the user's line better than the stack
+        self.custom_calls: dict[Node, CustomCall] = {}  # by the node of each of their results
         self._function = Function(name)
         self._names: set[str] = set()
         self._repeats: Counter[str] = Counter()
@@ -81,14 +83,16 @@ class Graph:
         self._function.inputs.append(tensor.value)
         return tensor
 
-    def output(self, tensor: Tensor, *, strides: Sequence[int] | None = None) -> None:
-        """Adds the next result: a new array with `strides` (row-major by default)."""
-        self._check_owned(tensor)
+    def output(self, tensor: Tensor, *, strides: Sequence[int] | None = None, into: Tensor | None = None) -> None:
+        """Adds the next result: a new array with `strides` (row-major by default), or written into an input."""
+        self.check_owned(tensor)
         if strides is not None:
             strides = as_ints(strides, "strides")
             if len(strides) != tensor.ndim or not _is_one_to_one(tensor.shape, strides):
                 raise ArgumentError(f"strides: {strides} does not give each element of {tensor.shape} its own place")
-        self._function.outputs.append(Output(tensor.value, strides))
+        if into is not None:
+            self._check_destination(tensor, into, strides)
+        self._function.outputs.append(Output(tensor.value, strides, None if into is None else into.value))
 
     def constant(self, value: Number, shape: Shape, dtype: DType) -> Tensor:
         return self.emit("constant", (), shape, dtype, value=round_number(value, dtype))
@@ -109,11 +113,22 @@ class Graph:
         self, op: str, operands: Sequence[Tensor], types: Sequence[tuple[Shape, DType]], attrs: dict[str, Any]
     ) -> Node:
         for operand in operands:
-            self._check_owned(operand)
+            self.check_owned(operand)
         values = [operand.value for operand in operands]
         node = make_node(op, values, attrs, types, self.location or user_location())
         self._function.nodes.append(node)
         return node
+
+    def mark(self) -> int:
+        return len(self._function.nodes)
+
+    def nodes_since(self, mark: int) -> list[Node]:
+        return self._function.nodes[mark:]
+
+    def discard(self, mark: int, nodes: Sequence[Node]) -> None:
+        """Takes out some of the nodes since a mark."""
+        unwanted = set(nodes)
+        self._function.nodes[mark:] = [node for node in self.nodes_since(mark) if node not in unwanted]
 
     def give_name(self, tensor: Tensor, name: str) -> Tensor:
         name = self._unique(name)
@@ -143,7 +158,7 @@ class Graph:
         self._names.add(unique)
         return unique
 
-    def _check_owned(self, tensor: Tensor) -> None:
+    def check_owned(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor):
             raise ArgumentError(f"expected a traced tensor, got {type(tensor).__name__}")
         if tensor.graph is not self:
@@ -151,6 +166,18 @@ class Graph:
                 f"{tensor!r} belongs to the graph {tensor.graph.name!r} and cannot be used in {self.name!r}; "
                 "pass it as an argument"
             )
+
+    def _check_destination(self, tensor: Tensor, into: Tensor, strides: Sequence[int] | None) -> None:
+        self.check_owned(into)
+        name = into.value.name
+        if into.value.node.op != "input" or strides is not None:
+            raise ArgumentError("into: expected an input of the graph, and no strides")
+        if (into.shape, into.dtype) != (tensor.shape, tensor.dtype):
+            raise ArgumentError(f"{name}: {into.dtype}{list(into.shape)} cannot hold the result {tensor!r}")
+        if not _is_one_to_one(into.shape, [abs(stride) for stride in into.value.node.attrs["strides"]]):
+            raise ArgumentError(f"{name}: cannot be written, since some of its elements share their memory")
+        if any(output.into is into.value for output in self._function.outputs):
+            raise ArgumentError(f"{name}: two results cannot be written into it")
 
 
 def _is_one_to_one(shape: Shape, strides: Sequence[int]) -> bool:

@@ -16,10 +16,11 @@ from flydsl.graph.creation import asarray
 from flydsl.graph.elementwise import apply, logical_and, where
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.graph.ir import Combiner, Function, Number, Value
+from flydsl.graph.manipulation import broadcast_arrays
 from flydsl.graph.nodes import operation
-from flydsl.graph.promotion import fitting
+from flydsl.graph.promotion import as_tensor, fitting
 from flydsl.graph.reference import evaluate
-from flydsl.graph.rounding import round_number
+from flydsl.graph.rounding import integer_range, round_number
 from flydsl.graph.simplify import simplify
 from flydsl.graph.tensor import Tensor
 
@@ -27,6 +28,34 @@ State = tuple[Tensor, ...]
 Combine = Callable[[State, State], Any]
 
 _MIRRORED = {"gt": "lt", "ge": "le"}
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+
+
+def on_tuples(xs: Any, combine: Any, init: Any) -> tuple[list[Tensor], Combine, Sequence[Any] | None]:
+    """The arguments of a reduction or a scan, as if they had been given for a tuple of tensors."""
+    many = isinstance(xs, tuple | list)
+    tensors = broadcast_arrays(*xs) if many else [as_tensor(xs, argument="xs")]
+    identity = init if many or init is None else (init,)
+    if identity is not None and (not isinstance(identity, tuple | list) or len(identity) != len(tensors)):
+        raise ArgumentError(f"init: expected one number for each of the {len(tensors)} tensors, got {init!r}")
+    if not callable(combine):
+        raise ArgumentError(f"combine: expected a function of (left, right), got {combine!r}")
+    return tensors, combine if many else lambda left, right: (combine(left[0], right[0]),), identity
+
+
+def worst(dtype: DType, largest: bool) -> Number:
+    """The identity of `maximum`, or of `minimum`."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else integer_range(dtype)
+    return low if largest else high
+
+
+def known_identity(combine: Combine, state: Sequence[DType]) -> Sequence[Number] | None:
+    """The identity, if `combine` is one function of the table."""
+    dtype, name = state[0], _builtin(_trace_body(combine, state))
+    if name in ("maximum", "minimum"):
+        return (worst(dtype, largest=name == "maximum"),)
+    numbers = {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1}
+    return (round_number(numbers[name], dtype),) if name in numbers else None
 
 
 def trace_combiner(
@@ -52,6 +81,7 @@ def trace_combiner(
 
 @functools.cache
 def builtin_combiner(name: str, dtype: DType, identity: Number) -> Combiner:
+    name = _ON_BOOLS[name] if dtype.kind == "bool" else name
     return trace_combiner(lambda left, right: (apply(name, left[0], right[0]),), (dtype,), (identity,))
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from flydsl.errors import ArgumentError
 from flydsl.graph import reductions
 from flydsl.graph.checks import Axes, as_axes, as_axis, replaced
+from flydsl.graph.custom_gradients import custom_vjp, stop_gradient
 from flydsl.graph.elementwise import erf, exp, exp2, in_float32, isinf, log, log1p, maximum, reciprocal, rsqrt, where
 from flydsl.graph.indexing import take_along_axis
 from flydsl.graph.manipulation import expand_dims, squeeze
@@ -16,11 +18,19 @@ from flydsl.graph.tensor import Tensor
 
 
 def relu(x: Any) -> Tensor:
-    return maximum(x, 0)
+    result: Tensor = custom_vjp(lambda y: maximum(y, 0), lambda _, y, g: where(y <= 0, 0, g))(as_tensor(x))
+    return result
+
+
+def _inverse_of_one_plus(power: Callable[[Tensor], Tensor], log_base: float, x: Tensor) -> Tensor:
+    """Its gradient is given, because the chain rule would multiply an overflowed power by zero."""
+    function = custom_vjp(lambda t: reciprocal(1 + power(t)), lambda _, y, g: g * y * (y - 1) * log_base)
+    result: Tensor = function(x)
+    return result
 
 
 def sigmoid(x: Any) -> Tensor:
-    return in_float32(lambda wide: reciprocal(1 + exp(-wide)), x)
+    return in_float32(lambda wide: _inverse_of_one_plus(exp, 1, -wide), x)
 
 
 def silu(x: Any) -> Tensor:
@@ -34,7 +44,7 @@ def softplus(x: Any) -> Tensor:
 def _tanh_gelu(x: Tensor) -> Tensor:
     # (1 + tanh(u)) / 2 is 1 / (1 + 2**(-2u log2(e))), and the constants fold into u's two coefficients.
     linear = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
-    return x * reciprocal(1 + exp2(x * (x * x * (linear * 0.044715) + linear)))
+    return x * _inverse_of_one_plus(exp2, math.log(2), x * (x * x * (linear * 0.044715) + linear))
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
@@ -46,9 +56,9 @@ def gelu(x: Any, approximate: str = "none") -> Tensor:
 
 
 def _peak(x: Tensor, axis: Axes) -> Tensor:
-    """The maximum, kept as an axis; 0 where there are no elements."""
+    """The maximum, kept as an axis; 0 where there are no elements. It cancels, so it needs no gradient."""
     reduction = reductions.max if reductions.count(x, axis) else reductions.sum
-    return reduction(x, axis, keepdims=True)
+    return stop_gradient(reduction(x, axis, keepdims=True))
 
 
 def softmax(x: Any, axis: Axes = -1) -> Tensor:

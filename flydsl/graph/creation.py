@@ -63,9 +63,9 @@ def ones_like(x: Any, *, dtype: Any = None) -> Tensor:
     return full_like(x, 1, dtype=dtype)
 
 
-def positions(graph: Graph, shape: Shape, axis: int) -> Tensor:
-    """Each element's index along `axis`, in the narrowest index dtype."""
-    return graph.emit("iota", (), shape, index_dtype(shape[axis]), axis=axis)
+def positions(graph: Graph, shape: Shape, axis: int, *, reach: int = 0) -> Tensor:
+    """Each element's index along `axis`, in the narrowest index dtype that also holds `reach`."""
+    return graph.emit("iota", (), shape, index_dtype(max(shape[axis], reach)), axis=axis)
 
 
 def iota(shape: Any, axis: int = 0, *, dtype: Any = dtypes.int64) -> Tensor:

@@ -16,7 +16,7 @@ import numpy as np
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.graph.rounding import Array, cast_array, widened
+from flydsl.graph.rounding import Array, cast_array, is_float8, widened
 
 BOOL = frozenset({"bool"})
 INTEGERS = frozenset({"int", "uint"})
@@ -36,7 +36,7 @@ class ScalarFunction:
     commutative: bool = False
 
     def supports(self, dtype: DType) -> bool:
-        return ("float8" if dtype.is_float and dtype.bits == 8 else dtype.kind) in self.kinds
+        return ("float8" if is_float8(dtype) else dtype.kind) in self.kinds
 
     def result_dtype(self, operand: DType) -> DType:
         """For every function but `cast` and `bitcast`, whose node says what they give."""

@@ -12,6 +12,7 @@ from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError
 from flydsl.graph.builder import graph_of
 from flydsl.graph.checks import as_shape
+from flydsl.graph.custom_gradients import Backward, custom_vjp
 from flydsl.graph.ir import Operand
 from flydsl.graph.manipulation import broadcast_arrays
 from flydsl.graph.nodes import row_major_strides
@@ -19,12 +20,16 @@ from flydsl.graph.promotion import as_tensor
 from flydsl.graph.tensor import Tensor
 
 
-def kernel_call(jit_function: Any, *inputs: Any, out: TensorSpec | tuple[TensorSpec, ...]) -> Any:
+def kernel_call(
+    jit_function: Any, *inputs: Any, out: TensorSpec | tuple[TensorSpec, ...], vjp: Backward | None = None
+) -> Any:
     """Runs a `@flyc.jit` launcher, and gives a tensor for each spec of `out`.
 
     The launcher gets the inputs, then the outputs, then `stream=` if it has that parameter. It must write every
-    element of the outputs, and nothing else.
+    element of the outputs, and nothing else. `vjp` is its gradient, as for `fg.custom_vjp`.
     """
+    if vjp is not None:
+        return custom_vjp(lambda *given: kernel_call(jit_function, *given, out=out), vjp)(*inputs)
     if not hasattr(jit_function, "hints"):
         raise ArgumentError(f"jit_function: expected a @flyc.jit function, got {jit_function!r}")
     specs = tuple(out) if isinstance(out, tuple | list) else (out,)
@@ -56,16 +61,20 @@ def kernel_call(jit_function: Any, *inputs: Any, out: TensorSpec | tuple[TensorS
     return results if isinstance(out, tuple | list) else results[0]
 
 
-def apply(function: Callable[..., Any], *tensors: Any, dtype: Any = None) -> Tensor:
+def apply(function: Callable[..., Any], *tensors: Any, dtype: Any = None, vjp: Backward | None = None) -> Tensor:
     """Applies a function of `fx` scalars to each element. It fuses like any other elementwise operation.
 
     The tensors broadcast together and keep their own dtypes. The result has `dtype`, or the first tensor's.
+    `vjp` is its gradient, as for `fg.custom_vjp`, on the broadcast tensors.
     """
     if not callable(function):
         raise ArgumentError(f"function: expected a function of fx scalars, got {function!r}")
     if not tensors:
         raise ArgumentError("fg.apply needs at least one tensor")
     operands = broadcast_arrays(*tensors)
+    if vjp is not None:
+        applied: Tensor = custom_vjp(lambda *given: apply(function, *given, dtype=dtype), vjp)(*operands)
+        return applied
     first = operands[0]
     result = first.dtype if dtype is None else as_dtype(dtype)
     return first.graph.emit("custom", operands, first.shape, result, function=function)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from flydsl.graph.checks import as_axis, as_int, broadcast_shapes, replaced
 from flydsl.graph.creation import positions
 from flydsl.graph.ir import Shape
 from flydsl.graph.manipulation import broadcast_to, reshape, sliced
-from flydsl.graph.promotion import as_tensor, astype
+from flydsl.graph.promotion import as_tensor, astype, index_dtype
 from flydsl.graph.rounding import holds
 from flydsl.graph.tensor import Tensor
 
@@ -24,7 +24,7 @@ def _check_bounds(index: int, extent: int, axis: int) -> None:
         raise BoundsError(f"index {index} is out of range for axis {axis}, which has {extent} elements")
 
 
-def _as_index(x: Tensor, axis: int, index: Any) -> Tensor:
+def as_index(x: Tensor, axis: int, index: Any) -> Tensor:
     if isinstance(index, tuple | list):
         index = np.array(index, dtype=None if index else np.int64)
     tensor = as_tensor(index, x.graph, "indices")
@@ -38,13 +38,13 @@ def _as_index(x: Tensor, axis: int, index: Any) -> Tensor:
     return astype(tensor, dtypes.int32 if holds(dtypes.int32, tensor.dtype) else dtypes.int64)
 
 
-def _gather(x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
+def gather(x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:
     if x.size == 0 and 0 not in shape:
         raise BoundsError(f"cannot take elements from a tensor of shape {x.shape}")
     return x.graph.emit("gather", (x, *(broadcast_to(index, shape) for index in indices)), shape, x.dtype)
 
 
-def _gather_axes(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
+def _every_index(x: Tensor, indices: dict[int, Tensor], place: int) -> tuple[list[Tensor], Shape]:
     """The indices broadcast together, and their axes stand at `place` among the axes that pass through."""
     block = broadcast_shapes(*(index.shape for index in indices.values()))
     passing = [axis for axis in range(x.ndim) if axis not in indices]
@@ -53,7 +53,7 @@ def _gather_axes(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
     every = {axis: reshape(index, index.shape + (1,) * (len(passing) - place)) for axis, index in indices.items()}
     for position, axis in enumerate(passing):
         every[axis] = positions(x.graph, shape, position if position < place else position + len(block))
-    return _gather(x, [every[axis] for axis in range(x.ndim)], shape)
+    return [broadcast_to(every[axis], shape) for axis in range(x.ndim)], shape
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
@@ -62,18 +62,18 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = reshape(x, x.size), 0
     axis = as_axis(axis, x.ndim)
-    return _gather_axes(x, {axis: _as_index(x, axis, indices)}, axis)
+    return gather(x, *_every_index(x, {axis: as_index(x, axis, indices)}, axis))
 
 
 def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
     x = as_tensor(x, graph_of(x, indices))
     axis = as_axis(axis, x.ndim)
-    index = _as_index(x, axis, indices)
+    index = as_index(x, axis, indices)
     if index.ndim != x.ndim:
         raise ArgumentError(f"indices: shape {index.shape} does not have the rank of x, of shape {x.shape}")
     shape = broadcast_shapes(replaced(x.shape, axis, 1), index.shape)
     x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
-    return _gather(x, [index if each == axis else positions(x.graph, shape, each) for each in range(x.ndim)], shape)
+    return gather(x, [index if each == axis else positions(x.graph, shape, each) for each in range(x.ndim)], shape)
 
 
 def _is_array(item: Any) -> bool:
@@ -88,8 +88,39 @@ def _checked_slice(item: slice) -> slice:
     return slice(start, stop, step)
 
 
+class _Selection(NamedTuple):
+    """A subscript as a view, and then index arrays on some axes of that view."""
+
+    view: Tensor
+    arrays: dict[int, Tensor]
+    place: int  # of the arrays' axes in the result
+    slices: dict[int, slice]  # by axis of the subscripted tensor
+    view_axes: dict[int, int]  # for each of its axes that the view keeps
+
+
 def subscript(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
+    view, arrays, place, _, _ = _select(x, key)
+    return gather(view, *_every_index(view, arrays, place)) if arrays else view
+
+
+def selected_indices(x: Tensor, key: Any) -> tuple[list[Tensor], Shape]:
+    """For each axis of `x`, the index of each element of `x[key]`; and the shape of that."""
+    view, arrays, place, slices, view_axes = _select(x, key)
+    in_view, shape = _every_index(view, arrays, place)
+    indices = []
+    for axis, extent in enumerate(x.shape):
+        start, _, step = slices.get(axis, slice(None)).indices(extent)
+        if axis not in view_axes:
+            indices.append(x.graph.constant(start, shape, index_dtype(extent)))
+        elif axis in slices:
+            indices.append(astype(in_view[view_axes[axis]], index_dtype(extent)) * step + start)
+        else:
+            indices.append(in_view[view_axes[axis]])
+    return indices, shape
+
+
+def _select(x: Tensor, key: Any) -> _Selection:
     items = list(key) if isinstance(key, tuple) else [key]
     ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
     consumed = sum(item is not None for item in items) - len(ellipses)
@@ -105,6 +136,7 @@ def subscript(x: Tensor, key: Any) -> Tensor:
     slices: dict[int, slice] = {}
     arrays: dict[int, Tensor] = {}  # by axis of the sliced and reshaped tensor
     shape: list[int] = []
+    view_axes: dict[int, int] = {}
     first_pick = None
     axes = iter(range(x.ndim))
     for item in items:
@@ -112,17 +144,19 @@ def subscript(x: Tensor, key: Any) -> Tensor:
             shape.append(1)
             continue
         axis = next(axes)
+        if isinstance(item, slice) or _is_array(item):
+            view_axes[axis] = len(shape)
         if isinstance(item, slice):
             slices[axis] = _checked_slice(item)
             shape.append(len(range(x.shape[axis])[slices[axis]]))
             continue
         first_pick = len(shape) if first_pick is None else first_pick
         if _is_array(item):
-            arrays[len(shape)] = _as_index(x, axis, item)
+            arrays[len(shape)] = as_index(x, axis, item)
             shape.append(x.shape[axis])
         else:
             index = as_int(item, "index")
             _check_bounds(index, x.shape[axis], axis)
             slices[axis] = slice(index, index + 1 or None)
-    view = reshape(sliced(x, slices), shape)
-    return _gather_axes(view, arrays, (first_pick or 0) if adjacent else 0) if arrays else view
+    place = (first_pick or 0) if adjacent else 0
+    return _Selection(reshape(sliced(x, slices), shape), arrays, place, slices, view_axes)

@@ -164,6 +164,10 @@ def pad(x: Any, pad_width: Any, value: Number = 0) -> Tensor:
     return x.graph.emit("pad", (x,), shape, x.dtype, before=tuple(each[0] for each in widths), value=value)
 
 
+def pad_axis(x: Tensor, axis: int, before: int, after: int, value: Number) -> Tensor:
+    return pad(x, [(before, after) if each == axis else (0, 0) for each in range(x.ndim)], value)
+
+
 def roll(x: Any, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     if axis is None:

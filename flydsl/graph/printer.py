@@ -29,13 +29,15 @@ def _format_attribute(value: Any) -> str:
         return f"<{value.size} elements>"
     if callable(value):
         return str(getattr(value, "__name__", type(value).__name__))
+    if isinstance(value, Function):
+        steps = [format_node(node) for node in value.nodes if node.op != "input"]
+        steps.append(f"return {', '.join(output.value.name for output in value.outputs)}")
+        return f"{{{'; '.join(steps)}}}"
     if not isinstance(value, Combiner):
         return repr(value)
-    if value.builtin:
-        return value.builtin
-    steps = [format_node(node) for node in value.body.nodes if node.op != "input"]
-    steps.append(f"return {', '.join(output.value.name for output in value.body.outputs)}")
-    return f"{{{'; '.join(steps)}}}, identity={value.identity}, commutative={value.commutative}"
+    return (
+        value.builtin or f"{_format_attribute(value.body)}, identity={value.identity}, commutative={value.commutative}"
+    )
 
 
 def _format_output(output: Output) -> str:

@@ -12,7 +12,7 @@ from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError, TraceError
 from flydsl.graph.builder import Graph, graph_of
 from flydsl.graph.ir import Number
-from flydsl.graph.rounding import holds, integer_range
+from flydsl.graph.rounding import holds, integer_range, is_float8
 from flydsl.graph.tensor import Tensor
 
 Operand = Tensor | Number
@@ -69,7 +69,7 @@ def fitting(number: Any, dtype: DType, argument: str) -> Number:
 def promote_types(first: DType, second: DType) -> DType:
     if first == second:
         return first
-    if any(dtype.is_float and dtype.bits == 8 for dtype in (first, second)):
+    if is_float8(first) or is_float8(second):
         raise ArgumentError(f"{first} and {second} do not mix; convert the 8-bit float with .to(dtype)")
     if _CATEGORY[first.kind] != _CATEGORY[second.kind]:
         return max(first, second, key=lambda dtype: _CATEGORY[dtype.kind])

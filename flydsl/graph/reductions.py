@@ -12,16 +12,15 @@ from flydsl import dtypes
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError
 from flydsl.graph.checks import Axes, as_axes, as_axis
-from flydsl.graph.combiners import State, builtin_combiner, trace_combiner
+from flydsl.graph.combiners import State, builtin_combiner, on_tuples, trace_combiner, worst
 from flydsl.graph.creation import positions
+from flydsl.graph.custom_gradients import custom_vjp
 from flydsl.graph.elementwise import in_float32, isnan, sqrt, where
 from flydsl.graph.ir import Combiner, Number
-from flydsl.graph.manipulation import broadcast_arrays, expand_dims, reshape
+from flydsl.graph.manipulation import expand_dims, reshape
 from flydsl.graph.promotion import as_tensor, astype
 from flydsl.graph.rounding import integer_range, widened
 from flydsl.graph.tensor import Tensor
-
-_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
 def _emit(operands: Sequence[Tensor], combiner: Combiner, axis: Axes, keepdims: bool) -> list[Tensor]:
@@ -48,28 +47,23 @@ def reduce(
     `init` is the identity of `combine`: a number, or a tuple of them. Elements are combined in row-major order
     unless `combine` commutes, which is detected when it is written symmetrically; `commutative=True` promises it.
     """
-    many = isinstance(xs, tuple | list)
-    tensors = broadcast_arrays(*xs) if many else [as_tensor(xs, argument="xs")]
-    identity = init if many else (init,)
-    if not isinstance(identity, tuple | list) or len(identity) != len(tensors):
-        raise ArgumentError(f"init: expected one number for each of the {len(tensors)} tensors, got {init!r}")
-    if not callable(combine):
-        raise ArgumentError(f"combine: expected a function of (left, right), got {combine!r}")
-    on_states = combine if many else lambda left, right: (combine(left[0], right[0]),)
+    tensors, on_states, identity = on_tuples(xs, combine, init)
+    if identity is None:
+        raise ArgumentError("init: expected the identity of combine, got None")
     operands = [astype(tensor, widened(tensor.dtype)) for tensor in tensors]
     combiner = trace_combiner(on_states, [operand.dtype for operand in operands], identity, commutative)
     wide = _emit(operands, combiner, axis, keepdims)
     results = tuple(astype(result, tensor.dtype) for result, tensor in zip(wide, tensors, strict=True))
-    return results if many else results[0]
+    return results if isinstance(xs, tuple | list) else results[0]
 
 
 def _fold(name: str, x: Tensor, identity: Number, axis: Axes, keepdims: bool) -> Tensor:
     state = widened(x.dtype)
-    combiner = builtin_combiner(_ON_BOOLS[name] if state == dtypes.bool_ else name, state, identity)
+    combiner = builtin_combiner(name, state, identity)
     return astype(_emit([astype(x, state)], combiner, axis, keepdims)[0], x.dtype)
 
 
-def _accumulated(x: Any, dtype: Any) -> Tensor:
+def accumulated(x: Any, dtype: Any) -> Tensor:
     x = as_tensor(x)
     if dtype is not None:
         return astype(x, as_dtype(dtype))
@@ -78,21 +72,16 @@ def _accumulated(x: Any, dtype: Any) -> Tensor:
 
 def sum(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """Integers and bools are summed as int64 unless `dtype` says otherwise."""
-    return _fold("add", _accumulated(x, dtype), 0, axis, keepdims)
+    return _fold("add", accumulated(x, dtype), 0, axis, keepdims)
 
 
 def prod(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    return _fold("mul", _accumulated(x, dtype), 1, axis, keepdims)
+    return _fold("mul", accumulated(x, dtype), 1, axis, keepdims)
 
 
 def count(x: Tensor, axis: Axes) -> int:
     """The elements that go into each result."""
     return int(math.prod(x.shape[each] for each in as_axes(axis, x.ndim)))
-
-
-def _worst(dtype: DType, largest: bool) -> Number:
-    low, high = (-math.inf, math.inf) if dtype.is_float else integer_range(dtype)
-    return low if largest else high
 
 
 def _not_empty(x: Any, axis: Axes) -> Tensor:
@@ -105,13 +94,13 @@ def _not_empty(x: Any, axis: Axes) -> Tensor:
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """NaN if any element is."""
     x = _not_empty(x, axis)
-    return _fold("maximum", x, _worst(x.dtype, largest=True), axis, keepdims)
+    return _fold("maximum", x, worst(x.dtype, largest=True), axis, keepdims)
 
 
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """NaN if any element is."""
     x = _not_empty(x, axis)
-    return _fold("minimum", x, _worst(x.dtype, largest=False), axis, keepdims)
+    return _fold("minimum", x, worst(x.dtype, largest=False), axis, keepdims)
 
 
 def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -155,7 +144,7 @@ def _extremum_combiner(dtype: DType, index: DType, largest: bool) -> Combiner:
         keep_left = where(i < j, at_least_as_good(a, b), ~at_least_as_good(b, a))
         return where(keep_left, a, b), where(keep_left, i, j)
 
-    return trace_combiner(combine, (dtype, index), (_worst(dtype, largest), integer_range(index)[1]), True)
+    return trace_combiner(combine, (dtype, index), (worst(dtype, largest), integer_range(index)[1]), True)
 
 
 def extremum(x: Any, axis: int | None, keepdims: bool, *, largest: bool) -> tuple[Tensor, Tensor]:
@@ -167,7 +156,13 @@ def extremum(x: Any, axis: int | None, keepdims: bool, *, largest: bool) -> tupl
         return reshape(value, shape), reshape(index, shape)
     wide = astype(x, dtypes.uint8 if x.dtype == dtypes.bool_ else widened(x.dtype))
     indices = positions(x.graph, x.shape, as_axis(axis, x.ndim))
-    value, index = _emit([wide, indices], _extremum_combiner(wide.dtype, indices.dtype, largest), axis, keepdims)
+    combiner = _extremum_combiner(wide.dtype, indices.dtype, largest)
+
+    def backward(inputs: State, results: State, cotangents: State) -> Tensor:
+        found, g = (y if keepdims else expand_dims(y, axis) for y in (results[1], cotangents[0]))
+        return where(indices == found, g, 0)
+
+    value, index = custom_vjp(lambda y: _emit([y, indices], combiner, axis, keepdims), backward)(wide)
     return astype(value, x.dtype), astype(index, dtypes.int64)
 
 

@@ -52,9 +52,8 @@ def _run(function: Function, inputs: Sequence[Array]) -> list[Array]:
     outputs = {output.value for output in function.outputs}
     for node in function.nodes:
         operands = [known[operand] for operand in node.operands]
-        if node.op in ("reduce", "kernel_call"):
-            results = _reduce(node, operands) if node.op == "reduce" else _kernel_call(node, operands)
-            known.update(zip(node.results, results, strict=True))
+        if node.op in _WITH_MANY_RESULTS:
+            known.update(zip(node.results, _WITH_MANY_RESULTS[node.op](node, operands), strict=True))
         elif node.op != "input":
             known[node.results[0]] = np.asarray(_MEANINGS[node.op](node, node.results[0], *operands))
         for operand in node.operands:
@@ -88,13 +87,35 @@ def _pad(node: Node, result: Value, x: Array) -> Array:
     return padded
 
 
-def _gather(node: Node, result: Value, x: Array, *indices: Array) -> Array:
+def _check_indices(node: Node, x: Array, indices: Sequence[Array]) -> None:
     for axis, (index, extent) in enumerate(zip(indices, x.shape, strict=True)):
         outside = index[(index < -extent) | (index >= extent)]
         if outside.size:
             message = f"index {outside[0]} is out of range for axis {axis}, which has {extent} elements"
             raise BoundsError(message, location=node.location)
-    return x[indices]
+
+
+def _gather(node: Node, result: Value, x: Array, *indices: Array) -> Array:
+    _check_indices(node, x, indices)
+    return np.broadcast_to(x[indices], result.shape)
+
+
+def _scatter(node: Node, result: Value, base: Array, updates: Array, *indices: Array) -> Array:
+    _check_indices(node, base, indices)
+    # A leading axis, so that a base of rank 0 can be indexed too.
+    updated, places = np.array(base)[None], (np.zeros(updates.shape, int), *indices)
+    if node.attrs["combine"] is None:
+        updated[places] = updates
+    else:
+        with np.errstate(all="ignore"):
+            getattr(np, node.attrs["combine"]).at(updated, places, updates)
+    return np.asarray(updated[0])
+
+
+def _dot(node: Node, result: Value, a: Array, b: Array) -> Array:
+    exact = np.float64 if result.dtype.is_float else np.int64
+    with np.errstate(all="ignore"):
+        return np.asarray(a.astype(exact) @ b.astype(exact).swapaxes(1, 2)).astype(result.dtype.numpy)
 
 
 def _custom(node: Node, result: Value, *operands: Array) -> Array:
@@ -139,6 +160,8 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "concat": lambda node, result, *parts: np.concatenate(parts, node.attrs["axis"]),
     "pad": _pad,
     "gather": _gather,
+    "scatter": _scatter,
+    "dot": _dot,
     "custom": _custom,
 }
 
@@ -158,5 +181,34 @@ def _reduce(node: Node, operands: Sequence[Array]) -> list[Array]:
     return [x.reshape(kept) for x in state]
 
 
+def _scan(node: Node, operands: Sequence[Array]) -> list[Array]:
+    """In each round, every element takes in what lies twice as far back as before."""
+    combiner: Combiner = node.attrs["combiner"]
+    state = [np.moveaxis(x, node.attrs["axis"], 0) for x in operands]
+    identity = [np.full((1, *x.shape[1:]), number, x.dtype) for number, x in zip(combiner.identity, state, strict=True)]
+    state, distance = _joined(identity, state), 1
+    while distance < len(state[0]):
+        merged = _run(combiner.body, [x[:-distance] for x in state] + [x[distance:] for x in state])
+        shape = state[0][distance:].shape
+        state = _joined([x[:distance] for x in state], [np.broadcast_to(x, shape) for x in merged])
+        distance *= 2
+    return [np.moveaxis(x[:-1] if node.attrs["exclusive"] else x[1:], 0, node.attrs["axis"]) for x in state]
+
+
+def _iterate(node: Node, operands: Sequence[Array]) -> list[Array]:
+    state, fixed = list(operands[: len(node.results)]), list(operands[len(node.results) :])
+    running = np.ones(node.results[0].shape, bool)
+    for _ in range(node.attrs["max_steps"]):
+        if node.attrs["until"] is not None:
+            running &= ~_run(node.attrs["until"], state + fixed)[0]
+        if not running.any():
+            break
+        state = [np.where(running, *pair) for pair in zip(_run(node.attrs["step"], state + fixed), state, strict=True)]
+    return state
+
+
 def _joined(firsts: Sequence[Array], seconds: Sequence[Array]) -> list[Array]:
     return [np.concatenate(pair) for pair in zip(firsts, seconds, strict=True)]
+
+
+_WITH_MANY_RESULTS = {"reduce": _reduce, "scan": _scan, "iterate": _iterate, "kernel_call": _kernel_call}

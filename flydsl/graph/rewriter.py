@@ -109,6 +109,8 @@ def _attribute_key(value: Any) -> Hashable:
         return id(value)
     if isinstance(value, np.ndarray):
         return value.tobytes()
+    if isinstance(value, Function):
+        return format_function(value)
     if isinstance(value, Combiner):
         return value.builtin or format_function(value.body), repr(value.identity), value.commutative
     return repr(value)  # which tells -0.0 from 0.0, and finds NaN equal to itself

@@ -29,6 +29,10 @@ def is_narrow(dtype: DType) -> bool:
     return dtype.is_float and dtype.bits < 32
 
 
+def is_float8(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits == 8
+
+
 def widened(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is carried out."""
     return dtypes.float32 if is_narrow(dtype) else dtype

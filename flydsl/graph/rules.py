@@ -208,6 +208,18 @@ def _reduce(rewriter: Rewriter, node: Node) -> Sequence[Value] | None:
     return None
 
 
+def _dot(rewriter: Rewriter, node: Node) -> Value | None:
+    return rewriter.constant(0, node.results[0]) if 0 in node.operands[0].shape else None
+
+
+def _scatter(rewriter: Rewriter, node: Node) -> Value | None:
+    return node.operands[0] if 0 in node.operands[1].shape else None
+
+
+def _iterate(rewriter: Rewriter, node: Node) -> Sequence[Value] | None:
+    return None if node.attrs["max_steps"] else node.operands[: len(node.results)]
+
+
 RULES: dict[str, Sequence[Rule]] = {
     "*": (_empty,),
     "elementwise": (_fold, _before_broadcast),
@@ -226,4 +238,7 @@ RULES: dict[str, Sequence[Rule]] = {
     "concat": (_concat,),
     "pad": (_pad,),
     "reduce": (_reduce,),
+    "dot": (_dot,),
+    "scatter": (_scatter,),
+    "iterate": (_iterate,),
 }

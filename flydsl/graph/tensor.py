@@ -13,6 +13,7 @@ from flydsl.graph.ir import Shape, Value
 
 if TYPE_CHECKING:
     from flydsl.graph.builder import Graph
+    from flydsl.graph.scatters import At
 
 
 def _method(name: str) -> Callable[..., Tensor]:
@@ -62,6 +63,13 @@ class Tensor:
     def mT(self) -> Tensor:
         return fg.matrix_transpose(self)
 
+    @property
+    def at(self) -> At:
+        """`x.at[key].set(updates)`, `.add`, `.max` and `.min` give an updated copy."""
+        from flydsl.graph.scatters import At
+
+        return At(self)
+
     def named(self, name: str) -> Tensor:
         """Gives this value the name by which schedules and `explain()` know it."""
         return self.graph.give_name(self, name)
@@ -86,6 +94,7 @@ class Tensor:
     __floordiv__, __rfloordiv__ = _operators("floor_divide")
     __mod__, __rmod__ = _operators("remainder")
     __pow__, __rpow__ = _operators("pow")
+    __matmul__, __rmatmul__ = _operators("matmul")
     __and__, __rand__ = _operators("bitwise_and")
     __or__, __ror__ = _operators("bitwise_or")
     __xor__, __rxor__ = _operators("bitwise_xor")
@@ -109,7 +118,7 @@ class Tensor:
         return subscript(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise TraceError("a traced tensor cannot be changed in place; build the new one with fg.where or fg.concat")
+        raise TraceError("a traced tensor cannot be changed in place; use x = x.at[key].set(value)")
 
     def __len__(self) -> int:
         if not self.shape:

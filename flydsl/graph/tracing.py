@@ -13,6 +13,7 @@ import numpy as np
 from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
 from flydsl.graph.builder import Graph, Schedule, is_tracing, spec
+from flydsl.graph.destinations import Donate, SameAs, destinations, leaves, parse_donations
 from flydsl.graph.ir import Function
 from flydsl.graph.promotion import as_tensor
 from flydsl.graph.reference import evaluate, to_numpy
@@ -28,14 +29,23 @@ Pack = Callable[[Sequence[Any]], Any]
 Structure = tuple[tuple[str, Tree], ...]  # of a call: each parameter with its argument's tree
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or isinstance(value, TensorSpec | Tensor | np.generic)
 
 
 def _flatten_arguments(arguments: dict[str, Any]) -> tuple[Structure, list[str], list[Any]]:
     found: list[tuple[str, Any]] = []
-    structure = tuple([(name, flatten(value, name, _is_array, found)) for name, value in arguments.items()])
+    structure = tuple([(name, flatten(value, name, is_array, found)) for name, value in arguments.items()])
     return structure, [name for name, _ in found], [array for _, array in found]
+
+
+def _without_inputs(out: Any, arguments: dict[str, Any]) -> Any:
+    """The compiler must know when it writes into what it reads, so such an array is passed only once."""
+    _, names, arrays = _flatten_arguments(arguments)
+    inputs = {id(array): name for name, array in zip(names, arrays, strict=True) if not isinstance(array, TensorSpec)}
+    found: list[tuple[str, Any]] = []
+    tree = flatten(out, "out", is_array, found)
+    return unflatten(tree, (SameAs(inputs[id(array)]) if id(array) in inputs else array for _, array in found))
 
 
 def _describe(array: Any, name: str) -> TensorSpec:
@@ -49,7 +59,9 @@ def _describe(array: Any, name: str) -> TensorSpec:
 class JitFunction:
     """A traced function. Arrays are its inputs; every other argument is fixed in the graph."""
 
-    def __init__(self, function: Callable[..., Any], schedule: Schedule | None, target: str | Target | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], schedule: Schedule | None, target: str | Target | None, donate: Donate = ()
+    ) -> None:
         if not callable(function):
             raise ArgumentError(f"fg.jit takes a function, not {function!r}; give schedule= and target= by keyword")
         functools.update_wrapper(self, function, updated=())
@@ -59,6 +71,8 @@ class JitFunction:
         self.target = None if target is None else get_target(target)
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
+        self._donations = parse_donations(donate, list(self._signature.parameters))
+        self._takes_out = "out" not in self._signature.parameters
         self._positional = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -103,23 +117,28 @@ class JitFunction:
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, partial: bool = False) -> dict[str, Any]:
         if self._positional and not kwargs and len(args) == len(self._signature.parameters):
             return dict(zip(self._signature.parameters, args, strict=True))
+        kwargs = dict(kwargs)
+        out = kwargs.pop("out", None) if self._takes_out else None
         try:
             bound = (self._signature.bind_partial if partial else self._signature.bind)(*args, **kwargs)
         except TypeError as error:
             raise ArgumentError(f"{self.name}{self._signature}: {error}") from None
         if not partial:
             bound.apply_defaults()
-        return dict(bound.arguments)
+        arguments = dict(bound.arguments)
+        return arguments if out is None else {**arguments, "out": _without_inputs(out, arguments)}
 
     def _arrays_for(self, compiled: Structure, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """A program's arrays. The arguments that are fixed in it may be left out, but not changed."""
         given = self._bind(args, kwargs, partial=True)
         found: list[tuple[str, Any]] = []
+        if self._takes_out and ("out" in given) != ("out" in dict(compiled)):
+            raise ArgumentError("out: a program takes it exactly when it was compiled with it")
         for name, tree in compiled:
             if name not in given:
                 if tree.has_arrays:
                     raise ArgumentError(f"{self.name} is missing the argument {name}")
-            elif (actual := flatten(given[name], name, _is_array, found)) != tree:
+            elif (actual := flatten(given[name], name, is_array, found)) != tree:
                 expected, got = (unflatten(each, itertools.repeat("array")) for each in (tree, actual))
                 raise ArgumentError(f"{name}: the program was compiled for {expected!r}, but got {got!r}")
         return [array for _, array in found]
@@ -133,24 +152,35 @@ class JitFunction:
                 for name, each in zip(names, specs, strict=True)
             ]
             remaining = iter(inputs)
+            arguments = {name: unflatten(tree, remaining) for name, tree in structure}
+            out = leaves(arguments.pop("out")) if self._takes_out and "out" in arguments else []
+            out = [inputs[names.index(each.name)] if isinstance(each, SameAs) else each for each in out]
+            # The function may change the containers that it gets.
+            donated = {name: leaves(arguments[name]) for name in self._donations}
             call = self._signature.bind_partial()
-            call.arguments.update((name, unflatten(tree, remaining)) for name, tree in structure)
+            call.arguments.update(arguments)
             results: list[tuple[str, Any]] = []
-            result_tree = flatten(self.function(*call.args, **call.kwargs), "result", _is_array, results)
+            result_tree = flatten(self.function(*call.args, **call.kwargs), "result", is_array, results)
             if not results:
                 raise ArgumentError(f"{self.name} returns no tensor")
-            for name, result in results:
-                graph.output(as_tensor(np.asarray(result) if isinstance(result, np.generic) else result, graph, name))
+            tensors = [as_tensor(np.asarray(x) if isinstance(x, np.generic) else x, graph, name) for name, x in results]
+            for tensor, into in zip(tensors, destinations(tensors, self._donations, donated, out), strict=True):
+                graph.output(tensor, into=into)
         return graph.function, lambda outputs: unflatten(result_tree, iter(outputs))
 
 
 @overload
 def jit(
-    function: Callable[..., Any], /, *, schedule: Schedule | None = None, target: str | Target | None = None
+    function: Callable[..., Any],
+    /,
+    *,
+    schedule: Schedule | None = None,
+    target: str | Target | None = None,
+    donate: Donate = (),
 ) -> JitFunction: ...
 @overload
 def jit(
-    *, schedule: Schedule | None = None, target: str | Target | None = None
+    *, schedule: Schedule | None = None, target: str | Target | None = None, donate: Donate = ()
 ) -> Callable[[Callable[..., Any]], JitFunction]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -158,8 +188,13 @@ def jit(
     *,
     schedule: Schedule | None = None,
     target: str | Target | None = None,
+    donate: Donate = (),
 ) -> Any:
-    """Compiles a function of tensors. Use it as `@fg.jit` or `@fg.jit(schedule=..., target=...)`."""
+    """Compiles a function of tensors. Use it as `@fg.jit` or `@fg.jit(schedule=..., target=...)`.
+
+    `donate` names parameters whose arrays take results in place: each takes the first result left that has its shape
+    and dtype, or with `{name: position}` the result at that position.
+    """
     if function is None:
-        return functools.partial(jit, schedule=schedule, target=target)
-    return JitFunction(function, schedule, target)
+        return functools.partial(jit, schedule=schedule, target=target, donate=donate)
+    return JitFunction(function, schedule, target, donate)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from flydsl import dtypes
+from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.graph.checks import replaced
 from flydsl.graph.functions import FUNCTIONS
-from flydsl.graph.ir import Combiner, Function, Node, Operand, Value
+from flydsl.graph.ir import Combiner, Function, Node, Operand, Shape, Value
 from flydsl.graph.printer import format_node
-from flydsl.graph.rounding import is_narrow, round_number
+from flydsl.graph.rounding import is_float8, is_narrow, round_number, widened
 
 
 def verify(function: Function) -> None:
@@ -25,8 +26,8 @@ def verify(function: Function) -> None:
     for node in function.nodes:
         require(node.op in _RULES, "unknown op", node)
         require(defined.issuperset(node.operands), "an operand is not defined before it", node)
-        count = {"reduce": len(node.operands), "kernel_call": len(node.results)}.get(node.op, 1)
-        require(len(node.results) == count > 0, "wrong result count", node)
+        many = node.op in ("reduce", "scan", "iterate", "kernel_call")
+        require(len(node.results) == 1 or (many and len(node.results) > 1), "wrong result count", node)
         for position, value in enumerate(node.results):
             require(value.node is node and value.position == position, "a result belongs to another node", node)
             require(bool(value.name) and value.name not in names, "its name is missing or taken", node)
@@ -106,24 +107,76 @@ def _pad(node: Node, result: Value, x: Value) -> bool:
     return x.dtype == result.dtype and inside and _constant(node, result)
 
 
+def _index(x: Value, indices: Sequence[Value], shape: Shape) -> bool:
+    fit = all(index.shape == shape and index.dtype in (dtypes.int32, dtypes.int64) for index in indices)
+    return fit and len(indices) == len(x.shape)
+
+
 def _gather(node: Node, result: Value, x: Value, *indices: Value) -> bool:
-    fit = all(index.shape == result.shape and index.dtype in (dtypes.int32, dtypes.int64) for index in indices)
-    return fit and x.dtype == result.dtype and len(indices) == len(x.shape)
+    return x.dtype == result.dtype and _index(x, indices, result.shape)
 
 
-def _reduce(node: Node, result: Value, *operands: Value) -> bool:
-    combiner: Combiner = node.attrs["combiner"]
-    axes, shape = node.attrs["axes"], operands[0].shape
-    state = [x.dtype for x in operands]
-    verify(combiner.body)
+def _scatter(node: Node, result: Value, base: Value, updates: Value, *indices: Value) -> bool:
+    combines = ("add",) if base.dtype.is_float else ("add", "maximum", "minimum")
+    possible = node.attrs["combine"] is None or (node.attrs["combine"] in combines and base.dtype.bits >= 32)
+    return possible and _alike(base, result) and updates.dtype == base.dtype and _index(base, indices, updates.shape)
+
+
+def _dot(node: Node, result: Value, a: Value, b: Value) -> bool:
+    (batch, rows, depth), (_, columns, _) = a.shape, b.shape
+    accumulators = (widened(a.dtype),) if a.dtype.is_float else (dtypes.int32, dtypes.int64)
     return (
-        list(axes) == [axis for axis in range(len(shape)) if axis in axes]
-        and result.shape == tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
-        and all(x.shape == shape and not is_narrow(x.dtype) for x in operands)
+        (b.shape, result.shape) == ((batch, columns, depth), (batch, rows, columns))
+        and (a.dtype == b.dtype != dtypes.bool_ or (is_float8(a.dtype) and is_float8(b.dtype)))
+        and result.dtype in accumulators
+        and result.dtype.bits >= a.dtype.bits
+        and (not node.attrs["tf32"] or a.dtype == dtypes.float32)
+    )
+
+
+def _maps(body: Function, inputs: Sequence[Value], outputs: Sequence[DType]) -> bool:
+    verify(body)
+    return (
+        [value.dtype for value in body.inputs] == [value.dtype for value in inputs]
+        and [output.value.dtype for output in body.outputs] == list(outputs)
+        and all(node.op in ("input", "constant", "elementwise") for node in body.nodes)
+    )
+
+
+def _combines(node: Node) -> bool:
+    combiner: Combiner = node.attrs["combiner"]
+    state = [x.dtype for x in node.operands]
+    return (
+        all(x.shape == node.operands[0].shape and not is_narrow(x.dtype) for x in node.operands)
         and [value.dtype for value in node.results] == state
-        and [value.dtype for value in combiner.body.inputs] == state * 2
-        and [output.value.dtype for output in combiner.body.outputs] == state
+        and _maps(combiner.body, node.operands * 2, state)
         and len(combiner.identity) == len(state)
+    )
+
+
+def _reduce(node: Node, result: Value, x: Value, *others: Value) -> bool:
+    axes = node.attrs["axes"]
+    kept = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
+    return (
+        list(axes) == [axis for axis in range(len(x.shape)) if axis in axes]
+        and result.shape == kept
+        and _combines(node)
+    )
+
+
+def _scan(node: Node, result: Value, x: Value, *others: Value) -> bool:
+    along = 0 <= node.attrs["axis"] < len(x.shape) and isinstance(node.attrs["exclusive"], bool)
+    return along and result.shape == x.shape and _combines(node)
+
+
+def _iterate(node: Node, result: Value, *operands: Value) -> bool:
+    until = node.attrs["until"]
+    return (
+        all(x.shape == result.shape for x in operands)
+        and all(_alike(*pair) for pair in zip(operands[: len(node.results)], node.results, strict=True))
+        and _maps(node.attrs["step"], operands, [value.dtype for value in node.results])
+        and (until is None or _maps(until, operands, [dtypes.bool_]))
+        and node.attrs["max_steps"] >= 0
     )
 
 
@@ -150,6 +203,10 @@ _RULES: dict[str, Callable[..., bool]] = {
     "pad": _pad,
     "gather": _gather,
     "reduce": _reduce,
+    "scan": _scan,
+    "dot": _dot,
+    "scatter": _scatter,
+    "iterate": _iterate,
     "custom": _custom,
     "kernel_call": _kernel_call,
 }
