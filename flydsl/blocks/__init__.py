@@ -1,5 +1,6 @@
 """Pieces of kernels that the plans are made of, and that hand-written kernels can use too."""
 
+from flydsl.blocks import matmul
 from flydsl.blocks.access import Live, checked_index, counting, load, load_one, shared_array, store, update
 from flydsl.blocks.lanes import each, iterate
 from flydsl.blocks.look_back import LookBack, take_ticket
@@ -26,6 +27,7 @@ __all__ = [
     "iterate",
     "load",
     "load_one",
+    "matmul",
     "scan_layout",
     "shared_array",
     "store",

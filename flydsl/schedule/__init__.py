@@ -1,6 +1,7 @@
 """Schedules, and the plan records that they pin."""
 
 from flydsl.schedule.directives import Axis, Schedule, Stage, Tile
+from flydsl.schedule.dot.plans import BlockTile, MmaTile
 from flydsl.schedule.plans import (
     ElementwiseRank2,
     ElementwiseVector,
@@ -17,9 +18,11 @@ from flydsl.schedule.plans import (
 
 __all__ = [
     "Axis",
+    "BlockTile",
     "ElementwiseRank2",
     "ElementwiseVector",
     "Generic",
+    "MmaTile",
     "KernelCall",
     "Plan",
     "ReductionAtomic",

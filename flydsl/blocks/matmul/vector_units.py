@@ -1,0 +1,109 @@
+"""A product of any dtype on the vector units, with a small tile of sums in each thread's registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Live, Value, element, load, splat
+from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
+from flydsl.blocks.matmul.operands import Operand
+from flydsl.blocks.matmul.pipeline import run_pipeline
+from flydsl.blocks.matmul.staging import Loader, Staged
+from flydsl.blocks.matmul.tiling import Place, Tiling
+
+NEAR = (2, 8)  # neighbouring threads down and across: in pairs, they read the same words of both operands
+
+
+def block_tile(
+    tiling: Tiling,
+    a: Operand,
+    bs: Sequence[Operand],
+    epilogue: Epilogue,
+    *,
+    dtype: Any,
+    thread_tile: tuple[int, int],
+    stages: int = 2,
+    swizzle: tuple[bool, bool] = (True, True),
+) -> None:
+    """Multiplies `a` by the transpose of each of `bs`, in `dtype`. The block has a thread for each `thread_tile`.
+
+    The epilogue's width has to be that of a thread's vectors: 16 bytes, or the most that divides its columns.
+    """
+    allocator, sides = fx.SharedAllocator(), [(a, 0), *((b, 1) for b in bs)]
+    staged = [_stage(allocator, operand, dtype, tiling, side, stages, swizzle[side]) for operand, side in sides]
+    products = _OuterProducts(staged, tiling.tile, thread_tile, dtype)
+
+    def one_tile(place: Place) -> None:
+        pairs = zip(sides, staged, strict=True)
+        loaders = [Loader(operand, to, tiling, place, side, products.threads) for (operand, side), to in pairs]
+        epilogue.run(tiling, place, products.finished(run_pipeline(tiling, place, loaders, products, stages)))
+
+    tiling.for_each(one_tile)
+
+
+def _stage(
+    allocator: Any, operand: Operand, dtype: Any, tiling: Tiling, side: int, stages: int, skewed: bool
+) -> Staged:
+    """Rows are contiguous. A vector along K is stored transposed, so each run of K starts in banks of its own."""
+    rows, bk = tiling.tile[side], tiling.tile[2]
+    run, skew = 1, 0
+    if operand.along == "cols" and skewed:
+        run = operand.width
+        skew = max(32 * fx.current_target().banks * run // bk // 128, 1) * 128 // dtype.width
+    layout = fx.make_layout((rows, (run, bk // run)), (1, (rows, run * rows + skew)))
+    return Staged.allocate(allocator, dtype, layout, "rows", bk // run * (run * rows + skew), stages)
+
+
+class _OuterProducts:
+    """A thread's rows and columns come in vectors, which alternate with those of the other threads."""
+
+    def __init__(self, staged: Sequence[Staged], tile: tuple[int, ...], each: tuple[int, int], dtype: Any) -> None:
+        self.staged, self.tile, self.slices, self.dtype = staged, tile, tile[2], dtype
+        counts = [size // mine for size, mine in zip(tile, each, strict=False)]
+        self.threads = math.prod(counts)
+        self.widths = [math.gcd(mine, 128 // dtype.width) for mine in each]
+        near = [math.gcd(count, most) for count, most in zip(counts, NEAR, strict=True)]
+        far = [count // close for count, close in zip(counts, near, strict=True)]
+        places = fx.idx2crd(fx.Uint32(fx.thread_idx.x), fx.make_layout((*near, *far))).unpack()
+        row, col, far_row, far_col = map(fx.Uint32, places)
+        mine = (row + far_row * near[0], col + far_col * near[1])
+        self.starts = [
+            [(place + repeat * count) * width for repeat in range(size // width)]
+            for place, count, width, size in zip(mine, counts, self.widths, each, strict=True)
+        ]
+        self.sharing = Sharing(near[1], near[0], far[1], far_col), Sharing(near[0], 1, far[0], far_row)
+        self.rows = [start + e for start in self.starts[0] for e in range(self.widths[0])]
+
+    def zeros(self) -> Any:
+        """By row, then by product, then by vector of columns."""
+        zero = splat(self.dtype(0), self.widths[1])
+        return [[[zero for _ in self.starts[1]] for _ in self.staged[1:]] for _ in self.rows]
+
+    def read(self, slot: Value, number: int) -> Any:
+        def vectors(staged: Staged, side: int) -> list[Value]:
+            first, *_ = starts = self.starts[side]
+            line = staged.pointer + (slot * staged.size + first) + staged.offset(0, number)
+            apart = self.tile[side] // len(starts)
+            return [load(line, repeat * apart, Live(self.widths[side])) for repeat in range(len(starts))]
+
+        return [vectors(staged, min(position, 1)) for position, staged in enumerate(self.staged)]
+
+    def multiply(self, sums: Any, fragments: Any) -> Any:
+        a, *bs = fragments
+        factors = [element(vector, e) for vector in a for e in range(self.widths[0])]
+        return [
+            [
+                [self._add(x, y, total) for y, total in zip(b, line, strict=True)]
+                for b, line in zip(bs, row, strict=True)
+            ]
+            for x, row in zip(factors, sums, strict=True)
+        ]
+
+    def _add(self, x: Value, y: Value, total: Value) -> Value:
+        return fx.fma(x, y, total) if self.dtype.is_float else x * y + total
+
+    def finished(self, sums: Any) -> Sums:
+        return Sums(self.rows, self.starts[1], lambda i, j: [line[j] for line in sums[i]], *self.sharing)

@@ -1,0 +1,14 @@
+"""Prints the kernels of dots. Each engine has a module here, named like it, with a function `expand`."""
+
+from __future__ import annotations
+
+import importlib
+
+from flydsl.lower.module import Module
+from flydsl.schedule.dot.engine import DotKernel
+
+
+def expand(module: Module) -> str:
+    if not isinstance(module.kernel, DotKernel):
+        raise TypeError(f"a region with products needs a DotKernel, not a {type(module.kernel).__name__}")
+    return importlib.import_module(f"{__name__}.{module.kernel.engine}").expand(module)

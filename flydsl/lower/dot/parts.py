@@ -1,0 +1,152 @@
+"""Prints what every engine takes: the tiling, the operands with their prologues, and the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from flydsl.lower.module import Module
+from flydsl.lower.scope import ELEMENT, Scope
+from flydsl.lower.spelling import tuple_of, type_name
+from flydsl.schedule.dot.problem import Along, Operand, Problem
+from flydsl.schedule.dot.split import SPLIT
+from flydsl.schedule.geometry import ceil_div
+from flydsl.schedule.index import Index, variable
+from flydsl.schedule.rewrites import PART
+from flydsl.schedule.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
+
+MATMUL = "blocks.matmul"
+_CHIPLETS = {"gfx942": 8, "gfx950": 8}
+
+
+def _vectors(name: str, extent: int, width: int) -> Index:
+    return variable(name, ceil_div(extent, width)) * width + variable(ELEMENT, width)
+
+
+class Parts:
+    """Each method prints some lines of the kernel's body, and returns the name of what they define."""
+
+    def __init__(self, module: Module) -> None:
+        self.module, self.kernel = module, module.kernel
+        self.problem, self.fields = Problem.of(self.kernel.region), self.kernel.plan.pinned()
+        self.tile = (self.fields["bm"], self.fields["bn"], self.fields["bk"])
+        p = self.problem
+        module.reach(max(p.batch * (p.m + self.tile[0]), p.n + self.tile[1], p.k + self.tile[2]))
+
+    @property
+    def blocks(self) -> int:
+        p, (bm, bn, _) = self.problem, self.tile
+        return self.fields.get("blocks") or p.batch * ceil_div(p.m, bm) * ceil_div(p.n, bn) * self.fields["splits"]
+
+    def define(self, hint: str, text: str) -> str:
+        name = self.module.fresh(hint)
+        self.module.line(f"{name} = {text}")
+        return name
+
+    def swizzle(self) -> str:
+        """The engine's keyword for operands that are not to be swizzled, with its comma."""
+        wanted = tuple(self.fields.get(name) != "shared" for name in ("cache_a", "cache_b"))
+        return "" if all(wanted) else f", swizzle={wanted}"
+
+    def tiling(self) -> str:
+        p = self.problem
+        options = self.fields | {"chiplets": _CHIPLETS.get(self.module.target.name, 1)}
+        given = [f"{name}={options[name]}" for name in ("splits", "group", "chiplets") if options[name] > 1]
+        given += [f"blocks={options['blocks']}"] if "blocks" in options else []
+        arguments = ", ".join([str((p.batch, p.m, p.n, p.k)), str(self.tile), *given, "index=Index"])
+        return self.define("tiling", f"{MATMUL}.Tiling({arguments})")
+
+    def operand(self, operand: Operand, width: int, along: Along | None = None) -> str:
+        """A `blocks.matmul.Operand`. Its sources are `early_loads([operand.expr])`, in that order."""
+        along, hint = along or operand.along, "a" if operand is self.problem.a else "b"
+        if operand.direct and along == operand.along and operand.is_aligned(width * operand.dtype.itemsize):
+            start = operand.direct.start
+            moves = f", lambda batch: {self.module.index(start)}" if start != Index() else ""
+            self.module.reach(operand.loads[0].offset.bounds[1])
+            memory = f"{MATMUL}.Strided({self.module.pointers[operand.direct.buffer]}, {operand.direct.strides}{moves})"
+            return self.define(hint, f"{MATMUL}.Operand.of({memory}, {width})")
+
+        down, across = (width, 1) if along == "rows" else (1, width)
+        place = {
+            BATCH: variable("at.batch", self.problem.batch),
+            operand.row: _vectors("at.row", operand.rows, down),
+            K: _vectors("at.col", operand.cols, across),
+        }
+
+        def scope() -> Scope:
+            return Scope(self.module, [place], width, "at.live")
+
+        loads = early_loads([operand.expr])
+        sources, inner, parameters = self._sources(loads, scope, operand.row, K)
+        arguments = f'{type_name(operand.dtype)}, "{along}", {width}, {sources}'
+        if loads != [operand.expr] or not inner.known[operand.expr].is_vector:
+            name = self.module.fresh(f"compute_{hint}")
+            with self.module.block(f"def {name}({', '.join(['at', *parameters])}):"):
+                self.module.line(f"return {inner.value(operand.expr)}")
+            arguments += f", {name}"
+        return self.define(hint, f"{MATMUL}.Operand({arguments})")
+
+    def epilogue(self, width: int) -> str:
+        """A `blocks.matmul.Epilogue`. Its stores are `kernel.stores`, and its sums have the accumulator's dtype."""
+        module, region = self.module, self.kernel.region
+        reductions = [r for r in (*region.reductions, *region.column_reductions) if r in self.kernel.sinks]
+        results = [*(store.value for store in self.kernel.stores), *(e for r in reductions for e in r.operands)]
+        loads = early_loads(results, region.products)
+        sources, scope, parameters = self._sources(loads, lambda: self._result_scope(width), ROW, COL)
+
+        sums, compute = [module.fresh(p.label or "sums") for p in region.products], module.fresh("finish")
+        with module.block(f"def {compute}({', '.join(['at', *sums, *parameters])}):"):
+            for product, name in zip(region.products, sums, strict=True):
+                scope.define(product, name, is_vector=True)
+                if product.dtype != self.problem.accumulator:
+                    module.line(f"{name} = {name}.to({type_name(product.dtype)})")
+            module.line(f"return {tuple_of([scope.value(result) for result in results])}")
+
+        stores = []
+        for store in self.kernel.stores:
+            stores.append(module.fresh(f"store_{module.pointers[store.buffer]}"))
+            with module.block(f"def {stores[-1]}(at, value):"):
+                self._result_scope(width).store(store.buffer, store.offset, "value")
+        arguments = [str(width), compute, f"[{', '.join(stores)}]", sources]
+        if region.reductions:
+            arguments.append(f"along_rows={self._partial(region.reductions, 1)}")
+        if region.column_reductions:
+            arguments.append(f"down_columns={self._partial(region.column_reductions, width)}")
+        return self.define("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
+
+    def _result_scope(self, width: int) -> Scope:
+        p = self.problem
+        place = {
+            ROW: variable("at.batch", p.batch) * p.m + variable("at.row", p.m),
+            COL: _vectors("at.col", p.n, width),
+            SPLIT: variable("at.split", self.fields["splits"]),
+        }
+        return Scope(self.module, [place], width, "at.live")
+
+    def _sources(
+        self, loads: Sequence[Load], scope: Callable[[], Scope], row: str, col: str
+    ) -> tuple[str, Scope, list[str]]:
+        """The text of a list of sources, and a scope in which the parameters, also returned, hold their values."""
+        module, inner = self.module, scope()
+        sources, parameters = [], []
+        for load in loads:
+            text, is_vector = scope().spell(load)
+            name = module.fresh(f"load_{module.pointers[load.buffer]}")
+            with module.block(f"def {name}(at):"):
+                module.line(f"return {text}")
+            varies = (row in load.free, col in load.free)
+            sources.append(f"{MATMUL}.Source({name}{'' if all(varies) else f', varies={varies}'})")
+            parameters.append(module.fresh(f"from_{module.pointers[load.buffer]}"))
+            inner.define(load, parameters[-1], is_vector)
+        return f"[{', '.join(sources)}]", inner, parameters
+
+    def _partial(self, reductions: Sequence[Reduction], width: int) -> str:
+        name, scope = self.module.fresh("leave"), self._result_scope(width)
+        with self.module.block(f"def {name}(at, {PART}, state):"):
+            for k, sink in enumerate(sink for reduction in reductions for sink in self.kernel.sinks[reduction]):
+                scope.store(sink.buffer, sink.offset, f"state[{k}]")
+        return f"{MATMUL}.Partial({self.module.reducer(reductions)}, {name})"
+
+
+def early_loads(roots: Iterable[Expr], known: Sequence[Expr] = ()) -> list[Load]:
+    """The loads whose addresses need no other value, so that they can be issued ahead."""
+    return [e for e in in_order(roots, known.__contains__) if isinstance(e, Load) and not e.inputs]

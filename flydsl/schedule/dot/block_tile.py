@@ -1,0 +1,112 @@
+"""Plans `BlockTile`, which runs every dot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from flydsl.schedule.dot.engine import Engine, Offer, block_order, check_splits, estimate, split_choices
+from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
+from flydsl.schedule.dot.plans import BlockTile
+from flydsl.schedule.dot.problem import Operand, Problem
+from flydsl.schedule.geometry import ceil_div, power_above
+from flydsl.schedule.limits import register_room
+from flydsl.schedule.pins import Pins
+from flydsl.targets import Target
+
+RATE = 6.0  # float32 multiply-adds in the time that memory takes for a byte
+MAX_UNROLLED = 4096  # multiply-adds in one thread's step
+NEAR = (2, 8)  # threads down and across that share rows and columns by shuffles
+
+# bm, bn, bk, tm, tn
+_SHAPES = (
+    (128, 128, 16, 8, 8),
+    (128, 64, 16, 8, 4),
+    (64, 64, 16, 4, 4),
+    (32, 32, 32, 2, 4),
+    (16, 16, 16, 2, 2),
+    (8, 8, 8, 1, 1),
+)
+
+
+def tile_of(plan: BlockTile) -> tuple[int, int, int]:
+    fields = plan.pinned()
+    return fields["bm"], fields["bn"], fields["bk"]
+
+
+def thread_counts(plan: BlockTile) -> tuple[int, int]:
+    fields = plan.pinned()
+    return fields["bm"] // fields["tm"], fields["bn"] // fields["tn"]
+
+
+def load_width(operand: Operand, rows: int, bk: int, threads: int, target: Target) -> int:
+    """The widest access, unless that would leave threads idle."""
+    narrowest = min((load.dtype.itemsize for load in operand.loads if len(load.free) > 1), default=4)
+    widest = min(target.access_bytes // narrowest, power_above(max(rows * bk // threads, 1)))
+    return math.gcd(widest, rows if operand.along == "rows" else bk)
+
+
+def _side(pins: Pins, names: tuple[str, str], extent: int, size: int, each: int) -> tuple[int, int]:
+    """A block's and a thread's extent along one axis."""
+    fitted = min(size, power_above(extent))
+    if (mine := pins.get(names[1])) is not None:
+        return pins.get(names[0], mine * min(size // each, power_above(ceil_div(extent, mine)))), mine
+    block = pins.get(names[0], fitted)
+    return block, math.gcd(block, each)
+
+
+def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[BlockTile]:
+    for bm, bn, bk, tm, tn in _SHAPES:
+        bm, tm = _side(pins, ("bm", "tm"), problem.m, bm, tm)
+        bn, tn = _side(pins, ("bn", "tn"), problem.n, bn, tn)
+        tile = (bm, bn, pins.get("bk", min(bk, power_above(ceil_div(problem.k, pins.get("splits", 1))))))
+        if "bk" not in pins.values and ceil_div(problem.k, tile[2]) < pins.get("splits", 1):
+            tile = (bm, bn, max(tile[2] // 2, 1))
+        for splits in split_choices(problem, target, pins, tile):
+            chosen = {"bm": bm, "bn": bn, "bk": tile[2], "tm": tm, "tn": tn, "stages": 2, "splits": splits}
+            yield BlockTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values))
+
+
+def _flaw(problem: Problem, target: Target, plan: BlockTile) -> Flaw | None:
+    (bm, bn, bk), fields = tile_of(plan), plan.pinned()
+    tm, tn, count, size = fields["tm"], fields["tn"], len(problem.bs), problem.accumulator.itemsize
+    if bm % tm or bn % tn:
+        return Flaw(f"threads of {tm} x {tn} do not divide a tile of {bm} x {bn}", "illegal", ("tm", "tn"))
+    if "registers" in (plan.cache_a, plan.cache_b):
+        return Flaw("BlockTile stages both operands in shared memory", "no plan", ("cache_a", "cache_b"))
+    threads = math.prod(thread_counts(plan))
+    elements = (bm + count * bn) * bk
+    skews = (1 + count) * (4 * target.banks + 16 * bk)
+    registers = (count * tm * tn + 2 * (tm + count * tn) + ceil_div(elements, threads)) * size // 4
+    room = register_room(min(threads, target.max_threads), target)
+    if flaw := resource_flaw(target, threads, fields["stages"] * (elements * size + skews), registers, room):
+        return flaw
+    if count * tm * tn * bk > MAX_UNROLLED:
+        message = f"a step of {bk} unrolls into {count * tm * tn * bk:,} multiply-adds; {MAX_UNROLLED:,} is the most"
+        return Flaw(message, "too big", ("bk", "tm", "tn"))
+    return None
+
+
+def _cost(problem: Problem, target: Target, plan: BlockTile) -> float:
+    fields = plan.pinned()
+    tm, tn = fields["tm"], fields["tn"] * len(problem.bs)
+    # Reads from shared memory take the place of multiply-adds, and a block of few threads leaves lanes idle.
+    useful = tm * tn / (tm * tn + 2 * (tm + tn)) * 1.5
+    busy = min(math.prod(thread_counts(plan)) / 128, 1)
+    rate = RATE * useful * busy * 4 / problem.accumulator.itemsize
+    return estimate(problem, target, tile_of(plan), fields["splits"], rate)
+
+
+def _offer(problem: Problem, target: Target, pins: Pins) -> Offer:
+    plans = Search(partial(_candidates, problem, target), partial(_flaw, problem, target)).fitting(pins)
+    enough = [plan for plan in plans if ceil_div(problem.k, tile_of(plan)[2]) >= plan.pinned()["splits"]]
+    plan = min(enough or plans[-1:], key=partial(_cost, problem, target))
+    bm, bn, bk = tile_of(plan)
+    check_splits(problem, pins, plan.pinned()["splits"], bk)
+    down, across = (count // math.gcd(count, near) for count, near in zip(thread_counts(plan), NEAR, strict=True))
+    parts = (ceil_div(problem.n, bn) * across, problem.batch * ceil_div(problem.m, bm) * down)
+    return Offer(plan, _cost(problem, target, plan), "the vector units suit this dot best", parts)
+
+
+ENGINE = Engine("block_tile", BlockTile, _offer)

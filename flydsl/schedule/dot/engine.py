@@ -1,0 +1,136 @@
+"""What an engine tells the planner, and the estimates and checks that the engines share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+from flydsl.graph.functions import FUNCTIONS
+from flydsl.schedule.cost import BYTES_PER_INSTRUCTION, CALL_INSTRUCTIONS, LAUNCH_BYTES, accesses, bytes_moved
+from flydsl.schedule.dot.plans import DotPlan
+from flydsl.schedule.dot.problem import Operand, Problem
+from flydsl.schedule.geometry import ceil_div
+from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.pins import Pins
+from flydsl.schedule.scalar import COL, Apply, Call, Expr, Load
+from flydsl.targets import Target
+
+MAX_SPLITS = 128
+MIN_SPLIT_STEPS = 4  # a shorter run of steps is mostly the filling of the pipeline
+GROUP = 8
+CACHE_SPEEDUP = 2.5  # of reads from L2, over those from memory
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A complete plan, and its cost in the cost model's bytes, with the kernel that adds up any splits.
+
+    `parts` counts the partial results that it leaves for each row of a row reduction, and for each column of a
+    column reduction.
+    """
+
+    plan: DotPlan
+    cost: float
+    reason: str
+    parts: tuple[int, int]
+
+
+class Engine(NamedTuple):
+    """`offer` gives None if the problem, the target or the pins are not its kind, and else honours every pin or raises
+    ScheduleError. `name` is also that of the module of `flydsl.lower.dot` that prints its kernels."""
+
+    name: str
+    record: type[DotPlan]
+    offer: Callable[[Problem, Target, Pins], Offer | None]
+
+    def takes(self, pins: Pins) -> bool:
+        return pins.kind in (None, self.record) and pins.values.keys() <= {f.name for f in fields(self.record)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DotKernel(Kernel):
+    """If the plan splits K, the region only stores each product, at an offset that uses the variable `SPLIT`."""
+
+    engine: str
+
+
+def instructions(exprs: Iterable[Expr]) -> float:
+    """For one element."""
+
+    def count(e: Expr) -> float:
+        if isinstance(e, Apply):
+            return FUNCTIONS[e.function].cost
+        return CALL_INSTRUCTIONS if isinstance(e, Call) else 1
+
+    return sum(count(e) for e in exprs if isinstance(e, Apply | Call) and e.free)
+
+
+def _fetch_cost(operand: Operand) -> float:
+    """Of bringing one element to a block, from the cache."""
+    loads = [load for load in operand.loads if len(load.free) > 1] or operand.loads[:1]
+    name = operand.row if operand.along == "rows" else "k"
+
+    def nbytes(load: Load) -> int:
+        return load.dtype.itemsize * min(max(abs(load.offset.step(name)), 1), 4)
+
+    return sum(map(nbytes, loads)) / CACHE_SPEEDUP
+
+
+def estimate(
+    problem: Problem,
+    target: Target,
+    tile: tuple[int, int, int],
+    splits: int,
+    rate: float,
+    *,
+    overlapped: bool = False,
+) -> float:
+    """The cost of a plan whose main loops make `rate` multiply-adds in the time that memory takes for a byte.
+
+    The epilogue is `overlapped` if other warps multiply meanwhile.
+    """
+    (bm, bn, bk), region, count = tile, problem.region, len(problem.bs)
+    tiles = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn)
+    padded = ceil_div(tiles * splits, target.units) * target.units  # idle units count as if they worked
+    depth = (ceil_div(ceil_div(problem.k, bk), splits) + 1) * bk
+    staged = [(problem.a, bm), *((b, bn) for b in problem.bs)]
+    prologue = sum(instructions(operand.exprs) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
+    fetches = sum(_fetch_cost(operand) * rows for operand, rows in staged)
+    loop = padded * depth * max(bm * bn * count / rate + prologue, fetches)
+
+    points = region.rows * region.cols
+    epilogue = points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
+    scattered = sum(access.waste(COL) for access in accesses(region) if access.count == points)
+    moved = bytes_moved(region) + scattered
+    if splits == 1:
+        return LAUNCH_BYTES + max(max(loop, epilogue) if overlapped else loop + epilogue, moved) + scattered
+    partials = 2 * splits * count * points * problem.accumulator.itemsize
+    return 2 * LAUNCH_BYTES + max(loop, moved) + epilogue + partials / CACHE_SPEEDUP + scattered
+
+
+def split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int, int, int]) -> list[int]:
+    """The counts of splits that are worth estimating."""
+    if "splits" in pins.values:
+        return [pins.get("splits")]
+    bm, bn, bk = tile
+    tiles, steps = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn), ceil_div(problem.k, bk)
+    most = min(steps // MIN_SPLIT_STEPS, MAX_SPLITS)
+    return sorted({1, *(max(min(rounds * target.units // tiles, most), 1) for rounds in (1, 2))})
+
+
+def check_splits(problem: Problem, pins: Pins, splits: int, bk: int) -> None:
+    """Every split needs a step of its own."""
+    most = min(ceil_div(problem.k, bk), MAX_SPLITS)
+    if splits > most:
+        message = f"{splits} splits are too many for {problem.k:,} terms in steps of {bk}; {most} is the most"
+        raise pins.refusal(message, "too big", "splits")
+
+
+def block_order(problem: Problem, pins: Pins, tile: tuple[int, int, int], splits: int) -> dict[str, int | None]:
+    """The fields `group` and `blocks`."""
+    down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
+    if math.prod((problem.batch, down, across, splits)) >= 1 << 31:
+        raise pins.refusal(f"tiles of {tile[0]} x {tile[1]} need more than 2**31 blocks", "too big", "bm", "bn")
+    return {"group": pins.get("group", min(GROUP, down) if across > GROUP else 1), "blocks": pins.get("blocks")}

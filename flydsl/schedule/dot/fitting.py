@@ -1,0 +1,82 @@
+"""Holds a plan to the target's resources, and finds the nearest plans that fit when it does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
+
+from flydsl.errors import Refusal, ScheduleError
+from flydsl.schedule.dot.plans import DotPlan
+from flydsl.schedule.pins import Pins
+from flydsl.targets import Target
+
+P = TypeVar("P", bound=DotPlan)
+
+
+class Flaw(NamedTuple):
+    """What is wrong with a plan, and the fields to blame, the likeliest first."""
+
+    message: str
+    kind: Refusal
+    names: tuple[str, ...]
+
+
+def resource_flaw(target: Target, threads: int, shared: int, registers: int, room: int) -> Flaw | None:
+    if threads > target.max_threads:
+        message = f"this makes blocks of {threads:,} threads; {target} has {target.max_threads:,}"
+        return Flaw(message, "too big", ("warps_m", "tm", "bm", "bn"))
+    if shared > target.shared_bytes:
+        message = f"this needs {shared:,} B of shared memory; {target} has {target.shared_bytes:,} B"
+        return Flaw(message, "too big", ("stages", "bk", "bm", "bn"))
+    if registers > room:
+        message = f"this needs {registers:,} registers for each of {threads} threads; {target} has {room}"
+        return Flaw(message, "too big", ("bm", "bn", "tm", "warps_m", "bk"))
+    return None
+
+
+@dataclass(frozen=True)
+class Search(Generic[P]):
+    """`candidates(pins)` yields complete plans that honour the pins, and `flaw(plan)` checks one."""
+
+    candidates: Callable[[Pins], Iterable[P]]
+    flaw: Callable[[P], Flaw | None]
+
+    def fitting(self, pins: Pins) -> list[P]:
+        """Raises ScheduleError if there are none."""
+        plans = list(dict.fromkeys(self.candidates(pins)))
+        if found := [plan for plan in plans if not self.flaw(plan)]:
+            return found
+        flaws = [flaw for plan in reversed(plans) if (flaw := self.flaw(plan))]
+        raise self._refusal(pins, next((flaw for flaw in flaws if flaw.kind == "too big"), flaws[0]))
+
+    def _refusal(self, pins: Pins, flaw: Flaw) -> ScheduleError:
+        message = flaw.message
+        blamed = next((pins.lines[name] for name in flaw.names if name in pins.lines), None)
+        if (tile := pins.lines.get("bm") or pins.lines.get("bn")) and tile != blamed:
+            message += f". The tile was set at {tile}"
+        if flaw.kind == "too big" and (fixes := list(self._fixes(pins))):
+            message += f". These fit: {', or '.join(fixes)}"
+        return pins.refusal(message, flaw.kind, *flaw.names)
+
+    def _fixes(self, pins: Pins) -> Iterator[str]:
+        """Changes of one decision each; failing that, sizes that the heuristics would choose."""
+        found = False
+        for names in (("stages",), ("bk",), ("bm", "bn"), ("tm", "tn"), ("warps_m", "warps_n")):
+            values = {name: pins.values[name] for name in names if name in pins.values}
+            while values and max(values.values()) > 1:
+                largest = max(reversed(values), key=values.__getitem__)
+                values[largest] = (
+                    values[largest] - 1 if largest == "stages" and values[largest] < 64 else values[largest] // 2
+                )
+                if any(not self.flaw(plan) for plan in self.candidates(replace(pins, values=pins.values | values))):
+                    found = True
+                    yield _spelled(values)
+                    break
+        if not found:
+            for plan in [plan for plan in self.candidates(Pins()) if not self.flaw(plan)][:1]:
+                yield _spelled({name: value for name, value in plan.pinned().items() if name in pins.values})
+
+
+def _spelled(values: dict[str, int]) -> str:
+    return " with ".join(f"{name}={value}" for name, value in values.items())

@@ -1,0 +1,106 @@
+"""Picks the cheapest engine for a region with products, and adds the kernels that finish its work."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from flydsl.errors import ScheduleError
+from flydsl.schedule.choose_rows import finishing_kernel
+from flydsl.schedule.cost import LAUNCH_BYTES
+from flydsl.schedule.dot import block_tile
+from flydsl.schedule.dot.engine import DotKernel, Engine, Offer
+from flydsl.schedule.dot.plans import DotPlan
+from flydsl.schedule.dot.problem import Problem
+from flydsl.schedule.dot.split import split_region
+from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.pins import Pins
+from flydsl.schedule.planning import plan_kernels
+from flydsl.schedule.region import Region
+from flydsl.schedule.rewrites import Sinks, cut, online_softmax
+from flydsl.schedule.scalar import COL, ROW
+from flydsl.targets import Target
+
+# If every engine refuses a schedule, the first to do so explains why.
+ENGINES: tuple[Engine, ...] = (block_tile.ENGINE,)
+MAX_PRODUCTS = 4
+_ORIENTED = {"bm", "bn", "tm", "tn", "warps_m", "warps_n", "cache_a", "cache_b", "group"}
+
+
+def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
+    """Raises ScheduleError if no engine runs the region as pinned."""
+    problem, engine, offer = _best(region, target, pins) if pins.kind or pins.values else _unpinned(region, target)
+    region, later = problem.region, []
+    sinks: Sinks = {}
+    if (offer.plan.splits or 1) > 1:
+        region, rest = split_region(problem, offer.plan.pinned()["splits"])
+        later = plan_kernels(rest, target, Pins())
+    for over, parts, reductions in zip(
+        (COL, ROW), offer.parts, (region.reductions, region.column_reductions), strict=True
+    ):
+        if reductions:
+            found, final = cut(region, over, parts, parts_fastest=False)
+            sinks |= found
+            later.append(finishing_kernel(final, target))
+    return [DotKernel(region, offer.plan, offer.reason, pins.lines, sinks, engine=engine.name), *later]
+
+
+def dot_cost(region: Region, target: Target) -> float:
+    try:
+        problem, _, offer = _unpinned(region, target)
+    except ScheduleError:
+        return math.inf
+    cost, region = offer.cost, problem.region
+    kinds = (region.reductions, region.column_reductions)
+    for reductions, parts, count in zip(kinds, offer.parts, (region.rows, region.cols), strict=True):
+        if reductions and offer.plan.splits == 1:
+            cost += LAUNCH_BYTES + 2 * parts * count * sum(e.dtype.itemsize for r in reductions for e in r.operands)
+    return cost
+
+
+@functools.lru_cache(maxsize=4)
+def _unpinned(region: Region, target: Target) -> tuple[Problem, Engine, Offer]:
+    return _best(region, target, Pins())
+
+
+def _best(region: Region, target: Target, pins: Pins) -> tuple[Problem, Engine, Offer]:
+    region = online_softmax(region)
+    if why := _obstacle(region, pins):
+        raise pins.refusal(why, "no plan", "plan")
+    problem = Problem.of(region)
+    offers, refusals = [], []
+    for engine in ENGINES:
+        try:
+            if engine.takes(pins) and (offer := engine.offer(problem, target, pins)):
+                offers.append((problem, engine, offer))
+        except ScheduleError as error:
+            refusals.append(error)
+    if offers:
+        return min(offers, key=lambda choice: choice[2].cost)
+    if refusals:
+        raise refusals[0]
+    types = " x ".join(str(operand.dtype) for operand in problem.operands[:2])
+    fields = ", ".join(f"{name}={value!r}" for name, value in pins.values.items())
+    record = f"{pins.kind.__name__}({fields})" if pins.kind else f"plan with {fields}"
+    raise pins.refusal(f"no {record} multiplies {types} on {target}; BlockTile() runs any dot", "no plan", "plan")
+
+
+def _obstacle(region: Region, pins: Pins) -> str | None:
+    """Why no engine can run the region."""
+    first, *others = region.products
+    if pins.kind and not issubclass(pins.kind, DotPlan):
+        return f"{pins.kind.__name__} cannot hold a dot; use BlockTile or MmaTile"
+    if pins.values.keys() & _ORIENTED and region.frame.col_axes != (2,):
+        return "the schedule's m and n are those of the dot as it is written"
+    if any(p.operands[0] is not first.operands[0] or p.shape != first.shape for p in others):
+        return "dots share a kernel only if they share an operand"
+    if any(p.dtype != first.dtype or p.tf32 != first.tf32 for p in others) or len(others) >= MAX_PRODUCTS:
+        return f"a kernel holds at most {MAX_PRODUCTS} dots, all of one precision"
+    if region.scans or len(region.passes) > 1 or any(store.scatters for store in region.stores):
+        return "a tile of a dot does not hold whole rows"
+    if not region.commutative:
+        return "a dot's tiles do not end in the order that the reduction needs"
+    placements = {store.placement for store in region.stores}
+    if ("row" in placements) != bool(region.reductions) or ("column" in placements) != bool(region.column_reductions):
+        return "a dot's kernel stores a value for each row or column only to end a reduction"
+    return None

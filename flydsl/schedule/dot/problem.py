@@ -1,0 +1,145 @@
+"""A region with products, as the engines see it: extents, operands, and how those lie in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.index import Index, Variable, variable
+from flydsl.schedule.region import Region, Store
+from flydsl.schedule.scalar import BATCH, COL, ROW, Expr, K, Load, M, N, in_order
+
+Along = Literal["rows", "cols"]
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A batch of matrices in memory: element (row, col) is at `start` + row * strides[0] + col * strides[1].
+
+    `start` depends on `batch` alone, and counts from the buffer's lowest address. An axis of extent 1 has stride 0.
+    """
+
+    buffer: Buffer
+    start: Index
+    strides: tuple[int, int]
+
+    @staticmethod
+    def of(buffer: Buffer, offset: Index, row: str, col: str) -> Strided | None:
+        scales = {atom.name: scale for atom, scale in offset.terms if isinstance(atom, Variable)}
+        rest = (t for t in offset.terms if not (isinstance(t[0], Variable) and t[0].name in (row, col)))
+        start = Index(tuple(rest), offset.constant)
+        if any(v.name != BATCH for v in start.variables):
+            return None
+        return Strided(buffer, start, (scales.get(row, 0), scales.get(col, 0)))
+
+    @property
+    def batch_stride(self) -> int | None:
+        """None if the matrices are not evenly spaced."""
+        return self.start.step(BATCH) if all(isinstance(atom, Variable) for atom, _ in self.start.terms) else None
+
+    def alignment(self, along: Along) -> int:
+        """The bytes that the address of every line along this axis is a multiple of; 0 if lines are not contiguous."""
+        step, other = self.strides if along == "rows" else reversed(self.strides)
+        elements = math.gcd((self.start - self.buffer.origin).multiple_of, other)
+        return math.gcd(elements * self.buffer.dtype.itemsize, self.buffer.alignment) if step == 1 else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A matrix of `rows` x `cols`, whose columns are k. `row` is the name of its other variable, m or n."""
+
+    expr: Expr
+    row: str
+    rows: int
+    cols: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return in_order([self.expr])
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [e for e in self.exprs if isinstance(e, Load)]
+
+    def strided(self, load: Load) -> Strided | None:
+        return None if load.guards else Strided.of(load.buffer, load.offset, self.row, K)
+
+    @cached_property
+    def direct(self) -> Strided | None:
+        """Where it lies, if it needs no prologue."""
+        return self.strided(self.expr) if isinstance(self.expr, Load) else None
+
+    @cached_property
+    def along(self) -> Along:
+        """The axis along which most of what it reads is contiguous."""
+
+        def contiguous(name: str) -> int:
+            return sum(load.buffer.nbytes for load in self.loads if abs(load.offset.step(name)) == 1)
+
+        return "rows" if contiguous(self.row) > contiguous(K) else "cols"
+
+    def is_aligned(self, nbytes: int) -> bool:
+        """Whether it is direct, and made of whole aligned pieces of `nbytes` that lie in rising order."""
+        if self.direct is None or min(self.direct.strides) < 0:
+            return False
+        length = (self.rows if self.along == "rows" else self.cols) * self.dtype.itemsize
+        return math.gcd(self.direct.alignment(self.along) or 1, length) % nbytes == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`a` times each of `bs`, one for each of the region's products. The region's row is batch * m + the row of `a`."""
+
+    region: Region
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Operand
+    bs: tuple[Operand, ...]
+
+    @staticmethod
+    def of(region: Region) -> Problem:
+        first = region.products[0]
+        batch, m, n, k = first.shape
+        bs = tuple(Operand(product.operands[1], N, n, k) for product in region.products)
+        return Problem(region, batch, m, n, k, Operand(first.operands[0], M, m, k), bs)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.a, *self.bs)
+
+    @property
+    def tf32(self) -> bool:
+        return all(product.tf32 for product in self.region.products)
+
+    @property
+    def accumulator(self) -> DType:
+        types = [*(operand.dtype for operand in self.operands), *(p.dtype for p in self.region.products)]
+        wide = any(dtype.bits == 64 for dtype in types)
+        if any(dtype.is_float for dtype in types):
+            return dtypes.float64 if wide else dtypes.float32
+        return dtypes.int64 if wide else dtypes.int32
+
+    @cached_property
+    def epilogue(self) -> list[Expr]:
+        """All that is computed from the finished products, and beside them."""
+        roots = (root for store in self.region.stores for root in store.roots)
+        return in_order(roots, self.region.products.__contains__)
+
+    def strided(self, access: Load | Store) -> Strided | None:
+        """How a load or a store of the epilogue lies over (batch, m, n)."""
+        if isinstance(access, Load) and access.guards:
+            return None
+        place = {ROW: variable(BATCH, self.batch) * self.m + variable(M, self.m)}
+        offset = access.offset.substitute(lambda v: place.get(v.name))
+        return Strided.of(access.buffer, offset, M, COL)
