@@ -14,6 +14,12 @@ from flydsl.targets import Target
 _BANK_BYTES = 4
 _SECTOR_BYTES = {"nvidia": 32, "amd": 64}
 _ADDRESS_BITS = 48
+# These chips serve a 16-byte read in fours of lanes that are not neighbours: the pass of each four among 32 lanes.
+_WIDE_READ_PASSES = {
+    "gfx942": (0, 1, 2, 3, 1, 0, 3, 2),
+    "gfx950": (0, 1, 1, 0, 1, 0, 0, 1),
+    "gfx1100": (0, 1, 2, 3, 1, 0, 3, 2),
+}
 
 
 @dataclass
@@ -33,18 +39,26 @@ def _distinct(groups: Array, units: Array) -> Array:
     return keys[np.concatenate([[True], keys[1:] != keys[:-1]])]
 
 
+def _passes(target: Target, lanes: Array, words: int, is_read: bool) -> Array:
+    """A label for each lane, equal for those that are served together: as many as could fill the banks."""
+    if is_read and words == 4 and (fours := _WIDE_READ_PASSES.get(target.name)):
+        return lanes // 32 * len(fours) + np.take(fours, lanes % 32 // 4)
+    return lanes // min(target.wave, max(1, target.banks >> (words - 1).bit_length()))
+
+
 class Counters:
     def __init__(self) -> None:
         self.lines: dict[Location | None, LineCounts] = defaultdict(LineCounts)
 
-    def count_shared(self, line: Location | None, target: Target, lanes: Array, offsets: Array, size: int) -> None:
-        """One pass serves as many consecutive lanes as could fill the banks, and one word from each bank."""
+    def count_shared(
+        self, line: Location | None, target: Target, lanes: Array, offsets: Array, size: int, is_read: bool = False
+    ) -> None:
+        """One pass serves one word from each bank."""
         words = -(-size // _BANK_BYTES)
-        lanes_in_pass = min(target.wave, max(1, target.banks >> (words - 1).bit_length()))
-        passes = np.unique(lanes // lanes_in_pass, return_inverse=True)[1]
+        passes = np.unique(_passes(target, lanes, words, is_read), return_inverse=True)[1]
         keys = _distinct(passes, offsets // _BANK_BYTES + np.arange(words)[:, None])
         slots = (keys >> _ADDRESS_BITS) * target.banks + keys % target.banks
-        depth = np.bincount(slots, minlength=(passes[-1] + 1) * target.banks).reshape(-1, target.banks).max(axis=1)
+        depth = np.bincount(slots, minlength=(passes.max() + 1) * target.banks).reshape(-1, target.banks).max(axis=1)
         counts = self.lines[line]
         counts.shared_requests += len(np.unique(lanes // target.wave))
         counts.bank_conflicts += int((depth - 1).sum())

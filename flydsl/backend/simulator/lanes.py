@@ -79,14 +79,14 @@ class ActiveLanes:
         pieces = access.resolve(space, address.astype(np.int64, copy=False), active)
         if self.launch.counters:
             for piece in pieces:
-                self._count(piece, size)
+                self._count(piece, size, verb == "load")
         return pieces
 
-    def _count(self, piece: Piece, size: int) -> None:
+    def _count(self, piece: Piece, size: int, is_read: bool) -> None:
         counters, line = self.launch.counters, self.launch.program.sites[self.step.site]
         lanes, offsets = self._flatten(piece, self.batch.lane_numbers, piece.offset)
         if counters and piece.space == SHARED:
-            counters.count_shared(line, self.target, lanes, offsets % self.batch.shared_stride, size)
+            counters.count_shared(line, self.target, lanes, offsets % self.batch.shared_stride, size, is_read)
         elif counters and piece.space == GLOBAL:
             counters.count_global(line, self.target, lanes, offsets + piece.bytes.ctypes.data, size)
 

@@ -64,3 +64,29 @@ def test_a_transpose_is_uncoalesced_on_one_side(target):
         f"test_counts.py:{marked_line('columns')}",
         *map(str, (0, 0, requests, requests, 4096)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("target", "partners"),
+    [
+        ("gfx942", [1, 2, 3, 20, 21, 22, 23]),
+        ("gfx1100", [1, 2, 3, 20, 21, 22, 23]),
+        ("gfx950", [1, 2, 3, 12, 13, 14, 15, *range(20, 28)]),
+        ("gfx1201", [*range(1, 8)]),
+        ("sm_90", [*range(1, 8)]),
+    ],
+)
+def test_which_lanes_a_wide_read_serves_with_lane_zero(target, partners):
+    @flyc.kernel
+    def kernel(other: fx.Tensor):
+        lane, registers, slots = fx.thread_idx.x, fx.make_rmem_tensor(4, fx.Int32), shared(128)
+        if lane == 0 or lane == other[0]:
+            chunk = (slots + (lane != 0) * 64).view(fx.make_layout(4, 1))
+            fx.copy(fx.make_copy_atom(fx.UniversalCopy128b(), fx.Int32), chunk, registers)
+
+    def conflicts(other):
+        with simulator.session() as counts:
+            launch(kernel, np.array([other], np.int32), block=64)
+        return counts.total.bank_conflicts
+
+    assert [other for other in range(1, 40) if conflicts(other)] == partners
