@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 import flydsl
+import flydsl.graph as fg
 import flydsl.torch
 from benchmarks import offline, peers, timing
 from benchmarks.isolation import JobFailed, Worker, describe_error
@@ -54,7 +55,11 @@ def trace(workload: Workload, target: str, results: Results) -> list[bytes] | No
     torch._dynamo.reset()
     try:
         with torch.no_grad(), flydsl.torch.record() as report:
-            peers.ours(workload, target=target)(*inputs)
+            if workload.graph:
+                specs = [fg.spec(x.shape, x.dtype) for x in inputs]
+                report.programs.append(workload.graph.compile(*specs, target=target))
+            else:
+                peers.compiled(workload, target=target)(*inputs)
     except flydsl.torch.FallbackError as error:
         operators = dict.fromkeys(fallback.operator for fallback in error.fallbacks)
         row.update(status="needs fallback", reason=", ".join(operators))
@@ -128,9 +133,14 @@ def report_offline(graphs: dict[str, list[bytes]], targets: Sequence[str], secon
         for (name, target), row in zip(jobs, rows, strict=True):
             results.workloads[name].setdefault("compile", {})[target] = row
             results.say(compile_line(name, target, row))
-    row = results.simulator = in_new_process(seconds, offline.simulated_softmax)
-    outcome = row.get("reason") or f"{row['first_seconds']:.2f} s, and {row['again_seconds']:.2f} s on a second call"
-    results.say(f"\nA 512x1024 float32 softmax on the simulator: {outcome}")
+    results.say("\nOn the simulator")
+    with_dots = any(peers.BY_NAME[name].flops for name in graphs)
+    for name in (offline.SOFTMAX, offline.PRODUCT) if with_dots else (offline.SOFTMAX,):
+        row = results.simulator[name] = in_new_process(seconds, offline.simulated, name)
+        outcome = (
+            row.get("reason") or f"{row['first_seconds']:.2f} s, and {row['again_seconds']:.2f} s on a second call"
+        )
+        results.say(f"{name}: {outcome}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import pickle
 import re
@@ -13,6 +14,8 @@ from typing import Any
 
 _IMPORTS = ("mlir.ir", "mlir.passmanager", "flydsl.expr", "flydsl.compiler", "flydsl.lower", "flydsl.runtime.program")
 _ACCESS = re.compile(r"^\s*(?:global|buffer|flat)_(load|store)_(\w+)", re.MULTILINE)
+_MFMA = re.compile(r"v_mfma\w*?_(\d+)x(\d+)x(\d+)")
+SOFTMAX, PRODUCT = "512x1024 float32 softmax", "512x512x512 bfloat16 product"
 _BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
 
 
@@ -34,6 +37,27 @@ def access_widths(assembly: str) -> dict[str, dict[str, int]]:
     }
 
 
+def main_loop(assembly: str) -> dict[str, float] | None:
+    """Instruction counts of the shortest loop that has MFMA instructions."""
+    labels: dict[str, int] = {}
+    mnemonics: list[str] = []
+    loops = []
+    for words in filter(None, (line.split(";")[0].split() for line in assembly.splitlines())):
+        if words[0].endswith(":"):
+            labels[words[0][:-1]] = len(mnemonics)
+        elif not words[0].startswith("."):
+            mnemonics.append(words[0])
+            if "branch" in words[0] and words[-1] in labels:
+                loops.append(mnemonics[labels[words[-1]] :])
+    body = min((loop for loop in loops if any(map(_MFMA.match, loop))), key=len, default=[])
+    work = [math.prod(map(int, match.groups())) for match in map(_MFMA.match, body) if match]
+    if not work:
+        return None
+    valu = sum(mnemonic.startswith("v_") for mnemonic in body) - len(work)
+    others = (len(body) - len(work)) * 64 * 64 * 32 / sum(work)
+    return {"instructions": len(body), "mfma": len(work), "valu": valu, "others_per_tile": others}
+
+
 def cold_compile(pickled_functions: Sequence[bytes], target: str, cache: str) -> dict[str, Any]:
     """From a workload's graphs to binaries. The graphs come pickled, because loading them imports flydsl."""
     os.environ["FLYDSL_RUNTIME_CACHE_DIR"] = cache
@@ -53,11 +77,11 @@ def _facts(kernel: Any, target: str) -> dict[str, Any]:
     if target.startswith("gfx"):
         resources = kernel.resources
         facts.update(registers=resources.registers, spills=resources.spills, scratch_bytes=resources.scratch_bytes)
-        facts.update(access_widths(kernel.assembly))
+        facts.update(access_widths(kernel.assembly), main_loop=main_loop(kernel.assembly))
     return facts
 
 
-def simulated_softmax(cache: str, target: str = "gfx942") -> dict[str, Any]:
+def simulated(name: str, cache: str, target: str = "gfx942") -> dict[str, Any]:
     os.environ.update(FLYDSL_RUNTIME_CACHE_DIR=cache, FLYDSL_DEVICE="simulator")
     _import_seconds(target)
     import numpy as np
@@ -65,12 +89,17 @@ def simulated_softmax(cache: str, target: str = "gfx942") -> dict[str, Any]:
     import flydsl.graph as fg
 
     x = np.random.default_rng(0).standard_normal((512, 1024), np.float32)
-    program = fg.jit(lambda x: fg.softmax(x)).compile(x, target=target)
+    if name == SOFTMAX:
+        function, tolerance = fg.jit(lambda x: fg.softmax(x)), 1e-5
+    else:
+        function, tolerance = fg.jit(lambda x: x[:, :512] @ x[:, 512:]), 2.0**-7
+        x = x.astype(fg.bfloat16.numpy)
+    program = function.compile(x, target=target)
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
         result = program(x)
         seconds.append(time.perf_counter() - start)
-    powers = np.exp(x.astype(np.float64))
-    np.testing.assert_allclose(result, powers / powers.sum(-1, keepdims=True), rtol=1e-5)
+    expected = function.reference(x).astype(np.float64)
+    np.testing.assert_allclose(result.astype(np.float64), expected, tolerance, tolerance * np.abs(expected).mean())
     return {"target": target, "first_seconds": seconds[0], "again_seconds": seconds[1]}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import flydsl.torch  # noqa: F401  (registers the backend)
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -19,14 +20,13 @@ INDUCTOR_MODES = {"inductor": "default", "max-autotune": "max-autotune-no-cudagr
 _SDPA_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
 
-def ours(workload: Workload, **options: Any) -> Callable[..., Any]:
-    import flydsl.torch  # noqa: F401  (registers the backend)
-
+def compiled(workload: Workload, **options: Any) -> Callable[..., Any]:
+    """With `fallback` off, so that no operator of PyTorch's is ever timed as ours."""
     return torch.compile(workload.fn, backend="flydsl", dynamic=False, options={"fallback": False, **options})
 
 
 def inductor_peers(workload: Workload, level: str) -> list[str]:
-    if level == "none":
+    if level == "none" or workload.graph:  # Inductor would unroll the Python loop for many minutes
         return []
     return ["inductor"] if level == "quick" or workload.family == "attention" else ["inductor", "max-autotune"]
 

@@ -51,7 +51,11 @@ def _kernel_text(kernel: Row) -> str:
         for direction in ("load", "store")
     )
     used = f"{kernel['registers']} registers, {kernel['spills']} spills"
-    return f"{kernel['plan'].split('(')[0]}: {used}; loads {loads}; stores {stores}"
+    text = f"{kernel['plan'].split('(')[0]}: {used}; loads {loads}; stores {stores}"
+    if loop := kernel.get("main_loop"):
+        text += f"; main loop {loop['instructions']} instructions, {loop['mfma']} MFMA, {loop['valu']} VALU"
+        text += f" ({loop['others_per_tile']:.0f} besides MFMA for each 64x64x32; ROCm/FlyDSL's bf16 GEMM has 27 to 32)"
+    return text
 
 
 def compile_line(name: str, target: str, row: Row) -> str:
@@ -98,7 +102,7 @@ class Results:
     def all_well(self) -> bool:
         compiles = [each for row in self.workloads.values() for each in row.get("compile", {}).values()]
         bad_workload = any(row["status"] in ("wrong", "failed") for row in self.workloads.values())
-        return not bad_workload and not any("reason" in row for row in (*compiles, self.simulator))
+        return not bad_workload and not any("reason" in row for row in (*compiles, *self.simulator.values()))
 
     def _write(self, name: str, text: str) -> None:
         partial = self.folder / f"{name}.partial"

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+import flydsl.torch
 from benchmarks import peers
 from benchmarks.accuracy import as_tuple, error_over_bar, in_float64
 from benchmarks.isolation import describe_error
 from benchmarks.workloads import Workload
+from flydsl.runtime.program import Program
 
 SAMPLES = 25
 FLUSH_BYTES = 128 << 20
@@ -85,28 +87,36 @@ def _floor_microseconds(workload: Workload, tensors: Sequence[torch.Tensor]) -> 
     return 1e6 * seconds
 
 
+def _exact(workload: Workload, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    if workload.family != "attention":
+        return in_float64(workload.fn, inputs)
+    # One key head at a time, since all the scores in float64 would not fit.
+    heads = zip(*(x.chunk(inputs[1].shape[1], 1) for x in inputs), strict=True)
+    return (torch.cat([in_float64(workload.fn, head)[0] for head in heads], 1),)
+
+
 def _checked(workload: Workload, inputs: Sequence[torch.Tensor], captured: Captured) -> float:
     """Checks the very replay that was timed, with its outputs poisoned first."""
     for output in captured.outputs:
         bits = output.view(getattr(torch, f"int{8 * output.itemsize}"))
         bits.fill_(-1)  # NaN in every float
     captured.graph.replay()
-    return error_over_bar(captured.outputs, workload.fn(*inputs), in_float64(workload.fn, inputs))
+    return error_over_bar(captured.outputs, workload.fn(*inputs), _exact(workload, inputs))
 
 
 @torch.no_grad()
 def measure(name: str, level: str) -> dict[str, Any]:
-    import flydsl.torch
-
     workload = peers.BY_NAME[name]
     torch._dynamo.reset()
     gc.collect()
     torch.cuda.empty_cache()
     torch.manual_seed(0)
     inputs = workload.inputs("cuda")
-    compiled, rivals = peers.ours(workload), peers.peers(workload, level)
+    ours = workload.graph.compile(*inputs) if workload.graph else peers.compiled(workload)
     with flydsl.torch.record() as report:
-        contenders = {"flydsl": capture(compiled, inputs)}
+        contenders = {"flydsl": capture(ours, inputs)}
+    programs = [ours] if isinstance(ours, Program) else report.programs
+    rivals = peers.peers(workload, level)
     failed_peers = {}
     for peer, function in rivals.items():
         try:
@@ -124,5 +134,5 @@ def measure(name: str, level: str) -> dict[str, Any]:
         "failed_peers": failed_peers,
         "floor": _floor_microseconds(workload, [*inputs, *captured.outputs]),
         "error_over_bar": ratio if math.isfinite(ratio) else None,
-        "kernels": [f"{kernel.name}: {kernel.plan}" for program in report.programs for kernel in program.kernels],
+        "kernels": [f"{kernel.name}: {kernel.plan}" for program in programs for kernel in program.kernels],
     }

@@ -5,26 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import flydsl.graph as fg
+from flydsl.graph.elementwise import apply, sign, where
 from flydsl.graph.tensor import Tensor
 
 Rule = Callable[..., Tensor] | None
 
 
 def _winner(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
-    return fg.where(ties, g * 0.5, fg.where(wins, g, 0))
+    return where(ties, g * 0.5, where(wins, g, 0))
 
 
 def _erf_slope(x: Tensor) -> Tensor:
-    return fg.exp(-x * x) * (2 / math.sqrt(math.pi))
+    return apply("exp", -x * x) * (2 / math.sqrt(math.pi))
 
 
 DERIVATIVES: dict[str, tuple[Rule, ...]] = {
     "neg": (lambda g, y, x: -g,),
-    "abs": (lambda g, y, x: g * fg.sign(x),),
+    "abs": (lambda g, y, x: g * sign(x),),
     "exp": (lambda g, y, x: g * y,),
     "exp2": (lambda g, y, x: g * y * math.log(2),),
-    "expm1": (lambda g, y, x: g * fg.exp(x),),
+    "expm1": (lambda g, y, x: g * apply("exp", x),),
     "log": (lambda g, y, x: g / x,),
     "log2": (lambda g, y, x: g / (x * math.log(2)),),
     "log10": (lambda g, y, x: g / (x * math.log(10)),),
@@ -32,17 +32,17 @@ DERIVATIVES: dict[str, tuple[Rule, ...]] = {
     "sqrt": (lambda g, y, x: g / (y * 2),),
     "rsqrt": (lambda g, y, x: g * y * y * y * -0.5,),
     "reciprocal": (lambda g, y, x: -g * y * y,),
-    "sin": (lambda g, y, x: g * fg.cos(x),),
-    "cos": (lambda g, y, x: -g * fg.sin(x),),
+    "sin": (lambda g, y, x: g * apply("cos", x),),
+    "cos": (lambda g, y, x: -g * apply("sin", x),),
     "tan": (lambda g, y, x: g * (y * y + 1),),
-    "asin": (lambda g, y, x: g * fg.rsqrt((1 - x) * (1 + x)),),
-    "acos": (lambda g, y, x: -g * fg.rsqrt((1 - x) * (1 + x)),),
+    "asin": (lambda g, y, x: g * apply("rsqrt", (1 - x) * (1 + x)),),
+    "acos": (lambda g, y, x: -g * apply("rsqrt", (1 - x) * (1 + x)),),
     "atan": (lambda g, y, x: g / (x * x + 1),),
-    "sinh": (lambda g, y, x: g * fg.cosh(x),),
-    "cosh": (lambda g, y, x: g * fg.sinh(x),),
+    "sinh": (lambda g, y, x: g * apply("cosh", x),),
+    "cosh": (lambda g, y, x: g * apply("sinh", x),),
     "tanh": (lambda g, y, x: g * (1 - y * y),),
-    "asinh": (lambda g, y, x: g * fg.rsqrt(x * x + 1),),
-    "acosh": (lambda g, y, x: g * fg.rsqrt((x - 1) * (x + 1)),),
+    "asinh": (lambda g, y, x: g * apply("rsqrt", x * x + 1),),
+    "acosh": (lambda g, y, x: g * apply("rsqrt", (x - 1) * (x + 1)),),
     "atanh": (lambda g, y, x: g / ((1 - x) * (1 + x)),),
     "erf": (lambda g, y, x: g * _erf_slope(x),),
     "erfc": (lambda g, y, x: -g * _erf_slope(x),),
@@ -52,15 +52,15 @@ DERIVATIVES: dict[str, tuple[Rule, ...]] = {
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y),
-    "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * fg.round((a - y) / b)),
+    "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * apply("roundeven", (a - y) / b)),
     "pow": (
-        lambda g, y, a, b: fg.where(b == 0, 0, g * b * a ** (b - 1)),
-        lambda g, y, a, b: fg.where((a == 0) & (b >= 0), 0, g * y * fg.log(a)),
+        lambda g, y, a, b: where(b == 0, 0, g * b * a ** (b - 1)),
+        lambda g, y, a, b: where((a == 0) & (b >= 0), 0, g * y * apply("log", a)),
     ),
     "atan2": (lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),
-    "copysign": (lambda g, y, a, b: g * fg.sign(a) * fg.sign(y), None),
+    "copysign": (lambda g, y, a, b: g * sign(a) * sign(y), None),
     "maximum": (lambda g, y, a, b: _winner(g, ~(a < b), a == b), lambda g, y, a, b: _winner(g, ~(b < a), a == b)),
     "minimum": (lambda g, y, a, b: _winner(g, ~(a > b), a == b), lambda g, y, a, b: _winner(g, ~(b > a), a == b)),
-    "where": (None, lambda g, y, c, a, b: fg.where(c, g, 0), lambda g, y, c, a, b: fg.where(c, 0, g)),
+    "where": (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)),
     "fma": (lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, y, a, b, c: g),
 }

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
@@ -27,6 +29,15 @@ if TYPE_CHECKING:
 
 Pack = Callable[[Sequence[Any]], Any]
 Structure = tuple[tuple[str, Tree], ...]  # of a call: each parameter with its argument's tree
+
+
+# PyTorch's graphs can hold strings but no Python objects, so they know a jit function by its handle.
+BY_HANDLE: weakref.WeakValueDictionary[str, JitFunction] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+def _requires_grad(values: Sequence[Any]) -> bool:
+    return any(getattr(value, "requires_grad", False) for value in values)
 
 
 def is_array(value: Any) -> bool:
@@ -67,6 +78,8 @@ class JitFunction:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name: str = getattr(function, "__name__", "graph").strip("<>")
+        self.handle = f"{self.name}#{next(_serial_numbers)}"
+        BY_HANDLE[self.handle] = self
         self.schedule = schedule
         self.target = None if target is None else get_target(target)
         self._signature = inspect.signature(function)
@@ -77,10 +90,25 @@ class JitFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the compiled function or, while another one is being traced, becomes part of that."""
-        if is_tracing() or any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():  # first, because Dynamo traces these lines
+            from flydsl.torch.native import call_in_graph
+
+            return call_in_graph(self, args, kwargs)
+        if is_tracing():
+            return self.function(*args, **kwargs)
+        recording = torch is not None and torch.is_grad_enabled()
+        repeatable = not kwargs and not (recording and _requires_grad(args))
+        if repeatable and (result := self._dispatcher.recall(args)) is not None:
+            return result
+        if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
             return self.function(*args, **kwargs)
         structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
-        return self._dispatcher(arrays, structure, names)
+        if recording and _requires_grad(arrays):
+            from flydsl.torch.native import call
+
+            return call(self, args, kwargs)
+        return self._dispatcher(arrays, structure, names, None if kwargs else args)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Function:
         """The graph for these arrays or specs, before simplification."""

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import offline, timing
+from benchmarks import offline, peers, timing
 from benchmarks.__main__ import main
 from benchmarks.accuracy import error_over_bar, in_float64
 from benchmarks.isolation import JobFailed, Worker
 from benchmarks.results import Results, summary, timing_line
-from benchmarks.workloads import rmsnorm
+from benchmarks.workloads import Workload, gated_recurrence, gated_recurrence_graph, rmsnorm
 
 
 def test_the_bar_passes_a_better_result_and_fails_faults():
@@ -50,6 +50,17 @@ def test_access_widths():
     assert offline.access_widths(assembly) == {"load": {"128": 1, "16": 1}, "store": {"32": 1}}
 
 
+def test_the_main_loop_is_the_inner_one():
+    inner = ["v_mfma_f32_32x32x8_bf16 a, b"] * 8 + ["ds_read_b128 v0 ; a comment", "v_add_u32 v1", "s_cbranch_scc1 .L2"]
+    assembly = "\n".join([".L1:", "v_mov_b32 v0", ".L2: ; inner", ".p2align 2", *inner, "s_branch .L1"])
+    assert offline.main_loop(assembly) == {"instructions": 11, "mfma": 8, "valu": 1, "others_per_tile": 6}
+
+
+def test_the_recurrence_is_the_same_in_both_forms():
+    inputs = torch.randn(2, 9, 3), torch.randn(2, 9, 3)
+    torch.testing.assert_close(torch.from_numpy(gated_recurrence_graph.reference(*inputs)), gated_recurrence(*inputs))
+
+
 def test_a_wrong_result_is_marked_and_left_out_of_the_mean(tmp_path):
     results = Results(tmp_path, {"gpu": "A & B"})
     common = {"peers": {"eager": 400.0, "inductor": 200.0}, "failed_peers": {}, "floor": 50.0, "error_over_bar": 0.5}
@@ -64,13 +75,15 @@ def test_a_wrong_result_is_marked_and_left_out_of_the_mean(tmp_path):
 
 def test_the_command_without_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert main(["--only", "swiglu,cumsum_1d", "--output", str(tmp_path)]) == 0
+    unknown = Workload("eigenvalues", "other", lambda x: torch.linalg.eigvalsh(x), (((4, 4), torch.float32),))
+    monkeypatch.setattr("benchmarks.__main__.WORKLOADS", [unknown, *peers.BY_NAME.values()])
+    assert main(["--only", "swiglu,other", "--output", str(tmp_path)]) == 0
     saved = json.loads((tmp_path / "results.json").read_text())
-    assert saved["workloads"]["cumsum_1d"]["status"] == "needs fallback"
+    assert saved["workloads"]["eigenvalues"]["status"] == "needs fallback"
     swiglu = saved["workloads"]["swiglu"]
     (kernel,) = swiglu["compile"]["gfx950"]["kernels"]
     assert (list(kernel["load"]), kernel["spills"]) == (["128"], 0)
-    assert "microseconds" not in swiglu and saved["simulator"]["first_seconds"] > 0
+    assert "microseconds" not in swiglu and saved["simulator"][offline.SOFTMAX]["first_seconds"] > 0
 
 
 @pytest.mark.gpu

@@ -89,3 +89,46 @@ def test_a_combiner_that_does_not_commute(axis, target):
         return {"scale": scale, "offset": offset}
 
     assert_matches(function, *np.random.default_rng(0).integers(-99, 99, (2, 37, 300), np.int32))
+
+
+def test_scans(target):
+    def function(x, starts):
+        results = {"sum": fg.cumulative_sum(x, 1), "product": fg.cumulative_prod(x | 1, 0)}
+        results["max"], results["where"] = fg.cummax(x, 1, return_indices=True)
+        results["segments"] = fg.segmented_scan(x, starts, lambda a, b: a, 1, reverse=True)
+        return results | {
+            "recurrence": fg.linear_recurrence(x | 1, x, 0),
+            "before": fg.scan(x, fg.add, 1, exclusive=True),
+        }
+
+    x = np.random.default_rng(0).integers(-99, 99, (7, 150), np.int32)
+    assert_matches(function, x, x > 80)
+
+
+def test_products(target):
+    def function(x, w):
+        results = {"matmul": x @ w[0].mT, "einsum": fg.einsum("bij,cik->kb", x, w)}
+        return results | {"conv": fg.conv(x, w[:, :, :3], padding=1, stride=2), "pool": fg.max_pool(x, 3, padding=1)}
+
+    # Small integers, whose sums are exact in any order.
+    assert_matches(function, *np.random.default_rng(0).integers(-3, 4, (2, 3, 5, 19)).astype(np.float32))
+
+
+def test_scatters_and_loops(target):
+    def function(x, i):
+        results = {"set": x.at[1:, ::-2].set(x[1:, :3] * 2), "add": x.at[i].add(x[0]), "max": x.at[:, i].max(0.5)}
+        results["repeatable"] = x.at[i].add(x[:3], repeatable=True)
+        results["gradient"] = fg.grad(lambda y: fg.sum(y[i] * x[0]))(x)
+        return results | {"loop": fg.iterate(lambda v: v * 2 + x[0], x, max_steps=6, until=lambda v: abs(v) > 20)}
+
+    assert_matches(function, np.round(X * 8) / 4, INDEX)
+
+
+def test_writing_in_place(target):
+    cache, new = np.zeros((2, 9, 8), np.float32), np.ones((2, 2, 8), np.float32)
+    append = fg.jit(lambda cache, new, at: cache.at[:, at + fg.arange(2)].set(new), donate="cache")
+    assert append(cache, new, np.int32(5)) is cache
+    assert cache.sum((0, 2)).tolist() == [0, 0, 0, 0, 0, 16, 16, 0, 0]
+    square, other = X[0, :, :5].copy(), np.full((5, 5), np.nan, np.float32)
+    fg.jit(lambda x: (x.T + 1, -x))(square, out=(square, other))
+    np.testing.assert_array_equal([square, other], [X[0, :, :5].T + 1, -X[0, :, :5]])
