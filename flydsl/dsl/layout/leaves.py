@@ -152,9 +152,9 @@ def divisibility(leaf: Leaf) -> int:
 def require(condition: Any, message: str) -> None:
     """Raises now if a static condition is false; the simulator checks a run-time one."""
     if not isinstance(condition, bool):
-        import flydsl.expr as fx
+        from flydsl.dsl.gpu import check
 
-        fx.check(condition, message)
+        check(condition, message)
     elif not condition:
         raise ArgumentError(message)
 
