@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from flydsl.isa import amd_lane_maps as maps
 from flydsl.isa.amd_lane_maps import Unit
-from flydsl.isa.meaning import Array, Wavewide, reinterpret
+from flydsl.isa.meaning import Array, Wavewide, as_tf32, reinterpret
 from flydsl.isa.table import CDNA, intrinsic
 from flydsl.targets import TARGETS
 
@@ -20,6 +21,7 @@ FORMATS = ("float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "fl
 _TYPES = {
     "f64": ("float64",),
     "f32": ("float32",),
+    "xf32": ("float32",),
     "f16": ("float16",),
     "bf16": ("bfloat16",),
     "i32": ("int32",),
@@ -62,6 +64,11 @@ class MatrixInstruction:
     def unit(self) -> Unit:
         return "mfma" if self.target in CDNA else self.target  # type: ignore[return-value]
 
+    @property
+    def family(self) -> str:
+        """What the name has before the type of C. XF32, which a user must ask for, is a family of its own."""
+        return "xf32" if self.name.endswith("_xf32") else re.split(r"_(?:b?f|i)\d", self.name)[0]
+
     def carrier(self, name: str, count: int) -> tuple[str, int]:
         """The element type and the count in which LLVM takes `count` elements of a type."""
         bits = maps.bits_of(name) * count
@@ -80,7 +87,8 @@ class MatrixInstruction:
 
         def factor(which: str, types: tuple[str, ...]) -> Array:
             name = types[constant(f"format_{which}")]
-            matrix = maps.gather_input(self.unit, self.side, self.depth, given[which], name)
+            registers = as_tf32(given[which]) if self.family == "xf32" else given[which]
+            matrix = maps.gather_input(self.unit, self.side, self.depth, registers, name)
             if f"scale_{which}" in given and not unscaled:
                 select = constant(f"select_{which}")
                 matrix *= maps.scales(self.unit, self.side, self.depth, given[f"scale_{which}"], select)
@@ -122,6 +130,8 @@ def _mfma() -> Iterator[MatrixInstruction]:
             yield _describe(target, "mfma_f64_16x16x4_f64", _MFMA, "mfma.f64.16x16x4f64")
         eight, sixteen, thirty_two = (f"{side}x{side}x{values * 64 // side}" for values in (8, 16, 32))
         names = [f"mfma_i32_{eight}_i8", *(f"mfma_f32_{eight}_{pair}" for pair in _FP8_PAIRS)]
+        if target == "gfx942":
+            names.append(f"mfma_f32_{side}x{side}x{2 * 64 // side}_xf32")
         if target == "gfx950":
             names += [f"mfma_f32_{eight}_f16", f"mfma_f32_{eight}_bf16", f"mfma_i32_{sixteen}_i8"]
             yield _describe(target, f"mfma_scale_f32_{thirty_two}_f8f6f4", _MFMA_SCALED)

@@ -204,3 +204,8 @@ def reinterpret(value: Array, dtype: Any, count: int | None = None) -> Array:
     elements = value if value.ndim == 3 else vector(value)
     result = np.ascontiguousarray(elements.transpose(1, 2, 0)).view(dtype).transpose(2, 0, 1)
     return result[0] if count is None else result
+
+
+def as_tf32(elements: Array) -> Array:
+    """The float32 values that a matrix unit sees when it ignores their last 13 bits."""
+    return (elements.view(np.int32) & -(1 << 13)).view(np.float32)

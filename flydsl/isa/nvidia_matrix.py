@@ -13,7 +13,7 @@ import numpy as np
 
 from flydsl.dtypes import as_dtype
 from flydsl.isa import build
-from flydsl.isa.meaning import Array, Bulk, Effect, Wavewide
+from flydsl.isa.meaning import Array, Bulk, Effect, Wavewide, as_tf32
 from flydsl.isa.nvidia_copies import register_list, swizzled
 from flydsl.isa.nvidia_engine import Data, Engine
 from flydsl.isa.nvidia_roles import WARPGROUP
@@ -38,9 +38,7 @@ _SWIZZLE_BYTES = np.array([16, 128, 64, 32])  # by the top two bits of a descrip
 
 
 def _numbers(elements: Array, name: str) -> Array:
-    if name == "tf32":
-        elements = (elements.view(np.int32) & -(1 << 13)).view(np.float32)
-    return elements.astype(np.float64)
+    return (as_tf32(elements) if name == "tf32" else elements).astype(np.float64)
 
 
 def _rounded(sums: Array, dtype: Any) -> Array:

@@ -24,7 +24,8 @@ def test_every_entry_is_found_again_by_its_spelling(name):
     for entry in entries:
         assert table.recognize(entry.form, entry.spelling, name)[0] is entry
         assert entry.meaning is not None
-        assert entry.form != "assembly" or TARGETS[name].vendor == "nvidia"
+        # The code generator has no parser for AMD assembly, so the only text that it takes is none.
+        assert entry.form != "assembly" or TARGETS[name].vendor == "nvidia" or not entry.spelling
 
 
 def test_a_missing_instruction_is_refused_by_name():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -110,6 +111,10 @@ def _run_lanewise(meaning: Lanewise, lanes: ActiveLanes, *operands: Array) -> li
 def _run_wavewide(meaning: Wavewide, lanes: ActiveLanes, *operands: Array) -> list[Array]:
     batch = lanes.batch
     lanes.require_whole_waves(f"{lanes.step.name} needs every lane of a wave, but this one is switched off")
+    if (ragged := lanes.mask & batch.whole_waves(~batch.exists)).any():
+        threads = math.prod(lanes.launch.block)
+        message = f"{lanes.step.name} needs all {batch.wave} lanes of a wave, but the block has {threads} threads"
+        batch.fail("divergent barrier", lanes.step.site, batch.first(ragged), message)
 
     def run(values: Iterable[Array]) -> list[Array]:
         whole = (np.broadcast_to(value, value.shape[:-2] + batch.shape) for value in values)

@@ -80,7 +80,7 @@ def _candidates(family: str, shape: tuple[int, int, int], types: tuple[str, ...]
     return {
         entry.target: entry
         for entry in INSTRUCTIONS
-        if entry.name.startswith((f"{family}_f", f"{family}_bf", f"{family}_i"))
+        if entry.family == family
         and (entry.side, entry.side, entry.depth) == shape
         and (a in entry.a_types and b in entry.b_types and c == entry.c_type)
     }
@@ -88,7 +88,7 @@ def _candidates(family: str, shape: tuple[int, int, int], types: tuple[str, ...]
 
 @dataclass(frozen=True, init=False, repr=False)
 class _AmdMatrixOp(MmaOp):
-    """`family` starts the names of its instructions. `constants` are the immediates that it sets."""
+    """`family` is that of its instructions. `constants` are the immediates that it sets."""
 
     family: str
     m: int
@@ -114,7 +114,8 @@ class _AmdMatrixOp(MmaOp):
 
     def __repr__(self) -> str:
         a, b, c = self.types
-        return f"{type(self).__name__}({self.m}x{self.n}x{self.k}, {a if a is b else f'{a} x {b}'} -> {c})"
+        inputs = f"{a if a is b else f'{a} x {b}'}{' as XF32' if self.family == 'xf32' else ''}"
+        return f"{type(self).__name__}({self.m}x{self.n}x{self.k}, {inputs} -> {c})"
 
     def _entries(self) -> dict[str, MatrixInstruction]:
         found = _candidates(self.family, (self.m, self.n, self.k), tuple(dtype.numpy_name for dtype in self.types))
@@ -123,7 +124,7 @@ class _AmdMatrixOp(MmaOp):
     def _alternatives(self, target: str | None) -> str:
         a, b, _ = self.types
         names = {
-            entry.name: None
+            entry.name + (" (xf32=True)" if entry.family == "xf32" else ""): None
             for entry in INSTRUCTIONS
             if target in (None, entry.target) and a.numpy_name in entry.a_types and b.numpy_name in entry.b_types
         }
@@ -183,10 +184,13 @@ def _as_bytes(tensor: Any) -> Any:
 
 
 class MFMA(_AmdMatrixOp):
-    """CDNA's product by 64 lanes. `elem_ty_ab` may be a pair, to mix the two 8-bit floats."""
+    """CDNA's product by 64 lanes. `elem_ty_ab` may be a pair, to mix the two 8-bit floats.
 
-    def __init__(self, m: int, n: int, k: int, elem_ty_ab: Any, elem_ty_acc: Any = None) -> None:
-        self._describe("mfma", (m, n, k), elem_ty_ab, elem_ty_acc)
+    `xf32` picks gfx942's faster product of `Float32`, which ignores the last 13 bits of each input.
+    """
+
+    def __init__(self, m: int, n: int, k: int, elem_ty_ab: Any, elem_ty_acc: Any = None, *, xf32: bool = False) -> None:
+        self._describe("xf32" if xf32 else "mfma", (m, n, k), elem_ty_ab, elem_ty_acc)
 
 
 class WMMA(_AmdMatrixOp):

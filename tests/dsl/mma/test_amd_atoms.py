@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flydsl.expr as fx
-from flydsl.errors import ArgumentError, TargetError
+from flydsl.errors import ArgumentError, KernelFault, TargetError
 from flydsl.isa import amd_lane_maps
 from flydsl.isa.amd_matrix import INSTRUCTIONS
 from flydsl.targets import TARGETS
@@ -38,7 +38,7 @@ def operation(entry, formats=(-1, 0)):
     if "scale" in entry.name:
         return fx.rocdl.WMMAScale(*shape, *inputs, block_size=16 if "scale16" in entry.name else 32)
     if entry.unit == "mfma":
-        return fx.rocdl.MFMA(*shape, inputs, TYPES[entry.c_type])
+        return fx.rocdl.MFMA(*shape, inputs, TYPES[entry.c_type], xf32=entry.family == "xf32")
     return fx.rocdl.WMMA(*shape, inputs, TYPES[entry.c_type], arch=entry.target)
 
 
@@ -90,6 +90,8 @@ def test_product(target, entry):
     b = sample((entry.side, entry.depth), entry.b_types[0], 2)
     c = sample((entry.side, entry.side), entry.c_type, 3)
     run(product_kernel(operation(entry)), a, b, c, d := np.full_like(c, 99), block=TARGETS[target].wave)
+    if entry.family == "xf32":  # eleven significant bits, cut toward zero
+        a, b = (np.ldexp(np.trunc(np.frexp(x)[0] * 2**11), np.frexp(x)[1] - 11) for x in (a, b))
     expected = a.astype(np.float64) @ b.astype(np.float64).T + c.astype(np.float64)
     tolerance = 0 if entry.c_type == "int32" else 4 * float(ml_dtypes.finfo(c.dtype).eps)
     np.testing.assert_allclose(d.astype(np.float64), expected, tolerance, tolerance)
@@ -125,6 +127,27 @@ def test_signs_and_saturation(target):
     op = fx.rocdl.WMMA(16, 16, depth, fx.Int8, sign_a=False, clamp=True)
     run(product_kernel(op), a, b, c, d := np.zeros_like(c), block=32)
     np.testing.assert_array_equal(d, np.minimum(a.view(np.uint8).astype(np.int64) @ b.T + c, 2**31 - 1))
+
+
+@pytest.mark.parametrize("target", ["gfx942"])
+@pytest.mark.parametrize("side, depth", [(16, 8), (32, 4)])
+def test_xf32_intrinsics(target, side, depth):
+    def body(a, b, d):
+        mma = one_wave(fx.rocdl.MFMA(side, side, depth, fx.Float32, xf32=True))
+        operands = [mma.partition_A(a).load(), mma.partition_B(b).load(), zeros(side * side // 64, fx.Float32)]
+        mma.partition_C(d).store(getattr(fx.rocdl, f"mfma_f32_{side}x{side}x{depth}_xf32")(None, operands))
+
+    a, b = (sample((side, depth), "int8", seed).astype(np.float32) for seed in (1, 2))
+    run(body, a, b, d := np.full((side, side), np.nan, np.float32), block=64)
+    np.testing.assert_array_equal(d, a @ b.T)
+
+
+@pytest.mark.parametrize("target", ["gfx942"])
+def test_a_block_of_half_a_wave_is_a_fault(target, monkeypatch):
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    a, c = sample((16, 16), "float16", 1), np.zeros((16, 16), np.float32)
+    with pytest.raises(KernelFault, match="all 64 lanes of a wave, but the block has 32 threads"):
+        run(product_kernel(fx.rocdl.MFMA(16, 16, 16, fx.Float16)), a, a, c, c, block=32)
 
 
 def packed(matrix, bits):
@@ -257,6 +280,8 @@ def zeros(count, dtype):
         ("gfx1100", lambda: fx.rocdl.WMMA(16, 16, 16, fx.Float8E4M3FN), TargetError, "needs gfx1201"),
         ("gfx1100", lambda: fx.rocdl.WMMA(16, 16, 16, fx.Float16, arch="gfx1201"), TargetError, "needs gfx1201"),
         ("gfx1250", lambda: fx.rocdl.WMMA(16, 16, 16, fx.Float16), TargetError, "wmma_f32_16x16x32_f16"),
+        ("gfx942", lambda: fx.rocdl.MFMA(16, 16, 8, fx.Float32), TargetError, "16x16x8_xf32 .xf32=True"),
+        ("gfx950", lambda: fx.rocdl.MFMA(16, 16, 8, fx.Float32, xf32=True), TargetError, "XF32.*needs gfx942"),
         ("sm_90", lambda: fx.rocdl.MFMA(16, 16, 16, fx.Float16), TargetError, "sm_90 has no MFMA"),
         ("gfx1100", lambda: fx.rocdl.WMMA(16, 16, 16, fx.Float16, clamp=True), ArgumentError, "for integers"),
         ("gfx950", lambda: fx.rocdl.cdna4.MFMAScale(16, 16, 128, fx.Float8E5M2, opsel_b=4), ArgumentError, "opsel_b"),
