@@ -2,6 +2,7 @@
 
 from flydsl.blocks import matmul
 from flydsl.blocks.access import Live, checked_index, counting, load, load_one, shared_array, store, update
+from flydsl.blocks.dispatch import dispatch
 from flydsl.blocks.lanes import each, iterate
 from flydsl.blocks.look_back import LookBack, take_ticket
 from flydsl.blocks.reducers import Joint, OnlineSoftmax, Reducer
@@ -23,6 +24,7 @@ __all__ = [
     "Tile",
     "checked_index",
     "counting",
+    "dispatch",
     "each",
     "iterate",
     "load",

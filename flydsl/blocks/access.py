@@ -52,7 +52,7 @@ class Live:
 
     @staticmethod
     def of(vector: Value, width: int, length: int, shift: Value = None) -> Live:
-        """For the `vector`th vector along an axis of `length` elements, which begins `shift` elements into the first."""
+        """For vector number `vector` of an axis of `length` elements, which begins `shift` into the first vector."""
         if shift is None and length % width == 0:
             inside = vector < length // width
             return Live(width, inside, inside)
@@ -174,4 +174,4 @@ def checked_index(index: Value, extent: int, live: Live, dtype: Any) -> Value:
 
 def shared_array(allocator: Any, dtype: Any, size: int) -> Any:
     """A pointer to `size` elements of shared memory, aligned for the widest access."""
-    return allocator.allocate(fx.Array[dtype, size, fx.current_target().access_bytes]).peek().ptr
+    return allocator.allocate(fx.Array[dtype, size, fx.current_target().access_bytes]).peek().ptr  # type: ignore[misc]

@@ -20,7 +20,7 @@ from flydsl.blocks.reducers import Reducer, State
 from flydsl.blocks.team import Team
 
 _FLAG = 1 << 32
-_RELAXED = {"memory_order": fx.AtomicOrdering.Monotonic, "syncscope": "agent"}
+_RELAXED: dict[str, Any] = {"memory_order": fx.AtomicOrdering.Monotonic, "syncscope": "agent"}
 
 
 def take_ticket(allocator: Any, counter: Any) -> Value:

@@ -14,7 +14,7 @@ _READ_DIRECTLY = 4  # up to this many partial results, every thread reads them a
 
 
 def warp_reduce(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> State:
-    """Gives each of `lanes` threads, `stride` apart in one warp, the reduction of their states. Both are powers of two."""
+    """Gives `lanes` threads, `stride` apart in one warp, the reduction of their states. Both are powers of two."""
     wave = fx.num_warp_threads()
     for distance in (stride << k for k in range(lanes.bit_length() - 1)):
         other = tuple(fx.shuffle_xor(value, distance, wave) for value in state)

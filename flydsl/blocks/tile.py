@@ -58,7 +58,7 @@ class Tile:
         """Takes a source whose vectors hold `width` rows, and returns one whose vectors hold columns."""
         (rows, cols), threads = self.size, self.threads[0] * self.threads[1]
         array = shared_array(allocator, dtype, rows * cols)
-        layout = fx.make_layout((rows, cols), (1, rows))
+        layout: Any = fx.make_layout((rows, cols), (1, rows))
         if rows & (rows - 1) == 0 and rows > width and cols % (rows // width * self.width) == 0:
             # Threads that read side by side are a vector's width of columns apart, so those bits pick the bank.
             mask, base = (rows // width).bit_length() - 1, width.bit_length() - 1

@@ -13,6 +13,7 @@ from flydsl.schedule import plans
 from flydsl.schedule.families import hook
 from flydsl.schedule.in_place import write_in_place
 from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.packing import pack
 from flydsl.schedule.scheduled import Scheduled, ScheduleFunction, schedule_function
 from flydsl.schedule.validate import validate
 from flydsl.targets import Target
@@ -20,6 +21,7 @@ from flydsl.targets import Target
 _EXPANDERS: dict[type[plans.Plan], Callable[[Module], str]] = {
     plans.Generic: generic.expand,
     plans.ElementwiseVector: elementwise_vector.expand,
+    plans.ElementwisePack: elementwise_vector.expand_pack,
     plans.ElementwiseRank2: elementwise_rank2.expand,
     plans.KernelCall: kernel_call.expand,
     **dict.fromkeys(plans.SWEEPING, rows.expand),
@@ -30,7 +32,7 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
     scheduled = schedule_function(simplify(function), target, schedule)
     validate(scheduled)
-    scheduled = write_in_place(scheduled)
+    scheduled = pack(write_in_place(scheduled))
     steps = tuple(_expand(kernel, scheduled) for kernel in scheduled.kernels)
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
 

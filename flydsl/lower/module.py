@@ -126,7 +126,7 @@ class Module:
         blocks_per_unit: int | None = None,
         host: Mapping[str, str] | None = None,
     ) -> str:
-        """The whole module. `host` gives further kernel parameters, each with the text that the launcher builds it by."""
+        """The whole module. `host` has further kernel parameters, each with the launcher's text for it."""
         host = host or {}
         parameters = ", ".join([*(f"{name}: fx.Tensor" for name in self.pointers.values()), *host])
         options = f", cluster=({cluster}, 1, 1)" if cluster > 1 else ""

@@ -1,4 +1,4 @@
-"""The plans that sweep along rows: `RowPipeline`, `Scan` and the four reductions, which differ only in their geometry."""
+"""The plans that sweep along rows: `RowPipeline`, `Scan` and the four reductions. Only their geometry differs."""
 
 from __future__ import annotations
 

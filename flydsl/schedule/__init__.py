@@ -3,6 +3,7 @@
 from flydsl.schedule.directives import Axis, Schedule, Stage, Tile
 from flydsl.schedule.dot.plans import BlockTile, MmaTile
 from flydsl.schedule.plans import (
+    ElementwisePack,
     ElementwiseRank2,
     ElementwiseVector,
     Generic,
@@ -19,11 +20,12 @@ from flydsl.schedule.plans import (
 __all__ = [
     "Axis",
     "BlockTile",
+    "ElementwisePack",
     "ElementwiseRank2",
     "ElementwiseVector",
     "Generic",
-    "MmaTile",
     "KernelCall",
+    "MmaTile",
     "Plan",
     "ReductionAtomic",
     "ReductionSingleBlock",

@@ -92,7 +92,8 @@ class Builder:
     def store(self, value: Value, home: Home) -> None:
         """Adds a store of `value`, laid over the frame in the way that needs the least new loading."""
         known = set(in_order(root for store in self.stores for root in store.roots))
-        options, problem = [], Unfusable(f"{value.name} has another size than the kernel's other results")
+        options: list[tuple[int, int, Store]] = []
+        problem = Unfusable(f"{value.name} has another size than the kernel's other results")
         for placement, coordinates in self._placements(value, home, lambda: not options):
             try:
                 expr = self._run(self._compute(value, coordinates, ()))

@@ -119,7 +119,7 @@ def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> 
         raise pins.refusal("blocks is for kernels that also reduce columns; this one does not", "no plan", "blocks")
 
     def sized(residence: str, lanes: int, cluster: int = 1) -> Geometry:
-        start = replace(shape, region=streamed if residence == "streaming" else region)
+        start = replace(shape, region=region if residence == "registers" else streamed)
         if shape.strided:
             geometry = _across(start, target, pins, may_cut=False)
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.buffers import Buffer
@@ -23,7 +23,8 @@ SATURATING_SHARE = 0.5  # this share of the compute units can draw all the bandw
 ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a unit's registers
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     buffer: Buffer
     offset: Index
     count: int
@@ -67,7 +68,7 @@ def is_strided(region: Region) -> bool:
 
 
 def is_one_scan(region: Region) -> bool:
-    """Whether blocks can share its rows by looking back: it has scans, none of which waits for another or a reduction."""
+    """Whether blocks can share its rows by looking back: it has scans, and they wait for nothing."""
     if not region.scans or region.reductions or region.column_reductions:
         return False
     return all(region.level[scan] == 1 for scan in region.scans) and all(

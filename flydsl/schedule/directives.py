@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -234,7 +234,7 @@ class Stage:
             raise ScheduleError(f"{directive}: {axis} was already made a {axis.binding} axis at {axis.location}")
         return axis
 
-    def _mark(self, axes: list[Axis] | list[Axis | str | None], binding: str, directive: str) -> Stage:
+    def _mark(self, axes: Sequence[object], binding: str, directive: str) -> Stage:
         for candidate in axes:
             axis = self._whole(candidate, directive)
             axis.binding, axis.location = binding, user_location()

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.cost import Access
-from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.kernels import Called, Kernel
 from flydsl.schedule.rewrites import builtin_of
-from flydsl.schedule.scalar import ROW, Apply, Load, Reduction
+from flydsl.schedule.scalar import ROW, Apply, Call, Contraction, Load, Prefix, Reduction
 from flydsl.schedule.scheduled import Scheduled
 
 
@@ -40,13 +40,19 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
 
 
 def _bytes_moved(kernel: Kernel) -> int:
+    if kernel.parts:
+        return sum(map(_bytes_moved, kernel.parts))
+    if isinstance(kernel, Called):
+        return sum(buffer.nbytes for buffer in (*kernel.reads, *kernel.writes))
     read: Counter[Buffer] = Counter()
     for load in (e for e in kernel.exprs if isinstance(e, Load)):
         read[load.buffer] += Access(load.buffer, load.offset, kernel.region.points(load.free)).nbytes
     total = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in read.items())
     if getattr(kernel.plan, "residence", None) == "streaming":
         total += (len(kernel.region.passes) - 1) * sum(load.buffer.nbytes for load in kernel.region.reread)
-    return total + sum(buffer.nbytes for buffer in kernel.writes)
+    points = kernel.region.rows * kernel.region.cols
+    scattered = {store.buffer: points * store.buffer.dtype.itemsize for store in kernel.stores if store.scatters}
+    return total + sum(scattered.get(buffer, buffer.nbytes) for buffer in kernel.writes)
 
 
 def _listed(buffers: Iterable[Buffer]) -> str:
@@ -60,15 +66,26 @@ def _operations(kernel: Kernel) -> Iterator[str]:
         elif isinstance(e, Reduction):
             name = "online max and sum" if e.combiner == "online" else builtin_of(e) or "reduce"
             yield f"{'column' if e.over == ROW else 'row'} {name}"
+        elif isinstance(e, Prefix):
+            yield f"running {e.combiner.builtin or 'combine'}"
+        elif isinstance(e, Contraction):
+            yield e.family
+        elif isinstance(e, Call):
+            yield getattr(e.node.attrs.get("function"), "__name__", e.node.op)
+    yield from (f"scatter {store.combine or ''}".strip() for store in kernel.stores if store.scatters)
 
 
 def _describe(kernel: Kernel) -> Iterator[tuple[str, str]]:
     region = kernel.region
-    yield "space", f"{region.cols:,} elements" if region.is_elementwise else f"{region.rows:,} rows of {region.cols:,}"
-    if labels := dict.fromkeys(e.label for e in kernel.exprs if e.label):
-        yield "stages", ", ".join(labels)
-    counts = Counter(_operations(kernel))
-    yield "ops", ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
+    if isinstance(kernel, Called):
+        yield "calls", getattr(kernel.node.attrs["function"], "__name__", "a launcher")
+    else:
+        elements = " + ".join(f"{part.region.cols:,}" for part in kernel.parts or [kernel])
+        yield "space", f"{elements} elements" if region.is_elementwise else f"{region.rows:,} rows of {region.cols:,}"
+        if labels := dict.fromkeys(e.label for e in kernel.exprs if e.label):
+            yield "stages", ", ".join(labels)
+        counts = Counter(_operations(kernel))
+        yield "ops", ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
     yield "reads", _listed(kernel.reads)
     yield "writes", _listed(kernel.writes)
     yield "bytes", f"{_bytes_moved(kernel):,}"

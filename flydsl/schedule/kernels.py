@@ -24,6 +24,7 @@ class Kernel:
     pinned: dict[str, Location | None] = field(default_factory=dict)
     sinks: Sinks = field(default_factory=dict)
     scratch: tuple[tuple[Buffer, Number], ...] = ()  # the plan's own buffers, and what fills them before a launch
+    parts: tuple[Kernel, ...] = ()  # the kernels that a pack holds
 
     @cached_property
     def stores(self) -> list[Store]:
@@ -65,3 +66,11 @@ class Called(Kernel):
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
         return self.results
+
+
+class Packed(Kernel):
+    """Its `parts`, each on a range of the blocks."""
+
+    @cached_property
+    def stores(self) -> list[Store]:
+        return [store for part in self.parts for store in part.stores]

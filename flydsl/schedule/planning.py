@@ -13,9 +13,11 @@ from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.limits import check_threads
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import (
+    ElementwisePack,
     ElementwiseRank2,
     ElementwiseVector,
     Generic,
+    KernelCall,
     Plan,
     ReductionAtomic,
     Scan,
@@ -28,14 +30,14 @@ from flydsl.targets import Target
 
 def plan_kernels(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     """Raises ScheduleError if no plan runs the region as pinned."""
+    if pins.kind in (ElementwisePack, KernelCall):
+        raise pins.refusal(f"{pins.kind.__name__} describes what flydsl chose, and cannot be pinned", "illegal", "plan")
     if len({contraction.family for contraction in region.contractions}) > 1:
         raise pins.refusal("no plan has both a dot and attention", "no plan")
     if region.family:
         return hook(region.family, "plan_{}")(region, target, pins)
     if pins.kind and pins.kind.__module__ != Generic.__module__:
-        raise pins.refusal(
-            f"{pins.kind.__name__} needs a dot or attention, and this stage's kernel has none", "no plan", "plan"
-        )
+        raise pins.refusal(f"{pins.kind.__name__} is for matrix products, and this kernel has none", "no plan", "plan")
     if pins.kind is Generic:
         return [Kernel(region, _generic(region, target, pins), "", pins.lines)]
     if pins.kind and (pins.kind in (ElementwiseVector, ElementwiseRank2)) != region.is_elementwise:

@@ -144,6 +144,14 @@ class Scan(Plan):
 
 
 @dataclass(frozen=True)
+class ElementwisePack(Plan):
+    """`parts` independent `ElementwiseVector` kernels in one launch. It is only chosen, never pinned."""
+
+    threads: int | None = None
+    parts: int | None = None
+
+
+@dataclass(frozen=True)
 class KernelCall(Plan):
     """A hand-written launcher. It has nothing to pin."""
 

@@ -149,7 +149,7 @@ class Prefix(Expr):
 
 @dataclass(eq=False, kw_only=True)
 class Call(Expr):
-    """An `iterate` or a `custom` node at one element, wherever its indices, as guards, hold. `Part` picks one of its results."""
+    """An `iterate` or a `custom` node at one element, under the guards in its indices. `Part` picks a result."""
 
     node: Node
 

@@ -102,9 +102,9 @@ def _hand_over(node: Node, stages: Stages) -> list[Node]:
     handed = []
     if node.op == "scatter":
         (result,) = node.results
-        home = stages.homes.setdefault(result, _temporary(result, range(len(result.shape))))
+        final = stages.homes.setdefault(result, _temporary(result, range(len(result.shape))))
         handed.append(_copy_of(node.operands[0]))
-        stages.homes[handed[0]] = Home(replace(home.buffer, role="temporary"), home.strides)
+        stages.homes[handed[0]] = Home(replace(final.buffer, role="temporary"), final.strides)
     elif node.op == "kernel_call":
         for value in node.results:
             stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))

@@ -65,7 +65,7 @@ def test_clusters(residence, cluster):
 @pytest.mark.parametrize(("shape", "axis"), [((50, 36), 0), ((3, 700, 10), 1)])
 def test_softmax_along_a_strided_axis(target, shape, axis):
     x = normal(*shape)
-    program, out = run(lambda x: fg.softmax(x, axis=axis), x, target=target)
+    program, out = run(lambda x: fg.softmax(x, axis=axis), x, target=target, schedule=pinned(RowPipeline()))
     assert [kernel.plan.vector_axis for kernel in program.kernels] == ["rows"]
     assert_close(out, softmax(x, axis))
 

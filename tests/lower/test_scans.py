@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+
+import flydsl.graph as fg
+from flydsl.backend import simulator
+from flydsl.schedule import Generic, RowPipeline, Scan
+from tests.support.graphs import BF16, assert_close, normal, pinned, plans, run, softmax
+
+equal = np.testing.assert_array_equal
+
+
+def integers(*shape, dtype=np.int32):
+    return np.random.default_rng(shape).integers(-1000, 1000, shape).astype(dtype)
+
+
+def running_sum(x, axis=-1, **options):
+    return fg.scan(x, lambda a, b: a + b, axis, init=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "blocks"),
+    [
+        ((70, 3), 1, 1),
+        ((9, 63), 1, 1),
+        ((3, 257), 1, 1),
+        ((8192,), 0, 1),
+        ((8196,), 0, 2),
+        ((2, 20001), 1, 3),
+        ((128, 64), 0, 1),
+        ((129, 64), 0, 2),
+        ((2, 2100, 68), 1, 17),
+        ((900, 3), 0, 1),
+    ],
+)
+def test_default_plans_on_both_sides_of_their_thresholds(target, shape, axis, blocks):
+    x = integers(*shape)
+    program, out = run(lambda x: running_sum(x * 3, axis) - 1, x, target=target)
+    assert [(type(kernel.plan), kernel.plan.blocks) for kernel in program.kernels] == [(Scan, blocks)]
+    equal(out, np.cumsum(x * 3, axis) - 1)
+
+
+RECORDS = [
+    Generic(),
+    RowPipeline(),
+    Scan(threads=192, rows=2),
+    Scan(threads=64, rows=1, items=2, width=2),
+    Scan(threads=8, rows=2, items=3, width=2),
+    Scan(threads=16, rows=4, items=5, width=2, vector_axis="rows"),
+]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("record", RECORDS, ids=str)
+def test_a_recurrence_keeps_its_order(target, record):
+    a, b = integers(2, 5, 411, dtype=np.uint64)
+    a |= 1
+
+    def affine(a, b):
+        return fg.scan((a, b), lambda f, g: (f[0] * g[0], f[1] * g[0] + g[1]), 1, init=(1, 0))[::-1]
+
+    program, (states, _) = run(affine, a, b, target=target, schedule=pinned(record))
+    assert plans(program) == [type(record).__name__]
+    state = np.zeros(5, np.uint64)
+    for k in range(a.shape[1]):
+        state = state * a[:, k] + b[:, k]
+        equal(states[:, k], state)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("reverse", "exclusive"), [(True, False), (False, True), (True, True)])
+def test_reversed_and_exclusive_scans_are_one_kernel(target, axis, reverse, exclusive):
+    x = integers(300, 132)
+    program, out = run(lambda x: running_sum(x, axis, reverse=reverse, exclusive=exclusive) + x, x, target=target)
+    assert plans(program) == ["Scan"]
+    sums = np.flip(np.cumsum(np.flip(x, axis), axis), axis) if reverse else np.cumsum(x, axis)
+    equal(out, sums + (0 if exclusive else x))
+
+
+def test_a_combiner_without_an_identity(target):
+    x = normal(3, 700, dtype=np.float64)
+    record = Scan(threads=32, rows=1, items=2)
+    _, out = run(lambda x: fg.scan(x, lambda a, b: fg.where(b > 1, b, a), 1), x, target=target, schedule=pinned(record))
+    latest = np.maximum.accumulate(np.where(x > 1, np.arange(700), 0), 1)
+    equal(out, np.take_along_axis(x, latest, 1))
+
+
+def test_float_scans_repeat_in_any_block_order(target):
+    x = normal(2, 3000)
+    program, first = run(lambda x: fg.cumulative_sum(x, 1), x, target=target, schedule=pinned(Scan(threads=8, items=2)))
+    assert program.kernels[0].plan.blocks > 8
+    assert_close(first, x.astype(float).cumsum(1), terms=3000)
+    for seed, resident in ((1, 1), (2, 5), (3, 64)):
+        with simulator.session(seed=seed, resident_blocks=resident):
+            equal(program(x), first)
+
+
+@pytest.mark.parametrize("columns", [33, 4096, 20000])
+def test_softmax_then_cumulative_sum_reads_a_row_once(target, columns):
+    x = normal(2, columns)
+
+    def schedule(s):  # two rows alone would be spread over more blocks
+        s["reduce0"].compute_at("out", s["out"].axes[0])
+
+    program, out = run(lambda x: fg.cumulative_sum(fg.softmax(x), 1), x, target=target, schedule=schedule)
+    assert plans(program) == ["RowPipeline"]
+    assert_close(out, softmax(x).cumsum(1))
+
+
+def test_reductions_and_scans_of_a_scan(target):
+    x = integers(4, 500)
+
+    def fn(x):
+        once = running_sum(x)
+        return running_sum(once - fg.max(once, axis=1, keepdims=True)), fg.cummax(x, 1)
+
+    program, (twice, peaks) = run(fn, x, target=target)
+    assert plans(program) == ["RowPipeline"]
+    equal(twice, (x.cumsum(1) - x.cumsum(1).max(1, keepdims=True)).cumsum(1))
+    equal(peaks, np.maximum.accumulate(x, 1))
+
+
+def test_a_gated_recurrence_of_narrow_floats(target):
+    gate, x = normal(2, 150, 16, dtype=BF16), normal(2, 150, 16, dtype=BF16, seed=1)
+
+    def fn(gate, x):
+        return fg.linear_recurrence(fg.sigmoid(gate.to(fg.float32)), x, axis=1).to(x.dtype)
+
+    program, out = run(fn, gate, x, target=target)
+    assert plans(program) == ["Scan"]
+    state, expected = 0, np.empty(x.shape)
+    for t in range(150):
+        expected[:, t] = state = state / (1 + np.exp(-gate[:, t].astype(float))) + x[:, t].astype(float)
+    assert_close(out, expected)
