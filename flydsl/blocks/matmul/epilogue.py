@@ -28,7 +28,7 @@ class Sharing(NamedTuple):
 
 @dataclass(frozen=True)
 class Sums:
-    """One thread's part of a tile: a vector in each of its `rows`, from each of its `cols` on, both counted in the tile.
+    """One thread's part of a tile: a vector in each of its `rows`, from each of its `cols` on, counted in the tile.
 
     `values(i, j)` gives the vectors at `rows[i]` and `cols[j]`, one for each product.
     """

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Value
-from flydsl.blocks.matmul.staging import Loader
+from flydsl.blocks.matmul.loaders import Copier, Loader
 from flydsl.blocks.matmul.tiling import Place, Tiling
+
+
+class Phase(NamedTuple):
+    """A stretch of a step, which multiplies for `share` slices while it `reads` slices and `loads` the operands."""
+
+    share: float
+    reads: int = 0
+    loads: Sequence[Loader] = ()
 
 
 class Multiplier(Protocol):
     """Multiplies the tiles in a slot, one of `slices` slices of K at a time."""
 
     slices: int
+    reads_ahead: bool  # whether the registers hold two slices
 
     def zeros(self) -> Any: ...
 
@@ -22,6 +31,9 @@ class Multiplier(Protocol):
         """This thread's registers of one slice of every operand."""
 
     def multiply(self, sums: Any, fragments: Any) -> Any: ...
+
+    def interleave(self, phases: Sequence[Phase]) -> None:
+        """May ask the compiler to spread the memory instructions of a step among its multiplications."""
 
 
 class Steps:
@@ -42,39 +54,122 @@ class Steps:
         return fx.min(self.first + turn - int(self.is_ragged), self.index(self.whole - 1))
 
 
-def run_pipeline(tiling: Tiling, place: Place, loaders: Sequence[Loader], multiplier: Multiplier, stages: int) -> Any:
-    """Returns the multiplier's sums. With two stages or more, a step has one barrier."""
-    steps, zero = Steps(tiling, place), fx.Uint32(0)
-    first = [loader.fetch(steps.at(0), steps.is_ragged) for loader in loaders]
-    for loader, held in zip(loaders, first, strict=True):
-        loader.stash(held, steps.at(0), zero, steps.is_ragged)
-    if steps.is_single:
-        fx.barrier()
-        sums = multiplier.zeros()
-        for number in range(multiplier.slices):
-            sums = multiplier.multiply(sums, multiplier.read(zero, number))
+class Pipeline:
+    """A ring of `stages` slots. A loader that copies asynchronously runs ahead by all of them.
+
+    Any other holds one step in registers, and stores it just before it is needed.
+    """
+
+    def __init__(self, tiling: Tiling, place: Place, loaders: Sequence[Loader], stages: int) -> None:
+        self.steps, self.loaders, self.stages = Steps(tiling, place), loaders, stages
+        self.copiers = [loader for loader in loaders if isinstance(loader, Copier)]
+        self.holders = [loader for loader in loaders if not isinstance(loader, Copier)]
+
+    def run(self, multiplier: Multiplier) -> Any:
+        """Returns the multiplier's sums."""
+        if self.steps.is_single:
+            self._start(1)
+            self._arrive(0)
+            return self._multiply_all(multiplier, multiplier.zeros(), fx.Uint32(0))
+        whole = multiplier.slices == 1 or any(copier.blocks_reads for copier in self.copiers)
+        schedule = self._by_steps if whole else self._by_slices if multiplier.reads_ahead else self._in_turn
+        sums = schedule(multiplier)
+        for copier in self.copiers[:1]:
+            copier.wait(0)
         return sums
 
-    def step(turn: Value, carried: Any) -> Any:
-        sums, fragments, held, slot = carried
-        for number in range(1, multiplier.slices):
-            following = multiplier.read(slot, number)
-            sums, fragments = multiplier.multiply(sums, fragments), following
-        if stages == 1:
+    def _by_slices(self, multiplier: Multiplier) -> Any:
+        """Each slice is read while the one before it is multiplied, even across the barrier between two steps."""
+
+        def step(turn: Value, carried: Any) -> Any:
+            sums, fragments, held, slot = carried
+            for number in range(1, multiplier.slices):
+                following = multiplier.read(slot, number)
+                sums, fragments = multiplier.multiply(sums, fragments), following
+            held = self._refill(held, turn, self._moved(slot, 1))
+            self._arrive(self.stages - 2)
+            self._copy(turn + self.stages, slot)
+            following = multiplier.read(self._moved(slot, 1), 0)
+            sums = multiplier.multiply(sums, fragments)
+            reading = [Phase(1, reads=1)] * (multiplier.slices - 1)
+            multiplier.interleave([*reading, Phase(0.625, loads=self.loaders), Phase(0.375, reads=1)])
+            return sums, following, held, self._moved(slot, 1)
+
+        held, zero = self._start(self.stages), fx.Uint32(0)
+        self._arrive(self.stages - 1)
+        return self._loop(step, (multiplier.zeros(), multiplier.read(zero, 0), held, zero))
+
+    def _by_steps(self, multiplier: Multiplier) -> Any:
+        """A whole step is read before the next loads start."""
+
+        def step(turn: Value, carried: Any) -> Any:
+            sums, held, slot = carried
+            self._arrive(self.stages - 2)
+            slices = [multiplier.read(slot, number) for number in range(multiplier.slices)]
+            held = self._refill(held, turn, self._moved(slot, 1))
+            self._copy(turn + self.stages - 1, self._moved(slot, -1))
+            for fragments in slices:
+                sums = multiplier.multiply(sums, fragments)
+            rest = len(slices) - 1
+            multiplier.interleave([Phase(0, reads=1), Phase(rest / 4, reads=rest), Phase(0.25, loads=self.loaders)])
+            return sums, held, self._moved(slot, 1)
+
+        return self._loop(step, (multiplier.zeros(), self._start(self.stages - 1), fx.Uint32(0)))
+
+    def _in_turn(self, multiplier: Multiplier) -> Any:
+        """One slice at a time, which leaves it to other waves to fill the waits."""
+
+        def step(turn: Value, carried: Any) -> Any:
+            sums, held, slot = carried
+            self._arrive(self.stages - 2)
+            self._copy(turn + self.stages - 1, self._moved(slot, -1))
+            sums = self._multiply_all(multiplier, sums, slot)
+            return sums, self._refill(held, turn, self._moved(slot, 1)), self._moved(slot, 1)
+
+        return self._loop(step, (multiplier.zeros(), self._start(self.stages - 1), fx.Uint32(0)))
+
+    def _loop(self, step: Callable[[Value, Any], Any], start: Any) -> Any:
+        return fx.loop(fx.Uint32(0), fx.Uint32(self.steps.count), 1, step, start, unroll=1)[0]
+
+    def _multiply_all(self, multiplier: Multiplier, sums: Any, slot: Value) -> Any:
+        for number in range(multiplier.slices):
+            sums = multiplier.multiply(sums, multiplier.read(slot, number))
+        return sums
+
+    def _start(self, ahead: int) -> list[Any]:
+        """Starts copying `ahead` steps, stores the holders' first step, and returns their second."""
+        first, masked, zero = self.steps.at(0), self.steps.is_ragged, fx.Uint32(0)
+        by_hand = self.loaders if masked else self.holders
+        fetched = [loader.fetch(first, masked) for loader in by_hand]
+        for turn in range(ahead):
+            self._copy(turn, fx.Uint32(turn), skip=masked and turn == 0)
+        for loader, registers in zip(by_hand, fetched, strict=True):
+            loader.stash(registers, first, zero, masked)
+        return [] if self.steps.is_single else [loader.fetch(self.steps.at(1)) for loader in self.holders]
+
+    def _refill(self, held: Sequence[Any], turn: Value, slot: Value) -> list[Any]:
+        if self.stages == 1:
             fx.barrier()
-        slot = next_slot(slot, stages)
-        for loader, registers in zip(loaders, held, strict=True):
-            loader.stash(registers, steps.at(turn + 1), slot)
-        held = [loader.fetch(steps.at(turn + 2)) for loader in loaders]
+        refilled = []
+        for loader, registers in zip(self.holders, held, strict=True):
+            loader.stash(registers, self.steps.at(turn + 1), slot)
+            refilled.append(loader.fetch(self.steps.at(turn + 2)))
+        return refilled
+
+    def _copy(self, turn: Value, slot: Value, skip: bool = False) -> None:
+        for copier in () if skip else self.copiers:
+            copier.copy(self.steps.at(turn), slot)
+        for copier in self.copiers[:1]:
+            copier.commit()
+
+    def _arrive(self, pending: int) -> None:
+        """Waits until every thread has filled the next slot."""
+        for copier in self.copiers[:1]:
+            copier.wait(pending)
         fx.barrier()
-        following = multiplier.read(slot, 0)
-        return multiplier.multiply(sums, fragments), following, held, slot
 
-    held = [loader.fetch(steps.at(1)) for loader in loaders]
-    fx.barrier()
-    start = (multiplier.zeros(), multiplier.read(zero, 0), held, zero)
-    return fx.loop(zero, fx.Uint32(steps.count), 1, step, start, unroll=1)[0]
-
-
-def next_slot(slot: Value, stages: int) -> Value:
-    return slot ^ (stages - 1) if stages <= 2 else fx.where(slot == stages - 1, fx.Uint32(0), slot + 1)
+    def _moved(self, slot: Value, by: int) -> Value:
+        if self.stages <= 2:
+            return slot ^ 1 if self.stages == 2 else fx.Uint32(0)
+        end, other = (self.stages - 1, 0) if by > 0 else (0, self.stages - 1)
+        return fx.where(slot == end, fx.Uint32(other), slot + 1 if by > 0 else slot - 1)

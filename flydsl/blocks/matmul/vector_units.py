@@ -9,9 +9,10 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, element, load, splat
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
+from flydsl.blocks.matmul.loaders import Loader
 from flydsl.blocks.matmul.operands import Operand
-from flydsl.blocks.matmul.pipeline import run_pipeline
-from flydsl.blocks.matmul.staging import Loader, Staged
+from flydsl.blocks.matmul.pipeline import Phase, Pipeline
+from flydsl.blocks.matmul.staging import Staged
 from flydsl.blocks.matmul.tiling import Place, Tiling
 
 NEAR = (2, 8)  # neighbouring threads down and across: in pairs, they read the same words of both operands
@@ -33,32 +34,24 @@ def block_tile(
     The epilogue's width has to be that of a thread's vectors: 16 bytes, or the most that divides its columns.
     """
     allocator, sides = fx.SharedAllocator(), [(a, 0), *((b, 1) for b in bs)]
-    staged = [_stage(allocator, operand, dtype, tiling, side, stages, swizzle[side]) for operand, side in sides]
+    staged = [
+        Staged.skewed(allocator, dtype, (tiling.tile[side], tiling.tile[2]), stages, operand, swizzle[side])
+        for operand, side in sides
+    ]
     products = _OuterProducts(staged, tiling.tile, thread_tile, dtype)
 
     def one_tile(place: Place) -> None:
         pairs = zip(sides, staged, strict=True)
         loaders = [Loader(operand, to, tiling, place, side, products.threads) for (operand, side), to in pairs]
-        epilogue.run(tiling, place, products.finished(run_pipeline(tiling, place, loaders, products, stages)))
+        epilogue.run(tiling, place, products.finished(Pipeline(tiling, place, loaders, stages).run(products)))
 
     tiling.for_each(one_tile)
 
 
-def _stage(
-    allocator: Any, operand: Operand, dtype: Any, tiling: Tiling, side: int, stages: int, skewed: bool
-) -> Staged:
-    """Rows are contiguous. A vector along K is stored transposed, so each run of K starts in banks of its own."""
-    rows, bk = tiling.tile[side], tiling.tile[2]
-    run, skew = 1, 0
-    if operand.along == "cols" and skewed:
-        run = operand.width
-        skew = max(32 * fx.current_target().banks * run // bk // 128, 1) * 128 // dtype.width
-    layout = fx.make_layout((rows, (run, bk // run)), (1, (rows, run * rows + skew)))
-    return Staged.allocate(allocator, dtype, layout, "rows", bk // run * (run * rows + skew), stages)
-
-
 class _OuterProducts:
     """A thread's rows and columns come in vectors, which alternate with those of the other threads."""
+
+    reads_ahead = True
 
     def __init__(self, staged: Sequence[Staged], tile: tuple[int, ...], each: tuple[int, int], dtype: Any) -> None:
         self.staged, self.tile, self.slices, self.dtype = staged, tile, tile[2], dtype
@@ -104,6 +97,9 @@ class _OuterProducts:
 
     def _add(self, x: Value, y: Value, total: Value) -> Value:
         return fx.fma(x, y, total) if self.dtype.is_float else x * y + total
+
+    def interleave(self, phases: Sequence[Phase]) -> None:
+        """The compiler's own order is good."""
 
     def finished(self, sums: Any) -> Sums:
         return Sums(self.rows, self.starts[1], lambda i, j: [line[j] for line in sums[i]], *self.sharing)

@@ -7,21 +7,18 @@ import math
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import type_name
-from flydsl.schedule.dot.block_tile import load_width
 
 
 def expand(module: Module) -> str:
     parts = Parts(module)
-    problem, fields, (bm, bn, bk) = parts.problem, parts.fields, parts.tile
+    problem, fields, (bm, bn, _) = parts.problem, parts.fields, parts.tile
     tm, tn, dtype = fields["tm"], fields["tn"], problem.accumulator
     threads = bm // tm * (bn // tn)
 
-    tiling = parts.tiling()
-    a = parts.operand(problem.a, load_width(problem.a, bm, bk, threads, module.target))
-    bs = [parts.operand(b, load_width(b, bn, bk, threads, module.target)) for b in problem.bs]
+    tiling, operands = parts.tiling(), parts.staged_operands(threads)
     epilogue = parts.epilogue(math.gcd(tn, module.target.access_bytes // dtype.itemsize))
     options = f"dtype={type_name(dtype)}, thread_tile={(tm, tn)}, stages={fields['stages']}{parts.swizzle()}"
-    module.line(f"{MATMUL}.block_tile({tiling}, {a}, [{', '.join(bs)}], {epilogue}, {options})")
+    module.line(f"{MATMUL}.block_tile({tiling}, {operands}, {epilogue}, {options})")
     # Two blocks on a unit hide each other's barriers, if the compiler keeps to the registers that this leaves.
-    paired = module.target.vendor == "nvidia" and threads == 256 and tm * tn * len(bs) * dtype.itemsize <= 256
+    paired = module.target.vendor == "nvidia" and threads == 256 and tm * tn * len(problem.bs) * dtype.itemsize <= 256
     return module.text(parts.blocks, threads, blocks_per_unit=2 if paired else None)

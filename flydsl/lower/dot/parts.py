@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from flydsl.lower.module import Module
@@ -9,7 +10,7 @@ from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.dot.problem import Along, Operand, Problem
 from flydsl.schedule.dot.split import SPLIT
-from flydsl.schedule.geometry import ceil_div
+from flydsl.schedule.geometry import ceil_div, power_above
 from flydsl.schedule.index import Index, variable
 from flydsl.schedule.rewrites import PART
 from flydsl.schedule.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
@@ -84,6 +85,21 @@ class Parts:
                 self.module.line(f"return {inner.value(operand.expr)}")
             arguments += f", {name}"
         return self.define(hint, f"{MATMUL}.Operand({arguments})")
+
+    def staged_operands(self, threads: int) -> str:
+        """The text of `a, [b, ...]`, for a block whose threads all load."""
+        sizes = [self.tile[0], *[self.tile[1]] * len(self.problem.bs)]
+        pairs = zip(self.problem.operands, sizes, strict=True)
+        a, *bs = (self.operand(operand, self._load_width(operand, rows, threads)) for operand, rows in pairs)
+        return f"{a}, [{', '.join(bs)}]"
+
+    def _load_width(self, operand: Operand, rows: int, threads: int) -> int:
+        """The widest access, unless that would leave threads idle or is not aligned."""
+        narrowest = min((load.dtype.itemsize for load in operand.loads if len(load.free) > 1), default=4)
+        widest = min(self.module.target.access_bytes // narrowest, power_above(rows * self.tile[2] // threads))
+        width = math.gcd(widest, rows if operand.along == "rows" else self.tile[2])
+        aligned = (n // narrowest for n in (16, 8, 4) if narrowest <= n <= width * narrowest and operand.is_aligned(n))
+        return next(aligned, width)
 
     def epilogue(self, width: int) -> str:
         """A `blocks.matmul.Epilogue`. Its stores are `kernel.stores`, and its sums have the accumulator's dtype."""

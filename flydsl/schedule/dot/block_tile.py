@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from flydsl.schedule.dot.engine import Engine, Offer, block_order, check_splits, estimate, split_choices
+from flydsl.schedule.dot.engine import Engine, Offer, block_order, estimate, split_choices, splittable, step_for
 from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
 from flydsl.schedule.dot.plans import BlockTile
-from flydsl.schedule.dot.problem import Operand, Problem
+from flydsl.schedule.dot.problem import Problem
 from flydsl.schedule.geometry import ceil_div, power_above
 from flydsl.schedule.limits import register_room
 from flydsl.schedule.pins import Pins
@@ -30,21 +30,9 @@ _SHAPES = (
 )
 
 
-def tile_of(plan: BlockTile) -> tuple[int, int, int]:
-    fields = plan.pinned()
-    return fields["bm"], fields["bn"], fields["bk"]
-
-
 def thread_counts(plan: BlockTile) -> tuple[int, int]:
     fields = plan.pinned()
     return fields["bm"] // fields["tm"], fields["bn"] // fields["tn"]
-
-
-def load_width(operand: Operand, rows: int, bk: int, threads: int, target: Target) -> int:
-    """The widest access, unless that would leave threads idle."""
-    narrowest = min((load.dtype.itemsize for load in operand.loads if len(load.free) > 1), default=4)
-    widest = min(target.access_bytes // narrowest, power_above(max(rows * bk // threads, 1)))
-    return math.gcd(widest, rows if operand.along == "rows" else bk)
 
 
 def _side(pins: Pins, names: tuple[str, str], extent: int, size: int, each: int) -> tuple[int, int]:
@@ -60,16 +48,14 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[BlockT
     for bm, bn, bk, tm, tn in _SHAPES:
         bm, tm = _side(pins, ("bm", "tm"), problem.m, bm, tm)
         bn, tn = _side(pins, ("bn", "tn"), problem.n, bn, tn)
-        tile = (bm, bn, pins.get("bk", min(bk, power_above(ceil_div(problem.k, pins.get("splits", 1))))))
-        if "bk" not in pins.values and ceil_div(problem.k, tile[2]) < pins.get("splits", 1):
-            tile = (bm, bn, max(tile[2] // 2, 1))
+        tile = (bm, bn, step_for(problem, pins, bk, 1))
         for splits in split_choices(problem, target, pins, tile):
             chosen = {"bm": bm, "bn": bn, "bk": tile[2], "tm": tm, "tn": tn, "stages": 2, "splits": splits}
             yield BlockTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values))
 
 
 def _flaw(problem: Problem, target: Target, plan: BlockTile) -> Flaw | None:
-    (bm, bn, bk), fields = tile_of(plan), plan.pinned()
+    (bm, bn, bk), fields = plan.tile, plan.pinned()
     tm, tn, count, size = fields["tm"], fields["tn"], len(problem.bs), problem.accumulator.itemsize
     if bm % tm or bn % tn:
         return Flaw(f"threads of {tm} x {tn} do not divide a tile of {bm} x {bn}", "illegal", ("tm", "tn"))
@@ -95,15 +81,13 @@ def _cost(problem: Problem, target: Target, plan: BlockTile) -> float:
     useful = tm * tn / (tm * tn + 2 * (tm + tn)) * 1.5
     busy = min(math.prod(thread_counts(plan)) / 128, 1)
     rate = RATE * useful * busy * 4 / problem.accumulator.itemsize
-    return estimate(problem, target, tile_of(plan), fields["splits"], rate)
+    return estimate(problem, target, plan.tile, fields["splits"], rate)
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer:
     plans = Search(partial(_candidates, problem, target), partial(_flaw, problem, target)).fitting(pins)
-    enough = [plan for plan in plans if ceil_div(problem.k, tile_of(plan)[2]) >= plan.pinned()["splits"]]
-    plan = min(enough or plans[-1:], key=partial(_cost, problem, target))
-    bm, bn, bk = tile_of(plan)
-    check_splits(problem, pins, plan.pinned()["splits"], bk)
+    plan = min(splittable(problem, pins, plans), key=partial(_cost, problem, target))
+    bm, bn, _ = plan.tile
     down, across = (count // math.gcd(count, near) for count, near in zip(thread_counts(plan), NEAR, strict=True))
     parts = (ceil_div(problem.n, bn) * across, problem.batch * ceil_div(problem.m, bm) * down)
     return Offer(plan, _cost(problem, target, plan), "the vector units suit this dot best", parts)

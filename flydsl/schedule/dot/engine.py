@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.cost import BYTES_PER_INSTRUCTION, CALL_INSTRUCTIONS, LAUNCH_BYTES, accesses, bytes_moved
@@ -21,6 +21,9 @@ MAX_SPLITS = 128
 MIN_SPLIT_STEPS = 4  # a shorter run of steps is mostly the filling of the pipeline
 GROUP = 8
 CACHE_SPEEDUP = 2.5  # of reads from L2, over those from memory
+STEP_BYTES = 512 << 10  # however small a step is, it waits for memory about as long as moving this much takes
+
+P = TypeVar("P", bound=DotPlan)
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ def estimate(
     prologue = sum(instructions(operand.exprs) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
     fetches = sum(_fetch_cost(operand) * rows for operand, rows in staged)
     loop = padded * depth * max(bm * bn * count / rate + prologue, fetches)
+    loop = max(loop, depth // bk * STEP_BYTES + loop / 8)
 
     points = region.rows * region.cols
     epilogue = points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
@@ -126,6 +130,21 @@ def check_splits(problem: Problem, pins: Pins, splits: int, bk: int) -> None:
     if splits > most:
         message = f"{splits} splits are too many for {problem.k:,} terms in steps of {bk}; {most} is the most"
         raise pins.refusal(message, "too big", "splits")
+
+
+def splittable(problem: Problem, pins: Pins, plans: Sequence[P]) -> list[P]:
+    """The plans that have a step for each split. Raises ScheduleError if there are none."""
+    finest = min(plans, key=lambda plan: plan.tile[2])
+    check_splits(problem, pins, pins.get("splits", 1), finest.tile[2])
+    return [plan for plan in plans if ceil_div(problem.k, plan.tile[2]) >= plan.pinned()["splits"]]
+
+
+def step_for(problem: Problem, pins: Pins, usual: int, least: int) -> int:
+    """The field `bk`: `usual`, halved while half holds all of K, or until there is a step for each split."""
+    bk = usual
+    while bk >= 2 * least and (bk >= 2 * problem.k or ceil_div(problem.k, bk) < pins.get("splits", 1)):
+        bk //= 2
+    return pins.get("bk", bk)
 
 
 def block_order(problem: Problem, pins: Pins, tile: tuple[int, int, int], splits: int) -> dict[str, int | None]:

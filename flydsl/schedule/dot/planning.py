@@ -8,7 +8,7 @@ import math
 from flydsl.errors import ScheduleError
 from flydsl.schedule.choose_rows import finishing_kernel
 from flydsl.schedule.cost import LAUNCH_BYTES
-from flydsl.schedule.dot import block_tile
+from flydsl.schedule.dot import block_tile, few_rows, mma_tile, wgmma
 from flydsl.schedule.dot.engine import DotKernel, Engine, Offer
 from flydsl.schedule.dot.plans import DotPlan
 from flydsl.schedule.dot.problem import Problem
@@ -22,7 +22,7 @@ from flydsl.schedule.scalar import COL, ROW
 from flydsl.targets import Target
 
 # If every engine refuses a schedule, the first to do so explains why.
-ENGINES: tuple[Engine, ...] = (block_tile.ENGINE,)
+ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, block_tile.ENGINE)
 MAX_PRODUCTS = 4
 _ORIENTED = {"bm", "bn", "tm", "tn", "warps_m", "warps_n", "cache_a", "cache_b", "group"}
 

@@ -45,6 +45,12 @@ class DotPlan(Plan):
     cache_a: Cache | None = None
     cache_b: Cache | None = None
 
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        """Of a complete plan."""
+        fields = self.pinned()
+        return fields["bm"], fields["bn"], fields["bk"]
+
     def __post_init__(self) -> None:
         for name, value in self.pinned().items():
             if expected := _expected(name, value):
@@ -64,10 +70,20 @@ class MmaTile(DotPlan):
     """A dot on the matrix instruction of shape `atom`, with `warps_m` x `warps_n` warps that multiply.
 
     `producer_warps` more do nothing but load, and the `cluster` blocks of a cluster share what they load.
+
+    With `wgmma`, `turns` sets of those warps each take whole tiles, so that one multiplies while another finishes. A
+    block takes runs of `sweep` tiles along N, and may keep the A of `resident` runs in shared memory, with all its K.
+    For few rows, `warps_k` sets of warps share each step's terms, and `stages` steps wait in registers.
     """
+
+    OPTIONAL: ClassVar[tuple[str, ...]] = (*DotPlan.OPTIONAL, "turns", "sweep", "resident", "warps_k")
 
     warps_m: int | None = None
     warps_n: int | None = None
     atom: tuple[int, int, int] | None = None
     cluster: int | None = None
     producer_warps: int | None = None
+    turns: int | None = None
+    sweep: int | None = None
+    resident: int | None = None
+    warps_k: int | None = None

@@ -1,0 +1,207 @@
+"""A product on the matrix instructions that take both operands from registers: MFMA, WMMA and `mma.sync`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Value, join
+from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
+from flydsl.blocks.matmul.loaders import best_loader
+from flydsl.blocks.matmul.operands import Along, Operand
+from flydsl.blocks.matmul.pipeline import Phase, Pipeline
+from flydsl.blocks.matmul.staging import CHUNK_BITS, Staged
+from flydsl.blocks.matmul.tiling import Place, Tiling
+
+_HALF_TF32_ULP = 1 << 12
+
+
+def mma_tile(
+    tiling: Tiling,
+    a: Operand,
+    bs: Sequence[Operand],
+    epilogue: Epilogue,
+    *,
+    operation: Any,
+    warps: tuple[int, int],
+    stages: int = 2,
+    swizzle: tuple[bool, bool] = (True, True),
+) -> None:
+    """Multiplies `a` by the transpose of each of `bs`, in a block of `warps` along m and n.
+
+    An operand of another dtype than the matrix `operation` takes is converted on its way to shared memory. On AMD the
+    operation's first operand is `b`, because a lane then holds neighbouring columns of the result. The epilogue's width
+    has to divide the length of such a run.
+    """
+    unit, allocator = _Unit(fx.make_mma_atom(operation), tiling.tile, warps), fx.SharedAllocator()
+    sides, staged = [(a, 0), *((b, 1) for b in bs)], []
+    for operand, side in sides:
+        shape, dtype = (tiling.tile[side], tiling.tile[2]), unit.dtype(side)
+        along = unit.staging_axis(operand, side)
+        staged.append(Staged.swizzled(allocator, dtype, shape, stages, operand, along, swizzle[side]))
+    products, threads = _Products(unit, staged), math.prod(warps) * fx.num_warp_threads()
+
+    def one_tile(place: Place) -> None:
+        loaders = [
+            best_loader(operand, to, tiling, side, threads, stages)(operand, to, tiling, place, side, threads)
+            for (operand, side), to in zip(sides, staged, strict=True)
+        ]
+        sums = Pipeline(tiling, place, loaders, stages).run(products)
+        epilogue.run(tiling, place, unit.finished(sums, epilogue.width))
+
+    tiling.for_each(one_tile)
+
+
+class _Unit:
+    """The tiled MMA of a block. A side is 0 for m and 1 for n; `role[side]` is the atom's axis for it."""
+
+    def __init__(self, atom: Any, tile: tuple[int, int, int], warps: tuple[int, int]) -> None:
+        self.atom, self.tile, self.warps, self.target = atom, tile, warps, fx.current_target()
+        self.is_amd = self.target.vendor == "amd"
+        self.role = (1, 0) if self.is_amd else (0, 1)
+        *self.extents, depth = atom.shape_mnk.unpack()
+        self.depth, permutation = depth, [None, None, None]
+        if self.is_amd:
+            self.depth, permutation[2] = self._contiguous_terms(depth)
+        elif tile[1] % (2 * warps[1] * self.extents[1]) == 0:
+            permutation[1] = 2 * warps[1] * self.extents[1]  # `ldmatrix` reads two fragments of B at once
+        self.pairs_b = permutation[1] is not None
+        self.mma = fx.make_tiled_mma(atom, fx.make_layout((*self.ordered(warps), 1)), permutation)
+        self.thread = fx.Uint32(fx.thread_idx.x)
+
+    def _contiguous_terms(self, depth: int) -> tuple[int, Any]:
+        """The depth of a slice, and an order of its terms in which those of each lane are whole chunks of memory."""
+        layout, side = self.atom.layout_A_tv, self.extents[0]
+        terms = [int(fx.crd2idx((0, value), layout)) // side for value in range(int(fx.size(layout[1])))]
+        values = len(terms)
+        run = sum(term == value for value, term in enumerate(terms))
+        calls = math.gcd(max(CHUNK_BITS // (values * self.dtype(0).width), 1), self.tile[2] // depth)
+        self.read_bits = min(values * calls * self.dtype(0).width, CHUNK_BITS)
+        order = fx.make_layout((run, depth // values, values // run, calls), (1, values * calls, run, values))
+        return depth * calls, order
+
+    def ordered(self, pair: Sequence[Any]) -> tuple[Any, Any]:
+        """From (m, n) to the atom's order, or back."""
+        return pair[self.role[0]], pair[self.role[1]]
+
+    def dtype(self, side: int) -> Any:
+        return self.atom.op.operand(fx.MmaOperand(self.role[side])).dtype
+
+    def staging_axis(self, operand: Operand, side: int) -> Along:
+        """K, unless the target can transpose this type as it reads."""
+        has_read = not self.is_amd or (self.target.name == "gfx950" and self.extents[0] == 16 and self.depth == 32)
+        return operand.along if has_read and self.dtype(side).width == 16 else "cols"
+
+    def reader(self, side: int, along: Along) -> Any:
+        """The tiled copy from shared memory to one side's fragments."""
+        if not self.is_amd:
+            operation = fx.nvvm.LdMatrix(4 if side == 0 or self.pairs_b else 2, transposed=along == "rows")
+        else:
+            operation = fx.rocdl.cdna4.LDSReadTrans16_64b() if along == "rows" else fx.UniversalCopy(self.read_bits)
+        make = (fx.make_tiled_copy_A, fx.make_tiled_copy_B)[self.role[side]]
+        return make(fx.make_copy_atom(operation, self.dtype(side)), self.mma)
+
+    def fragment(self, side: int) -> Any:
+        make = (self.mma.make_fragment_A, self.mma.make_fragment_B)[self.role[side]]
+        return make(fx.make_layout((self.tile[side], self.depth)))
+
+    def accumulator(self) -> Any:
+        return self.mma.make_fragment_C(fx.make_layout(self.ordered(self.tile)))
+
+    def finished(self, sums: Sequence[Any], width: int) -> Sums:
+        """Reads the places of a thread's sums off the tiled MMA."""
+        extents = self.ordered(self.tile)
+
+        def partition(side: int, thread: Value) -> Any:
+            counting = fx.make_view(0, fx.make_layout(extents, self.ordered((1 - side, side))))
+            return self.mma.get_slice(thread).partition_C(counting)
+
+        down, across = ([int(value) for value in partition(side, 0)] for side in (0, 1))
+        number = {place: k for k, place in enumerate(zip(down, across, strict=True))}
+        rows, cols = sorted(set(down)), sorted(set(across))[::width]
+        top, left = (fx.Uint32(partition(side, self.thread)[0]) for side in (0, 1))
+
+        def values(i: int, j: int) -> list[Value]:
+            return [join([each[number[rows[i], cols[j] + e]] for e in range(width)]) for each in sums]
+
+        wave, first = self.thread // fx.num_warp_threads(), self.ordered(self.warps)[0]
+        places = self.ordered((wave % first, wave // first))
+        # Neighbouring lanes hold other rows of a column on AMD, and other columns of a row on NVIDIA.
+        near = self.extents[0] if self.is_amd else 4
+        lanes = self.ordered(((fx.num_warp_threads() // near, near), (near, 1)))
+        sharing = [Sharing(*lanes[side], self.warps[side], places[side]) for side in (1, 0)]
+        return Sums([top + row for row in rows], [left + col for col in cols], values, *sharing)
+
+
+class _Products:
+    """The sums stay in register tensors, and fragments travel as whole words."""
+
+    def __init__(self, unit: _Unit, staged: Sequence[Staged]) -> None:
+        self.unit, self.staged, self.slices = unit, staged, unit.tile[2] // unit.depth
+        self.sides = [0, *[1] * (len(staged) - 1)]
+        self.readers = [unit.reader(side, tiles.along) for side, tiles in zip(self.sides, staged, strict=True)]
+        self.reads_ahead = unit.target.name != "gfx1100"  # whose two half-waves each hold all of a fragment
+        self.sums = [unit.accumulator() for _ in staged[1:]]
+
+    def zeros(self) -> Any:
+        for sums in self.sums:
+            sums.fill(0)
+        return self.sums
+
+    def read(self, slot: Value, number: int) -> Any:
+        fragments = []
+        for side, tiles, reader in zip(self.sides, self.staged, self.readers, strict=True):
+            mine, fragment = reader.get_slice(self.unit.thread), self.unit.fragment(side)
+            fx.copy(reader, mine.partition_S(tiles.tile(slot))[None, None, number], mine.retile(fragment))
+            fragments.append(_words(fragment).load())
+        return fragments
+
+    def multiply(self, sums: Any, fragments: Any) -> Any:
+        a, *bs = tensors = [self.unit.fragment(side) for side in self.sides]
+        for tensor, words in zip(tensors, fragments, strict=True):
+            _words(tensor).store(_rounded(words) if tensor.dtype is fx.Float32 and not self.unit.is_amd else words)
+        # K is the slowest loop, so that no instruction waits for the one before it.
+        for b, total in zip(bs, sums, strict=True):
+            order = fx.GemmTraversalOrder.NMK_Serpentine
+            fx.gemm(self.unit.mma, total, *self.unit.ordered((a, b)), total, traversal_order=order)
+        return sums
+
+    def interleave(self, phases: Sequence[Phase]) -> None:
+        unit = self.unit
+        if unit.target.matrix != "mfma":
+            return
+        each = [unit.tile[side] // unit.warps[side] // unit.extents[0] for side in self.sides]
+        calls = each[0] * sum(each[1:]) * unit.depth // unit.atom.op.k
+        lane_bits = unit.extents[0] * unit.depth * unit.dtype(0).width // unit.target.wave
+        pairs = zip(each, self.readers, strict=True)
+        reads = sum(count * lane_bits // reader.copy_atom.op.bit_size for count, reader in pairs)
+        for phase in phases:
+            hints = [fx.rocdl.sched_dsrd] * (phase.reads * reads)
+            for stores, loads in (loader.accesses for loader in phase.loads):
+                # A load reuses the registers of an earlier store.
+                for turn in range(loads):
+                    hints += [fx.rocdl.sched_dswr] * (stores * (turn + 1) // loads - stores * turn // loads)
+                    hints.append(fx.rocdl.sched_vmem)
+            _spread(hints, int(phase.share * calls))
+
+
+def _spread(hints: Sequence[Any], calls: int) -> None:
+    """Asks for the memory instructions in this order, with `calls` matrix instructions evenly between them."""
+    edges = [calls * k // max(len(hints), 1) for k in range(len(hints) + 1)]
+    for hint, (start, stop) in zip(hints, itertools.pairwise(edges), strict=True):
+        hint(1)
+        if stop > start:
+            fx.rocdl.sched_mfma(stop - start)
+
+
+def _words(fragment: Any) -> Any:
+    count = int(fx.size(fragment)) * fragment.dtype.width // 32
+    return fx.make_view(fx.recast_iter(fx.Int32, fx.get_iter(fragment)), fx.make_layout(count, 1))
+
+
+def _rounded(words: Value) -> Value:
+    """The instruction drops the bits that TF32 lacks, so this makes it round. A NaN could carry into the sign."""
+    return fx.where(fx.isnan(words.bitcast(fx.Float32)), words | 1 << 22, words + _HALF_TF32_ULP)

@@ -1,0 +1,33 @@
+"""`MmaTile` on MFMA, WMMA and `mma.sync`."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from flydsl.lower.dot.parts import MATMUL, Parts
+from flydsl.lower.module import Module
+from flydsl.lower.spelling import type_name
+from flydsl.schedule.dot.atoms import Atom
+from flydsl.schedule.dot.mma_tile import atom_of
+from flydsl.schedule.dot.plans import MmaTile
+
+
+def expand(module: Module) -> str:
+    parts = Parts(module)
+    problem, fields = parts.problem, parts.fields
+    atom = atom_of(problem, module.target, cast(MmaTile, module.kernel.plan))
+    warps = (fields["warps_m"], fields["warps_n"])
+    threads = warps[0] * warps[1] * module.target.wave
+
+    tiling, operands, epilogue = parts.tiling(), parts.staged_operands(threads), parts.epilogue(atom.width)
+    operation = parts.define("operation", operation_text(atom))
+    options = f"operation={operation}, warps={warps}, stages={fields['stages']}{parts.swizzle()}"
+    module.line(f"{MATMUL}.mma_tile({tiling}, {operands}, {epilogue}, {options})")
+    return module.text(parts.blocks, threads)
+
+
+def operation_text(atom: Atom) -> str:
+    a, b = map(type_name, atom.types)
+    forms = {"nvvm.MmaSync": f"{a}, elem_ty_b={b}", "rocdl.cdna4.MFMAScale": f"{b}, {a}"}
+    types = a if a == b else forms.get(atom.family, f"({b}, {a})")
+    return f"fx.{atom.family}({', '.join(map(str, atom.shape))}, {types})"
