@@ -18,13 +18,21 @@ from flydsl.targets import Target
 
 WORKING_REGISTERS = 16  # for addresses
 MAX_UNROLLED = 1024  # matrix instructions in one wave's step
-_FIELDS = {
-    *(field.name for field in dataclasses.fields(DotPlan)),
-    "warps_m",
-    "warps_n",
-    "atom",
-    "cluster",
-    "producer_warps",
+_FIELDS = {field.name for field in dataclasses.fields(DotPlan)}
+_FIELDS |= {"warps_m", "warps_n", "atom", "cluster", "producer_warps"}
+
+# bm, bn, the bytes of a row in one step, warps_m, warps_n, stages
+_SMALL = ((64, 64, 128, 2, 2, 2), (32, 32, 128, 2, 2, 2), (16, 16, 128, 1, 1, 2), (16, 16, 64, 1, 1, 1))
+_RDNA = ((128, 128, 64, 2, 2, 2), (128, 128, 64, 2, 4, 2), (128, 64, 64, 2, 2, 2))
+_NVIDIA = ((128, 256, 128, 2, 4, 3), (128, 128, 128, 2, 2, 3), (128, 128, 64, 2, 4, 3), (128, 64, 128, 2, 2, 3))
+_SHAPES = {
+    "gfx942": ((256, 128, 128, 4, 2, 1), (128, 128, 128, 2, 2, 1), (128, 64, 128, 2, 2, 1)),
+    "gfx950": ((256, 256, 128, 2, 4, 2), (256, 128, 128, 4, 2, 2), (128, 128, 128, 2, 2, 2), (128, 64, 128, 2, 2, 2)),
+    "gfx1100": _RDNA,
+    "gfx1201": _RDNA,
+    "gfx1250": ((256, 256, 128, 4, 4, 2), (128, 128, 128, 2, 2, 2), *_RDNA),
+    "sm_80": _NVIDIA,
+    "sm_90": _NVIDIA,
 }
 
 
