@@ -3,9 +3,9 @@
 import torch._dynamo
 
 from flydsl.torch.compiler import backend
-from flydsl.torch.report import Fallback, FallbackError, FallbackWarning, Report, record
+from flydsl.torch.report import Fallback, FallbackError, FallbackWarning, ReplayWarning, Report, record
 
-__all__ = ["Fallback", "FallbackError", "FallbackWarning", "Report", "backend", "record"]
+__all__ = ["Fallback", "FallbackError", "FallbackWarning", "ReplayWarning", "Report", "backend", "record"]
 
 # An installed package is found through its entry point, and Dynamo then registers the backend itself.
 if "flydsl" not in torch._dynamo.list_backends(exclude_tags=()):

@@ -3,44 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from flydsl.torch.aten import find_lowering
+from flydsl.torch import attention, replay
+from flydsl.torch.decompositions import decompositions
 from flydsl.torch.execution import Runner
-from flydsl.torch.options import parse_options
-
-# Outside Core ATen's own list, but made of operators that we lower.
-_ALSO_DECOMPOSED = (
-    "_native_batch_norm_legit_functional",
-    "_native_batch_norm_legit_no_training",
-    "elu",
-    "hardtanh",
-    "leaky_relu",
-    "linalg_vector_norm",
-    "native_group_norm",
-)
+from flydsl.torch.options import Options, parse_options
+from flydsl.torch.seeds import draw_seeds
 
 
-def _only_floats(decomposition: Callable[..., Any], *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
-    """The decomposition of an integer `linspace` does not round its ends as eager mode does."""
-    if dtype is not None and not dtype.is_floating_point:
-        return NotImplemented
-    return decomposition(*args, dtype=dtype, **kwargs)
+def aot_arguments(options: Options) -> dict[str, Any]:
+    """What AOTAutograd needs to compile one function. It rebuilds the outputs that alias inputs."""
+    replayer = replay.Replayer()
 
+    def compile_aten(phase: replay.Phase, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if not options.fallback_random:
+            draw_seeds(module.graph)
+        runner = Runner(module, module.graph, options)
+        return replayer.wrap(runner, module, phase) if options.cuda_graphs else runner
 
-@functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's decompositions, for the operators without a lowering of their own."""
-    extra = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    table = {**dict(core_aten_decompositions().items()), **extra}
-    table[torch.ops.aten.linspace.default] = functools.partial(_only_floats, table[torch.ops.aten.linspace.default])
-    return {operator: function for operator, function in table.items() if find_lowering(operator) is None}
+    return {
+        "inference_compiler": functools.partial(compile_aten, "inference"),
+        "fw_compiler": functools.partial(compile_aten, "forward"),
+        "bw_compiler": functools.partial(compile_aten, "backward"),
+        "partition_fn": min_cut_rematerialization_partition,
+        "decompositions": decompositions(own_random=not options.fallback_random),
+        "keep_inference_input_mutations": True,
+    }
 
 
 def backend(
@@ -51,10 +45,9 @@ def backend(
     mode: str | None = None,
 ) -> Any:
     """What `torch.compile(fn, backend="flydsl")` calls."""
-    settings = parse_options(options, mode)
+    compiler = aot_autograd(**aot_arguments(parse_options(options, mode)))
+    with attention.as_one_operator():
+        return compiler(module, example_inputs)
 
-    def compile_aten(aten_module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return make_boxed_func(Runner(aten_module, aten_module.graph, settings).run)
 
-    # AOTAutograd copies results into the inputs that the function changed, and rebuilds outputs that alias inputs.
-    return aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())(module, example_inputs)
+backend.reset = replay.reset  # type: ignore[attr-defined]  # for `torch.compiler.reset()`

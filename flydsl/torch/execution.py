@@ -14,34 +14,41 @@ from flydsl.graph.ir import Output
 from flydsl.runtime.arrays import target_for
 from flydsl.runtime.program import compile_function
 from flydsl.targets import Target
-from flydsl.torch import report
+from flydsl.torch import pieces, report
+from flydsl.torch.nodes import tensors_of
 from flydsl.torch.options import Options
-from flydsl.torch.partition import Partition, tensors_of
+from flydsl.torch.partition import Partition
 from flydsl.torch.translate import translate
+
+Launch = Callable[[Sequence[Any]], Any]
 
 
 class Runner:
+    """Takes its arguments as a list, which it empties."""
+
     def __init__(
         self, root: torch.nn.Module, graph: fx.Graph, options: Options, refused: Mapping[fx.Node, str] = {}
     ) -> None:
-        partition = Partition(graph, refused)
+        partition = Partition(graph, refused, in_pieces=options.schedule is None)
+        self._boxed_call = True  # for AOTAutograd, whose wrappers copy only an instance's attributes
         self._options = options
         self._fallbacks = partition.fallbacks
         self._announced = not self._fallbacks
+        self._shared: dict[Hashable, dict[Hashable, Launch]] = {}
         self._forward = fx.GraphModule(root, partition.build(self._compile_run)).forward
 
-    def run(self, *arguments: Any) -> Any:
+    def __call__(self, arguments: list[Any]) -> Any:
         if not self._announced:
             self._announce()
         if report.recording:
             report.note_fallbacks(self._fallbacks)
-        return self._forward(*arguments)
+        return self._forward(arguments)
 
     def _compile_run(self, run: fx.Graph) -> Callable[..., Any]:
-        segment = Segment(run, self._options)
+        segment = Segment(run, self._options, self._shared.setdefault(pieces.signature(run), {}))
 
         def flydsl_program(*arguments: Any) -> Any:  # FX calls plain functions only
-            return segment.run(arguments)
+            return segment.launch(arguments)
 
         return flydsl_program
 
@@ -55,40 +62,56 @@ class Runner:
         warnings.warn_explicit(f"flydsl leaves these to PyTorch:\n{listing}", report.FallbackWarning, file, line)
 
 
-class Segment:
-    """A run of operators, compiled for each set of concrete sizes and strides that it meets."""
+def _describe(argument: Any) -> Hashable:
+    if isinstance(argument, torch.Tensor):
+        return argument.shape, argument.stride(), argument.dtype, argument.device
+    return repr(argument)
 
-    def __init__(self, graph: fx.Graph, options: Options) -> None:
+
+def _is_static(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+
+
+class Segment:
+    """A run of operators, compiled for each set of concrete sizes and strides that it meets.
+
+    `variants` is shared by the runs that compute the same function.
+    """
+
+    def __init__(self, graph: fx.Graph, options: Options, variants: dict[Hashable, Launch]) -> None:
         self._graph = graph
         self._options = options
-        inputs = [node for node in graph.nodes if node.op == "placeholder"]
+        self._variants = variants
         self._device = tensors_of(graph.output_node().args[0][0])[0].device
-        self._tensors = [position for position, node in enumerate(inputs) if tensors_of(node)]
-        self._numbers = [position for position, node in enumerate(inputs) if not tensors_of(node)]
-        self._variants: dict[Hashable, Callable[..., Any]] = {}
+        self._static = all(map(_is_static, graph.find_nodes(op="placeholder")))
+        self.launch: Launch = self._look_up
 
-    def run(self, arguments: Sequence[Any]) -> Any:
-        layouts = [(arguments[k].shape, arguments[k].stride()) for k in self._tensors]
-        key = (*layouts, *[repr(arguments[k]) for k in self._numbers])
+    def _look_up(self, arguments: Sequence[Any]) -> Any:
+        key = tuple(map(_describe, arguments))
         variant = self._variants.get(key)
         if variant is None:
             variant = self._variants[key] = self._specialise(arguments)
-        return variant(*arguments)
+        if self._static:  # Dynamo's guards fix the sizes, and the program checks them again
+            self.launch = variant
+        return variant(arguments)
 
-    def _specialise(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+    def _specialise(self, arguments: Sequence[Any]) -> Launch:
         translation = translate(self._graph, arguments)
         if translation.refused:
-            return Runner(torch.nn.Module(), self._graph, self._options, translation.refused).run
-        device, positions = self._device, self._tensors
-        moved = any(arguments[k].device != device for k in positions)
+            runner = Runner(torch.nn.Module(), self._graph, self._options, translation.refused)
+            return lambda given: runner(list(given))
+        device = self._device
+        positions = [position for position, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
+        plain = len(positions) == len(arguments) and all(tensor.device == device for tensor in arguments)
         program = compile_function(translation.function, self._target(), self._options.schedule, lazy=True)
 
-        def launch(*given: Any) -> Any:
+        def launch(given: Sequence[Any]) -> Any:
             if report.recording:
                 report.note_program(program)
-            return program.run([given[k].to(device) if moved else given[k] for k in positions], like=device)
+            return program.run(given if plain else [given[k].to(device) for k in positions], like=device)
 
-        def describe_only(*given: Any) -> Any:
+        def describe_only(given: Sequence[Any]) -> Any:
             report.note_program(program)
             return [_meta_output(output) for output in translation.function.outputs]
 
@@ -101,4 +124,5 @@ class Segment:
 
 def _meta_output(output: Output) -> torch.Tensor:
     dtype = getattr(torch, output.value.dtype.name)
-    return torch.empty_strided(output.value.shape, output.strides, dtype=dtype, device="meta")
+    strides = output.strides if output.into is None else output.into.node.attrs["strides"]
+    return torch.empty_strided(output.value.shape, strides, dtype=dtype, device="meta")

@@ -14,20 +14,23 @@ from flydsl.targets import Target, get_target
 @dataclass(frozen=True)
 class Options:
     fallback: bool = True
+    fallback_random: bool = False
+    cuda_graphs: bool = False
     target: Target | None = None
     schedule: Schedule | None = None
 
 
 def parse_options(options: Mapping[str, Any] | None, mode: str | None) -> Options:
-    if mode not in (None, "default"):
-        raise ArgumentError(f"mode: the flydsl backend has only the default mode, not {mode!r}")
-    given = dict(options or {})
+    if mode not in (None, "default", "reduce-overhead"):
+        raise ArgumentError(f"mode: the flydsl backend has the modes 'default' and 'reduce-overhead', not {mode!r}")
+    given: dict[str, Any] = {"cuda_graphs": mode == "reduce-overhead", **(options or {})}
     known = [field.name for field in fields(Options)]
     for name in given:
         if name not in known:
             raise ArgumentError(f"options: {name!r} is not an option of flydsl; use {', '.join(known)}")
-    if not isinstance(given.get("fallback", True), bool):
-        raise ArgumentError(f"options['fallback']: expected True or False, got {given['fallback']!r}")
+    for name in ("fallback", "fallback_random", "cuda_graphs"):
+        if not isinstance(given.get(name, True), bool):
+            raise ArgumentError(f"options[{name!r}]: expected True or False, got {given[name]!r}")
     if given.get("schedule") is not None and not callable(given["schedule"]):
         raise ArgumentError(f"options['schedule']: expected a function, got {given['schedule']!r}")
     if given.get("target") is not None:

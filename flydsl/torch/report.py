@@ -18,6 +18,10 @@ class FallbackWarning(UserWarning):
     """Part of a compiled function runs in PyTorch."""
 
 
+class ReplayWarning(UserWarning):
+    """CUDA graphs were asked for, and a graph runs without one."""
+
+
 @dataclass(frozen=True, eq=False)
 class Fallback:
     operator: str

@@ -16,7 +16,7 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.graph.ir import Function
 from flydsl.torch.aten import find_lowering
-from flydsl.torch.partition import location_of
+from flydsl.torch.nodes import is_update, location_of
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,8 @@ def _lower(node: fx.Node, fake: Any, traced: dict[fx.Node, Any]) -> Any:
 
 
 def _conform(result: Any, fake: Any) -> Any:
+    if fake is None:
+        return None
     if not isinstance(fake, torch.Tensor):
         return [_conform(*pair) for pair in zip(result, fake, strict=True)]
     if result.shape != tuple(fake.shape):
@@ -90,7 +92,7 @@ def _conform(result: Any, fake: Any) -> Any:
 def _stand_in(fake: Any) -> Any:
     if isinstance(fake, torch.Tensor):
         return fg.zeros(tuple(fake.shape), dtype=fake.dtype)
-    return [_stand_in(each) for each in fake]
+    return fake and [_stand_in(each) for each in fake]
 
 
 def _outputs(
@@ -99,7 +101,10 @@ def _outputs(
     refused: dict[fx.Node, str] = {}
     for node in results:
         try:
-            graph.output(traced[node], strides=fakes[node].stride())
+            if is_update(node):
+                graph.output(traced[node], into=traced[node.args[0]])
+            else:
+                graph.output(traced[node], strides=fakes[node].stride())
         except FlyError as error:
             refused[node] = error.message
     return refused

@@ -5,26 +5,8 @@ import torch
 
 import flydsl.torch
 from benchmarks.accuracy import as_tuple, error_over_bar, in_float64
-from flydsl.graph.reference import evaluate, to_numpy
-from flydsl.graph.simplify import simplify
 from flydsl.torch import execution
-
-
-class ReferenceProgram:
-    """Stands in for the kernels, so that a test of many lowerings checks only the lowerings, and quickly."""
-
-    kernels = ()
-
-    def __init__(self, function, target, schedule, lazy):
-        self.function = simplify(function)
-
-    def run(self, tensors, like):
-        results = []
-        for output, array in zip(self.function.outputs, evaluate(self.function, *map(to_numpy, tensors)), strict=True):
-            dtype = getattr(torch, output.value.dtype.name)
-            data = torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(dtype)
-            results.append(torch.empty_strided(array.shape, output.strides, dtype=dtype, device=like).copy_(data))
-        return results
+from tests.torch.reference_program import ReferenceProgram
 
 
 @pytest.fixture
@@ -38,11 +20,24 @@ def _fresh_dynamo():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_tf32():
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    yield
+    torch.backends.cudnn.allow_tf32 = before
+
+
 @pytest.fixture
 def device(target):
     """The GPU where it is the target's, so that these tests cover GPU tensors too."""
     on_gpu = torch.cuda.is_available() and target == "sm_{}{}".format(*torch.cuda.get_device_capability())
     return "cuda" if on_gpu else "cpu"
+
+
+@pytest.fixture
+def machine():
+    """For tests that are too slow to repeat for each target: the GPU if there is one, else the default target."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _layout(tensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 
 import flydsl.graph as fg
 from flydsl.dtypes import as_dtype
+from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.graph.elementwise import in_float32
+from flydsl.graph.rounding import widened
 from flydsl.torch.aten.table import Lowering, lowers, shape_of
 
 _SAME_NAME = """
@@ -83,6 +86,11 @@ def div(out: Any, x: Any, other: Any, rounding_mode: str | None = None) -> Tenso
     return function(*_promoted(out, x, other))
 
 
+@lowers("fma", namespace="prims")
+def fma(out: Any, a: Any, b: Any, c: Any) -> Tensor:
+    return fg.fma(a, b, c) if out.dtype.is_floating_point else fg.add(fg.multiply(a, b), c)
+
+
 @lowers("clamp")
 def clamp(out: Any, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return fg.clip(*(each.to(out.dtype) if isinstance(each, Tensor) else each for each in (x, min, max)))
@@ -132,7 +140,7 @@ def to_copy(out: Any, x: Tensor, dtype: Any = None, **placement: Any) -> Tensor:
     return convert(x, out.dtype)
 
 
-@lowers("copy.default")
+@lowers("copy.default", "copy_.default")
 def copy(out: Any, destination: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     source = convert(source, out.dtype) if isinstance(source, Tensor) else fg.asarray(source, dtype=out.dtype)
     return fg.broadcast_to(source, shape_of(out))
@@ -141,3 +149,39 @@ def copy(out: Any, destination: Tensor, source: Any, non_blocking: bool = False)
 @lowers("view.dtype")
 def view_dtype(out: Any, x: Tensor, dtype: Any) -> Tensor:
     return fg.bitcast(x, dtype)
+
+
+@lowers("round.decimals")
+def round_decimals(out: Any, x: Tensor, *, decimals: int) -> Tensor:
+    if not x.dtype.is_float:
+        raise ArgumentError("it rounds integers to decimals")
+    power = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return in_float32(lambda wide: fg.round(wide / power) * power, x)
+    return in_float32(lambda wide: fg.round(wide * power) / power, x)
+
+
+@lowers("ldexp.Tensor")
+def ldexp(out: Any, x: Tensor, exponent: Tensor) -> Tensor:
+    """In steps for an integer exponent, since the power alone may overflow where the product does not."""
+    wide = widened(as_dtype(out.dtype))
+    if exponent.dtype.is_float:
+        return x.to(wide) * fg.exp2(exponent)
+    bias, fraction = (1023, 52) if wide == fg.float64 else (127, 23)
+    result, remaining = x.to(wide), exponent.to(fg.int64)
+    for _ in range(3):
+        step = fg.clip(remaining, 1 - bias, bias)
+        power = ((step + bias) << fraction).to(fg.int64 if wide == fg.float64 else fg.int32)
+        result, remaining = result * fg.bitcast(power, wide), remaining - step
+    return result
+
+
+@lowers("nextafter")
+def nextafter(out: Any, x: Tensor, toward: Tensor) -> Tensor:
+    x, toward = x.to(out.dtype), toward.to(out.dtype)
+    integer = as_dtype(f"int{x.dtype.bits}")
+    away_from_zero = (x < toward) == (x > 0)
+    stepped = fg.bitcast(fg.bitcast(x, integer) + fg.where(away_from_zero, 1, -1).to(integer), x.dtype)
+    least = fg.copysign(fg.bitcast(fg.full((), 1, dtype=integer), x.dtype), toward)
+    result = fg.where(x == toward, toward, fg.where(x == 0, least, stepped))
+    return fg.where(fg.isnan(x) | fg.isnan(toward), math.nan, result)

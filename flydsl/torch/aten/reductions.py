@@ -79,11 +79,6 @@ def softmax(out: Any, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return fg.softmax(x.to(out.dtype), axes_of(x, dim))
 
 
-@lowers("_log_softmax")
-def log_softmax(out: Any, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return fg.log_softmax(x.to(out.dtype), axes_of(x, dim))
-
-
 @lowers("native_layer_norm")
 def layer_norm(
     out: Any, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float

@@ -8,8 +8,10 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
+from flydsl.graph.creation import positions
 from flydsl.graph.manipulation import sliced
-from flydsl.torch.aten.table import lowers, shape_of
+from flydsl.graph.promotion import index_dtype
+from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 
 @lowers("view.default", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
@@ -67,6 +69,10 @@ def cat(out: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @lowers("constant_pad_nd")
 def constant_pad(out: Any, x: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor:
     widths = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    return pad_or_crop(x, widths, value)
+
+
+def pad_or_crop(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
     padded = fg.pad(x, [(max(before, 0), max(after, 0)) for before, after in widths], value)
     return padded[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)]
 
@@ -95,22 +101,18 @@ def select_scatter(out: Any, x: Tensor, source: Tensor, dim: int, index: int) ->
     return slice_scatter(out, x, fg.expand_dims(source, dim), dim, index, index + 1)
 
 
-def _with_an_axis(x: Tensor) -> Tensor:
-    return x if x.ndim else fg.reshape(x, 1)
-
-
 @lowers("gather.default")
 def gather(out: Any, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     if not index.size:
         return empty(out)
-    x, index = _with_an_axis(x), _with_an_axis(index)
+    x, index = with_an_axis(x), with_an_axis(index)
     within = {axis: slice(extent) for axis, extent in enumerate(index.shape) if axis != dim % x.ndim}
     return fg.reshape(fg.take_along_axis(sliced(x, within), index, dim), shape_of(out))
 
 
 @lowers("index_select.default")
 def index_select(out: Any, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return fg.reshape(fg.take(_with_an_axis(x), index, dim), shape_of(out))
+    return fg.reshape(fg.take(with_an_axis(x), index, dim), shape_of(out))
 
 
 @lowers("embedding")
@@ -150,3 +152,33 @@ def arange(out: Any, start: Any, end: Any, step: Any = 1, **placement: Any) -> T
 @lowers("iota", namespace="prims")
 def iota(out: Any, length: int, *, start: int, step: int, **placement: Any) -> Tensor:
     return fg.arange(start, start + length * step, step, dtype=out.dtype)
+
+
+@lowers("unfold")
+def unfold(out: Any, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if not out.numel():
+        return empty(out)
+    x = with_an_axis(x)
+    dim %= x.ndim
+    shape = ((x.shape[dim] - size) // step + 1, size)
+    index = positions(x.graph, shape, 0).to(index_dtype(x.shape[dim])) * step + positions(x.graph, shape, 1)
+    return fg.reshape(fg.moveaxis(fg.take(x, index, dim), dim + 1, -1), shape_of(out))
+
+
+@lowers("diagonal.default")
+def diagonal(out: Any, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if not out.numel():
+        return empty(out)
+    along = fg.arange(out.shape[-1])
+    return fg.moveaxis(x, (dim1, dim2), (-2, -1))[..., along + max(-offset, 0), along + max(offset, 0)]
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(out: Any, x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if not source.size:
+        return x
+    matrices = fg.moveaxis(x, (dim1, dim2), (-2, -1))
+    row, column = (fg.iota(matrices.shape[-2:], axis) for axis in (0, 1))
+    along = fg.minimum(fg.minimum(row, column), source.shape[-1] - 1)
+    result = fg.where(column - row == offset, fg.take(source.to(x.dtype), along, -1), matrices)
+    return fg.moveaxis(result, (-2, -1), (dim1, dim2))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import flydsl.graph as fg
 from flydsl.graph import Tensor
 
 Lowering = Callable[..., Any]
@@ -40,3 +41,13 @@ def shape_of(fake: Any) -> tuple[int, ...]:
 def axes_of(x: Tensor, dim: Any) -> Any:
     """In PyTorch no dims means all of them, and a tensor of rank 0 accepts the dims 0 and -1."""
     return None if not x.ndim or (isinstance(dim, list | tuple) and not dim) else dim
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    return x if x.ndim else fg.reshape(x, 1)
+
+
+def per_axis(setting: Any, rank: int) -> list[int]:
+    """One number, alone or in a list, stands for all the axes."""
+    numbers = [setting] if isinstance(setting, int) else list(setting)
+    return numbers * rank if len(numbers) == 1 else numbers

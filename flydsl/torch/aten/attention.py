@@ -1,0 +1,75 @@
+"""Attention and its gradients, as products around a softmax. The backward pass computes the scores again."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import flydsl.graph as fg
+from flydsl.graph import Tensor
+from flydsl.graph.rounding import widened
+from flydsl.torch.aten.products import product
+from flydsl.torch.aten.table import lowers, shape_of
+
+# The axes are batch, key head, query head within its group, query, key, and feature: b h g q k f.
+
+
+def _grouped(x: Tensor, key_heads: int) -> Tensor:
+    batch, heads, *rest = x.shape
+    return fg.reshape(x, (batch, *((1, 1) if heads == 1 else (key_heads, heads // key_heads)), *rest))
+
+
+def _probabilities(out: Any, q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = product(out, "bhgqf,bhkf->bhgqk", q, k) * scale
+    if causal:
+        shape = scores.shape[-2:]
+        scores = fg.where(fg.iota(shape, 0, dtype=fg.int32) >= fg.iota(shape, 1, dtype=fg.int32), scores, -math.inf)
+    if mask is None:
+        return fg.softmax(scores)
+    mask = _grouped(mask, k.shape[1])
+    scores = fg.where(mask, scores, -math.inf) if mask.dtype == fg.bool else scores + mask.to(scores.dtype)
+    return fg.where(fg.max(scores, -1, keepdims=True) == -math.inf, 0, fg.softmax(scores))
+
+
+def _dropped(x: Tensor, keep: Tensor | None, gain: float) -> Tensor:
+    return x if keep is None else fg.where(fg.reshape(keep, x.shape), x * gain, 0)
+
+
+@lowers("attention", namespace="flydsl")
+def attention(
+    out: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keep: Any, causal: bool, scale: float, gain: float
+) -> Tensor:
+    weights = _dropped(_probabilities(out, _grouped(q, k.shape[1]), k, mask, causal, scale), keep, gain)
+    return fg.reshape(product(out, "bhgqk,bhkf->bhgqf", weights.to(v.dtype), v), shape_of(out))
+
+
+@lowers("attention_backward", namespace="flydsl")
+def attention_backward(
+    outs: Any,
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    keep: Any,
+    causal: bool,
+    scale: float,
+    gain: float,
+    for_mask: bool,
+) -> list[Tensor]:
+    out = outs[0]
+    q, grad = (_grouped(x, k.shape[1]) for x in (q, grad))
+    probabilities = _probabilities(out, q, k, mask, causal, scale)
+    grad_probabilities = _dropped(product(out, "bhgqf,bhkf->bhgqk", grad, v), keep, gain)
+    mean = fg.sum(probabilities * grad_probabilities, -1, keepdims=True)
+    grad_scores = probabilities * (grad_probabilities - mean)
+    rounded = grad_scores.to(q.dtype)
+    gradients = [
+        fg.reshape(product(out, "bhgqk,bhkf->bhgqf", rounded, k) * scale, shape_of(out)),
+        product(out, "bhgqk,bhgqf->bhkf", rounded, q) * scale,
+        product(out, "bhgqk,bhgqf->bhkf", _dropped(probabilities, keep, gain).to(v.dtype), grad),
+    ]
+    if for_mask:
+        whole = fg.reshape(grad_scores, (*shape_of(out)[:-1], k.shape[-2])).to(widened(mask.dtype))
+        gradients.append(fg.sum(whole, [axis for axis in range(4) if mask.shape[axis] == 1], keepdims=True))
+    return gradients

@@ -1,0 +1,110 @@
+"""Operators that write at given indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import flydsl.graph as fg
+from flydsl.errors import ArgumentError
+from flydsl.graph import Tensor
+from flydsl.graph.creation import positions
+from flydsl.graph.manipulation import sliced
+from flydsl.graph.rounding import integer_range, widened
+from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
+
+_COMBINES = {None: None, "add": "add", "sum": "add", "mean": "add", "amax": "maximum", "amin": "minimum"}
+
+
+def _combined(x: Tensor, key: Any, source: Any, reduce: str | None, include_self: bool = True) -> Tensor:
+    if reduce not in _COMBINES:
+        raise ArgumentError(f"flydsl has no scatter that combines by {reduce!r}")
+    combine, base = _COMBINES[reduce], x.to(widened(x.dtype)) if reduce else x
+    if not include_self:
+        low, high = (-float("inf"), float("inf")) if x.dtype.is_float else integer_range(x.dtype)
+        base = base.at[key].set({"maximum": low, "minimum": high}.get(str(combine), 0))
+    result = fg.scatter(base, key, source, combine=combine, repeatable=torch.are_deterministic_algorithms_enabled())
+    if reduce != "mean":
+        return result
+    counts = fg.maximum(fg.full(x.shape, int(include_self), dtype=fg.int32).at[key].add(1), 1)
+    return result / counts if x.dtype.is_float else result // counts
+
+
+def accumulated(shape: Sequence[int], key: Any, source: Tensor) -> Tensor:
+    """Zeros, with each element of `source` added at its place."""
+    return _combined(fg.zeros(shape, dtype=source.dtype), key, source, "add")
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (fg.bool, fg.uint8)
+
+
+@lowers("index_put", "_unsafe_index_put")
+def index_put(
+    out: Any, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if any(map(_is_mask, indices)):
+        if len(given) > 1 or values.size != 1:
+            raise ArgumentError("which value goes where depends on the mask's data")
+        axis, mask = given[0]
+        mask = fg.reshape(mask != 0, mask.shape + (1,) * (x.ndim - axis - mask.ndim))
+        value = fg.reshape(values, ()).to(x.dtype)
+        return fg.where(mask, x + value if accumulate else value, x)
+    key = tuple(slice(None) if index is None else index for index in indices)
+    rank = x[key].ndim
+    values = fg.reshape(values, values.shape[max(values.ndim - rank, 0) :])  # PyTorch drops leading ones
+    return _combined(x, key, values, "add" if accumulate else None)
+
+
+def _along(out: Any, x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None, include_self: bool) -> Tensor:
+    if not index.size:
+        return x
+    x, index = with_an_axis(x), with_an_axis(index)
+    dim %= x.ndim
+    if isinstance(source, Tensor):
+        source = sliced(with_an_axis(source), dict(enumerate(map(slice, index.shape))))
+    else:
+        source = fg.full((), source, dtype=x.dtype)
+    if reduce is None and index.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
+        # One element of each row, as in a one-hot label. As a choice it fuses with its readers and is never stored.
+        return fg.reshape(fg.where(positions(x.graph, x.shape, dim) == index, source, x), shape_of(out))
+    key = tuple(index if axis == dim else positions(x.graph, index.shape, axis) for axis in range(x.ndim))
+    return fg.reshape(_combined(x, key, source, reduce, include_self), shape_of(out))
+
+
+@lowers("scatter")
+def scatter(out: Any, x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None) -> Tensor:
+    return _along(out, x, dim, index, source, reduce, True)
+
+
+@lowers("scatter_add")
+def scatter_add(out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _along(out, x, dim, index, source, "add", True)
+
+
+@lowers("scatter_reduce")
+def scatter_reduce(
+    out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    return _along(out, x, dim, index, source, reduce, include_self)
+
+
+@lowers("index_reduce")
+def index_reduce(
+    out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    x = with_an_axis(x)
+    key = (*[slice(None)] * (dim % x.ndim), with_an_axis(index))
+    return fg.reshape(_combined(x, key, with_an_axis(source), reduce, include_self), shape_of(out))
+
+
+@lowers("masked_scatter")
+def masked_scatter(out: Any, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = (fg.broadcast_to(each, shape_of(out)) for each in (x, mask))
+    if not (x.size and source.size):
+        return x
+    taken = fg.reshape(fg.cumulative_sum(fg.reshape(mask, -1), axis=0), x.shape)
+    return fg.where(mask, fg.take(source, fg.where(mask, taken - 1, 0)), x)

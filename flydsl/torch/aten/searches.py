@@ -1,0 +1,41 @@
+"""Searches in sorted sequences."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import flydsl.graph as fg
+from flydsl.graph import Tensor
+from flydsl.torch.aten.table import lowers, shape_of
+
+
+@lowers("searchsorted")
+def searchsorted(
+    out: Any,
+    sequence: Tensor,
+    values: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """Finds the position bit by bit, from the highest. NaN belongs at the end."""
+    length = sequence.shape[-1]
+    dtype = fg.result_type(sequence, values)
+    values = fg.asarray(values, dtype=dtype)
+    if sorter is not None:
+        sequence = fg.take_along_axis(sequence, sorter, -1)
+    position = fg.zeros(shape_of(out), dtype=fg.int64)
+    for bit in reversed(range(length.bit_length() if out.numel() else 0)):
+        further = position + (1 << bit)
+        index = fg.minimum(further, length) - 1
+        passed = (fg.take(sequence, index) if sequence.ndim == 1 else fg.take_along_axis(sequence, index)).to(dtype)
+        too_far = passed > values if right or side == "right" else passed >= values
+        position = fg.where((further > length) | too_far, position, further)
+    return position
+
+
+@lowers("bucketize")
+def bucketize(out: Any, values: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    return searchsorted(out, boundaries, values, right=right)

@@ -1,0 +1,112 @@
+"""Traces `scaled_dot_product_attention` as one operator with a backward of its own, on every device.
+
+PyTorch would choose a vendor's kernel, or a decomposition that multiplies in float32 and saves the scores.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from flydsl.torch.operators import LIBRARY, operator
+
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Tensors are (batch, heads, sequence, features). `keep` is dropout's mask, and `gain` multiplies what it keeps.
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? keep, bool causal, float scale, float gain"
+
+
+def _by_token(like: torch.Tensor, features: Any) -> torch.Tensor:
+    """With the heads of a token together if the query's are, so that merging them is a view, as in eager mode."""
+    batch, heads, length, _ = like.shape
+    if like.stride(1) < like.stride(2):
+        return like.new_empty((batch, length, heads, features)).transpose(1, 2)
+    return like.new_empty((batch, heads, length, features))
+
+
+@operator(f"attention({_ARGUMENTS}) -> Tensor")
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return _by_token(q, v.shape[-1])
+
+
+@operator(f"attention_backward(Tensor grad, {_ARGUMENTS}, bool for_mask) -> Tensor[]")
+def _attention_backward(grad: Any, q: Any, k: Any, v: Any, mask: Any, *rest: Any) -> list[torch.Tensor]:
+    gradients = [_by_token(x, x.shape[-1]) for x in (q, k, v)]
+    return [*gradients, mask.new_empty(mask.shape)] if rest[-1] else gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.settings = inputs[5:]
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    gradients = torch.ops.flydsl.attention_backward(grad, *ctx.saved_tensors, *ctx.settings, ctx.needs_input_grad[3])
+    return (*gradients, *[None] * (8 - len(gradients)))
+
+
+torch.library.register_autograd("flydsl::attention", _backward, setup_context=_save, lib=LIBRARY)
+
+
+def _is_ours(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool) -> bool:
+    """False for what is invalid too, which PyTorch then reports."""
+    tensors = [q, k, v] if mask is None else [q, k, v, mask]
+    if any(type(x) not in (FakeTensor, FunctionalTensor) or x.device != q.device or not x.numel() for x in tensors):
+        return False
+    if torch._C._are_functorch_transforms_active() or q.dtype not in _DTYPES or not 0 <= dropout < 1:
+        return False
+    if not (q.dtype == k.dtype == v.dtype and q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
+        return False
+    if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1] or q.shape[:-3] != k.shape[:-3]:
+        return False
+    if mask is not None:
+        scores = (*q.shape[:-1], k.shape[-2])
+        fits = mask.ndim <= q.ndim and all(m in (1, s) for m, s in zip(mask.shape[::-1], scores[::-1], strict=False))
+        if causal or not fits or mask.dtype not in (torch.bool, torch.float32, q.dtype):
+            return False
+    return bool(q.shape[-3] % k.shape[-3] == 0 if grouped else q.shape[-3] == k.shape[-3])
+
+
+def _traced(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if not _is_ours(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+            return _SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, scale=scale, enable_gqa=enable_gqa)
+    q, k, v, mask = (x if x is None else x[(None,) * (4 - x.ndim)] for x in (query, key, value, attn_mask))
+    keep = None
+    if dropout_p:
+        keep = torch.rand((*q.shape[:-1], k.shape[-2]), dtype=torch.float32, device=q.device) >= dropout_p
+    scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else scale
+    result = torch.ops.flydsl.attention(q, k, v, mask, keep, is_causal, scale, 1 / (1 - dropout_p))
+    return result if query.ndim == 4 else result.squeeze(0)
+
+
+@contextlib.contextmanager
+def as_one_operator() -> Iterator[None]:
+    """It acts in Python's dispatcher, which is on only while a graph is traced."""
+    before = dict(_SDPA.py_kernels)
+    _SDPA.py_kernels[DispatchKey.CompositeImplicitAutograd] = _traced
+    _SDPA._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        _SDPA.py_kernels.clear()
+        _SDPA.py_kernels.update(before)
+        _SDPA._dispatch_cache.clear()

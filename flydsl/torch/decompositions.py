@@ -1,0 +1,156 @@
+"""How ATen operators without a lowering are rewritten into those with one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from flydsl.torch.aten import find_lowering
+
+aten = torch.ops.aten
+Decomposition = Callable[..., Any]
+
+# Outside Core ATen's own list, but made of operators that we lower.
+_ALSO_DECOMPOSED = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training as_strided_copy batch_norm_backward dist
+    elu grid_sampler_2d hardtanh leaky_relu linalg_vector_norm narrow_copy native_batch_norm native_group_norm
+    new_empty_strided permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d
+    upsample_nearest2d upsample_trilinear3d view_copy
+"""
+_FOREACH = """
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
+    lerp log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc
+"""
+
+_OWN: dict[Any, Decomposition] = {}
+_RANDOM: dict[Any, Decomposition] = {}
+
+
+def _decomposes(table: dict[Any, Decomposition], *operators: Any) -> Callable[[Decomposition], Decomposition]:
+    def register(function: Decomposition) -> Decomposition:
+        table.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def _only_floats(decomposition: Decomposition, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    """The decomposition of an integer `linspace` does not round its ends as eager mode does."""
+    if dtype is not None and not dtype.is_floating_point:
+        return NotImplemented
+    return decomposition(*args, dtype=dtype, **kwargs)
+
+
+def _for_each(function: Decomposition, *args: Any, **kwargs: Any) -> list[Any]:
+    count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+    return [function(*(x[k] if isinstance(x, list | tuple) else x for x in args), **kwargs) for k in range(count)]
+
+
+def _with_value(function: Decomposition) -> Decomposition:
+    return lambda x, first, second, value=1: function(x, first, second, value=value)
+
+
+def _foreach_table() -> dict[Any, Decomposition]:
+    functions = {name: getattr(torch, name) for name in _FOREACH.split()}
+    functions |= {
+        "addcdiv": _with_value(torch.addcdiv),
+        "addcmul": _with_value(torch.addcmul),
+        "copy": aten.copy,
+        "maximum": torch.clamp_min,
+        "minimum": torch.clamp_max,
+        "norm": torch.linalg.vector_norm,
+        "zero": torch.zeros_like,
+    }
+    table: dict[Any, Decomposition] = {}
+    for name, function in functions.items():
+        packet = getattr(aten, f"_foreach_{name}", None)
+        for overload in packet.overloads() if packet else ():
+            on_host = name.startswith("addc") and overload == "Tensor"  # its values are one tensor on the host
+            if not overload.endswith("out") and not on_host:
+                table[getattr(packet, overload)] = functools.partial(_for_each, function)
+    if "dtype" in (argument.name for argument in aten._foreach_norm.Scalar._schema.arguments):
+        table[aten._foreach_norm.Scalar] = _norms
+    return table
+
+
+def _norms(tensors: Sequence[Any], ord: Any = 2, dtype: Any = None) -> list[Any]:
+    return [torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors]
+
+
+def _drawn_like(draw: Decomposition, x: Any, dtype: Any = None) -> Any:
+    """Random numbers with the strides that `x` would give an elementwise result."""
+    wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float32
+    numbers = draw(x.shape, dtype=dtype or wide, device=x.device)
+    return numbers if x.is_contiguous() else aten.copy(torch.empty_like(x, dtype=numbers.dtype), numbers)
+
+
+def _like(draw: Decomposition, x: Any, *, dtype: Any = None, device: Any = None, **placement: Any) -> Any:
+    if device not in (None, x.device) or placement.get("memory_format") not in (None, torch.preserve_format):
+        return NotImplemented
+    return _drawn_like(draw, x, dtype or x.dtype)
+
+
+_RANDOM[aten.rand_like.default] = functools.partial(_like, torch.rand)
+_RANDOM[aten.randn_like.default] = functools.partial(_like, torch.randn)
+
+
+@_decomposes(_RANDOM, aten.native_dropout.default)
+def _dropout(x: Any, p: float, train: bool | None) -> Any:
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = _drawn_like(torch.rand, x) >= p
+    return keep * x * (0.0 if p == 1 else 1 / (1 - p)), keep
+
+
+@_decomposes(_RANDOM, aten.bernoulli.p, aten.bernoulli.Tensor, aten.bernoulli.default)
+def _bernoulli(x: Any, p: Any = None, *, generator: Any = None) -> Any:
+    if generator is not None:
+        return NotImplemented
+    if p is None:
+        x = p = x.contiguous()
+    return (_drawn_like(torch.rand, x) < p).to(x.dtype)
+
+
+@_decomposes(_RANDOM, aten.normal_functional.default)
+def _normal(x: Any, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
+    if generator is not None or x.is_complex():
+        return NotImplemented
+    return (_drawn_like(torch.randn, x) * std + mean).to(x.dtype)
+
+
+@_decomposes(_RANDOM, aten.uniform.default)
+def _uniform(x: Any, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
+    if generator is not None or x.is_complex():
+        return NotImplemented
+    numbers = (_drawn_like(torch.rand, x) * (high - low) + low).to(x.dtype)
+    return torch.where(numbers == high, low, numbers)  # rounding can reach the open end
+
+
+@_decomposes(_OWN, aten.angle.default)
+def _angle(x: Any) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * torch.pi)
+
+
+@_decomposes(_OWN, aten.put.default)
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    return aten.index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
+@functools.cache
+def decompositions(*, own_random: bool) -> dict[Any, Decomposition]:
+    extra = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
+    table = {**dict(core_aten_decompositions().items()), **extra, **_foreach_table(), **_OWN}
+    table[aten.linspace.default] = functools.partial(_only_floats, table[aten.linspace.default])
+    for operator, function in _RANDOM.items():
+        table.pop(operator, None)
+        if own_random:
+            table[operator] = function
+    return {operator: function for operator, function in table.items() if find_lowering(operator) is None}

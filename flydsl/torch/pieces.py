@@ -1,0 +1,54 @@
+"""Cuts a long run of operators into pieces, so that a model's layers become equal programs and compile once.
+
+Pieces also bound what is alive: a program holds all its inputs and outputs from its start to its end. A cut goes
+before a matrix product that follows a normalisation, whose result has to be stored anyway.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable
+
+from torch import fx
+
+from flydsl.torch.nodes import name_of
+
+MOST_PRODUCTS_UNCUT = 10
+_PRODUCTS = {"aten.mm", "aten.addmm", "aten.convolution", "aten.convolution_backward"}
+_STATISTICS = {"aten.native_layer_norm", "aten.mean", "aten.sum", "aten.var", "aten.var_mean"}
+
+
+def cut(run: list[fx.Node], prologues: Container[fx.Node]) -> list[list[fx.Node]]:
+    """`prologues`, such as the conversion of a weight, stay with the product that follows them."""
+    if sum(name_of(node) in _PRODUCTS for node in run) <= MOST_PRODUCTS_UNCUT:
+        return [run]
+    pieces: list[list[fx.Node]] = [[]]
+    multiplied = normalised = False
+    for node in run:
+        name = name_of(node)
+        if name in _PRODUCTS and normalised:
+            previous = pieces[-1]
+            end = len(previous)
+            while previous[end - 1] in prologues:
+                end -= 1
+            pieces[-1:] = previous[:end], previous[end:]
+            normalised = False
+        multiplied |= name in _PRODUCTS
+        normalised |= multiplied and name in _STATISTICS
+        pieces[-1].append(node)
+    return pieces
+
+
+class _Position(int):
+    def __repr__(self) -> str:
+        return f"%{int(self)}"
+
+
+def signature(piece: fx.Graph) -> Hashable:
+    """Equal for pieces that compute the same function of their inputs."""
+    positions = {node: _Position(position) for position, node in enumerate(piece.nodes)}
+    return tuple(
+        (node.target, repr(fx.node.map_arg((node.args, node.kwargs), positions.__getitem__)))
+        if node.op != "placeholder"
+        else None
+        for node in piece.nodes
+    )

@@ -1,0 +1,246 @@
+"""Compares the backend with eager mode on PyTorch's own operator samples.
+
+    python -m tests.torch.op_sweep results.jsonl [operator ...]   # resumes where the file ends
+    python -m tests.torch.op_sweep results.jsonl --table          # prints docs/pytorch-coverage.md
+
+Samples go straight to AOTAutograd, since Dynamo would only add time.
+"""
+
+import argparse
+import collections
+import copy
+import itertools
+import json
+import textwrap
+import warnings
+from pathlib import Path
+
+import torch
+from torch._functorch.aot_autograd import aot_function
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+import flydsl.torch
+from benchmarks.accuracy import error_over_bar
+from flydsl.torch import attention, execution
+from flydsl.torch.compiler import aot_arguments
+from flydsl.torch.options import Options
+from tests.torch.reference_program import ReferenceProgram
+
+DTYPES = ("float32", "bfloat16", "int64")
+OPERATORS = {op.full_name: op for op in op_db}
+# Two runs of these need not agree: their results are random or uninitialised.
+_UNREPEATABLE = ("empty", "rand", "dropout", "bernoulli", "uniform", "rrelu", "multinomial", "lowrank", "resize")
+_DISTRIBUTIONS = ("normal", "log_normal", "cauchy", "exponential", "geometric")
+_NEEDS_DATA = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    GuardOnDataDependentSymNode,
+)
+
+
+def is_repeatable(op):
+    return op.name not in _DISTRIBUTIONS and not any(word in op.name for word in _UNREPEATABLE)
+
+
+def dtypes_of(op):
+    if op.name.startswith("jiterator"):  # these claim the CPU, and run only on a GPU
+        return []
+    return [name for name in DTYPES if getattr(torch, name) in op.supported_dtypes("cpu")]
+
+
+def samples_of(op, dtype, device="cpu"):
+    torch.manual_seed(0)
+    samples = op.sample_inputs(device, getattr(torch, dtype))
+    return (sample for sample in samples if not sample.kwargs.get("dropout_p"))
+
+
+def _as_function(op, sample):
+    leaves, tree = tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        first, args, kwargs = tree_unflatten([given.get(k, leaf) for k, leaf in enumerate(leaves)], tree)
+        return tree_leaves(op.op(first, *args, **kwargs))
+
+    return function, [leaves[k] for k in places]
+
+
+def _copies(tensors):
+    """Some operators change their inputs. A clone would lose a sample's strides and offset."""
+    return [copy.deepcopy(x.detach()) for x in tensors]
+
+
+def _is_accurate(result, eager, exact):
+    """Within PyTorch's own tolerance of eager mode, or else about as near to float64 as eager mode is."""
+    try:
+        torch.testing.assert_close(result, eager, equal_nan=True)
+    except AssertionError:
+        if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
+            return False
+        return error_over_bar(result, eager, [exact().double()]) <= 1
+    return True
+
+
+def _strides(x):
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or not x.numel():
+        return None
+    return [stride for extent, stride in zip(x.shape, x.stride(), strict=True) if extent > 1]
+
+
+def check_sample(op, sample):
+    """The outcome, a detail, and whether any program ran."""
+    function, tensors = _as_function(op, sample)
+    ours, theirs = _copies(tensors), _copies(tensors)
+    try:
+        expected = function(*theirs) + theirs
+    except (RuntimeError, AssertionError) as error:
+        return "untraceable", f"eager mode fails: {error}", False
+    compiled = aot_function(function, **aot_arguments(Options(fallback=False)))
+    traced = []
+    try:
+        with attention.as_one_operator(), flydsl.torch.record() as report:
+            traced = report.programs
+            results = compiled(*ours) + ours
+    except flydsl.torch.FallbackError as error:
+        return "fallback", f"{error.fallbacks[0].operator}: {error.fallbacks[0].reason}", False
+    except Exception as error:
+        detail = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        return "error" if traced or _is_ours(error) else "untraceable", detail, False
+
+    def exact(position):
+        wide = [x.double() if x.is_floating_point() else x for x in _copies(tensors)]
+        return (function(*wide) + wide)[position]
+
+    for position, (result, eager) in enumerate(zip(results, expected, strict=True)):
+        if not _is_accurate(result, eager, lambda position=position: exact(position)):
+            shapes = tree_map_only(torch.Tensor, lambda x: tuple(x.shape), (sample.input, sample.args, sample.kwargs))
+            return "wrong", f"output {position} for {shapes}", True
+    if list(map(_strides, results)) != list(map(_strides, expected)):
+        return "strides", f"{list(map(_strides, results))} for {list(map(_strides, expected))}", True
+    return "pass", "", bool(report.programs)
+
+
+def _is_ours(error):
+    """Whether it came from this package, and not from PyTorch's tracing."""
+    package, frames = str(Path(flydsl.__file__).parent), error.__traceback__
+    while frames and not frames.tb_frame.f_code.co_filename.startswith(package):
+        frames = frames.tb_next
+    return frames is not None and not isinstance(error, _NEEDS_DATA)
+
+
+def check(name, dtype, limit=None, device="cpu"):
+    """Stops at the first sample that does not run or is wrong."""
+    record = {"operator": name, "dtype": dtype, "outcome": "pass", "detail": "", "samples": 0, "kernels": False}
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        for sample in itertools.islice(samples_of(OPERATORS[name], dtype, device), limit):
+            outcome, detail, ran = check_sample(OPERATORS[name], sample)
+            record["samples"] += 1
+            record["kernels"] |= ran
+            if outcome != "pass":
+                record.update(outcome=outcome, detail=detail)
+                if outcome != "strides":
+                    break
+    return record
+
+
+def _read(path):
+    records = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+    return {(record["operator"], record["dtype"]): record for record in records}
+
+
+def sweep(path, names, limit):
+    """Operators with few samples go first. Those that are named run again."""
+    done = {} if names else _read(path)
+    jobs = [
+        (name, dtype)
+        for name in names or OPERATORS
+        for dtype in dtypes_of(OPERATORS[name])
+        if is_repeatable(OPERATORS[name]) and (name, dtype) not in done
+    ]
+    counts = {}
+    for name, dtype in jobs:
+        if name not in counts:
+            counts[name] = sum(1 for _ in samples_of(OPERATORS[name], dtype))
+    for name, dtype in sorted(jobs, key=lambda job: counts[job[0]]):
+        record = check(name, dtype, limit)
+        with path.open("a") as file:
+            print(json.dumps(record), file=file)
+        if record["outcome"] != "pass":
+            print(name, dtype, record["outcome"], record["detail"], flush=True)
+
+
+_GROUPS = {
+    "kernels": "Pass, as kernels",
+    "views": "Pass, as views that need no kernel",
+    "strides": "Right values with no fallback, but other strides than eager mode's in some sample",
+    "fallback": "Run in PyTorch, in some sample or dtype",
+    "untraceable": "PyTorch cannot run some sample on the CPU, or trace it without its data",
+    "error": "Raise an error",
+    "wrong": "Differ from eager mode",
+    "unrepeatable": "Not compared, because their values are random or uninitialised",
+    "pending": "Not run",
+}
+
+
+def _group(op, records):
+    if not is_repeatable(op):
+        return "unrepeatable"
+    outcomes = {record["outcome"] if record else "pending" for record in records}
+    worst = next((o for o in ("wrong", "error", "untraceable", "fallback", "pending", "strides") if o in outcomes), None)
+    return worst or ("kernels" if any(record["kernels"] for record in records) else "views")
+
+
+def table(path):
+    done, groups = _read(path), collections.defaultdict(list)
+    for name, op in sorted(OPERATORS.items()):
+        if dtypes_of(op):
+            groups[_group(op, [done.get((name, dtype)) for dtype in dtypes_of(op)])].append(name)
+    lines = [
+        "# PyTorch operator coverage\n",
+        f"Generated by `python -m tests.torch.op_sweep` from the operator samples (`op_db`) of PyTorch "
+        f"{torch.__version__},\non the simulator. An operator passes if all its samples give eager mode's values, dtypes "
+        "and strides with no fallback,\nin each of float32, bfloat16 and int64 that it supports. A float must be within "
+        "`torch.testing.assert_close` of eager\nmode's, or have at most about twice eager mode's error against float64. "
+        "Samples with dropout are left out.\n",
+        "| Outcome | Operators |\n|---|---|",
+        *(f"| {title} | {len(groups[group])} |" for group, title in _GROUPS.items()),
+        "\n| dtype | Operators run | Pass | Samples of those that pass |\n|---|---|---|---|",
+    ]
+    for dtype in DTYPES:
+        records = [record for record in done.values() if record["dtype"] == dtype]
+        passed = [record["samples"] for record in records if record["outcome"] == "pass"]
+        lines.append(f"| {dtype} | {len(records)} | {len(passed)} | {sum(passed)} |")
+    for group, title in _GROUPS.items():
+        if groups[group]:
+            lines += [f"\n## {title}\n", textwrap.fill(" ".join(f"`{name}`" for name in groups[group]), 120)]
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("operators", nargs="*", metavar="operator")
+    parser.add_argument("--table", action="store_true")
+    parser.add_argument("--limit", type=int, help="the most samples of each operator and dtype")
+    parser.add_argument("--reference", action="store_true", help="evaluate graphs with NumPy, to check only lowerings")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.operators) - set(OPERATORS):
+        parser.error(f"op_db has no {', '.join(sorted(unknown))}")
+    if arguments.reference:
+        execution.compile_function = ReferenceProgram
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    if arguments.table:
+        print(table(arguments.results))
+    else:
+        sweep(arguments.results, arguments.operators, arguments.limit)
+
+
+if __name__ == "__main__":
+    main()

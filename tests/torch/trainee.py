@@ -1,0 +1,75 @@
+"""A small model and its training loop. As a program it is one of two processes: `trainee RANK FILE`."""
+
+import copy
+import datetime
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed import _functional_collectives as collectives
+from torch.nn.parallel import DistributedDataParallel
+
+import flydsl.torch
+
+STEPS = 20
+
+
+def make_model():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(16, 24), torch.nn.GELU(), torch.nn.LayerNorm(24), torch.nn.Linear(24, 11)
+    return torch.nn.Sequential(torch.nn.Embedding(11, 16), *layers)
+
+
+def batches(device, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(STEPS):
+        tokens = torch.randint(11, (4, 6), generator=generator).to(device)
+        yield tokens, (3 * tokens + 1) % 11
+
+
+def losses(forward, step, model, data):
+    found = []
+    for tokens, labels in data:
+        model.zero_grad()
+        loss = F.cross_entropy(forward(tokens).flatten(0, 1), labels.flatten())
+        loss.backward()
+        step()
+        found.append(loss.item())
+    return found
+
+
+def compiled(function):
+    return torch.compile(function, backend="flydsl", options={"fallback": False})
+
+
+def check_training(rank):
+    # Buckets this small make Dynamo split the graph, to overlap the all-reduce with the backward pass.
+    ours = DistributedDataParallel(make_model(), bucket_cap_mb=0.001)
+    eager = DistributedDataParallel(copy.deepcopy(ours.module), bucket_cap_mb=0.001)
+    with flydsl.torch.record() as report:
+        curves = [
+            losses(forward, torch.optim.SGD(model.parameters(), lr=0.3).step, model, batches("cpu", seed=rank))
+            for forward, model in ((compiled(ours), ours), (eager, eager))
+        ]
+    assert report.programs
+    assert curves[1][-1] < curves[1][0] / 2
+    torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
+    torch.testing.assert_close(list(ours.parameters()), list(eager.parameters()), rtol=1e-3, atol=1e-4)
+
+
+def check_collectives(rank):
+    def function(x):
+        return collectives.all_reduce(x * 2, "sum", dist.group.WORLD) + x
+
+    x = torch.arange(5.0)
+    torch.testing.assert_close(compiled(function)(x + rank), 2 * (2 * x + 1) + x + rank)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    own_rank, patience = int(sys.argv[1]), datetime.timedelta(minutes=10)
+    dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=own_rank, world_size=2, timeout=patience)
+    check_training(own_rank)
+    check_collectives(own_rank)
+    dist.destroy_process_group()
