@@ -159,6 +159,9 @@ class _Products:
             fragments.append(_words(fragment).load())
         return fragments
 
+    def blank(self) -> Any:
+        return [fx.Vector.filled(int(fx.size(_words(self.unit.fragment(side)))), 0, fx.Int32) for side in self.sides]
+
     def multiply(self, sums: Any, fragments: Any) -> Any:
         a, *bs = tensors = [self.unit.fragment(side) for side in self.sides]
         for tensor, words in zip(tensors, fragments, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import flydsl.expr as fx
@@ -30,10 +31,17 @@ class Multiplier(Protocol):
     def read(self, slot: Value, number: int) -> Any:
         """This thread's registers of one slice of every operand."""
 
+    def blank(self) -> Any:
+        """Like `read`, for a slice of zeros."""
+
     def multiply(self, sums: Any, fragments: Any) -> Any: ...
 
     def interleave(self, phases: Sequence[Phase]) -> None:
         """May ask the compiler to spread the memory instructions of a step among its multiplications."""
+
+
+_Action = Callable[[], Any]
+_Schedule = Callable[[Multiplier, Any, Value, _Action, _Action], Any]
 
 
 class Steps:
@@ -55,7 +63,7 @@ class Steps:
 
 
 class Pipeline:
-    """A ring of `stages` slots. A loader that copies asynchronously runs ahead by all of them.
+    """A ring of `stages` slots. A loader that copies asynchronously runs ahead by all but one of them.
 
     Any other holds one step in registers, and stores it just before it is needed.
     """
@@ -70,71 +78,57 @@ class Pipeline:
         if self.steps.is_single:
             self._start(1)
             self._arrive(0)
-            return self._multiply_all(multiplier, multiplier.zeros(), fx.Uint32(0))
-        whole = multiplier.slices == 1 or any(copier.blocks_reads for copier in self.copiers)
-        schedule = self._by_steps if whole else self._by_slices if multiplier.reads_ahead else self._in_turn
-        sums = schedule(multiplier)
+            return _in_turn(multiplier, multiplier.zeros(), fx.Uint32(0))
+        if multiplier.slices == 1 or any(copier.blocks_reads for copier in self.copiers):
+            sums = self._loop(multiplier, self._read_first, multiplier.zeros())
+        elif multiplier.reads_ahead:
+            sums = multiplier.multiply(
+                *self._loop(multiplier, self._read_ahead, (multiplier.zeros(), multiplier.blank()))
+            )
+        else:
+            sums = self._loop(multiplier, self._read_late, multiplier.zeros())
         for copier in self.copiers[:1]:
             copier.wait(0)
         return sums
 
-    def _by_slices(self, multiplier: Multiplier) -> Any:
-        """Each slice is read while the one before it is multiplied, even across the barrier between two steps."""
-
+    def _loop(self, multiplier: Multiplier, schedule: _Schedule, start: Any) -> Any:
         def step(turn: Value, carried: Any) -> Any:
-            sums, fragments, held, slot = carried
-            for number in range(1, multiplier.slices):
-                following = multiplier.read(slot, number)
-                sums, fragments = multiplier.multiply(sums, fragments), following
-            held = self._refill(held, turn, self._moved(slot, 1))
+            state, held, slot = carried
             self._arrive(self.stages - 2)
-            self._copy(turn + self.stages, slot)
-            following = multiplier.read(self._moved(slot, 1), 0)
-            sums = multiplier.multiply(sums, fragments)
-            reading = [Phase(1, reads=1)] * (multiplier.slices - 1)
-            multiplier.interleave([*reading, Phase(0.625, loads=self.loaders), Phase(0.375, reads=1)])
-            return sums, following, held, self._moved(slot, 1)
+            following = self._moved(slot, 1)
+            copy = partial(self._copy, turn + self.stages - 1, self._moved(slot, -1))
+            state, held = schedule(multiplier, state, slot, copy, partial(self._refill, held, turn, following))
+            return state, held, following
 
-        held, zero = self._start(self.stages), fx.Uint32(0)
-        self._arrive(self.stages - 1)
-        return self._loop(step, (multiplier.zeros(), multiplier.read(zero, 0), held, zero))
+        carried = (start, self._start(self.stages - 1), fx.Uint32(0))
+        return fx.loop(fx.Uint32(0), fx.Uint32(self.steps.count), 1, step, carried, unroll=1)[0]
 
-    def _by_steps(self, multiplier: Multiplier) -> Any:
-        """A whole step is read before the next loads start."""
-
-        def step(turn: Value, carried: Any) -> Any:
-            sums, held, slot = carried
-            self._arrive(self.stages - 2)
-            slices = [multiplier.read(slot, number) for number in range(multiplier.slices)]
-            held = self._refill(held, turn, self._moved(slot, 1))
-            self._copy(turn + self.stages - 1, self._moved(slot, -1))
-            for fragments in slices:
-                sums = multiplier.multiply(sums, fragments)
-            rest = len(slices) - 1
-            multiplier.interleave([Phase(0, reads=1), Phase(rest / 4, reads=rest), Phase(0.25, loads=self.loaders)])
-            return sums, held, self._moved(slot, 1)
-
-        return self._loop(step, (multiplier.zeros(), self._start(self.stages - 1), fx.Uint32(0)))
-
-    def _in_turn(self, multiplier: Multiplier) -> Any:
-        """One slice at a time, which leaves it to other waves to fill the waits."""
-
-        def step(turn: Value, carried: Any) -> Any:
-            sums, held, slot = carried
-            self._arrive(self.stages - 2)
-            self._copy(turn + self.stages - 1, self._moved(slot, -1))
-            sums = self._multiply_all(multiplier, sums, slot)
-            return sums, self._refill(held, turn, self._moved(slot, 1)), self._moved(slot, 1)
-
-        return self._loop(step, (multiplier.zeros(), self._start(self.stages - 1), fx.Uint32(0)))
-
-    def _loop(self, step: Callable[[Value, Any], Any], start: Any) -> Any:
-        return fx.loop(fx.Uint32(0), fx.Uint32(self.steps.count), 1, step, start, unroll=1)[0]
-
-    def _multiply_all(self, multiplier: Multiplier, sums: Any, slot: Value) -> Any:
+    def _read_ahead(self, multiplier: Multiplier, state: Any, slot: Value, copy: _Action, refill: _Action) -> Any:
+        """Each slice is read while the one before it is multiplied, so a step's last slice waits for the next step."""
+        sums, fragments = state
         for number in range(multiplier.slices):
-            sums = multiplier.multiply(sums, multiplier.read(slot, number))
-        return sums
+            following = multiplier.read(slot, number)
+            if number == 0:
+                copy()
+            sums, fragments = multiplier.multiply(sums, fragments), following
+        held, reading = refill(), [Phase(1, reads=1)] * (multiplier.slices - 1)
+        multiplier.interleave([*reading, Phase(0.375, reads=1), Phase(0.625, loads=self.loaders)])
+        return (sums, fragments), held
+
+    def _read_first(self, multiplier: Multiplier, sums: Any, slot: Value, copy: _Action, refill: _Action) -> Any:
+        """The whole step is read before the next loads start."""
+        slices = [multiplier.read(slot, number) for number in range(multiplier.slices)]
+        held, rest = refill(), len(slices) - 1
+        copy()
+        for fragments in slices:
+            sums = multiplier.multiply(sums, fragments)
+        multiplier.interleave([Phase(0, reads=1), Phase(rest / 4, reads=rest), Phase(0.25, loads=self.loaders)])
+        return sums, held
+
+    def _read_late(self, multiplier: Multiplier, sums: Any, slot: Value, copy: _Action, refill: _Action) -> Any:
+        """One slice at a time, which leaves it to other waves to fill the waits."""
+        copy()
+        return _in_turn(multiplier, sums, slot), refill()
 
     def _start(self, ahead: int) -> list[Any]:
         """Starts copying `ahead` steps, stores the holders' first step, and returns their second."""
@@ -173,3 +167,9 @@ class Pipeline:
             return slot ^ 1 if self.stages == 2 else fx.Uint32(0)
         end, other = (self.stages - 1, 0) if by > 0 else (0, self.stages - 1)
         return fx.where(slot == end, fx.Uint32(other), slot + 1 if by > 0 else slot - 1)
+
+
+def _in_turn(multiplier: Multiplier, sums: Any, slot: Value) -> Any:
+    for number in range(multiplier.slices):
+        sums = multiplier.multiply(sums, multiplier.read(slot, number))
+    return sums

@@ -84,6 +84,12 @@ class _OuterProducts:
 
         return [vectors(staged, min(position, 1)) for position, staged in enumerate(self.staged)]
 
+    def blank(self) -> Any:
+        a, b = (
+            [splat(self.dtype(0), width)] * len(starts) for width, starts in zip(self.widths, self.starts, strict=True)
+        )
+        return [a, *[b] * (len(self.staged) - 1)]
+
     def multiply(self, sums: Any, fragments: Any) -> Any:
         a, *bs = fragments
         factors = [element(vector, e) for vector in a for e in range(self.widths[0])]

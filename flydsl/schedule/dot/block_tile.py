@@ -21,7 +21,8 @@ NEAR = (2, 8)  # threads down and across that share rows and columns by shuffles
 
 # bm, bn, bk, tm, tn
 _SHAPES = (
-    (128, 128, 16, 8, 8),
+    (256, 128, 16, 16, 8),
+    (128, 128, 8, 8, 8),
     (128, 64, 16, 8, 4),
     (64, 64, 16, 4, 4),
     (32, 32, 32, 2, 4),
@@ -78,7 +79,7 @@ def _cost(problem: Problem, target: Target, plan: BlockTile) -> float:
     fields = plan.pinned()
     tm, tn = fields["tm"], fields["tn"] * len(problem.bs)
     # Reads from shared memory take the place of multiply-adds, and a block of few threads leaves lanes idle.
-    useful = tm * tn / (tm * tn + 2 * (tm + tn)) * 1.5
+    useful = tm * tn / (tm * tn + 2 * (tm + tn)) * 1.4
     busy = min(math.prod(thread_counts(plan)) / 128, 1)
     rate = RATE * useful * busy * 4 / problem.accumulator.itemsize
     return estimate(problem, target, plan.tile, fields["splits"], rate)
