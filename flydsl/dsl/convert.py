@@ -10,6 +10,7 @@ import math
 import struct
 from typing import TYPE_CHECKING, Any
 
+from flydsl.dsl import trace
 from flydsl.dsl.fastmath import RoundingMode
 from flydsl.dsl.math import small_floats
 from flydsl.dsl.math.formats import BFLOAT16, FLOAT32, FLOAT64, FORMATS, Format
@@ -40,6 +41,8 @@ def convert(value: ir.Value, source: type[Numeric], dest: type[Numeric], roundin
     if not dest.is_float:
         return (_saturate(x, dest) if source.is_float else x.resize(dest.width, source.signed)).value
     format = FORMATS[dest.numpy_name]
+    if not source.is_float and source.width == 8 and format.bits == 16:
+        return _from_bytes(x, source.signed, format).value
     if not source.is_float:
         x = _from_integer(x, source.signed, format)
     elif mode is not RoundingMode.to_nearest_even and format.mantissa < x.format.mantissa:
@@ -139,6 +142,31 @@ def _from_integer(x: Raw, signed: bool, format: Format) -> Raw:
         return x.cast(operation, "f32")
     wide = FLOAT32 if x.width == 32 else FLOAT64
     return _fold_low_bits(x, signed, wide.mantissa + 1).cast(operation, _ELEMENTS[wide])
+
+
+def _from_bytes(x: Raw, signed: bool, format: Format) -> Raw:
+    """Every byte is a 16-bit float exactly, so there is nothing to round. Quantised weights pass through here."""
+    element = _ELEMENTS[format]
+    if x.count is None or x.count % 4 or not has("permute_bytes"):
+        wide = _from_integer(x, signed, format)
+        return (wide.bits >> 16).resize(16).cast("bitcast", element) if format is BFLOAT16 else narrow(wide, format)
+
+    # NVIDIA converts integers slowly. Instead, two bytes at a time become the last bits of a float's mantissa.
+    def floats(pairs: Raw) -> Raw:
+        return pairs.reshape(element, 2 * (pairs.count or 1))
+
+    def spread(words: Raw) -> Raw:
+        filler = words.elements()[0].like(0x64 if format.mantissa > 8 else 0x43).value  # the top of 1024, or of 128
+        calls = ((w.value, filler, w.like(picks).value) for w in words.elements() for picks in (0x4140, 0x4342))
+        return from_elements([Raw.of(trace.instruction("permute_bytes", *call)[0]) for call in calls])
+
+    words = x.reshape("i32", x.count // 4)
+    if format is not BFLOAT16:
+        return floats(spread(words ^ 0x8080_8080 if signed else words)) - (1152 if signed else 1024)
+    # Only seven bits fit. The eighth falls on the exponent, where it turns 128 into 256.
+    pairs = spread(words if signed else words ^ 0x8080_8080)
+    difference = floats(pairs & 0xFF7F_FF7F) - floats(pairs & 0xFF80_FF80)
+    return difference if signed else difference + 128
 
 
 def _from_wide_integer(x: Raw, signed: bool, format: Format) -> Raw:

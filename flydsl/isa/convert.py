@@ -121,6 +121,20 @@ def _fence(target: Target, x: ir.Value) -> list[ir.Value]:
 define(Instruction("fence", AMD, _fence, "assembly", "", Lanewise(lambda x: x)))
 
 
+def _permute_bytes(low: Array, high: Array, picks: Array) -> Array:
+    """Each of four nibbles picks one of the eight bytes, or with its top bit, that byte's sign."""
+    both = np.asarray(high).astype(np.int64) << 32 | np.asarray(low).astype(np.int64) & 0xFFFF_FFFF
+    word: Array = np.int64(0)
+    for position in range(4):
+        nibble = np.asarray(picks).astype(np.int64) >> 4 * position
+        byte = both >> 8 * (nibble & 7) & 0xFF
+        word = word | np.where(nibble & 8, (byte >> 7) * 0xFF, byte) << 8 * position
+    return np.asarray(word).astype(np.int32)
+
+
+intrinsic("permute_bytes", NVIDIA, "llvm.nvvm.prmt", ("i32",), Lanewise(_permute_bytes))
+
+
 def _saturate(dtype: DType, x: Array) -> Array:
     limits = np.iinfo(dtype.numpy)
     return np.clip(np.where(np.isnan(x), 0, x).astype(np.float64), limits.min, limits.max).astype(np.int64)

@@ -1,0 +1,198 @@
+"""A product with few rows, which is as fast as B can be read. Both operands go from memory straight to registers.
+
+A matrix instruction does not care which term stands where along K, so long as A and B agree, nor which column is
+which. So each lane takes whatever lies together in memory, and nothing has to be rearranged between lanes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Live, Value, element, load, shared_array, store
+from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
+from flydsl.blocks.matmul.operands import Operand, Spot
+from flydsl.blocks.matmul.tiling import Place, Tiling
+from flydsl.blocks.reducers import tree
+
+PADDING = 8  # elements after each row of partial sums, against bank conflicts
+
+Fetched = list[list[Value]]  # for each vector, a value from each source
+
+
+def _as_words(value: Value) -> Value:
+    """Carried around a loop, a vector of bytes would take a register for each."""
+    is_packed = isinstance(value, fx.Vector) and value.dtype.width == 8 and len(value) % 4 == 0
+    return value.bitcast(fx.Int32) if is_packed else value
+
+
+class _LaneMap:
+    """One of an atom's thread-value layouts, over a matrix of `rows` rows.
+
+    `row` and `col` are this lane's own offsets, and `values` has the (row, col) that each value adds to them.
+    """
+
+    def __init__(self, layout: Any, rows: int) -> None:
+        lanes, values = layout[0], layout[1]
+
+        def places(mode: Any) -> list[tuple[int, int]]:
+            offsets = (int(fx.get_scalar(fx.crd2idx(k, mode))) for k in range(int(fx.get_scalar(fx.size(mode)))))
+            return [(offset % rows, offset // rows) for offset in offsets]
+
+        self.col, self.row = divmod(fx.Uint32(fx.get_scalar(fx.crd2idx(fx.lane_id(), lanes))), rows)
+        self.values = places(values)
+        self.lane_rows, self.lane_cols = (sorted(set(axis)) for axis in zip(*places(lanes), strict=True))
+        self.value_rows, self.value_cols = (sorted(set(axis)) for axis in zip(*self.values, strict=True))
+
+
+class _Stream:
+    """A warp's part of an operand: `rows` rows of the tile from row `first` on, and `depth` terms of each step.
+
+    A lane has `slots` of those rows, and in each of them takes `run` neighbouring terms at a time.
+    """
+
+    def __init__(self, operand: Operand, side: int, atom: Any, first: Value, rows: int, depth: int, run: int) -> None:
+        self.operand, self.side, self.first, self.run = operand, side, first, run
+        self.map = _LaneMap((atom.layout_A_tv, atom.layout_B_tv)[side], (atom.op.m, atom.op.n)[side])
+        self.dtype = atom.op.operand(fx.MmaOperand(side)).dtype
+        self.lanes, self.groups = len(self.map.lane_rows), len(self.map.lane_cols)
+        self.slots, self.terms = rows // self.lanes, depth // self.groups
+        self.down, self.across = (operand.width, 1) if operand.along == "rows" else (1, operand.width)
+        self.vectors = list(itertools.product(range(0, self.slots, self.down), range(0, self.terms, self.across)))
+        self.group = self.map.col // self.map.lane_cols[1] if self.groups > 1 else fx.Uint32(0)
+
+    def row(self, slot: int, lane_row: Value) -> Value:
+        """Which row of the tile a lane has in a slot."""
+        return self.first + lane_row * self.down + (slot // self.down * self.down * self.lanes + slot % self.down)
+
+    def spots(self, tiling: Tiling, place: Place, start: Value, exists: Value) -> list[Spot]:
+        """Of the lane's vectors in the step whose terms begin at `start`."""
+        index, width = tiling.index, self.operand.width
+        rows, size, depth = tiling.shape[1 + self.side], tiling.tile[self.side], tiling.shape[3]
+        top = (place.row, place.col)[self.side] * size
+        left = start // self.across + index(self.group) * (self.run // self.across)
+        spots = []
+        for slot, term in self.vectors:
+            row = (top + index(self.row(slot, self.map.row))) // self.down
+            col = left + (term // self.run * self.run * self.groups + term % self.run) // self.across
+            live = Live(width)
+            if rows % size and rows % self.down:
+                live = Live.of(row, width, rows)
+            elif rows % size:
+                row = fx.min(row, index(rows // self.down - 1))  # such a row's sums are never used
+            if depth % tiling.tile[2]:
+                live = Live.of(col, width, depth) if self.across > 1 else live.where(col < depth)
+            spots.append(Spot(place.batch, row, col, live.where(exists)))
+        return spots
+
+    def fetch(self, spots: Sequence[Spot]) -> Fetched:
+        vectors = [self.operand.fetch(at) for at in spots]
+        self._types = [value.dtype for value in vectors[0]]
+        return [[_as_words(value) for value in values] for values in vectors]
+
+    def fragment(self, spots: Sequence[Spot], fetched: Fetched) -> Any:
+        """The registers that `fx.gemm` takes."""
+        fetched = [
+            [v if v.dtype is t else v.bitcast(t) for v, t in zip(values, self._types, strict=True)]
+            for values in fetched
+        ]
+        finished = (vector.to(self.dtype) for vector in map(self.operand.finish, spots, fetched))
+        vectors = dict(zip(self.vectors, finished, strict=True))
+        rows, cols = self.map.value_rows, self.map.value_cols
+        repeats = self.slots // len(rows), self.terms // len(cols)
+        fragment = fx.make_rmem_tensor((len(self.map.values), *repeats), self.dtype)
+        for repeat, call in itertools.product(*map(range, repeats)):
+            values = []
+            for row, col in self.map.values:
+                slot, term = repeat * len(rows) + rows.index(row), call * len(cols) + cols.index(col)
+                within = slot % self.down, term % self.across
+                values.append(element(vectors[slot - within[0], term - within[1]], sum(within)))
+            fragment[None, repeat, call].store(fx.Vector.from_elements(values))
+        return fragment
+
+
+def few_rows(
+    tiling: Tiling,
+    a: Operand,
+    bs: Sequence[Operand],
+    epilogue: Epilogue,
+    *,
+    operation: Any,
+    warps: tuple[int, int],
+    stages: int = 2,
+) -> None:
+    """Multiplies `a`, whose vectors run along K, by the transpose of each of `bs`, with a matrix `operation`.
+
+    `warps` counts those that share the tile's columns, and those that share its terms. Each has `stages` steps of loads
+    in flight. The tile's sizes are powers of two, and it has a vector of the epilogue for every thread.
+    """
+    atom, (bm, bn, bk), wave = fx.make_mma_atom(operation), tiling.tile, fx.num_warp_threads()
+    warp_k, warp_n = divmod(fx.Uint32(fx.thread_idx.x) // wave, warps[0])
+    columns, depth = bn // warps[0], bk // warps[1]
+    run = max(operand.width for operand in (a, *bs) if operand.along == "cols")
+    streams = [_Stream(a, 0, atom, fx.Uint32(0), bm, depth, run)]
+    streams += [_Stream(b, 1, atom, warp_n * columns, columns, depth, run) for b in bs]
+    results = _LaneMap(atom.layout_C_tv, atom.op.m)
+    dtype = atom.op.operand(fx.MmaOperand.C).dtype
+    pitch, allocator = bn + PADDING, fx.SharedAllocator()
+    partials = [shared_array(allocator, dtype, warps[1] * bm * pitch) for _ in bs]
+    rounds = -(-tiling.counts[2] // (tiling.splits * stages))
+
+    def one_tile(place: Place) -> None:
+        sums = [fx.make_rmem_tensor((len(results.values), bm // atom.op.m, columns // atom.op.n), dtype) for _ in bs]
+        for fragment in sums:
+            fragment.fill(0)
+
+        def spots(number: Value, stage: int) -> list[list[Spot]]:
+            step = tiling.index(number * stages + stage)
+            exists = True if rounds * stages * tiling.splits == tiling.counts[2] else step < place.steps
+            start = (place.first + step) * bk + tiling.index(warp_k) * depth
+            return [stream.spots(tiling, place, start, exists) for stream in streams]
+
+        def fetch(number: Value, stage: int) -> list[Fetched]:
+            return list(map(_Stream.fetch, streams, spots(number, stage)))
+
+        def multiply(number: Value, stage: int, fetched: list[Fetched]) -> None:
+            left, *rights = map(_Stream.fragment, streams, spots(number, stage), fetched)
+            for total, right in zip(sums, rights, strict=True):
+                fx.gemm(atom, total, left, right, total)
+
+        def one_round(number: Value, waiting: list[list[Fetched]]) -> list[list[Fetched]]:
+            later = []
+            for stage, fetched in enumerate(waiting):
+                multiply(number, stage, fetched)
+                later.append(fetch(number + 1, stage))
+            return later
+
+        waiting = [fetch(0, stage) for stage in range(stages)]
+        if rounds > 1:
+            waiting = fx.loop(0, rounds - 1, 1, one_round, waiting, unroll=1)
+        for stage, fetched in enumerate(waiting):
+            multiply(rounds - 1, stage, fetched)
+
+        for total, stream, array in zip(sums, streams[1:], partials, strict=True):
+            for down, slot in itertools.product(range(bm // atom.op.m), range(stream.slots)):
+                for value, (row, col) in zip(total[None, down, slot].load(), results.values, strict=True):
+                    line = warp_k * bm + results.row + (down * atom.op.m + row)
+                    store(array, line * pitch + stream.row(slot, results.col + col), value, Live())
+        fx.barrier()
+        epilogue.run(tiling, place, _added(partials, (bm, bn), warps, epilogue.width))
+
+    tiling.for_each(one_tile)
+
+
+def _added(partials: Sequence[Any], tile: tuple[int, int], warps: tuple[int, int], width: int) -> Sums:
+    """Deals the tile to the block's threads, each of which adds up the warps' partial sums in a fixed order."""
+    (bm, bn), wave, thread = tile, fx.num_warp_threads(), fx.Uint32(fx.thread_idx.x)
+    lanes, count = min(bn // width, wave), warps[0] * warps[1]
+    rows = [thread // lanes + first for first in range(0, bm, count * wave // lanes)]
+    cols = [thread % lanes * width + first for first in range(0, bn, lanes * width)]
+
+    def values(i: int, j: int) -> list[Value]:
+        offsets = [(rows[i] + k * bm) * (bn + PADDING) + cols[j] for k in range(warps[1])]
+        parts = [tuple(load(array, offset, Live(width)) for array in partials) for offset in offsets]
+        return list(tree(parts, lambda left, right: tuple(x + y for x, y in zip(left, right, strict=True))))
+
+    return Sums(rows, cols, values, Sharing(lanes, 1), Sharing(wave // lanes, lanes, count, thread // wave))

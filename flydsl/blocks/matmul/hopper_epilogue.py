@@ -1,0 +1,229 @@
+"""An epilogue that works on `wgmma`'s sums where they are. Warps never wait for each other in it.
+
+A warp holds bands of 16 rows. In each, a thread has two rows, 8 apart, and in those a pair of every 8 columns.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Live, Value, splat
+from flydsl.blocks.matmul.epilogue import Epilogue, Partial
+from flydsl.blocks.matmul.operands import Source, Spot
+from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices, tile_layout, tma_atom
+from flydsl.blocks.reducers import State
+from flydsl.blocks.team import warp_reduce
+from flydsl.expr import nvvm
+
+BAND, PAIR, QUAD = 16, 2, 4
+CHUNK = 64  # the most columns that are finished at a time
+BUFFERS = 2  # of each warp, so that TMA reads one while the warp fills another
+
+Cell = tuple[int, int]  # which of the thread's rows, and which of its pairs
+
+
+def _piece(dtype: Any, bn: int) -> tuple[int, int]:
+    return BAND, math.gcd(bn, CHUNK, SWIZZLE_BYTES * 8 // dtype.width)
+
+
+def outlet_atom(tensor: Any, bn: int) -> Any:
+    """In a jit function: the TMA atom by which tiles that are `bn` wide leave for the tensor."""
+    return tma_atom(tensor, _piece(tensor.dtype, bn))
+
+
+class Patch:
+    """A warp's part of one tile. It loads the epilogue's inputs ahead of their use, as far as `room` registers go."""
+
+    def __init__(
+        self, owner: FragmentEpilogue, batch: Value, split: Value, bands: Sequence[Value], tile: Value
+    ) -> None:
+        (m, n), index, lane = owner.shape, owner.index, fx.Uint32(fx.lane_id())
+        self.batch, self.split, self.bands, self.column = index(batch), index(split), bands, tile * owner.bn
+        self.rows = [index(band) + index(lane // QUAD) + down for band in bands for down in (0, BAND // 2)]
+        first = index(tile) * (owner.bn // PAIR) + index(lane % QUAD)
+        self.cols = [first + k * QUAD for k in range(owner.bn // (PAIR * QUAD))]
+        self.row_exists = [row < m if owner.is_ragged[0] else True for row in self.rows]
+        self.col_live = [Live.of(col, PAIR, n) if owner.is_ragged[1] else Live(PAIR) for col in self.cols]
+
+        pairs = math.gcd(owner.bn, CHUNK) // (PAIR * QUAD)
+        self.chunks = [
+            (band, [(2 * band + half, j) for j in range(start, start + pairs) for half in (0, 1)])
+            for start in range(0, len(self.cols), pairs)
+            for band in range(len(bands))
+        ]
+        self._sources, self._room = owner.epilogue.sources, owner.room
+        uses = [(cell, key) for _, cells in self.chunks for cell in cells for key in self._keys(cell)]
+        self._last_use = {key: cell for cell, key in uses}
+        self._wanted = deque(self._last_use)
+        self._loaded: dict[tuple[Source, int | None, int | None], Value] = {}
+        self.prefetch()
+
+    def at(self, i: int | None, j: int | None) -> Spot:
+        """None stands for a coordinate that does not matter."""
+        zero = self.batch * 0
+        col, live = (zero, Live(PAIR)) if j is None else (self.cols[j], self.col_live[j])
+        row, live = (zero, live) if i is None else (self.rows[i], live.where(self.row_exists[i]))
+        return Spot(self.batch, row, col, live, self.split)
+
+    def _keys(self, cell: Cell) -> list[tuple[Source, int | None, int | None]]:
+        return [(s, cell[0] if s.varies[0] else None, cell[1] if s.varies[1] else None) for s in self._sources]
+
+    def _load_next(self) -> None:
+        source, i, j = key = self._wanted.popleft()
+        self._loaded[key] = source.read(self.at(i, j))
+        self._room -= _registers(self._loaded[key])
+
+    def prefetch(self) -> None:
+        while self._wanted and self._room > 0:
+            self._load_next()
+
+    def inputs(self, cell: Cell) -> list[Value]:
+        """Cells have to ask in the order of `chunks`."""
+        keys = self._keys(cell)
+        while any(key not in self._loaded for key in keys):
+            self._load_next()
+        self._room += sum(_registers(self._loaded[key]) for key in keys if self._last_use[key] == cell)
+        return [self._loaded[key] for key in keys]
+
+
+def _registers(value: Value) -> int:
+    return -(-value.dtype.width * (len(value) if isinstance(value, fx.Vector) else 1) // 32)
+
+
+class FragmentEpilogue:
+    """Runs an `Epilogue` of width 2 for `warps` warps, on tiles of a result of `shape` that are `bn` wide.
+
+    A store with an entry in `outlets` goes through shared memory and TMA, and one with None straight to memory.
+    A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows.
+    `is_ragged` says whether tiles reach past the last row, and past the last column.
+    """
+
+    def __init__(
+        self,
+        allocator: Any,
+        epilogue: Epilogue,
+        outlets: Sequence[Matrices | None],
+        *,
+        shape: tuple[int, int],
+        bn: int,
+        warps: int,
+        is_ragged: tuple[bool, bool] = (True, True),
+        room: int = 32,
+        index: Any = fx.Uint32,
+    ) -> None:
+        self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, shape, bn
+        self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
+        if any(outlets):
+            layout = nvvm.swizzled_layout((BAND, SWIZZLE_BYTES), fx.Uint8, stages=BUFFERS * warps)
+            self._staging = fx.get_iter(nvvm.allocate_tile(allocator, layout, fx.Uint8))
+
+    def patch(self, batch: Value, split: Value, bands: Sequence[Value], tile: Value) -> Patch:
+        """Call it before the main loop, with the first row of each of the warp's bands and the tile's number in N."""
+        return Patch(self, batch, split, bands, tile)
+
+    def start(self, bands: int) -> list[State]:
+        """The state of the row reduction in each of the thread's rows."""
+        along = self.epilogue.along_rows
+        return [along.reducer.identity] * (2 * bands) if along else []
+
+    def run(self, patch: Patch, sums: Sequence[Sequence[Value]], states: Sequence[State], warp: Value) -> list[State]:
+        """`sums` has a vector for each band and product. `warp` counts from 0, and the new `states` are returned."""
+        e, states, sent = self.epilogue, list(states), itertools.count()
+        stored = len(e.stores)
+        reduced = stored + (len(e.along_rows.reducer.identity) if e.along_rows else 0)
+        for band, cells in patch.chunks:
+            results = {}
+            for i, j in cells:
+                first = (2 * j + i % 2) * PAIR
+                own = [vector[first : first + PAIR] for vector in sums[band]]
+                values = e.compute(patch.at(i, j), *own, *patch.inputs((i, j)))
+                results[i, j] = [splat(value, PAIR) for value in values]
+            for number, (store, outlet) in enumerate(zip(e.stores, self.outlets, strict=True)):
+                if outlet is None:
+                    for cell in cells:
+                        store(patch.at(*cell), results[cell][number])
+                    continue
+                count = _piece(outlet.dtype, self.bn)[1] // QUAD
+                for piece in (cells[k : k + count] for k in range(0, len(cells), count)):
+                    corner = patch.bands[band], patch.column + piece[0][1] * PAIR * QUAD
+                    self._send(outlet, patch, corner, [results[cell][number] for cell in piece], warp, next(sent))
+            patch.prefetch()  # only now, because a fence waits for every load before it
+            if along := e.along_rows:
+                for row in (2 * band, 2 * band + 1):
+                    terms = [
+                        _masked(results[i, j][stored:reduced], patch.col_live[j], along) for i, j in cells if i == row
+                    ]
+                    states[row] = along.reducer.absorb(states[row], terms, along=True)
+            if e.down_columns:
+                self._reduce_band(e.down_columns, patch, band, {cell: results[cell][reduced:] for cell in cells})
+        return states
+
+    def _send(
+        self,
+        outlet: Matrices,
+        patch: Patch,
+        corner: tuple[Value, Value],
+        pairs: Sequence[Value],
+        warp: Value,
+        sent: int,
+    ) -> None:
+        """Stores one piece, which is the tile's `sent`th."""
+        dtype, shape, leads = outlet.dtype, _piece(outlet.dtype, self.bn), fx.lane_id() == 0
+        spread = SWIZZLE_BYTES * 8 // (shape[1] * dtype.width)  # a narrow piece leaves some of its buffer unused
+        layout = tile_layout(shape, dtype, 1, shape, BUFFERS * self.warps * spread)
+        buffers = fx.make_view(fx.recast_iter(dtype, self._staging), layout)
+        buffer = buffers[None, None, (fx.Int32(warp) * BUFFERS + sent % BUFFERS) * spread]
+        if sent == 0 or sent >= BUFFERS:
+            fx.branch(leads, lambda: nvvm.bulk_wait(min(sent, BUFFERS - 1), read=True))
+            fx.wave_barrier()
+
+        like_sums = fx.make_mma_atom(nvvm.MmaSync(BAND, 8, 16, fx.Float16))
+        mma = fx.make_tiled_mma(like_sums, fx.make_layout((1, 1, 1)), (BAND, 16, 16))
+        operation = nvvm.StMatrix(4) if dtype.width == 16 else fx.UniversalCopy(PAIR * dtype.width)
+        copy = fx.make_tiled_copy_C(fx.make_copy_atom(operation, dtype), mma).get_slice(fx.lane_id())
+        registers = fx.make_fragment_like(mma.make_fragment_C(fx.make_layout(shape)), dtype)
+        for k, pair in enumerate(pairs):
+            fx.make_view(fx.get_iter(registers) + k * PAIR, fx.make_layout(PAIR)).store(pair)
+        fx.copy(copy, copy.retile(registers), copy.partition_D(buffer))
+        nvvm.fence_proxy_async()
+        fx.wave_barrier()
+
+        def start() -> None:
+            fx.copy(outlet.atom, buffer, outlet.tile(patch.batch, corner, shape, patch.split))
+            nvvm.bulk_commit()
+
+        fx.branch(leads, start)
+
+    def _reduce_band(self, partial: Partial, patch: Patch, band: int, terms: dict[Cell, list[Value]]) -> None:
+        rows, first, m = (2 * band, 2 * band + 1), patch.bands[band], self.shape[0]
+        part = patch.batch * -(-m // BAND) + self.index(first // BAND)
+        leads = (fx.lane_id() < QUAD) & (first < m)
+        for j in dict.fromkeys(j for _, j in terms):
+            upper, lower = (_masked(terms[i, j], patch.at(i, None).live, partial) for i in rows)
+            state = warp_reduce(partial.reducer.combine(upper, lower), partial.reducer, BAND // 2, QUAD)
+            at = patch.at(None, j)
+            partial.leave(Spot(at.batch, at.row, at.col, at.live.where(leads)), part, state)
+
+    def finish(self, batch: Value, bands: Sequence[Value], run: Value, states: Sequence[State]) -> None:
+        """Leaves the row reduction's results after a run of tiles."""
+        if (along := self.epilogue.along_rows) is None:
+            return
+        index, lane = self.index, fx.Uint32(fx.lane_id())
+        for k, state in enumerate(states):
+            row = index(bands[k // 2]) + index(lane // QUAD) + k % 2 * (BAND // 2)
+            live = Live().where((lane % QUAD == 0) & (row < self.shape[0]))
+            along.leave(Spot(index(batch), row, index(0), live), index(run), warp_reduce(state, along.reducer, QUAD))
+
+    def drain(self) -> None:
+        """Call it last: TMA must have read the buffers before the block ends."""
+        if any(self.outlets):
+            fx.branch(fx.lane_id() == 0, lambda: nvvm.bulk_wait(0, read=True))
+
+
+def _masked(terms: Sequence[Value], live: Live, partial: Partial) -> State:
+    return tuple(live.select(term, splat(i, PAIR)) for term, i in zip(terms, partial.reducer.identity, strict=True))

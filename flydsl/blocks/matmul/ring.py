@@ -1,0 +1,111 @@
+"""How the warpgroups of a Hopper kernel work together: their roles, a ring of stages, and taking turns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Value
+from flydsl.expr import nvvm
+
+WARPGROUP = 128
+_REGISTERS = {2: (40, 232), 3: (32, 160)}  # for the producer and for each consumer, by the number of consumers
+
+
+def _mbarriers(allocator: Any, count: int, arrivals: int) -> Any:
+    first = nvvm.allocate_mbarriers(allocator, count)
+
+    def initialise() -> None:
+        for k in range(count):
+            nvvm.mbarrier_init(first + k, arrivals)
+
+    fx.branch(fx.thread_idx.x == 0, initialise)
+    return first
+
+
+class Ring:
+    """Guards `stages` buffers that TMA fills and that `readers` warpgroups read, in each of `cluster` blocks.
+
+    Both sides number the fills 0, 1, 2 and so on. A reader may skip fills only if it knows that they have landed,
+    because an mbarrier tells just two phases apart.
+    """
+
+    def __init__(self, allocator: Any, stages: int, readers: int, cluster: int = 1) -> None:
+        self.stages, self.cluster = stages, cluster
+        self._full = _mbarriers(allocator, stages, 1)
+        self._empty = _mbarriers(allocator, stages, readers * cluster)
+
+    def stage(self, fill: Value) -> Value:
+        return fx.Int32(fx.Uint32(fill) % self.stages)
+
+    def _parity(self, fill: Value) -> Value:
+        return fx.Uint32(fill) // self.stages & 1
+
+    def acquire(self, fill: Value, nbytes: int) -> Any:
+        """In one thread: waits until the buffer is free, and gives the mbarrier on which `nbytes` must land."""
+        stage = self.stage(fill)
+        nvvm.mbarrier_wait(self._empty + stage, self._parity(fill) ^ 1)
+        nvvm.mbarrier_arrive(self._full + stage, expect_tx=nbytes)
+        return self._full + stage
+
+    def wait(self, fill: Value) -> Value:
+        """Waits until the fill has landed, and gives its stage."""
+        stage = self.stage(fill)
+        nvvm.mbarrier_wait(self._full + stage, self._parity(fill))
+        return stage
+
+    def release(self, fill: Value, when: Value = True) -> None:
+        """In a whole warpgroup, after the `wgmma_wait` that covers its last read of the fill."""
+        thread, empty = fx.thread_idx.x & WARPGROUP - 1, self._empty + self.stage(fill)
+        if self.cluster == 1:
+            fx.branch((thread == 0) & when, lambda: nvvm.mbarrier_arrive(empty))
+        else:
+            fx.branch((thread < self.cluster) & when, lambda: nvvm.mbarrier_arrive_remote(empty, thread, publish=False))
+
+
+class Turns:
+    """Lets `groups` warpgroups use the tensor cores one after another, so that the others can do something else."""
+
+    def __init__(self, allocator: Any, groups: int) -> None:
+        self.groups = groups
+        self._signals = _mbarriers(allocator, groups, WARPGROUP // fx.num_warp_threads())
+
+    def take(self, group: Value, number: Value) -> None:
+        """Waits for the group's turn with this number, counted from 0."""
+        nvvm.mbarrier_wait(self._signals + group, (number ^ fx.Int32(group == 0)) & 1)
+
+    def hand_on(self, group: Value) -> None:
+        following = self._signals + fx.where(group == self.groups - 1, 0, group + 1)
+        fx.branch(fx.lane_id() == 0, lambda: nvvm.mbarrier_arrive(following))
+
+
+def specialize(produce: Callable[[], Any], consume: Callable[[Value], Any], consumers: int, cluster: int = 1) -> None:
+    """Runs `produce()` in one thread of the first warpgroup, and `consume(group)` in each of the others.
+
+    Make every `Ring` and `Turns` first, and launch with `min_blocks_per_unit=1`.
+    """
+
+    def meet() -> None:
+        fx.cluster_arrive()
+        fx.cluster_wait()
+
+    def producer() -> None:
+        if consumers in _REGISTERS:
+            nvvm.setmaxnreg_dec(_REGISTERS[consumers][0])
+        fx.branch(fx.thread_idx.x == 0, produce)
+
+    def consumer() -> None:
+        if consumers in _REGISTERS:
+            nvvm.setmaxnreg_inc(_REGISTERS[consumers][1])
+        consume(role - 1)
+
+    role = nvvm.warp_uniform(fx.Int32(fx.Uint32(fx.thread_idx.x) // WARPGROUP))
+    nvvm.fence_mbarrier_init()
+    if cluster > 1:
+        meet()
+    else:
+        fx.barrier()
+    fx.branch(role == 0, producer, consumer)
+    if cluster > 1:
+        meet()  # no block may leave while another can still signal it

@@ -1,0 +1,29 @@
+"""`MmaTile` for few rows, with both operands in registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+from flydsl.lower.dot.mma_tile import operation_text
+from flydsl.lower.dot.parts import MATMUL, Parts
+from flydsl.lower.module import Module
+from flydsl.schedule.dot.few_rows import Lanes
+from flydsl.schedule.dot.plans import MmaTile
+
+
+def expand(module: Module) -> str:
+    parts, target = Parts(module), module.target
+    lanes = Lanes.of(parts.problem, target, cast(MmaTile, module.kernel.plan))
+    # AMD's atoms are printed with B first, for the engine that swaps their operands.
+    atom = replace(lanes.atom, types=lanes.atom.types[::-1]) if target.vendor == "amd" else lanes.atom
+    module.reach(parts.problem.k + (parts.fields["stages"] + 1) * parts.tile[2])
+
+    tiling = parts.tiling()
+    a, *bs = (parts.operand(x, lanes.width(x), lanes.along(x)) for x in parts.problem.operands)
+    epilogue, operation = parts.epilogue(lanes.epilogue_width), parts.define("operation", operation_text(atom))
+    options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}"
+    module.line(f"{MATMUL}.few_rows({tiling}, {a}, [{', '.join(bs)}], {epilogue}, {options})")
+    # Left to itself, ptxas saves registers by putting loads off until they are needed.
+    per_unit = lanes.blocks_per_unit if target.vendor == "nvidia" else None
+    return module.text(parts.blocks, lanes.threads, blocks_per_unit=per_unit)

@@ -1,0 +1,58 @@
+"""`MmaTile` on Hopper: the launcher describes each matrix to TMA, and `blocks.matmul.HopperProduct` does the rest."""
+
+from __future__ import annotations
+
+from flydsl.lower.dot.parts import MATMUL, Parts
+from flydsl.lower.module import Module
+from flydsl.lower.spelling import tuple_of
+from flydsl.schedule.dot.plans import MmaTile
+from flydsl.schedule.dot.tma import TmaView, operand_view, store_view
+from flydsl.schedule.dot.wgmma_shape import WARPGROUP, Shape
+from flydsl.schedule.geometry import ceil_div
+
+
+def expand(module: Module) -> str:
+    parts, host = Parts(module), {}
+    problem, plan = parts.problem, parts.fields
+    shape = Shape.of(MmaTile(**plan))
+    height, width = shape.bm * shape.cluster, shape.bn * shape.sweep
+    module.reach(max(problem.batch * (problem.m + height), problem.n + width))
+
+    def matrices(hint: str, view: TmaView, function: str, arguments: str) -> str:
+        """Describes the matrices in the launcher, and returns the text that finds them in the kernel."""
+        atom, pointer = module.fresh(f"map_{hint}"), module.pointers[view.buffer]
+        start = f"fx.get_iter({pointer})" + (f" + {view.start}" if view.start else "")
+        tensor = f"fx.make_view({start}, fx.make_layout({view.shape}, {view.strides}))"
+        host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
+        outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
+        return parts.define(hint, f"{MATMUL}.Matrices({atom}{outer})")
+
+    operands = []
+    for operand in problem.operands:
+        if (view := operand_view(operand)) is None:
+            raise TypeError("the wgmma engine was given an operand that TMA cannot read")
+        hint, rows, cluster = ("a", shape.bm, 1) if operand is problem.a else ("b", shape.bn, shape.cluster)
+        options = ", contiguous=0" * (not view.contiguous) + f", cluster={cluster}" * (cluster > 1)
+        operands.append(matrices(hint, view, "tma_atom", f"{(rows, shape.bk)}{options}"))
+    views = [store_view(problem, store) for store in module.kernel.stores]
+    outlets = [matrices("c", view, "outlet_atom", str(shape.bn)) if view else "None" for view in views]
+
+    options = {"groups": shape.groups, "band": plan["group"]}
+    options |= {name: plan[name] for name in ("turns", "cluster", "splits", "sweep")}
+    given = [f"{name}={value}" for name, value in options.items() if value > 1]
+    given += [f"resident={shape.resident}"] if shape.resident else []
+    sizes = f"{(problem.batch, problem.m, problem.n, problem.k)}, {parts.tile}"
+    arguments = ", ".join([sizes, f"stages={plan['stages']}", f"blocks={plan['blocks']}", *given])
+    tiling = parts.define("tiling", f"{MATMUL}.HopperTiling({arguments})")
+    epilogue = parts.epilogue(2)
+
+    module.line("shared = fx.SharedAllocator(static=False)")
+    ragged = (ceil_div(problem.m, height) * height > problem.m, ceil_div(problem.n, width) * width > problem.n)
+    arguments = (
+        f"shared, {epilogue}, [{', '.join(outlets)}], shape={(problem.m, problem.n)}, bn={shape.bn}, "
+        f"warps={shape.warps}, is_ragged={ragged}, room={shape.room(problem)}, index=Index"
+    )
+    finish = parts.define("fragments", f"{MATMUL}.FragmentEpilogue({arguments})")
+    module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {operands[0]}, [{', '.join(operands[1:])}]).run({finish})")
+    threads = WARPGROUP * (1 + shape.consumers)
+    return module.text(plan["blocks"], threads, cluster=shape.cluster, blocks_per_unit=1, host=host)

@@ -1,0 +1,186 @@
+"""Plans `MmaTile` on Hopper's TMA and `wgmma`, by estimating the cycles that each likely geometry takes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from flydsl.schedule.cost import LAUNCH_BYTES, accesses, bytes_moved
+from flydsl.schedule.dot.engine import CACHE_SPEEDUP, Engine, Offer, check_splits, instructions, split_choices
+from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
+from flydsl.schedule.dot.plans import MmaTile
+from flydsl.schedule.dot.problem import Problem
+from flydsl.schedule.dot.tma import operand_view
+from flydsl.schedule.dot.wgmma_shape import COLUMN_STEP, GROUP_WARPS, MAX_COLUMNS, REGISTERS, ROWS, WARPGROUP, Shape
+from flydsl.schedule.geometry import ceil_div
+from flydsl.schedule.pins import Pins
+from flydsl.schedule.scalar import COL, ROW
+from flydsl.targets import Target
+
+DEPTH_BYTES, LINE_BYTES = 32, 128  # along K: of one instruction, and of a step unless it is pinned
+MAX_STAGES, MAX_DEPTH, MAX_ROWS = 8, 256, 256
+BAND_ROWS = 2048
+MIN_WORKING_REGISTERS = 40
+_KINDS = ({"float16"}, {"bfloat16"}, {"float32"}, {"float8_e4m3fn", "float8_e5m2"}, {"int8", "uint8"})
+_TEAMS = ((128, 2, 1), (256, 2, 1), (192, 3, 1), (128, 1, 2), (64, 1, 2), (64, 1, 1))  # bm, warpgroups on it, turns
+
+# What one multiprocessor does in a cycle, and how many cycles some waits take.
+BYTES_PER_CYCLE = 2940  # the whole card's memory, which is the cost model's unit
+OPERAND_BYTES_PER_CYCLE = 4096  # multiply-adds times the bytes of an element
+CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 46, 128
+INSTRUCTIONS_PER_CYCLE = 90
+LOAD_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1200, 400, 800
+# Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
+TRAFFIC_SHARE, EPILOGUE_SHARE = 0.15, 0.4
+
+
+def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
+    atom = pins.get("atom", (ROWS,))
+    if target.matrix != "wgmma" or pins.get("warps_n", 1) != 1 or pins.get("warps_m", 0) % GROUP_WARPS:
+        return False
+    if atom[0] != ROWS or pins.get("producer_warps") == 0 or "warps_k" in pins.values:
+        return False
+    if any(pins.get(name, "swizzled") != "swizzled" for name in ("cache_a", "cache_b")):
+        return False
+    names = {operand.dtype.name for operand in problem.operands}
+    if not any(names <= kind for kind in _KINDS) or ("float32" in names and not problem.tf32):
+        return False
+    if problem.accumulator.bits != 32 or problem.accumulator.is_float != problem.a.dtype.is_float:
+        return False
+    views = [operand_view(operand) for operand in problem.operands]
+    # One instruction spans every B, so they have to be alike.
+    return all(views) and len({(b.dtype, v and v.contiguous) for b, v in zip(problem.bs, views[1:], strict=True)}) == 1
+
+
+def _teams(pins: Pins) -> Iterator[tuple[int, int, int]]:
+    for bm, groups, turns in _TEAMS:
+        warps = pins.get("warps_m", groups * GROUP_WARPS)
+        yield pins.get("bm", bm // groups * warps // GROUP_WARPS), warps, pins.get("turns", turns)
+
+
+def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
+    def choices(name: str, *values: int) -> tuple[int, ...]:
+        return (pins.values[name],) if name in pins.values else values
+
+    count, bk = len(problem.bs), pins.get("bk", LINE_BYTES // problem.a.dtype.itemsize)
+    widths = range(COLUMN_STEP, min(MAX_COLUMNS // count, problem.n + COLUMN_STEP - 1) + 1, COLUMN_STEP)
+    widths_wanted = choices("bn", *([pins.get("atom")[1] // count or 1] if "atom" in pins.values else widths))
+    for (bm, warps, turns), bn in itertools.product(dict.fromkeys(_teams(pins)), widths_wanted):
+        across = ceil_div(problem.n, bn)
+        paired = problem.m > bm and pins.get("blocks", 0) % 2 == 0
+        clusters = choices("cluster", *((1, 2) if paired else (1,)))
+        for cluster, splits in itertools.product(clusters, split_choices(problem, target, pins, (bm, bn, bk))):
+            shape = Shape(bm, bn, bk, warps, turns, cluster, splits, pins.get("sweep", 1))
+            is_short = shape.steps(problem) <= MAX_STAGES // 2 and turns == 1 and across > 1
+            for resident in choices("resident", *([2] if is_short else [])):
+                for sweep in choices("sweep", *{ceil_div(across, runs) for runs in (1, 2, 4, 8)}):
+                    yield replace(shape, sweep=sweep, resident=resident)
+            if "resident" not in pins.values:
+                yield shape
+
+
+def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTile]:
+    for shape in _shapes(problem, target, pins):
+        runs = shape.runs(problem)
+        teams = min(runs, max(target.units // shape.cluster, 1))
+        fills = ceil_div(runs, teams) * shape.sweep * shape.steps(problem)
+        fit = (target.shared_bytes - shape.fixed_bytes(problem)) // shape.stage_bytes(problem)
+        chosen = vars(shape) | {
+            "resident": shape.resident or None,
+            "stages": min(max(fit, 2), MAX_STAGES, fills),
+            "group": max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1),
+            "blocks": teams * shape.cluster,
+            "atom": (ROWS, shape.bn * len(problem.bs), DEPTH_BYTES // problem.a.dtype.itemsize),
+            "warps_n": 1,
+            "producer_warps": GROUP_WARPS,
+        }
+        yield MmaTile(**(chosen | pins.values))
+
+
+def _rules(problem: Problem, target: Target, plan: MmaTile, s: Shape) -> Iterator[tuple[bool, str, tuple[str, ...]]]:
+    """What the engine needs: whether it holds, how to say it, and the fields that decide it."""
+    count, depth = len(problem.bs), DEPTH_BYTES // problem.a.dtype.itemsize
+    rows, atom = ROWS * s.groups, (ROWS, s.bn * count, depth)
+    yield plan.producer_warps == GROUP_WARPS, "its producer is one warpgroup: producer_warps=4", ("producer_warps",)
+    yield s.consumers in REGISTERS, "it has at most 12 warps that multiply, in all turns", ("warps_m", "turns")
+    yield s.turns == 1 or s.groups == 1, "tiles that are taken in turns have warps_m=4", ("turns", "warps_m")
+    yield s.turns == 1 or (s.sweep, s.resident) == (1, 0), "turns exclude sweep and resident", ("turns",)
+    yield s.bm % rows == 0, f"{s.warps_m} warps take a multiple of {rows} rows, not {s.bm}", ("bm", "warps_m")
+    yield s.bn % COLUMN_STEP == 0, f"bn is a multiple of {COLUMN_STEP}, not {s.bn}", ("bn", "atom")
+    yield s.bk % depth == 0, f"bk is a multiple of {depth} in {problem.a.dtype}, not {s.bk}", ("bk",)
+    yield plan.atom == atom, f"one instruction spans the tile's columns, so atom is {atom}", ("atom",)
+    yield s.cluster in (1, 2, 4), f"a cluster has 1, 2 or 4 blocks, not {s.cluster}", ("cluster",)
+    view = operand_view(problem.bs[0]) if s.cluster > 1 and s.bk % (8 * s.cluster) else None
+    yield not view or view.contiguous == 1, f"each block fetches 8 terms or more of B, so bk={s.bk} is too few", ("bk",)
+    yield (plan.blocks or 0) % s.cluster == 0, f"{plan.blocks} blocks are not whole clusters", ("blocks", "cluster")
+    yield s.runs(problem) * s.sweep * s.steps(problem) < 1 << 31, "it counts up to 2**31 steps", ("bm", "bn")
+
+
+def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
+    s = Shape.of(plan)
+    for holds, rule, names in _rules(problem, target, plan, s):
+        if not holds:
+            return Flaw(f"no wgmma kernel runs this: {rule}", "no plan", names)
+    widest = MAX_COLUMNS // len(problem.bs)
+    if s.bm > MAX_ROWS or s.bn > widest or s.bk > MAX_DEPTH:
+        message = f"a wgmma tile is at most {MAX_ROWS} x {widest} x {MAX_DEPTH}, not {s.bm} x {s.bn} x {s.bk}"
+        return Flaw(message, "too big", ("bn", "bm", "bk"))
+    shared = s.fixed_bytes(problem) + (plan.stages or 1) * s.stage_bytes(problem)
+    room = REGISTERS[s.consumers] - MIN_WORKING_REGISTERS
+    return resource_flaw(target, WARPGROUP * (1 + s.consumers), shared, s.sum_registers(problem), room)
+
+
+class _Estimates:
+    def __init__(self, problem: Problem, target: Target) -> None:
+        region = problem.region
+        self.problem, self.target, self.points = problem, target, region.rows * region.cols
+        whole = [access for access in accesses(region) if access.count == self.points]
+        self.scattered = sum(access.waste(COL) for access in whole)
+        self.moved = bytes_moved(region) + self.scattered
+        self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
+        each = (e for e in problem.epilogue if {ROW, COL} <= e.free)
+        self.instructions = 1.5 + instructions(each) + 3 * len(region.column_reductions)
+
+    def cost(self, plan: MmaTile) -> float:
+        problem, s, stages = self.problem, Shape.of(plan), plan.stages or 1
+        count, line, steps = len(problem.bs), s.bk * problem.a.dtype.itemsize, s.steps(problem)
+        columns, partial_bytes = s.bn * count, count * problem.accumulator.itemsize
+        multiplying = s.bm * columns * line / OPERAND_BYTES_PER_CYCLE
+        fetching = (s.bm / (s.sweep if s.resident else 1) + columns / s.cluster) * line / CACHE_BYTES_PER_CYCLE
+        reading = s.bm / ROWS * (ROWS + columns) * line / SHARED_BYTES_PER_CYCLE
+        waiting = LOAD_LATENCY / max(stages - 1, 1)
+        loop = steps * (max(multiplying, fetching, reading, waiting) + TRAFFIC_SHARE * (fetching + reading))
+
+        work, nbytes = (self.instructions, self.element_bytes) if s.splits == 1 else (2 * count, partial_bytes)
+        epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)
+        if s.spare_registers(problem) < 0:
+            epilogue += loop / 2  # it may spill
+        tiles = ceil_div(s.runs(problem), (plan.blocks or 1) // s.cluster) * s.sweep
+        cycles = tiles * (loop + epilogue)
+        if s.turns > 1 or (s.groups > 1 and 2 * steps <= stages):
+            cycles = (tiles - 1) * (max(loop, epilogue) + EPILOGUE_SHARE * epilogue) + loop + 1.3 * epilogue
+        cycles += LOAD_LATENCY + CLUSTER_LATENCY * (s.cluster > 1)
+
+        total = LAUNCH_BYTES + max(cycles * BYTES_PER_CYCLE, self.moved) + TRAFFIC_SHARE * self.moved + self.scattered
+        if s.splits > 1:
+            adding = self.points * (self.instructions / INSTRUCTIONS_PER_CYCLE) / self.target.units * BYTES_PER_CYCLE
+            total += LAUNCH_BYTES + adding + self.points * 2 * s.splits * partial_bytes / CACHE_SPEEDUP
+        # Where memory is the limit, the plan with the most time to spare is the safest.
+        return total + cycles * BYTES_PER_CYCLE / 100
+
+
+def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
+    if not _applies(problem, target, pins):
+        return None
+    plans = Search(partial(_candidates, problem, target), partial(_flaw, problem, target)).fitting(pins)
+    cost = _Estimates(problem, target).cost
+    plan = min(plans, key=cost)
+    s = Shape.of(plan)
+    check_splits(problem, pins, s.splits, s.bk)
+    parts = ceil_div(problem.n, s.bn * s.sweep), problem.batch * ceil_div(problem.m, ROWS // GROUP_WARPS)
+    return Offer(plan, cost(plan), "TMA can read the operands, and wgmma multiply them", parts)
+
+
+ENGINE = Engine("wgmma", MmaTile, _offer)

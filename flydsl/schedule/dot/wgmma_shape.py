@@ -1,0 +1,88 @@
+"""The geometry of a `wgmma` kernel, and the registers and shared memory that follow from it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from flydsl.schedule.dot.plans import MmaTile
+from flydsl.schedule.dot.problem import Problem
+from flydsl.schedule.dot.tma import store_view
+from flydsl.schedule.geometry import ceil_div
+
+WARPGROUP, GROUP_WARPS = 128, 4
+ROWS, MAX_COLUMNS, COLUMN_STEP = 64, 256, 32  # of one instruction
+STAGING_BYTES = 4096  # for each warp that stores by TMA
+BARRIER_BYTES = 1024
+REGISTERS = {1: 248, 2: 232, 3: 160}  # of each thread that multiplies, by the number of its warpgroups
+WORKING_REGISTERS = 64
+MAX_PREFETCHED = 48
+
+
+@functools.lru_cache(maxsize=4)
+def _stores_by_tma(problem: Problem) -> bool:
+    return any(store_view(problem, store) for store in problem.region.stores)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The fields are those of `MmaTile`."""
+
+    bm: int
+    bn: int
+    bk: int
+    warps_m: int
+    turns: int = 1
+    cluster: int = 1
+    splits: int = 1
+    sweep: int = 1
+    resident: int = 0
+
+    @staticmethod
+    def of(plan: MmaTile) -> Shape:
+        return Shape(**{name: value for name in Shape.__match_args__ if (value := getattr(plan, name))})
+
+    @property
+    def groups(self) -> int:
+        """The warpgroups that share a tile."""
+        return self.warps_m // GROUP_WARPS
+
+    @property
+    def consumers(self) -> int:
+        return self.groups * self.turns
+
+    @property
+    def warps(self) -> int:
+        return self.warps_m * self.turns
+
+    def steps(self, problem: Problem) -> int:
+        return ceil_div(problem.k, self.bk * self.splits)
+
+    def runs(self, problem: Problem) -> int:
+        """How many runs of tiles there are, each for one cluster."""
+        stacks, across = ceil_div(problem.m, self.bm * self.cluster), ceil_div(problem.n, self.bn * self.sweep)
+        return problem.batch * self.splits * stacks * across
+
+    def sum_registers(self, problem: Problem) -> int:
+        """FP8 sums are held twice, because each step's are added separately."""
+        copies = 2 if problem.a.dtype.is_float and problem.a.dtype.bits == 8 else 1
+        return copies * self.bm * self.bn * len(problem.bs) // (WARPGROUP * self.groups)
+
+    def spare_registers(self, problem: Problem) -> int:
+        """The assembler overlaps the epilogues of many elements, so a long epilogue needs more registers."""
+        working = WORKING_REGISTERS + min(2 * len(problem.epilogue) - 8, 24)
+        return REGISTERS[self.consumers] - working - self.sum_registers(problem)
+
+    def room(self, problem: Problem) -> int:
+        """The registers that hold the epilogue's inputs ahead of their use."""
+        return max(min(self.spare_registers(problem), MAX_PREFETCHED), 8)
+
+    def stage_bytes(self, problem: Problem) -> int:
+        rows = self.bn * len(problem.bs) + (0 if self.resident else self.bm)
+        return rows * self.bk * problem.a.dtype.itemsize
+
+    def fixed_bytes(self, problem: Problem) -> int:
+        """Of shared memory, beside the stages."""
+        by_tma = self.splits > 1 or _stores_by_tma(problem)
+        held = self.resident * self.steps(problem) * self.bm * self.bk * problem.a.dtype.itemsize
+        return BARRIER_BYTES + held + (self.warps * STAGING_BYTES if by_tma else 0)
