@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,7 @@ def kernel_call(
     for spec, shape in zip(specs, shapes, strict=True):
         if spec.strides != row_major_strides(shape):
             raise ArgumentError(f"out: results are row-major, so they cannot have the strides {spec.strides}")
-    signature = jit_function.signature
+    signature = inspect.signature(jit_function)
     try:
         signature.bind(*inputs, *specs, **({"stream": None} if "stream" in signature.parameters else {}))
     except TypeError as error:

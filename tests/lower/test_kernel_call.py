@@ -55,6 +55,18 @@ def test_an_unused_result_of_a_launcher_still_has_memory(target):
     equal(run(lambda x: reversed_rows(x)[1], x, target=target)[1], x[:, 0])
 
 
+def test_a_launcher_may_be_a_method(target):
+    class Reverser:
+        shift = 5.0
+
+        @flyc.jit
+        def launch(self, x, out, first):
+            reverse_rows(x, self.shift, out, first)
+
+    x, specs = normal(3, 5), (fg.spec((3, 5), fg.float32), fg.spec((3,), fg.float32))
+    equal(run(lambda x: fg.kernel_call(Reverser().launch, x, out=specs)[0], x, target=target)[1], x[:, ::-1] + 5)
+
+
 @flyc.jit
 def collatz_steps(n):
     steps = fx.Int32(0)
