@@ -165,6 +165,18 @@ def test_zeros_keep_their_signs(target):
     assert repr([folded[3][3], fx.max(-0.0, 0.0).value, fx.min(0.0, -0.0).value]) == "[-0.0, 0.0, -0.0]"
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_max_and_min_put_minus_zero_below_zero(target, dtype):
+    def body(a, b, out):
+        t = fx.thread_idx.x
+        out[0, t], out[1, t] = fx.max(a[t], b[t]), fx.min(a[t], b[t])
+
+    a, b = np.array([[-0.0, 0.0, -0.0, 0.0], [0.0, -0.0, -0.0, 0.0]], dtype)
+    run(body, a, b, out := np.ones((2, 4), dtype), block=4)
+    assert repr(out.tolist()) == "[[0.0, 0.0, -0.0, 0.0], [-0.0, -0.0, -0.0, 0.0]]"
+
+
 def test_bfloat16_stays_packed_on_hopper():
     def body(x):
         pointer = fx.get_iter(x)
