@@ -153,7 +153,10 @@ class Numeric(Operand, metaclass=NumericMeta):
         return self.value
 
     def __bool__(self) -> bool:
-        use = "a Python condition; decorate this function with @flyc.jit, or use fx.where or fx.branch"
+        use = (
+            "a Python condition; decorate this function with @flyc.jit, or use fx.where or fx.branch. "
+            "For Python's max, min, any and all, use fx.max, fx.min, | and &"
+        )
         return bool(self._force(use))
 
     def __int__(self) -> int:

@@ -25,6 +25,7 @@ else:
     tensor = trace.LazyModule("flydsl.dsl.tensor")
 
 _RUN_TIME_INDEX = -(2**31)  # how `llvm.getelementptr` marks an index that is an operand
+_MOST_PRIVATE_BYTES = 512 * 1024  # the largest of any target
 
 
 class AddressSpace(enum.IntEnum):
@@ -378,6 +379,10 @@ def allocate_registers(dtype: type[Numeric], count: int) -> Pointer:
     """Room for `count` elements, which LLVM turns into registers if every offset into it is static."""
     prologue, alignment = trace.current_kernel("a register tensor").prologue, 16
     bits = stored_bits(dtype)
+    if count * bits > 8 * _MOST_PRIVATE_BYTES:
+        raise ArgumentError(
+            f"a register tensor of {count:,} {dtype} is more than the {_MOST_PRIVATE_BYTES:,} B that a thread can spill"
+        )
     element, count = (dtype.ir_name, count) if dtype.width % 8 == 0 else ("i8", -(-count * bits // 8))
     attributes = {
         "elem_type": trace.parse_attribute(f"!llvm.array<{max(count, 1)} x {element}>"),

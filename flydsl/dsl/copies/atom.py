@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from flydsl.dsl import arithmetic, trace
+from flydsl.dsl.atom_state import Stateful
 from flydsl.dsl.layout import logical_divide, tuples
 from flydsl.dsl.layout.types import Layout
 from flydsl.dsl.numeric import Boolean, as_numeric_type
@@ -130,7 +131,7 @@ def when(pred: Boolean | None, body: Callable[[], object]) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CopyAtom:
+class CopyAtom(Stateful):
     """A copy operation for elements of `val_bits` bits, with the values of its `fields`."""
 
     op: CopyOp
@@ -156,13 +157,6 @@ class CopyAtom:
     @property
     def type(self) -> CopyAtomType:
         return CopyAtomType(self.op, self.val_bits)
-
-    def set_value(self, field: Any, value: Any = None) -> CopyAtom:
-        """A new atom with one field changed, or with a dict of them."""
-        changes = field if isinstance(field, dict) else {field: value}
-        for name in changes.keys() - self.op.fields.keys():
-            raise ArgumentError(f"{name}: {self.op} has no such field; it has {', '.join(self.op.fields) or 'none'}")
-        return replace(self, state=self.state | changes)
 
     def __repr__(self) -> str:
         return f"CopyAtom<{self.op}, {self.val_bits}>"

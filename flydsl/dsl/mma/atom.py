@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from flydsl.dsl import trace
+from flydsl.dsl.atom_state import Stateful
 from flydsl.dsl.layout import tuples
 from flydsl.dsl.layout.int_tuple import wrap
 from flydsl.dsl.layout.types import Layout
@@ -80,7 +81,7 @@ class MmaOp:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MmaAtom:
+class MmaAtom(Stateful):
     """A matrix operation, with the values of its `fields`."""
 
     op: MmaOp
@@ -109,13 +110,6 @@ class MmaAtom:
     @property
     def type(self) -> MmaAtomType:
         return MmaAtomType(self.op)
-
-    def set_value(self, field: Any, value: Any = None) -> MmaAtom:
-        """A new atom with one field changed, or with a dict of them."""
-        changes = field if isinstance(field, dict) else {field: value}
-        for name in changes.keys() - self.op.fields.keys():
-            raise ArgumentError(f"{name}: {self.op} has no such field; it has {', '.join(self.op.fields) or 'none'}")
-        return replace(self, state=self.state | changes)
 
     def __repr__(self) -> str:
         return f"MmaAtom<{self.op}>"

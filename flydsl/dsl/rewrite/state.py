@@ -11,6 +11,8 @@ import sys
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from flydsl.dsl.operand import Operand
 from flydsl.dsl.rewrite.syntax import FLAG, PREFIX, RESULT
 from flydsl.errors import TraceError, _is_user_file
@@ -130,6 +132,7 @@ class State:
         self._containers: dict[int, tuple[str, Any, list[Any]]] = {}
         self._visited: set[int] = set()
         self._open_ended: set[int] = set()  # the containers whose items the source writes
+        self._arrays: list[tuple[Any, bytes]] = []  # NumPy arrays that the source writes, with what they held
         for name in variables.assigned:
             slot = self._add(variables.slot(name))
             slot.is_written = True
@@ -179,6 +182,8 @@ class State:
             self._visit(name, slot.get(), depth)
 
     def _mark(self, holder: Any, keys: list[Any]) -> None:
+        if isinstance(holder, np.ndarray):
+            self._arrays.append((holder, holder.tobytes()))
         if not isinstance(holder, tuple) and id(holder) not in self._containers:
             return
         if len(keys) == 1:
@@ -200,6 +205,8 @@ class State:
 
     def check_sizes(self, statement: str) -> None:
         """A helper may add to a dict or an object, as a cache does; anything else must keep its keys."""
+        if any(array.tobytes() != before for array, before in self._arrays):
+            raise TraceError(f"a run-time {statement} cannot change a NumPy array; use a list or a register tensor")
         for identity, (name, holder, keys) in self._containers.items():
             now = _keys(holder)
             may_grow = not isinstance(holder, list) and identity not in self._open_ended

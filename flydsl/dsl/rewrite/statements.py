@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import numbers
+import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from flydsl.dsl import gpu, trace
+from flydsl.dsl.arithmetic import as_operand
 from flydsl.dsl.control import Branch, Flat, branch, condition_of, disagreement, typed
 from flydsl.dsl.loops import CountedLoop, Loop, Span, TestedLoop, unroll_attributes
+from flydsl.dsl.numeric import Boolean, Numeric
 from flydsl.dsl.operand import Operand
 from flydsl.dsl.rewrite.state import MISSING, Slot, State, Variables
 from flydsl.errors import ArgumentError, Location, TraceError
@@ -21,6 +26,7 @@ __all__ = ["Variables", "branch"]  # rewritten code reaches these through this m
 L = TypeVar("L", bound=Loop)
 
 _MOST_GUARDED_ITERATIONS = 4096
+_COLLECTIONS = (tuple, list, range, Set, Mapping, ValuesView)
 
 
 def const_expr(x: Any) -> Any:
@@ -216,7 +222,13 @@ def range_of(function: Any, unrolled: bool, /, *bounds: Any, **options: Any) -> 
         raise ArgumentError(f"range takes one to three bounds, not {len(bounds)}")
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     attributes = unroll_attributes(options.get("unroll"), bool(options.get("unroll_full")))
-    return _Range(Span(start, stop, step), attributes, list(options["init"]) if "init" in options else None)
+    return _Range(Span(start, stop, step), attributes, _explicit(options["init"]) if "init" in options else None)
+
+
+def _explicit(state: Any) -> list[Any]:
+    """The state of `init=` or `yield`, in which programs mix scalars and vectors with their bare MLIR values."""
+    items = state if isinstance(state, list | tuple) else [state]
+    return [as_operand(item) if trace.is_ir_value(item) and "!llvm" not in str(item.type) else item for item in items]
 
 
 class Unrolling:
@@ -291,7 +303,7 @@ class For:
         carrying.finish([iteration + 1])
 
     def give(self, state: Any) -> None:
-        self._state = list(state) if isinstance(state, list | tuple) else [state]
+        self._state = _explicit(state)
 
     def given(self) -> Any:
         return self._state[0] if len(self._state) == 1 else self._state
@@ -354,11 +366,42 @@ def either(first: Any, *rest: Callable[[], Any]) -> Any:
     return _short_circuit(True, first, rest)
 
 
-def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
+def chain(comparisons: Sequence[Callable[[Any, Any], Any]], left: Any, right: Any, *later: Callable[[], Any]) -> Any:
     """`a < b <= c`, which evaluates each operand at most once."""
-    compare, evaluate = links[0]
-    right = evaluate()
-    return both(compare(left, right), lambda: chain(right, *links[1:])) if links[1:] else compare(left, right)
+    first = comparisons[0](left, right)
+    return both(first, lambda: chain(comparisons[1:], right, later[0](), *later[1:])) if later else first
+
+
+def membership(item: Any, container: Any) -> Any:
+    """`item in container`. Python's own would look a run-time scalar up in a set by identity, and never find it."""
+    if not _is_number(item) or not isinstance(container, _COLLECTIONS):
+        return item in container
+    if isinstance(container, range):
+        if not _is_run_time(item):
+            return (item.value if isinstance(item, Numeric) else item) in container
+        if not container:
+            return False
+        low, high = sorted((container[0], container[-1]))
+        return (item >= low) & (item <= high) & ((item - low) % abs(container.step) == 0)
+    if not any(map(_is_run_time, (item, *container))):
+        return item in container
+    if isinstance(container, Mapping) and any(map(_is_run_time, container)):  # a cache, keyed by identity
+        return item in container
+    matches = [item == member for member in container if _is_number(member)]
+    return functools.reduce(operator.or_, matches) if matches else False
+
+
+def is_truth_value(value: Any, truth: bool) -> Any:
+    """`value is True` or `value is False`, which must not change once a run-time statement has carried the bool."""
+    return value == truth if isinstance(value, Boolean) else value is truth
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Numeric | numbers.Real)
+
+
+def _is_run_time(value: Any) -> bool:
+    return isinstance(value, Numeric) and not value.is_static()
 
 
 def assertion(value: Any, text: str) -> bool:

@@ -79,6 +79,16 @@ def _is_generator(function: ast.FunctionDef) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) and node not in carrying for node in nodes)
 
 
+def _comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    if isinstance(op, ast.In | ast.NotIn):
+        found = _call(RUNTIME, "membership", left, right)
+    elif isinstance(op, ast.Is | ast.IsNot) and isinstance(right, ast.Constant) and isinstance(right.value, bool):
+        found = _call(RUNTIME, "is_truth_value", left, right)
+    else:
+        return ast.Compare(left, [op], [right])
+    return found if isinstance(op, ast.In | ast.Is) else _call(RUNTIME, "negation", found)
+
+
 class _Expressions(ast.NodeTransformer):
     """The operators that Python would decide by calling `bool`."""
 
@@ -104,15 +114,15 @@ class _Expressions(ast.NodeTransformer):
         return ast.copy_location(_call(RUNTIME, "branch", node.test, _lambda(node.body), _lambda(node.orelse)), node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        can_defer = len(node.ops) > 1 and _can_defer(*node.comparators)
+        can_defer = _can_defer(*node.comparators[1:])
         self.generic_visit(node)
+        if len(node.ops) == 1:
+            return ast.copy_location(_comparison(node.left, node.ops[0], node.comparators[0]), node)
         if not can_defer:
             return node
-        links = [
-            ast.Tuple([_lambda(ast.Compare(load("a"), [op], [load("b")]), "a", "b"), _lambda(right)], ast.Load())
-            for op, right in zip(node.ops, node.comparators, strict=True)
-        ]
-        return ast.copy_location(_call(RUNTIME, "chain", node.left, *links), node)
+        tests = ast.Tuple([_lambda(_comparison(load("a"), op, load("b")), "a", "b") for op in node.ops], ast.Load())
+        right, *later = node.comparators
+        return ast.copy_location(_call(RUNTIME, "chain", tests, node.left, right, *map(_lambda, later)), node)
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         text = _constant(f"assert {ast.unparse(node.test)}")

@@ -56,6 +56,21 @@ def elif_chain(t):
 
 
 @program
+def membership(t):
+    found = [t in (1, 5), t not in {2, 3}, t in {4: "a"}, t in [t * 2, None], t in range(20, 3, -4), 7 in (t, 0)]
+    found += [t in [None], t in range(0), 0 < t in {0, 6}, "a" in "abc", t in {1: 9}.values(), t * 0.5 in range(3)]
+    return sum(bit * 2**k for k, bit in enumerate(found))
+
+
+@program
+def a_flag_tested_by_identity(t):
+    flag = False
+    if t % 3 == 0:
+        flag = True
+    return (flag is True) + 2 * (flag is not False) + 4 * (flag is False) + 8 * (t is True)
+
+
+@program
 def early_returns(t):
     if t == 2:
         return 100
@@ -457,6 +472,16 @@ def test_functional_forms(target):
     assert on_device(function) == expected
 
 
+@pytest.mark.emulated
+def test_the_functional_while(target):
+    def function(t):
+        rest, (digits,) = fx.loop_while(lambda c: c[0] > 2, lambda c: (c[0] // 2, [c[1][0] + 1]), (t, [0]))
+        return 100 * rest + digits + fx.loop_while(lambda _: False, lambda c: c + 1, 1000)
+
+    halvings = [next(k for k in range(9) if t >> k <= 2) for t in range(THREADS)]
+    assert on_device(function) == [100 * (t >> k) + k + 1000 for t, k in enumerate(halvings)]
+
+
 def test_unroll_requests_reach_the_code_generator():
     def stores(**options):
         def body(out):
@@ -523,6 +548,16 @@ def test_a_mistake_is_reported_at_its_line(source):
         on_device(function)
     assert caught.value.location == ("<mistake>", line)
     assert on_device(elif_chain)[4] == 8  # the failure left nothing behind
+
+
+def test_a_numpy_array_cannot_count_iterations():
+    def body(out):
+        counts = np.zeros(1)
+        for _ in range(4):
+            counts[0] += 1
+
+    with pytest.raises(TraceError, match=r"test_control_flow.py:\d+: a run-time loop cannot change a NumPy array"):
+        traced(body, "gfx942", "int32")
 
 
 def test_tracebacks_keep_the_users_lines():
