@@ -10,7 +10,7 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Truth, Value, element, join, store
 from flydsl.blocks.matmul.operands import Along, Operand, Spot, Strided
-from flydsl.blocks.matmul.staging import Staged
+from flydsl.blocks.matmul.staging import CHUNK_BITS, Staged
 from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.errors import ArgumentError
 
@@ -60,10 +60,11 @@ class Loader:
         self.shape, self.position = (tiling.tile[side], self.bk), (place.row, place.col)[side]
         self.down, self.across = (operand.width, 1) if operand.along == "rows" else (1, operand.width)
         self.threads, self.depth, run = threads, 1, 0
-        if operand.along != staged.along:  # a thread transposes a small block, so that its stores are wide too
+        self.transposes = operand.along != staged.along
+        if self.transposes:  # a thread transposes a small block, so that its stores are wide too
             each = max(math.prod(self.shape) // (operand.width * threads), 1)
             lines = self.shape[operand.along == "rows"]
-            self.depth = math.gcd(each, lines, 128 // staged.pointer.dtype.width)
+            self.depth = math.gcd(each, lines, CHUNK_BITS // staged.pointer.dtype.width)
             run = fx.current_target().banks // 4 if staged.along == "cols" else 0
         self.pieces = deal(self.shape, operand.along, operand.width, threads, self.depth, run)
 
@@ -71,9 +72,9 @@ class Loader:
     def accesses(self) -> tuple[int, int]:
         """A thread's stores to shared memory and its loads from global memory, in one step."""
         count, size = len(self.pieces), self.operand.width * self.staged.pointer.dtype.width
-        if self.operand.along != self.staged.along:
+        if self.transposes:
             return count // self.depth * self.operand.width, count * len(self.operand.sources)
-        return count * -(-size // 128), count * len(self.operand.sources)
+        return count * -(-size // CHUNK_BITS), count * len(self.operand.sources)
 
     def spot(self, piece: Piece, step: Value, masked: bool) -> Spot:
         index, width, k = self.tiling.index, self.operand.width, self.tiling.shape[3]
@@ -105,19 +106,17 @@ class Loader:
     def write(self, vectors: Sequence[Value], slot: Value) -> None:
         start, width = self.staged.pointer + slot * self.staged.size, self.operand.width
         vectors = [vector.to(start.dtype) for vector in vectors]
-        if self.operand.along == self.staged.along:
-            for piece, vector in zip(self.pieces, vectors, strict=True):
-                self._store(start, piece.row, piece.k, vector, Live(width).where(piece.needed))
-            return
         for first in range(0, len(vectors), self.depth):
             piece, block = self.pieces[first], vectors[first : first + self.depth]
-            for e in range(width):
+            # A vector that has grown is stored in chunks, which a swizzle may part.
+            run = 1 if self.transposes else min(width, CHUNK_BITS // start.dtype.width)
+            for e in range(0, width, run):
                 row, k = (piece.row + e, piece.k) if self.operand.along == "rows" else (piece.row, piece.k + e)
-                line = join([element(vector, e) for vector in block])
-                self._store(start, row, k, line, Live(self.depth).where(piece.needed))
-
-    def _store(self, start: Any, row: Value, k: Value, vector: Value, live: Live) -> None:
-        store(start, self.staged.offset(row, k), vector, live)
+                if self.transposes:
+                    line = join([element(vector, e) for vector in block])
+                else:
+                    line = block[0] if run == width else join([block[0][e + i] for i in range(run)])
+                store(start, self.staged.offset(row, k), line, Live(run * self.depth).where(piece.needed))
 
 
 class BufferLoader(Loader):
@@ -224,7 +223,7 @@ def best_loader(operand: Operand, staged: Staged, tiling: Tiling, side: int, thr
     span = tiling.shape[1 + side] * memory.strides[0] + (tiling.shape[3] + tiling.tile[2]) * memory.strides[1]
     if span * operand.dtype.width // 8 >= 1 << 31:
         return Loader
-    is_even = bits == 128 and staged.size % (threads * operand.width) == 0
+    is_even = bits == CHUNK_BITS and staged.size % (threads * operand.width) == 0
     return LdsCopier if target.name == "gfx950" and is_plain_copy and is_even else BufferLoader
 
 

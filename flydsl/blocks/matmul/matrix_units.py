@@ -61,6 +61,8 @@ class _Unit:
     def __init__(self, atom: Any, tile: tuple[int, int, int], warps: tuple[int, int]) -> None:
         self.atom, self.tile, self.warps, self.target = atom, tile, warps, fx.current_target()
         self.is_amd = self.target.vendor == "amd"
+        is_short = not self.is_amd or atom.op.family == "xf32"
+        self.is_tf32 = is_short and atom.op.operand(fx.MmaOperand.A).dtype is fx.Float32
         self.role = (1, 0) if self.is_amd else (0, 1)
         *self.extents, depth = atom.shape_mnk.unpack()
         self.depth, permutation = depth, [None, None, None]
@@ -165,7 +167,7 @@ class _Products:
     def multiply(self, sums: Any, fragments: Any) -> Any:
         a, *bs = tensors = [self.unit.fragment(side) for side in self.sides]
         for tensor, words in zip(tensors, fragments, strict=True):
-            _words(tensor).store(_rounded(words) if tensor.dtype is fx.Float32 and not self.unit.is_amd else words)
+            _words(tensor).store(_rounded(words) if self.unit.is_tf32 else words)
         # K is the slowest loop, so that no instruction waits for the one before it.
         for b, total in zip(bs, sums, strict=True):
             order = fx.GemmTraversalOrder.NMK_Serpentine

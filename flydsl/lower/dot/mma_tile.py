@@ -30,4 +30,4 @@ def operation_text(atom: Atom) -> str:
     a, b = map(type_name, atom.types)
     forms = {"nvvm.MmaSync": f"{a}, elem_ty_b={b}", "rocdl.cdna4.MFMAScale": f"{b}, {a}"}
     types = a if a == b else forms.get(atom.family, f"({b}, {a})")
-    return f"fx.{atom.family}({', '.join(map(str, atom.shape))}, {types})"
+    return f"fx.{atom.family}({', '.join(map(str, atom.shape))}, {types}{', xf32=True' * atom.xf32})"

@@ -24,6 +24,7 @@ class Atom:
     width: int
     rate: float
     repeats: int = 1  # how many lanes hold each element of an operand
+    xf32: bool = False  # AMD's TF32
 
     def slice_bytes(self, target: Target) -> int:
         """The bytes of a row that a wave reads at once, if each lane reads 16."""
@@ -61,9 +62,13 @@ def _atoms(types: tuple[DType, DType], sums: DType, tf32: bool, target: Target) 
         fits = b.name in entry.a_types and a.name in entry.b_types and entry.c_type == sums.name
         if entry.target != target.name or not fits or entry.name.startswith("wmma_scale"):
             continue
+        if (is_tf32 := entry.family == "xf32") and not tf32:
+            continue
         family = "rocdl.cdna4.MFMAScale" if "scale" in entry.name else f"rocdl.{target.matrix.upper()}"
         repeats = 2 if target.name == "gfx1100" else 1
         width = 1 if repeats == 2 or size == 8 else 4 if target.matrix == "mfma" else 8
         shape = (entry.side, entry.side, entry.depth)
-        found.append(Atom(family, shape, types, width, rate / 4 if size > 2 else rate, repeats))
+        found.append(
+            Atom(family, shape, types, width, rate / 4 if size > 2 and not is_tf32 else rate, repeats, is_tf32)
+        )
     return tuple(sorted(found, key=lambda atom: (atom.shape[0], -atom.shape[2])))

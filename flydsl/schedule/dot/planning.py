@@ -90,7 +90,7 @@ def _obstacle(region: Region, pins: Pins) -> str | None:
     first, *others = region.products
     if pins.kind and not issubclass(pins.kind, DotPlan):
         return f"{pins.kind.__name__} cannot hold a dot; use BlockTile or MmaTile"
-    if pins.values.keys() & _ORIENTED and region.frame.col_axes != (2,):
+    if pins.values.keys() & _ORIENTED and region.frame.col_axes != (2,) and not pins.transposed:
         return "the schedule's m and n are those of the dot as it is written"
     if any(p.operands[0] is not first.operands[0] or p.shape != first.shape for p in others):
         return "dots share a kernel only if they share an operand"
