@@ -136,6 +136,7 @@ def prepare(name: str, phase: str, backend: str, modes: list[str], tiny: bool, c
     import flydsl.torch
 
     warnings.simplefilter("ignore", FutureWarning)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     case, found = Case(name, phase, tiny), {}
     _prepared.update(case=case, steps={}, first={})
     for mode in modes:

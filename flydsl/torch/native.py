@@ -29,7 +29,7 @@ _GRAPH_ARGUMENTS = (torch.Tensor, bool, int, float, str, type(None), torch.dtype
 
 
 class _Nestings:
-    """An attribute for each nesting of results. Dynamo reads an attribute when it is asked for, but a list only once."""
+    """An attribute for each nesting of results. Dynamo reads an attribute on demand, but a list only once."""
 
     names: ClassVar[dict[Tree, str]] = {}
     latest = ""  # Dynamo traces under a lock

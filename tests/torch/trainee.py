@@ -15,10 +15,19 @@ import flydsl.torch
 STEPS = 20
 
 
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = torch.nn.Embedding(11, 16), torch.nn.LayerNorm(24)
+        self.up, self.down = torch.nn.Linear(16, 24), torch.nn.Linear(24, 11)
+
+    def forward(self, tokens):
+        return self.down(self.norm(F.gelu(self.up(self.embed(tokens)))))
+
+
 def make_model():
     torch.manual_seed(0)
-    layers = torch.nn.Linear(16, 24), torch.nn.GELU(), torch.nn.LayerNorm(24), torch.nn.Linear(24, 11)
-    return torch.nn.Sequential(torch.nn.Embedding(11, 16), *layers)
+    return Model()
 
 
 def batches(device, seed=0):
@@ -45,6 +54,7 @@ def compiled(function):
 
 def check_training(rank):
     # Buckets this small make Dynamo split the graph, to overlap the all-reduce with the backward pass.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1 << 10
     ours = DistributedDataParallel(make_model(), bucket_cap_mb=0.001)
     eager = DistributedDataParallel(copy.deepcopy(ours.module), bucket_cap_mb=0.001)
     with flydsl.torch.record() as report:
@@ -52,7 +62,7 @@ def check_training(rank):
             losses(forward, torch.optim.SGD(model.parameters(), lr=0.3).step, model, batches("cpu", seed=rank))
             for forward, model in ((compiled(ours), ours), (eager, eager))
         ]
-    assert report.programs
+    assert len(report.programs) > 2
     assert curves[1][-1] < curves[1][0] / 2
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
     torch.testing.assert_close(list(ours.parameters()), list(eager.parameters()), rtol=1e-3, atol=1e-4)

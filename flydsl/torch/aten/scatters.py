@@ -41,22 +41,37 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (fg.bool, fg.uint8)
 
 
+def _of_rank(x: Tensor, rank: int) -> Tensor:
+    """Adds or drops leading axes of one element."""
+    return fg.reshape(x, ((1,) * rank + x.shape)[x.ndim :])
+
+
+def _ranks(mask: Tensor) -> Tensor:
+    """How many true elements come before each true one, and 0 for the others."""
+    return fg.where(mask, fg.reshape(fg.cumulative_sum(fg.reshape(mask, -1)), mask.shape) - 1, 0)
+
+
+def _under_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    if not (x.size and values.size):
+        return x
+    mask, values = mask != 0, _of_rank(values.to(x.dtype), x.ndim - mask.ndim + 1)
+    rows = fg.zeros((1,) * mask.ndim, dtype=fg.int32) if values.shape[axis] == 1 else _ranks(mask)
+    spread = fg.take(values, rows, axis)
+    mask = fg.reshape(mask, mask.shape + (1,) * (x.ndim - axis - mask.ndim))
+    return fg.where(mask, x + spread if accumulate else spread, x)
+
+
 @lowers("index_put", "_unsafe_index_put")
 def index_put(
     out: Any, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if any(map(_is_mask, indices)):
-        if len(given) > 1 or values.size != 1:
-            raise ArgumentError("which value goes where depends on the mask's data")
-        axis, mask = given[0]
-        mask = fg.reshape(mask != 0, mask.shape + (1,) * (x.ndim - axis - mask.ndim))
-        value = fg.reshape(values, ()).to(x.dtype)
-        return fg.where(mask, x + value if accumulate else value, x)
+        if len(given) > 1:
+            raise ArgumentError("it has a mask beside other indices")
+        return _under_mask(x, *given[0], values, accumulate)
     key = tuple(slice(None) if index is None else index for index in indices)
-    rank = x[key].ndim
-    values = fg.reshape(values, values.shape[max(values.ndim - rank, 0) :])  # PyTorch drops leading ones
-    return _combined(x, key, values, "add" if accumulate else None)
+    return _combined(x, key, _of_rank(values, x[key].ndim), "add" if accumulate else None)
 
 
 def _along(out: Any, x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None, include_self: bool) -> Tensor:
@@ -106,5 +121,4 @@ def masked_scatter(out: Any, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = (fg.broadcast_to(each, shape_of(out)) for each in (x, mask))
     if not (x.size and source.size):
         return x
-    taken = fg.reshape(fg.cumulative_sum(fg.reshape(mask, -1), axis=0), x.shape)
-    return fg.where(mask, fg.take(source, fg.where(mask, taken - 1, 0)), x)
+    return fg.where(mask, fg.take(source, _ranks(mask)), x)
