@@ -7,7 +7,7 @@ from flydsl.blocks.lanes import each, iterate
 from flydsl.blocks.look_back import LookBack, take_ticket
 from flydsl.blocks.reducers import Joint, OnlineSoftmax, Reducer
 from flydsl.blocks.scan import scan_layout, team_scan, warp_scan
-from flydsl.blocks.sweep import Step, Sweep
+from flydsl.blocks.sweep import Step, Sweep, prefetch
 from flydsl.blocks.team import Team, warp_reduce
 from flydsl.blocks.tile import Cell, Tile
 
@@ -29,6 +29,7 @@ __all__ = [
     "iterate",
     "load",
     "load_one",
+    "prefetch",
     "matmul",
     "scan_layout",
     "shared_array",

@@ -10,15 +10,18 @@ A total travels in 64-bit words, each 32 bits of data under a flag, so that no f
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, both, element, join, shared_array, splat
-from flydsl.blocks.reducers import Reducer, State
+from flydsl.blocks.access import Value, element, join, shared_array, splat
+from flydsl.blocks.reducers import Reducer, State, tree
 from flydsl.blocks.team import Team
 
+PATIENCE = 200  # nanoseconds between two looks at a total that is not there yet
 _FLAG = 1 << 32
 _RELAXED: dict[str, Any] = {"memory_order": fx.AtomicOrdering.Monotonic, "syncscope": "agent"}
 
@@ -59,7 +62,7 @@ class LookBack:
     """For part `part` of `parts`. `words` points at the zeroed memory of this team's row, or `width` rows.
 
     That memory has `counts[d]` totals for digit d, end to end. `counts[0]` is the number of parts, and each later
-    one is the one before divided by `radix` and rounded up. The radix cannot exceed the team's lanes.
+    one is the one before divided by `radix` and rounded up.
     """
 
     def __init__(
@@ -69,27 +72,54 @@ class LookBack:
         self.counts, self.radix, self.width = counts, radix, width
 
     def __call__(self, total: State) -> State:
-        reducer, team, radix = self.reducer, self.team, self.radix
-        identity = tuple(splat(value, self.width) for value in reducer.identity)
-        size = len(_words(identity, self.width))
-        prefix, number, ends_run, first = identity, self.part, True, 0
-        for count in self.counts:
-            digit = number % radix
-            mine, theirs = (self.words + (n + first) * size for n in (number, number - digit + team.lane))
-            fx.branch(both(ends_run, team.leads), partial(self._publish, mine, total))
-            earlier = fx.branch(team.lane < digit, partial(self._await, theirs, size), lambda: identity)
-            earlier = team.reduce(earlier, reducer)
-            prefix, total = reducer.combine(earlier, prefix), reducer.combine(earlier, total)
-            number, ends_run, first = number // radix, both(ends_run, digit == radix - 1), first + count
-        return prefix
+        radix, team = self.radix, self.team
+        firsts = [0, *itertools.accumulate(self.counts)]
+        numbers = [self.part // radix**digit for digit in range(len(self.counts))]
+        # For each digit, the slots of the earlier runs that share this part's higher digits.
+        spans = [(first + n - n % radix, n % radix) for first, n in zip(firsts, numbers, strict=False)]
 
-    def _publish(self, pointer: Any, total: State) -> None:
-        for k, word in enumerate(_words(total, self.width)):
-            fx.generic_store(pointer + k, word, **_RELAXED)
+        def publish(digit: int, total: State) -> None:
+            fx.branch(team.leads, partial(self._publish, firsts[digit] + numbers[digit], total))
+            if digit + 1 < len(spans):
+                fx.branch(
+                    spans[digit][1] == radix - 1,
+                    lambda: publish(digit + 1, self.reducer.combine(self._gather(spans[digit : digit + 1]), total)),
+                )
 
-    def _await(self, pointer: Any, size: int) -> State:
-        def read(_: object = None) -> list[Value]:
-            return [fx.generic_load(pointer + k, **_RELAXED) for k in range(size)]
+        publish(0, total)
+        return self._gather(spans[::-1])
 
-        words = fx.loop_while(lambda words: fx.min(words, fx.Uint64(_FLAG)) < _FLAG, read, read())
-        return _state(words, self.reducer.identity, self.width)
+    def _publish(self, slot: Value, total: State) -> None:
+        words = _words(total, self.width)
+        for k, word in enumerate(words):
+            fx.generic_store(self.words + (slot * len(words) + k), word, **_RELAXED)
+
+    def _gather(self, spans: Sequence[tuple[Value, Value]]) -> State:
+        """Waits for the totals in some (first slot, count) spans, all at once, and reduces them in order."""
+        identity = tuple(splat(value, self.width) for value in self.reducer.identity)
+        absent = _words(identity, self.width)
+        each = -(-len(spans) * (self.radix - 1) // self.team.lanes)
+        wanted = []
+        for k in range(each):
+            span, within = divmod(self.team.lane * each + k, self.radix - 1)
+            first, count = spans[0][0], spans[0][1] * 0
+            for number, (other_first, other_count) in enumerate(spans):
+                first, count = (
+                    fx.where(span == number, other_first, first),
+                    fx.where(span == number, other_count, count),
+                )
+            wanted.append((self.words + (first + within) * len(absent), within < count))
+
+        def fetch(pointer: Any) -> list[Value]:
+            return [fx.generic_load(pointer + k, **_RELAXED) for k in range(len(absent))]
+
+        def read() -> list[list[Value]]:
+            return [fx.branch(needed, partial(fetch, pointer), lambda: absent) for pointer, needed in wanted]
+
+        def again(_: object) -> list[list[Value]]:
+            fx.sleep(PATIENCE)
+            return read()
+
+        slots = fx.loop_while(lambda slots: (reduce(and_, itertools.chain(*slots)) & _FLAG) == 0, again, read())
+        states = [_state(words, identity, self.width) for words in slots]
+        return self.team.reduce(tree(states, self.reducer.combine), self.reducer)

@@ -35,9 +35,10 @@ def warp_scan(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> tu
 def scan_layout(team: Team, steps: int, blocks: int = 1) -> Value:
     """The (thread, step) layout that `team_scan` expects of a row that `blocks` blocks share.
 
-    A warp takes one run of the row, and its lanes take neighbouring vectors at each step.
+    A warp takes one run of the row, and its lanes take neighbouring vectors at each step. In an
+    interleaved team neighbouring threads have other rows, so there each thread takes a run of its own.
     """
-    lanes = team.shuffled
+    lanes = team.shuffled if team.stride == 1 else 1
     return fx.make_layout(((lanes, team.lanes * blocks // lanes), steps), ((1, lanes * steps), lanes))
 
 
@@ -50,25 +51,30 @@ def team_scan(
     chunks and returns that of everything before them.
     """
     combine = reducer.combine
-    runs = [list(zip(*chunk, strict=True)) if along else [chunk] for chunk in chunks]
-    runs = [list(itertools.accumulate(run, combine)) for run in runs]
+    width = len(chunks[0][0]) if along else 1
+    elements = [state for chunk in chunks for state in (zip(*chunk, strict=True) if along else [chunk])]
+    length = width if team.stride == 1 and team.shuffled > 1 else len(elements)
+    runs = [list(itertools.accumulate(elements[k : k + length], combine)) for k in range(0, len(elements), length)]
 
     offsets: list[State] = []
     warp_total = None
     for run in runs:
         before, total = warp_scan(run[-1], reducer, team.shuffled, team.stride)
-        offsets.append(
-            before if warp_total is None else combine(warp_total, before) if team.shuffled > 1 else warp_total
-        )
+        offsets.append(before if warp_total is None else combine(warp_total, before))
         warp_total = total if warp_total is None else combine(warp_total, total)
     start, team_total = team.prefix(warp_total or reducer.identity, reducer)
     if carry:
         start = combine(carry(team_total), start)
 
-    inclusive, exclusive = [], []
+    inclusive: list[State] = []
+    exclusive: list[State] = []
     for run, offset in zip(runs, offsets, strict=True):
         first = combine(start, offset)
-        states = [first, *(combine(first, state) for state in run)]
-        inclusive.append(tuple(map(join, zip(*states[1:], strict=True))))
-        exclusive.append(tuple(map(join, zip(*states[:-1], strict=True))))
-    return inclusive, exclusive
+        states = [combine(first, state) for state in run]
+        inclusive += states
+        exclusive += [first, *states[:-1]]
+
+    def by_step(states: list[State]) -> list[State]:
+        return [tuple(map(join, zip(*states[k : k + width], strict=True))) for k in range(0, len(states), width)]
+
+    return by_step(inclusive), by_step(exclusive)

@@ -28,6 +28,12 @@ Body = Callable[..., Any]
 Visit = Callable[[list[Step], State], State]
 
 
+def prefetch(pointer: Any, offset: Value, live: Live, *, align: int | None = None) -> None:
+    """Asks for what `load` would read, if that is one whole vector."""
+    if not isinstance(offset, fx.Vector):
+        fx.branch(live.whole, lambda: fx.prefetch(pointer + offset))
+
+
 def _source(values: Sequence[Value]) -> Source:
     return lambda step: values[step.number]
 

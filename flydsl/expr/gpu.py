@@ -22,6 +22,7 @@ from flydsl.dsl.gpu import (
     thread_idx,
     wave_barrier,
 )
+from flydsl.dsl.hints import prefetch, sleep
 from flydsl.dsl.shared import SharedAllocator
 from flydsl.dsl.trace import current_target
 
@@ -40,10 +41,12 @@ __all__ = [
     "known_block_size",
     "lane_id",
     "num_warp_threads",
+    "prefetch",
     "shuffle_down",
     "shuffle_idx",
     "shuffle_up",
     "shuffle_xor",
+    "sleep",
     "smem_space",
     "thread_id",
     "thread_idx",

@@ -29,6 +29,7 @@ class _RowKernel:
         self.place = {ROW: variable("row", self.row_count) * self.row_width + variable(ELEMENT, self.row_width)}
         self.outer = Scope(module, [self.place], self.row_width, "live")
         self.passes = Passes(self.outer, lambda: self._step_scope("at.live"))
+        self.look_back = next((module.pointers[buffer] for buffer, _ in self.kernel.scratch), None)
 
     def _step_scope(self, live: str) -> Scope:
         g = self.geometry
@@ -44,27 +45,21 @@ class _RowKernel:
         options = ", interleaved=True" * g.strided + f", cluster={g.cluster}" * (g.cluster > 1)
         module.line("shared = fx.SharedAllocator()")
         module.line(f"team = blocks.Team(shared, {g.row_threads}, {g.lanes}{options})")
-        self.look_back = next((module.pointers[buffer] for buffer, _ in self.kernel.scratch), None)
-        module.line(
-            f"block = Index({f'blocks.take_ticket(shared, {self.look_back})' if self.look_back else 'fx.block_idx.x'})"
-        )
-        # Blocks that start together should read memory that lies together.
-        if sharing > 1 and g.strided and g.cluster == 1:
-            module.line(f"part, block = block // {g.groups}, block % {g.groups}")
-        elif sharing > 1:
-            module.line(f"block, part = block // {sharing}, block % {sharing}")
         # A reduction that does not commute needs each thread's columns to be one run.
         strides = (1, threads) if self.region.commutative else (g.steps, 1)
         layout = f"fx.make_layout({(threads, g.steps)}, {strides})"
         module.line(f"layout = {f'blocks.scan_layout(team, {g.steps}, {sharing})' if self.region.scans else layout}")
-        module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing > 1 else ''}")
+        self._prefetch()
+        block = f"blocks.take_ticket(shared, {self.look_back})" if self.look_back else "fx.block_idx.x"
+        module.line(f"block = Index({block})")
+        self._locate()
 
         if g.resident:
             self._resident_rows()
         else:
             self._rows("block")
         # Left alone, ptxas spends registers on such kernels until too few blocks are resident.
-        tight = g.cluster > 1 and g.residence == "registers"
+        tight = g.cluster > 1 and g.residence == "registers" and not self.region.scans
         per_unit = g.blocks_per_unit(module.target) if tight else None
         return module.text(g.blocks, g.threads, cluster=g.cluster, blocks_per_unit=per_unit)
 
@@ -74,13 +69,49 @@ class _RowKernel:
         arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
         self.module.line(f"sweep = blocks.Sweep({self.region.cols}, layout, thread, {arguments})")
 
+    def _locate(self) -> None:
+        """From `block` to its group of rows, its part of them, and the thread's place along a row."""
+        g, sharing = self.geometry, self.geometry.cluster * self.geometry.parts
+        # Blocks that start together should read memory that lies together.
+        if sharing > 1 and g.strided and g.cluster == 1:
+            self.module.line(f"part, block = block // {g.groups}, block % {g.groups}")
+        elif sharing > 1:
+            self.module.line(f"block, part = block // {sharing}, block % {sharing}")
+        self.module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing > 1 else ''}")
+
+    def _enter(self, group: str) -> None:
+        g, module, rows = self.geometry, self.module, self.region.rows
+        module.line(f"row = {group} * {g.row_threads} + Index(team.row)" if g.row_threads > 1 else f"row = {group}")
+        module.line(
+            "live = blocks.Live" + (f".of(row, {self.row_width}, {rows})" if rows % g.rows else f"({self.row_width})")
+        )
+        self._sweep("row=live", *([f"shift={module.index(g.shift)}"] if g.shift != ZERO else []))
+
+    def _prefetch(self) -> None:
+        """Asks L2 for a later block's rows, so that its loads neither take long nor vary much."""
+        g, module, distance = self.geometry, self.module, getattr(self.kernel.plan, "prefetch", None)
+        whole = [
+            e
+            for e in self.region.loads
+            if not e.inputs and self.region.points(e.free) == self.region.rows * self.region.cols
+        ]
+        texts = [
+            text for load in whole if (text := self._step_scope("at.live").spell(load).text).startswith("blocks.load(")
+        ]
+        if not distance or not texts:
+            return
+        with module.block("def ahead(block):"):
+            self._locate()
+            self._enter("block")
+            for text in texts:
+                module.line(f"sweep.run(lambda at: {text.replace('blocks.load(', 'blocks.prefetch(', 1)}, [])")
+        with module.block(f"if fx.block_idx.x < {max(g.blocks - distance, 0)}:"):
+            module.line(f"ahead(Index(fx.block_idx.x) + {distance})")
+
     def _rows(self, group: str) -> None:
         """Everything that the block does for one group of rows."""
-        g, module, region = self.geometry, self.module, self.region
-        module.line(f"row = {group} * {g.row_threads} + Index(team.row)" if g.row_threads > 1 else f"row = {group}")
-        ragged = f".of(row, {self.row_width}, {region.rows})" if region.rows % g.rows else f"({self.row_width})"
-        module.line(f"live = blocks.Live{ragged}")
-        self._sweep("row=live", *([f"shift={module.index(g.shift)}"] if g.shift != ZERO else []))
+        module, region = self.module, self.region
+        self._enter(group)
         self._keep()
 
         for level in range(len(region.passes)):

@@ -6,6 +6,7 @@ import math
 from dataclasses import fields, replace
 
 from flydsl.schedule.arrange import THREADS, UNROLL, arrange, check_geometry, least_lanes, vector_shape, whole_warps
+from flydsl.schedule.cost import bytes_moved, instructions
 from flydsl.schedule.geometry import Geometry, ceil_div, power_above
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
@@ -27,6 +28,9 @@ LEAST_STEPS = 8  # for each thread, or a row is not cut among more blocks
 IN_BLOCK = ((256, 16), (256, 32), (256, 64))
 IN_CLUSTER = ((256, 64), (512, 64))
 IN_LARGE_BLOCK = ((512, 64), (1024, 32))
+IN_SMALL_BLOCK = (128, 64)  # for heavy arithmetic: the work that each thread repeats for the row counts then
+HEAVY = 3.5  # instructions for each byte
+SHARED_PART = 32 << 10  # of a row, in each block of a cluster
 SHARED_SHARE = 0.5  # of a unit's shared memory, so that one block can load while another computes
 
 
@@ -51,7 +55,7 @@ def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Regio
         geometry = _reduction(replace(shape, region=streamed), target, pins, kind)
         kind, reason = _name(geometry, target, kind)
     _check(geometry, kind, target, pins)
-    return _record(geometry, kind, target), geometry.region, reason
+    return _record(geometry, kind, target, pins), geometry.region, reason
 
 
 def finishing_kernel(region: Region, target: Target) -> Kernel:
@@ -133,6 +137,16 @@ def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> 
     options = [(1, *limits) for limits in IN_BLOCK]
     options += [(cluster, *limits) for limits in IN_CLUSTER for cluster in clusters]
     options += [(1, *limits) for limits in IN_LARGE_BLOCK]
+    # Shared memory holds narrow data as it is, where registers would hold it widened.
+    packed = shape.width * sum(load.dtype.itemsize for load in region.reread)
+    if clusters and not wanted and packed < 4 * held and shape.vectors * held > math.prod(IN_BLOCK[-1]):
+        cluster = next((n for n in clusters if shape.vectors * packed <= n * SHARED_PART), clusters[-1])
+        geometry = sized("shared", THREADS, cluster)
+        if geometry.shared_bytes(target) <= SHARED_SHARE * target.shared_bytes:
+            return geometry, "the row is narrow data, and fits the shared memory of a cluster"
+    if instructions(region) > HEAVY * bytes_moved(region):
+        options.insert(0, (1, *IN_SMALL_BLOCK))
+
     geometry = shape
     for cluster, most_lanes, most_registers in options if wanted in (None, "registers") else ():
         steps = max(most_registers // held, 1)
@@ -177,7 +191,7 @@ def _check(geometry: Geometry, kind: type[Plan], target: Target, pins: Pins) -> 
                 raise pins.refusal(message, "no plan", "plan")
 
 
-def _record(geometry: Geometry, kind: type[Plan], target: Target) -> Plan:
+def _record(geometry: Geometry, kind: type[Plan], target: Target, pins: Pins) -> Plan:
     values = {
         "threads": geometry.threads,
         "rows": geometry.rows,
@@ -186,6 +200,7 @@ def _record(geometry: Geometry, kind: type[Plan], target: Target) -> Plan:
         "residence": geometry.residence,
         "width": geometry.width,
         "unroll": geometry.unroll,
+        "prefetch": pins.get("prefetch"),
         "vector_axis": "rows" if geometry.strided else "columns",
         "blocks": geometry.resident if kind is RowPipeline else geometry.parts,
     }

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from flydsl import dtypes
-from flydsl.schedule.arrange import THREADS, arrange, check_geometry, least_lanes, vector_shape, whole_warps
+from flydsl.schedule.arrange import LINE_BYTES, THREADS, arrange, check_geometry, least_lanes, vector_shape, whole_warps
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.cost import is_one_scan
-from flydsl.schedule.geometry import Geometry, ceil_div, power_above
+from flydsl.schedule.geometry import Geometry, ceil_div, power_above, whole_accesses
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import Scan
@@ -16,7 +16,7 @@ from flydsl.schedule.region import Region
 from flydsl.targets import Target
 
 REGISTERS = 32  # of each thread, for its share of the row
-ROW_THREADS = 16  # across a strided axis; the rest of the block goes along it
+STATE_WORDS = 2  # a vector of states across a strided axis; each word costs many registers in the look-back
 
 
 def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
@@ -31,10 +31,13 @@ def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
         return None
 
     shape = replace(vector_shape(region, target, pins), residence="registers")
-    most = pins.get("items", pins.get("unroll", max(REGISTERS // replace(shape, items=1).registers, 1)))
+    if shape.strided:
+        shape = replace(shape, width=pins.get("width", _strided_width(shape)))
+    registers = REGISTERS * (2 if shape.strided else 1)
+    most = pins.get("items", pins.get("unroll", max(registers // replace(shape, items=1).registers, 1)))
     lanes = ceil_div(shape.vectors, most * pins.get("blocks", 1))
     if shape.strided:
-        row_threads = min(power_above(ceil_div(region.rows, shape.width)), ROW_THREADS)
+        row_threads = min(power_above(ceil_div(region.rows, shape.width)), max(LINE_BYTES // _vector_bytes(shape), 1))
         lanes = min(power_above(lanes), THREADS // row_threads)
         geometry = arrange(shape, lanes, target, pins, THREADS // lanes)
     else:
@@ -55,12 +58,22 @@ def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
     check_geometry(geometry, target, pins)
 
     axis = "rows" if shape.strided else "columns"
-    plan = Scan(parts, geometry.threads, items, geometry.rows, geometry.width, axis)  # type: ignore[arg-type]
+    plan = Scan(parts, geometry.threads, items, geometry.rows, geometry.width, axis, pins.get("prefetch"))  # type: ignore[arg-type]
     if parts == 1:
         return Kernel(region, plan, "a block holds a whole row", pins.lines)
     size = 1 + geometry.groups * geometry.row_threads * look_back_words(geometry)
     scratch = Buffer("look-back", "temporary", dtypes.uint64, (size,), (1,))
     return Kernel(region, plan, "blocks share a row and look back", pins.lines, scratch=((scratch, 0),))
+
+
+def _vector_bytes(shape: Geometry) -> int:
+    return shape.width * min((access.buffer.dtype.itemsize for access in whole_accesses(shape.region)), default=4)
+
+
+def _strided_width(shape: Geometry) -> int:
+    """Narrow vectors, but at least a word of the narrowest data."""
+    components = sum(len(scan.operands) for scan in shape.region.scans)
+    return min(shape.width, max(STATE_WORDS // components, 4 * shape.width // _vector_bytes(shape), 1))
 
 
 def look_back_digits(geometry: Geometry) -> tuple[int, list[int]]:

@@ -139,7 +139,7 @@ class Geometry:
         stride = self.row_threads if self.strided else 1
         shuffled = math.gcd(self.lanes, max(target.wave // stride, 1)) if stride == power_above(stride) else 1
         meeting = self.lanes // shuffled * self.cluster
-        exchanges = [*self.region.reductions, *self.region.scans * (2 + int(math.log(self.parts, max(self.lanes, 2))))]
+        exchanges = [*self.region.reductions, *self.region.scans * (3 + int(math.log(self.parts, max(self.lanes, 2))))]
         sizes = [e.dtype.itemsize for exchange in exchanges for e in exchange.operands]
         arrays = [meeting * self.rows * size for size in sizes if meeting > 1]
         if self.residence == "shared":

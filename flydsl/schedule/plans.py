@@ -17,7 +17,7 @@ _CHOICES = {"residence": ("registers", "shared", "streaming"), "vector_axis": ("
 class Plan:
     """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
 
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks")  # may stay None in a complete plan
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks", "prefetch")  # may stay None in a complete plan
 
     def __post_init__(self) -> None:
         for name, value in self.pinned().items():
@@ -126,13 +126,15 @@ class RowPipeline(Plan):
     unroll: int | None = None
     vector_axis: VectorAxis | None = None
     blocks: int | None = None
+    prefetch: int | None = None
 
 
 @dataclass(frozen=True)
 class Scan(Plan):
     """One pass, in which `blocks` blocks share each group of `rows` rows and look back for what precedes them.
 
-    A thread takes `items` vectors. With `vector_axis="rows"` a vector holds neighbouring rows, for a strided axis.
+    A thread takes `items` vectors, and each block asks L2 for the data of the one `prefetch` blocks later.
+    With `vector_axis="rows"` a vector holds neighbouring rows, for a strided axis.
     """
 
     blocks: int | None = None
@@ -141,6 +143,7 @@ class Scan(Plan):
     rows: int | None = None
     width: int | None = None
     vector_axis: VectorAxis | None = None
+    prefetch: int | None = None
 
 
 @dataclass(frozen=True)

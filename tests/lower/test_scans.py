@@ -26,9 +26,9 @@ def running_sum(x, axis=-1, **options):
         ((8192,), 0, 1),
         ((8196,), 0, 2),
         ((2, 20001), 1, 3),
-        ((128, 64), 0, 1),
-        ((129, 64), 0, 2),
-        ((2, 2100, 68), 1, 17),
+        ((512, 64), 0, 1),
+        ((513, 64), 0, 2),
+        ((2, 1100, 34), 1, 3),
         ((900, 3), 0, 1),
     ],
 )
@@ -43,7 +43,7 @@ RECORDS = [
     Generic(),
     RowPipeline(),
     Scan(threads=192, rows=2),
-    Scan(threads=64, rows=1, items=2, width=2),
+    Scan(threads=64, rows=1, items=2, width=2, prefetch=3),
     Scan(threads=8, rows=2, items=3, width=2),
     Scan(threads=16, rows=4, items=5, width=2, vector_axis="rows"),
 ]
