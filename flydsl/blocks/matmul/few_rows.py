@@ -122,16 +122,18 @@ def few_rows(
     operation: Any,
     warps: tuple[int, int],
     stages: int = 2,
+    run: int = 1,
 ) -> None:
     """Multiplies `a`, whose vectors run along K, by the transpose of each of `bs`, with a matrix `operation`.
 
     `warps` counts those that share the tile's columns, and those that share its terms. Each has `stages` steps of loads
-    in flight. The tile's sizes are powers of two, and it has a vector of the epilogue for every thread.
+    in flight, and a lane takes at least `run` neighbouring terms. The tile's sizes are powers of two, and it has a
+    vector of the epilogue for every thread.
     """
     atom, (bm, bn, bk), wave = fx.make_mma_atom(operation), tiling.tile, fx.num_warp_threads()
     warp_k, warp_n = divmod(fx.Uint32(fx.thread_idx.x) // wave, warps[0])
     columns, depth = bn // warps[0], bk // warps[1]
-    run = max(operand.width for operand in (a, *bs) if operand.along == "cols")
+    run = max(run, *(operand.width for operand in (a, *bs) if operand.along == "cols"))
     streams = [_Stream(a, 0, atom, fx.Uint32(0), bm, depth, run)]
     streams += [_Stream(b, 1, atom, warp_n * columns, columns, depth, run) for b in bs]
     results = _LaneMap(atom.layout_C_tv, atom.op.m)

@@ -103,6 +103,8 @@ class HopperProduct:
             _repeat(t.sweep, lambda tile: _repeat(t.steps, lambda k: step(tile, k)))
 
         t.order.run(run_of_tiles)
+        if t.cluster > 1:
+            self.ring.drain(t.order.count * (t.sweep * t.steps))
 
     def _consume(self, group: Value, epilogue: FragmentEpilogue) -> None:
         t, bm = self.tiling, self.tiling.tile[0]

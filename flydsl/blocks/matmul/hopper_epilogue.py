@@ -22,7 +22,6 @@ from flydsl.expr import nvvm
 
 BAND, PAIR, QUAD = 16, 2, 4
 CHUNK = 64  # the most columns that are finished at a time
-BUFFERS = 2  # of each warp, so that TMA reads one while the warp fills another
 
 Cell = tuple[int, int]  # which of the thread's rows, and which of its pairs
 
@@ -99,6 +98,7 @@ class FragmentEpilogue:
     """Runs an `Epilogue` of width 2 for `warps` warps, on tiles of a result of `shape` that are `bn` wide.
 
     A store with an entry in `outlets` goes through shared memory and TMA, and one with None straight to memory.
+    Each warp has `buffers` buffers there; with two, TMA reads one while the warp fills the other.
     A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows.
     `is_ragged` says whether tiles reach past the last row, and past the last column.
     """
@@ -114,12 +114,14 @@ class FragmentEpilogue:
         warps: int,
         is_ragged: tuple[bool, bool] = (True, True),
         room: int = 32,
+        buffers: int = 2,
         index: Any = fx.Uint32,
     ) -> None:
         self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, shape, bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
+        self.buffers = buffers
         if any(outlets):
-            layout = nvvm.swizzled_layout((BAND, SWIZZLE_BYTES), fx.Uint8, stages=BUFFERS * warps)
+            layout = nvvm.swizzled_layout((BAND, SWIZZLE_BYTES), fx.Uint8, stages=buffers * warps)
             self._staging = fx.get_iter(nvvm.allocate_tile(allocator, layout, fx.Uint8))
 
     def patch(self, batch: Value, split: Value, bands: Sequence[Value], tile: Value) -> Patch:
@@ -175,11 +177,11 @@ class FragmentEpilogue:
         """Stores one piece, which is the tile's `sent`th."""
         dtype, shape, leads = outlet.dtype, _piece(outlet.dtype, self.bn), fx.lane_id() == 0
         spread = SWIZZLE_BYTES * 8 // (shape[1] * dtype.width)  # a narrow piece leaves some of its buffer unused
-        layout = tile_layout(shape, dtype, 1, shape, BUFFERS * self.warps * spread)
-        buffers = fx.make_view(fx.recast_iter(dtype, self._staging), layout)
-        buffer = buffers[None, None, (fx.Int32(warp) * BUFFERS + sent % BUFFERS) * spread]
-        if sent == 0 or sent >= BUFFERS:
-            fx.branch(leads, lambda: nvvm.bulk_wait(min(sent, BUFFERS - 1), read=True))
+        layout = tile_layout(shape, dtype, 1, shape, self.buffers * self.warps * spread)
+        staging = fx.make_view(fx.recast_iter(dtype, self._staging), layout)
+        buffer = staging[None, None, (fx.Int32(warp) * self.buffers + sent % self.buffers) * spread]
+        if sent == 0 or sent >= self.buffers:
+            fx.branch(leads, lambda: nvvm.bulk_wait(min(sent, self.buffers - 1), read=True))
             fx.wave_barrier()
 
         like_sums = fx.make_mma_atom(nvvm.MmaSync(BAND, 8, 16, fx.Float16))

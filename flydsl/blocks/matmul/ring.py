@@ -49,6 +49,11 @@ class Ring:
         nvvm.mbarrier_arrive(self._full + stage, expect_tx=nbytes)
         return self._full + stage
 
+    def drain(self, fills: Value) -> None:
+        """In the producer, after this many fills: waits for every release, so that none arrives after the end."""
+        for k in range(self.stages):
+            nvvm.mbarrier_wait(self._empty + self.stage(fills + k), self._parity(fills + k) ^ 1)
+
     def wait(self, fill: Value) -> Value:
         """Waits until the fill has landed, and gives its stage."""
         stage = self.stage(fill)
@@ -83,11 +88,12 @@ class Turns:
 def specialize(produce: Callable[[], Any], consume: Callable[[Value], Any], consumers: int, cluster: int = 1) -> None:
     """Runs `produce()` in one thread of the first warpgroup, and `consume(group)` in each of the others.
 
-    Make every `Ring` and `Turns` first, and launch with `min_blocks_per_unit=1`.
+    Make every `Ring` and `Turns` first, and launch with `min_blocks_per_unit=1`. `produce` has to end by draining
+    each ring that the cluster shares.
     """
 
     def meet() -> None:
-        fx.cluster_arrive()
+        fx.cluster_arrive(relaxed=True)  # a release would take a microsecond, and only mbarriers are shared
         fx.cluster_wait()
 
     def producer() -> None:
@@ -102,10 +108,9 @@ def specialize(produce: Callable[[], Any], consume: Callable[[Value], Any], cons
 
     role = nvvm.warp_uniform(fx.Int32(fx.Uint32(fx.thread_idx.x) // WARPGROUP))
     nvvm.fence_mbarrier_init()
+    fx.barrier()
     if cluster > 1:
         meet()
-    else:
-        fx.barrier()
     fx.branch(role == 0, producer, consumer)
     if cluster > 1:
         meet()  # no block may leave while another can still signal it

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Value
+from flydsl.blocks.matmul.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,16 @@ class TileOrder:
     def _stacks(self) -> int:
         return -(-self.down // self.cluster)
 
+    @property
+    def count(self) -> Value:
+        """How many tiles this block has."""
+        teams, team = self.blocks // self.cluster, fx.Uint32(fx.block_idx.x) // self.cluster
+        return fx.Int32((self.layers * self._stacks * self.across + teams - 1 - team) // teams)
+
     def _place(self, number: Value) -> tuple[Value, Value, Value]:
-        stacks, band = self._stacks, min(max(self.band // self.cluster, 1), self._stacks)
-        layer, number = divmod(number, stacks * self.across) if self.layers > 1 else (fx.Uint32(0), number)
-        first, within = number // (band * self.across) * band, number % (band * self.across)
-        column, row = divmod(within, band)
-        if last := stacks % band:
-            is_last = first + last == stacks
-            column, row = fx.where(is_last, within // last, column), fx.where(is_last, within % last, row)
-        rank = fx.Uint32(fx.block_idx.x) % self.cluster
-        return layer, (first + row) * self.cluster + rank, column
+        band = max(self.band // self.cluster, 1)
+        place = Tiling((self.layers, self._stacks, self.across, 1), (1, 1, 1), group=band).place(number)
+        return place.batch, place.row * self.cluster + fx.Uint32(fx.block_idx.x) % self.cluster, place.col
 
     def run(self, body: Callable[[Value, Value, Value, Value], None], first: Value = 0, every: int = 1) -> None:
         """Calls `body(serial, layer, row, column)` for `every` so many of the block's tiles, from the `first` on.
@@ -45,10 +46,9 @@ class TileOrder:
         `serial` counts all of the block's tiles from 0, and the other three are `Uint32`.
         """
         teams, team = self.blocks // self.cluster, fx.Uint32(fx.block_idx.x) // self.cluster
-        count = (self.layers * self._stacks * self.across + teams - 1 - team) // teams
 
         def one(serial: Value, nothing: tuple[()]) -> tuple[()]:
             body(serial, *self._place(team + fx.Uint32(serial) * teams))
             return nothing
 
-        fx.loop(fx.Int32(first), fx.Int32(count), every, one, (), unroll=1)
+        fx.loop(fx.Int32(first), self.count, every, one, (), unroll=1)

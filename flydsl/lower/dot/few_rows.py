@@ -22,7 +22,7 @@ def expand(module: Module) -> str:
     tiling = parts.tiling()
     a, *bs = (parts.operand(x, lanes.width(x), lanes.along(x)) for x in parts.problem.operands)
     epilogue, operation = parts.epilogue(lanes.epilogue_width), parts.define("operation", operation_text(atom))
-    options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}"
+    options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}, run={lanes.run}"
     module.line(f"{MATMUL}.few_rows({tiling}, {a}, [{', '.join(bs)}], {epilogue}, {options})")
     # Left to itself, ptxas saves registers by putting loads off until they are needed.
     per_unit = lanes.blocks_per_unit if target.vendor == "nvidia" else None

@@ -37,9 +37,9 @@ def expand(module: Module) -> str:
     views = [store_view(problem, store) for store in module.kernel.stores]
     outlets = [matrices("c", view, "outlet_atom", str(shape.bn)) if view else "None" for view in views]
 
-    options = {"groups": shape.groups, "band": plan["group"]}
-    options |= {name: plan[name] for name in ("turns", "cluster", "splits", "sweep")}
-    given = [f"{name}={value}" for name, value in options.items() if value > 1]
+    counts = {"groups": shape.groups, "band": plan["group"]}
+    counts |= {name: plan[name] for name in ("turns", "cluster", "splits", "sweep")}
+    given = [f"{name}={value}" for name, value in counts.items() if value > 1]
     given += [f"resident={shape.resident}"] if shape.resident else []
     sizes = f"{(problem.batch, problem.m, problem.n, problem.k)}, {parts.tile}"
     arguments = ", ".join([sizes, f"stages={plan['stages']}", f"blocks={plan['blocks']}", *given])
@@ -50,7 +50,8 @@ def expand(module: Module) -> str:
     ragged = (ceil_div(problem.m, height) * height > problem.m, ceil_div(problem.n, width) * width > problem.n)
     arguments = (
         f"shared, {epilogue}, [{', '.join(outlets)}], shape={(problem.m, problem.n)}, bn={shape.bn}, "
-        f"warps={shape.warps}, is_ragged={ragged}, room={shape.room(problem)}, index=Index"
+        f"warps={shape.warps}, is_ragged={ragged}, room={shape.room(problem)}, "
+        f"buffers={shape.buffers(problem, plan['stages'], module.target)}, index=Index"
     )
     finish = parts.define("fragments", f"{MATMUL}.FragmentEpilogue({arguments})")
     module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {operands[0]}, [{', '.join(operands[1:])}]).run({finish})")

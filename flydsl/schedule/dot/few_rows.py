@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from flydsl.schedule.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES, bytes_moved
 from flydsl.schedule.dot.atoms import Atom, atoms_for
@@ -61,6 +62,12 @@ class Lanes:
     def terms(self) -> int:
         """Of each step, in each of its rows."""
         return self.plan.tile[2] // (self.warps[1] * _groups(self.atom, self.target))
+
+    @property
+    def run(self) -> int:
+        """A lane's neighbouring terms. The first load from a row then fetches a whole line for the later ones."""
+        b = self.problem.bs[0]
+        return min(self.terms, 128 // (_groups(self.atom, self.target) * _item_size(b))) if b.along == "cols" else 1
 
     def slots(self, operand: Operand) -> int:
         """Its rows."""
@@ -130,7 +137,7 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
         across, deep = pins.get("warps_n", across), pins.get("warps_k", deep)
         tile = bm, pins.get("bn", across * slots * columns), pins.get("bk", deep * groups * terms)
         for splits in split_choices(problem, target, pins, tile):
-            chosen = dict(zip(("bm", "bn", "bk"), tile, strict=True)) | {
+            chosen: dict[str, Any] = dict(zip(("bm", "bn", "bk"), tile, strict=True)) | {
                 "stages": min(stages, ceil_div(problem.k, tile[2] * splits)),
                 "splits": splits,
                 "warps_n": across,

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from flydsl.schedule.cost import LAUNCH_BYTES, accesses, bytes_moved
 from flydsl.schedule.dot.engine import CACHE_SPEEDUP, Engine, Offer, check_splits, instructions, split_choices
@@ -29,9 +30,10 @@ _TEAMS = ((128, 2, 1), (256, 2, 1), (192, 3, 1), (128, 1, 2), (64, 1, 2), (64, 1
 # What one multiprocessor does in a cycle, and how many cycles some waits take.
 BYTES_PER_CYCLE = 2940  # the whole card's memory, which is the cost model's unit
 OPERAND_BYTES_PER_CYCLE = 4096  # multiply-adds times the bytes of an element
-CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 46, 128
+CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 52, 128
 INSTRUCTIONS_PER_CYCLE = 90
-LOAD_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1200, 400, 800
+LOAD_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 400, 2000
+SHALLOW_RING = 1.05  # what fewer than four stages cost, as measured
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.15, 0.4
 
@@ -84,14 +86,16 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTile]:
     for shape in _shapes(problem, target, pins):
         runs = shape.runs(problem)
-        teams = min(runs, max(target.units // shape.cluster, 1))
-        fills = ceil_div(runs, teams) * shape.sweep * shape.steps(problem)
-        fit = (target.shared_bytes - shape.fixed_bytes(problem)) // shape.stage_bytes(problem)
-        chosen = vars(shape) | {
+        waves = ceil_div(runs, max(target.units // shape.cluster, 1))
+        fills = waves * shape.sweep * shape.steps(problem)
+        # An epilogue that takes turns can afford to wait for its one buffer.
+        fixed = shape.fixed_bytes(problem, buffers=1 if shape.turns > 1 else 2)
+        fit = (target.shared_bytes - fixed) // shape.stage_bytes(problem)
+        chosen: dict[str, Any] = vars(shape) | {
             "resident": shape.resident or None,
             "stages": min(max(fit, 2), MAX_STAGES, fills),
             "group": max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1),
-            "blocks": teams * shape.cluster,
+            "blocks": ceil_div(runs, waves) * shape.cluster,  # more would end no sooner, and take power
             "atom": (ROWS, shape.bn * len(problem.bs), DEPTH_BYTES // problem.a.dtype.itemsize),
             "warps_n": 1,
             "producer_warps": GROUP_WARPS,
@@ -150,8 +154,9 @@ class _Estimates:
         multiplying = s.bm * columns * line / OPERAND_BYTES_PER_CYCLE
         fetching = (s.bm / (s.sweep if s.resident else 1) + columns / s.cluster) * line / CACHE_BYTES_PER_CYCLE
         reading = s.bm / ROWS * (ROWS + columns) * line / SHARED_BYTES_PER_CYCLE
-        waiting = LOAD_LATENCY / max(stages - 1, 1)
+        waiting = LOAD_LATENCY / max(stages - 1, 1) if stages < steps * s.sweep * s.runs(problem) else 0
         loop = steps * (max(multiplying, fetching, reading, waiting) + TRAFFIC_SHARE * (fetching + reading))
+        loop *= SHALLOW_RING if waiting and stages < 4 else 1
 
         work, nbytes = (self.instructions, self.element_bytes) if s.splits == 1 else (2 * count, partial_bytes)
         epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)

@@ -9,10 +9,11 @@ from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.problem import Problem
 from flydsl.schedule.dot.tma import store_view
 from flydsl.schedule.geometry import ceil_div
+from flydsl.targets import Target
 
 WARPGROUP, GROUP_WARPS = 128, 4
 ROWS, MAX_COLUMNS, COLUMN_STEP = 64, 256, 32  # of one instruction
-STAGING_BYTES = 4096  # for each warp that stores by TMA
+BUFFER_BYTES = 2048  # a warp that stores by TMA has one or two such buffers
 BARRIER_BYTES = 1024
 REGISTERS = {1: 248, 2: 232, 3: 160}  # of each thread that multiplies, by the number of its warpgroups
 WORKING_REGISTERS = 64
@@ -81,8 +82,11 @@ class Shape:
         rows = self.bn * len(problem.bs) + (0 if self.resident else self.bm)
         return rows * self.bk * problem.a.dtype.itemsize
 
-    def fixed_bytes(self, problem: Problem) -> int:
+    def fixed_bytes(self, problem: Problem, buffers: int = 1) -> int:
         """Of shared memory, beside the stages."""
         by_tma = self.splits > 1 or _stores_by_tma(problem)
         held = self.resident * self.steps(problem) * self.bm * self.bk * problem.a.dtype.itemsize
-        return BARRIER_BYTES + held + (self.warps * STAGING_BYTES if by_tma else 0)
+        return BARRIER_BYTES + held + (self.warps * buffers * BUFFER_BYTES if by_tma else 0)
+
+    def buffers(self, problem: Problem, stages: int, target: Target) -> int:
+        return 2 if self.fixed_bytes(problem, 2) + stages * self.stage_bytes(problem) <= target.shared_bytes else 1

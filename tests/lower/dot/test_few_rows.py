@@ -35,7 +35,7 @@ def whole(*shape, dtype=BF16, seed=0):
 @pytest.mark.parametrize(
     ("shape", "flipped", "fields"),
     [
-        ((16, 64, 512), False, {"bn": 32, "bk": 128, "warps_n": 2, "warps_k": 2, "stages": 2, "splits": 1}),
+        ((16, 32, 1024), False, {"bn": 32, "bk": 256, "warps_n": 2, "warps_k": 2, "stages": 2, "splits": 1}),
         ((1, 37, 133), False, {"bn": 16, "bk": 64, "warps_n": 1, "warps_k": 2, "stages": 1, "splits": 1}),
         ((19, 24, 448), False, {"bn": 16, "bk": 64, "warps_n": 1, "warps_k": 2, "stages": 3, "splits": 2}),
         ((5, 72, 104), True, {"bn": 64, "bk": 64, "warps_n": 1, "warps_k": 2, "stages": 1, "splits": 1}),
@@ -111,7 +111,7 @@ def test_each_element_is_read_once_in_the_widest_accesses(target, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [fg.bfloat16, fg.int8], ids=str)
 def test_it_is_the_default_for_decoding(target, dtype):
-    specs = fg.spec((8, 4096), fg.bfloat16), fg.spec((11008, 4096), dtype)
+    specs = fg.spec((8, 4096), fg.bfloat16), fg.spec((32768, 4096), dtype)
     (kernel,) = fg.jit(lambda x, weight: x @ weight.to(x.dtype).T).compile(*specs, target=target).kernels
     assert kernel.plan.warps_k
     assert not kernel.resources.spills

@@ -52,6 +52,7 @@ def assert_near(actual, expected, terms):
         {"stages": 4, "bm": 128, "warps_m": 8, "bk": 128},
         {"stages": 2, "bm": 128, "turns": 2, "cluster": 2},
         {"stages": 3, "turns": 3, "bn": 32},
+        {"stages": 5, "turns": 2, "bn": 256},
         {"stages": 4, "bm": 192, "warps_m": 12, "splits": 3},
         {"stages": 3, "bm": 128, "warps_m": 8, "cluster": 2, "resident": 2, "sweep": 2},
         {"stages": 2, "cluster": 4, "blocks": 4, "resident": 1, "sweep": 3},
