@@ -1,6 +1,6 @@
 """Pieces of kernels that the plans are made of, and that hand-written kernels can use too."""
 
-from flydsl.blocks import matmul
+from flydsl.blocks import attention, matmul
 from flydsl.blocks.access import Live, checked_index, counting, load, load_one, shared_array, store, update
 from flydsl.blocks.dispatch import dispatch
 from flydsl.blocks.lanes import each, iterate
@@ -22,6 +22,7 @@ __all__ = [
     "Sweep",
     "Team",
     "Tile",
+    "attention",
     "checked_index",
     "counting",
     "dispatch",

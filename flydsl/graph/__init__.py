@@ -24,6 +24,7 @@ from flydsl.dtypes import (
 )
 from flydsl.dtypes import bool_ as bool
 from flydsl.graph import random
+from flydsl.graph.attention import flash_attention
 from flydsl.graph.builder import Graph, spec
 from flydsl.graph.checks import broadcast_shapes
 from flydsl.graph.composites import (
@@ -235,6 +236,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "flash_attention",
     "flip",
     "float8_e4m3fn",
     "float8_e4m3fnuz",

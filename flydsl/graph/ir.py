@@ -17,6 +17,7 @@
 | `reduce` | n of one shape | `axes` (sorted, dropped from the shape), `combiner`; it has n results |
 | `scan` | n of one shape | `axis`, `combiner`, `exclusive`; it has n results |
 | `dot` | a of (B, M, K), b of (B, N, K) | `tf32`; the result is (B, M, N), in the accumulator's dtype |
+| `attention`, `attention_backward` | q, k, v and more | see `flydsl.graph.attention_nodes` |
 | `scatter` | base, updates, an index for each axis of base | `combine`: None, "add", "maximum" or "minimum" |
 | `iterate` | n carried and m read-only, of one shape | `step`, `until`, `max_steps`; it has n results |
 | `custom` | 1 or more, of the result's shape | `function`: a plain or `@flyc.jit` function of `fx` scalars |

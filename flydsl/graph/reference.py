@@ -13,6 +13,7 @@ import numpy as np
 
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError, BoundsError, TraceError
+from flydsl.graph import attention_nodes
 from flydsl.graph.functions import apply_function
 from flydsl.graph.ir import Combiner, Function, Node, Operand, Value
 from flydsl.graph.rounding import Array
@@ -211,4 +212,11 @@ def _joined(firsts: Sequence[Array], seconds: Sequence[Array]) -> list[Array]:
     return [np.concatenate(pair) for pair in zip(firsts, seconds, strict=True)]
 
 
-_WITH_MANY_RESULTS = {"reduce": _reduce, "scan": _scan, "iterate": _iterate, "kernel_call": _kernel_call}
+_WITH_MANY_RESULTS: dict[str, Callable[[Node, Sequence[Array]], list[Array]]] = {
+    "reduce": _reduce,
+    "scan": _scan,
+    "iterate": _iterate,
+    "kernel_call": _kernel_call,
+    "attention": lambda node, operands: attention_nodes.attention(_run, node, operands),
+    "attention_backward": lambda node, operands: attention_nodes.attention_backward(_run, node, operands),
+}

@@ -15,6 +15,11 @@ from flydsl.graph.verify import verify
 def simplify(function: Function, *, contract: bool = True) -> Function:
     """A new function with the same inputs and outputs. A named value that an output needs keeps its name."""
     function = _without_dead_code(Rewriter(function, RULES).run())
+    if sum(node.op == "dot" for node in function.nodes) > 1:
+        from flydsl.graph.attention_recognition import recognise_attention  # which simplifies functions of its own
+
+        if recognise_attention(function):
+            function = _without_dead_code(Rewriter(_without_dead_code(function), RULES).run())
     if contract:
         function = _without_dead_code(_contracted(function))
     number_values(function)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
+from flydsl.graph import attention_nodes
 from flydsl.graph.checks import replaced
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.graph.ir import Combiner, Function, Node, Operand, Shape, Value
@@ -26,7 +27,7 @@ def verify(function: Function) -> None:
     for node in function.nodes:
         require(node.op in _RULES, "unknown op", node)
         require(defined.issuperset(node.operands), "an operand is not defined before it", node)
-        many = node.op in ("reduce", "scan", "iterate", "kernel_call")
+        many = node.op in ("reduce", "scan", "iterate", "kernel_call", "attention", "attention_backward")
         require(len(node.results) == 1 or (many and len(node.results) > 1), "wrong result count", node)
         for position, value in enumerate(node.results):
             require(value.node is node and value.position == position, "a result belongs to another node", node)
@@ -205,6 +206,8 @@ _RULES: dict[str, Callable[..., bool]] = {
     "reduce": _reduce,
     "scan": _scan,
     "dot": _dot,
+    "attention": attention_nodes.is_valid,
+    "attention_backward": attention_nodes.is_valid,
     "scatter": _scatter,
     "iterate": _iterate,
     "custom": _custom,

@@ -1,5 +1,6 @@
 """Schedules, and the plan records that they pin."""
 
+from flydsl.schedule.attention.plans import FlashAttention
 from flydsl.schedule.directives import Axis, Schedule, Stage, Tile
 from flydsl.schedule.dot.plans import BlockTile, MmaTile
 from flydsl.schedule.plans import (
@@ -16,6 +17,7 @@ from flydsl.schedule.plans import (
     RowPipeline,
     Scan,
 )
+from flydsl.schedule.recorded import RecordedSchedule, load
 
 __all__ = [
     "Axis",
@@ -23,10 +25,12 @@ __all__ = [
     "ElementwisePack",
     "ElementwiseRank2",
     "ElementwiseVector",
+    "FlashAttention",
     "Generic",
     "KernelCall",
     "MmaTile",
     "Plan",
+    "RecordedSchedule",
     "ReductionAtomic",
     "ReductionSingleBlock",
     "ReductionTree",
@@ -36,4 +40,5 @@ __all__ = [
     "Schedule",
     "Stage",
     "Tile",
+    "load",
 ]

@@ -38,7 +38,7 @@ class Builder:
         self.structs: dict[int, list[int]] = {}  # the slots of a struct's members
         self.roots: dict[int, Root] = {}  # by slot
         self.globals: dict[str, Allocation | bytes] = {}
-        self.sites: dict[Location | None, int] = {None: 0}
+        self.sites: dict[tuple[Location | None, int], int] = {(None, 0): 0}
         self.blocks = [Block()]
         self.private_bytes = 0
 
@@ -49,10 +49,11 @@ class Builder:
     def slot(self, value: int) -> int:
         return self.aliases.get(value, value)
 
-    def site(self, node: Node) -> int:
+    def site(self, node: Node, *, alone: bool = False) -> int:
+        """One for each line, or for a node `alone`: a wait tells pending results apart by the sites that made them."""
         if len(self.sites) == 1 << SITE_BITS:
-            return self.sites.get(node.location(), 0)
-        return self.sites.setdefault(node.location(), len(self.sites))
+            return self.sites.get((node.location(), 0), 0)
+        return self.sites.setdefault((node.location(), len(self.sites) * alone), len(self.sites))
 
     def new_block(self, *, fall_through: bool = False) -> int:
         if fall_through:
@@ -81,7 +82,8 @@ class Builder:
         name: str = "",
     ) -> Step:
         slots = tuple(map(self.slot, inputs))
-        return Step(function, slots, tuple(outputs), None, self.site(node), name or node.name, tuple(types))
+        site = self.site(node, alone=name == "wgmma")
+        return Step(function, slots, tuple(outputs), None, site, name or node.name, tuple(types))
 
     def add(self, step: Step) -> None:
         self.blocks[-1].steps.append(step)

@@ -52,7 +52,7 @@ def translate(kernel: KernelIR) -> Program:
             raise CompileError(f"the simulator cannot run {error}") from None
         builder.roots = {value: number for number, (value, type) in enumerate(parameters) if type.space is not None}
         _region(builder, body)
-    sites = list(builder.sites)
+    sites = [location for location, _ in builder.sites]
     program = Program(builder.blocks, builder.slots, parameters, sites, static, dynamic, builder.private_bytes)
     find_lifetimes(program)
     return program

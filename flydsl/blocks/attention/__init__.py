@@ -1,0 +1,14 @@
+"""Engines for attention and its gradients.
+
+All of them do one thing. A block keeps some *own* rows and walks over tiles of *other* rows. It multiplies pairs of
+own and other matrices into scores, makes weights of those, and adds up other matrices by the weights. The own rows
+are queries for attention and for the gradient of q, and keys for the gradients of k and v.
+"""
+
+from flydsl.blocks.attention.hopper import Hopper
+from flydsl.blocks.attention.registers import Matrix, in_registers
+from flydsl.blocks.attention.rows import Results, Rule
+from flydsl.blocks.attention.survey import survey
+from flydsl.blocks.attention.tiling import Lists, Spot, Tiling
+
+__all__ = ["Hopper", "Lists", "Matrix", "Results", "Rule", "Spot", "Tiling", "in_registers", "survey"]

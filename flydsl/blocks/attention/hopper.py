@@ -1,0 +1,232 @@
+"""Attention on Hopper: one thread feeds rings of tiles by TMA, and each other warpgroup takes 64 own rows by `wgmma`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Value, join, shared_array
+from flydsl.blocks.attention.rows import Results, Rows, Rule, Seat, Strip, span
+from flydsl.blocks.attention.tiling import Tiling, Walk
+from flydsl.blocks.matmul.ring import WARPGROUP, Ring, Turns, specialize
+from flydsl.blocks.matmul.tma_tiles import Matrices, TmaTiles, tile_layout
+from flydsl.expr import nvvm
+
+ROWS, DEPTH = 64, 16  # of one wgmma
+PAIR, QUAD = 2, 4  # a thread has pairs of columns, and four threads share a row
+
+Source = tuple[Matrices, int]  # with its features, padded to a multiple of DEPTH
+
+
+def _rows_of(sums: Any) -> list[Any]:
+    """A thread's two rows of `wgmma`'s accumulators."""
+    layout = fx.make_layout((PAIR, sums.static_size("wgmma") // (2 * PAIR)), (1, 2 * PAIR))
+    return [fx.make_view(fx.get_iter(sums) + half * PAIR, layout) for half in range(2)]
+
+
+def _read(row: Any) -> Value:
+    return join(list(row.load()))
+
+
+def _write(sums: Any, strip: Strip) -> None:
+    elements = [row[k + e] for k in range(0, len(strip[0]), PAIR) for row in strip for e in range(PAIR)]
+    span(sums, 0, len(elements)).store(join(elements).to(sums.dtype))
+
+
+class Hopper:
+    """`own[k]` is multiplied by `others[paired[k]]`, and sum k adds up `others[summed[k]]`.
+
+    A matrix's outer coordinate is (batch * heads + head) * repeats + repeat. `blocks` blocks take the tiling's items
+    in turn, or as they come free if `tickets` points to an Int32 that starts at 0. `resident` tiles of own rows are in
+    shared memory, so that with two the next item's arrive early. With `pingpong` the warpgroups take turns at the
+    tensor cores.
+    """
+
+    def __init__(
+        self,
+        tiling: Tiling,
+        own: Sequence[Source],
+        others: Sequence[Source],
+        *,
+        paired: Sequence[int],
+        summed: Sequence[int],
+        stages: int,
+        blocks: int,
+        resident: int = 1,
+        pingpong: bool = False,
+        tickets: Any = None,
+    ) -> None:
+        self.tiling, self.paired, self.summed, self.blocks, self.tickets = tiling, paired, summed, blocks, tickets
+        allocator, self.groups = fx.SharedAllocator(static=False), tiling.tile[0] // ROWS
+        self.own = [TmaTiles(allocator, [source], (tiling.tile[0], depth), resident) for source, depth in own]
+        self.others = [TmaTiles(allocator, [source], (tiling.tile[1], depth), stages) for source, depth in others]
+        self.held = Ring(allocator, resident, self.groups)
+        self.rings = [Ring(allocator, stages, self.groups) for _ in others]
+        self.turns = Turns(allocator, self.groups) if pingpong and self.groups > 1 else None
+        # A number is written before its stage is acquired, so it needs one slot more than there are stages.
+        self.numbers, self.slots = shared_array(allocator, fx.Uint32, resident + 1), resident + 1
+
+    def run(self, rule: Rule, results: Results) -> None:
+        """The whole kernel."""
+        specialize(self._produce, lambda group: self._consume(group, rule, results), self.groups)
+
+    def _each_item(self, take: Callable[[Value, Value, Value], Value], following: Callable[..., Value]) -> Value:
+        """`take(number, serial, fill)` gives the steps that it took. Returns the serial number after the last."""
+
+        def one(state: tuple[Value, ...]) -> tuple[Value, ...]:
+            number, serial, fill = state
+            fill += take(number, serial, fill)
+            return number + self.blocks if self.tickets is None else following(serial + 1), serial + 1, fill
+
+        start = (fx.Uint32(fx.block_idx.x), fx.Uint32(0), fx.Uint32(0))
+        return fx.loop_while(lambda state: state[0] < self.tiling.items, one, start)[1]
+
+    def _produce(self) -> None:
+        t = self.tiling
+        for tiles in (*self.own, *self.others):
+            tiles.prefetch_descriptors()
+
+        def take(number: Value, serial: Value, fill: Value) -> Value:
+            walk = Walk(t, number)
+            landed = self.held.acquire(serial, sum(tiles.nbytes for tiles in self.own))
+            for tiles in self.own:
+                tiles.load(self.held.stage(serial), walk.layer * t.repeats, walk.tile, 0, landed)
+
+            def load(step: Value, nothing: tuple[()]) -> tuple[()]:
+                tile, repeat = walk.step(step)
+                for tiles, ring in zip(self.others, self.rings, strict=True):
+                    landed = ring.acquire(fill + step, tiles.nbytes)
+                    tiles.load(ring.stage(fill + step), walk.layer * t.repeats + repeat, tile, 0, landed)
+                return nothing
+
+            fx.loop(fx.Uint32(0), walk.count, 1, load, (), unroll=1)
+            return walk.count
+
+        def draw(serial: Value) -> Value:
+            number = fx.Uint32(fx.atomic_add(self.tickets, 1, syncscope="agent")) + self.blocks
+            (self.numbers + serial % self.slots).store(number)
+            return number
+
+        serial = self._each_item(take, draw)
+        if self.tickets is not None:
+            self.held.acquire(serial, 0)  # which publishes the number that ends the others' loops
+
+    def _consume(self, group: Value, rule: Rule, results: Results) -> None:
+        thread = fx.Uint32(fx.thread_idx.x) - WARPGROUP
+        first = thread // 32 * 16 + thread % 32 // QUAD
+        seat = Seat([first, first + 8], thread % QUAD, QUAD, 1)
+
+        def take(number: Value, serial: Value, fill: Value) -> Value:
+            walk = Walk(self.tiling, number)
+            rows = Rows(walk, rule, seat, PAIR)
+            sums = _Item(self, group, rows, serial, fill).run()
+            readers = [lambda row, total=total: _read(_rows_of(total)[row]) for total in sums]
+            rows.finish(results, readers, PAIR)
+            return walk.count
+
+        def told(serial: Value) -> Value:
+            self.held.wait(serial)
+            return nvvm.warp_uniform((self.numbers + serial % self.slots).load())
+
+        self._each_item(take, told)
+
+
+class _Item:
+    """One warpgroup's walk. Each turn of its loop scores one step and sums the step before."""
+
+    def __init__(self, kernel: Hopper, group: Value, rows: Rows, serial: Value, fill: Value) -> None:
+        self.kernel, self.group, self.rows, self.serial, self.fill = kernel, group, rows, serial, fill
+        self.dtype, self.columns = kernel.own[0].dtype, kernel.tiling.tile[1]
+        self.features = kernel.others[kernel.summed[0]].shape[1]
+        self.sums = [self._accumulators(self.features) for _ in kernel.summed]
+        shape = fx.make_layout((ROWS * DEPTH // WARPGROUP, 1, self.columns // DEPTH))
+        self.weights = [fx.make_rmem_tensor(shape, self.dtype) for _ in kernel.summed]
+        for total in self.sums:
+            total.fill(0)
+        self.stage = kernel.held.wait(serial)
+
+    def _accumulators(self, columns: int) -> Any:
+        return fx.make_rmem_tensor(fx.make_layout((ROWS * columns // WARPGROUP, 1, 1)), fx.Float32)
+
+    def _mma(self, columns: int, in_registers: bool) -> Any:
+        atom = fx.make_mma_atom(nvvm.WGMMA(ROWS, columns, DEPTH, self.dtype, a_in_registers=in_registers))
+        return fx.make_tiled_mma(atom, fx.make_layout((self.kernel.groups, 1, 1))).get_slice(self.group * WARPGROUP)
+
+    def _arrived(self, which: Sequence[int], step: Value) -> list[Value]:
+        return [self.kernel.rings[k].wait(self.fill + step) for k in which]
+
+    def _release(self, which: Sequence[int], step: Value) -> None:
+        for k in which:
+            self.kernel.rings[k].release(self.fill + step)
+
+    def _start_scores(self, stages: Sequence[Value]) -> list[Any]:
+        kernel, mma = self.kernel, self._mma(self.columns, in_registers=False)
+        scores = [self._accumulators(self.columns) for _ in kernel.own]
+        nvvm.wgmma_fence(*scores)
+        for products, own, k, stage in zip(scores, kernel.own, kernel.paired, stages, strict=True):
+            a = mma.partition_A(own.tensor)[None, None, None, self.stage]
+            b = mma.partition_B(kernel.others[k].tensor)[None, None, None, stage]
+            fx.gemm(mma, products, a, b, products, accumulate=False)
+        nvvm.wgmma_commit()
+        return scores
+
+    def _start_sums(self, step: Value) -> None:
+        kernel, mma, shape = self.kernel, self._mma(self.features, in_registers=True), (self.features, self.columns)
+        stages = self._arrived(kernel.summed, step)
+        nvvm.wgmma_fence(*self.sums, *self.weights)
+        for total, weights, k, stage in zip(self.sums, self.weights, kernel.summed, stages, strict=True):
+            tiles = kernel.others[k]
+            layout = tile_layout(shape, self.dtype, 1 - tiles.contiguous, shape, kernel.rings[k].stages)
+            b = mma.partition_B(fx.make_view(fx.get_iter(tiles.tensor), layout))[None, None, None, stage]
+            fx.gemm(mma, total, weights, b, total)
+        nvvm.wgmma_commit()
+
+    def _end_sums(self, step: Value, *earlier: Any) -> None:
+        """The `earlier` registers pass through the wait, so that the compiler cannot put off computing them."""
+        nvvm.wgmma_wait(0, *self.sums, *earlier)
+        self._release(self.kernel.summed, step)
+
+    def _weigh(self, number: Value, step: Any, scores: Sequence[Any], pending: int) -> tuple[list[Strip], Strip | None]:
+        nvvm.wgmma_wait(pending, *scores)
+        self._release([k for k in self.kernel.paired if k not in self.kernel.summed], number)
+        return self.rows.weights(number, step, [list(map(_read, _rows_of(products))) for products in scores])
+
+    def _keep(self, strips: Sequence[Strip]) -> None:
+        for weights, strip in zip(self.weights, strips, strict=True):
+            _write(weights, strip)
+
+    def _turn(self, number: Value, nothing: tuple[()]) -> tuple[()]:
+        kernel, step = self.kernel, self.rows.walk.step(number)
+        # With two kinds of scores, there are too few registers to start them while the last weights are in use.
+        overlaps = bool(self.rows.rule.gain) and kernel.rings[0].stages > 1
+        stages = self._arrived(kernel.paired, number) if overlaps else []
+        if kernel.turns:
+            kernel.turns.take(self.group, fx.Int32(self.fill + number - self.serial - 1))
+        if overlaps:
+            scores = self._start_scores(stages)
+        self._start_sums(number - 1)
+        if not overlaps:
+            self._end_sums(number - 1)
+            scores = self._start_scores(self._arrived(kernel.paired, number))
+        if kernel.turns:
+            kernel.turns.hand_on(self.group)
+        strips, factors = self._weigh(number, step, scores, int(overlaps))
+        if overlaps:
+            _write(scores[0], strips[0])
+            self._end_sums(number - 1, scores[0])
+            strips = [list(map(_read, _rows_of(scores[0])))]
+        self._keep(strips)
+        for row, factor in zip(_rows_of(self.sums[0]), factors or (), strict=False):
+            row.store(row.load() * factor)
+        return nothing
+
+    def run(self) -> list[Any]:
+        walk, zero = self.rows.walk, fx.Uint32(0)
+        step = walk.step(zero)
+        self._keep(self._weigh(zero, step, self._start_scores(self._arrived(self.kernel.paired, zero)), 0)[0])
+        fx.loop(fx.Uint32(1), walk.count, 1, self._turn, (), unroll=1)
+        self.kernel.held.release(self.serial)
+        self._start_sums(walk.count - 1)
+        self._end_sums(walk.count - 1)
+        return self.sums

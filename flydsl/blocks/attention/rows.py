@@ -1,0 +1,180 @@
+"""What a thread does with its part of some own rows, whichever instructions multiply: weights, softmax and results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Live, Value, both, element, join, splat
+from flydsl.blocks.attention.tiling import Spot, Walk
+
+Strip = list[Value]  # a vector for each of the thread's rows
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How scores become weights, `width` at a time. That must divide the number of other rows.
+
+    `fixed(at)` gives what depends only on the own row. `weigh(at, *fixed, *scores)` gives a weight for each sum, and
+    by default the scores themselves. `keep(at, *fixed)` is the mask. With a `gain`, the one weight goes through a
+    softmax of `gain` times it.
+    """
+
+    width: int
+    gain: float | None = None
+    fixed: Callable[[Spot], Sequence[Value]] = lambda at: ()
+    weigh: Callable[..., Sequence[Value]] | None = None
+    keep: Callable[..., Value] | None = None
+
+
+@dataclass(frozen=True)
+class Results:
+    """`store(at, *sums, *statistics)` takes `width` features at a time, and `store_row(at, *statistics)` each row.
+
+    The statistics are the softmax's peak and total, if there is one.
+    """
+
+    features: int
+    width: int
+    store: Callable[..., None] | None = None
+    store_row: Callable[..., None] | None = None
+
+
+class Seat(NamedTuple):
+    """A thread's `rows` of the tile. It is number `group` of the `groups` threads, `gap` lanes apart, that share them.
+
+    They take runs of columns in turn.
+    """
+
+    rows: Sequence[Value]
+    group: Value
+    groups: int
+    gap: int
+
+    def vectors(self, count: int, run: int, width: int) -> list[Value]:
+        """Where in the tile's row each vector of the thread's `count` columns lies, in vectors."""
+        first = fx.Uint32(self.group) * (run // width)
+        return [first + (k // run * run * self.groups + k % run) // width for k in range(0, count, width)]
+
+    def reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        for level in range(self.groups.bit_length() - 1):
+            value = combine(value, fx.shuffle_xor(value, self.gap << level, fx.num_warp_threads()))
+        return value
+
+
+def span(registers: Any, first: int, count: int) -> Any:
+    """Some neighbouring elements of a register tensor."""
+    return fx.make_view(fx.get_iter(registers) + first, fx.make_layout(count))
+
+
+def _piece(row: Value, number: int, width: int) -> Value:
+    return row[number] if width == 1 else row[number * width : (number + 1) * width]
+
+
+def _joined(pieces: Sequence[Value], width: int) -> Value:
+    return join([element(piece, k) for piece in pieces for k in range(width)])
+
+
+def _largest(row: Value) -> Value:
+    """It passes over NaN, which reaches the total by its own weight."""
+    while len(row) % 2 == 0:
+        row = fx.maxnumf(row[: len(row) // 2], row[len(row) // 2 :])
+    peak = row[0]
+    for k in range(1, len(row)):
+        peak = fx.maxnumf(peak, row[k])
+    return peak
+
+
+class Rows:
+    """For one walk. The thread's scores come in runs of `run`."""
+
+    def __init__(self, walk: Walk, rule: Rule, seat: Seat, run: int) -> None:
+        self.walk, self.rule, self.seat, self.run = walk, rule, seat, run
+        t = self.tiling = walk.tiling
+        own = [t.index(walk.tile) * t.tile[0] + t.index(row) for row in seat.rows]
+        is_ragged = t.shape[2] % t.tile[0] != 0
+        self.exist = [row < t.shape[2] if is_ragged else True for row in own]
+        # Rows past the end repeat the last, so that nothing they load needs a test.
+        self.spots = [replace(walk.at, own=fx.min(row, t.index(t.shape[2] - 1)) if is_ragged else row) for row in own]
+        self.fixed = [rule.fixed(at) for at in self.spots]
+        if rule.gain:
+            self.peaks, self.totals = (fx.make_rmem_tensor(len(own), fx.Float32) for _ in range(2))
+            self.peaks.fill(-math.inf)
+            self.totals.fill(0)
+
+    def weights(
+        self, number: Value, step: tuple[Value, Value], scores: Sequence[Strip]
+    ) -> tuple[list[Strip], Strip | None]:
+        """The weights of the walk's step with this number, and any factors by which the earlier sums must shrink."""
+        t, rule, width = self.tiling, self.rule, self.rule.width
+        first = t.index(step[0]) * (t.tile[1] // width)
+        others = [first + t.index(k) for k in self.seat.vectors(len(scores[0][0]), self.run, width)]
+        exist = [other < t.shape[3] // width if t.is_ragged else True for other in others]
+        if t.is_ragged:
+            others = [fx.min(other, t.index(t.shape[3] // width - 1)) for other in others]
+
+        def at(row: int, k: int) -> Spot:
+            return replace(self.spots[row], repeat=t.index(step[1]), other=others[k], live=Live(width))
+
+        def weighed(row: int, weigh: Callable[..., Sequence[Value]]) -> list[Value]:
+            pieces = [
+                weigh(at(row, k), *self.fixed[row], *(_piece(strip[row], k, width) for strip in scores))
+                for k in range(len(others))
+            ]
+            return [_joined(of_one_sum, width) for of_one_sum in zip(*pieces, strict=True)]
+
+        def masked(row: int) -> list[Value]:
+            kept = [both(exist[k], rule.keep(at(row, k), *self.fixed[row]) if rule.keep else True) for k in columns]
+            mask, hidden = _joined(kept, width), fx.Float32(-math.inf if rule.gain else 0)
+            return [fx.where(mask, weights, hidden) for weights in plain[row]]
+
+        rows, columns = range(len(self.spots)), range(len(others))
+        plain = by_row = [weighed(row, rule.weigh) if rule.weigh else [strip[row] for strip in scores] for row in rows]
+        if rule.keep and not t.lists:
+            by_row = list(map(masked, rows))
+        elif rule.keep or t.is_ragged:
+            by_row = fx.branch(fx.Uint32(number) < self.walk.masked, lambda: list(map(masked, rows)), lambda: plain)
+        strips = [list(strip) for strip in zip(*by_row, strict=True)]
+        return self._softmax(strips[0], rule.gain * math.log2(math.e)) if rule.gain else (strips, None)
+
+    def _softmax(self, scores: Strip, exponent: float) -> tuple[list[Strip], Strip]:
+        weights, factors = [], []
+        for row, values in enumerate(scores):
+            before = self.peaks[row]
+            peak = fx.maxnumf(before, self.seat.reduce(_largest(values), fx.maxnumf))
+            shift = fx.where(peak == -math.inf, 0.0, peak)
+            # Subtracting first is exact at the peak, however large that is; one FMA would not be.
+            weights.append(fx.exp2((values - shift) * exponent))
+            factors.append(fx.exp2((before - shift) * exponent))
+            self.peaks[row] = peak
+            self.totals[row] = fx.fma(self.totals[row], factors[-1], weights[-1].reduce("add"))
+        return [weights], factors
+
+    def finish(self, results: Results, sums: Sequence[Callable[[int], Value]], run: int) -> None:
+        """Each of `sums` gives the vector of a row, whose features come in runs of `run`."""
+        t, width, is_void = self.tiling, results.width, self.walk.is_void
+        for row, at in enumerate(self.spots):
+            vectors, statistics = [read(row) for read in sums], []
+            if is_void is not False:
+                vectors = [fx.where(is_void, 0.0, vector) for vector in vectors]
+            if self.rule.gain:
+                peak, total = self.peaks[row], self.seat.reduce(self.totals[row], lambda a, b: a + b)
+                if is_void is not False:
+                    peak, total = fx.where(is_void, -math.inf, peak), fx.where(is_void, 0.0, total)
+                statistics = [peak, total]
+                vectors = [vectors[0] * fx.where(total == 0, 0.0, fx.reciprocal(total))]
+
+            def store(at: Spot = at, vectors: Strip = vectors, statistics: Any = statistics) -> None:
+                count = len(vectors[0])
+                for k, feature in enumerate(self.seat.vectors(count, run, width) if results.store else ()):
+                    is_whole = (k * width // run + 1) * run * self.seat.groups <= results.features
+                    live = Live(width) if is_whole else Live.of(t.index(feature), width, results.features)
+                    pieces = [splat(_piece(vector, k, width), width) for vector in vectors]
+                    results.store(replace(at, feature=t.index(feature), live=live), *pieces, *statistics)  # type: ignore[misc]
+                if results.store_row:
+                    results.store_row(replace(at, live=Live().where(self.seat.group == 0)), *statistics)
+
+            fx.branch(self.exist[row], store)

@@ -1,0 +1,64 @@
+"""Lists the tiles that a mask leaves, when that depends on data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import flydsl.expr as fx
+from flydsl.blocks.access import Live, Value, element, shared_array
+from flydsl.blocks.attention.rows import Rule
+from flydsl.blocks.attention.tiling import HEADER, Lists, Tiling
+
+_KEPT, _HIDDEN = 1, 2
+_PARTIAL, _FULL, _EMPTY = range(3)  # in the order of a list
+
+
+def _each(start: Value, stop: int, step: int, body: Callable[[Value], None]) -> None:
+    fx.loop(start, fx.Uint32(stop), fx.Uint32(step), lambda k, nothing: body(k) or nothing, (), unroll=1)
+
+
+def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
+    """A whole kernel, with a block for each list. `by_row` says whether the mask depends on the own row."""
+    t, wave, thread = tiling, fx.num_warp_threads(), fx.Uint32(fx.thread_idx.x)
+    threads, across, width = fx.known_block_size()[0], t.counts[1], rule.width
+    layer, own_tile = divmod(fx.Uint32(fx.block_idx.x), lists.shape[2])
+    start = t.spot(*divmod(layer, lists.shape[1]))
+    height, length = min(t.tile[0], t.shape[2]) if by_row else 1, t.tile[1] // width
+    kinds = shared_array(fx.SharedAllocator(static=False), fx.Uint8, across)
+
+    def classify(tile: Value) -> None:
+        def look(number: Value, seen: Value) -> Value:
+            rest, column = divmod(number, length)
+            repeat, row = divmod(rest, height)
+            own = fx.min(t.index(own_tile * t.tile[0] + row), t.index(t.shape[2] - 1))
+            other = fx.min(t.index(tile * length + column), t.index(t.shape[3] // width - 1))
+            at = replace(start, repeat=t.index(repeat), own=own, other=other, live=Live(width))
+            kept = rule.keep(at, *rule.fixed(replace(at, live=Live()))) if rule.keep else True
+            for k in range(width):
+                seen |= fx.where(element(kept, k), _KEPT, _HIDDEN)
+            return seen
+
+        seen = fx.loop(thread % wave, fx.Uint32(t.repeats * height * length), fx.Uint32(wave), look, fx.Int32(0))
+        for level in range(wave.bit_length() - 1):
+            seen |= fx.shuffle_xor(seen, 1 << level, wave)
+        is_full = (seen == _KEPT) & (tile < t.shape[3] // t.tile[1])
+        kind = fx.where(is_full, _FULL, fx.where(seen == _HIDDEN, _EMPTY, _PARTIAL))
+        fx.branch(thread % wave == 0, lambda: (kinds + tile).store(kind.to(fx.Uint8)))
+
+    def place(tile: Value) -> None:
+        mine = fx.Int32((kinds + tile).load())
+
+        def count(other: Value, counts: list[Value]) -> list[Value]:
+            kind = fx.Int32((kinds + other).load())
+            tests = (kind == _PARTIAL, kind != _EMPTY, (kind < mine) | ((kind == mine) & (other < tile)))
+            return [n + fx.Int32(test) for n, test in zip(counts, tests, strict=True)]
+
+        *header, before = fx.loop(fx.Uint32(0), fx.Uint32(across), 1, count, [fx.Int32(0)] * 3)
+        first = lists.pointer + fx.Uint64(fx.block_idx.x) * (HEADER + across)
+        (first + (HEADER + before)).store(fx.Int32(tile))
+        fx.branch(tile == 0, lambda: [(first + k).store(n) for k, n in enumerate(header)])
+
+    _each(thread // wave, across, threads // wave, classify)
+    fx.barrier()
+    _each(thread, across, threads, place)

@@ -1,0 +1,102 @@
+"""`FlashAttention`, with TMA and without, and `MaskSurvey`."""
+
+from __future__ import annotations
+
+from flydsl.lower.attention.parts import ATTENTION, Parts
+from flydsl.lower.module import Module
+from flydsl.lower.spelling import number, tuple_of, type_name
+from flydsl.schedule.attention.exprs import OWN, Survey
+from flydsl.schedule.attention.fitting import PADDING, WGMMA_DEPTH, lines_of, tma_bytes
+from flydsl.schedule.attention.planning import AttentionKernel
+from flydsl.schedule.attention.problem import Problem, round_up
+from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.dot.problem import Operand
+from flydsl.schedule.geometry import ceil_div
+from flydsl.schedule.scalar import Load
+
+_CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
+_SURVEY_WIDTH = 4
+_PRODUCER_THREADS = 128
+
+
+def expand(module: Module) -> str:
+    kernel = module.kernel
+    if not isinstance(kernel, AttentionKernel):
+        return _survey(module)
+    problem, plan, options = Problem.of(kernel.region), kernel.plan.pinned(), {}
+    parts = Parts(module, problem.space, (plan["br"], plan["bc"]), plan["splits"])
+    if kernel.lists:
+        options = {"lists": _lists(module, kernel.lists.buffer), "descending": kernel.lists.descending}
+        options["band"] = _band(problem)
+    return (_with_tma if plan["tma"] else _in_registers)(parts, problem, parts.tiling(**options))
+
+
+def _lists(module: Module, buffer: Buffer) -> str:
+    return f"{ATTENTION}.Lists({module.pointers[buffer]}, {buffer.shape[:3]})"
+
+
+def _band(problem: Problem) -> int:
+    each = sum(load.buffer.nbytes for x in problem.others for load in x.loads) // problem.layers
+    most = min(_CACHED_BYTES // max(each, 1), problem.layers)
+    return next((n for n in range(most, 1, -1) if problem.layers % n == 0), 1)
+
+
+def _survey(module: Module) -> str:
+    (store,) = module.kernel.stores
+    if not isinstance(survey := store.value, Survey):
+        raise TypeError(f"a region with attention needs an AttentionKernel, not a {type(module.kernel).__name__}")
+    parts, (keep,) = Parts(module, survey.space, survey.tile), survey.operands
+    arguments = f"{parts.tiling()}, {parts.rule(_SURVEY_WIDTH, keep)}, {_lists(module, store.buffer)}"
+    module.line(f"{ATTENTION}.survey({arguments}, by_row={OWN in keep.free})")
+    return module.text(module.kernel.region.rows, module.kernel.plan.pinned()["threads"])
+
+
+def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
+    module, plan, target = parts.module, parts.module.kernel.plan.pinned(), parts.module.target
+    width = target.access_bytes // problem.dtype.itemsize
+
+    def matrix(hint: str, x: Operand, width: int) -> str:
+        scope, name = parts.scope(width, x.cols), module.fresh(f"read_{hint}")
+        with module.block(f"def {name}(at):"):
+            value = scope.value(x.expr)
+            is_zeroed = isinstance(x.expr, Load) and scope.known[x.expr].is_vector
+            module.line(f"return {value if is_zeroed else f'at.live.select({value}, {number(0, x.dtype)})'}")
+        return parts.define(hint, f"{ATTENTION}.Matrix({name}, {x.cols}, {width})")
+
+    # A thread transposes this many features of a summed matrix at once; more, if every thread still has some.
+    across, padded = PADDING // lines_of(problem, target), round_up(problem.region.cols, PADDING)
+    vectors = plan["bc"] * padded // (width * plan["warps"] * target.wave)
+    if padded % (2 * PADDING) == 0 and 2 * across <= min(vectors, width):
+        across *= 2
+    sides = zip(problem.own, problem.paired, strict=True)
+    pairs = [f"({matrix('own', own, width)}, {matrix('other', problem.others[k], width)})" for own, k in sides]
+    summed = [matrix("summed", problem.others[k], across) for k in problem.summed]
+    rule, results = parts.rule(width, problem.keep, problem.weights, problem.gain), parts.results(problem, width)
+    arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
+    module.line(f"{ATTENTION}.in_registers({arguments}, dtype={type_name(problem.dtype)}, stages={plan['stages']})")
+    items = problem.layers * ceil_div(problem.space.rows, plan["br"]) * plan["splits"]
+    return module.text(items, plan["warps"] * target.wave)
+
+
+def _with_tma(parts: Parts, problem: Problem, tiling: str) -> str:
+    module, plan, host, sources = parts.module, parts.module.kernel.plan.pinned(), {}, []
+    for x, view in zip((*problem.own, *problem.others), problem.views or (), strict=True):
+        atom, depth = module.fresh(f"map_{x.row}"), round_up(x.cols, WGMMA_DEPTH)
+        start = f"fx.get_iter({module.pointers[view.buffer]})" + (f" + {view.start}" if view.start else "")
+        tensor = f"fx.make_view({start}, fx.make_layout({view.shape}, {view.strides}))"
+        tile = (plan["br" if x.row == OWN else "bc"], depth)
+        host[atom] = f"blocks.matmul.tma_atom({tensor}, {tile}{'' if view.contiguous else ', contiguous=0'})"
+        outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
+        sources.append(parts.define(x.row, f"blocks.matmul.Matrices({atom}{outer}), {depth}"))
+
+    options = {"paired": problem.paired, "summed": problem.summed}
+    options |= {name: plan[name] for name in ("stages", "blocks", "pingpong")}
+    if tma_bytes(problem, plan["br"], plan["bc"], plan["stages"], resident=2) <= module.target.shared_bytes:
+        options["resident"] = 2  # type: ignore[assignment]
+    given = [f"{name}={value}" for name, value in options.items()]
+    given += [f"tickets={module.pointers[buffer]}" for buffer, _ in module.kernel.scratch]
+    own, others = (", ".join(side) for side in (sources[: len(problem.own)], sources[len(problem.own) :]))
+    rule, results = parts.rule(2, problem.keep, problem.weights, problem.gain), parts.results(problem, 2)
+    module.line(f"{ATTENTION}.Hopper({tiling}, [{own}], [{others}], {', '.join(given)}).run({rule}, {results})")
+    threads = _PRODUCER_THREADS + plan["warps"] * module.target.wave
+    return module.text(plan["blocks"], threads, blocks_per_unit=1, host=host)

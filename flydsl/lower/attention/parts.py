@@ -1,0 +1,101 @@
+"""Prints what every engine takes: the tiling, the rule that makes weights of scores, and the results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from flydsl.lower.module import Module
+from flydsl.lower.scope import ELEMENT, Scope
+from flydsl.lower.spelling import tuple_of
+from flydsl.schedule.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
+from flydsl.schedule.attention.problem import Problem
+from flydsl.schedule.geometry import ceil_div
+from flydsl.schedule.index import Index, variable
+from flydsl.schedule.scalar import BATCH, COL, ROW, Constant, Expr, in_order
+
+ATTENTION = "blocks.attention"
+
+
+def _vectors(name: str, extent: int, width: int) -> Index:
+    return variable(name, ceil_div(extent, width)) * width + variable(ELEMENT, width)
+
+
+class Parts:
+    """Each method prints some lines of the kernel's body, and returns the name of what they define."""
+
+    def __init__(self, module: Module, space: Space, tile: tuple[int, int], splits: int = 1) -> None:
+        self.module, self.space, self.tile, self.splits = module, space, tile, splits
+        module.reach(max(space.rows + tile[0], space.others + tile[1]))
+
+    def define(self, hint: str, text: str) -> str:
+        name = self.module.fresh(hint)
+        self.module.line(f"{name} = {text}")
+        return name
+
+    def scope(self, width: int = 1, features: int | None = None) -> Scope:
+        """For vectors of a row's `features`, or else of other rows."""
+        s = self.space
+        extents = {BATCH: s.batches, HEAD: s.heads, REPEAT: s.repeats, OWN: s.rows, OTHER: s.others, SPLIT: self.splits}
+        place = {name: variable(f"at.{name}", extent) for name, extent in extents.items()}
+        if features is None:
+            place[OTHER] = _vectors("at.other", s.others, width)
+        else:
+            place[FEATURE] = place[COL] = _vectors("at.feature", features, width)
+        return Scope(self.module, [{ROW: s.row}, place], width, "at.live")
+
+    def tiling(self, **options: object) -> str:
+        s, usual = self.space, (1, False, None)
+        options = {"repeats": s.repeats, "splits": self.splits, **options}
+        given = [f"{name}={value}" for name, value in options.items() if value not in usual]
+        arguments = ", ".join([str((s.batches, s.heads, s.rows, s.others)), str(self.tile), *given, "index=Index"])
+        return self.define("tiling", f"{ATTENTION}.Tiling({arguments})")
+
+    def function(self, hint: str, scope: Scope, given: Sequence[Expr], roots: Sequence[Expr], many: bool = True) -> str:
+        """A function of a place and the `given` values, which returns the roots."""
+        name, parameters = self.module.fresh(hint), self._parameters(scope, given)
+        with self.module.block(f"def {name}({parameters}):"):
+            values = [scope.value(root) for root in roots]
+            self.module.line(f"return {tuple_of(values) if many else values[0]}")
+        return name
+
+    def _parameters(self, scope: Scope, given: Sequence[Expr]) -> str:
+        names = [self.module.fresh(e.label or scope.hint(e)) for e in given]
+        for e, name in zip(given, names, strict=True):
+            scope.define(e, name, is_vector=bool(e.free & {OTHER, COL}))
+        return ", ".join(["at", *names])
+
+    def rule(self, run: int, keep: Expr | None, weights: Sequence[Expr] = (), gain: float | None = None) -> str:
+        """A thread has `run` neighbouring scores of a row."""
+        width, roots = math.gcd(run, self.space.others), [*weights, *filter(None, [keep])]
+        varying = [e for e in in_order(roots) if e.free & {OTHER, REPEAT}]
+        needed = dict.fromkeys([*(x for e in varying for x in e.inputs), *roots])
+        fixed = [e for e in needed if e not in varying and not isinstance(e, Constant)]
+        arguments = [str(width), *([f"gain={gain!r}"] if gain else [])]
+        if fixed:
+            arguments.append(f"fixed={self.function('of_row', self.scope(), [], fixed)}")
+        if weights and not isinstance(weights[0], Score):
+            used = {e.position: e for e in varying if isinstance(e, Score)}
+            count = len(Problem.of(self.module.kernel.region).own)
+            scores = [used.get(k) or Score(dtype=weights[0].dtype, position=k) for k in range(count)]
+            arguments.append(f"weigh={self.function('weigh', self.scope(width), [*fixed, *scores], weights)}")
+        if keep:
+            arguments.append(f"keep={self.function('keep', self.scope(width), fixed, [keep], many=False)}")
+        return self.define("rule", f"{ATTENTION}.Rule({', '.join(arguments)})")
+
+    def results(self, problem: Problem, width: int) -> str:
+        module, region, statistics = self.module, problem.region, []
+        if problem.gain:
+            used = {e.position: e for e in region.exprs if isinstance(e, Statistic)}
+            statistics = [used.get(k) or Statistic(dtype=problem.sums[0].dtype, position=k) for k in range(2)]
+        arguments = [str(region.cols), str(width)]
+        for keyword, placement, sums in (("store", "element", problem.sums), ("store_row", "row", ())):
+            if stores := [store for store in module.kernel.stores if store.placement == placement]:
+                scope, name = self.scope(width if sums else 1, region.cols), module.fresh(keyword)
+                with module.block(f"def {name}({self._parameters(scope, [*sums, *statistics])}):"):
+                    for store in stores:  # an output may lie in an input's memory, so every load comes first
+                        scope.value(store.value)
+                    for store in stores:
+                        scope.write(store)
+                arguments.append(f"{keyword}={name}")
+        return self.define("results", f"{ATTENTION}.Results({', '.join(arguments)})")
