@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from flydsl.schedule.cost import LAUNCH_BYTES, accesses, bytes_moved
-from flydsl.schedule.dot.engine import CACHE_SPEEDUP, Engine, Offer, check_splits, instructions, split_choices
+from flydsl.schedule.dot.engine import CACHE_SPEEDUP, Engine, Offer, check_splits, estimate, instructions, split_choices
 from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.problem import Problem
@@ -185,7 +185,12 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     s = Shape.of(plan)
     check_splits(problem, pins, s.splits, s.bk)
     parts = ceil_div(problem.n, s.bn * s.sweep), problem.batch * ceil_div(problem.m, ROWS // GROUP_WARPS)
-    return Offer(plan, cost(plan), "TMA can read the operands, and wgmma multiply them", parts)
+    # Other engines count neither latency nor power, so it takes their estimate to compare with them.
+    rate = OPERAND_BYTES_PER_CYCLE / problem.a.dtype.itemsize * target.units / BYTES_PER_CYCLE
+    rough = min(
+        estimate(problem, target, tile, splits, rate) for tile, splits in {(p.tile, p.splits or 1) for p in plans}
+    )
+    return Offer(plan, min(cost(plan), rough), "TMA can read the operands, and wgmma multiply them", parts)
 
 
 ENGINE = Engine("wgmma", MmaTile, _offer)
