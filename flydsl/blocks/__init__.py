@@ -6,12 +6,13 @@ from flydsl.blocks.dispatch import dispatch
 from flydsl.blocks.lanes import each, iterate
 from flydsl.blocks.look_back import LookBack, take_ticket
 from flydsl.blocks.reducers import Joint, OnlineSoftmax, Reducer
-from flydsl.blocks.scan import scan_layout, team_scan, warp_scan
+from flydsl.blocks.scan import Carry, scan_layout, team_scan, warp_scan
 from flydsl.blocks.sweep import Step, Sweep, prefetch
 from flydsl.blocks.team import Team, warp_reduce
 from flydsl.blocks.tile import Cell, Tile
 
 __all__ = [
+    "Carry",
     "Cell",
     "Joint",
     "Live",

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import and_
 from typing import Any
@@ -21,9 +22,18 @@ from flydsl.blocks.access import Value, element, join, shared_array, splat
 from flydsl.blocks.reducers import Reducer, State, tree
 from flydsl.blocks.team import Team
 
-PATIENCE = 200  # nanoseconds between two looks at a total that is not there yet
+PATIENCE = 100  # nanoseconds between two looks at a total that is not there yet
 _FLAG = 1 << 32
 _RELAXED: dict[str, Any] = {"memory_order": fx.AtomicOrdering.Monotonic, "syncscope": "agent"}
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` slots from `first` on. The count is never above `most`."""
+
+    first: Value
+    count: Value
+    most: int
 
 
 def take_ticket(allocator: Any, counter: Any) -> Value:
@@ -74,41 +84,50 @@ class LookBack:
     def __call__(self, total: State) -> State:
         radix, team = self.radix, self.team
         firsts = [0, *itertools.accumulate(self.counts)]
-        numbers = [self.part // radix**digit for digit in range(len(self.counts))]
-        # For each digit, the slots of the earlier runs that share this part's higher digits.
-        spans = [(first + n - n % radix, n % radix) for first, n in zip(firsts, numbers, strict=False)]
+
+        def earlier(part: Value) -> list[Span]:
+            """For each digit, the earlier runs that share the part's higher digits."""
+            numbers = [part // radix**digit for digit in range(len(self.counts))]
+            return [
+                Span(first + n - n % radix, n % radix, radix - 1) for first, n in zip(firsts, numbers, strict=False)
+            ]
+
+        spans = earlier(self.part)
 
         def publish(digit: int, total: State) -> None:
-            fx.branch(team.leads, partial(self._publish, firsts[digit] + numbers[digit], total))
+            fx.branch(team.leads, partial(self._publish, spans[digit].first + spans[digit].count, total))
             if digit + 1 < len(spans):
                 fx.branch(
-                    spans[digit][1] == radix - 1,
+                    spans[digit].count == radix - 1,
                     lambda: publish(digit + 1, self.reducer.combine(self._gather(spans[digit : digit + 1]), total)),
                 )
 
         publish(0, total)
-        return self._gather(spans[::-1])
+        if len(spans) == 1 or self.team.stride > 1:
+            return self._gather(spans[::-1])
+        # The last run's total is two exchanges away, so its parts' own totals are read instead.
+        start = (fx.max(self.part // radix, 1) - 1) * radix
+        return self._gather([*earlier(start)[:0:-1], Span(start, self.part - start, 2 * radix - 1)])
 
     def _publish(self, slot: Value, total: State) -> None:
         words = _words(total, self.width)
         for k, word in enumerate(words):
             fx.generic_store(self.words + (slot * len(words) + k), word, **_RELAXED)
 
-    def _gather(self, spans: Sequence[tuple[Value, Value]]) -> State:
-        """Waits for the totals in some (first slot, count) spans, all at once, and reduces them in order."""
+    def _gather(self, spans: Sequence[Span]) -> State:
+        """Waits for the totals in the spans, all at once, and reduces them in order."""
         identity = tuple(splat(value, self.width) for value in self.reducer.identity)
         absent = _words(identity, self.width)
-        each = -(-len(spans) * (self.radix - 1) // self.team.lanes)
+        edges = [0, *itertools.accumulate(span.most for span in spans)]
+        each = -(-edges[-1] // self.team.lanes)
         wanted = []
         for k in range(each):
-            span, within = divmod(self.team.lane * each + k, self.radix - 1)
-            first, count = spans[0][0], spans[0][1] * 0
-            for number, (other_first, other_count) in enumerate(spans):
-                first, count = (
-                    fx.where(span == number, other_first, first),
-                    fx.where(span == number, other_count, count),
-                )
-            wanted.append((self.words + (first + within) * len(absent), within < count))
+            number = self.team.lane * each + k
+            slot, needed = spans[0].first + number, number < spans[0].count
+            for span, edge in zip(spans[1:], edges[1:], strict=False):
+                slot = fx.where(number >= edge, span.first + number - edge, slot)
+                needed = fx.where(number >= edge, number < span.count + edge, needed)
+            wanted.append((self.words + slot * len(absent), needed))
 
         def fetch(pointer: Any) -> list[Value]:
             return [fx.generic_load(pointer + k, **_RELAXED) for k in range(len(absent))]

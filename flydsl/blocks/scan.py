@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, join
+from flydsl.blocks.access import Value, join, splat
 from flydsl.blocks.reducers import Reducer, State
 from flydsl.blocks.team import Team
 
@@ -30,6 +30,21 @@ def warp_scan(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> tu
     last = fx.Int32(place % stride + (span - stride))
     before = _choose(place >= stride, from_below(state, stride), reducer.identity)
     return before, tuple(fx.shuffle_idx(value, last, span) for value in state)
+
+
+class Carry:
+    """The `carry` of a team that takes a row's parts in turn. `after` is the next part's `before`."""
+
+    def __init__(self, reducer: Reducer, before: State) -> None:
+        self.reducer, self.before, self.after = reducer, tuple(before), tuple(before)
+
+    @staticmethod
+    def start(reducer: Reducer, width: int = 1) -> State:
+        return tuple(splat(value, width) for value in reducer.identity)
+
+    def __call__(self, total: State) -> State:
+        self.after = self.reducer.combine(self.before, total)
+        return self.before
 
 
 def scan_layout(team: Team, steps: int, blocks: int = 1) -> Value:

@@ -18,7 +18,7 @@ from flydsl.targets import Target
 
 # What the plans' own text uses.
 _RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row col live v part block batch shift
-    left right layout group states one_group leave carry thread"""
+    left right layout group states one_group leave carry ahead running one_part before thread first_block"""
 _NARROW_LIMIT = 1 << 31
 
 
@@ -132,11 +132,19 @@ class Module:
         options = f", cluster=({cluster}, 1, 1)" if cluster > 1 else ""
         if blocks_per_unit:
             options += f', value_attrs={{"min_blocks_per_unit": {blocks_per_unit}}}'
-        header = f"@flyc.kernel(known_block_size=[{threads}, 1, 1])\ndef {self.name}({parameters}):\n"
         arguments = ", ".join([*self.pointers.values(), *host])
-        launch = f"{self.name}({arguments}).launch(grid={blocks}, block={threads}{options}, stream=stream)"
-        lines = [*(f"{name} = {text}" for name, text in host.items()), launch]
-        return self.launcher_text(lines, header + "\n".join(self._lines).rstrip() + "\n")
+        body, launches = "\n".join(self._lines).rstrip() + "\n", [(arguments, blocks)]
+        # A grid that is too large becomes several launches. A family's blocks find their own numbers, so cannot.
+        most = largest_grid(self.target, threads) // cluster * cluster
+        if blocks > most and not self.kernel.region.family:
+            parameters += ", first_block: fx.Int64"
+            body = body.replace("fx.block_idx.x", "(Index(fx.block_idx.x) + Index(first_block))")
+            launches = [(f"{arguments}, {first}", min(most, blocks - first)) for first in range(0, blocks, most)]
+        header = f"@flyc.kernel(known_block_size=[{threads}, 1, 1])\ndef {self.name}({parameters}):\n"
+        lines = [f"{name} = {text}" for name, text in host.items()]
+        for given, grid in launches:
+            lines.append(f"{self.name}({given}).launch(grid={grid}, block={threads}{options}, stream=stream)")
+        return self.launcher_text(lines, header + body)
 
     def launcher_text(self, lines: Sequence[str], *kernels: str) -> str:
         parameters = "".join(f"{name}: fx.Tensor, " for name in self.pointers.values())
@@ -150,6 +158,11 @@ class Module:
             + "".join(f"    {line}\n" for line in lines),
         ]
         return "\n\n".join(sections)
+
+
+def largest_grid(target: Target, threads: int) -> int:
+    """The most blocks of one launch. AMD counts a grid's threads in 32 bits."""
+    return min(2**31 - 1, (2**32 - 1) // (threads if target.vendor == "amd" else 1))
 
 
 def _kernel_name(kernel: Kernel) -> str:

@@ -8,7 +8,7 @@ from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes, Source
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
-from flydsl.schedule.choose_scan import look_back_digits, look_back_words
+from flydsl.schedule.choose_scan import REGISTERS, look_back_digits, look_back_words
 from flydsl.schedule.geometry import Geometry, ceil_div
 from flydsl.schedule.index import ZERO, variable
 from flydsl.schedule.plans import ReductionAtomic
@@ -56,12 +56,20 @@ class _RowKernel:
 
         if g.resident:
             self._resident_rows()
+        elif g.serial:
+            self._parts_in_turn()
         else:
             self._rows("block")
-        # Left alone, ptxas spends registers on such kernels until too few blocks are resident.
-        tight = g.cluster > 1 and g.residence == "registers" and not self.region.scans
-        per_unit = g.blocks_per_unit(module.target) if tight else None
-        return module.text(g.blocks, g.threads, cluster=g.cluster, blocks_per_unit=per_unit)
+        return module.text(g.blocks, g.threads, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit())
+
+    def _blocks_per_unit(self) -> int | None:
+        """Blocks that wait for each other need many to be resident, and ptxas left alone spends too many registers."""
+        g = self.geometry
+        if self.region.scans:
+            waits = self.look_back and not g.strided and g.registers == REGISTERS
+        else:
+            waits = g.cluster > 1 and g.residence == "registers"
+        return g.blocks_per_unit(self.module.target) if waits else None
 
     def _sweep(self, *options: str) -> None:
         g = self.geometry
@@ -71,7 +79,8 @@ class _RowKernel:
 
     def _locate(self) -> None:
         """From `block` to its group of rows, its part of them, and the thread's place along a row."""
-        g, sharing = self.geometry, self.geometry.cluster * self.geometry.parts
+        g = self.geometry
+        sharing = 1 if g.serial else g.cluster * g.parts
         # Blocks that start together should read memory that lies together.
         if sharing > 1 and g.strided and g.cluster == 1:
             self.module.line(f"part, block = block // {g.groups}, block % {g.groups}")
@@ -90,16 +99,15 @@ class _RowKernel:
     def _prefetch(self) -> None:
         """Asks L2 for a later block's rows, so that its loads neither take long nor vary much."""
         g, module, distance = self.geometry, self.module, getattr(self.kernel.plan, "prefetch", None)
-        whole = [
-            e
-            for e in self.region.loads
-            if not e.inputs and self.region.points(e.free) == self.region.rows * self.region.cols
-        ]
-        texts = [
-            text for load in whole if (text := self._step_scope("at.live").spell(load).text).startswith("blocks.load(")
-        ]
-        if not distance or not texts:
+        if not distance:
             return
+        whole = (
+            load
+            for load in self.region.loads
+            if not load.inputs and load.free >= ({ROW, COL} if self.region.rows > 1 else {COL})
+        )
+        texts = [self._step_scope("at.live").spell(load).text for load in whole]
+        texts = [text for text in texts if text.startswith("blocks.load(")]
         with module.block("def ahead(block):"):
             self._locate()
             self._enter("block")
@@ -159,12 +167,25 @@ class _RowKernel:
             module.line(
                 f"carry = blocks.LookBack(team, {reducer}, {memory}, part, {counts}, {radix}, {self.row_width})"
             )
+        if g.parts > 1:
             arguments += ", carry"
         names = {(scan, k): module.fresh("scanned") for scan in scans for k in range(len(scan.operands))}
         module.line(f"{tuple_of(list(names.values()))} = sweep.scan({arguments})")
         for part in self.region.exprs:
             if isinstance(part, Part) and isinstance(scan := part.operands[0], Prefix) and scan in scans:
                 self.passes.sources[part] = Source(names[scan, part.position], is_vector=True)
+
+    def _parts_in_turn(self) -> None:
+        """The block scans its rows part by part, and carries their total along."""
+        g, module = self.geometry, self.module
+        module.line(f"running = {module.reducer(self.region.scans)}")
+        with module.block("def one_part(part, before):"):
+            module.line(f"thread = Index(team.lane) + Index(part) * {g.lanes}")
+            module.line("carry = blocks.Carry(running, before)")
+            self._rows("block")
+            module.line("fx.barrier()  # the next part reuses the team's shared memory")
+            module.line("return carry.after")
+        module.line(f"fx.loop(0, {g.parts}, 1, one_part, blocks.Carry.start(running, {self.row_width}), unroll=1)")
 
     def _name_results(self, reductions: Sequence[Reduction]) -> list[str]:
         names = {}

@@ -16,6 +16,8 @@ from flydsl.schedule.region import Region
 from flydsl.targets import Target
 
 REGISTERS = 32  # of each thread, for its share of the row
+BUSY = 2  # with this many groups of rows for each compute unit, no row is shared
+PREFETCH = 64  # blocks; the data of many more would not stay in L2
 STATE_WORDS = 2  # a vector of states across a strided axis; each word costs many registers in the look-back
 
 
@@ -33,37 +35,60 @@ def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
     shape = replace(vector_shape(region, target, pins), residence="registers")
     if shape.strided:
         shape = replace(shape, width=pins.get("width", _strided_width(shape)))
-    registers = REGISTERS * (2 if shape.strided else 1)
+    geometry = _cut(shape, target, pins, REGISTERS)
+    alone = pins.get("turns", 1) > 1 or pins.get("blocks", 1 if geometry.groups >= BUSY * target.units else 2) == 1
+    serial = alone and pins.get("turns") != 1
+    if shape.strided and not serial:
+        geometry = _cut(shape, target, pins, 2 * REGISTERS)  # each part looks back for many rows, so have fewer
+    geometry = replace(geometry, serial=serial and geometry.parts > 1)
+    blocks, turns = (1, geometry.parts) if serial else (geometry.parts, 1)
+    if blocks != pins.get("blocks", blocks):
+        raise pins.refusal("a row is shared among blocks, or taken in turns by one; not both", "no plan", "turns")
+    if blocks > 1 and geometry.lanes == 1:
+        raise pins.refusal("blocks that share a row need two threads each on it", "no plan", "threads", "blocks")
+    check_geometry(geometry, target, pins)
+
+    plan = Scan(
+        blocks=blocks,
+        threads=geometry.threads,
+        items=geometry.items,
+        turns=turns,
+        rows=geometry.rows,
+        width=geometry.width,
+        vector_axis="rows" if shape.strided else "columns",
+        prefetch=pins.get("prefetch", PREFETCH if blocks > target.units and not shape.strided else None),
+    )
+    if blocks == 1:
+        return Kernel(
+            region,
+            plan,
+            "there are rows enough for a block each" if turns > 1 else "a block holds a whole row",
+            pins.lines,
+        )
+    size = 1 + geometry.groups * geometry.row_threads * look_back_words(geometry)
+    scratch = Buffer("look-back", "temporary", dtypes.uint64, (size,), (1,))
+    return Kernel(region, plan, "blocks share a row and look back", pins.lines, scratch=((scratch, 0),))
+
+
+def _cut(shape: Geometry, target: Target, pins: Pins, registers: int) -> Geometry:
+    """Cuts a row into parts, of each of which a thread holds about `registers`."""
     most = pins.get("items", pins.get("unroll", max(registers // replace(shape, items=1).registers, 1)))
-    lanes = ceil_div(shape.vectors, most * pins.get("blocks", 1))
+    counts = [pins.get("blocks"), pins.get("turns")]
+    parts = max(filter(None, counts), default=1) if all(counts) or any(n and n > 1 for n in counts) else None
+    lanes = ceil_div(shape.vectors, most * (parts or 1))
     if shape.strided:
-        row_threads = min(power_above(ceil_div(region.rows, shape.width)), max(LINE_BYTES // _vector_bytes(shape), 1))
-        lanes = min(power_above(lanes), THREADS // row_threads)
+        across = min(power_above(ceil_div(shape.region.rows, shape.width)), max(LINE_BYTES // _vector_bytes(shape), 1))
+        lanes = min(power_above(lanes), THREADS // across)
         geometry = arrange(shape, lanes, target, pins, THREADS // lanes)
     else:
         lanes = whole_warps(min(max(lanes, least_lanes(shape, target)), THREADS), target)
         geometry = arrange(shape, lanes, target, pins)
-    parts = pins.get("blocks", ceil_div(shape.vectors, geometry.lanes * most))
+    parts = parts or ceil_div(shape.vectors, geometry.lanes * most)
     items = pins.get("items", pins.get("unroll", ceil_div(shape.vectors, geometry.lanes * parts)))
     if parts * items * geometry.lanes < shape.vectors:
-        message = (
-            f"{parts} blocks of {geometry.lanes} threads with {items} items do not cover {shape.vectors:,} vectors"
-        )
-        raise pins.refusal(message, "illegal", "blocks", "items")
-    if parts > 1 and geometry.lanes == 1:
-        raise pins.refusal(
-            "blocks can share a row only with two or more threads each on it", "no plan", "threads", "blocks"
-        )
-    geometry = replace(geometry, parts=parts, items=items, unroll=1)
-    check_geometry(geometry, target, pins)
-
-    axis = "rows" if shape.strided else "columns"
-    plan = Scan(parts, geometry.threads, items, geometry.rows, geometry.width, axis, pins.get("prefetch"))  # type: ignore[arg-type]
-    if parts == 1:
-        return Kernel(region, plan, "a block holds a whole row", pins.lines)
-    size = 1 + geometry.groups * geometry.row_threads * look_back_words(geometry)
-    scratch = Buffer("look-back", "temporary", dtypes.uint64, (size,), (1,))
-    return Kernel(region, plan, "blocks share a row and look back", pins.lines, scratch=((scratch, 0),))
+        message = f"{parts} parts of {geometry.lanes} threads with {items} items do not cover {shape.vectors:,} vectors"
+        raise pins.refusal(message, "illegal", "blocks", "turns", "items")
+    return replace(geometry, parts=parts, items=items, unroll=1)
 
 
 def _vector_bytes(shape: Geometry) -> int:

@@ -76,6 +76,7 @@ class Geometry:
     residence: Residence = "streaming"
     resident: int | None = None  # blocks that take the groups of rows in turn
     items: int | None = None  # a thread's steps, if they do not follow from the rest
+    serial: bool = False  # one block takes all the parts in turn
 
     @staticmethod
     def of(plan: Plan, region: Region) -> Geometry:
@@ -85,7 +86,8 @@ class Geometry:
         lanes = fields["threads"] // (rows // width if strided else rows)
         shape = (region, strided, width, rows, lanes, fields.get("unroll", 1))
         if isinstance(plan, Scan):
-            return Geometry(*shape, parts=fields["blocks"], residence="registers", items=plan.items)
+            parts, serial = fields["blocks"] * fields["turns"], fields["turns"] > 1
+            return Geometry(*shape, parts=parts, residence="registers", items=plan.items, serial=serial)
         if isinstance(plan, RowPipeline):
             return Geometry(*shape, cluster=fields["cluster"], residence=fields["residence"], resident=plan.blocks)
         return Geometry(*shape, parts=fields.get("blocks", 1))
@@ -104,7 +106,7 @@ class Geometry:
 
     @property
     def blocks(self) -> int:
-        return (self.resident or self.groups) * self.cluster * self.parts
+        return (self.resident or self.groups) * self.cluster * (1 if self.serial else self.parts)
 
     @property
     def shift(self) -> Index:
@@ -130,7 +132,7 @@ class Geometry:
 
     def blocks_per_unit(self, target: Target) -> int:
         """How many blocks a compute unit's registers can hold, if the compiler is sparing."""
-        spare = SPARE_REGISTERS * (2 if self.region.column_reductions else 1)
+        spare = SPARE_REGISTERS * (2 if self.region.column_reductions or self.region.scans else 1)
         by_registers = target.register_file // (self.threads * (self.registers + spare))
         return max(min(by_registers, target.threads_per_unit // self.threads), 1)
 

@@ -18,6 +18,7 @@ class Plan:
     """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
 
     OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks", "prefetch")  # may stay None in a complete plan
+    PREPARES: ClassVar[bool] = False  # its kernel runs ahead of the one that a schedule pins
 
     def __post_init__(self) -> None:
         for name, value in self.pinned().items():
@@ -133,6 +134,7 @@ class RowPipeline(Plan):
 class Scan(Plan):
     """One pass, in which `blocks` blocks share each group of `rows` rows and look back for what precedes them.
 
+    A block that has its rows to itself takes them in `turns` parts instead.
     A thread takes `items` vectors, and each block asks L2 for the data of the one `prefetch` blocks later.
     With `vector_axis="rows"` a vector holds neighbouring rows, for a strided axis.
     """
@@ -140,6 +142,7 @@ class Scan(Plan):
     blocks: int | None = None
     threads: int | None = None
     items: int | None = None
+    turns: int | None = None
     rows: int | None = None
     width: int | None = None
     vector_axis: VectorAxis | None = None
