@@ -59,8 +59,7 @@ class Staged:
             swizzles = [(bits - 1, base + 1, shift - 1)]
         elif along != source.along and source.width * strip > banks:
             # Threads that transpose store rows which lie a vector apart, so the next bits of the row join in.
-            apart = _log2(source.width * strip) - base
-            swizzles.append((bits, base, max(apart, shift + bits)))
+            swizzles.append((shift, base, _log2(source.width * strip) - base))
         modes = (down, across) if along == "cols" else (across, down)
         plain = fx.make_layout(tuple(mode.shape for mode in modes), tuple(mode.stride for mode in modes))
         chosen = tuple(fx.SwizzleType.get(*fields) for fields in swizzles if swizzle and fields[0] > 0)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from flydsl.schedule.dot.engine import Engine, Offer, block_order, estimate, split_choices, splittable, step_for
-from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
+from flydsl.schedule.dot.fitting import Flaw, Needs, Search, resource_flaw
 from flydsl.schedule.dot.plans import BlockTile
 from flydsl.schedule.dot.problem import Problem
 from flydsl.schedule.geometry import ceil_div, power_above
@@ -25,6 +25,8 @@ _SHAPES = (
     (128, 128, 8, 8, 8),
     (128, 64, 16, 8, 4),
     (64, 64, 16, 4, 4),
+    (16, 128, 32, 4, 4),
+    (128, 16, 32, 4, 4),
     (32, 32, 32, 2, 4),
     (16, 16, 16, 2, 2),
     (8, 8, 8, 1, 1),
@@ -55,19 +57,24 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[BlockT
             yield BlockTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values))
 
 
+def _needs(problem: Problem, target: Target, plan: BlockTile) -> Needs:
+    (bm, bn, bk), fields, count, size = plan.tile, plan.pinned(), len(problem.bs), problem.accumulator.itemsize
+    threads, elements = math.prod(thread_counts(plan)), (bm + count * bn) * bk
+    skews = (1 + count) * (4 * target.banks + 16 * bk)
+    tm, tn = fields["tm"], count * fields["tn"]
+    registers = (tm * tn + 2 * (tm + tn) + ceil_div(elements, threads)) * size // 4
+    return Needs(threads, fields["stages"] * (elements * size + skews), registers)
+
+
 def _flaw(problem: Problem, target: Target, plan: BlockTile) -> Flaw | None:
     (bm, bn, bk), fields = plan.tile, plan.pinned()
-    tm, tn, count, size = fields["tm"], fields["tn"], len(problem.bs), problem.accumulator.itemsize
+    tm, tn, count = fields["tm"], fields["tn"], len(problem.bs)
     if bm % tm or bn % tn:
         return Flaw(f"threads of {tm} x {tn} do not divide a tile of {bm} x {bn}", "illegal", ("tm", "tn"))
     if "registers" in (plan.cache_a, plan.cache_b):
         return Flaw("BlockTile stages both operands in shared memory", "no plan", ("cache_a", "cache_b"))
-    threads = math.prod(thread_counts(plan))
-    elements = (bm + count * bn) * bk
-    skews = (1 + count) * (4 * target.banks + 16 * bk)
-    registers = (count * tm * tn + 2 * (tm + count * tn) + ceil_div(elements, threads)) * size // 4
-    room = register_room(min(threads, target.max_threads), target)
-    if flaw := resource_flaw(target, threads, fields["stages"] * (elements * size + skews), registers, room):
+    needs = _needs(problem, target, plan)
+    if flaw := resource_flaw(target, *needs, register_room(min(needs.threads, target.max_threads), target)):
         return flaw
     if count * tm * tn * bk > MAX_UNROLLED:
         message = f"a step of {bk} unrolls into {count * tm * tn * bk:,} multiply-adds; {MAX_UNROLLED:,} is the most"
@@ -78,11 +85,12 @@ def _flaw(problem: Problem, target: Target, plan: BlockTile) -> Flaw | None:
 def _cost(problem: Problem, target: Target, plan: BlockTile) -> float:
     fields = plan.pinned()
     tm, tn = fields["tm"], fields["tn"] * len(problem.bs)
+    needs = _needs(problem, target, plan)
     # Reads from shared memory take the place of multiply-adds, and a block of few threads leaves lanes idle.
     useful = tm * tn / (tm * tn + 2 * (tm + tn)) * 1.4
-    busy = min(math.prod(thread_counts(plan)) / 128, 1)
+    busy = min(needs.threads / target.wave, 1) * (1 if needs.threads >= 128 else 0.8)
     rate = RATE * useful * busy * 4 / problem.accumulator.itemsize
-    return estimate(problem, target, plan.tile, fields["splits"], rate)
+    return estimate(problem, target, plan.tile, fields["splits"], rate, ahead=1, resident=needs.resident(target))
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer:

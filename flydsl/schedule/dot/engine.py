@@ -21,7 +21,8 @@ MAX_SPLITS = 128
 MIN_SPLIT_STEPS = 4  # a shorter run of steps is mostly the filling of the pipeline
 GROUP = 8
 CACHE_SPEEDUP = 2.5  # of reads from L2, over those from memory
-STEP_BYTES = 512 << 10  # however small a step is, it waits for memory about as long as moving this much takes
+CACHE_BYTES = 16 << 20
+LATENCY_BYTES = 2 << 20  # a load takes about as long to arrive as moving this much
 
 P = TypeVar("P", bound=DotPlan)
 
@@ -89,10 +90,13 @@ def estimate(
     rate: float,
     *,
     overlapped: bool = False,
+    ahead: int = 4,
+    resident: int = 1,
 ) -> float:
     """The cost of a plan whose main loops make `rate` multiply-adds in the time that memory takes for a byte.
 
-    The epilogue is `overlapped` if other warps multiply meanwhile.
+    The epilogue is `overlapped` if other warps multiply meanwhile. A block loads `ahead` steps at once, and a unit
+    holds `resident` blocks.
     """
     (bm, bn, bk), region, count = tile, problem.region, len(problem.bs)
     tiles = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn)
@@ -102,7 +106,8 @@ def estimate(
     prologue = sum(instructions(operand.exprs) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
     fetches = sum(_fetch_cost(operand) * rows for operand, rows in staged)
     loop = padded * depth * max(bm * bn * count / rate + prologue, fetches)
-    loop = max(loop, depth // bk * STEP_BYTES + loop / 8)
+    rounds = ceil_div(tiles * splits, target.units * resident)
+    loop = max(loop, rounds * (depth // bk) * LATENCY_BYTES / ahead + loop / 8)
 
     points = region.rows * region.cols
     epilogue = points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
@@ -111,7 +116,8 @@ def estimate(
     if splits == 1:
         return LAUNCH_BYTES + max(max(loop, epilogue) if overlapped else loop + epilogue, moved) + scattered
     partials = 2 * splits * count * points * problem.accumulator.itemsize
-    return 2 * LAUNCH_BYTES + max(loop, moved) + epilogue + partials / CACHE_SPEEDUP + scattered
+    cached = min(partials, CACHE_BYTES) * (1 - 1 / CACHE_SPEEDUP)
+    return 2 * LAUNCH_BYTES + max(loop, moved) + epilogue + partials - cached + scattered
 
 
 def split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int, int, int]) -> list[int]:
@@ -120,8 +126,8 @@ def split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int,
         return [pins.get("splits")]
     bm, bn, bk = tile
     tiles, steps = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn), ceil_div(problem.k, bk)
-    most = min(steps // MIN_SPLIT_STEPS, MAX_SPLITS)
-    return sorted({1, *(max(min(rounds * target.units // tiles, most), 1) for rounds in (1, 2))})
+    most = min(steps // MIN_SPLIT_STEPS, MAX_SPLITS if tiles < 2 * target.units else 1)
+    return sorted({1, *(max(min(rounds * target.units // tiles, most), 1) for rounds in (1, 2, 4, 8))})
 
 
 def check_splits(problem: Problem, pins: Pins, splits: int, bk: int) -> None:

@@ -8,8 +8,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from flydsl.errors import Refusal, ScheduleError
 from flydsl.schedule.dot.plans import DotPlan
+from flydsl.schedule.limits import WORKING_REGISTERS
 from flydsl.schedule.pins import Pins
 from flydsl.targets import Target
+
+MAX_RESIDENT = 16
 
 P = TypeVar("P", bound=DotPlan)
 
@@ -20,6 +23,22 @@ class Flaw(NamedTuple):
     message: str
     kind: Refusal
     names: tuple[str, ...]
+
+
+class Needs(NamedTuple):
+    """A block's threads and bytes of shared memory, and each thread's registers."""
+
+    threads: int
+    shared: int
+    registers: int
+
+    def resident(self, target: Target) -> int:
+        """How many such blocks a unit holds."""
+        threads = max(self.threads, target.wave)
+        by_registers = target.register_file // (threads * (self.registers + WORKING_REGISTERS))
+        return max(
+            min(by_registers, target.shared_bytes // self.shared, target.threads_per_unit // threads, MAX_RESIDENT), 1
+        )
 
 
 def resource_flaw(target: Target, threads: int, shared: int, registers: int, room: int) -> Flaw | None:

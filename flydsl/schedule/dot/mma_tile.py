@@ -9,9 +9,9 @@ from functools import partial
 
 from flydsl.schedule.dot.atoms import Atom, atoms_for
 from flydsl.schedule.dot.engine import Engine, Offer, block_order, estimate, split_choices, splittable, step_for
-from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
+from flydsl.schedule.dot.fitting import Flaw, Needs, Search, resource_flaw
 from flydsl.schedule.dot.plans import DotPlan, MmaTile
-from flydsl.schedule.dot.problem import Problem
+from flydsl.schedule.dot.problem import Operand, Problem
 from flydsl.schedule.geometry import ceil_div, power_above
 from flydsl.schedule.pins import Pins
 from flydsl.targets import Target
@@ -24,7 +24,8 @@ _FIELDS |= {"warps_m", "warps_n", "atom", "cluster", "producer_warps"}
 # bm, bn, the bytes of a row in one step, warps_m, warps_n, stages
 _SMALL = ((64, 64, 128, 2, 2, 2), (32, 32, 128, 2, 2, 2), (16, 16, 128, 1, 1, 2), (16, 16, 64, 1, 1, 1))
 _RDNA = ((128, 128, 64, 2, 2, 2), (128, 128, 64, 2, 4, 2), (128, 64, 64, 2, 2, 2))
-_NVIDIA = ((128, 256, 128, 2, 4, 3), (128, 128, 128, 2, 2, 3), (128, 128, 64, 2, 4, 3), (128, 64, 128, 2, 2, 3))
+_DEEP = ((64, 64, 128, 2, 2, 4), (32, 32, 128, 2, 2, 6))  # for few tiles, where little else hides the waits
+_NVIDIA = (*_DEEP, (128, 256, 128, 2, 4, 3), (128, 128, 128, 2, 2, 3), (128, 128, 64, 2, 4, 3), (128, 64, 128, 2, 2, 3))
 _SHAPES = {
     "gfx942": ((256, 128, 128, 4, 2, 1), (128, 128, 128, 2, 2, 1), (128, 64, 128, 2, 2, 1)),
     "gfx950": ((256, 256, 128, 2, 4, 2), (256, 128, 128, 4, 2, 2), (128, 128, 128, 2, 2, 2), (128, 64, 128, 2, 2, 2)),
@@ -68,6 +69,30 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
             yield MmaTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values | {"atom": atom.shape}))
 
 
+def _is_copied(operand: Operand, atom: Atom, target: Target, plan: MmaTile) -> bool:
+    """Whether it reaches shared memory without passing through registers."""
+    can_copy = plan.stages != 1 and (target.vendor == "nvidia" or target.name == "gfx950")
+    keeps_form = operand.dtype in atom.types and (operand.along == "cols" or operand.dtype.itemsize == 2)
+    return can_copy and keeps_form and operand.is_aligned(4 if target.vendor == "nvidia" else 16)
+
+
+def _needs(problem: Problem, target: Target, plan: MmaTile) -> Needs:
+    fields, atom, count = plan.pinned(), atom_of(problem, target, plan), len(problem.bs)
+    (bm, bn, bk), size = plan.tile, atom.types[0].itemsize
+    threads = fields["warps_m"] * fields["warps_n"] * target.wave
+    rows, cols = bm // fields["warps_m"], count * bn // fields["warps_n"]
+    stage = (bm + count * bn) * bk * size
+    sums = rows * cols * problem.accumulator.itemsize
+    fragments = 2 * (rows + cols) * min(atom.slice_bytes(target), bk * size)  # two slices, or two copies of one
+    held = sum(
+        extent * bk * sum(load.dtype.itemsize for load in operand.loads if len(load.free) > 1)
+        for operand, extent in zip(problem.operands, (bm, *[bn] * count), strict=True)
+        if not _is_copied(operand, atom, target, plan)
+    )
+    registers = ((sums + fragments) // target.wave + held // threads) // 4 + WORKING_REGISTERS
+    return Needs(threads, fields["stages"] * stage, registers)
+
+
 def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
     fields, atom, count = plan.pinned(), atom_of(problem, target, plan), len(problem.bs)
     (bm, bn, bk), size = plan.tile, atom.types[0].itemsize
@@ -81,22 +106,11 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
     if "registers" in (plan.cache_a, plan.cache_b):
         return Flaw(f"on {target} this dot's operands go through shared memory", "no plan", ("cache_a", "cache_b"))
 
-    threads = fields["warps_m"] * fields["warps_n"] * target.wave
-    rows, cols = bm // fields["warps_m"], count * bn // fields["warps_n"]
-    stage = (bm + count * bn) * bk * size
-    sums = rows * cols * problem.accumulator.itemsize
-    fragments = 2 * (rows + cols) * min(atom.slice_bytes(target), bk * size)  # two slices, or two copies of one
-    copies = fields["stages"] > 1 and (target.vendor == "nvidia" or target.name == "gfx950")
-    held = sum(
-        extent * bk * sum(load.dtype.itemsize for load in operand.loads if len(load.free) > 1)
-        for operand, extent in zip(problem.operands, (bm, *[bn] * count), strict=True)
-        if not (copies and operand.is_aligned(16) and (operand.along == "cols" or size == 2))
-    )
-    registers = ((sums + fragments) // target.wave + held // threads) // 4 + WORKING_REGISTERS
-    room = min(target.max_registers, target.register_file // min(threads, target.max_threads))
-    if flaw := resource_flaw(target, threads, fields["stages"] * stage, registers, room):
+    needs = _needs(problem, target, plan)
+    room = min(target.max_registers, target.register_file // min(needs.threads, target.max_threads))
+    if flaw := resource_flaw(target, *needs, room):
         return flaw
-    if (calls := rows * cols * bk // math.prod(atom.shape)) > MAX_UNROLLED:
+    if (calls := count * bm * bn * bk * target.wave // (needs.threads * math.prod(atom.shape))) > MAX_UNROLLED:
         return Flaw(
             f"a step of {bk} unrolls into {calls:,} instructions; {MAX_UNROLLED:,} is the most", "too big", ("bk",)
         )
@@ -109,7 +123,9 @@ def _cost(problem: Problem, target: Target, plan: MmaTile) -> float:
     # A small tile spends its time reading shared memory, and a unit has four matrix units to feed.
     useful = 1.3 / (1 + 8 / rows + 8 / cols + 8 / (fields["bk"] * atom.types[0].itemsize))
     busy = min(fields["warps_m"] * fields["warps_n"] / 4, 1)
-    return estimate(problem, target, plan.tile, fields["splits"], atom.rate * useful * busy)
+    ahead = min(fields["stages"] - 1 if _is_copied(x, atom, target, plan) else 1 for x in problem.operands)
+    rate, resident = atom.rate * useful * busy, _needs(problem, target, plan).resident(target)
+    return estimate(problem, target, plan.tile, fields["splits"], rate, ahead=ahead, resident=resident)
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:

@@ -7,12 +7,13 @@ import math
 
 from flydsl.errors import ScheduleError
 from flydsl.schedule.choose_rows import finishing_kernel
-from flydsl.schedule.cost import LAUNCH_BYTES
+from flydsl.schedule.cost import LAUNCH_BYTES, cost
 from flydsl.schedule.dot import block_tile, few_rows, mma_tile, wgmma
 from flydsl.schedule.dot.engine import DotKernel, Engine, Offer
 from flydsl.schedule.dot.plans import DotPlan
 from flydsl.schedule.dot.problem import Problem
 from flydsl.schedule.dot.split import split_region
+from flydsl.schedule.dot.thin import without_products
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.planning import plan_kernels
@@ -24,11 +25,15 @@ from flydsl.targets import Target
 # If every engine refuses a schedule, the first to do so explains why.
 ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, block_tile.ENGINE)
 MAX_PRODUCTS = 4
+THIN_MARGIN = 1.1
 _ORIENTED = {"bm", "bn", "tm", "tn", "warps_m", "warps_n", "cache_a", "cache_b", "group"}
 
 
 def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     """Raises ScheduleError if no engine runs the region as pinned."""
+    is_ordinary = not issubclass(pins.kind, DotPlan) if pins.kind else not pins.values and _thin_cost(region, target)
+    if is_ordinary and (plain := _thin(region)):
+        return plan_kernels(plain, target, pins)
     problem, engine, offer = _best(region, target, pins) if pins.kind or pins.values else _unpinned(region, target)
     region, later = problem.region, []
     sinks: Sinks = {}
@@ -46,16 +51,36 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
 
 
 def dot_cost(region: Region, target: Target) -> float:
+    return _thin_cost(region, target) or _tiled_cost(region, target)
+
+
+@functools.lru_cache(maxsize=4)
+def _thin(region: Region) -> Region | None:
+    return None if _obstacle(region, Pins()) else without_products(Problem.of(region))
+
+
+def _thin_cost(region: Region, target: Target) -> float | None:
+    """The cost of running without tiles, if that is better. Matrix units keep a dot unless they clearly lose."""
+    if (plain := _thin(region)) is None:
+        return None
+    time, engine = cost(plain, target), _unpinned(region, target)[1]
+    return time if engine is block_tile.ENGINE or time * THIN_MARGIN < _tiled_cost(region, target) else None
+
+
+def _tiled_cost(region: Region, target: Target) -> float:
     try:
         problem, _, offer = _unpinned(region, target)
     except ScheduleError:
         return math.inf
-    cost, region = offer.cost, problem.region
+    time, region = offer.cost, problem.region
     kinds = (region.reductions, region.column_reductions)
     for reductions, parts, count in zip(kinds, offer.parts, (region.rows, region.cols), strict=True):
         if reductions and offer.plan.splits == 1:
-            cost += LAUNCH_BYTES + 2 * parts * count * sum(e.dtype.itemsize for r in reductions for e in r.operands)
-    return cost
+            time += LAUNCH_BYTES + 2 * parts * count * sum(e.dtype.itemsize for r in reductions for e in r.operands)
+    if any(store.placement == "row" and store.buffer.role == "temporary" for store in region.stores):
+        # As in a softmax or a norm, a later kernel will read these rows anyway, and can reduce them as it does.
+        time += sum(store.buffer.nbytes + LAUNCH_BYTES for store in region.stores if store.placement == "element")
+    return time
 
 
 @functools.lru_cache(maxsize=4)
