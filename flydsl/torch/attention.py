@@ -31,24 +31,27 @@ def _by_token(like: torch.Tensor, features: Any) -> torch.Tensor:
     return like.new_empty((batch, heads, length, features))
 
 
-@operator(f"attention({_ARGUMENTS}) -> Tensor")
-def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> torch.Tensor:
-    return _by_token(q, v.shape[-1])
+@operator(f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+    """The result, and each row's peak and total."""
+    return _by_token(q, v.shape[-1]), *(q.new_empty(q.shape[:-1], dtype=torch.float32) for _ in range(2))
 
 
-@operator(f"attention_backward(Tensor grad, {_ARGUMENTS}, bool for_mask) -> Tensor[]")
-def _attention_backward(grad: Any, q: Any, k: Any, v: Any, mask: Any, *rest: Any) -> list[torch.Tensor]:
+@operator(f"attention_backward(Tensor grad, Tensor[] results, {_ARGUMENTS}, bool for_mask) -> Tensor[]")
+def _attention_backward(grad: Any, results: Any, q: Any, k: Any, v: Any, mask: Any, *rest: Any) -> list[torch.Tensor]:
     gradients = [_by_token(x, x.shape[-1]) for x in (q, k, v)]
     return [*gradients, mask.new_empty(mask.shape)] if rest[-1] else gradients
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.settings = inputs[5:]
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-    gradients = torch.ops.flydsl.attention_backward(grad, *ctx.saved_tensors, *ctx.settings, ctx.needs_input_grad[3])
+def _backward(ctx: Any, grad: torch.Tensor, *unused: Any) -> tuple[Any, ...]:
+    saved, for_mask = ctx.saved_tensors, ctx.needs_input_grad[3]
+    gradients = torch.ops.flydsl.attention_backward(grad, saved[:3], *saved[3:], *ctx.settings, for_mask)
     return (*gradients, *[None] * (8 - len(gradients)))
 
 
@@ -94,7 +97,7 @@ def _traced(
     if dropout_p:
         keep = torch.rand((*q.shape[:-1], k.shape[-2]), dtype=torch.float32, device=q.device) >= dropout_p
     scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else scale
-    result = torch.ops.flydsl.attention(q, k, v, mask, keep, is_causal, scale, 1 / (1 - dropout_p))
+    result = torch.ops.flydsl.attention(q, k, v, mask, keep, is_causal, scale, 1 / (1 - dropout_p))[0]
     return result if query.ndim == 4 else result.squeeze(0)
 
 

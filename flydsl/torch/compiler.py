@@ -13,8 +13,15 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from flydsl.torch import attention, replay
 from flydsl.torch.decompositions import decompositions
 from flydsl.torch.execution import Runner
+from flydsl.torch.masks import simplify_masks
 from flydsl.torch.options import Options, parse_options
 from flydsl.torch.seeds import draw_seeds
+
+
+def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+    """Into the forward and the backward graph, which computes cheap values again rather than have them saved."""
+    simplify_masks(joint.graph)
+    return min_cut_rematerialization_partition(joint, inputs, **kwargs)
 
 
 def aot_arguments(options: Options) -> dict[str, Any]:
@@ -22,6 +29,8 @@ def aot_arguments(options: Options) -> dict[str, Any]:
     replayer = replay.Replayer()
 
     def compile_aten(phase: replay.Phase, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if phase == "inference":
+            simplify_masks(module.graph)
         if not options.fallback_random:
             draw_seeds(module.graph)
         runner = Runner(module, module.graph, options)
@@ -31,7 +40,7 @@ def aot_arguments(options: Options) -> dict[str, Any]:
         "inference_compiler": functools.partial(compile_aten, "inference"),
         "fw_compiler": functools.partial(compile_aten, "forward"),
         "bw_compiler": functools.partial(compile_aten, "backward"),
-        "partition_fn": min_cut_rematerialization_partition,
+        "partition_fn": _split_passes,
         "decompositions": decompositions(own_random=not options.fallback_random),
         "keep_inference_input_mutations": True,
     }

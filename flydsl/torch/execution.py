@@ -15,7 +15,7 @@ from flydsl.runtime.arrays import target_for
 from flydsl.runtime.program import compile_function
 from flydsl.targets import Target
 from flydsl.torch import pieces, report
-from flydsl.torch.nodes import tensors_of
+from flydsl.torch.nodes import is_static, tensors_of
 from flydsl.torch.options import Options
 from flydsl.torch.partition import Partition
 from flydsl.torch.translate import translate
@@ -68,11 +68,6 @@ def _describe(argument: Any) -> Hashable:
     return repr(argument)
 
 
-def _is_static(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
-
-
 class Segment:
     """A run of operators, compiled for each set of concrete sizes and strides that it meets.
 
@@ -84,7 +79,7 @@ class Segment:
         self._options = options
         self._variants = variants
         self._device = tensors_of(graph.output_node().args[0][0])[0].device
-        self._static = all(map(_is_static, graph.find_nodes(op="placeholder")))
+        self._static = all(map(is_static, graph.find_nodes(op="placeholder")))
         self.launch: Launch = self._look_up
 
     def _look_up(self, arguments: Sequence[Any]) -> Any:
@@ -106,10 +101,19 @@ class Segment:
         plain = len(positions) == len(arguments) and all(tensor.device == device for tensor in arguments)
         program = compile_function(translation.function, self._target(), self._options.schedule, lazy=True)
 
+        def tensors(given: Sequence[Any]) -> Sequence[Any]:
+            return [given[k].to(device) for k in positions]
+
+        if self._options.tune and device.type != "meta":
+            from flydsl.runtime.tuner import tune
+
+            seconds = None if self._options.tune is True else self._options.tune
+            program = tune(program, tensors(arguments), seconds, like=device)
+
         def launch(given: Sequence[Any]) -> Any:
             if report.recording:
                 report.note_program(program)
-            return program.run(given if plain else [given[k].to(device) for k in positions], like=device)
+            return program.run(given if plain else tensors(given), like=device)
 
         def describe_only(given: Sequence[Any]) -> Any:
             report.note_program(program)

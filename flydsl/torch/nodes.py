@@ -46,6 +46,12 @@ def is_update(node: fx.Node) -> bool:
     return node.target is torch.ops.aten.copy_.default
 
 
+def is_static(node: fx.Node) -> bool:
+    """Whether it is one tensor, of known sizes and strides."""
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+
+
 def is_host_scalar(tensor: torch.Tensor) -> bool:
     return bool(tensor.device.type == "cpu" and tensor.ndim == 0)
 

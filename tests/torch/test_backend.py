@@ -126,11 +126,23 @@ def test_meta_tensors_compile_for_a_target_under_a_schedule():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"fallbak": False}, "'fallbak' is not an option"), ({"target": "gfx9"}, "gfx9"), ({"fallback": 0}, "True or")],
+    [
+        ({"fallbak": False}, "'fallbak' is not an option"),
+        ({"target": "gfx9"}, "gfx9"),
+        ({"fallback": 0}, "True or"),
+        ({"tune": -1}, "positive number of seconds"),
+    ],
 )
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=message):
         compiled(lambda x: x + 1, **options)(torch.ones(2))
+
+
+def test_tuning_without_a_gpu_keeps_the_default_plans(monkeypatch):
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    x, function = torch.randn(9), torch.compile(lambda x: x * 3, backend="flydsl", mode="max-autotune-no-cudagraphs")
+    with pytest.warns(RuntimeWarning, match="was not tuned"):
+        torch.testing.assert_close(function(x), x * 3)
 
 
 def test_the_backend_is_found_without_an_import():

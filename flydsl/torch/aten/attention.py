@@ -1,4 +1,4 @@
-"""Attention and its gradients, as products around a softmax. The backward pass computes the scores again."""
+"""Attention and its gradients: flash kernels where those apply, and else products around a softmax."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from typing import Any
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
+from flydsl.graph.attention import attend
+from flydsl.graph.attention_gradient import Backward
+from flydsl.graph.attention_nodes import DTYPES, MAX_FEATURES
 from flydsl.graph.rounding import widened
 from flydsl.torch.aten.products import product
 from flydsl.torch.aten.table import lowers, shape_of
@@ -35,18 +38,26 @@ def _dropped(x: Tensor, keep: Tensor | None, gain: float) -> Tensor:
     return x if keep is None else fg.where(fg.reshape(keep, x.shape), x * gain, 0)
 
 
+def _is_flash(q: Tensor, v: Tensor, keep: Tensor | None) -> bool:
+    return keep is None and q.dtype in DTYPES and max(q.shape[-1], v.shape[-1]) <= MAX_FEATURES
+
+
 @lowers("attention", namespace="flydsl")
 def attention(
-    out: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keep: Any, causal: bool, scale: float, gain: float
-) -> Tensor:
+    outs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keep: Any, causal: bool, scale: float, gain: float
+) -> list[Tensor]:
+    if _is_flash(q, v, keep):
+        return attend(q, k, v, causal, scale, mask=mask)
+    out, unused = outs[0], fg.zeros(q.shape[:-1])
     weights = _dropped(_probabilities(out, _grouped(q, k.shape[1]), k, mask, causal, scale), keep, gain)
-    return fg.reshape(product(out, "bhgqk,bhkf->bhgqf", weights.to(v.dtype), v), shape_of(out))
+    return [fg.reshape(product(out, "bhgqk,bhkf->bhgqf", weights.to(v.dtype), v), shape_of(out)), unused, unused]
 
 
 @lowers("attention_backward", namespace="flydsl")
 def attention_backward(
     outs: Any,
     grad: Tensor,
+    results: list[Tensor],
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -57,6 +68,10 @@ def attention_backward(
     gain: float,
     for_mask: bool,
 ) -> list[Tensor]:
+    if _is_flash(q, v, keep) and not for_mask:
+        # The forward node only describes the scores. Nothing reads it, so it is dropped.
+        forward = attend(q, k, v, causal, scale, mask=mask)[0].value.node
+        return Backward(forward, q.graph, results, grad).of_operands()
     out = outs[0]
     q, grad = (_grouped(x, k.shape[1]) for x in (q, grad))
     probabilities = _probabilities(out, q, k, mask, causal, scale)
