@@ -38,7 +38,7 @@ def peers(workload: Workload, level: str) -> dict[str, Callable[..., Any]]:
     found = {"eager": workload.fn}
     for name in inductor_peers(workload, level):
         found[name] = torch.compile(workload.fn, mode=INDUCTOR_MODES[name], dynamic=False)
-    if workload.fn in (workloads.attention, workloads.causal_attention):
+    if workload.fn in (workloads.attention, workloads.causal_attention, workloads.causal_attention_backward):
         for backend in _SDPA_BACKENDS:
             found[f"sdpa-{backend.name.split('_')[0].lower()}"] = functools.partial(_with_sdpa, backend, workload.fn)
     if workload.family == "attention":
@@ -57,6 +57,7 @@ def _flex(workload: Workload) -> Callable[..., Any]:
     score_mod, mask_mod = {
         workloads.attention: (None, None),
         workloads.causal_attention: (None, lambda b, h, q, k: q >= k),
+        workloads.causal_attention_backward: (None, lambda b, h, q, k: q >= k),
         workloads.softcap_window_attention: (
             lambda score, b, h, q, k: 30.0 * torch.tanh(score / 30.0),
             lambda b, h, q, k: (q >= k) & (q - k < 1024),
@@ -65,7 +66,8 @@ def _flex(workload: Workload) -> Callable[..., Any]:
     queries, keys = (shape[-2] for shape, *_ in workload.shapes[:2])
     mask = create_block_mask(mask_mod, None, None, queries, keys, device="cuda") if mask_mod else None
     compiled = torch.compile(flex_attention, dynamic=False)
-    return functools.partial(compiled, score_mod=score_mod, block_mask=mask, enable_gqa=True)
+    forward = functools.partial(compiled, score_mod=score_mod, block_mask=mask, enable_gqa=True)
+    return functools.partial(workloads.with_gradients, forward) if workload.graph else forward
 
 
 def warm(name: str, peer: str) -> None:

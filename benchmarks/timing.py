@@ -92,7 +92,7 @@ def _exact(workload: Workload, inputs: Sequence[torch.Tensor]) -> tuple[torch.Te
         return in_float64(workload.fn, inputs)
     # One key head at a time, since all the scores in float64 would not fit.
     heads = zip(*(x.chunk(inputs[1].shape[1], 1) for x in inputs), strict=True)
-    return (torch.cat([in_float64(workload.fn, head)[0] for head in heads], 1),)
+    return tuple(torch.cat(parts, 1) for parts in zip(*(in_float64(workload.fn, head) for head in heads), strict=True))
 
 
 def _checked(workload: Workload, inputs: Sequence[torch.Tensor], captured: Captured) -> float:

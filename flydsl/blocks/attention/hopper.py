@@ -214,6 +214,8 @@ class _Item:
         strips, factors = self._weigh(number, step, scores, int(overlaps))
         if overlaps:
             _write(scores[0], strips[0])
+            # This passes at once, but it is a loop, and the assembler would else move the wait above the softmax.
+            self._arrived(kernel.summed, number - 1)
             self._end_sums(number - 1, scores[0])
             strips = [list(map(_read, _rows_of(scores[0])))]
         self._keep(strips)
