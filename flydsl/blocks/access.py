@@ -167,7 +167,7 @@ def checked_index(index: Value, extent: int, live: Live, dtype: Any) -> Value:
     varies = isinstance(valid, fx.Vector)
     for k in range(live.width if varies else 1):
         used = element(live.mask, k) if varies else live.some
-        message = f"a gather's index is out of range for an axis of {extent}"
+        message = f"the index of a gather or a scatter is out of range for an axis of {extent}"
         fx.check(element(valid, k) if used is True else element(valid, k) | ~used, message)
     return fx.min(fx.max(wide, 0), extent - 1).to(dtype)
 

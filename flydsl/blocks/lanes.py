@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, element, join
 from flydsl.blocks.reducers import State
+from flydsl.errors import Location, TraceError
+
+
+def _bad_result(function: Callable[..., Any], result: object) -> TraceError:
+    """The caller is generated text, so the error points at the function itself."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    message = f"function: {getattr(function, '__name__', function)} returned {result!r}, where a scalar was expected"
+    return TraceError(message, location=Location(code.co_filename, code.co_firstlineno) if code else None)
 
 
 def each(function: Callable[..., Any], operands: Sequence[Value], dtypes: Sequence[Any], live: Live) -> State:
@@ -17,9 +27,8 @@ def each(function: Callable[..., Any], operands: Sequence[Value], dtypes: Sequen
     def call(k: int) -> State:
         results = function(*(element(operand, k) for operand in operands))
         results = results if isinstance(results, tuple) else (results,)
-        if len(results) != len(dtypes) or any(result is None for result in results):
-            name = getattr(function, "__name__", function)
-            raise TypeError(f"{name} returned {results!r}, where {len(dtypes)} scalar was expected")
+        if len(results) != len(dtypes) or not all(isinstance(result, fx.Numeric | Real) for result in results):
+            raise _bad_result(function, results[0] if len(results) == 1 else results)
         return tuple(dtype(result) for dtype, result in zip(dtypes, results, strict=True))
 
     # A loop might never end on the filler in an element that does not exist.

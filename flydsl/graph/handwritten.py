@@ -72,6 +72,12 @@ def apply(function: Callable[..., Any], *tensors: Any, dtype: Any = None, vjp: B
         raise ArgumentError(f"function: expected a function of fx scalars, got {function!r}")
     if not tensors:
         raise ArgumentError("fg.apply needs at least one tensor")
+    try:
+        inspect.signature(function).bind(*tensors)
+    except TypeError as error:
+        raise ArgumentError(f"function: cannot take the elements of {len(tensors)} tensors: {error}") from None
+    except ValueError:  # a built-in may have no signature
+        pass
     operands = broadcast_arrays(*tensors)
     if vjp is not None:
         applied: Tensor = custom_vjp(lambda *given: apply(function, *given, dtype=dtype), vjp)(*operands)

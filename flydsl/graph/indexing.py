@@ -12,10 +12,11 @@ from flydsl.errors import ArgumentError, BoundsError, TraceError
 from flydsl.graph.builder import graph_of
 from flydsl.graph.checks import as_axis, as_int, broadcast_shapes, replaced
 from flydsl.graph.creation import positions
+from flydsl.graph.elementwise import minimum
 from flydsl.graph.ir import Shape
 from flydsl.graph.manipulation import broadcast_to, reshape, sliced
 from flydsl.graph.promotion import as_tensor, astype, index_dtype
-from flydsl.graph.rounding import holds
+from flydsl.graph.rounding import holds, integer_range
 from flydsl.graph.tensor import Tensor
 
 
@@ -35,6 +36,8 @@ def as_index(x: Tensor, axis: int, index: Any) -> Tensor:
     if not isinstance(index, Tensor) and tensor.size:
         _check_bounds(int(np.min(index)), x.shape[axis], axis)
         _check_bounds(int(np.max(index)), x.shape[axis], axis)
+    if tensor.dtype == dtypes.uint64:  # the largest would wrap, and count from the end
+        tensor = minimum(tensor, integer_range(dtypes.int64)[1])
     return astype(tensor, dtypes.int32 if holds(dtypes.int32, tensor.dtype) else dtypes.int64)
 
 

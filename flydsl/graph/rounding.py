@@ -68,8 +68,17 @@ def cast_array(array: Array, source: DType, dest: DType) -> Array:
         if source.is_float and dest.is_integer:
             return _saturate(array.astype(np.float64), dest)
         if is_narrow(dest) and not source.is_float:
-            array = array.astype(np.float32)
+            array = _rounded_to_odd(array)
         return array.astype(dest.numpy)
+
+
+def _rounded_to_odd(integers: Array) -> Array:
+    """As float64, in such a way that rounding further gives what rounding once would."""
+    nearest = integers.astype(np.float64)
+    if integers.itemsize < 8:
+        return nearest
+    sticky = ((integers >> 11) | ((integers & 0x7FF) != 0)).astype(np.float64) * 2048
+    return np.where(np.abs(nearest) < 2.0**53, nearest, sticky)
 
 
 def _saturate(array: Array, dest: DType) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from flydsl.dtypes import DType
@@ -28,13 +29,13 @@ class Buffer:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The bytes of its distinct elements."""
         axes = zip(self.shape, self.strides, strict=True)
         return math.prod(extent if stride else min(extent, 1) for extent, stride in axes) * self.dtype.itemsize
 
-    @property
+    @cached_property
     def origin(self) -> int:
         """How far element 0 lies above the lowest element, which only negative strides make more than 0."""
         return sum((1 - extent) * min(stride, 0) for extent, stride in zip(self.shape, self.strides, strict=True))

@@ -85,13 +85,13 @@ class Builder:
         self._built: dict[Request, Expr] = {}
         self._shared: dict[Any, Any] = {}
         self._gathers: dict[Expr, str] = {}
+        self._needed: set[Expr] = set()  # by the stores so far
 
     def region(self) -> Region:
         return Region(self.frame, tuple(self.stores))
 
     def store(self, value: Value, home: Home) -> None:
         """Adds a store of `value`, laid over the frame in the way that needs the least new loading."""
-        known = set(in_order(root for store in self.stores for root in store.roots))
         options: list[tuple[int, int, Store]] = []
         problem = Unfusable(f"{value.name} has another size than the kernel's other results")
         for placement, coordinates in self._placements(value, home, lambda: not options):
@@ -102,11 +102,14 @@ class Builder:
                 continue
             if (FINAL in expr.free) != (placement == "column") or (placement == "column" and ROW in expr.free):
                 continue
-            new = sum(isinstance(e, Load | Reduction) for e in in_order([expr], known.__contains__))
+            new = sum(isinstance(e, Load | Reduction) for e in in_order([expr], self._needed.__contains__))
             options.append((new, len(options), Store(home.buffer, home.offset(coordinates), expr, placement)))
+            if not new:
+                break
         if not options:
             raise problem
         self.stores.append(min(options)[-1])
+        self._needed.update(in_order(self.stores[-1].roots, self._needed.__contains__))
 
     def _placements(
         self, value: Value, home: Home, failed: Callable[[], bool]
@@ -149,9 +152,9 @@ class Builder:
         """An expression, or the equal one that the region already has."""
         # The text of a constant tells 0.0 from -0.0 and makes NaN equal to itself.
         key = (kind, *(repr(value) if name == "value" else value for name, value in fields.items()))
-        if key not in self._shared:
-            self._shared[key] = kind(**fields)
-        return self._shared[key]
+        if (expr := self._shared.get(key)) is None:
+            expr = self._shared[key] = kind(**fields)
+        return expr
 
     def _number(self, number: Number, dtype: dtypes.DType) -> Expr:
         return self.make(Constant, dtype=dtype, value=number)

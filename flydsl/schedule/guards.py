@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from flydsl.schedule.index import Index
 
 Guards = tuple[Index, ...]
 
 
+@lru_cache(maxsize=4096)
 def within(coordinate: Index, start: int, stop: int) -> Guards | None:
     """Guards for start <= coordinate < stop, or None if that never holds."""
     conditions = (coordinate - start, coordinate * -1 + (stop - 1))
@@ -17,6 +19,7 @@ def within(coordinate: Index, start: int, stop: int) -> Guards | None:
     return tuple(condition for condition in conditions if condition.bounds[0] < 0)
 
 
+@lru_cache(maxsize=4096)
 def together(first: Guards, second: Guards) -> Guards | None:
     """The tightest of both sets of guards, or None if they contradict each other."""
     if any((a + b).bounds[1] < 0 for a in first for b in second):

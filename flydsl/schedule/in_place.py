@@ -29,19 +29,21 @@ def write_in_place(scheduled: Scheduled) -> Scheduled:
 def _redirect(scheduled: Scheduled, result: Buffer, into: Buffer) -> Scheduled:
     writers = [kernel for kernel in scheduled.kernels if result in map(scheduled.memory, kernel.writes)]
     # A scatter into its own base starts with a copy that would change nothing.
-    needless = [kernel for kernel in writers[:1] if _only_copies(kernel, into)]
+    alike = result.strides == into.strides
+    needless = [kernel for kernel in writers[:1] if alike and _only_copies(kernel, into)]
     kernels = [kernel for kernel in scheduled.kernels if kernel not in needless]
     first = next((kernel for kernel in writers if kernel not in needless), None)
-    if first is None or _is_safe(scheduled, kernels[kernels.index(first) :], result, into):
+    if first is None or (alike and _is_safe(scheduled, kernels[kernels.index(first) :], result, into)):
         groups = tuple(group for group in scheduled.groups if list(group.kernels) != needless)
         return replace(scheduled, groups=groups, storage=scheduled.storage | {result: into})
 
     temporary = replace(result, role="temporary")
     frame = Frame(into.shape, (), slowest_first(into.strides))
-    offset = Home(into, into.strides).offset(frame.coordinates)
-    load = Load(dtype=into.dtype, indices=(offset,), buffer=temporary)
+    offset, source = (Home(buffer, buffer.strides).offset(frame.coordinates) for buffer in (into, temporary))
+    load = Load(dtype=into.dtype, indices=(source,), buffer=temporary)
     (copy,) = plan_kernels(Region(frame, (Store(into, offset, load, "element"),)), scheduled.target, Pins())
-    copy = replace(copy, reason=f"{into.name} is still being read when its new value is computed")
+    why = "is still being read when its new value is computed" if alike else "has negative strides"
+    copy = replace(copy, reason=f"{into.name} {why}")
     groups = (*scheduled.groups, Fused((), (copy,), {}))
     return replace(scheduled, groups=groups, storage=scheduled.storage | {result: temporary})
 
@@ -65,4 +67,6 @@ def _is_safe(scheduled: Scheduled, kernels: Sequence[Kernel], result: Buffer, in
         return False
     region, (store,) = writer.region, stores
     loads = [e for e in writer.exprs if isinstance(e, Load) and e.buffer is into]
-    return region.level[store.value] == len(region.passes) - 1 and all(load.offset == store.offset for load in loads)
+    # A load whose guards come from data is not issued ahead, so it could follow the store.
+    own = all(load.offset == store.offset and not load.inputs for load in loads)
+    return own and region.level[store.value] == len(region.passes) - 1

@@ -8,11 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from flydsl.schedule.scalar import Expr
+
+_remembered = lru_cache(maxsize=4096)  # fusion builds each region many times over, from the same indices
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.constant + other)
+            return Index(self.terms, self.constant + other) if other else self
+        if not (self.terms and other.terms):
+            return self + other.constant if self.terms else other + self.constant
         return Index.of(self.terms + other.terms, self.constant + other.constant)
 
     def __sub__(self, other: Index | int) -> Index:
@@ -151,6 +155,7 @@ class Index:
 ZERO = Index()
 
 
+@_remembered
 def variable(name: str, extent: int, source: Expr | None = None) -> Index:
     return ZERO if extent == 1 else Index(((Variable(name, extent, source), 1),))
 
@@ -168,6 +173,7 @@ def _split_low(index: Index, factor: int) -> tuple[Index, Index]:
     return _split(index, factor, index.constant - low // factor * factor)
 
 
+@_remembered
 def divide(index: Index, divisor: int) -> tuple[Index, Index]:
     """The floor quotient and the remainder."""
     whole, rest = _split_low(index, divisor)
@@ -209,6 +215,7 @@ def _rejoined(index: Index) -> Iterator[Index]:
                 yield without - Index(((high, high_scale),)) + joined % (high.divisor * low.divisor) * scale
 
 
+@_remembered
 def recombine(index: Index) -> Index:
     """Undoes splits such as x // 8 * 8 + x % 8, which is what a reshape of contiguous data leaves."""
     while True:
@@ -219,6 +226,11 @@ def recombine(index: Index) -> Index:
 
 
 def dot(coordinates: Sequence[Index], strides: Sequence[int]) -> Index:
+    return _dot(tuple(coordinates), tuple(strides))
+
+
+@_remembered
+def _dot(coordinates: tuple[Index, ...], strides: tuple[int, ...]) -> Index:
     total = ZERO
     for coordinate, stride in zip(coordinates, strides, strict=True):
         total += coordinate * stride
@@ -238,6 +250,11 @@ def unflatten(index: Index, shape: Sequence[int], order: Sequence[int] | None = 
 
 def reshape(coordinates: Sequence[Index], shape: Sequence[int], new_shape: Sequence[int]) -> tuple[Index, ...]:
     """The same row-major position in another shape of equal size. Runs of axes with equal sizes map separately."""
+    return _reshape(tuple(coordinates), tuple(shape), tuple(new_shape))
+
+
+@_remembered
+def _reshape(coordinates: tuple[Index, ...], shape: tuple[int, ...], new_shape: tuple[int, ...]) -> tuple[Index, ...]:
     result: list[Index] = []
     flat, size = ZERO, 1
     for coordinate, extent in zip(coordinates, shape, strict=True):

@@ -43,8 +43,9 @@ def pack(scheduled: Scheduled) -> Scheduled:
 
 
 def _can_pack(group: Fused) -> bool:
-    kernel = group.kernels[0]
-    return isinstance(kernel.plan, ElementwiseVector) and not kernel.pinned and bytes_moved(kernel.region) <= MAX_BYTES
+    kernel, *others = group.kernels
+    alone = not (others or kernel.pinned)
+    return alone and isinstance(kernel.plan, ElementwiseVector) and bytes_moved(kernel.region) <= MAX_BYTES
 
 
 def _has_room(groups: list[Fused]) -> bool:

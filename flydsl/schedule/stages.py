@@ -135,7 +135,8 @@ def _place_outputs(function: Function, required: Collection[Value], stages: Stag
     copies = []
     for output in function.outputs:
         value = output.value
-        if output.into is None:
+        # The result may have to wait in a temporary, and those cannot have negative strides.
+        if output.into is None or stages.homes[output.into].buffer.origin:
             strides = row_major(value.shape) if output.strides is None else tuple(output.strides)
             buffer = Buffer(value.name, "output", value.dtype, value.shape, strides)
         else:

@@ -82,3 +82,9 @@ def test_a_launcher_with_two_results(target):
 def test_mistakes(function, message):
     with pytest.raises(flydsl.ArgumentError, match=message):
         fg.jit(function).trace(X)
+
+
+@pytest.mark.parametrize("function", [lambda v: None, lambda v: (v, v), lambda v: "a", lambda v, w: v])
+def test_a_scalar_function_that_does_not_fit_names_the_users_line(function):
+    with pytest.raises(TypeError, match=r"test_handwritten.py:\d+: function: "):
+        fg.jit(lambda x: fg.apply(function, x))(np.ones(4, np.float32))

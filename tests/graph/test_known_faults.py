@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
+from flydsl.errors import BoundsError
 
 F32 = np.float32
 STRIDED = np.lib.stride_tricks.as_strided(np.arange(12, dtype=F32), (2, 2, 2), (32, 8, 4))
@@ -35,3 +36,32 @@ def test_right_answer(name, target):
 
 def test_an_empty_result_launches_nothing():
     assert not fg.jit(lambda x: fg.sum(x, 1)).compile(fg.spec((0, 3), fg.float32)).kernels
+
+
+def test_a_scan_of_a_broadcast_sum(target):
+    x, ones = np.zeros((1, 129, 64), F32), np.ones(64, F32)
+    result = fg.jit(lambda x, ones: fg.cumulative_sum(x + ones, 1))(x, ones)
+    np.testing.assert_array_equal(result, np.broadcast_to(np.arange(1, 130)[:, None], x.shape))
+
+
+@pytest.mark.parametrize("factor", range(1, 7))
+@pytest.mark.parametrize("directive", ["split", "rfactor"])
+def test_a_sum_is_the_same_under_every_split(target, directive, factor):
+    def schedule(s):
+        getattr(s["total"], directive)(s["total"].reduce_axes[0], factor)
+
+    assert fg.jit(lambda x: fg.sum(x).named("total"), schedule=schedule)(np.arange(1, 6)) == 15
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
+def test_an_integer_is_rounded_once_to_bfloat16_whether_folded_or_not(target, dtype):
+    power = 8 * np.dtype(dtype).itemsize - 3
+    number = 2**power + 2 ** (power - 8) + 1  # just above a tie, which a first rounding would make of it
+    cast = fg.jit(lambda x: fg.concat([x.to(fg.bfloat16), fg.full_like(x, number).to(fg.bfloat16)]))
+    for result in (cast.reference(np.array([number], dtype)), cast(np.array([number], dtype))):
+        assert result.astype(np.float64).tolist() == [2**power + 2 ** (power - 7)] * 2
+
+
+def test_a_huge_unsigned_index_does_not_count_from_the_end():
+    with pytest.raises(BoundsError):
+        fg.jit(lambda x, index: x[index]).reference(np.arange(4), np.uint64([2**64 - 1]))

@@ -1,16 +1,32 @@
-import os
+"""A slice of the random programs. `python -m tests.support.random_programs` runs any others."""
 
-import numpy as np
+import zlib
+
 import pytest
 
-import flydsl.graph as fg
-from tests.support.random_graphs import random_graph
+from flydsl.lower import spelling
+from tests.support.random_programs.cases import Case, Input, Result, Step, random_case
+from tests.support.random_programs.checking import check, describe, failure, shrink
 
-SEEDS = range(*map(int, os.environ.get("FLYDSL_TEST_SEEDS", "0:25").split(":")))
+
+def check_seed(number, target):
+    case = random_case(zlib.crc32(target.encode()) + number)  # each target gets programs of its own
+    try:
+        check(case, target)
+    except Exception as error:
+        error.add_note(f"The smallest case that fails is for {describe(shrink(case, target), target)}")
+        raise
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph_matches_numpy(target, seed):
-    fn, inputs, expected = random_graph(seed)
-    for actual, wanted in zip(fg.jit(fn, target=target)(*inputs), expected, strict=True):
-        np.testing.assert_array_equal(actual, wanted, strict=True)
+@pytest.mark.parametrize("number", range(36))
+def test_a_random_program_matches_the_reference(target, number):
+    check_seed(number, target)
+
+
+def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
+    monkeypatch.setitem(spelling._OPERATORS, "sub", "{1} - {0}")
+    steps = Step("transpose", 0, 0, 0), Step("normalise", 0, 1, 0), Step("pad", 0, 2, 0)
+    case = Case((Input(0, (4, 6), "int32"),), steps, (Result(3), Result(1)))
+    small = shrink(case, "gfx942")
+    assert isinstance(failure(small, "gfx942"), AssertionError)
+    assert [step.operation for step in small.steps] == [None, "normalise", None] and len(small.results) == 1

@@ -1,0 +1,110 @@
+"""A random case as plain data, the graph that it stands for, and the smaller cases near it."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import flydsl.graph as fg
+from flydsl.schedule.buffers import dense
+from tests.support.random_programs import operations
+from tests.support.random_programs.arrays import DTYPES, MOST_ELEMENTS, random_array, random_shape
+
+
+class Input(NamedTuple):
+    seed: int
+    shape: tuple
+    dtype: str
+    plain: bool = False
+
+
+class Step(NamedTuple):
+    """Values are numbered from the inputs on. Without an operation, the step passes on `x`."""
+
+    operation: str | None
+    seed: int
+    x: int
+    y: int
+
+
+class Result(NamedTuple):
+    value: int
+    place: str = "new"  # or "permuted" for other strides, or "donated" to be fitted into an input
+    inexact: str | None = None  # a last operation, whose result is compared with a tolerance
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: tuple
+    steps: tuple
+    results: tuple
+    schedule: int | None = None
+    launch_bytes: int | None = None  # with cheap launches, small tensors take the paths of large ones
+    wide: bool = False  # 64-bit indices and grids cut into several launches, as huge tensors have
+
+    def arrays(self):
+        return [random_array(each.seed, each.shape, getattr(fg, each.dtype), each.plain) for each in self.inputs]
+
+    def function(self, arrays):
+        from flydsl.runtime.arrays import describe
+
+        with fg.Graph("random") as graph:
+            specs = [describe(array, "array") for array in arrays]
+            values = [
+                graph.input(f"x{k}", each.shape, each.dtype, strides=each.strides, alignment=each.alignment)
+                for k, each in enumerate(specs)
+            ]
+            free = [x for x, array in zip(values, arrays, strict=True) if array.flags.writeable]
+            for operation, seed, x, y in self.steps:
+                value = operation and getattr(operations, operation)(random.Random(seed), values[x], values[y])
+                values.append(value if operation and value.size <= 2 * MOST_ELEMENTS else values[x])
+            for number, place, inexact in self.results:
+                rng, value = random.Random(number), values[number]
+                value = getattr(operations, inexact)(rng, value, value) if inexact else value
+                if place == "donated" and free and not inexact:
+                    into = free.pop(rng.randrange(len(free)))
+                    graph.output(operations.like(rng, value, into), into=into)
+                elif place == "permuted":
+                    graph.output(value, strides=dense(value.shape, rng.sample(range(value.ndim), value.ndim)))
+                else:
+                    graph.output(value)
+        return graph.function
+
+    def smaller(self):
+        for name, plain in (("schedule", None), ("launch_bytes", None), ("wide", False)):
+            yield replace(self, **{name: plain})
+        for k, result in enumerate(self.results):
+            if len(self.results) > 1:
+                yield replace(self, results=self.results[:k] + self.results[k + 1 :])
+            yield self._with("results", k, result._replace(place="new"))
+            yield self._with("results", k, result._replace(inexact=None))
+        for k, step in reversed(list(enumerate(self.steps))):
+            if step.operation:
+                yield self._with("steps", k, step._replace(operation=None))
+                yield self._with("steps", k, step._replace(y=0))
+        for k, each in enumerate(self.inputs):
+            yield self._with("inputs", k, each._replace(plain=True))
+            yield self._with("inputs", k, each._replace(dtype="int32"))
+
+    def _with(self, name, k, item):
+        items = getattr(self, name)
+        return replace(self, **{name: (*items[:k], item, *items[k + 1 :])})
+
+
+def random_case(seed):
+    rng, inputs, steps = random.Random(seed), [], []
+    for _ in range(rng.randint(1, 3)):
+        fresh = Input(rng.getrandbits(32), random_shape(rng), rng.choice(DTYPES).name)
+        inputs.append(inputs[0]._replace(seed=fresh.seed) if inputs and rng.random() < 0.6 else fresh)
+    # A few kinds of operation at a time meet each other in more ways than all of them together would.
+    kinds = rng.sample(operations.EXACT, rng.choice([2, 4, 8, 20]))
+    count = len(inputs)
+    for _ in range(rng.choice([1, 2, 3, 4, 5, 6, 8, 12])):
+        x = rng.choice([count - 1, count - 1, rng.randrange(count)])
+        steps.append(Step(rng.choice(kinds).__name__, rng.getrandbits(32), x, rng.randrange(count)))
+        count += 1
+    results = []
+    for value in [count - 1, *(rng.randrange(count) for _ in range(rng.choice([0, 0, 1, 2, 3])))]:
+        inexact = rng.choice(operations.INEXACT).__name__ if rng.random() < 0.15 else None
+        results.append(Result(value, rng.choice(["new", "new", "new", "permuted", "donated", "donated"]), inexact))
+    schedule = rng.getrandbits(32) if rng.random() < 0.65 else None
+    return Case(tuple(inputs), tuple(steps), tuple(results), schedule, rng.choice([None, 0, 2000]), rng.random() < 0.15)
