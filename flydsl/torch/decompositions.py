@@ -153,4 +153,6 @@ def decompositions(*, own_random: bool) -> dict[Any, Decomposition]:
         table.pop(operator, None)
         if own_random:
             table[operator] = function
-    return {operator: function for operator, function in table.items() if find_lowering(operator) is None}
+    table = {operator: function for operator, function in table.items() if find_lowering(operator) is None}
+    # Autograd saves results through `detach`, past which AOTAutograd would never compute a value again.
+    return {**table, aten.detach.default: aten.alias.default}
