@@ -28,7 +28,7 @@ def _as_words(value: Value) -> Value:
     return value.bitcast(fx.Int32) if is_packed else value
 
 
-class _LaneMap:
+class LaneMap:
     """One of an atom's thread-value layouts, over a matrix of `rows` rows.
 
     `row` and `col` are this lane's own offsets, and `values` has the (row, col) that each value adds to them.
@@ -55,7 +55,7 @@ class _Stream:
 
     def __init__(self, operand: Operand, side: int, atom: Any, first: Value, rows: int, depth: int, run: int) -> None:
         self.operand, self.side, self.first, self.run = operand, side, first, run
-        self.map = _LaneMap((atom.layout_A_tv, atom.layout_B_tv)[side], (atom.op.m, atom.op.n)[side])
+        self.map = LaneMap((atom.layout_A_tv, atom.layout_B_tv)[side], (atom.op.m, atom.op.n)[side])
         self.dtype = atom.op.operand(fx.MmaOperand(side)).dtype
         self.lanes, self.groups = len(self.map.lane_rows), len(self.map.lane_cols)
         self.slots, self.terms = rows // self.lanes, depth // self.groups
@@ -123,6 +123,7 @@ def few_rows(
     warps: tuple[int, int],
     stages: int = 2,
     run: int = 1,
+    rotate: bool = False,
 ) -> None:
     """Multiplies `a`, whose vectors run along K, by the transpose of each of `bs`, with a matrix `operation`.
 
@@ -136,7 +137,7 @@ def few_rows(
     run = max(run, *(operand.width for operand in (a, *bs) if operand.along == "cols"))
     streams = [_Stream(a, 0, atom, fx.Uint32(0), bm, depth, run)]
     streams += [_Stream(b, 1, atom, warp_n * columns, columns, depth, run) for b in bs]
-    results = _LaneMap(atom.layout_C_tv, atom.op.m)
+    results = LaneMap(atom.layout_C_tv, atom.op.m)
     dtype = atom.op.operand(fx.MmaOperand.C).dtype
     pitch, allocator = bn + PADDING, fx.SharedAllocator()
     partials = [shared_array(allocator, dtype, warps[1] * bm * pitch) for _ in bs]
@@ -148,7 +149,8 @@ def few_rows(
             fragment.fill(0)
 
         def spots(number: Value, stage: int) -> list[list[Spot]]:
-            step = tiling.index(number * stages + stage)
+            turn = (tiling.index(number) + place.col) % rounds if rotate else tiling.index(number)
+            step = turn * stages + stage
             exists = True if rounds * stages * tiling.splits == tiling.counts[2] else step < place.steps
             start = (place.first + step) * bk + tiling.index(warp_k) * depth
             return [stream.spots(tiling, place, start, exists) for stream in streams]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from flydsl.schedule.cost import LAUNCH_BYTES, accesses, bytes_moved
-from flydsl.schedule.dot.engine import CACHE_SPEEDUP, Engine, Offer, check_splits, estimate, instructions, split_choices
+from flydsl.schedule.dot.engine import Engine, Offer, check_splits, estimate, instructions, split_choices
 from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.problem import Problem
@@ -30,12 +30,14 @@ _TEAMS = ((128, 2, 1), (256, 2, 1), (192, 3, 1), (128, 1, 2), (64, 1, 2), (64, 1
 # What one multiprocessor does in a cycle, and how many cycles some waits take.
 BYTES_PER_CYCLE = 2940  # the whole card's memory, which is the cost model's unit
 OPERAND_BYTES_PER_CYCLE = 4096  # multiply-adds times the bytes of an element
-CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 52, 128
+CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 70, 128
 INSTRUCTIONS_PER_CYCLE = 90
 LOAD_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 400, 2000
-SHALLOW_RING = 1.05  # what fewer than four stages cost, as measured
+SHALLOW_RING = 1.08  # what fewer than four stages cost
+LOCKSTEP = (1.005, 1.04)  # what it costs that a cluster's blocks wait for each other, without turns and with them
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
-TRAFFIC_SHARE, EPILOGUE_SHARE = 0.15, 0.4
+TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
+IDLE_SHARE = 0.5
 
 
 def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
@@ -151,29 +153,35 @@ class _Estimates:
         problem, s, stages = self.problem, Shape.of(plan), plan.stages or 1
         count, line, steps = len(problem.bs), s.bk * problem.a.dtype.itemsize, s.steps(problem)
         columns, partial_bytes = s.bn * count, count * problem.accumulator.itemsize
+        longest = ceil_div(s.runs(problem), (plan.blocks or 1) // s.cluster) * s.sweep
         multiplying = s.bm * columns * line / OPERAND_BYTES_PER_CYCLE
-        fetching = (s.bm / (s.sweep if s.resident else 1) + columns / s.cluster) * line / CACHE_BYTES_PER_CYCLE
+        rows = s.bm / (s.sweep if s.resident else 1)
+        arriving, fetched = ((rows + own) * line / CACHE_BYTES_PER_CYCLE for own in (columns, columns / s.cluster))
         reading = s.bm / ROWS * (ROWS + columns) * line / SHARED_BYTES_PER_CYCLE
-        waiting = LOAD_LATENCY / max(stages - 1, 1) if stages < steps * s.sweep * s.runs(problem) else 0
-        loop = steps * (max(multiplying, fetching, reading, waiting) + TRAFFIC_SHARE * (fetching + reading))
-        loop *= SHALLOW_RING if waiting and stages < 4 else 1
+        waiting = LOAD_LATENCY / max(stages - 1, 1) if stages < steps * longest else 0
+        step = max(multiplying, arriving, reading, waiting) + TRAFFIC_SHARE * (arriving + reading + fetched / 2)
+        loop = steps * step * (SHALLOW_RING if waiting and stages < 4 else 1)
+        if s.cluster > 1:
+            loop *= LOCKSTEP[s.turns > 1]
 
         work, nbytes = (self.instructions, self.element_bytes) if s.splits == 1 else (2 * count, partial_bytes)
         epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)
         if s.spare_registers(problem) < 0:
             epilogue += loop / 2  # it may spill
-        tiles = ceil_div(s.runs(problem), (plan.blocks or 1) // s.cluster) * s.sweep
+        average = s.runs(problem) * s.sweep * s.cluster / self.target.units
+        # A busy card runs at its power limit, so what idle units save makes the others faster.
+        tiles = longest - IDLE_SHARE * (longest - average) if longest > 1 else 1
         cycles = tiles * (loop + epilogue)
         if s.turns > 1 or (s.groups > 1 and 2 * steps <= stages):
             cycles = (tiles - 1) * (max(loop, epilogue) + EPILOGUE_SHARE * epilogue) + loop + 1.3 * epilogue
         cycles += LOAD_LATENCY + CLUSTER_LATENCY * (s.cluster > 1)
 
-        total = LAUNCH_BYTES + max(cycles * BYTES_PER_CYCLE, self.moved) + TRAFFIC_SHARE * self.moved + self.scattered
+        total = LAUNCH_BYTES + max(cycles * BYTES_PER_CYCLE, self.moved) + self.scattered
         if s.splits > 1:
             adding = self.points * (self.instructions / INSTRUCTIONS_PER_CYCLE) / self.target.units * BYTES_PER_CYCLE
-            total += LAUNCH_BYTES + adding + self.points * 2 * s.splits * partial_bytes / CACHE_SPEEDUP
-        # Where memory is the limit, the plan with the most time to spare is the safest.
-        return total + cycles * BYTES_PER_CYCLE / 100
+            total += LAUNCH_BYTES + adding + self.points * 2 * s.splits * partial_bytes
+        # Memory and multiplication never overlap perfectly.
+        return total + min(cycles * BYTES_PER_CYCLE, self.moved) / 3
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
