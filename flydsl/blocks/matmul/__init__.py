@@ -1,7 +1,7 @@
 """Engines that multiply matrices, and the tiling, operands and epilogue that they share."""
 
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial, Sharing, Sums
-from flydsl.blocks.matmul.few_rows import few_rows
+from flydsl.blocks.matmul.few_rows import LaneMap, few_rows
 from flydsl.blocks.matmul.hopper import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, outlet_atom
 from flydsl.blocks.matmul.matrix_units import mma_tile
@@ -17,6 +17,7 @@ __all__ = [
     "FragmentEpilogue",
     "HopperProduct",
     "HopperTiling",
+    "LaneMap",
     "Matrices",
     "Operand",
     "Partial",
