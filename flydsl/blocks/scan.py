@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, join, splat
+from flydsl.blocks.access import Live, Value, join, load, shared_array, splat, store
 from flydsl.blocks.reducers import Reducer, State
 from flydsl.blocks.team import Team
 
@@ -58,38 +59,51 @@ def scan_layout(team: Team, steps: int, blocks: int = 1) -> Value:
 
 
 def team_scan(
-    team: Team, chunks: Sequence[State], reducer: Reducer, along: bool, carry: Callable[[State], State] | None = None
-) -> tuple[list[State], list[State]]:
-    """The inclusive and the exclusive scan of a thread's chunks, one for each step of `scan_layout`.
+    team: Team,
+    chunks: Iterable[State],
+    reducer: Reducer,
+    along: bool,
+    exclusive: Sequence[bool],
+    carry: Callable[[State], State] | None = None,
+    parked: int = 0,
+) -> list[Callable[[], State]]:
+    """Scans a thread's chunks, one for each step of `scan_layout`. Returns a function for each, that gives its result.
 
-    With `along`, a vector's elements follow each other in one scan. `carry` takes the reduction of the team's
-    chunks and returns that of everything before them.
+    With `along`, a vector's elements follow each other in one scan. `exclusive` has a flag for each place in a state.
+    `carry` takes the reduction of the team's chunks and returns that of everything before them. While it waits, the
+    first `parked` chunks stay in shared memory, so that a block can hold more than its registers.
     """
-    combine = reducer.combine
-    width = len(chunks[0][0]) if along else 1
-    elements = [state for chunk in chunks for state in (zip(*chunk, strict=True) if along else [chunk])]
-    length = width if team.stride == 1 and team.shuffled > 1 else len(elements)
-    runs = [list(itertools.accumulate(elements[k : k + length], combine)) for k in range(0, len(elements), length)]
+    combine, striped = reducer.combine, team.stride == 1
+    so_far = reducer.identity
+    held: list[Callable[[], State]] = []
+    for number, chunk in enumerate(chunks):
+        run = list(itertools.accumulate(zip(*chunk, strict=True) if along else [chunk], combine))
+        before, total = warp_scan(run[-1], reducer, team.shuffled if striped else 1)
+        states = [combine(so_far, before) if striped and team.shuffled > 1 else so_far]
+        states += [combine(states[0], state) for state in run]
+        so_far = combine(so_far, total)
+        columns = zip(zip(*states, strict=True), exclusive, chunk, strict=True)
+        local = tuple(splat(join(c[:-1] if flag else c[1:]), _width(like)) for c, flag, like in columns)
+        held.append(_park(team, local) if number < parked else partial(tuple, local))
 
-    offsets: list[State] = []
-    warp_total = None
-    for run in runs:
-        before, total = warp_scan(run[-1], reducer, team.shuffled, team.stride)
-        offsets.append(before if warp_total is None else combine(warp_total, before))
-        warp_total = total if warp_total is None else combine(warp_total, total)
-    start, team_total = team.prefix(warp_total or reducer.identity, reducer)
+    before, warp_total = warp_scan(so_far, reducer, 1 if striped else team.shuffled, team.stride)
+    start, team_total = team.prefix(warp_total, reducer)
+    if not striped:
+        start = combine(start, before)
     if carry:
         start = combine(carry(team_total), start)
+    return [partial(lambda local: combine(start, local()), local) for local in held]
 
-    inclusive: list[State] = []
-    exclusive: list[State] = []
-    for run, offset in zip(runs, offsets, strict=True):
-        first = combine(start, offset)
-        states = [combine(first, state) for state in run]
-        inclusive += states
-        exclusive += [first, *states[:-1]]
 
-    def by_step(states: list[State]) -> list[State]:
-        return [tuple(map(join, zip(*states[k : k + width], strict=True))) for k in range(0, len(states), width)]
+def _width(value: Value) -> int:
+    return len(value) if isinstance(value, fx.Vector) else 1
 
-    return by_step(inclusive), by_step(exclusive)
+
+def _park(team: Team, state: State) -> Callable[[], State]:
+    """A thread reads back only what it wrote, so no barrier is needed."""
+    whole, threads = Live(_width(state[0])), team.rows * team.lanes
+    arrays = [shared_array(team.allocator, value.dtype, threads * whole.width) for value in state]
+    offset = fx.Uint32(fx.thread_idx.x) * whole.width
+    for array, value in zip(arrays, state, strict=True):
+        store(array, offset, value, whole)
+    return lambda: tuple(load(array, offset, whole) for array in arrays)

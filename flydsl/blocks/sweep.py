@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +45,8 @@ class Sweep:
 
     `row` says which of the thread's rows exist. If it has a width, vectors hold rows, and each step is one column.
     Otherwise a vector holds `width` columns, and the row begins `shift` elements into its first vector.
-    `unroll` steps make one turn of a run-time loop; with None all steps are unrolled.
+    `unroll` steps make one turn of a run-time loop; with None all steps are unrolled, and the loads of `batch`
+    steps, by default all, are issued together.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Sweep:
         *,
         width: int = 1,
         unroll: int | None = None,
+        batch: int | None = None,
         row: Live | None = None,
         shift: Value = None,
         index: Any = fx.Uint32,
@@ -62,6 +66,7 @@ class Sweep:
         self.row = row or Live()
         self.steps, self.stride = int(fx.size(layout[1])), int(layout[1].stride)
         self.unroll = unroll or self.steps
+        self.batch = unroll or batch or self.steps
         self.first = index(fx.get_scalar(fx.crd2idx(thread, layout[0])))
         # In steps `_whole` every thread has a whole vector, and they need no masks.
         beyond = length // width - int(fx.cosize(layout[0]))
@@ -123,12 +128,14 @@ class Sweep:
         team: Team,
         exclusive: Sequence[bool],
         carry: Callable[[State], State] | None = None,
+        parked: int = 0,
     ) -> list[Source]:
         """Scans the tuples that `body` gives, and returns a source for each place in them. Needs `scan_layout`."""
-        chunks = self._terms(body, sources, [self.step(number) for number in range(self.steps)], reducer)
-        scans = team_scan(team, chunks, reducer, self.width > 1, carry)
-        width = self.width * self.row.width
-        return [_source([splat(state[k], width) for state in scans[kind]]) for k, kind in enumerate(exclusive)]
+        batches = (self._terms(body, sources, steps, reducer) for steps in self._batches(0, self.steps))
+        chunks = itertools.chain.from_iterable(batches)
+        results = team_scan(team, chunks, reducer, self.width > 1, exclusive, carry, parked)
+        results, width = list(map(functools.cache, results)), self.width * self.row.width
+        return [lambda step, k=k: splat(results[step.number]()[k], width) for k in range(len(exclusive))]  # type: ignore[misc]
 
     def _terms(self, body: Body, sources: Sequence[Source], steps: list[Step], reducer: Reducer) -> list[State]:
         """What `body` gives, with the identity past the row's ends."""
@@ -174,6 +181,10 @@ class Sweep:
         return self._unrolled(visit, state, done, self.steps)
 
     def _unrolled(self, visit: Visit, state: State, start: int, stop: int) -> State:
-        for first in range(start, stop, self.unroll):
-            state = visit([self.step(number) for number in range(first, min(first + self.unroll, stop))], state)
+        for steps in self._batches(start, stop):
+            state = visit(steps, state)
         return state
+
+    def _batches(self, start: int, stop: int) -> Iterator[list[Step]]:
+        for first in range(start, stop, self.batch):
+            yield [self.step(number) for number in range(first, min(first + self.batch, stop))]

@@ -8,6 +8,7 @@ from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes, Source
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
+from flydsl.schedule.arrange import THREADS
 from flydsl.schedule.choose_scan import REGISTERS, look_back_digits, look_back_words
 from flydsl.schedule.geometry import Geometry, ceil_div
 from flydsl.schedule.index import ZERO, variable
@@ -66,14 +67,19 @@ class _RowKernel:
         """Blocks that wait for each other need many to be resident, and ptxas left alone spends too many registers."""
         g = self.geometry
         if self.region.scans:
-            waits = self.look_back and not g.strided and g.registers == REGISTERS
-        else:
-            waits = g.cluster > 1 and g.residence == "registers"
+            waits = self.look_back and not g.strided and g.registers <= REGISTERS
+            return (
+                max(self.module.target.register_file // (2 * REGISTERS * g.threads), 1)
+                if waits and g.threads >= THREADS
+                else None
+            )
+        waits = g.cluster > 1 and g.residence == "registers"
         return g.blocks_per_unit(self.module.target) if waits else None
 
     def _sweep(self, *options: str) -> None:
         g = self.geometry
         unroll = [] if g.residence == "registers" else [f"unroll={g.unroll}"]
+        unroll += [f"batch={g.steps - g.parked}"] if g.parked else []
         arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
         self.module.line(f"sweep = blocks.Sweep({self.region.cols}, layout, thread, {arguments})")
 
@@ -169,6 +175,8 @@ class _RowKernel:
             )
         if g.parts > 1:
             arguments += ", carry"
+        if g.parked:
+            arguments += f", parked={g.parked}"
         names = {(scan, k): module.fresh("scanned") for scan in scans for k in range(len(scan.operands))}
         module.line(f"{tuple_of(list(names.values()))} = sweep.scan({arguments})")
         for part in self.region.exprs:

@@ -106,7 +106,7 @@ def _name(geometry: Geometry, target: Target, kind: type[Plan] | None) -> tuple[
         return ReductionTree, "the reduced axis is strided"
     if geometry.parts > 1:
         return ReductionTree, "too few outputs to fill the device with a block for each"
-    if geometry.lanes <= target.wave:
+    if target.wave % geometry.lanes == 0:
         return ReductionWarpRows, "a row is short enough for one warp"
     return (ReductionSingleBlock if geometry.rows == 1 else ReductionTree), "a row is long enough for a block"
 

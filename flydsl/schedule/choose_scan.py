@@ -17,7 +17,9 @@ from flydsl.targets import Target
 
 REGISTERS = 32  # of each thread, for its share of the row
 BUSY = 2  # with this many groups of rows for each compute unit, no row is shared
-PREFETCH = 64  # blocks; the data of many more would not stay in L2
+PREFETCH = 1  # blocks; the point is to start loading while the block waits for its number
+LONG = 4  # rounds of blocks, from which larger parts cost no parallelism
+PARKING_SHARE = 0.92  # of a compute unit's shared memory
 STATE_WORDS = 2  # a vector of states across a strided axis; each word costs many registers in the look-back
 
 
@@ -34,12 +36,20 @@ def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
 
     shape = replace(vector_shape(region, target, pins), residence="registers")
     if shape.strided:
-        shape = replace(shape, width=pins.get("width", _strided_width(shape)))
+        shape = replace(shape, width=pins.get("width", min(shape.width, max(_strided_width(shape), STATE_WORDS))))
     geometry = _cut(shape, target, pins, REGISTERS)
     alone = pins.get("turns", 1) > 1 or pins.get("blocks", 1 if geometry.groups >= BUSY * target.units else 2) == 1
     serial = alone and pins.get("turns") != 1
     if shape.strided and not serial:
-        geometry = _cut(shape, target, pins, 2 * REGISTERS)  # each part looks back for many rows, so have fewer
+        # Each part looks back for many rows, so the states are narrower and the parts fewer.
+        shape = replace(shape, width=pins.get("width", _strided_width(shape)))
+        geometry = _cut(shape, target, pins, 2 * REGISTERS)
+    parked = pins.get("parked", 0 if serial or "items" in pins.values else _parked(geometry, target))
+    if parked:
+        geometry = replace(_cut(shape, target, pins, REGISTERS // 2, parked), parked=parked)
+        if geometry.steps <= parked or region.reread:
+            message = "a scan parks fewer vectors than its items, and none if its inputs are used again after it"
+            raise pins.refusal(message, "no plan", "parked")
     geometry = replace(geometry, serial=serial and geometry.parts > 1)
     blocks, turns = (1, geometry.parts) if serial else (geometry.parts, 1)
     if blocks != pins.get("blocks", blocks):
@@ -52,6 +62,7 @@ def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
         blocks=blocks,
         threads=geometry.threads,
         items=geometry.items,
+        parked=parked or None,
         turns=turns,
         rows=geometry.rows,
         width=geometry.width,
@@ -70,9 +81,9 @@ def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
     return Kernel(region, plan, "blocks share a row and look back", pins.lines, scratch=((scratch, 0),))
 
 
-def _cut(shape: Geometry, target: Target, pins: Pins, registers: int) -> Geometry:
-    """Cuts a row into parts, of each of which a thread holds about `registers`."""
-    most = pins.get("items", pins.get("unroll", max(registers // replace(shape, items=1).registers, 1)))
+def _cut(shape: Geometry, target: Target, pins: Pins, registers: int, parked: int = 0) -> Geometry:
+    """Cuts a row into parts, of each of which a thread holds about `registers`, and `parked` vectors more."""
+    most = pins.get("items", pins.get("unroll", max(registers // replace(shape, items=1).registers, 1) + parked))
     counts = [pins.get("blocks"), pins.get("turns")]
     parts = max(filter(None, counts), default=1) if all(counts) or any(n and n > 1 for n in counts) else None
     lanes = ceil_div(shape.vectors, most * (parts or 1))
@@ -89,6 +100,14 @@ def _cut(shape: Geometry, target: Target, pins: Pins, registers: int) -> Geometr
         message = f"{parts} parts of {geometry.lanes} threads with {items} items do not cover {shape.vectors:,} vectors"
         raise pins.refusal(message, "illegal", "blocks", "turns", "items")
     return replace(geometry, parts=parts, items=items, unroll=1)
+
+
+def _parked(geometry: Geometry, target: Target) -> int:
+    """A block loads nothing while it waits, so the more data a full device holds, the less the waits cost."""
+    if geometry.strided or geometry.region.reread or geometry.blocks < 4 * LONG * target.units:
+        return 0
+    each = replace(geometry, parked=1).shared_bytes(target) - geometry.shared_bytes(target)
+    return int(PARKING_SHARE * target.shared_bytes) // (geometry.blocks_per_unit(target) * each)
 
 
 def _vector_bytes(shape: Geometry) -> int:

@@ -77,6 +77,7 @@ class Geometry:
     resident: int | None = None  # blocks that take the groups of rows in turn
     items: int | None = None  # a thread's steps, if they do not follow from the rest
     serial: bool = False  # one block takes all the parts in turn
+    parked: int = 0  # the steps of a scan that wait in shared memory
 
     @staticmethod
     def of(plan: Plan, region: Region) -> Geometry:
@@ -87,7 +88,9 @@ class Geometry:
         shape = (region, strided, width, rows, lanes, fields.get("unroll", 1))
         if isinstance(plan, Scan):
             parts, serial = fields["blocks"] * fields["turns"], fields["turns"] > 1
-            return Geometry(*shape, parts=parts, residence="registers", items=plan.items, serial=serial)
+            return Geometry(
+                *shape, parts=parts, residence="registers", items=plan.items, serial=serial, parked=plan.parked or 0
+            )
         if isinstance(plan, RowPipeline):
             return Geometry(*shape, cluster=fields["cluster"], residence=fields["residence"], resident=plan.blocks)
         return Geometry(*shape, parts=fields.get("blocks", 1))
@@ -128,7 +131,7 @@ class Geometry:
         held = _words(e for reduction in self.region.column_reductions for e in reduction.operands)
         if self.residence == "registers":
             held += max(map(_words, self.region.carried), default=0)
-        return self.steps * self.width * held
+        return (self.steps - self.parked) * self.width * held
 
     def blocks_per_unit(self, target: Target) -> int:
         """How many blocks a compute unit's registers can hold, if the compiler is sparing."""
@@ -146,4 +149,6 @@ class Geometry:
         arrays = [meeting * self.rows * size for size in sizes if meeting > 1]
         if self.residence == "shared":
             arrays += [self.steps * self.threads * self.width * load.dtype.itemsize for load in self.region.reread]
+        scanned = [e.dtype.itemsize for scan in self.region.scans for e in scan.operands]
+        arrays += [self.threads * self.width * size for size in scanned] * self.parked
         return sum(ceil_div(nbytes, 16) * 16 for nbytes in arrays)

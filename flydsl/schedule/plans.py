@@ -17,7 +17,7 @@ _CHOICES = {"residence": ("registers", "shared", "streaming"), "vector_axis": ("
 class Plan:
     """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
 
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks", "prefetch")  # may stay None in a complete plan
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks", "prefetch", "parked")  # may stay None in a complete plan
     PREPARES: ClassVar[bool] = False  # its kernel runs ahead of the one that a schedule pins
 
     def __post_init__(self) -> None:
@@ -134,14 +134,15 @@ class RowPipeline(Plan):
 class Scan(Plan):
     """One pass, in which `blocks` blocks share each group of `rows` rows and look back for what precedes them.
 
-    A block that has its rows to itself takes them in `turns` parts instead.
-    A thread takes `items` vectors, and each block asks L2 for the data of the one `prefetch` blocks later.
+    A block that has its rows to itself takes them in `turns` parts instead. A thread takes `items` vectors of a part,
+    of which `parked` wait in shared memory. Each block asks L2 for the data of the one `prefetch` blocks later.
     With `vector_axis="rows"` a vector holds neighbouring rows, for a strided axis.
     """
 
     blocks: int | None = None
     threads: int | None = None
     items: int | None = None
+    parked: int | None = None
     turns: int | None = None
     rows: int | None = None
     width: int | None = None

@@ -46,6 +46,7 @@ RECORDS = [
     Scan(threads=64, rows=1, items=2, width=2, prefetch=3),
     Scan(threads=128, rows=1, items=1, width=1, blocks=1),
     Scan(threads=32, rows=2, turns=5, vector_axis="rows"),
+    Scan(threads=32, rows=1, items=5, parked=3, width=2),
     Scan(threads=8, rows=2, items=3, width=2),
     Scan(threads=16, rows=4, items=5, width=2, vector_axis="rows"),
 ]
