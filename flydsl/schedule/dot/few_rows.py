@@ -27,6 +27,7 @@ PADDING = 8
 BYTES_IN_FLIGHT = 40 << 10  # with this much on its way to each unit, memory is busy
 UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can draw
 STREAMING_SHARE = 0.95  # reads alone, with no barrier between them, are faster than the cost model's copy
+PAGE_BYTES = 12  # each piece of a line of B takes as long as this many more bytes, so long pieces are better
 _SIZES = {"bm", "bn", "bk", "warps_m", "warps_n", "stages", "atom"}
 _OTHERS = {"turns", "sweep", "resident"}
 _WARPS = ((2, 4), (1, 8), (1, 4), (4, 2), (1, 1))  # that share the columns, and the terms
@@ -133,7 +134,7 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
         terms = max(depth // groups, vector, LINE_BYTES // (max(groups, 2) * _item_size(b)))
         all_slots = [4, 2, 1]
     bm = pins.get("bm", min(max(power_above(problem.m), ATOM_ROWS), MAX_ROWS))
-    for (across, deep), slots, stages in itertools.product(_WARPS, all_slots, (4, 2)):
+    for (across, deep), slots, stages in itertools.product(_WARPS, all_slots, (4, 2, 1)):
         across, deep = pins.get("warps_n", across), pins.get("warps_k", deep)
         tile = bm, pins.get("bn", across * slots * columns), pins.get("bk", deep * groups * terms)
         for splits in split_choices(problem, target, pins, tile):
@@ -187,7 +188,8 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
         total += LAUNCH_BYTES + 8 * splits * points * len(problem.bs) / CACHE_SPEEDUP
     # A block's first loads and its epilogue overlap nothing of its own.
     risk = total * max(lanes.registers / SAFE_REGISTERS - 1, 0) * 4
-    return total, traffic / 10 + reading * stages / (2 * steps) + risk
+    line = b_bytes * atom.repeats / (bn if problem.bs[0].along == "cols" else bk)
+    return total, traffic / 20 + reading * (stages / (2 * steps) + PAGE_BYTES / max(line, 1)) + risk
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:

@@ -14,7 +14,16 @@ from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.problem import Problem
 from flydsl.schedule.dot.tma import operand_view
-from flydsl.schedule.dot.wgmma_shape import COLUMN_STEP, GROUP_WARPS, MAX_COLUMNS, REGISTERS, ROWS, WARPGROUP, Shape
+from flydsl.schedule.dot.wgmma_shape import (
+    COLUMN_STEP,
+    GROUP_WARPS,
+    MAX_COLUMNS,
+    REGISTERS,
+    ROWS,
+    WARPGROUP,
+    Shape,
+    adds_steps,
+)
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.scalar import COL, ROW
@@ -34,7 +43,7 @@ CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 70, 128
 INSTRUCTIONS_PER_CYCLE = 90
 LOAD_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 400, 2000
 SHALLOW_RING = 1.08  # what fewer than four stages cost
-LOCKSTEP = (1.005, 1.04)  # what it costs that a cluster's blocks wait for each other, without turns and with them
+LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more if their warpgroups alternate
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
 IDLE_SHARE = 0.5
@@ -159,10 +168,11 @@ class _Estimates:
         arriving, fetched = ((rows + own) * line / CACHE_BYTES_PER_CYCLE for own in (columns, columns / s.cluster))
         reading = s.bm / ROWS * (ROWS + columns) * line / SHARED_BYTES_PER_CYCLE
         waiting = LOAD_LATENCY / max(stages - 1, 1) if stages < steps * longest else 0
-        step = max(multiplying, arriving, reading, waiting) + TRAFFIC_SHARE * (arriving + reading + fetched / 2)
+        step = max(multiplying, arriving, reading, waiting)
+        step += TRAFFIC_SHARE * (arriving + reading + fetched / 2) * (multiplying / step if longest == 1 else 1)
         loop = steps * step * (SHALLOW_RING if waiting and stages < 4 else 1)
         if s.cluster > 1:
-            loop *= LOCKSTEP[s.turns > 1]
+            loop *= LOCKSTEP[s.turns > 1 or adds_steps(problem)]
 
         work, nbytes = (self.instructions, self.element_bytes) if s.splits == 1 else (2 * count, partial_bytes)
         epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)
@@ -177,11 +187,11 @@ class _Estimates:
         cycles += LOAD_LATENCY + CLUSTER_LATENCY * (s.cluster > 1)
 
         total = LAUNCH_BYTES + max(cycles * BYTES_PER_CYCLE, self.moved) + self.scattered
-        if s.splits > 1:
+        if s.splits > 1:  # the second kernel waits for the first to drain, and then for its own loads
             adding = self.points * (self.instructions / INSTRUCTIONS_PER_CYCLE) / self.target.units * BYTES_PER_CYCLE
-            total += LAUNCH_BYTES + adding + self.points * 2 * s.splits * partial_bytes
+            total += 3 * LAUNCH_BYTES + adding + self.points * 2 * s.splits * partial_bytes
         # Memory and multiplication never overlap perfectly.
-        return total + min(cycles * BYTES_PER_CYCLE, self.moved) / 3
+        return total + min(cycles * BYTES_PER_CYCLE, self.moved) / 4
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:

@@ -20,6 +20,11 @@ WORKING_REGISTERS = 64
 MAX_PREFETCHED = 48
 
 
+def adds_steps(problem: Problem) -> bool:
+    """Whether each step's sums are added to the totals separately, as FP8 needs."""
+    return problem.a.dtype.is_float and problem.a.dtype.bits == 8
+
+
 @functools.lru_cache(maxsize=4)
 def _stores_by_tma(problem: Problem) -> bool:
     return any(store_view(problem, store) for store in problem.region.stores)
@@ -65,8 +70,7 @@ class Shape:
         return problem.batch * self.splits * stacks * across
 
     def sum_registers(self, problem: Problem) -> int:
-        """FP8 sums are held twice, because each step's are added separately."""
-        copies = 2 if problem.a.dtype.is_float and problem.a.dtype.bits == 8 else 1
+        copies = 2 if adds_steps(problem) else 1
         return copies * self.bm * self.bn * len(problem.bs) // (WARPGROUP * self.groups)
 
     def spare_registers(self, problem: Problem) -> int:
