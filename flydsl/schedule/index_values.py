@@ -9,6 +9,7 @@ from flydsl.schedule.index import ZERO, Index, recombine
 from flydsl.schedule.scalar import Constant, Expr, IndexValue
 
 _LARGEST = 1 << 31  # beyond this an index would make the whole kernel's indices 64 bits wide
+_HEAVIEST = 64  # an index shares no subexpressions, so one that is used twice at each step doubles in size
 
 
 def _fits(index: Index, dtype: DType) -> bool:
@@ -45,4 +46,4 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType) -> Index |
         result = a // divisor if function == "floordiv" else a % divisor
     else:
         return None
-    return result if _fits(result, dtype) else None
+    return result if _fits(result, dtype) and result.weight <= _HEAVIEST else None
