@@ -39,6 +39,8 @@ class Backward:
         if is_masked(self.modify):
             # A NaN in a key that counts has already made its rows' totals NaN, and any other must not meet a 0 weight.
             self.k = where(isnan(self.k), 0, self.k)
+            if self.captured:  # the mask may hide whole queries too
+                self.q = where(isnan(self.q), 0, self.q)
 
         def wide(x: Tensor) -> Tensor:
             return astype(astype(x, dtype), dtypes.float32)

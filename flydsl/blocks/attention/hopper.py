@@ -1,4 +1,4 @@
-"""Attention on Hopper: one thread feeds rings of tiles by TMA, and each other warpgroup takes 64 own rows by `wgmma`."""
+"""Attention on Hopper: one thread feeds rings of tiles by TMA, and warpgroups take 64 own rows each by `wgmma`."""
 
 from __future__ import annotations
 

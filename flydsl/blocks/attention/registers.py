@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Truth, Value, element, join, shared_array, splat, store
+from flydsl.blocks.access import Live, Truth, Value, element, join, shared_array, store
+from flydsl.blocks.attention.matrix import Matrix
 from flydsl.blocks.attention.rows import Results, Rows, Rule, Strip
 from flydsl.blocks.attention.tiling import Spot, Tiling, Walk
 from flydsl.blocks.attention.waves import Wave
-
-PADDING = 32  # features are padded with zeros to a multiple of this
-
-
-class Matrix(NamedTuple):
-    """`read(at)` gives `width` of a row's `features`, and 0 where it is not live."""
-
-    read: Callable[[Spot], Value]
-    features: int
-    width: int
-
-    @property
-    def padded(self) -> int:
-        return -(-self.features // PADDING) * PADDING
-
-    def fetch(self, at: Spot, vector: Value, exists: Truth = True) -> Value:
-        live = Live(self.width) if self.features == self.padded else Live.of(vector, self.width, self.features)
-        return splat(self.read(replace(at, feature=vector, live=live.where(exists))), self.width)
 
 
 class _Tiles:

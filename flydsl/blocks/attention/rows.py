@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, both, element, join, splat
+from flydsl.blocks.attention.matrix import Matrix, product_of_rows
 from flydsl.blocks.attention.tiling import Spot, Walk
 
 Strip = list[Value]  # a vector for each of the thread's rows
@@ -34,13 +36,15 @@ class Rule:
 class Results:
     """`store(at, *sums, *statistics)` takes `width` features at a time, and `store_row(at, *statistics)` each row.
 
-    The statistics are the softmax's peak and total, if there is one.
+    The statistics are the softmax's peak and total, if there is one. A masked softmax needs `operands`, which are
+    its own, other and summed matrices, for the rare rows that a thread has to add up again by itself.
     """
 
     features: int
     width: int
     store: Callable[..., None] | None = None
     store_row: Callable[..., None] | None = None
+    operands: tuple[Matrix, Matrix, Matrix] | None = None
 
 
 class Seat(NamedTuple):
@@ -155,26 +159,56 @@ class Rows:
 
     def finish(self, results: Results, sums: Sequence[Callable[[int], Value]], run: int) -> None:
         """Each of `sums` gives the vector of a row, whose features come in runs of `run`."""
-        t, width, is_void = self.tiling, results.width, self.walk.is_void
-        for row, at in enumerate(self.spots):
+        is_void = self.walk.is_void
+        for row in range(len(self.spots)):
             vectors, statistics = [read(row) for read in sums], []
-            if is_void is not False:
-                vectors = [fx.where(is_void, 0.0, vector) for vector in vectors]
+            features = [self.tiling.index(k) for k in self.seat.vectors(len(vectors[0]), run, results.width)]
             if self.rule.gain:
                 peak, total = self.peaks[row], self.seat.reduce(self.totals[row], lambda a, b: a + b)
                 if is_void is not False:
                     peak, total = fx.where(is_void, -math.inf, peak), fx.where(is_void, 0.0, total)
-                statistics = [peak, total]
-                vectors = [vectors[0] * fx.where(total == 0, 0.0, fx.reciprocal(total))]
+                if results.operands:
+                    vectors = [self._mended(row, vectors[0], peak, total, results.operands, features)]
+                vectors, statistics = [vectors[0] * fx.where(total == 0, 0.0, fx.reciprocal(total))], [peak, total]
+            elif is_void is not False:
+                vectors = [fx.where(is_void, 0.0, vector) for vector in vectors]
+            fx.branch(self.exist[row], partial(self._store, results, row, vectors, statistics, features, run))
 
-            def store(at: Spot = at, vectors: Strip = vectors, statistics: Any = statistics) -> None:
-                count = len(vectors[0])
-                for k, feature in enumerate(self.seat.vectors(count, run, width) if results.store else ()):
-                    is_whole = (k * width // run + 1) * run * self.seat.groups <= results.features
-                    live = Live(width) if is_whole else Live.of(t.index(feature), width, results.features)
-                    pieces = [splat(_piece(vector, k, width), width) for vector in vectors]
-                    results.store(replace(at, feature=t.index(feature), live=live), *pieces, *statistics)  # type: ignore[misc]
-                if results.store_row:
-                    results.store_row(replace(at, live=Live().where(self.seat.group == 0)), *statistics)
+    def _store(self, results: Results, row: int, sums: Strip, statistics: Strip, features: Strip, run: int) -> None:
+        at, width = self.spots[row], results.width
+        if results.store:
+            for k, feature in enumerate(features):
+                is_whole = (k * width // run + 1) * run * self.seat.groups <= results.features
+                live = Live(width) if is_whole else Live.of(feature, width, results.features)
+                pieces = [_piece(vector, k, width) for vector in sums]
+                results.store(replace(at, feature=feature, live=live), *pieces, *statistics)
+        if results.store_row:
+            results.store_row(replace(at, live=Live().where(self.seat.group == 0)), *statistics)
 
-            fx.branch(self.exist[row], store)
+    def _mended(
+        self, row: int, sums: Value, peak: Value, total: Value, operands: Sequence[Matrix], features: Strip
+    ) -> Value:
+        """A masked weight is 0, but 0 times a NaN or an infinity is NaN. Such sums are taken again, slowly."""
+        t, rule, (own, other, summed) = self.tiling, self.rule, operands
+        exponent, size = (rule.gain or 1) * math.log2(math.e), t.tile[1]
+
+        def add(number: Value, sums: Value) -> Value:
+            position = t.index(self.walk.step(number // size)[0]) * size + t.index(number % size)
+            at = replace(self.spots[row], other=fx.min(position, t.index(t.shape[3] - 1)))
+            among, which = replace(at, other=at.other // rule.width, live=Live(rule.width)), at.other % rule.width
+
+            def with_term() -> Value:
+                score = splat(product_of_rows(own, other, at), rule.width)
+                (score,) = rule.weigh(among, *self.fixed[row], score) if rule.weigh else (score,)
+                terms = _joined([summed.fetch(at, feature) for feature in features], summed.width)
+                return fx.fma(terms.to(fx.Float32), fx.exp2((element(score, which) - peak) * exponent), sums)
+
+            kept = element(rule.keep(among, *self.fixed[row]), which) if rule.keep else True
+            return fx.branch(both(position < t.shape[3], kept), with_term, lambda: sums)
+
+        def again() -> Value:
+            count = fx.where(total == 0, fx.Uint32(0), self.walk.count * size)
+            return fx.loop(fx.Uint32(0), count, 1, add, fx.zeros_like(sums), unroll=1)
+
+        is_spoiled = ~fx.isfinite(sums.reduce("add")) & ~fx.isnan(total)
+        return fx.branch(both(self.exist[row], is_spoiled), again, lambda: sums)

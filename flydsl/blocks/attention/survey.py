@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, element, shared_array
@@ -57,7 +58,8 @@ def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
         *header, before = fx.loop(fx.Uint32(0), fx.Uint32(across), 1, count, [fx.Int32(0)] * 3)
         first = lists.pointer + fx.Uint64(fx.block_idx.x) * (HEADER + across)
         (first + (HEADER + before)).store(fx.Int32(tile))
-        fx.branch(tile == 0, lambda: [(first + k).store(n) for k, n in enumerate(header)])
+        for k, n in enumerate(header):
+            fx.branch(tile == 0, partial((first + k).store, n))
 
     _each(thread // wave, across, threads // wave, classify)
     fx.barrier()

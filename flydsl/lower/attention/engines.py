@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from flydsl.lower.attention.parts import ATTENTION, Parts
 from flydsl.lower.module import Module
-from flydsl.lower.spelling import number, tuple_of, type_name
+from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.attention.exprs import OWN, Survey
 from flydsl.schedule.attention.fitting import PADDING, WGMMA_DEPTH, lines_of, tma_bytes
 from flydsl.schedule.attention.planning import AttentionKernel
 from flydsl.schedule.attention.problem import Problem, round_up
 from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.dot.problem import Operand
 from flydsl.schedule.geometry import ceil_div
-from flydsl.schedule.scalar import Load
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
 _SURVEY_WIDTH = 4
@@ -55,22 +53,16 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     module, plan, target = parts.module, parts.module.kernel.plan.pinned(), parts.module.target
     width = target.access_bytes // problem.dtype.itemsize
 
-    def matrix(hint: str, x: Operand, width: int) -> str:
-        scope, name = parts.scope(width, x.cols), module.fresh(f"read_{hint}")
-        with module.block(f"def {name}(at):"):
-            value = scope.value(x.expr)
-            is_zeroed = isinstance(x.expr, Load) and scope.known[x.expr].is_vector
-            module.line(f"return {value if is_zeroed else f'at.live.select({value}, {number(0, x.dtype)})'}")
-        return parts.define(hint, f"{ATTENTION}.Matrix({name}, {x.cols}, {width})")
-
     # A thread transposes this many features of a summed matrix at once; more, if every thread still has some.
     across, padded = PADDING // lines_of(problem, target), round_up(problem.region.cols, PADDING)
     vectors = plan["bc"] * padded // (width * plan["warps"] * target.wave)
     if padded % (2 * PADDING) == 0 and 2 * across <= min(vectors, width):
         across *= 2
     sides = zip(problem.own, problem.paired, strict=True)
-    pairs = [f"({matrix('own', own, width)}, {matrix('other', problem.others[k], width)})" for own, k in sides]
-    summed = [matrix("summed", problem.others[k], across) for k in problem.summed]
+    pairs = [
+        f"({parts.matrix('own', own, width)}, {parts.matrix('other', problem.others[k], width)})" for own, k in sides
+    ]
+    summed = [parts.matrix("summed", problem.others[k], across) for k in problem.summed]
     rule, results = parts.rule(width, problem.keep, problem.weights, problem.gain), parts.results(problem, width)
     arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
     module.line(f"{ATTENTION}.in_registers({arguments}, dtype={type_name(problem.dtype)}, stages={plan['stages']})")

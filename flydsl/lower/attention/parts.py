@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Scope
-from flydsl.lower.spelling import tuple_of
+from flydsl.lower.spelling import number, tuple_of
 from flydsl.schedule.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
 from flydsl.schedule.attention.problem import Problem
+from flydsl.schedule.dot.problem import Operand
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.index import Index, variable
-from flydsl.schedule.scalar import BATCH, COL, ROW, Constant, Expr, in_order
+from flydsl.schedule.scalar import BATCH, COL, ROW, Constant, Expr, Load, in_order
 
 ATTENTION = "blocks.attention"
 
@@ -65,6 +66,14 @@ class Parts:
             scope.define(e, name, is_vector=bool(e.free & {OTHER, COL}))
         return ", ".join(["at", *names])
 
+    def matrix(self, hint: str, x: Operand, width: int) -> str:
+        scope, name = self.scope(width, x.cols), self.module.fresh(f"read_{hint}")
+        with self.module.block(f"def {name}(at):"):
+            value = scope.value(x.expr)
+            is_zeroed = isinstance(x.expr, Load) and scope.known[x.expr].is_vector
+            self.module.line(f"return {value if is_zeroed else f'at.live.select({value}, {number(0, x.dtype)})'}")
+        return self.define(hint, f"{ATTENTION}.Matrix({name}, {x.cols}, {width})")
+
     def rule(self, run: int, keep: Expr | None, weights: Sequence[Expr] = (), gain: float | None = None) -> str:
         """A thread has `run` neighbouring scores of a row."""
         width, roots = math.gcd(run, self.space.others), [*weights, *filter(None, [keep])]
@@ -98,4 +107,8 @@ class Parts:
                     for store in stores:
                         scope.write(store)
                 arguments.append(f"{keyword}={name}")
+        if problem.gain and problem.keep:
+            widest = module.target.access_bytes // problem.dtype.itemsize
+            matrices = zip("qkv", (*problem.own, *problem.others), (widest, widest, width), strict=True)
+            arguments.append(f"operands={tuple_of([self.matrix(*each) for each in matrices])}")
         return self.define("results", f"{ATTENTION}.Results({', '.join(arguments)})")

@@ -88,4 +88,6 @@ def attention_cost(region: Region, target: Target) -> float:
     fetched += scores * sum(e.dtype.itemsize for e in weighing if isinstance(e, Load) and OTHER in e.free)
     scattered = sum(access.waste(COL) for access in accesses(region) if access.count == region.rows * region.cols)
     time = scores * depth / _RATES[plan["tma"]] + work * BYTES_PER_INSTRUCTION + fetched / _CACHE_SPEEDUP
+    if target.matrix == "wgmma" and not plan["tma"]:
+        time += 2 * LAUNCH_BYTES  # however small it is, a kernel that prepares an operand for TMA pays
     return LAUNCH_BYTES + float(time) + bytes_moved(region) + scattered

@@ -40,7 +40,7 @@ class Problem:
         summed: list[int] = []
         for e in sums:
             matrix = (e.operands[2], region.cols)
-            # A softmax's values come a step later than its keys, so they get a ring of their own even if they are those.
+            # A softmax's values come a step later than its keys, so the two never share a tile.
             shared = [k for k, other in enumerate(others) if other == matrix and not e.gain and k not in summed]
             summed.append(shared[0] if shared else len(others))
             others += [] if shared else [matrix]
