@@ -6,6 +6,7 @@ where recomputing it is cheaper than storing it; then groups merge with their pr
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from flydsl.schedule.builder import Builder, Home, Unfusable
 from flydsl.schedule.cost import cost
 from flydsl.schedule.directives import Stage
 from flydsl.schedule.kernels import Called, Kernel
+from flydsl.schedule.ordering import reordered
 from flydsl.schedule.pins import read_pins
 from flydsl.schedule.planning import plan_kernels
 from flydsl.schedule.plans import KernelCall
@@ -27,6 +29,7 @@ from flydsl.targets import Target
 
 MAX_BUFFERS = 96  # in a region that fusion makes by choice
 MAX_REDUCTIONS = 12
+MAX_REPEATED_LOADS = 32  # beyond this, a step may not add to the loads that its kernels had
 MAX_READERS = 16  # a stage with more is not dissolved
 SIBLINGS = 4  # the latest readers of a buffer that a group tries to join
 
@@ -38,6 +41,7 @@ class Group:
     writes: tuple[Buffer, ...]
     cost: float
     kernels: list[Kernel] | ScheduleError
+    region: Region | None = None  # as it was before planning
     bits: int = 0  # a bit for each member
     ancestors: int = 0  # the bits of all that it waits for
     visited: bool = False
@@ -46,6 +50,10 @@ class Group:
 
 def _touched(group: Group) -> set[Buffer]:
     return {*group.reads, *group.writes}
+
+
+def _loads(group: Group) -> int:
+    return len(group.region.loads) if group.region else 0
 
 
 class Fusion:
@@ -57,6 +65,7 @@ class Fusion:
         self.directed = {stage.value: stage for stage in directed}
         consumers = {how.consumer.value for how in placed.values() if how.consumer}
         self.required = (self.directed.keys() - inlined) | consumers
+        self.required |= {value for stage in directed for value in stage.companions}
         self.stages = find_stages(function, self.required, inlined)
         self.handed = {value for values in self.stages.handed.values() for value in values}
         self.position = {value: k for k, value in enumerate(self.stages.values)}
@@ -122,10 +131,11 @@ class Fusion:
         return [value for value in members if needed(value)]
 
     def _frames(self, members: Sequence[Value], stored: Sequence[Value]) -> list[Frame]:
-        directed = [value for value in members if value in self.directed and value.shape == stored[-1].shape]
+        stages = [self.directed[value] for value in members if value in self.directed]
+        directed = [stage.value for stage in stages if stage.value.shape == stored[-1].shape and not stage.apart]
         anchors = ([value for value in members if value.node.op == op] for op in ANCHORS)
         leaders = next(filter(None, anchors), directed[:1] or stored[-1:])
-        return list(dict.fromkeys(frame for value in leaders for frame in self.stages.frames(value)))
+        return list(dict.fromkeys(reordered(frame, stages) for value in leaders for frame in self.stages.frames(value)))
 
     def _call(self, members: tuple[Value, ...]) -> Group:
         node, homes = members[0].node, self.stages.homes
@@ -169,7 +179,7 @@ class Fusion:
             if not (region.is_elementwise and frame.row_axes):
                 kernels, writes = self._plan(region, members), tuple(store.buffer for store in region.stores)
                 time = math.inf if isinstance(kernels, ScheduleError) else cost(region, self.target)
-                groups.append(Group(members, region.reads + before, writes, time, kernels))
+                groups.append(Group(members, region.reads + before, writes, time, kernels, region))
         if not groups:
             raise problem
         return min(groups, key=lambda group: group.cost)
@@ -181,9 +191,12 @@ class Fusion:
         except ScheduleError as error:
             return error
 
-    def _candidate(self, members: Sequence[Value], old: Sequence[Group]) -> Group:
+    def _candidate(self, members: Sequence[Value], old: Sequence[Group], dissolved: Sequence[Group] = ()) -> Group:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
         group = self._build(members, old, bounded=True)
+        # A stencil of a stencil multiplies the loads. They hit the cache, so the cost in bytes does not show it.
+        if _loads(group) > max(MAX_REPEATED_LOADS, sum(map(_loads, [*old, *dissolved]))):
+            raise Unfusable("one kernel for both would load the same data too many times")
         if len(group.reads) + len(group.writes) > MAX_BUFFERS:
             raise Unfusable("one kernel for both would be too large")
         if isinstance(group.kernels, ScheduleError) and not any(isinstance(g.kernels, ScheduleError) for g in old):
@@ -201,7 +214,7 @@ class Fusion:
             return
         self.dissolved.add(value)
         try:
-            rebuilt = [self._candidate(reader.members, [reader]) for reader in readers]
+            rebuilt = [self._candidate(reader.members, [reader], [group]) for reader in readers]
         except Unfusable:
             rebuilt = []
         # A reader may see only a part of the value, and so less of its inputs. They must all stay in use.
@@ -218,8 +231,9 @@ class Fusion:
         for stage in self.directed.values():
             how = stage.placed
             together = [stage.value, *filter(None, [stage.reduction if stage.pins_plan or how else None])]
-            if how and how.kind == "root" and not stage.pins_plan:
+            if how and how.kind == "root" and not stage.pins_plan and not stage.companions:
                 continue
+            together += stage.companions
             if how and how.consumer:
                 together.append(how.consumer.value)
             groups = [self.owner[value] for value in together if value in self.owner]
@@ -252,6 +266,7 @@ class Fusion:
     def _grow(self, group: Group) -> None:
         """Merges a group with its visited neighbours, for as long as that pays."""
         group.visited = True
+        self._replace([group], [group])  # which makes it the latest reader of its buffers
         self._inherit(group)
         while True:
             for other in self._neighbours(group):
@@ -269,9 +284,11 @@ class Fusion:
     def _neighbours(self, group: Group) -> list[Group]:
         """The groups that touch the same memory, those that share the most bytes first."""
         near = self._producers(group) + self._consumers(group)
+        largest = max((buffer.nbytes for buffer in group.reads), default=0)
         for buffer in group.reads:
-            if buffer.nbytes * MAX_READERS >= max(b.nbytes for b in group.reads):
-                near += [reader for reader in self.readers[buffer] if reader.visited][-SIBLINGS:]
+            if buffer.nbytes * MAX_READERS >= largest:
+                latest = (reader for reader in reversed(self.readers[buffer]) if reader.visited)
+                near += reversed(list(itertools.islice(latest, SIBLINGS)))
         mine = _touched(group)
         others = (other for other in dict.fromkeys(near) if other.visited and other is not group)
         return sorted(others, key=lambda other: -sum(buffer.nbytes for buffer in mine & _touched(other)))

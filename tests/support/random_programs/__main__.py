@@ -1,6 +1,7 @@
 """Runs a range of seeds. Under the AMD emulator, give its chip as the only target."""
 
 import argparse
+import math
 import os
 import sys
 import traceback
@@ -15,12 +16,15 @@ def main():
     parser.add_argument("seeds", help="FIRST:STOP")
     parser.add_argument("--targets", default="gfx942,sm_90,gfx1100", help="taken in turn")
     parser.add_argument("--no-shrink", action="store_true")
+    parser.add_argument("--most-elements", type=int, default=math.inf, help="skips the seeds with a larger input")
     options = parser.parse_args()
     os.environ.setdefault("FLYDSL_SANITIZE", "1")
     os.environ.setdefault("FLYDSL_RUNTIME_ENABLE_CACHE", "0")
     targets, seen = options.targets.split(","), Counter()
     for seed in range(*map(int, options.seeds.split(":"))):
         case, target = random_case(seed), targets[seed % len(targets)]
+        if any(math.prod(each.shape) > options.most_elements for each in case.inputs):
+            continue
         seen["programs"] += 1
         print(seed, end="\r", file=sys.stderr, flush=True)  # in case it ends the process
         try:

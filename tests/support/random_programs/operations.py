@@ -189,7 +189,7 @@ def window(rng, x, y):
     if rng.random() < 0.5:
         return fg.max_pool(image, 3, stride=stride, padding=padding)
     weight = _fit(rng, y, (rng.choice([1, 5]), image.shape[1], 3, 2))
-    return fg.conv(_tiny(image, image.dtype), _tiny(weight, image.dtype), stride=stride, padding=padding)
+    return fg.conv(_tiny(image, image.dtype), _tiny(weight, image.dtype), stride=stride, padding=padding) + 0
 
 
 def _then(first, second):
@@ -269,7 +269,7 @@ def scatter(rng, x, y):
 def dot(rng, x, y):
     x, axis = _with_axis(rng, _number(x))
     other = _fit(rng, y, (x.shape[axis], rng.choice([1, 3, 16, 20, min(x.shape[axis], 130)])))
-    return fg.tensordot(_tiny(x, x.dtype), _tiny(other, x.dtype), axes=((axis,), (0,)))
+    return fg.tensordot(_tiny(x, x.dtype), _tiny(other, x.dtype), axes=((axis,), (0,))) + 0  # without a -0.0
 
 
 def _moderate(rng, x):
