@@ -19,7 +19,7 @@ import torch
 import flydsl
 import flydsl.graph as fg
 import flydsl.torch
-from benchmarks import offline, peers, timing
+from benchmarks import host_time, offline, peers, timing, tuning
 from benchmarks.isolation import JobFailed, Worker, describe_error
 from benchmarks.results import COMPILE_HEADER, TIMING_HEADER, Results, compile_line, problem_line, summary, timing_line
 from benchmarks.workloads import WORKLOADS, Workload
@@ -34,7 +34,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="workloads or families")
     parser.add_argument("--peers", choices=("all", "quick", "none"), default="all", help="none: only the floor")
     parser.add_argument("--quick", action="store_true", help="leave out Inductor's max-autotune")
-    parser.add_argument("--timing-only", action="store_true", help="leave out the compile and simulator reports")
+    parser.add_argument("--timing-only", action="store_true", help="leave out every report but the kernels' times")
+    parser.add_argument("--tune", type=float, default=tuning.SECONDS, metavar="SECONDS", help="0: no tuning report")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="DIR")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for one workload")
     arguments = parser.parse_args(argv)
@@ -112,6 +113,24 @@ def time_on_gpu(names: Sequence[str], arguments: argparse.Namespace, results: Re
     results.say(summary(results.workloads))
 
 
+def report_calls_and_tuning(names: Sequence[str], arguments: argparse.Namespace, results: Results) -> None:
+    worker = Worker()
+    try:
+        try:
+            results.host_time = worker.call(host_time.measure, seconds=arguments.timeout)
+            results.say(f"\n{host_time.report(results.host_time)}")
+        except JobFailed as failure:
+            results.host_time = {"reason": str(failure)}
+            results.say(f"\nMeasuring the host time failed: {failure}")
+        if arguments.tune and (tuned := [name for name in tuning.NAMES if name in names]):
+            results.say(f"\n{arguments.tune:g} s of tuning\n{tuning.HEADER}")
+            for name in tuned:
+                results.tuning[name] = tuning.measure_in(worker, name, arguments.tune)
+                results.say(tuning.line(name, results.tuning[name]))
+    finally:
+        worker.close()
+
+
 def in_new_process(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
     """`function` gets an empty cache folder as its last argument."""
     worker = Worker()
@@ -152,6 +171,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     graphs = {name: functions for name, functions in traced.items() if functions is not None}
     if has_gpu:
         time_on_gpu(list(graphs), arguments, results)
+        if not arguments.timing_only:
+            report_calls_and_tuning(list(graphs), arguments, results)
     else:
         results.say("There is no GPU here, so no kernel is timed.")
     if not arguments.timing_only:

@@ -66,15 +66,17 @@ def measure() -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def report(times: dict[str, float]) -> str:
+    lines = [f"  {name:34}{us:6.1f} us  {us / times['inductor']:.2f}x Inductor" for name, us in times.items()]
+    verdict = f"fg.jit {'meets' if times['fg.jit'] <= GOAL * times['inductor'] else 'misses'} the goal of {GOAL}x."
+    return "\n".join(["Host time of one call of x * y + 1", *lines, verdict])
+
+
 def main() -> int:
     if not torch.cuda.is_available():
         print("There is no GPU here, so no call is timed.")
         return 0
-    times = measure()
-    print(f"Host time of one call of x * y + 1 on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for name, microseconds in times.items():
-        print(f"  {name:34}{microseconds:6.1f} us  {microseconds / times['inductor']:.2f}x Inductor")
-    print(f"fg.jit {'meets' if times['fg.jit'] <= GOAL * times['inductor'] else 'misses'} the goal of {GOAL}x.")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n{report(measure())}")
     return 0
 
 

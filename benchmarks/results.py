@@ -87,6 +87,8 @@ class Results:
         self.machine = machine
         self.workloads: dict[str, Row] = {}
         self.simulator: Row = {}
+        self.host_time: Row = {}
+        self.tuning: dict[str, Row] = {}
         self._lines: list[str] = []
 
     def say(self, text: str) -> None:
@@ -94,6 +96,7 @@ class Results:
         print(text, flush=True)
         self._lines.append(text)
         data = {"machine": self.machine, "workloads": self.workloads, "simulator": self.simulator}
+        data |= {"host_time": self.host_time, "tuning": self.tuning}
         self._write("results.json", json.dumps(data, indent=1))
         self._write("table.txt", "\n".join(self._lines))
         self._write("chart.svg", draw(self.machine, self.workloads))
@@ -102,7 +105,8 @@ class Results:
     def all_well(self) -> bool:
         compiles = [each for row in self.workloads.values() for each in row.get("compile", {}).values()]
         bad_workload = any(row["status"] in ("wrong", "failed") for row in self.workloads.values())
-        return not bad_workload and not any("reason" in row for row in (*compiles, *self.simulator.values()))
+        failed = any("reason" in row for row in (*compiles, *self.simulator.values(), self.host_time))
+        return not bad_workload and not failed and all(row["status"] == "ok" for row in self.tuning.values())
 
     def _write(self, name: str, text: str) -> None:
         partial = self.folder / f"{name}.partial"

@@ -68,7 +68,7 @@ def autotune(
 
     The key is the values of the parameters named in `key`, and the shapes and dtypes of the arrays. Each trial runs
     the function `warmup + rep` times, so name in `restore_value` the arrays that it updates, and in `reset_to_zero`
-    those that it adds into (they are zeroed before every run, timed or not).
+    those that it adds into (each trial run finds them zeroed). The call itself gets both kinds as they were passed.
 
     With no GPU and no `do_bench(launch, warmup=, rep=)`, nothing is timed: the call uses
     `default`, or else the first configuration, and warns that it did.

@@ -16,10 +16,11 @@ from typing import Any
 
 import flydsl
 from flydsl.errors import ArgumentError, FlyError
+from flydsl.files import write_atomically
 from flydsl.targets import TARGETS
 
 _PACKAGES = ("numpy", "ml_dtypes", "xtc-mlir-python-bindings", "llvmlite", "hip-python", "cuda-bindings", "torch")
-_FORMS = ("program", "source", "ir", "assembly", "binary")
+_FORMS = ("program", "source", "schedule", "svg", "ir", "assembly", "binary")
 
 
 def _value(text: str) -> Any:
@@ -38,6 +39,7 @@ def _value(text: str) -> Any:
 def _program(options: argparse.Namespace) -> Any:
     import flydsl.graph as fg
     from flydsl.runtime.executable import Executable
+    from flydsl.schedule import load as load_schedule
 
     file, _, name = options.function.rpartition(":")
     if not file or os.path.isfile(options.function):
@@ -50,6 +52,8 @@ def _program(options: argparse.Namespace) -> Any:
         raise ArgumentError(f"there is no file {file}")
     sys.path.insert(0, os.path.dirname(os.path.abspath(file)))  # as `python FILE` has it
     scope = runpy.run_path(file, run_name=Path(file).stem)
+    if options.schedule and not options.schedule.isidentifier():
+        scope[options.schedule] = load_schedule(options.schedule)
     for wanted in filter(None, (name, options.schedule)):
         if not callable(scope.get(wanted)):
             raise ArgumentError(f"{file} defines no function {wanted!r}")
@@ -69,8 +73,6 @@ def _program(options: argparse.Namespace) -> Any:
 
 
 def _emit(data: bytes, output: str | None) -> None:
-    from flydsl.runtime.cache import write_atomically
-
     if output is None:
         sys.stdout.write(data.decode())
     else:
@@ -94,6 +96,13 @@ def _compile(options: argparse.Namespace) -> None:
         return
     if form == "source":
         _emit(program.source().encode(), options.output)
+        return
+    if form in ("schedule", "svg"):
+        if not hasattr(program, "svg"):
+            raise ArgumentError(f"--emit {form} needs the graph, which a saved program does not hold")
+        as_json = (options.output or "").endswith(".json")
+        text = program.svg() if form == "svg" else program.schedule.to_json() if as_json else str(program.schedule)
+        _emit(text.encode(), options.output)
         return
     kernels = program.kernels
     if options.kernel is not None:
@@ -188,7 +197,7 @@ def _parser() -> argparse.ArgumentParser:
         child.add_argument("function", metavar="FILE:FUNCTION", help="a graph function or a program; or a saved file")
         child.add_argument("arguments", nargs="*", metavar="ARGUMENT", help="float32[8,64], 1e-6, or NAME= either")
         child.add_argument("--target", choices=list(TARGETS))
-        child.add_argument("--schedule", metavar="NAME", help="a schedule function of the same file")
+        child.add_argument("--schedule", metavar="NAME", help="a schedule function of the same file, or a JSON file")
     compile_.add_argument("--emit", choices=_FORMS, help="default: program with -o, else assembly")
     compile_.add_argument("--kernel", type=int, metavar="N", help="only this kernel's ir, assembly or binary")
     opt = command("opt", _opt, "run passes on an MLIR file")

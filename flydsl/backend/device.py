@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flydsl.abi import KernelIR
+from flydsl.backend.replay import Work
 from flydsl.errors import ArgumentError, TargetError
 from flydsl.targets import Target
 
@@ -39,7 +40,8 @@ def check_geometry(kernel: KernelIR, geometry: Geometry) -> bool:
     """Refuses a launch that the target cannot make. Returns whether the grid has any block."""
     target, grid, block = kernel.target, geometry[:3], geometry[3:6]
     if min(grid) < 0:
-        raise ArgumentError(f"grid: {kernel.name} cannot be launched with the negative grid {grid}")
+        hint = "; -1 also stands for an extent that is too large for 32 bits" * (-1 in grid)
+        raise ArgumentError(f"grid: {kernel.name} cannot be launched with the negative grid {grid}{hint}")
     if min(block) < 1 or math.prod(block) > target.max_threads:
         raise ArgumentError(f"block: {kernel.name} asks for {block}; {target} takes 1 to {target.max_threads} threads")
     if kernel.block is not None and block != kernel.block:
@@ -164,6 +166,10 @@ class Gpu(ABC):
     @abstractmethod
     def time(self, work: Callable[[], object], stream: int) -> float:
         """Milliseconds on the GPU's clock for what `work` queues on `stream`."""
+
+    @abstractmethod
+    def time_replays(self, works: Sequence[Work], before: Work, rounds: int) -> list[list[float]]:
+        """Milliseconds for `rounds` replays of a graph of each work. They take turns, each after `before`."""
 
     def fill(self, address: int, pattern: bytes, count: int, stream: int) -> None:
         """Queues `count` copies of a pattern of 1, 2, 4 or 8 bytes."""

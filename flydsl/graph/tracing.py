@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from flydsl.abi import TensorSpec
-from flydsl.errors import ArgumentError
+from flydsl.errors import ArgumentError, user_location
 from flydsl.graph.builder import Graph, Schedule, is_tracing, spec
 from flydsl.graph.destinations import Donate, SameAs, destinations, leaves, parse_donations
 from flydsl.graph.ir import Function
@@ -96,6 +97,10 @@ class JitFunction:
 
             return call_in_graph(self, args, kwargs)
         if is_tracing():
+            if self.schedule is not None:
+                message = f"{self.name} becomes part of another graph here, so its own schedule is not used; "
+                message += f"schedule that graph, and call {self.name}.function to say that this is meant"
+                warnings.warn_explicit(message, RuntimeWarning, *(user_location() or ("flydsl", 0)))
             return self.function(*args, **kwargs)
         recording = torch is not None and torch.is_grad_enabled()
         repeatable = not kwargs and not (recording and _requires_grad(args))
@@ -135,6 +140,13 @@ class JitFunction:
             target = self.target or target_for([array for array in arrays if not isinstance(array, TensorSpec)])
         bind = functools.partial(self._arrays_for, structure)
         return compile_function(function, target, schedule or self.schedule, bind=bind, pack=pack)
+
+    def tune(self, /, *args: Any, seconds: float | None = None, **kwargs: Any) -> Program:
+        """Searches the plans on the GPU for about `seconds`. Later calls with such arguments run the winner."""
+        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
+        program = self.compile(*args, **kwargs).tune(*args, seconds=seconds, **kwargs)
+        self._dispatcher.adopt(program, arrays, structure, names)
+        return program
 
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:

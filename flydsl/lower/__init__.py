@@ -33,11 +33,11 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
     scheduled = schedule_function(simplify(function), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
-    steps = tuple(_expand(kernel, scheduled) for kernel in scheduled.kernels)
+    steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
 
 
-def _expand(kernel: Kernel, scheduled: Scheduled) -> Step:
+def expand(kernel: Kernel, scheduled: Scheduled) -> Step:
     module = Module(kernel, scheduled.target)
     family = kernel.region.family
     source = (hook(family, "expand", "lower") if family else _EXPANDERS[type(kernel.plan)])(module)

@@ -8,10 +8,10 @@ import hashlib
 import json
 import logging
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from flydsl.files import write_atomically
 from flydsl.runtime import environment
 
 KINDS = ("binaries", "launchers", "tuning")
@@ -80,15 +80,3 @@ def store(kind: str, key: str, value: Any) -> None:
         write_atomically(path, _checksum(path, body) + b"\n" + body)
     except OSError as error:
         _log.info("cannot write the cache entry %s: %s", path, error)
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, whole."""
-    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        path.write_bytes(data)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as drafts:
-        draft = Path(drafts, path.name)
-        draft.write_bytes(data)
-        draft.replace(path)

@@ -9,7 +9,8 @@ from typing import Any
 
 from flydsl.abi import ConstantSpec
 from flydsl.errors import ArgumentError, DeviceError
-from flydsl.runtime import c_export, cache, placement
+from flydsl.files import write_atomically
+from flydsl.runtime import c_export, placement
 from flydsl.runtime.arguments import Arguments
 from flydsl.runtime.jit_call import Caller, Specialisation, caller_of, with_hints
 from flydsl.runtime.launcher import LaunchedKernel
@@ -57,7 +58,7 @@ class CompiledFunction:
         files = c_export.export(launcher, self.target, parameters, file_name, function_prefix or file_name)
         for name, text in files.items():
             try:
-                cache.write_atomically(Path(file_path, name), text.encode())
+                write_atomically(Path(file_path, name), text.encode())
             except OSError as error:
                 raise ArgumentError(f"file_path: cannot write {name} in {file_path}: {error}") from error
 

@@ -59,15 +59,27 @@ class Dispatcher:
             return None
         return call[1](call[0].run_addresses(seen[1]))
 
+    def adopt(self, program: Program, values: Sequence[Any], static: Hashable, names: Sequence[str]) -> None:
+        """Has later calls with arguments like these run `program`."""
+        if not self._guards.hold():
+            self._programs = {}
+        specs = tuple(map(arrays.describe, values, names))
+        self._enter(specs, static, program, program.pack)
+        self._calls, self._shortcuts = {}, {}
+
+    def _enter(self, specs: Hashable, static: Hashable, program: Program, pack: Pack | None) -> tuple[Program, Pack]:
+        self._guards = Guards(self._watch, self._schedule, static, *(seen for _, seen, _ in list(self._programs)))
+        entry = (program, _quick_pack(pack, len(program.function.outputs)))
+        self._programs[specs, static, program.target] = entry
+        return entry
+
     def _prepare(self, values: Sequence[Any], static: Hashable, names: Sequence[str] | None) -> tuple[Execution, Pack]:
         given = [arrays.view(value, names[at] if names else f"argument {at}") for at, value in enumerate(values)]
         specs, target = tuple(array.spec for array in given), self._target or placement.choose_target(given)
         entry = self._programs.get((specs, static, target))
         if entry is None:
             function, pack = self._trace(specs, static)
-            program = compile_function(function, target, self._schedule, lazy=True)
-            self._guards = Guards(self._watch, self._schedule, static, *(seen for _, seen, _ in list(self._programs)))
-            entry = self._programs[specs, static, target] = (program, _quick_pack(pack, len(function.outputs)))
+            entry = self._enter(specs, static, compile_function(function, target, self._schedule, lazy=True), pack)
         return entry[0].prepare(values), entry[1]
 
 

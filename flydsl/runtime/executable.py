@@ -64,7 +64,7 @@ class Executable(ABC):
         specs = [arrays.canonical_spec(item.dtype, item.shape, item.strides, item.alignment) for item in buffers.inputs]
         self.inputs = dict(zip(inputs, specs, strict=True))
         self._bind = bind or self._bind_by_name
-        self._pack = pack or single_or_tuple
+        self.pack = pack or single_or_tuple
         self._kernels_of_steps = [
             [
                 LaunchedKernel(kernel, shape, step.name, step.plan, step.source)
@@ -79,7 +79,7 @@ class Executable(ABC):
         return f"<{type(self).__name__} {self.name} for {self.target}: {[kernel.name for kernel in self.kernels]}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._pack(self.run(self._bind(args, kwargs)))
+        return self.pack(self.run(self._bind(args, kwargs)))
 
     def run(self, values: Sequence[Any], like: Any = None) -> list[Any]:
         """Flat arrays in and out. `like`, a `torch.device`, says where the outputs go when there are no inputs."""
@@ -107,19 +107,23 @@ class Executable(ABC):
 
     def result_shape(self) -> Any:
         """What a call returns, with an `OutputSlot` for each array."""
-        return self._pack([OutputSlot(position) for position in range(len(self.buffers.outputs))])
+        return self.pack([OutputSlot(position) for position in range(len(self.buffers.outputs))])
 
-    def prepare(self, values: Sequence[Any], like: Any = None) -> Execution:
-        """Checks the arguments, and returns what runs any others of the same layout, kind and device."""
+    def check_arguments(self, values: Sequence[Any], like: Any) -> tuple[list[Array], list[Array]]:
+        """The arguments as arrays, and the arrays that decide where a call with them runs."""
         if len(values) != len(self._names):
             expected = f"{len(self._names)} arrays ({', '.join(self._names)})"
             raise ArgumentError(f"{self.name} takes {expected}, not {len(values)}")
         given = [arrays.view(value, name) for value, name in zip(values, self._names, strict=True)]
         for array in given:
             check_type(array, self.inputs[array.name])
-        witnesses = given
         if not given and like is not None:
-            witnesses = [arrays.view(sys.modules["torch"].empty(0, device=like), "like")]
+            return given, [arrays.view(sys.modules["torch"].empty(0, device=like), "like")]
+        return given, given
+
+    def prepare(self, values: Sequence[Any], like: Any = None) -> Execution:
+        """Checks the arguments, and returns what runs any others of the same layout, kind and device."""
+        given, witnesses = self.check_arguments(values, like)
         place = placement.place(witnesses, self.target)
         kind = arrays.result_kind(witnesses)
         example = values[[array.kind for array in given].index("dlpack")] if kind == "dlpack" else None

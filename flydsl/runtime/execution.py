@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,11 +11,11 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.backend.device import Gpu
 from flydsl.backend.simulated import Region
-from flydsl.errors import ArgumentError
 from flydsl.runtime import dlpack, environment, memory
-from flydsl.runtime.arrays import Array, span, view
+from flydsl.runtime.arrays import span, view
 from flydsl.runtime.launcher import Launcher
 from flydsl.runtime.placement import Place
+from flydsl.runtime.updates import Updates
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
@@ -121,6 +120,7 @@ class Execution:
         self._results = [plan.slots[buffer] for buffer in plan.outputs]
         self._all_fresh = len(plan.fresh) == len(self._results) and self._import is None
         self.needs_only_addresses = self._direct and self._all_fresh and not plan.updated
+        self._updates = Updates(plan.inputs, plan.updated, names) if plan.updated and names else None
         self._workspace = None
         if self._direct and kind == "torch" and plan.workspace_bytes:
             self._workspace = memory.allocator(kind, place.home, dtypes.uint8, (plan.workspace_bytes,), (1,))
@@ -143,8 +143,8 @@ class Execution:
         """`addresses` are those of `values`; the list is used up."""
         if self.needs_only_addresses:
             return self.run_addresses(addresses)
-        if self._plan.updated:
-            self._prepare_updates(values)
+        if self._updates is not None:
+            self._updates.prepare(values, addresses)
         fresh = []
         for allocate in self._allocators:
             array, address = allocate()
@@ -172,6 +172,10 @@ class Execution:
             host, pick = self._only_step
             host(self._place.current_stream(), *pick(addresses), 0)
         return fresh
+
+    def launch_only(self, addresses: list[int], stream: int, workspace: int) -> None:
+        """For a caller that has all the memory already, where the kernels run."""
+        self._launch(addresses + self._literals, stream, workspace)
 
     def _run_staged(self, values: Sequence[Any]) -> None:
         plan = self._plan
@@ -222,46 +226,9 @@ class Execution:
 
         return host
 
-    def _prepare_updates(self, values: Sequence[Any]) -> None:
-        arrays = [view(value, name) for value, name in zip(values, self._names, strict=True)]
-        for slot in self._plan.updated:
-            array = arrays[slot]
-            if not array.writable:
-                raise ArgumentError(f"{array.name}: is read-only, and the program writes into it")
-            if _overlaps_itself(array):
-                raise ArgumentError(
-                    f"{array.name}: the program writes into it, and its strides {array.strides} overlap"
-                )
-            for other in arrays:
-                if other is not array and _share_memory(array, other):
-                    raise ArgumentError(f"{other.name}: overlaps {array.name}, which the program writes; pass a copy")
-        for slot in self._plan.updated:
-            if arrays[slot].kind == "torch" and not values[slot].is_inference():
-                sys.modules["torch"].autograd.graph.increment_version(values[slot])
-
 
 def fill_memory(gpu: Gpu | None, address: int, pattern: bytes, count: int, stream: int) -> None:
     if gpu is not None:
         gpu.fill(address, pattern, count, stream)
     elif count:
         dlpack.bits_at(address, len(pattern), (count,), (1,))[:] = int.from_bytes(pattern, "little")
-
-
-def _overlaps_itself(array: Array) -> bool:
-    """True unless each axis steps over all the smaller ones."""
-    reach = 0
-    for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if extent > 1 and stride <= reach:
-            return 0 not in array.shape
-        reach += stride * (extent - 1)
-    return False
-
-
-def _share_memory(first: Array, second: Array) -> bool:
-    (start, size), (other_start, other_size) = first.span, second.span
-    if start + size <= other_start or other_start + other_size <= start:
-        return False
-    try:
-        return bool(np.shares_memory(first.bits(), second.bits(), max_work=100_000))  # type: ignore[arg-type,unused-ignore]
-    except np.exceptions.TooHardError:
-        return True

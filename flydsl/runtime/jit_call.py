@@ -14,12 +14,13 @@ from typing import Any
 
 from flydsl.backend import llvm
 from flydsl.backend.simulated import Region
-from flydsl.errors import ArgumentError
+from flydsl.errors import ArgumentError, FlyError
 from flydsl.runtime import environment, memory, placement
 from flydsl.runtime.arguments import Arguments, Binder, bind_constant, binder_for, constant_key
 from flydsl.runtime.arrays import Array
 from flydsl.runtime.guards import Guards
 from flydsl.runtime.launcher import Launcher
+from flydsl.runtime.tracebacks import hide_own_frames
 from flydsl.targets import Target
 
 HINTS = ("fastmath", "fast_fp_math", "unsafe_fp_math", "waves_per_eu")
@@ -29,7 +30,11 @@ MAX_SPECIALISATIONS = 1024  # of one function; the oldest makes room
 def call(jit_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     caller = caller_of(jit_function)
     arguments = caller.bind(caller.in_order(args, kwargs))
-    caller.specialise(arguments).run(arguments)
+    try:
+        caller.specialise(arguments).run(arguments)
+    except FlyError as error:
+        hide_own_frames(error)
+        raise
 
 
 def caller_of(jit_function: Any) -> Caller:

@@ -22,7 +22,7 @@ from flydsl.runtime import cache, dump, environment, placement
 
 _log = logging.getLogger("flydsl")
 _loaded: dict[Hashable, LoadedKernel] = {}  # for good: modules are never unloaded, so none is loaded twice
-_loading = threading.RLock()
+_loading: dict[Hashable, threading.RLock] = {}  # one for each, since a driver compiles PTX as it loads it
 
 
 class Kernel:
@@ -110,7 +110,7 @@ class Kernel:
     def on(self, gpu: Gpu) -> LoadedKernel:
         processors = tuple(dict.fromkeys(step for library in self.ir.libraries for step in library.post_load))
         key, binary = (gpu, self._key, type(self._backend), processors), self.binary
-        with _loading:
+        with _loading.setdefault(key, threading.RLock()):
             if key not in _loaded:
                 if self.ir.target.vendor == "amd" and "'annotation': 'printf'" in self.ir.text:
                     warnings.warn(f"{self.ir.name}: fx.printf prints nothing on an AMD GPU", RuntimeWarning, 2)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import TensorSpec
 from flydsl.backend import llvm
+from flydsl.errors import FlyError
 from flydsl.graph.ir import Function, Value
 from flydsl.runtime import placement, steps
 from flydsl.runtime.arrays import Array
-from flydsl.runtime.executable import Bind, Executable, Pack
+from flydsl.runtime.executable import Bind, Executable, Pack, layout_problem
 from flydsl.runtime.execution import BufferPlan
+from flydsl.runtime.tracebacks import hide_own_frames
 from flydsl.targets import Target, get_target
+
+if TYPE_CHECKING:
+    from flydsl.runtime.tuner import Report
+    from flydsl.schedule.recorded import RecordedSchedule
 
 __all__ = ["Bind", "Pack", "Program", "compile_function"]
 
@@ -31,7 +37,11 @@ def compile_function(
     chosen = placement.default_target() if target is None else get_target(target)
     if not lazy or placement.matching_gpu(chosen):
         llvm.warm_up()
-    program = Program(function, chosen, schedule, bind, pack)
+    try:
+        program = Program(function, chosen, schedule, bind, pack)
+    except FlyError as error:
+        hide_own_frames(error)
+        raise
     if not lazy:
         for launcher in program.buffers.launchers:
             launcher.compile()
@@ -46,7 +56,8 @@ class Program(Executable):
 
         self.function = function
         self.lowered = lowered = lower(function, target, schedule)
-        self._schedule = schedule
+        self.tuning: Report | None = None  # set on what `tune` returns, if anything was timed
+        self._schedule = self._own_schedule = schedule
         self._variants: dict[tuple[TensorSpec, ...], Program] = {}
         launchers = [steps.launcher_for(step, target) for step in lowered.steps]
         buffers = BufferPlan(lowered.inputs, lowered.outputs, lowered.steps, launchers)
@@ -56,14 +67,46 @@ class Program(Executable):
         from flydsl.schedule.explain import explain
 
         used = ["; ".join(str(kernel.resources) for kernel in group) for group in self._kernels_of_steps]
-        return explain(self.lowered.scheduled, used)
+        return explain(self.lowered.scheduled, used) + (f"\n\n{self.tuning}" if self.tuning else "")
 
-    def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan:
+    @property
+    def schedule(self) -> RecordedSchedule:
+        """A schedule that gives the same kernels and plans again. It prints as Python, and saves as JSON."""
+        from flydsl.schedule.recorded import record
+
+        return record(self.lowered.scheduled)
+
+    def svg(self) -> str:
+        """The graph, coloured by kernel."""
+        from flydsl.schedule.picture import picture
+
+        return picture(self.lowered.scheduled)
+
+    _repr_svg_ = svg
+
+    def tune(self, /, *args: Any, seconds: float | None = None, **kwargs: Any) -> Program:
+        """The fastest program that a search of about `seconds` finds on the GPU, for arguments like these."""
+        from flydsl.runtime.tuner import tune
+
+        return tune(self, self._bind(args, kwargs), seconds)
+
+    def rescheduled(self, schedule: Any) -> Program:
+        """A program that is called in the same way, under `schedule` or, for None, the present one."""
+        program = Program(self.function, self.target, schedule or self._own_schedule, self._bind, self.pack)
+        program._schedule = self._schedule  # other layouts may need other plans
+        return program
+
+    def for_layouts(self, given: Sequence[Array]) -> Program:
+        if not any(layout_problem(array, self.inputs[array.name]) for array in given):
+            return self
         specs = tuple(array.spec for array in given)
         if specs not in self._variants:
             function = _with_layouts(self.function, specs)
-            self._variants[specs] = Program(function, self.target, self._schedule, None, None)
-        return self._variants[specs].buffers
+            self._variants[specs] = Program(function, self.target, self._schedule, self._bind, self.pack)
+        return self._variants[specs]
+
+    def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan:
+        return self.for_layouts(given).buffers
 
 
 def _with_layouts(function: Function, specs: Sequence[TensorSpec]) -> Function:

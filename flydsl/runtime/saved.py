@@ -18,14 +18,15 @@ from flydsl import dtypes
 from flydsl.backend.codegen import Binary
 from flydsl.backend.resources import Usage
 from flydsl.errors import ArgumentError, CompileError, FlyError, TargetError
+from flydsl.files import write_atomically
 from flydsl.lower.steps import Step
-from flydsl.runtime import cache, steps
+from flydsl.runtime import steps
 from flydsl.runtime.arrays import Array
 from flydsl.runtime.executable import Executable, OutputSlot, layout_problem
 from flydsl.runtime.execution import BufferPlan, literal_bytes
 from flydsl.runtime.launcher import Launcher
-from flydsl.schedule import plans
 from flydsl.schedule.buffers import Buffer, row_major
+from flydsl.schedule.recorded import records
 from flydsl.targets import TARGETS, Target, get_target
 from flydsl.version import __version__
 
@@ -78,7 +79,7 @@ def save(program: Executable, path: str | os.PathLike[str]) -> None:
         "explain": program.explain(),
     }
     try:
-        cache.write_atomically(Path(path).resolve(), seal(json.dumps(data, allow_nan=False).encode()))
+        write_atomically(Path(path).resolve(), seal(json.dumps(data, allow_nan=False).encode()))
     except OSError as error:
         raise ArgumentError(f"path: cannot write {path}: {error.strerror}") from error
 
@@ -210,8 +211,8 @@ def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
 
 
 def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer]) -> Step:
-    record = getattr(plans, entry["plan"])
-    _require(isinstance(record, type) and issubclass(record, plans.Plan), f"{entry['plan']!r} is not a plan")
+    _require(entry["plan"] in records(), f"{entry['plan']!r} is not a plan")
+    record = records()[entry["plan"]]
     source = str(entry["source"])
     steps.register_source(source)  # for fault reports to quote; it is never run
     fills = tuple((buffers[_index(slot, buffers)], _decode(value)) for slot, value in entry["fills"])

@@ -56,7 +56,6 @@ class Autotuner:
             self._winners[key] = self._choose(args, kwargs, gpu, (layouts, keyed))
         config = self.best_config = self._winners[key]
         function, settings = self._configured(config, named)
-        _zero(named, self.options.reset_to_zero)
         if config.pre_hook is not None:
             config.pre_hook(named | settings)
         function(*args, **kwargs, **settings)
@@ -109,7 +108,8 @@ class Autotuner:
 
     def _search(self, candidates: list[Config], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         named, refusals = self._named(args, kwargs), []
-        restorers = [_saved(named[name], name) for name in self.options.restore_value if name in named]
+        changed = dict.fromkeys((*self.options.restore_value, *self.options.reset_to_zero))
+        restorers = [_saved(named[name], name) for name in changed if name in named]
 
         def restore() -> None:
             for restorer in restorers:

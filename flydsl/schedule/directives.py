@@ -3,51 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from flydsl.dtypes import DType
 from flydsl.errors import Location, ScheduleError, user_location
 from flydsl.graph.ir import Function, Node, Value
+from flydsl.graph.nodes import operation
+from flydsl.schedule.axes import LEVELS, Axis, Tile
 from flydsl.schedule.plans import Plan, ReductionAtomic, ReductionTree
+from flydsl.schedule.stages import is_anchor
 from flydsl.targets import Target
 
-LEVELS = ("block", "cluster", "warp", "thread")
-
-
-@dataclass(eq=False, repr=False)
-class Axis:
-    """A loop of a stage. `parts` are what `split` made of it, outermost first."""
-
-    stage: Stage
-    name: str
-    extent: int
-    reduced: bool
-    parts: tuple[Axis, ...] = ()
-    binding: str | None = None  # one of LEVELS, "vector" or "unroll"
-    location: Location | None = None  # of the last directive that shaped it
-
-    def __repr__(self) -> str:
-        return f"{self.name} (extent {self.extent})"
-
-    def leaves(self) -> list[Axis]:
-        return [leaf for part in self.parts for leaf in part.leaves()] if self.parts else [self]
-
-    def contains(self, other: Axis) -> bool:
-        return other is self or any(part.contains(other) for part in self.parts)
-
-    @property
-    def touched(self) -> bool:
-        return bool(self.parts or self.binding)
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The loop over a stage's tiles. `outer` and `inner` follow the order in which the axes were given."""
-
-    outer: tuple[Axis, ...]
-    inner: tuple[Axis, ...]
+__all__ = ["Axis", "Placed", "Schedule", "Setting", "Stage", "Tile"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +27,7 @@ class Placed:
     location: Location | None
     consumer: Stage | None = None
     loop: Axis | Tile | None = None
+    implied: bool = False  # by `Schedule.kernel`, and only where the value can be recomputed
 
 
 class Setting(NamedTuple):
@@ -65,16 +37,23 @@ class Setting(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Stage:
-    """A named value of the graph. Every directive but `split` and `tile` returns the stage, so that calls chain."""
+    """A named value of the graph. A directive returns the axes that it makes, or else the stage, so calls chain."""
 
     schedule: Schedule
     value: Value
     placed: Placed | None = None
     records: list[tuple[Plan, Location | None]] = field(default_factory=list)
     settings: dict[str, Setting] = field(default_factory=dict)  # of the directives that only a dot takes
+    companions: dict[Value, Location | None] = field(default_factory=dict)  # what has to share its kernel
+    fusions: list[tuple[Axis, ...]] = field(default_factory=list)
+    order: tuple[Axis, ...] = ()
+    ordered_at: Location | None = None
+    memory: Setting | None = None
+    apart: Setting | None = None  # it stands for a whole `Schedule.kernel`
+    alone: bool = False  # its directives do not reach the reduction that it finishes
 
     def __post_init__(self) -> None:
-        self.reduction = _reduction_behind(self.value)
+        self.reduction = None if self.alone else _reduction_behind(self.value)
         self.axes = tuple(Axis(self, f"{self.name}.axes[{k}]", n, False) for k, n in enumerate(self.value.shape))
         extents = _reduced_extents(self.reduction.node) if self.reduction else []
         self.reduce_axes = tuple(Axis(self, f"{self.name}.reduce_axes[{k}]", n, True) for k, n in enumerate(extents))
@@ -87,20 +66,34 @@ class Stage:
         return self.value.name
 
     @property
+    def kind(self) -> str:
+        """Its operation, such as "reduce", "dot", "scan" or "exp"."""
+        return operation(self.value.node)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
     def is_dot(self) -> bool:
         """Whether it runs on matrix instructions, as attention does too."""
         return self.reduction is not None and self.reduction.node.op in ("dot", "attention")
 
     @property
     def pins_plan(self) -> bool:
-        return bool(self.records or self.settings) or any(axis.touched for axis in self.axes + self.reduce_axes)
+        given = self.records or self.settings or self.fusions or self.order or self.memory
+        return bool(given) or any(axis.touched for axis in self.axes + self.reduce_axes)
 
     @property
     def location(self) -> Location | None:
         """The line of one of its directives."""
-        lines = [at for _, at in (*self.records, *self.settings.values())] + [
-            axis.location for axis in self.axes + self.reduce_axes
-        ]
+        given = (*self.records, *self.settings.values(), *filter(None, [self.memory, self.apart]))
+        lines = [at for _, at in given] + [axis.location for axis in self.axes + self.reduce_axes]
+        lines += [self.ordered_at, *self.companions.values()]
         return next(filter(None, lines), self.placed.location if self.placed else None)
 
     def compute_root(self) -> Stage:
@@ -115,12 +108,68 @@ class Stage:
 
     def compute_at(self, consumer: Stage | str, loop: Axis | Tile) -> Stage:
         """Computes the value in the consumer's kernel, once for each step of the consumer's `loop`."""
-        stage = consumer if isinstance(consumer, Stage) else self.schedule[consumer]
+        stage = self.schedule[consumer]
         for axis in loop.outer if isinstance(loop, Tile) else (loop,):
             stage._own(axis, "compute_at")
         if not _feeds(self.value, stage.value):
             raise ScheduleError(f"compute_at: {stage.name} does not use {self.name}")
         return self._place(Placed("at", user_location(), stage, loop))
+
+    def compute_with(self, *others: Stage | str) -> Stage:
+        """Computes the value in one kernel with the others, which need not use it."""
+        stages = [self.schedule[other] for other in others]
+        if not stages or self in stages:
+            raise ScheduleError(f"compute_with takes one or more stages other than {self.name}")
+        for stage in stages:
+            self.companions |= dict.fromkeys(filter(None, [stage.value, stage.reduction]), user_location())
+        self.companions |= dict.fromkeys(filter(None, [self.reduction]), user_location())
+        return self
+
+    def store_in(self, memory: Literal["registers", "shared"]) -> Stage:
+        """Has the kernel keep its data there: a row between passes, or a transposed tile on its way."""
+        if memory not in ("registers", "shared"):
+            hint = "; compute_root stores a value in global memory" * (memory == "global")
+            raise ScheduleError(f"store_in takes 'registers' or 'shared', not {memory!r}{hint}")
+        if self.memory:
+            raise ScheduleError(f"store_in was already given for {self.name} at {self.memory.location}")
+        self.memory = Setting({"memory": memory}, user_location())
+        return self
+
+    def fuse(self, *axes: Axis) -> Axis:
+        """Returns one axis that runs over all of `axes`, the first outermost."""
+        for axis in [self._whole(axis, "fuse") for axis in axes]:
+            if axis not in self.axes + self.reduce_axes:
+                message = f"fuse: no plan fuses a part such as {axis}; fuse whole axes, or bind several parts at once"
+                raise ScheduleError(message, kind="no plan")
+        if len(axes) < 2 or len(set(axes)) < len(axes):
+            raise ScheduleError(f"fuse takes two or more different axes, not {axes}")
+        if len({axis.reduced for axis in axes}) > 1:
+            raise ScheduleError(f"fuse: some of {axes} are reduced, and some are not")
+        extent, location = math.prod(axis.extent for axis in axes), user_location()
+        fused = Axis(self, f"fuse({', '.join(a.name for a in axes)})", extent, axes[0].reduced, location=location)
+        for axis in axes:
+            axis.into, axis.location = fused, location
+        carrier = next((axis for axis in reversed(axes) if axis.extent != 1), axes[-1])
+        carrier.parts = (fused,)
+        self.fusions.append(axes[: axes.index(carrier) + 1])
+        return fused
+
+    def reorder(self, *axes: Axis) -> Stage:
+        """Nests the axes in this order, outermost first. Neighbouring threads and vectors run along the last."""
+        for axis in axes:
+            if self._own(axis, "reorder").parts or axis.into:
+                raise ScheduleError(f"reorder: {axis} was split or fused at {axis.location}; use what that returned")
+        if len(axes) < 2 or len(set(axes)) < len(axes):
+            raise ScheduleError(f"reorder takes two or more different axes, not {axes}")
+        if self.order:
+            raise ScheduleError(f"reorder was already given for {self.name} at {self.ordered_at}")
+        for root in self.axes + self.reduce_axes:
+            for outer, inner in itertools.combinations(filter(axes.__contains__, root.leaves()), 2):
+                if axes.index(outer) > axes.index(inner):
+                    message = f"reorder: no plan has {inner} outside {outer}; split the axis in the order wanted"
+                    raise ScheduleError(message, kind="no plan")
+        self.order, self.ordered_at = axes, user_location()
+        return self
 
     def split(self, axis: Axis, *extents: int) -> tuple[Axis, ...]:
         """Returns an outer axis, whose extent follows, and then one inner axis for each of `extents`."""
@@ -163,6 +212,8 @@ class Stage:
         """Spreads the reduction over `parts` blocks, whose results meet in a second kernel or in atomics."""
         if not self._own(axis, "rfactor").reduced:
             raise ScheduleError(f"rfactor: {axis} is not reduced; pick one of {self.name}.reduce_axes")
+        if not any(axis is root or axis is root.leaves()[0] for root in self.reduce_axes):
+            raise ScheduleError(f"rfactor: no plan gives blocks an inner part such as {axis}", kind="no plan")
         if combine not in ("tree", "atomic"):
             raise ScheduleError(f"rfactor: combine must be 'tree' or 'atomic', not {combine!r}")
         _counts("rfactor", parts=parts)
@@ -208,9 +259,7 @@ class Stage:
 
     def plan(self, record: Plan) -> Stage:
         """Pins the plan of the stage's kernel, and each field that the record gives."""
-        if not isinstance(record, Plan) or type(record) is Plan:
-            raise ScheduleError(f"plan takes a record of flydsl.schedule, such as RowPipeline(), not {record!r}")
-        self.records.append((record, user_location()))
+        self.records.append((_checked(record), user_location()))
         return self
 
     def _place(self, placed: Placed) -> Stage:
@@ -228,6 +277,8 @@ class Stage:
 
     def _whole(self, candidate: object, directive: str) -> Axis:
         axis = self._own(candidate, directive)
+        if axis.into:
+            raise ScheduleError(f"{directive}: {axis} was fused at {axis.location}; use the axis that fuse returned")
         if axis.parts:
             raise ScheduleError(f"{directive}: {axis} was split at {axis.location}; use one of its parts")
         if axis.binding:
@@ -249,11 +300,17 @@ class Schedule:
         computed = (node for node in function.nodes if node.op not in ("input", "literal"))
         self._values = {value.name: value for node in computed for value in node.results}
         self._stages: dict[str, Stage] = {}
+        self._kernels: dict[Value, Stage] = {}  # for each value that `kernel` lists, the stage that stands for them all
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
-    def __getitem__(self, name: str) -> Stage:
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __getitem__(self, name: str | Stage) -> Stage:
+        if isinstance(name, Stage) and name.schedule is self:
+            return name
         if not isinstance(name, str) or name not in self._values:
             if any(value.name == name for value in self.function.inputs):
                 raise ScheduleError(f"{name!r} is an input, so there is nothing to schedule")
@@ -264,9 +321,85 @@ class Schedule:
             self._stages[name] = Stage(self, self._values[name])
         return self._stages[name]
 
+    @property
+    def outputs(self) -> list[Stage]:
+        """The results that the graph computes, in their order."""
+        return [self[output.value.name] for output in self.function.outputs if output.value.name in self._values]
+
+    def all(self, kind: str) -> list[Stage]:
+        """The stages of one kind, such as "reduce", "dot" or "exp", in the graph's order."""
+        return [self[name] for name, value in self._values.items() if operation(value.node) == kind]
+
+    def find(self, kind: str, position: int | None = None) -> Stage:
+        """The stage of that kind at `position`, which may be negative, or left out if there is only one."""
+        found = self.all(kind)
+        if not found:
+            kinds = ", ".join(dict.fromkeys(operation(value.node) for value in self._values.values()))
+            raise ScheduleError(f"find: no stage is of the kind {kind!r}; there are {kinds}")
+        if position is None and len(found) == 1:
+            return found[0]
+        if type(position) is not int or not -len(found) <= position < len(found):
+            raise ScheduleError(f"find: give a position below {len(found)} among the {kind} stages, not {position!r}")
+        return found[position]
+
+    def kernel(
+        self,
+        *stages: Stage | str,
+        plan: Plan | None = None,
+        transposed: bool = False,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        """Makes one kernel of these stages, apart from those of any other call, and pins its plan.
+
+        It recomputes what it needs of the stages that no directive names. With `transposed`, the plan's m and n are
+        the dot's n and m. `order` lists the axes of the kernel's space, outermost first.
+        """
+        self.add_kernel(stages, plan, transposed, order, user_location())
+
+    def add_kernel(
+        self,
+        stages: Sequence[Stage | str],
+        plan: Plan | None,
+        transposed: bool,
+        order: Sequence[int] | None,
+        location: Location | None,
+    ) -> None:
+        values = list(dict.fromkeys(self[stage].value for stage in stages))
+        if not values:
+            raise ScheduleError("kernel takes one or more stages")
+        for value in filter(self._kernels.__contains__, values):
+            raise ScheduleError(f"kernel: {value.name} is already in the kernel at {self._kernels[value].location}")
+        if order is not None and not (isinstance(order, tuple | list) and all(type(axis) is int for axis in order)):
+            raise ScheduleError(f"kernel: order must be a list of axis numbers, not {order!r}")
+        leader = Stage(self, values[-1], alone=True, companions=dict.fromkeys(values, location))
+        leader.apart = Setting({"transposed": bool(transposed), "order": order and tuple(order)}, location)
+        leader.records = [] if plan is None else [(_checked(plan), location)]
+        self._kernels |= dict.fromkeys(values, leader)
+
     def directed(self) -> list[Stage]:
-        """The stages that some directive has touched."""
-        return [stage for stage in self._stages.values() if stage.placed or stage.pins_plan]
+        """The stages that some directive has touched, with those that `kernel` implies."""
+        stages = [stage for stage in self._stages.values() if stage.placed or stage.pins_plan or stage.companions]
+        for stage in stages:
+            if leader := self._kernels.get(stage.value):
+                message = f"{stage.name} is listed by kernel at {leader.location}, so it takes no other directive"
+                raise ScheduleError(message, location=stage.location)
+        kept = {*self._kernels, *(output.value for output in self.function.outputs)}
+        kept.update(value for stage in stages for value in (stage.value, *stage.companions))
+        inlined = []
+        queue = [(value, leader.location) for value, leader in self._kernels.items()]
+        for value, location in queue:
+            for operand in value.node.operands if value.node.op != "kernel_call" else ():
+                if operand not in kept and operand.name in self._values and not is_anchor(operand):
+                    kept.add(operand)
+                    queue.append((operand, location))
+                    inlined.append(Stage(self, operand, Placed("inline", location, implied=True), alone=True))
+        return [*stages, *dict.fromkeys(self._kernels.values()), *inlined]
+
+
+def _checked(record: Plan) -> Plan:
+    if not isinstance(record, Plan) or type(record) is Plan:
+        raise ScheduleError(f"plan takes a record of flydsl.schedule, such as RowPipeline(), not {record!r}")
+    return record
 
 
 def _reduced_extents(node: Node) -> list[int]:

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from flydsl.errors import Location
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.cost import Access
 from flydsl.schedule.kernels import Called, Kernel
+from flydsl.schedule.reasons import reasons
+from flydsl.schedule.recorded import Origin
 from flydsl.schedule.rewrites import builtin_of
 from flydsl.schedule.scalar import ROW, Apply, Call, Contraction, Load, Prefix, Reduction
 from flydsl.schedule.scheduled import Scheduled
+from flydsl.targets import Target
 
 
 def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
@@ -28,12 +32,15 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
     for group in scheduled.groups:
         for kernel in group.kernels:
             number = kernels.index(kernel)
-            rows = list(_describe(kernel))
+            rows = [*_describe(kernel), *_fields(kernel, scheduled.target)]
             if kernel is group.kernels[0]:
+                names = [value.name for value in group.members if value.node in scheduled.nodes]
+                names += [e.label for e in kernel.exprs if e.label and e.label not in names]
+                rows[1:1] = [("stages", ", ".join(dict.fromkeys(names)))] if names else []
                 rows += [("not fused", f"{value.name}: {reason}") for value, reason in group.boundaries.items()]
             if number < len(resources):
                 rows.append(("resources", resources[number]))
-            why = f"pinned at {kernel.pinned['plan']}" if "plan" in kernel.pinned else f"chosen: {kernel.reason}"
+            why = _pinned(kernel.pinned["plan"]) if "plan" in kernel.pinned else f"chosen: {kernel.reason}"
             lines += ["", f"kernel {number}: {type(kernel.plan).__name__} ({why})"]
             lines += [f"  {title:<10} {text}" for title, text in rows]
     return "\n".join(lines)
@@ -82,19 +89,25 @@ def _describe(kernel: Kernel) -> Iterator[tuple[str, str]]:
     else:
         elements = " + ".join(f"{part.region.cols:,}" for part in kernel.parts or [kernel])
         yield "space", f"{elements} elements" if region.is_elementwise else f"{region.rows:,} rows of {region.cols:,}"
-        if labels := dict.fromkeys(e.label for e in kernel.exprs if e.label):
-            yield "stages", ", ".join(labels)
         counts = Counter(_operations(kernel))
         yield "ops", ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
     yield "reads", _listed(kernel.reads)
     yield "writes", _listed(kernel.writes)
     yield "bytes", f"{_bytes_moved(kernel):,}"
 
-    pinned = dict(kernel.pinned)
-    if "lanes" in pinned:
-        pinned |= dict.fromkeys(("threads", "warps"), pinned["lanes"])
+
+def _pinned(location: Location | None) -> str:
+    return f"pinned {'by' if isinstance(location, Origin) else 'at'} {location}"
+
+
+def _fields(kernel: Kernel, target: Target) -> Iterator[tuple[str, str]]:
+    pinned, why = dict(kernel.pinned), reasons(kernel, target)
+    for alias, names in {"lanes": ("threads", "warps"), "unroll": ("items",)}.items():
+        if alias in pinned:
+            pinned = dict.fromkeys(names, pinned[alias]) | pinned
     by_origin: dict[str, list[str]] = {}
     for name, value in kernel.plan.pinned().items():
-        by_origin.setdefault(f"pinned at {pinned[name]}" if name in pinned else "chosen", []).append(f"{name}={value}")
-    for origin, settings in by_origin.items():
-        yield "plan", f"{', '.join(settings)} ({origin})"
+        origin = _pinned(pinned[name]) if name in pinned else f"chosen: {why[name]}"
+        by_origin.setdefault(origin, []).append(f"{name}={value}")
+    for k, (origin, settings) in enumerate(by_origin.items()):
+        yield "" if k else "plan", f"{', '.join(settings)} ({origin})"

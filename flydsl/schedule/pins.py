@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flydsl.errors import Location, Refusal, ScheduleError
-from flydsl.schedule.directives import Axis, Stage, Tile
+from flydsl.schedule.axes import Axis, Tile, no_plan
+from flydsl.schedule.directives import Stage
 from flydsl.schedule.families import hook
-from flydsl.schedule.plans import ElementwiseRank2, ElementwiseVector, Plan
+from flydsl.schedule.ordering import check_fusions, check_order, sort_axes
+from flydsl.schedule.plans import ElementwiseRank2, ElementwiseVector, Plan, RowPipeline
 from flydsl.schedule.region import Region
+from flydsl.schedule.scalar import COL
 from flydsl.targets import Target
 
 # The roles that the parts of one axis can take, outermost first. "step" is a serial loop.
@@ -30,6 +33,7 @@ class Pins:
     kind: type[Plan] | None = None
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, Location | None] = field(default_factory=dict)
+    transposed: bool = False  # the fields are for a dot that runs with its operands exchanged
 
     def set(self, name: str, value: Any, location: Location | None) -> None:
         if self.values.setdefault(name, value) != value:
@@ -54,25 +58,70 @@ class Pins:
 
 
 def read_pins(region: Region, stages: Sequence[Stage], target: Target) -> Pins:
-    pins = Pins()
+    pins = Pins(transposed=_check_apart(region, [stage for stage in stages if stage.apart]))
     for stage in stages:
         for record, location in stage.records:
             pins.set_kind(type(record), location)
             for name, value in record.pinned().items():
                 pins.set(name, value, location)
+    pin_lanes(pins, target)
     for stage in stages:
+        check_fusions(region, stage)
+        if stage.order and (vector_axis := check_order(region, stage)):
+            pins.set("vector_axis", vector_axis, stage.ordered_at)
+        if stage.memory:
+            _pin_memory(pins, region, stage, stage.memory.arguments["memory"], stage.memory.location)
         if region.family:
             hook(region.family, "pin_{}")(pins, region, stage, target)
-            continue
-        if any(axis.touched for axis in stage.axes + stage.reduce_axes):
+        elif stage.fusions or any(axis.touched for axis in stage.axes + stage.reduce_axes):
             (_pin_elementwise if region.is_elementwise else _pin_rows)(pins, region, stage, target)
         if stage.reduce_axes and stage.placed and stage.placed.consumer and not region.is_elementwise:
             _check_loop(region, stage, stage.placed.consumer)
     return pins
 
 
-def _no_plan(message: str, axis: Axis) -> ScheduleError:
-    return ScheduleError(message, kind="no plan", location=axis.leaves()[-1].location or axis.location)
+def pin_lanes(pins: Pins, target: Target) -> None:
+    """A complete `RowPipeline` rounds its warps up, so the threads on a row follow from its other fields."""
+    if pins.kind is RowPipeline and {"threads", "rows", "warps"} <= pins.values.keys():
+        each = pins.get("width", 1) if pins.get("vector_axis") == "rows" else 1
+        lanes = pins.get("threads") * each // pins.get("rows")
+        if -(-lanes // target.wave) == pins.get("warps"):
+            pins.set("lanes", lanes, pins.lines.get("threads"))
+
+
+def _check_apart(region: Region, leaders: Sequence[Stage]) -> bool:
+    """Holds a region to what `Schedule.kernel` said of it. Returns whether its dot is transposed."""
+    if not leaders or not leaders[-1].apart:
+        return False
+    given, location = leaders[-1].apart
+    if len(leaders) > 1:
+        raise ScheduleError(f"the kernel at {leaders[0].location} is apart from this one", location=location)
+    order, transposed = (*region.frame.row_axes, *region.frame.col_axes), given["transposed"]
+    if given["order"] and (given["order"] != order or region.family):
+        message = f"kernel: no plan takes the axes of {list(region.frame.shape)} in the order {given['order']}"
+        raise ScheduleError(message, kind="no plan", location=location)
+    if transposed and not (region.products and order == (0, 2, 1)):
+        message = "kernel: transposed is for a dot, and no plan runs this kernel as a transposed one"
+        raise ScheduleError(message, kind="no plan", location=location)
+    return transposed
+
+
+def _pin_memory(pins: Pins, region: Region, stage: Stage, memory: str, location: Location | None) -> None:
+    if region.family:
+        if memory != "registers" or not stage.is_dot:
+            message = "store_in: a dot's sums stay in registers, and cache_read places its operands"
+            raise ScheduleError(message, kind="no plan", location=location)
+    elif region.is_elementwise:
+        if memory == "shared" and not any(load.offset.step(COL) not in (0, 1) for load in region.loads):
+            message = f"store_in: the kernel of {stage.name} has no transposed input and no row to keep"
+            raise ScheduleError(message, kind="no plan", location=location)
+        pins.set_kind(ElementwiseRank2 if memory == "shared" else ElementwiseVector, location)
+    elif len(region.passes) == 1:
+        message = f"store_in: the kernel of {stage.name} makes one pass over a row, so it keeps nothing"
+        raise ScheduleError(message, kind="no plan", location=location)
+    else:
+        pins.set_kind(RowPipeline, location)
+        pins.set("residence", memory, location)
 
 
 def _roles(axis: Axis | None, roles: Sequence[str]) -> dict[str, Axis]:
@@ -90,7 +139,7 @@ def _roles(axis: Axis | None, roles: Sequence[str]) -> dict[str, Axis]:
     if not fitting:
         nest = ", ".join(leaf.binding or "unbound" for leaf in axis.leaves())
         hint = "; rfactor spreads a reduction over blocks" if "block" not in roles and "block" in nest else ""
-        raise _no_plan(
+        raise no_plan(
             f"no plan runs {axis} as ({nest}): its parts can be {', '.join(roles)}, in that order{hint}", axis
         )
     best = min(fitting, key=lambda chosen: sorted(map(_PREFERENCE.index, chosen)))
@@ -103,7 +152,7 @@ def _pin_roles(pins: Pins, axis: Axis, found: dict[str, Axis], roles: Sequence[s
     for role, name in names.items():
         if role in found:
             pins.set(name, found[role].extent, found[role].location)
-        elif roles.index(role) >= first and set(found) != {"block"}:
+        elif roles.index(role) >= first:
             pins.set(name, 1, axis.location)
 
 
@@ -113,7 +162,7 @@ def _merge_warps(found: dict[str, Axis], target: Target) -> dict[str, Axis]:
         return found
     warp, lanes = found["warp"], found["thread"].extent if "thread" in found else 1
     if lanes != target.wave:
-        raise _no_plan(f"a warp axis needs a thread axis of {target.wave} inside it on {target}, not {lanes}", warp)
+        raise no_plan(f"a warp axis needs a thread axis of {target.wave} inside it on {target}, not {lanes}", warp)
     merged = Axis(warp.stage, warp.name, warp.extent * lanes, warp.reduced, location=warp.location)
     return {role: axis for role, axis in found.items() if role != "warp"} | {"thread": merged}
 
@@ -122,44 +171,41 @@ def _innermost(axes: Sequence[Axis], outer_binding: str | None) -> Axis | None:
     """The last of some axes that run as one, which alone may be split."""
     axes = [axis for axis in axes if axis.extent != 1 or axis.parts] or list(axes)
     for axis in axes[:-1]:
-        if axis.parts or axis.binding not in (None, outer_binding):
-            raise _no_plan(f"{axis} runs as one loop with {axes[-1].name}, so split and bind only that one", axis)
+        if axis.touched and [leaf.binding for leaf in axis.leaves()] != [outer_binding]:
+            raise no_plan(f"{axis} runs as one loop with {axes[-1].name}, so split only that one, or fuse them", axis)
     if not axes:
         return None
     last = axes[-1]
-    inner = math.prod(leaf.extent for leaf in last.leaves()[1:])
-    if len(axes) > 1 and last.extent % inner:
-        raise _no_plan(f"{last} runs as one loop with {axes[-2].name}, so {inner} must divide its extent", last)
+    if not _divides(last, axes[:-1]):
+        message = f"{last} runs as one loop with {axes[0].name}, so {_inner(last)} must divide its extent"
+        raise no_plan(f"{message}; or fuse them first", last)
     return last
 
 
-def _sort_axes(region: Region, stage: Stage) -> tuple[list[Axis], list[Axis]]:
-    """The stage's axes that are the region's rows, and those that are its columns."""
-    frame, shape = region.frame, stage.value.shape
-    if shape == frame.shape:
-        return [stage.axes[k] for k in frame.row_axes], [stage.axes[k] for k in frame.col_axes]
-    if math.prod(shape) == frame.rows:
-        return list(stage.axes), list(stage.reduce_axes)
-    for count in range(len(shape) + 1):
-        if (math.prod(shape[:count]), math.prod(shape[count:])) == (frame.rows, frame.cols):
-            return list(stage.axes[:count]), list(stage.axes[count:])
-    message = f"the axes of {stage.value} are not those of its kernel, {frame.rows} rows by {frame.cols} columns"
-    raise ScheduleError(message, kind="no plan", location=stage.location)
+def _inner(axis: Axis) -> int:
+    return math.prod(leaf.extent for leaf in axis.leaves()[1:])
+
+
+def _divides(last: Axis, outer: Sequence[Axis]) -> bool:
+    """Whether the parts of `last` never reach into the next step of an axis outside it."""
+    return last.span % _inner(last) == 0 or all(last.into and axis.into is last.into for axis in outer)
 
 
 def _pin_rows(pins: Pins, region: Region, stage: Stage, target: Target) -> None:
-    row_axes, column_axes = _sort_axes(region, stage)
+    row_axes, column_axes = sort_axes(region.frame, stage)
     for axis in stage.reduce_axes:
         if axis.touched and axis not in column_axes:
-            raise _no_plan(f"{axis} does not run along its kernel's columns", axis)
+            raise no_plan(f"{axis} does not run along its kernel's columns", axis)
     row, column = _innermost(row_axes, "block"), _innermost(column_axes, None)
     across, along = _roles(row, _ROW_ROLES), _merge_warps(_roles(column, _COLUMN_ROLES), target)
+    if (blocked := next((axis for axis in row_axes if axis.touched and axis.extent > 1), None)) and not across:
+        pins.set("rows", 1, blocked.location)  # a block with more might straddle the bound axis
     if row and across:
         pins.set("rows", math.prod(axis.extent for role, axis in across.items() if role != "block"), row.location)
         if "warp" in across:
             rows_in_warp = across["thread"].extent if "thread" in across else 1
             if target.wave % rows_in_warp:
-                raise _no_plan(f"{rows_in_warp} rows do not divide a warp of {target.wave}", across["warp"])
+                raise no_plan(f"{rows_in_warp} rows do not divide a warp of {target.wave}", across["warp"])
             pins.set("lanes", target.wave // rows_in_warp, across["warp"].location)
     if "vector" in across:
         if "vector" in along:
@@ -179,16 +225,23 @@ def _pin_elementwise(pins: Pins, region: Region, stage: Stage, target: Target) -
         message = f"{stage.value} does not have its kernel's shape, {list(region.frame.shape)}"
         raise ScheduleError(message, kind="no plan", location=stage.location)
     order = [stage.axes[k] for k in region.frame.col_axes if stage.axes[k].extent != 1 or stage.axes[k].touched]
-    *outer, last = order
-    tiled = [axis for axis in outer if axis.parts or axis.binding not in (None, "block")]
-    if len(tiled) > 1:
-        raise _no_plan(f"a block's tile spans the fastest axis and one other, but {len(tiled) + 1} are split", tiled[0])
-    whole_vectors = not outer or last.extent % math.prod(leaf.extent for leaf in last.leaves()[1:]) == 0
-    if not tiled and whole_vectors and not _is_bare_tile(last) and pins.kind is not ElementwiseRank2:
-        if found := _merge_warps(_roles(last, _FLAT_ROLES), target):
-            pins.set_kind(ElementwiseVector, last.location)
-            _pin_roles(pins, last, found, _FLAT_ROLES, {"unroll": "unroll", "thread": "threads", "vector": "width"})
+    if not order:
         return
+    *outer, last = order
+    tiled = [axis for axis in outer if axis.touched and [leaf.binding for leaf in axis.leaves()] != ["block"]]
+    if len(tiled) > 1:
+        raise no_plan(f"a block's tile spans the fastest axis and one other, but {len(tiled) + 1} are split", tiled[0])
+    if last.into or not (tiled or _needs_tiles(pins, last, outer)):
+        if tiled or not _divides(last, outer):
+            message = f"a fused fastest axis runs as one loop with all the others, so split only {last.into}"
+            raise no_plan(f"{message}, by extents that divide it", last)
+        pins.set_kind(ElementwiseVector, last.location)
+        names = {"unroll": "unroll", "thread": "threads", "vector": "width"}
+        if found := _merge_warps(_roles(last, _FLAT_ROLES), target):
+            _pin_roles(pins, last, found, _FLAT_ROLES, names)
+        return
+    if any(axis.into for axis in tiled):
+        raise no_plan("no plan tiles a fused axis; split the last of its axes instead", tiled[0])
 
     pins.set_kind(ElementwiseRank2, stage.location)
     row = tiled[0] if tiled else None
@@ -208,6 +261,12 @@ def _pin_elementwise(pins: Pins, region: Region, stage: Stage, target: Target) -
             pins.set(extent, math.prod(part.extent for role, part in found.items() if role != "block"), axis.location)
 
 
+def _needs_tiles(pins: Pins, last: Axis, outer: Sequence[Axis]) -> bool:
+    """Whether blocks that walk the elements in one loop would not do what the directives say."""
+    straddles = any(axis.touched for axis in outer) and not last.touched
+    return straddles or _is_bare_tile(last) or not _divides(last, outer) or pins.kind is ElementwiseRank2
+
+
 def _is_bare_tile(axis: Axis) -> bool:
     """Whether only the tile's extent is given, as `tile` leaves it."""
     return [leaf.binding for leaf in axis.leaves()] == ["block", None]
@@ -216,8 +275,11 @@ def _is_bare_tile(axis: Axis) -> bool:
 def _check_loop(region: Region, stage: Stage, consumer: Stage) -> None:
     """A reduction is computed once for each row, so that is the loop that `compute_at` must name."""
     loop = stage.placed.loop if stage.placed else None
-    columns = _sort_axes(region, consumer)[1]
+    if region.family:  # and a dot once for each tile
+        inside, wanted = [leaf for axis in consumer.axes for leaf in axis.leaves()[1:]], "tiles"
+    else:
+        inside, wanted = sort_axes(region.frame, consumer)[1], "rows"
     for axis in loop.outer if isinstance(loop, Tile) else filter(None, [loop]):
-        if axis.extent > 1 and any(column.contains(axis) for column in columns):
-            message = f"no plan repeats the reduction of {stage.name} at each step of {axis}; name a loop over rows"
+        if axis.extent > 1 and any(column.contains(axis) for column in inside):
+            message = f"no plan repeats the reduction of {stage.name} at each step of {axis}; name a loop over {wanted}"
             raise ScheduleError(message, kind="no plan", location=stage.placed.location if stage.placed else None)

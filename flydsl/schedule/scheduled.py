@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from flydsl.errors import ArgumentError, ScheduleError
-from flydsl.graph.ir import Function, Value
+from flydsl.graph.ir import Function, Node, Value
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.directives import Schedule
 from flydsl.schedule.fusion import Fusion
+from flydsl.schedule.honoured import check_pins, check_placements
 from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.pins import Pins, read_pins
+from flydsl.schedule.region import Region
 from flydsl.targets import Target
 
 ScheduleFunction = Callable[[Schedule], object]
@@ -23,6 +28,14 @@ class Fused:
     members: tuple[Value, ...]
     kernels: tuple[Kernel, ...]
     boundaries: dict[Value, str]
+    region: Region | None = None  # what was planned, with `pins`; a hand-written launcher has none
+    pins: Pins = field(default_factory=Pins)
+    reordered: bool = False
+
+    @property
+    def main(self) -> Kernel:
+        """The kernel whose plan a schedule pins. Others may prepare for it, or finish its work."""
+        return next(kernel for kernel in self.kernels if not kernel.plan.PREPARES)
 
 
 @dataclass(frozen=True)
@@ -33,13 +46,18 @@ class Scheduled:
     outputs: tuple[Buffer, ...]
     groups: tuple[Fused, ...]
     storage: dict[Buffer, Buffer] = field(default_factory=dict)  # buffers that lie in another's memory
+    fused: tuple[Fused, ...] = ()  # the groups as fusion left them, before any was packed or wrote in place
+
+    @cached_property
+    def nodes(self) -> set[Node]:
+        return set(self.function.nodes)
 
     def memory(self, buffer: Buffer) -> Buffer:
         while buffer in self.storage:
             buffer = self.storage[buffer]
         return buffer
 
-    @property
+    @cached_property
     def kernels(self) -> list[Kernel]:
         return [kernel for group in self.groups for kernel in group.kernels]
 
@@ -49,16 +67,28 @@ def schedule_function(function: Function, target: Target, schedule: ScheduleFunc
     if schedule is not None:
         if not callable(schedule):
             raise ArgumentError(f"schedule: expected a function that takes the stages, not {schedule!r}")
-        schedule(directives)
-    fusion = Fusion(function, target, directives.directed())
+        result = schedule(directives)
+        if inspect.isgenerator(result) or inspect.iscoroutine(result):
+            result.close()
+            raise ArgumentError("schedule: a generator or coroutine would never run its directives")
+    directed = directives.directed()
+    fusion = Fusion(function, target, directed)
     groups = []
     for group in fusion.run():
         if isinstance(group.kernels, ScheduleError):
             raise group.kernels
         read = [fusion.value_in[buffer] for buffer in group.reads if buffer in fusion.value_in]
         reasons = {v: group.apart.get(v) or fusion.owner[v].apart.get(group.members[0], "it is shared") for v in read}
-        groups.append(Fused(group.members, tuple(group.kernels), reasons))
+        mine = [fusion.directed[value] for value in group.members if value in fusion.directed]
+        region = group.region
+        pins = read_pins(region, mine, target) if region else Pins()
+        if pins.lines:
+            check_pins(next(kernel for kernel in group.kernels if not kernel.plan.PREPARES), pins)
+        reordered = any(stage.order or (stage.apart and stage.apart.arguments["order"]) for stage in mine)
+        groups.append(Fused(group.members, tuple(group.kernels), reasons, region, pins, reordered))
     stages = fusion.stages
+    check_placements(directed, stages.homes, {value: group.kernels for group in groups for value in group.members})
     scattered = {handed[0]: node.results[0] for node, handed in stages.handed.items() if node.op == "scatter"}
     storage = {stages.homes[start].buffer: stages.homes[result].buffer for start, result in scattered.items()}
-    return Scheduled(function, target, tuple(stages.inputs), tuple(stages.outputs), tuple(groups), storage)
+    fused = tuple(groups)
+    return Scheduled(function, target, tuple(stages.inputs), tuple(stages.outputs), fused, storage, fused)

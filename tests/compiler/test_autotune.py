@@ -37,7 +37,7 @@ def test_without_a_gpu_nothing_is_timed(monkeypatch):
         x, total, blocks, n = data()
         with pytest.warns(RuntimeWarning, match=rf"was not tuned.*Config\(block={block}"):
             tuned(x, total, blocks, n)
-        assert (total == x + 1).all() and (blocks == block).all() and tuned.timings == {}
+        assert (total == x + 1).all() and (blocks == block - 1).all() and tuned.timings == {}
 
 
 def test_the_fastest_by_the_users_measure_is_kept_for_each_key(target):
@@ -64,9 +64,9 @@ def test_the_fastest_by_the_users_measure_is_kept_for_each_key(target):
     tuned(x, total, blocks, n)
     tuned(x, total, blocks, n=n)
     assert tuned.best_config is CONFIGS[1] and list(tuned.timings.values()) == [41, 9, 61]
-    assert (total == 2 * x + 1).all() and (blocks == 64).all() and events.count("pre") == 6
+    assert (total == 2 * x + 1).all() and (blocks == 2 * 64 - 1).all() and events.count("pre") == 6
     tuned(x, total, blocks, 5)
-    assert (blocks[:5] == 70).all()
+    assert (blocks[:5] == 2 * 64 - 1 + 70).all()
 
 
 @pytest.mark.emulated
@@ -78,7 +78,7 @@ def test_a_search_on_the_gpu_leaves_one_calls_result(device, tmp_path, monkeypat
     tuned(x, total, blocks, n)
     assert len(tuned.timings) == 3 and tuned.timings[tuned.best_config] == min(tuned.timings.values()) > 0
     assert (from_device(total) == host[0] + 1).all() and (
-        from_device(blocks) == tuned.best_config.kwargs["block"]
+        from_device(blocks) == tuned.best_config.kwargs["block"] - 1
     ).all()
     later = decorate(accumulate)
     later(*host, n)

@@ -8,8 +8,13 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl import ArgumentError
+from flydsl.lower import lower
 from flydsl.runtime import source
+from flydsl.schedule import MmaTile
+from flydsl.schedule.recorded import records
+from flydsl.targets import TARGETS
 from tests.support.device_arrays import from_device, to_device
+from tests.support.graphs import BF16, normal
 from tests.support.sample_programs import SAMPLES, bits, inputs, sample
 
 
@@ -32,6 +37,27 @@ def test_it_gives_the_same_bits_whatever_the_default_target(name, target, as_mod
     imports = {ast.unparse(node) for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)}
     allowed = {"import flydsl.compiler as flyc", "import flydsl.expr as fx", "from flydsl import blocks"}
     assert bool(imports - allowed) == (name == "own code")
+
+
+def test_the_samples_cover_every_plan():
+    functions = [(function.trace(*inputs()), schedule) for function, schedule in SAMPLES.values()]
+    steps = [step for function, schedule in functions for step in lower(function, TARGETS["gfx942"], schedule).steps]
+    assert {type(step.plan) for step in steps} >= {record for record in records().values() if not record.PREPARES}
+
+
+def test_run_updates_its_inputs_as_the_program_does(as_module):
+    x, weight = inputs()
+    expected = x * weight, weight[::-1].copy()
+    results = as_module(sample("in place").source())["run"](x, weight)
+    assert results[0] is x and results[1] is weight and bits(results) == bits(expected)
+
+
+@pytest.mark.parametrize("rows", [8, 128])
+def test_hoppers_own_engines(rows, as_module):
+    a, b = normal(rows, 128, dtype=BF16), normal(64, 128, dtype=BF16)
+    plan = MmaTile(warps_k=1) if rows == 8 else MmaTile(producer_warps=4)
+    program = fg.jit(lambda a, b: a @ b.T).compile(a, b, target="sm_90", schedule=lambda s: s.find("dot").plan(plan))
+    assert bits(as_module(program.source())["run"](a, b)) == bits(program(a, b))
 
 
 @pytest.mark.emulated

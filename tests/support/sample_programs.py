@@ -50,6 +50,11 @@ def whole_sum(x, weight):
     return fg.sum(fg.round(x * 8), axis=0)  # whole numbers, so the order of atomics does not show
 
 
+def attention(x, weight):
+    q = x[None, None, :, :32].to(fg.float16)
+    return fg.flash_attention(q, q, q, causal=True)
+
+
 SAMPLES = {
     "layered": (layered, stored),
     "own code": (with_own_code, None),
@@ -61,6 +66,13 @@ SAMPLES = {
     "tree": under(plans.ReductionTree(blocks=2), lambda x, weight: fg.sum(x)),
     "atomic": under(plans.ReductionAtomic(blocks=2), whole_sum),
     "row pipeline": under(plans.RowPipeline(), lambda x, weight: fg.softmax(x, axis=-1)),
+    "scan": under(plans.Scan(blocks=2, threads=64), lambda x, weight: fg.cumulative_sum(x.reshape(-1))),
+    "pack": (fg.jit(lambda x, weight: (x * 2, weight + 1)), None),
+    "scatter": (fg.jit(lambda x, weight: x.at[fg.argmax(x[:3], axis=1) % 8 + 8 * fg.arange(3)].add(weight)), None),
+    "in place": (fg.jit(lambda x, weight: (x * weight, weight[::-1]), donate=("x", "weight")), None),
+    "block tile": under(plans.BlockTile(bk=8, splits=2), lambda x, weight: (x * weight) @ x.T),
+    "mma tile": under(plans.MmaTile(), lambda x, weight: x.to(fg.float16) @ (x * weight).to(fg.float16).T),
+    "attention": (fg.jit(attention), None),
     "empty": (fg.jit(lambda x, weight: (x[:0], fg.sum(x[:0], axis=0), x)), None),
 }
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flydsl.abi import KernelIR
+from flydsl.backend import replay
 from flydsl.backend.device import DEFAULT_STREAM, Geometry, Gpu, LoadedKernel
 from flydsl.errors import DeviceError
 from flydsl.targets import TARGETS
@@ -131,6 +132,14 @@ class HipGpu(Gpu):
             finally:
                 _call("hipEventDestroy", start)
                 _call("hipEventDestroy", end)
+
+    def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
+        def call(name: str, *arguments: Any) -> Any:
+            return _call(f"hip{name}", *arguments)
+
+        relaxed = _hip().hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        with self.current():
+            return replay.time_replays(call, relaxed, works, before, rounds)
 
 
 class HipKernel(LoadedKernel):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flydsl.abi import KernelIR
+from flydsl.backend import replay
 from flydsl.backend.device import Geometry, Gpu, LoadedKernel
 from flydsl.backend.nvidia import tensor_maps
 from flydsl.backend.resources import Usage
@@ -149,6 +150,14 @@ class CudaGpu(Gpu):
             finally:
                 _call("cuEventDestroy", start)
                 _call("cuEventDestroy", end)
+
+    def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
+        def call(name: str, *arguments: Any) -> Any:
+            return _call(f"cu{name.replace('CreateWithFlags', 'Create')}", *arguments)
+
+        relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.current():
+            return replay.time_replays(call, relaxed, works, before, rounds)
 
 
 def _compiler_log(image: bytes) -> str:

@@ -1,0 +1,74 @@
+"""The checks before a program writes into its arguments. An optimiser's step makes them on hundreds at each call."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flydsl.errors import ArgumentError
+from flydsl.runtime.arrays import Array, span, view
+
+if TYPE_CHECKING:
+    from flydsl.schedule.buffers import Buffer
+
+
+class Updates:
+    """For arguments that are laid out as `inputs`, of which those at `slots` are written."""
+
+    def __init__(self, inputs: Sequence[Buffer], slots: Sequence[int], names: Sequence[str]) -> None:
+        self._slots, self._written, self._names = slots, set(slots), names
+        spans = (span(buffer.dtype, buffer.shape, buffer.strides) for buffer in inputs)
+        self._spans = [(slot, offset, offset + size) for slot, (offset, size) in enumerate(spans) if size]
+        self._tangled = [(names[slot], inputs[slot].strides) for slot in slots if _overlaps_itself(inputs[slot])]
+
+    def prepare(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
+        torch, tensors = sys.modules.get("torch"), []
+        for slot in self._slots:
+            if torch is not None and isinstance(values[slot], torch.Tensor):
+                tensors.append(values[slot])
+            elif not view(values[slot], self._names[slot]).writable:
+                raise ArgumentError(f"{self._names[slot]}: is read-only, and the program writes into it")
+        for name, strides in self._tangled:
+            raise ArgumentError(f"{name}: the program writes into it, and its strides {strides} overlap")
+        self._check_apart(values, addresses)
+        if torch is not None and (versioned := [tensor for tensor in tensors if not tensor.is_inference()]):
+            torch.autograd.graph.increment_version(versioned)
+
+    def _check_apart(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
+        """Only arrays whose stretches of memory meet need the exact test."""
+        stretches = sorted([(addresses[slot] + low, addresses[slot] + high, slot) for slot, low, high in self._spans])
+        reach, met = 0, []
+        for start, end, slot in stretches:
+            if start >= reach:
+                reach, met = end, [(end, slot)]
+                continue
+            met = [(other_end, other) for other_end, other in met if other_end > start]
+            for _, other in met:
+                written, second = sorted((slot, other), key=lambda each: (each not in self._written, each))
+                if written in self._written and _share_memory(
+                    *(view(values[k], self._names[k]) for k in (slot, other))
+                ):
+                    message = f"overlaps {self._names[written]}, which the program writes; pass a copy"
+                    raise ArgumentError(f"{self._names[second]}: {message}")
+            reach = max(reach, end)
+            met.append((end, slot))
+
+
+def _overlaps_itself(buffer: Buffer) -> bool:
+    """True unless each axis steps over all the smaller ones."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, buffer.strides), buffer.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return 0 not in buffer.shape
+        reach += stride * (extent - 1)
+    return False
+
+
+def _share_memory(first: Array, second: Array) -> bool:
+    try:
+        return bool(np.shares_memory(first.bits(), second.bits(), max_work=100_000))  # type: ignore[arg-type,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
