@@ -64,6 +64,8 @@ class Hopper:
         self.held = Ring(allocator, resident, self.groups)
         self.rings = [Ring(allocator, stages, self.groups) for _ in others]
         self.turns = Turns(allocator, self.groups) if pingpong and self.groups > 1 else None
+        self.idle = nvvm.allocate_mbarriers(allocator)  # nothing ever arrives at it
+        fx.branch(fx.thread_idx.x == 0, lambda: nvvm.mbarrier_init(self.idle, 1))
         # A number is written before its stage is acquired, so it needs one slot more than there are stages.
         self.numbers, self.slots = shared_array(allocator, fx.Uint32, resident + 1), resident + 1
 
@@ -215,7 +217,7 @@ class _Item:
         if overlaps:
             _write(scores[0], strips[0])
             # This passes at once, but it is a loop, and the assembler would else move the wait above the softmax.
-            self._arrived(kernel.summed, number - 1)
+            nvvm.mbarrier_wait(kernel.idle, 1)
             self._end_sums(number - 1, scores[0])
             strips = [list(map(_read, _rows_of(scores[0])))]
         self._keep(strips)
