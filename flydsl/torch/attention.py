@@ -21,6 +21,7 @@ _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Tensors are (batch, heads, sequence, features). `keep` is dropout's mask, and `gain` multiplies what it keeps.
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? keep, bool causal, float scale, float gain"
+FIRST_ARGUMENT = {"flydsl.attention": 0, "flydsl.attention_backward": 2}  # where those begin
 
 
 def _by_token(like: torch.Tensor, features: Any) -> torch.Tensor:
@@ -77,6 +78,10 @@ def _is_ours(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, gr
     return bool(q.shape[-3] % k.shape[-3] == 0 if grouped else q.shape[-3] == k.shape[-3])
 
 
+def _of_rank_four(x: Any) -> Any:
+    return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+
+
 def _traced(
     query: Any,
     key: Any,
@@ -92,7 +97,7 @@ def _traced(
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
             return _SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, scale=scale, enable_gqa=enable_gqa)
-    q, k, v, mask = (x if x is None else x[(None,) * (4 - x.ndim)] for x in (query, key, value, attn_mask))
+    q, k, v, mask = map(_of_rank_four, (query, key, value, attn_mask))
     keep = None
     if dropout_p:
         keep = torch.rand((*q.shape[:-1], k.shape[-2]), dtype=torch.float32, device=q.device) >= dropout_p

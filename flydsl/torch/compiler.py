@@ -13,6 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from flydsl.torch import attention, replay
 from flydsl.torch.decompositions import decompositions
 from flydsl.torch.execution import Runner
+from flydsl.torch.heads import share_heads
 from flydsl.torch.masks import simplify_masks
 from flydsl.torch.options import Options, parse_options
 from flydsl.torch.seeds import draw_seeds
@@ -21,6 +22,7 @@ from flydsl.torch.seeds import draw_seeds
 def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
     """Into the forward and the backward graph, which computes cheap values again rather than have them saved."""
     simplify_masks(joint.graph)
+    share_heads(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **kwargs)
 
 

@@ -98,11 +98,13 @@ class Segment:
             return lambda given: runner(list(given))
         device = self._device
         positions = [position for position, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
-        plain = len(positions) == len(arguments) and all(tensor.device == device for tensor in arguments)
+        plain = device.type != "cpu" and all(getattr(argument, "device", None) == device for argument in arguments)
+        outputs = enumerate(translation.function.outputs)
+        updated = {k: positions[output.into.node.attrs["position"]] for k, output in outputs if output.into is not None}
         program = compile_function(translation.function, self._target(), self._options.schedule, lazy=True)
 
         def tensors(given: Sequence[Any]) -> Sequence[Any]:
-            return [given[k].to(device) for k in positions]
+            return [_aligned(given[k]).to(device) for k in positions]
 
         if self._options.tune and device.type != "meta":
             from flydsl.runtime.tuner import tune
@@ -113,7 +115,13 @@ class Segment:
         def launch(given: Sequence[Any]) -> Any:
             if report.recording:
                 report.note_program(program)
-            return program.run(given if plain else tensors(given), like=device)
+            if plain:
+                return program.run(given, like=device)
+            results = program.run(tensors(given), like=device)
+            for result, position in updated.items():
+                if results[result] is not given[position]:
+                    results[result] = given[position].detach().copy_(results[result])
+            return results
 
         def describe_only(given: Sequence[Any]) -> Any:
             report.note_program(program)
@@ -124,6 +132,11 @@ class Segment:
     def _target(self) -> Target:
         probes = [] if self._device.type == "meta" else [torch.empty(1, device=self._device)]
         return self._options.target or target_for(probes)
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Weights that are mapped from a file, as safetensors are, can start at any byte."""
+    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
 
 
 def _meta_output(output: Output) -> torch.Tensor:

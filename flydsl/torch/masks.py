@@ -14,11 +14,11 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flydsl.torch.aten import find_lowering
+from flydsl.torch.attention import FIRST_ARGUMENT
 from flydsl.torch.nodes import is_static, name_of
 
 _MOST_ELEMENTS = 1 << 28
 _MASK, _CAUSAL = 3, 5  # among the arguments of the forward operator
-_FIRST_ARGUMENT = {"flydsl.attention": 0, "flydsl.attention_backward": 2}
 
 
 def _constants(graph: fx.Graph) -> dict[fx.Node, None]:
@@ -60,11 +60,11 @@ def _as_causal(mask: fx.Node, queries: int, keys: int, constants: dict[fx.Node, 
 
 def simplify_masks(graph: fx.Graph) -> None:
     """For a graph that still has the backward operators beside their forward ones, or has none."""
-    calls = [node for node in graph.nodes if name_of(node) in _FIRST_ARGUMENT]
+    calls = [node for node in graph.nodes if name_of(node) in FIRST_ARGUMENT]
     constants = _constants(graph) if calls else {}
     verdicts: dict[tuple[fx.Node, int, int], bool | None] = {}
     for node in calls:
-        first = _FIRST_ARGUMENT[name_of(node)]
+        first = FIRST_ARGUMENT[name_of(node)]
         q, k, mask = node.args[first], node.args[first + 1], node.args[first + _MASK]
         if mask not in constants or not (is_static(q) and is_static(k)):
             continue

@@ -53,7 +53,9 @@ def translate(run: fx.Graph, arguments: Sequence[Any]) -> Translation:
 
 
 def _alignment(argument: Any) -> int:
-    address = argument.data_ptr() | 16 if isinstance(argument, torch.Tensor) else 16
+    if not isinstance(argument, torch.Tensor) or argument.data_ptr() % argument.itemsize:
+        return 16  # such a tensor is copied
+    address = argument.data_ptr() | 16
     return int(address & -address)
 
 

@@ -22,9 +22,8 @@ def _fresh_dynamo():
 
 @pytest.fixture(autouse=True)
 def _no_tf32():
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    yield
-    torch.backends.cudnn.allow_tf32 = before
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture

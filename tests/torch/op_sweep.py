@@ -9,8 +9,8 @@ Samples go straight to AOTAutograd, since Dynamo would only add time.
 import argparse
 import collections
 import copy
-import itertools
 import json
+import math
 import textwrap
 import warnings
 from pathlib import Path
@@ -30,6 +30,7 @@ from flydsl.torch.options import Options
 from tests.torch.reference_program import ReferenceProgram
 
 DTYPES = ("float32", "bfloat16", "int64")
+GRADIENT = " gradient"  # after a dtype
 OPERATORS = {op.full_name: op for op in op_db}
 # Two runs of these need not agree: their results are random or uninitialised.
 _UNREPEATABLE = ("empty", "rand", "dropout", "bernoulli", "uniform", "rrelu", "multinomial", "lowrank", "resize")
@@ -52,10 +53,10 @@ def dtypes_of(op):
     return [name for name in DTYPES if getattr(torch, name) in op.supported_dtypes("cpu")]
 
 
-def samples_of(op, dtype, device="cpu"):
+def samples_of(op, dtype):
     torch.manual_seed(0)
-    samples = op.sample_inputs(device, getattr(torch, dtype))
-    return (sample for sample in samples if not sample.kwargs.get("dropout_p"))
+    samples = op.sample_inputs("cpu", getattr(torch, dtype.removesuffix(GRADIENT)), requires_grad=GRADIENT in dtype)
+    return [sample for sample in samples if not sample.kwargs.get("dropout_p")]
 
 
 def _as_function(op, sample):
@@ -72,7 +73,20 @@ def _as_function(op, sample):
 
 def _copies(tensors):
     """Some operators change their inputs. A clone would lose a sample's strides and offset."""
-    return [copy.deepcopy(x.detach()) if x.layout == torch.strided else x.clone() for x in tensors]
+    copies = [copy.deepcopy(x.detach()) if x.layout == torch.strided else x.detach().clone() for x in tensors]
+    return [each.requires_grad_(x.requires_grad) for each, x in zip(copies, tensors, strict=True)]
+
+
+def _observe(function, inputs):
+    """The results, the inputs as they are afterwards, and their gradients if they want any."""
+    results = function(*inputs)
+    wanted = [x for x in inputs if x.requires_grad]
+    differentiable = [y for y in results if getattr(y, "requires_grad", False)]
+    if not (wanted and differentiable):
+        return results + inputs
+    cotangents = [torch.arange(y.numel()).remainder(5).sub(1.5).view(y.shape).to(y.dtype) for y in differentiable]
+    gradients = torch.autograd.grad(differentiable, wanted, cotangents, materialize_grads=True)
+    return results + inputs + [x.contiguous() for x in gradients]
 
 
 def _is_accurate(result, eager, exact):
@@ -82,7 +96,7 @@ def _is_accurate(result, eager, exact):
     except AssertionError:
         if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
             return False
-        return error_over_bar(result, eager, [exact().double()]) <= 1
+        return error_over_bar(result.detach(), eager.detach(), [exact().double()]) <= 1
     return True
 
 
@@ -95,9 +109,8 @@ def _strides(x):
 def check_sample(op, sample):
     """The outcome, a detail, and whether any program ran."""
     function, tensors = _as_function(op, sample)
-    ours, theirs = _copies(tensors), _copies(tensors)
     try:
-        expected = function(*theirs) + theirs
+        expected = _observe(function, _copies(tensors))
     except (RuntimeError, AssertionError) as error:
         return "untraceable", f"eager mode fails: {error}", False
     compiled = aot_function(function, **aot_arguments(Options(fallback=False)))
@@ -105,7 +118,7 @@ def check_sample(op, sample):
     try:
         with attention.as_one_operator(), flydsl.torch.record() as report:
             traced = report.programs
-            results = compiled(*ours) + ours
+            results = _observe(compiled, _copies(tensors))
     except flydsl.torch.FallbackError as error:
         return "fallback", f"{error.fallbacks[0].operator}: {error.fallbacks[0].reason}", False
     except Exception as error:
@@ -114,7 +127,7 @@ def check_sample(op, sample):
 
     def exact(position):
         wide = [x.double() if x.is_floating_point() else x for x in _copies(tensors)]
-        return (function(*wide) + wide)[position]
+        return _observe(function, wide)[position].detach()
 
     for position, (result, eager) in enumerate(zip(results, expected, strict=True)):
         if not _is_accurate(result, eager, lambda position=position: exact(position)):
@@ -133,12 +146,14 @@ def _is_ours(error):
     return frames is not None and not isinstance(error, _NEEDS_DATA)
 
 
-def check(name, dtype, limit=None, device="cpu"):
-    """Stops at the first sample that does not run or is wrong."""
+def check(name, dtype, limit=None):
+    """Stops at the first sample that does not run or is wrong. `limit` takes so many, evenly spaced."""
     record = {"operator": name, "dtype": dtype, "outcome": "pass", "detail": "", "samples": 0, "kernels": False}
-    with warnings.catch_warnings(), torch.no_grad():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for sample in itertools.islice(samples_of(OPERATORS[name], dtype, device), limit):
+        samples = samples_of(OPERATORS[name], dtype)
+        record["of"] = len(samples)
+        for sample in samples[::-1][:: math.ceil(len(samples) / limit) if limit and samples else 1]:
             outcome, detail, ran = check_sample(OPERATORS[name], sample)
             record["samples"] += 1
             record["kernels"] |= ran
@@ -154,19 +169,26 @@ def _read(path):
     return {(record["operator"], record["dtype"]): record for record in records}
 
 
-def sweep(path, names, limit):
+def _is_partial(record):
+    return record["outcome"] in ("pass", "strides") and record["samples"] < record.get("of", 0)
+
+
+def _is_done(record, limit):
+    return record is not None and (limit is not None or not _is_partial(record))
+
+
+def sweep(path, names, limit, gradients):
     """Operators with few samples go first. Those that are named run again."""
     done = {} if names else _read(path)
-    jobs = [
-        (name, dtype)
-        for name in names or OPERATORS
-        for dtype in dtypes_of(OPERATORS[name])
-        if is_repeatable(OPERATORS[name]) and (name, dtype) not in done
-    ]
-    counts = {}
-    for name, dtype in jobs:
-        if name not in counts:
-            counts[name] = sum(1 for _ in samples_of(OPERATORS[name], dtype))
+    jobs, counts = [], {}
+    for name in names or OPERATORS:
+        op = OPERATORS[name]
+        dtypes = dtypes_of(op) if is_repeatable(op) else []
+        if gradients:
+            dtypes = ["float32" + GRADIENT] if op.supports_autograd and "float32" in dtypes else []
+        if remaining := [(name, dtype) for dtype in dtypes if not _is_done(done.get((name, dtype)), limit)]:
+            jobs += remaining
+            counts[name] = len(samples_of(op, dtypes[0]))
     for name, dtype in sorted(jobs, key=lambda job: counts[job[0]]):
         record = check(name, dtype, limit)
         with path.open("a") as file:
@@ -182,10 +204,11 @@ Generated by `python -m tests.torch.op_sweep` on the simulator, from the operato
 of float32, bfloat16 and int64 that it supports. A float must be within `torch.testing.assert_close` of eager mode's, or
 have at most about twice eager mode's error against float64. Samples with dropout are left out.
 """
-_WORST_FIRST = ("wrong", "error", "untraceable", "fallback", "pending", "strides")
+_WORST_FIRST = ("wrong", "error", "untraceable", "fallback", "pending", "partial", "strides")
 _GROUPS = {
     "kernels": "Pass, as kernels",
     "views": "Pass, as views that need no kernel",
+    "partial": "Pass the samples that were run, which were not all of them",
     "strides": "Right values with no fallback, but other strides than eager mode's in some sample",
     "fallback": "Run in PyTorch, in some sample or dtype",
     "untraceable": "PyTorch cannot run some sample on the CPU, or trace it without its data",
@@ -199,7 +222,8 @@ _GROUPS = {
 def _group(op, records):
     if not is_repeatable(op):
         return "unrepeatable"
-    outcomes = {record["outcome"] if record else "pending" for record in records}
+    outcomes = {"partial" if _is_partial(record) else record["outcome"] for record in filter(None, records)}
+    outcomes |= set() if all(records) else {"pending"}
     worst = next((outcome for outcome in _WORST_FIRST if outcome in outcomes), None)
     return worst or ("kernels" if any(record["kernels"] for record in records) else "views")
 
@@ -213,9 +237,9 @@ def table(path):
         _PREAMBLE.format(version=torch.__version__),
         "| Outcome | Operators |\n|---|---|",
         *(f"| {title} | {len(groups[group])} |" for group, title in _GROUPS.items()),
-        "\n| dtype | Operators run | Pass | Samples of those that pass |\n|---|---|---|---|",
+        "\n| dtype | Operators run | Pass the samples run | Those samples |\n|---|---|---|---|",
     ]
-    for dtype in DTYPES:
+    for dtype in (*DTYPES, "float32" + GRADIENT):
         records = [record for record in done.values() if record["dtype"] == dtype]
         passed = [record["samples"] for record in records if record["outcome"] == "pass"]
         lines.append(f"| {dtype} | {len(records)} | {len(passed)} | {sum(passed)} |")
@@ -231,6 +255,7 @@ def main():
     parser.add_argument("operators", nargs="*", metavar="operator")
     parser.add_argument("--table", action="store_true")
     parser.add_argument("--limit", type=int, help="the most samples of each operator and dtype")
+    parser.add_argument("--gradients", action="store_true", help="compare float32 gradients too")
     parser.add_argument("--reference", action="store_true", help="evaluate graphs with NumPy, to check only lowerings")
     arguments = parser.parse_args()
     if unknown := set(arguments.operators) - set(OPERATORS):
@@ -242,7 +267,7 @@ def main():
     if arguments.table:
         print(table(arguments.results))
     else:
-        sweep(arguments.results, arguments.operators, arguments.limit)
+        sweep(arguments.results, arguments.operators, arguments.limit, arguments.gradients)
 
 
 if __name__ == "__main__":

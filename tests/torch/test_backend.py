@@ -79,6 +79,45 @@ def test_inputs_are_mutated(device):
     torch.testing.assert_close(list(ours), theirs)
 
 
+def test_tensors_that_start_at_an_odd_byte():
+    def function(x, y):
+        return x.add_(y) * 2
+
+    x, y = (torch.frombuffer(bytearray(21), dtype=torch.float32, offset=1).fill_(value) for value in (1, 2))
+    assert compiled(function, fallback=False)(x, y).tolist() == [6] * 5
+    assert x.tolist() == [3] * 5
+
+
+def test_updates_keep_their_order_and_their_aliases(device):
+    def function(a, b, c):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+        c[0] += a.sort().values  # PyTorch's operator reads `a`, and sees the new value
+        return a, b[1:], c.sum(0) + b
+
+    ours = [torch.randn(shape, device=device) for shape in ((5,), (5,), (2, 5))]
+    theirs = [tensor.clone() for tensor in ours]
+    with pytest.warns(flydsl.torch.FallbackWarning):
+        results = compiled(function)(*ours)
+    torch.testing.assert_close((results, ours), (function(*theirs), theirs))
+    assert results[0] is ours[0] and results[1].data_ptr() == ours[1][1:].data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")
+def test_inputs_that_overlap_one_that_is_changed(device):
+    def function(a, b):
+        a.mul_(2)
+        return a + b
+
+    ours = torch.randn(8, device=device)
+    theirs = ours.clone()
+    for first, second in ((slice(0, 4), slice(4, 8)), (slice(0, 4), slice(2, 6)), (slice(0, 8, 2), slice(1, 8, 2))):
+        torch._dynamo.reset()
+        result = compiled(function)(ours[first], ours[second])
+        torch.testing.assert_close((result, ours), (function(theirs[first], theirs[second]), theirs))
+
+
 def test_strided_and_misaligned_inputs_keep_eagers_output_strides(matches_eager, device):
     x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
     y = torch.randn(81, device=device)[1:].view(8, 10)[::2, :5]
@@ -156,15 +195,13 @@ def test_the_backend_is_found_without_an_import():
     assert finished.stdout.strip() == "[2.0, 2.0]", finished.stderr
 
 
-@pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")
-def test_a_model_with_matrix_products_between_our_kernels(device):
+def test_pytorchs_own_transformer_layer(device):
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, activation="gelu", norm_first=True)
     model = torch.nn.Sequential(torch.nn.Embedding(50, 16), layer, torch.nn.LogSoftmax(-1)).to(device).eval()
     tokens = torch.randint(50, (5, 3), device=device)
     with torch.inference_mode(), flydsl.torch.record() as report:
         torch.testing.assert_close(compiled(model)(tokens), model(tokens), rtol=1e-4, atol=1e-4)
-    assert report.programs
-    assert all("mm" in fallback.operator or "attention" in fallback.operator for fallback in report.fallbacks)
+    assert len(report.programs) == 1 and not report.fallbacks
 
 
 @pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")

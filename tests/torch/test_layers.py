@@ -58,6 +58,23 @@ def test_a_mask_that_is_the_causal_rule_is_not_computed(without_kernels, offset,
     assert any(node.op == "scan" for program in report.programs for node in program.function.nodes) != is_causal
 
 
+@pytest.mark.parametrize("repeat", ["each head", "all heads", "each head, used again"])
+def test_repeated_key_heads(without_kernels, repeat):
+    def repeated(x):
+        wide = x[:, None].expand(2, 3, 2, 7, 16) if repeat == "all heads" else x[:, :, None].expand(2, 2, 3, 7, 16)
+        return wide.reshape(2, 6, 7, 16)
+
+    def function(q, k, v):
+        k, v = repeated(k * 2), repeated(v)
+        result = F.scaled_dot_product_attention(q, k, v)
+        return result + k[:, :, :5] if "again" in repeat else result
+
+    with flydsl.torch.record() as report:
+        check(function, torch.randn(2, 6, 5, 16), torch.randn(2, 2, 7, 16), torch.randn(2, 2, 7, 16))
+    heads = {node.operands[1].shape[1] for node in report.programs[1].function.nodes if node.op == "attention_backward"}
+    assert heads == {2 if repeat == "each head" else 6}
+
+
 def test_attention_as_kernels(device):
     inputs = [torch.randn(1, heads, 21, 32, device=device, dtype=torch.bfloat16) for heads in (4, 2, 2)]
     check(lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=True, enable_gqa=True), *inputs, tolerance=0.02)

@@ -18,7 +18,7 @@ from flydsl.torch.aten.table import lowers, per_axis, shape_of
 class Axis(NamedTuple):
     """The windows along one axis. Rows are windows, and columns the places in one."""
 
-    index: Tensor
+    indices: Tensor
     inside: Tensor
     padded_count: Tensor  # of each window's places, with those in the padding
 
@@ -51,7 +51,7 @@ class Windows:
         self._axes = axes
         self.inside: Tensor = functools.reduce(operator.and_, self._spread([axis.inside for axis in axes]))
         # A place outside reads an element that is then ignored.
-        indices = [fg.clip(axis.index, 0, extent - 1) for axis, extent in zip(axes, picture, strict=True)]
+        indices = [fg.clip(axis.indices, 0, extent - 1) for axis, extent in zip(axes, picture, strict=True)]
         self.key = (..., *self._spread(indices))
 
     @classmethod
@@ -79,7 +79,7 @@ class Windows:
 
     def _count_inside(self, position: int) -> Tensor:
         axis = self._axes[position]
-        start = axis.index[:, :1]
+        start = axis.indices[:, :1]
         return fg.minimum(start + axis.padded_count, self.picture[position]) - fg.maximum(start, 0)
 
     def average(self, x: Tensor, divisor: Any) -> Tensor:

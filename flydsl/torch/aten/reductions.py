@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,3 +89,18 @@ def layer_norm(
     # The statistics are the very nodes that `layer_norm` makes, and simplification merges them.
     scale = fg.rsqrt(fg.var(wide, axes, keepdims=True) + eps)
     return fg.layer_norm(wide, weight, bias, axis=axes, eps=eps), fg.mean(wide, axes, keepdims=True), scale
+
+
+def vector_norm(x: Tensor, order: float) -> Tensor:
+    """Of the last axis."""
+    if order == 0:
+        return fg.sum(x != 0, -1).to(x.dtype)
+    if math.isinf(order) and x.shape[-1]:
+        return (fg.max if order > 0 else fg.min)(fg.abs(x), -1)
+    return fg.sum(fg.abs(x) ** order, -1) ** (1 / order) if x.shape[-1] else fg.sum(x, -1)
+
+
+@lowers("_cdist_forward")
+def cdist(out: Any, first: Tensor, second: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    wide = widened(first.dtype)
+    return vector_norm(fg.expand_dims(first.to(wide), -2) - fg.expand_dims(second.to(wide), -3), p)

@@ -13,6 +13,7 @@ from flydsl.graph import Tensor
 from flydsl.graph.creation import positions
 from flydsl.graph.manipulation import sliced
 from flydsl.graph.rounding import integer_range, widened
+from flydsl.torch.aten.reductions import vector_norm
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 _COMBINES = {None: None, "add": "add", "sum": "add", "mean": "add", "amax": "maximum", "amin": "minimum"}
@@ -122,3 +123,10 @@ def masked_scatter(out: Any, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if not (x.size and source.size):
         return x
     return fg.where(mask, fg.take(source, _ranks(mask)), x)
+
+
+@lowers("embedding_renorm")
+def embedding_renorm(out: Any, weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    rows = fg.take(weight, indices, 0).to(widened(weight.dtype))
+    norms = fg.expand_dims(vector_norm(rows, norm_type), -1)
+    return _combined(weight, indices, fg.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows), None)
