@@ -164,9 +164,8 @@ def checked_index(index: Value, extent: int, live: Live, dtype: Any) -> Value:
     wide = index.to(fx.Int64 if index.dtype.width > 32 or extent >= 1 << 31 else fx.Int32)
     wide = fx.where(wide < 0, wide + extent, wide)
     valid = (wide >= 0) & (wide < extent)
-    varies = isinstance(valid, fx.Vector)
-    for k in range(live.width if varies else 1):
-        used = element(live.mask, k) if varies else live.some
+    for k in range(live.width if isinstance(valid, fx.Vector) or isinstance(live.mask, fx.Vector) else 1):
+        used = element(live.mask, k)
         message = f"the index of a gather or a scatter is out of range for an axis of {extent}"
         fx.check(element(valid, k) if used is True else element(valid, k) | ~used, message)
     return fx.min(fx.max(wide, 0), extent - 1).to(dtype)

@@ -51,7 +51,10 @@ def worst(dtype: DType, largest: bool) -> Number:
 
 def known_identity(combine: Combine, state: Sequence[DType]) -> Sequence[Number] | None:
     """The identity, if `combine` is one function of the table."""
-    dtype, name = state[0], _builtin(_trace_body(combine, state))
+    return _identity_of(_builtin(_trace_body(combine, state)), state[0])
+
+
+def _identity_of(name: str | None, dtype: DType) -> Sequence[Number] | None:
     if name in ("maximum", "minimum"):
         return (worst(dtype, largest=name == "maximum"),)
     numbers = {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1}
@@ -76,7 +79,9 @@ def trace_combiner(
         body = _trace_body(functools.partial(_skipping_identity, combine, identity), state)
     elif twice != identity:
         raise ArgumentError(f"init: {identity} is not an identity of combine, since combine(init, init) is {twice}")
-    return Combiner(body, identity, commutative, _builtin(body))
+    # A maximum that starts from 0 also clamps, so nothing may take it for the plain one.
+    name = _builtin(body)
+    return Combiner(body, identity, commutative, name if identity == _identity_of(name, state[0]) else None)
 
 
 @functools.cache

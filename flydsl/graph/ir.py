@@ -112,4 +112,4 @@ class Combiner:
     body: Function
     identity: tuple[Number, ...]
     commutative: bool
-    builtin: str | None = None  # the elementwise function, when the body is that one function of one pair
+    builtin: str | None = None  # the elementwise function, when the body is just that, with its usual identity

@@ -95,8 +95,14 @@ def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[
     return sinks, Region(Frame(shape, (0,), (1,)), tuple(stores))
 
 
+def _is_dense(buffer: Buffer) -> bool:
+    return sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True)) == buffer.size - 1
+
+
 def direct_sinks(region: Region) -> Sinks | None:
     """The row stores themselves as sinks, if each is the bare result of a reduction of its own."""
     stores = [store for store in region.stores if store.placement == "row"]
+    if not all(_is_dense(store.buffer) for store in stores):  # a sink is filled as one run of memory
+        return None
     sinks: Sinks = {s.value.reduction: (Sink(s.buffer, s.offset),) for s in stores if isinstance(s.value, Reduced)}
     return sinks if len(sinks) == len(stores) == len(region.reductions) else None

@@ -51,3 +51,15 @@ def test_one_array_as_a_written_and_a_read_argument_is_refused_on_any_call(targe
             jitted(x, x)
         equal(x, numbers(64))
         jitted(x.copy(), x)
+
+
+def test_atomic_sums_into_a_destination_with_gaps(target):
+    x, memory = numbers(6, 3000), numbers(6, 3, seed=1)
+    expected = memory.copy()
+    expected[:, 1] = x.sum(1)
+
+    def schedule(s):
+        s["total"].rfactor(s["total"].reduce_axes[0], 3, "atomic")
+
+    fg.jit(lambda x: fg.sum(x, 1, dtype=fg.int32).named("total"), schedule=schedule, target=target)(x, out=memory[:, 1])
+    equal(memory, expected)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import flydsl.graph as fg
+from flydsl.runtime.arrays import describe
 from flydsl.schedule.buffers import dense
 from tests.support.random_programs import operations
 from tests.support.random_programs.arrays import DTYPES, MOST_ELEMENTS, random_array, random_shape
@@ -28,8 +29,9 @@ class Step(NamedTuple):
 
 class Result(NamedTuple):
     value: int
-    place: str = "new"  # or "permuted" for other strides, or "donated" to be fitted into an input
+    place: str = "new"  # or "permuted" in memory, "donated" into an input, or "given" an array of any layout
     inexact: str | None = None  # a last operation, whose result is compared with a tolerance
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,33 +43,34 @@ class Case:
     launch_bytes: int | None = None  # with cheap launches, small tensors take the paths of large ones
     wide: bool = False  # 64-bit indices and grids cut into several launches, as huge tensors have
 
-    def arrays(self):
-        return [random_array(each.seed, each.shape, getattr(fg, each.dtype), each.plain) for each in self.inputs]
+    def build(self):
+        """The graph, an array for each of its inputs, and the memory behind each array."""
+        made = []
 
-    def function(self, arrays):
-        from flydsl.runtime.arrays import describe
+        def add_input(seed, shape, dtype, plain=False):
+            made.append(random_array(seed, shape, dtype, plain))
+            spec = describe(made[-1][0], "array")
+            return graph.input(f"x{len(made)}", shape, dtype, strides=spec.strides, alignment=spec.alignment)
 
         with fg.Graph("random") as graph:
-            specs = [describe(array, "array") for array in arrays]
-            values = [
-                graph.input(f"x{k}", each.shape, each.dtype, strides=each.strides, alignment=each.alignment)
-                for k, each in enumerate(specs)
-            ]
-            free = [x for x, array in zip(values, arrays, strict=True) if array.flags.writeable]
+            values = [add_input(seed, shape, getattr(fg, dtype), plain) for seed, shape, dtype, plain in self.inputs]
+            free = [x for x, (array, _) in zip(values, made, strict=True) if array.flags.writeable]
             for operation, seed, x, y in self.steps:
                 value = operation and getattr(operations, operation)(random.Random(seed), values[x], values[y])
                 values.append(value if operation and value.size <= 2 * MOST_ELEMENTS else values[x])
-            for number, place, inexact in self.results:
-                rng, value = random.Random(number), values[number]
+            for number, place, inexact, seed in self.results:
+                rng, value, options = random.Random(seed), values[number], {}
                 value = getattr(operations, inexact)(rng, value, value) if inexact else value
                 if place == "donated" and free and not inexact:
-                    into = free.pop(rng.randrange(len(free)))
-                    graph.output(operations.like(rng, value, into), into=into)
+                    options["into"] = free.pop(rng.randrange(len(free)))
+                    value = operations.like(rng, value, options["into"])
+                elif place == "given":
+                    given = add_input(seed, value.shape, value.dtype)
+                    options["into"] = given if made[-1][0].flags.writeable else None
                 elif place == "permuted":
-                    graph.output(value, strides=dense(value.shape, rng.sample(range(value.ndim), value.ndim)))
-                else:
-                    graph.output(value)
-        return graph.function
+                    options["strides"] = dense(value.shape, rng.sample(range(value.ndim), value.ndim))
+                graph.output(value, **options)
+        return graph.function, *zip(*made, strict=True)
 
     def smaller(self):
         for name, plain in (("schedule", None), ("launch_bytes", None), ("wide", False)):
@@ -105,6 +108,7 @@ def random_case(seed):
     results = []
     for value in [count - 1, *(rng.randrange(count) for _ in range(rng.choice([0, 0, 1, 2, 3])))]:
         inexact = rng.choice(operations.INEXACT).__name__ if rng.random() < 0.15 else None
-        results.append(Result(value, rng.choice(["new", "new", "new", "permuted", "donated", "donated"]), inexact))
+        place = rng.choice(["new", "new", "permuted", "donated", "donated", "given"])
+        results.append(Result(value, place, inexact, rng.getrandbits(32)))
     schedule = rng.getrandbits(32) if rng.random() < 0.65 else None
     return Case(tuple(inputs), tuple(steps), tuple(results), schedule, rng.choice([None, 0, 2000]), rng.random() < 0.15)

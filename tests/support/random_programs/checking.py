@@ -49,8 +49,7 @@ def _compiled(case, function, target, log):
 @np.errstate(all="ignore")
 def check(case, target, log=None):
     """Raises if anything is wrong. Returns the program."""
-    arrays, memories = zip(*case.arrays(), strict=True)
-    function = case.function(arrays)
+    function, arrays, memories = case.build()
     # Contraction into FMAs is the one rewrite here that moves a rounding.
     plain, exact, expected = (
         evaluate(each, *arrays) for each in (function, simplify(function, contract=False), simplify(function))
@@ -61,7 +60,7 @@ def check(case, target, log=None):
         _same(exact[k], plain[k], f"simplification changed result {k}")
         (_close if result.inexact else _same)(actual[k], expected[k], f"result {k} is wrong")
 
-    wanted_arrays, wanted_memories = zip(*case.arrays(), strict=True)
+    _, wanted_arrays, wanted_memories = case.build()
     for output, array in zip(function.outputs, actual, strict=True):
         if output.into is not None:
             wanted_arrays[function.inputs.index(output.into)][...] = array
@@ -69,7 +68,7 @@ def check(case, target, log=None):
         _same(memory, wanted, "an input's memory is wrong afterwards")
 
     if case.schedule is not None and any(result.inexact == "transcendental" for result in case.results):
-        default = _compiled(replace(case, schedule=None), function, target, []).run([x for x, _ in case.arrays()])
+        default = _compiled(replace(case, schedule=None), function, target, []).run(list(case.build()[1]))
         for k, result in enumerate(case.results):
             if result.inexact == "transcendental":
                 _same(actual[k], default[k], f"the schedule changed result {k}")
@@ -102,7 +101,7 @@ def describe(case, target):
     with contextlib.suppress(Exception):
         check(case, target, log)
     try:
-        graph = format_function(simplify(case.function([array for array, _ in case.arrays()])))
+        graph = format_function(simplify(case.build()[0]))
     except Exception as error:
         graph = f"no graph: {error!r}"
     return "\n".join([f"{target}: {case}", graph, *log])

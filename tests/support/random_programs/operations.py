@@ -76,6 +76,8 @@ def _indices(rng, y, shape, extent):
         return _fit(rng, y, shape).to(rng.choice([fg.int32, fg.int64])) % extent - shift
     if kind == 1:
         return fg.asarray(np.random.default_rng(rng.getrandbits(32)).integers(-extent, extent, shape))
+    if len(shape) == 1 and shape[0] <= extent and rng.random() < 0.6:  # in range only by the extent of the positions
+        return fg.arange(shape[0]) * (extent // shape[0]) - shift
     return _ramp(rng, shape, fg.int32) % extent - shift
 
 

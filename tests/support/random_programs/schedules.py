@@ -85,7 +85,6 @@ _DIRECTIVES = (
     _place,
     _place,
     _compute_at,
-    _rfactor,
     _tile,
     _reorder,
     _compute_with,
@@ -116,7 +115,7 @@ def random_schedule(seed, log):
         weights = [weight + 5 * (stage.value in outputs) for weight, stage in zip(weights, stages, strict=True)]
         log.clear()
         for stage in rng.choices(stages, weights, k=rng.choice([1, 1, 2, 3])) if stages else ():
-            directive = rng.choice(_DIRECTIVES)
+            directive = rng.choice([*_DIRECTIVES, *[_rfactor] * 3 * bool(stage.reduce_axes)])
             if directive is None:
                 _split(rng, stage, log)
                 continue
