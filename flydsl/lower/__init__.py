@@ -11,6 +11,7 @@ from flydsl.lower.module import Module
 from flydsl.lower.steps import Lowered, Step
 from flydsl.schedule import plans
 from flydsl.schedule.families import hook
+from flydsl.schedule.dot.plans import AligningCopy, TransposingCopy
 from flydsl.schedule.in_place import write_in_place
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.packing import pack
@@ -24,6 +25,8 @@ _EXPANDERS: dict[type[plans.Plan], Callable[[Module], str]] = {
     plans.ElementwisePack: elementwise_vector.expand_pack,
     plans.ElementwiseRank2: elementwise_rank2.expand,
     plans.KernelCall: kernel_call.expand,
+    AligningCopy: elementwise_vector.expand,
+    TransposingCopy: elementwise_rank2.expand,
     **dict.fromkeys(plans.SWEEPING, rows.expand),
 }
 
