@@ -34,7 +34,7 @@ def mma_tile(
 
     An operand of another dtype than the matrix `operation` takes is converted on its way to shared memory. On AMD the
     operation's first operand is `b`, because a lane then holds neighbouring columns of the result. The epilogue's width
-    has to divide the length of such a run.
+    has to divide the length of such a run. On NVIDIA it may also be 4, if each warp has a multiple of 16 columns.
     """
     unit, allocator = _Unit(fx.make_mma_atom(operation), tiling.tile, warps), fx.SharedAllocator()
     sides, staged = [(a, 0), *((b, 1) for b in bs)], []
@@ -65,11 +65,13 @@ class _Unit:
         self.is_tf32 = is_short and atom.op.operand(fx.MmaOperand.A).dtype is fx.Float32
         self.role = (1, 0) if self.is_amd else (0, 1)
         *self.extents, depth = atom.shape_mnk.unpack()
-        self.depth, permutation = depth, [None, None, None]
+        self.depth = depth
+        permutation: list[Any] = [None, None, None]
         if self.is_amd:
             self.depth, permutation[2] = self._contiguous_terms(depth)
         elif tile[1] % (2 * warps[1] * self.extents[1]) == 0:
-            permutation[1] = 2 * warps[1] * self.extents[1]  # `ldmatrix` reads two fragments of B at once
+            # A warp's fragments of B are neighbours in pairs, and `ldmatrix` reads a pair at once.
+            permutation[1] = fx.make_layout((8, warps[1], 2), (1, 16, 8))
         self.pairs_b = permutation[1] is not None
         self.mma = fx.make_tiled_mma(atom, fx.make_layout((*self.ordered(warps), 1)), permutation)
         self.thread = fx.Uint32(fx.thread_idx.x)
@@ -95,11 +97,14 @@ class _Unit:
     def staging_axis(self, operand: Operand, side: int) -> Along:
         """K, unless the target can transpose this type as it reads."""
         has_read = not self.is_amd or (self.target.name == "gfx950" and self.extents[0] == 16 and self.depth == 32)
-        return operand.along if has_read and self.dtype(side).width == 16 else "cols"
+        widths = (16,) if self.is_amd else (16, 64)
+        return operand.along if has_read and self.dtype(side).width in widths else "cols"
 
     def reader(self, side: int, along: Along) -> Any:
         """The tiled copy from shared memory to one side's fragments."""
-        if not self.is_amd:
+        if not self.is_amd and self.dtype(side).width == 64:
+            operation: Any = fx.UniversalCopy(64)
+        elif not self.is_amd:
             operation = fx.nvvm.LdMatrix(4 if side == 0 or self.pairs_b else 2, transposed=along == "rows")
         else:
             operation = fx.rocdl.cdna4.LDSReadTrans16_64b() if along == "rows" else fx.UniversalCopy(self.read_bits)
@@ -123,19 +128,24 @@ class _Unit:
 
         down, across = ([int(value) for value in partition(side, 0)] for side in (0, 1))
         number = {place: k for k, place in enumerate(zip(down, across, strict=True))}
-        rows, cols = sorted(set(down)), sorted(set(across))[::width]
+        rows, held = sorted(set(down)), sorted(set(across))
         top, left = (fx.Uint32(partition(side, self.thread)[0]) for side in (0, 1))
 
+        trades, is_odd = not self.is_amd and width == 4, self.thread % 2 == 1
+        if trades:
+            left = fx.where(is_odd, left + 6, left)
+
         def values(i: int, j: int) -> list[Value]:
-            return [join([each[number[rows[i], cols[j] + e]] for e in range(width)]) for each in sums]
+            mine = [[each[number[rows[i], col]] for col in held[j * width : (j + 1) * width]] for each in sums]
+            return [join(_traded(elements, is_odd) if trades else elements) for elements in mine]
 
         wave, first = self.thread // fx.num_warp_threads(), self.ordered(self.warps)[0]
         places = self.ordered((wave % first, wave // first))
         # Neighbouring lanes hold other rows of a column on AMD, and other columns of a row on NVIDIA.
         near = self.extents[0] if self.is_amd else 4
         lanes = self.ordered(((fx.num_warp_threads() // near, near), (near, 1)))
-        sharing = [Sharing(*lanes[side], self.warps[side], places[side]) for side in (1, 0)]
-        return Sums([top + row for row in rows], [left + col for col in cols], values, *sharing)
+        sharing = [Sharing(lanes[side][0], lanes[side][1], self.warps[side], places[side]) for side in (1, 0)]
+        return Sums([top + row for row in rows], [left + col for col in held[::width]], values, *sharing)
 
 
 class _Products:
@@ -191,6 +201,15 @@ class _Products:
                     hints += [fx.rocdl.sched_dswr] * (stores * (turn + 1) // loads - stores * turn // loads)
                     hints.append(fx.rocdl.sched_vmem)
             _spread(hints, int(phase.share * calls))
+
+
+def _traded(elements: Sequence[Value], is_odd: Value) -> list[Value]:
+    """Two lanes each hold two columns of two fragments. Afterwards each holds four columns of one."""
+    first, second = elements[:2], elements[2:]
+    theirs = [
+        fx.shuffle_xor(fx.where(is_odd, x, y), 1, fx.num_warp_threads()) for x, y in zip(first, second, strict=True)
+    ]
+    return [fx.where(is_odd, x, y) for x, y in zip([*theirs, *second], [*first, *theirs], strict=True)]
 
 
 def _spread(hints: Sequence[Any], calls: int) -> None:

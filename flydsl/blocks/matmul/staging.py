@@ -57,6 +57,8 @@ class Staged:
             # A transposing read takes two chunks from lines 0 to 3 and 8 to 11, so those become neighbours.
             down = fx.make_layout((4, 2, 2, lines // 16), (strip, 8 * strip, 4 * strip, 16 * strip))
             swizzles = [(bits - 1, base + 1, shift - 1)]
+        elif dtype.width == 64 and target.vendor == "nvidia":
+            swizzles = [(bits - 1, base + 1, shift - 1)]  # four lanes read two chunks of a line
         elif along != source.along and source.width * strip > banks:
             # Threads that transpose store rows which lie a vector apart, so the next bits of the row join in.
             swizzles.append((shift, base, _log2(source.width * strip) - base))

@@ -66,7 +66,8 @@ class Tiling:
         each, longer = divmod(steps, self.splits)
         first = split * each + fx.min(split, longer)
         count = (split < longer).to(fx.Uint32) + each if longer else each
-        return Place(*(value.to(self.index) for value in (batch, band * group + row, col, split, first)), count)
+        index = self.index
+        return Place(index(batch), index(band * group + row), index(col), index(split), index(first), count)
 
     def for_each(self, body: Callable[[Place], None]) -> None:
         """Calls `body` for each of this block's places."""

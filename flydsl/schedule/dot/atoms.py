@@ -48,6 +48,8 @@ def _atoms(types: tuple[DType, DType], sums: DType, tf32: bool, target: Target) 
     (a, b), size = types, types[0].itemsize
     rate = _RATES[target.name] * 2 / size
     if target.vendor == "nvidia":
+        if a == b == dtypes.float64:
+            return (Atom("nvvm.MmaSync", (8 if target.name == "sm_80" else 16, 8, 4), types, 2, rate / 2),)
         bytes_fit = size == b.itemsize == 1 and a.is_float == b.is_float and "bool" not in (a.kind, b.kind)
         fp8_fits = target.fp8 is not None and "fnuz" not in a.name + b.name
         floats_fit = a == b and a.is_float and (size == 2 or (size == 4 and tf32))

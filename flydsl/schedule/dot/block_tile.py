@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+from flydsl import dtypes
 from flydsl.schedule.dot.engine import Engine, Offer, block_order, estimate, split_choices, splittable, step_for
 from flydsl.schedule.dot.fitting import Flaw, Needs, Search, resource_flaw
 from flydsl.schedule.dot.plans import BlockTile
@@ -19,7 +21,7 @@ RATE = 6.0  # float32 multiply-adds in the time that memory takes for a byte
 MAX_UNROLLED = 4096  # multiply-adds in one thread's step
 NEAR = (2, 8)  # threads down and across that share rows and columns by shuffles
 
-# bm, bn, bk, tm, tn
+# bm, bn, bk, tm, tn. The first is only for float32: wider sums do not fit, and integer ones compile slowly.
 _SHAPES = (
     (256, 128, 16, 16, 8),
     (128, 128, 8, 8, 8),
@@ -48,12 +50,20 @@ def _side(pins: Pins, names: tuple[str, str], extent: int, size: int, each: int)
 
 
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[BlockTile]:
-    for bm, bn, bk, tm, tn in _SHAPES:
+    for bm, bn, bk, tm, tn in _SHAPES[problem.accumulator != dtypes.float32 :]:
         bm, tm = _side(pins, ("bm", "tm"), problem.m, bm, tm)
         bn, tn = _side(pins, ("bn", "tn"), problem.n, bn, tn)
         tile = (bm, bn, step_for(problem, pins, bk, 1))
         for splits in split_choices(problem, target, pins, tile):
-            chosen = {"bm": bm, "bn": bn, "bk": tile[2], "tm": tm, "tn": tn, "stages": 2, "splits": splits}
+            chosen: dict[str, Any] = {
+                "bm": bm,
+                "bn": bn,
+                "bk": tile[2],
+                "tm": tm,
+                "tn": tn,
+                "stages": 2,
+                "splits": splits,
+            }
             yield BlockTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values))
 
 

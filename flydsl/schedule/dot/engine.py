@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.cost import BYTES_PER_INSTRUCTION, CALL_INSTRUCTIONS, LAUNCH_BYTES, accesses, bytes_moved
@@ -21,6 +21,7 @@ MAX_SPLITS = 128
 MIN_SPLIT_STEPS = 4  # a shorter run of steps is mostly the filling of the pipeline
 GROUP = 8
 CACHE_SPEEDUP = 2.5  # of reads from L2, over those from memory
+LINE_BYTES = 128  # memory is slower if a step takes less than this from a row
 CACHE_BYTES = 16 << 20
 LATENCY_BYTES = 2 << 20  # a load takes about as long to arrive as moving this much
 
@@ -77,7 +78,11 @@ def _fetch_cost(operand: Operand) -> float:
     name = operand.row if operand.along == "rows" else "k"
 
     def nbytes(load: Load) -> int:
-        return load.dtype.itemsize * min(max(abs(load.offset.step(name)), 1), 4)
+        gaps = min(max(abs(load.offset.step(name)), 1), 4)
+        memory = operand.strided(load)
+        # Narrow accesses each pass over the same lines of the cache.
+        passes = 8 // max(memory.alignment(operand.along), 2) if memory and gaps == 1 else 1
+        return load.dtype.itemsize * max(gaps, passes)
 
     return sum(map(nbytes, loads)) / CACHE_SPEEDUP
 
@@ -112,7 +117,8 @@ def estimate(
     points = region.rows * region.cols
     epilogue = points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
     scattered = sum(access.waste(COL) for access in accesses(region) if access.count == points)
-    moved = bytes_moved(region) + scattered
+    line = min(bk * problem.a.dtype.itemsize if bk < problem.k else LINE_BYTES, LINE_BYTES)
+    moved = bytes_moved(region) * (1 + (LINE_BYTES / line - 1) / 8) + scattered
     if splits == 1:
         return LAUNCH_BYTES + max(max(loop, epilogue) if overlapped else loop + epilogue, moved) + scattered
     partials = 2 * splits * count * points * problem.accumulator.itemsize
@@ -126,7 +132,7 @@ def split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int,
         return [pins.get("splits")]
     bm, bn, bk = tile
     tiles, steps = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn), ceil_div(problem.k, bk)
-    most = min(steps // MIN_SPLIT_STEPS, MAX_SPLITS if tiles < 2 * target.units else 1)
+    most = min(steps // MIN_SPLIT_STEPS, MAX_SPLITS if tiles < target.units else 1)
     return sorted({1, *(max(min(rounds * target.units // tiles, most), 1) for rounds in (1, 2, 4, 8))})
 
 
@@ -153,7 +159,7 @@ def step_for(problem: Problem, pins: Pins, usual: int, least: int) -> int:
     return pins.get("bk", bk)
 
 
-def block_order(problem: Problem, pins: Pins, tile: tuple[int, int, int], splits: int) -> dict[str, int | None]:
+def block_order(problem: Problem, pins: Pins, tile: tuple[int, int, int], splits: int) -> dict[str, Any]:
     """The fields `group` and `blocks`."""
     down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
     if math.prod((problem.batch, down, across, splits)) >= 1 << 31:

@@ -13,6 +13,7 @@ from flydsl.schedule.pins import Pins
 from flydsl.targets import Target
 
 MAX_RESIDENT = 16
+MANY_STAGES = 32
 
 P = TypeVar("P", bound=DotPlan)
 
@@ -66,8 +67,9 @@ class Search(Generic[P]):
         plans = list(dict.fromkeys(self.candidates(pins)))
         if found := [plan for plan in plans if not self.flaw(plan)]:
             return found
+        # The flaw to report is one that the pins cause, rather than a candidate's own poor choices.
         flaws = [flaw for plan in reversed(plans) if (flaw := self.flaw(plan))]
-        raise self._refusal(pins, next((flaw for flaw in flaws if flaw.kind == "too big"), flaws[0]))
+        raise self._refusal(pins, min(flaws, key=lambda f: (f.kind != "too big", f.names[0] not in pins.values)))
 
     def _refusal(self, pins: Pins, flaw: Flaw) -> ScheduleError:
         message = flaw.message
@@ -85,9 +87,8 @@ class Search(Generic[P]):
             values = {name: pins.values[name] for name in names if name in pins.values}
             while values and max(values.values()) > 1:
                 largest = max(reversed(values), key=values.__getitem__)
-                values[largest] = (
-                    values[largest] - 1 if largest == "stages" and values[largest] < 64 else values[largest] // 2
-                )
+                size = values[largest]
+                values[largest] = min(size - 1, MANY_STAGES) if largest == "stages" else size // 2
                 if any(not self.flaw(plan) for plan in self.candidates(replace(pins, values=pins.values | values))):
                     found = True
                     yield _spelled(values)

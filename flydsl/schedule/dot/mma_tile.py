@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from flydsl.schedule.dot.atoms import Atom, atoms_for
 from flydsl.schedule.dot.engine import Engine, Offer, block_order, estimate, split_choices, splittable, step_for
@@ -17,15 +18,23 @@ from flydsl.schedule.pins import Pins
 from flydsl.targets import Target
 
 WORKING_REGISTERS = 16  # for addresses
+MAX_WARPS = 4  # along one side, unless a schedule asks for more
 MAX_UNROLLED = 1024  # matrix instructions in one wave's step
 _FIELDS = {field.name for field in dataclasses.fields(DotPlan)}
 _FIELDS |= {"warps_m", "warps_n", "atom", "cluster", "producer_warps"}
 
 # bm, bn, the bytes of a row in one step, warps_m, warps_n, stages
 _SMALL = ((64, 64, 128, 2, 2, 2), (32, 32, 128, 2, 2, 2), (16, 16, 128, 1, 1, 2), (16, 16, 64, 1, 1, 1))
-_RDNA = ((128, 128, 64, 2, 2, 2), (128, 128, 64, 2, 4, 2), (128, 64, 64, 2, 2, 2))
+_RDNA = ((128, 128, 64, 2, 4, 2), (128, 64, 64, 2, 2, 2))
 _DEEP = ((64, 64, 128, 2, 2, 4), (32, 32, 128, 2, 2, 6))  # for few tiles, where little else hides the waits
-_NVIDIA = (*_DEEP, (128, 256, 128, 2, 4, 3), (128, 128, 128, 2, 2, 3), (128, 128, 64, 2, 4, 3), (128, 64, 128, 2, 2, 3))
+_NVIDIA = (
+    *_DEEP,
+    (128, 256, 128, 2, 4, 3),
+    (128, 128, 128, 2, 2, 3),
+    (128, 128, 128, 2, 4, 3),
+    (128, 128, 64, 2, 4, 3),
+    (128, 64, 128, 2, 2, 3),
+)
 _SHAPES = {
     "gfx942": ((256, 128, 128, 4, 2, 1), (128, 128, 128, 2, 2, 1), (128, 64, 128, 2, 2, 1)),
     "gfx950": ((256, 256, 128, 2, 4, 2), (256, 128, 128, 4, 2, 2), (128, 128, 128, 2, 2, 2), (128, 64, 128, 2, 2, 2)),
@@ -48,7 +57,7 @@ def _side(pins: Pins, side: str, extent: int, size: int, warps: int, atom: int) 
     block = pins.get(
         f"b{side}", step * min(max(size // atom // power_above(pinned or 1), 1), power_above(ceil_div(extent, step)))
     )
-    wanted = warps * max(power_above(block) // size, 1)
+    wanted = min(warps * max(power_above(block) // size, 1), MAX_WARPS)
     return block, pinned or math.gcd(wanted, max(block // atom, 1))
 
 
@@ -64,7 +73,14 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
         least = atom.slice_bytes(target) // size
         tile = (bm, bn, step_for(problem, pins, max(nbytes // size, least), least))
         for splits in split_choices(problem, target, pins, tile):
-            chosen = {"bm": bm, "bn": bn, "bk": tile[2], "warps_m": warps_m, "warps_n": warps_n, "splits": splits}
+            chosen: dict[str, Any] = {
+                "bm": bm,
+                "bn": bn,
+                "bk": tile[2],
+                "warps_m": warps_m,
+                "warps_n": warps_n,
+                "splits": splits,
+            }
             chosen |= {"stages": stages, "cluster": 1, "producer_warps": 0}
             yield MmaTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values | {"atom": atom.shape}))
 
@@ -72,7 +88,8 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
 def _is_copied(operand: Operand, atom: Atom, target: Target, plan: MmaTile) -> bool:
     """Whether it reaches shared memory without passing through registers."""
     can_copy = plan.stages != 1 and (target.vendor == "nvidia" or target.name == "gfx950")
-    keeps_form = operand.dtype in atom.types and (operand.along == "cols" or operand.dtype.itemsize == 2)
+    transposable = (2, 8) if target.vendor == "nvidia" else (2,)
+    keeps_form = operand.dtype in atom.types and (operand.along == "cols" or operand.dtype.itemsize in transposable)
     return can_copy and keeps_form and operand.is_aligned(4 if target.vendor == "nvidia" else 16)
 
 
@@ -85,7 +102,11 @@ def _needs(problem: Problem, target: Target, plan: MmaTile) -> Needs:
     sums = rows * cols * problem.accumulator.itemsize
     fragments = 2 * (rows + cols) * min(atom.slice_bytes(target), bk * size)  # two slices, or two copies of one
     held = sum(
-        extent * bk * sum(load.dtype.itemsize for load in operand.loads if len(load.free) > 1)
+        # Transposing takes registers for both forms.
+        (2 if operand.along == "rows" and size != 2 else 1)
+        * extent
+        * bk
+        * sum(load.dtype.itemsize for load in operand.loads if len(load.free) > 1)
         for operand, extent in zip(problem.operands, (bm, *[bn] * count), strict=True)
         if not _is_copied(operand, atom, target, plan)
     )

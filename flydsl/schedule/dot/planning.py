@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from typing import NamedTuple
 
 from flydsl.errors import ScheduleError
 from flydsl.schedule.choose_rows import finishing_kernel
@@ -12,6 +14,7 @@ from flydsl.schedule.dot import block_tile, few_rows, mma_tile, wgmma
 from flydsl.schedule.dot.engine import DotKernel, Engine, Offer
 from flydsl.schedule.dot.plans import DotPlan
 from flydsl.schedule.dot.problem import Problem
+from flydsl.schedule.dot.repack import copy_kernel, repacked
 from flydsl.schedule.dot.split import split_region
 from flydsl.schedule.dot.thin import without_products
 from flydsl.schedule.kernels import Kernel
@@ -25,8 +28,19 @@ from flydsl.targets import Target
 # If every engine refuses a schedule, the first to do so explains why.
 ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, block_tile.ENGINE)
 MAX_PRODUCTS = 4
-THIN_MARGIN = 1.1
+COPY_MARGIN = 1.1
 _ORIENTED = {"bm", "bn", "tm", "tn", "warps_m", "warps_n", "cache_a", "cache_b", "group"}
+
+
+class _Choice(NamedTuple):
+    problem: Problem
+    engine: Engine
+    offer: Offer
+    copies: list[Region]  # that run first, to align operands
+
+    def cost(self, target: Target) -> float:
+        # The estimates are rough, and a copy also takes memory.
+        return self.offer.cost * (COPY_MARGIN if self.copies else 1) + sum(cost(copy, target) for copy in self.copies)
 
 
 def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
@@ -34,7 +48,10 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     is_ordinary = not issubclass(pins.kind, DotPlan) if pins.kind else not pins.values and _thin_cost(region, target)
     if is_ordinary and (plain := _thin(region)):
         return plan_kernels(plain, target, pins)
-    problem, engine, offer = _best(region, target, pins) if pins.kind or pins.values else _unpinned(region, target)
+    problem, engine, offer, copies = (
+        _best(region, target, pins) if pins.kind or pins.values else _unpinned(region, target)
+    )
+    earlier = [copy_kernel(copy, target) for copy in copies]
     region, later = problem.region, []
     sinks: Sinks = {}
     if (offer.plan.splits or 1) > 1:
@@ -47,7 +64,7 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
             found, final = cut(region, over, parts, parts_fastest=False)
             sinks |= found
             later.append(finishing_kernel(final, target))
-    return [DotKernel(region, offer.plan, offer.reason, pins.lines, sinks, engine=engine.name), *later]
+    return [*earlier, DotKernel(region, offer.plan, offer.reason, pins.lines, sinks, engine=engine.name), *later]
 
 
 def dot_cost(region: Region, target: Target) -> float:
@@ -60,19 +77,19 @@ def _thin(region: Region) -> Region | None:
 
 
 def _thin_cost(region: Region, target: Target) -> float | None:
-    """The cost of running without tiles, if that is better. Matrix units keep a dot unless they clearly lose."""
+    """The cost of running without tiles, if that is better."""
     if (plain := _thin(region)) is None:
         return None
-    time, engine = cost(plain, target), _unpinned(region, target)[1]
-    return time if engine is block_tile.ENGINE or time * THIN_MARGIN < _tiled_cost(region, target) else None
+    time, engine = cost(plain, target), _unpinned(region, target).engine
+    return time if engine is block_tile.ENGINE or time <= _tiled_cost(region, target) else None
 
 
 def _tiled_cost(region: Region, target: Target) -> float:
     try:
-        problem, _, offer = _unpinned(region, target)
+        choice = _unpinned(region, target)
     except ScheduleError:
         return math.inf
-    time, region = offer.cost, problem.region
+    time, offer, region = choice.cost(target), choice.offer, choice.problem.region
     kinds = (region.reductions, region.column_reductions)
     for reductions, parts, count in zip(kinds, offer.parts, (region.rows, region.cols), strict=True):
         if reductions and offer.plan.splits == 1:
@@ -84,24 +101,25 @@ def _tiled_cost(region: Region, target: Target) -> float:
 
 
 @functools.lru_cache(maxsize=4)
-def _unpinned(region: Region, target: Target) -> tuple[Problem, Engine, Offer]:
+def _unpinned(region: Region, target: Target) -> _Choice:
     return _best(region, target, Pins())
 
 
-def _best(region: Region, target: Target, pins: Pins) -> tuple[Problem, Engine, Offer]:
+def _best(region: Region, target: Target, pins: Pins) -> _Choice:
     region = online_softmax(region)
     if why := _obstacle(region, pins):
         raise pins.refusal(why, "no plan", "plan")
     problem = Problem.of(region)
-    offers, refusals = [], []
-    for engine in ENGINES:
+    forms = [(problem, []), *filter(None, [repacked(problem)])]
+    choices, refusals = [], []
+    for (form, copies), engine in itertools.product(forms, ENGINES):
         try:
-            if engine.takes(pins) and (offer := engine.offer(problem, target, pins)):
-                offers.append((problem, engine, offer))
+            if engine.takes(pins) and (offer := engine.offer(form, target, pins)):
+                choices.append(_Choice(form, engine, offer, copies))
         except ScheduleError as error:
             refusals.append(error)
-    if offers:
-        return min(offers, key=lambda choice: choice[2].cost)
+    if choices:
+        return min(choices, key=lambda choice: choice.cost(target))
     if refusals:
         raise refusals[0]
     types = " x ".join(str(operand.dtype) for operand in problem.operands[:2])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from flydsl.errors import ScheduleError
-from flydsl.schedule.plans import Plan
+from flydsl.schedule.plans import ElementwiseRank2, ElementwiseVector, Plan
 
 Cache = Literal["swizzled", "shared", "registers"]
 _CACHES = ("swizzled", "shared", "registers")
@@ -87,3 +87,17 @@ class MmaTile(DotPlan):
     sweep: int | None = None
     resident: int | None = None
     warps_k: int | None = None
+
+
+@dataclass(frozen=True)
+class AligningCopy(ElementwiseVector):
+    """Copies an operand to a temporary whose lines are aligned, ahead of the dot that reads it."""
+
+    PREPARES: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class TransposingCopy(ElementwiseRank2):
+    """Like `AligningCopy`, for an operand whose contiguous axis changes."""
+
+    PREPARES: ClassVar[bool] = True

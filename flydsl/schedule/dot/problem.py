@@ -87,12 +87,17 @@ class Operand:
 
         return "rows" if contiguous(self.row) > contiguous(K) else "cols"
 
+    @property
+    def alignment(self) -> int:
+        """In bytes, of each line's start. 0 unless it is direct and its lines are contiguous."""
+        return self.direct.alignment(self.along) if self.direct else 0
+
     def is_aligned(self, nbytes: int) -> bool:
         """Whether it is direct, and made of whole aligned pieces of `nbytes` that lie in rising order."""
         if self.direct is None or min(self.direct.strides) < 0:
             return False
         length = (self.rows if self.along == "rows" else self.cols) * self.dtype.itemsize
-        return math.gcd(self.direct.alignment(self.along) or 1, length) % nbytes == 0
+        return math.gcd(self.alignment or 1, length) % nbytes == 0
 
 
 @dataclass(frozen=True, eq=False)

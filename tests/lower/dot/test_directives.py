@@ -21,7 +21,8 @@ def linear(a, b):
 
 def plan_of(schedule, target="gfx942", shape=(1024, 2048, 512), dtype=fg.bfloat16, fn=linear):
     m, n, k = shape
-    return lower(fn.trace(fg.spec((m, k), dtype), fg.spec((k, n), dtype)), TARGETS[target], schedule).steps[0].plan
+    steps = lower(fn.trace(fg.spec((m, k), dtype), fg.spec((k, n), dtype)), TARGETS[target], schedule).steps
+    return next(step.plan for step in steps if isinstance(step.plan, BlockTile | MmaTile))
 
 
 def big_tiles(s):
@@ -105,6 +106,12 @@ def test_a_tile_that_is_too_big_gets_sizes_that_fit(target, record, fields):
     for fix in str(caught.value).partition("These fit: ")[2].split(", or "):
         fitting = fields | {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", fix)}
         assert fitting.items() <= plan_of(lambda s: s["acc"].plan(record(**fitting)), target).pinned().items()  # noqa: B023
+
+
+def test_the_refusal_names_what_the_schedule_asked_too_much_of():
+    message = r"this needs 131,072 B of shared memory; gfx942 has 65,536 B. These fit: stages=2, or bk=32"
+    with pytest.raises(ScheduleError, match=message):
+        plan_of(lambda s: s["acc"].plan(MmaTile(bm=128, bn=128, bk=64, stages=4)))
 
 
 @pytest.mark.parametrize(

@@ -22,11 +22,13 @@ def product(a, b, name="acc"):
     return fg.matmul(a, b, out_dtype=fg.float32).named(name)
 
 
-def fused(fn, *arrays, target, record, kernels=1):
-    """Runs `fn` with the stage "acc" in the kernel of "out", and its other stages wherever they are cheapest."""
+def fused(fn, *arrays, target, record, kernels=1, inlined=()):
+    """Runs `fn` with the stage "acc" in the kernel of "out", and the `inlined` stages as its prologues."""
 
     def schedule(s):
         s["acc"].plan(record).compute_at("out", s["out"].axes[0])
+        for name in inlined:
+            s[name].compute_inline()
 
     program, result = run(fn, *arrays, target=target, schedule=schedule)
     assert (plans(program)[0], len(program.kernels)) == (type(record).__name__, kernels)
@@ -50,10 +52,10 @@ def test_epilogue_with_extra_inputs_and_outputs(target, record):
 @engines
 def test_prologues_that_do_not_map_zero_to_zero(target, record):
     def fn(x, weight, scale):
-        return product(x + 1, weight.to(fg.bfloat16) * scale) * 2
+        return product((x + 1).named("a"), (weight.to(fg.bfloat16).named("w") * scale).named("b")) * 2
 
     x, weight, scale = matrix(M, K, dtype=BF16), matrix(K, N, dtype=np.int8, order="t"), normal(N, dtype=BF16) / 64
-    out = fused(fn, x, weight, scale.astype(BF16), target=target, record=record)
+    out = fused(fn, x, weight, scale.astype(BF16), target=target, record=record, inlined="abw")
     assert_close(out, 2 * np.matmul(*wide(x + BF16(1), weight.astype(BF16) * scale.astype(BF16))), terms=64 * K)
 
 

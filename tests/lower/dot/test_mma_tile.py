@@ -1,5 +1,7 @@
 """Dots on MFMA, WMMA and mma.sync."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,8 +14,13 @@ from tests.support.dots import ORDERS, check_product, matrix, native_fp8, operan
 from tests.support.graphs import BF16, pinned, plans, run
 
 
+def skip_if_not_emulated():
+    if os.environ.get("HIP_EMULATOR_ARCH") == "gfx1250":
+        pytest.skip("the emulator lacks gfx1250's 8-bit WMMA")
+
+
 def tile(**fields):
-    return MmaTile(**({"bm": 64, "bn": 64, "warps_m": 2, "warps_n": 2} | fields))
+    return MmaTile(**({"bm": 64, "bn": 64, "warps_m": 2, "warps_n": 2, "splits": 1} | fields))
 
 
 @pytest.mark.emulated
@@ -63,15 +70,17 @@ def test_few_blocks_take_bands_of_tiles_in_turn(target):
 @pytest.mark.emulated
 @pytest.mark.parametrize("order", ["nt", "tn"])
 def test_int8(target, order):
+    skip_if_not_emulated()
     check_product(*operands(48, 80, 272, np.int8, order), target, tile(bk=128))
 
 
-@pytest.mark.emulated
-def test_both_kinds_of_fp8_together(target):
-    e4m3, e5m2 = native_fp8(target)
+@pytest.mark.parametrize("kinds", [pytest.param((0, 0), marks=pytest.mark.emulated), (0, 1)], ids=["same", "mixed"])
+def test_fp8(target, kinds):
+    skip_if_not_emulated()
+    left, right = (native_fp8(target)[kind] for kind in kinds)
     # Eighths add exactly, however few bits the matrix unit keeps.
     a, b = (np.round(x * 2) / 8 for x in operands(40, 48, 272))
-    check_product(a.astype(e4m3), b.astype(e5m2), target, tile(bk=128))
+    check_product(a.astype(left), b.astype(right), target, tile(bk=128))
 
 
 def test_fp8_that_the_target_lacks():
@@ -81,6 +90,14 @@ def test_fp8_that_the_target_lacks():
 @pytest.mark.parametrize(("dtype", "atom"), [(np.float32, None), (np.float64, None), (BF16, (32, 32, 8))])
 def test_other_mfma(dtype, atom):
     check_product(*operands(70, 66, 50, dtype, "nn"), "gfx942", tile(atom=atom))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("order", ["nt", "tn"])
+def test_float64_on_tensor_cores(target, order):
+    with simulator.session() as counts:
+        check_product(*operands(70, 66, 50, np.float64, order), target, tile(bk=16, splits=1))
+    assert counts.total.bank_conflicts == 0
 
 
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])
@@ -115,3 +132,15 @@ def test_without_a_swizzle_there_are_conflicts():
     if not counts.total.shared_requests:
         pytest.skip("a real GPU ran it")
     assert counts.total.bank_conflicts > 0
+
+
+@pytest.mark.parametrize("target", ["gfx950", "sm_80"])
+def test_rows_that_lie_more_than_32_bits_apart(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    stride = (1 << 27) + 8
+    sparse = np.memmap(tmp_path / "sparse", np.float16, "w+", shape=(40 * stride,))
+    a = np.lib.stride_tricks.as_strided(sparse, (40, 136), (2 * stride, 2))
+    a[:], b = operands(40, 24, 136, np.float16)
+    with simulator.session(sanitize=False, count=False):
+        program = check_product(a, b, target, tile(bk=64))
+    assert "Index = fx.Uint64" in program.source()
