@@ -17,7 +17,7 @@ from flydsl.targets import Target
 MAX_SPLITS = 64
 GROUP_ROWS, GROUP_WARPS, WGMMA_DEPTH = 64, 4, 16
 PADDING = 32  # of features, without TMA
-_BARRIER_BYTES = 1024
+_TILE_ALIGNMENT, _RING_BYTES = 1024, 16  # the second for the mbarriers of one stage
 _WGMMA_REGISTERS = {1: 200, 2: 196, 3: 128}  # that hold data, by the number of warpgroups
 _DATA_REGISTERS = 176  # without TMA, of 256
 _MOST_REGISTERS = 1.5  # times those: a pinned tile may spill, but not without end
@@ -93,8 +93,9 @@ def _splits(problem: Problem, pins: Pins, shape: _Shape, slots: int) -> int:
 
 
 def tma_bytes(problem: Problem, br: int, bc: int, stages: int, resident: int = 1) -> int:
-    own, others = (sum(round_up(x.cols, WGMMA_DEPTH) for x in side) for side in (problem.own, problem.others))
-    return (br * own * resident + bc * others * stages) * problem.dtype.itemsize + _BARRIER_BYTES
+    counts = [(x, br * resident) for x in problem.own] + [(x, bc * stages) for x in problem.others]
+    tiles = (rows * round_up(x.cols, WGMMA_DEPTH) * problem.dtype.itemsize for x, rows in counts)
+    return sum(round_up(size, _TILE_ALIGNMENT) for size in tiles) + (stages * len(problem.others) + 8) * _RING_BYTES
 
 
 def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:

@@ -1,0 +1,149 @@
+"""Attention in graphs: its reference, its errors, and finding it in plain tensor code."""
+
+import math
+
+import numpy as np
+import pytest
+
+import flydsl.graph as fg
+from flydsl.errors import ArgumentError, TraceError
+from flydsl.graph.reference import evaluate
+from flydsl.graph.simplify import simplify
+from tests.support.attention import assert_accurate, documents, exact, operands, variant
+from tests.support.graphs import BF16, normal, plans, run
+
+
+@pytest.mark.parametrize("name", ["plain", "window", "soft_cap", "alibi", "documents"])
+def test_the_reference(name):
+    *arrays, g = operands(2, 4, 2, queries=41, keys=50, depth=8, features=5, dtype=np.float32)
+    table = documents(2, 50)
+
+    @fg.jit
+    def both(q, k, v, g, table):
+        out, pull_back = fg.vjp(lambda *xs: fg.flash_attention(*xs, **variant(name, fg, table)), q, k, v)
+        return out, *pull_back(g)
+
+    expected = exact(*arrays, **variant(name, np, table))[0], *exact(*arrays, g, **variant(name, np, table))[:3]
+    for result, value in zip(both.reference(*arrays, g, table), expected, strict=True):
+        assert_accurate(result, value)
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda xp, t, s, b, h, q, k: s + (t[h][q][::-1][k] if xp is fg else t[h, q, ::-1][..., 0, :]),
+        lambda xp, t, s, b, h, q, k: s * -3,
+        lambda xp, t, s, b, h, q, k: s * 0 + 1.5 if xp is np else 1.5,
+        lambda xp, t, s, b, h, q, k: xp.where(q > k + 3, -math.inf, s) * 2 + t[0, 0, k],
+        lambda xp, t, s, b, h, q, k: xp.where(s > 0, s, -math.inf),
+    ],
+)
+def test_callbacks_see_scalars(score_mod):
+    q, k, v, _ = operands(queries=9, keys=11, depth=16, dtype=np.float16)
+    table = normal(2, 9, 11)
+
+    def attention(q, k, v, table):
+        return fg.flash_attention(q, k, v, score_mod=lambda *xs: score_mod(fg, table, *xs))
+
+    expected = exact(q, k, v, score_mod=lambda *xs: score_mod(np, table, *xs))[0]
+    assert_accurate(run(attention, q, k, v, table, target="gfx942")[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "error", "message"),
+    [
+        ({"q": (4, 8, 16)}, {}, ArgumentError, r"q: expected \(batch, heads"),
+        ({"k": (2, 3, 8, 16), "v": (2, 3, 8, 16)}, {}, ArgumentError, "3 heads do not divide q's 4"),
+        ({"v": (2, 2, 8, 16)}, {}, ArgumentError, "v: it has 2 heads, but k has 4"),
+        ({"v": (2, 4, 9, 16)}, {}, ArgumentError, "9 positions, but k's has 8"),
+        ({"k": (2, 4, 8, 32)}, {}, ArgumentError, "head size 32 is not q's, 16"),
+        ({"k": (1, 4, 8, 16)}, {}, ArgumentError, "k: its batch of 1"),
+        ({"v": (2, 4, 8, 512)}, {}, ArgumentError, "from 1 to 256, not 512"),
+        ({}, {"mask": np.ones((3, 8), bool)}, ArgumentError, r"mask: shape \(3, 8\)"),
+        ({}, {"key_lengths": np.ones(3, int)}, ArgumentError, r"key_lengths: expected integers of shape \(2,\)"),
+        ({}, {"scale": math.nan}, ArgumentError, "scale: expected a finite number"),
+        ({}, {"mask_mod": lambda b, h, q, k: q > k and k > 0}, TraceError, "mask_mod cannot be traced.*fg.where"),
+        ({}, {"mask_mod": lambda b, h, q, k: q - k}, TraceError, "mask_mod must return a bool, not int32"),
+        ({}, {"score_mod": lambda s: s}, TraceError, "score_mod cannot be traced: TypeError"),
+        ({}, {"score_mod": lambda s, *at: math.tanh(s)}, TraceError, "score_mod cannot be traced.*no data"),
+        ({}, {"score_mod": lambda s, *at: None}, TraceError, "score_mod must return one scalar, not None"),
+        ({}, {"score_mod": lambda s, *at: (s * np.ones(3)).sum()}, TraceError, "but not reduce"),
+    ],
+)
+def test_errors_name_the_cause_and_the_line(shapes, options, error, message):
+    arguments = [fg.spec(shapes.get(name, (2, 4, 8, 16)), fg.float16) for name in "qkv"]
+    with pytest.raises(error, match=message) as raised:
+        fg.jit(lambda *xs: fg.flash_attention(*xs, **options)).trace(*arguments)
+    assert raised.value.location.file == __file__
+
+
+def distances(q, k):
+    return fg.arange(q.shape[-2])[:, None] - fg.arange(k.shape[-2])
+
+
+def capped_window(q, k, v):
+    scores = 2 * fg.tanh((q @ k.mT).to(fg.float32) * (q.shape[-1] ** -0.5 / 2))
+    return fg.softmax(fg.where((distances(q, k) < 0) | (distances(q, k) >= 37), -math.inf, scores)).to(v.dtype) @ v
+
+
+def test_plain_code_becomes_one_kernel_that_skips_tiles(target):
+    q, k, v, _ = operands(heads=1, queries=200, keys=200)
+    program, result = run(capped_window, q, k, v, target=target)
+    options = variant("soft_cap", np, None) | variant("window", np, None)
+    assert_accurate(result, exact(q, k, v, **options)[0])
+    assert plans(program) == ["FlashAttention"] and "Lists(" in program.kernels[0].source
+    assert "rewrites that move a rounding: attention" in program.explain()
+
+
+def grouped(q, k, v):
+    scores = fg.einsum("bhgqf,bhkf->bhgqk", q.reshape(2, 2, 1, 12, 8), k) / 3
+    return fg.einsum("bhgqk,bhkf->bhgqf", fg.softmax(scores), v)
+
+
+def by_hand(q, k, v):
+    scores = q[0, 0] @ k[1, 1].T + fg.where(distances(q, k) >= 0, 0.0, -math.inf)
+    powers = fg.exp(scores - scores.max(-1, keepdims=True))
+    return (powers / powers.sum(-1, keepdims=True)) @ v[0, 1]
+
+
+def weights_are_returned(q, k, v):
+    weights = fg.softmax(q @ k.mT)
+    return weights @ v, weights
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (grouped, 1),
+        (by_hand, 1),
+        (lambda q, k, v: capped_window(capped_window(q, k, v), k, v), 2),
+        (lambda q, k, v: fg.softmax(fg.where(distances(q, k) > 0, q @ k.mT, -math.inf)) @ v, 1),  # row 0 is NaN
+        (lambda q, k, v: fg.softmax(q @ k.mT * fg.exp(v[..., :1]) + k[..., 0][:, :, None]) @ v, 1),
+        (weights_are_returned, 0),
+        (lambda q, k, v: fg.softmax(q @ k.mT, axis=-2) @ v, 0),
+        (lambda q, k, v: fg.softmax(q @ k.mT).mT @ v, 0),
+        (lambda q, k, v: fg.softmax((q @ k.mT).named("scores")) @ v, 0),
+        (lambda q, k, v: fg.softmax(q @ k.mT + k @ v.mT) @ v, 0),
+        (lambda q, k, v: fg.softmax((s := q @ k.mT) / s.std(-1, keepdims=True)) @ v, 0),
+    ],
+)
+def test_recognition_keeps_the_meaning(function, count):
+    arrays = operands(2, 2, queries=12, keys=12, depth=8, dtype=np.float32)[:3]
+    traced = fg.jit(function).trace(*arrays)
+    simplified = simplify(traced)
+    assert sum(node.op == "attention" for node in simplified.nodes) == count
+    for result, expected in zip(evaluate(simplified, *arrays), evaluate(traced, *arrays), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_an_additive_mask_in_bfloat16_stays_inside_the_kernel():
+    q, k, v, _ = operands(batch=2, queries=20, keys=40)
+    padding = np.arange(40) < np.array([[40], [11]])
+
+    def attention(q, k, v, padding):
+        mask = fg.where(padding[:, None, None, :] & (distances(q, k) >= 0), 0, -1e30).to(q.dtype)
+        return fg.softmax(q @ k.mT * 32**-0.5 + mask) @ v
+
+    program, result = run(attention, q, k, v, padding, target="gfx942")
+    assert_accurate(result, exact(q, k, v, mask_mod=lambda b, h, i, j: padding[b, j] & (i >= j))[0], BF16)
+    assert plans(program) == ["FlashAttention"]
