@@ -69,6 +69,8 @@ def trace_combiner(
         round_number(fitting(number, dtype, "init"), dtype) for number, dtype in zip(init, state, strict=True)
     )
     body = _trace_body(combine, state)
+    if any(output.value.node.op == "constant" for output in body.outputs):
+        raise ArgumentError("combine: one of its results is a constant, so it has no identity")
     if commutative is None:
         commutative = _is_symmetric(body)
 

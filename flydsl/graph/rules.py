@@ -200,7 +200,7 @@ def _pad(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 def _reduce(rewriter: Rewriter, node: Node) -> Sequence[Value] | None:
-    if not node.attrs["axes"]:
+    if not node.attrs["axes"] and node.attrs["combiner"].builtin:  # another's `init` may change a lone element
         return node.operands
     if 0 in node.operands[0].shape:
         identity = node.attrs["combiner"].identity

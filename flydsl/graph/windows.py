@@ -106,8 +106,9 @@ def max_pool(
     """The stride is the window's extent unless it is given."""
     x = as_tensor(x)
     lowest = worst(x.dtype, largest=True)
-    patches = _windows(x, window, window if stride is None else stride, padding, dilation, lowest)
-    return reductions.max(patches, range(x.ndim, patches.ndim))
+    wide = astype(x, widened(x.dtype))  # most 8-bit floats have no infinity to pad with
+    patches = _windows(wide, window, window if stride is None else stride, padding, dilation, lowest)
+    return astype(reductions.max(patches, range(x.ndim, patches.ndim)), x.dtype)
 
 
 def avg_pool(x: Any, window: PerAxis, *, stride: PerAxis | None = None, padding: Any = 0) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
+from flydsl import ArgumentError
 from flydsl import schedule as plans
 from tests.support.graphs import normal, pinned, run
 
@@ -25,3 +26,19 @@ def test_an_index_is_not_checked_in_the_padding(target):
     x = normal(10, 14)
     result = fg.jit(lambda x: fg.pad(x[fg.arange(4) * 3], ((0, 2), (1, 1))), target=target)(x)
     np.testing.assert_array_equal(result, np.pad(x[::3], ((0, 2), (1, 1))))
+
+
+def test_a_pool_of_floats_without_an_infinity_ignores_its_padding(target):
+    x = np.array([[[-3, -1, -2, -8]]]).astype(fg.float8_e4m3fn.numpy)
+    result = fg.jit(lambda x: fg.max_pool(x, 2, padding=1), target=target)(x)
+    assert result.astype(np.float32).tolist() == [[[-3, -1, -8]]]
+
+
+def test_a_maximum_from_zero_over_no_axes(target):
+    x = normal(5, 7)
+    np.testing.assert_array_equal(fg.jit(lambda x: fg.reduce(x, fg.maximum, 0.0, ()), target=target)(x), x.clip(0))
+
+
+def test_a_constant_combiner_is_refused():
+    with pytest.raises(ArgumentError, match="combine: one of its results is a constant"):
+        fg.jit(lambda x: fg.reduce((x, x), lambda a, b: (a[0] + b[0], 0.0), (0, 0))).trace(normal(9))
