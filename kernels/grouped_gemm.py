@@ -1,0 +1,135 @@
+"""A product in which each tile of rows has weights of its own, written by hand on the engines of the dot plans.
+
+Which tiles exist, and whose they are, is read on the device. Hopper uses TMA and `wgmma`, and other targets `mma_tile`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+from flydsl.kernels import mma
+from flydsl.kernels._epilogue import IN_KERNELS
+from flydsl.kernels.common import Live, load, shape_of, store, strides_of
+
+WIDTH = 8  # 16-bit elements in a vector
+WARPGROUP = 128
+
+
+def _epilogue(out: Any, gate: str | None, width: int) -> mma.Epilogue:
+    _, rows, columns = shape_of(out)
+
+    def compute(at: mma.Spot, *sums: Any) -> list[Any]:
+        return [(sums[0] if gate is None else IN_KERNELS[gate](sums[0]) * sums[1]).to(out.dtype)]
+
+    def write(at: mma.Spot, value: Any) -> None:
+        store(out.iter + fx.Int64(at.batch) * (rows * columns), at.row * columns + at.col * width, value, at.live)
+
+    return mma.Epilogue(width, compute, [write])
+
+
+def _owner(owners: Any, tile: Any) -> Any:
+    return load(owners.iter, tile, Live(), cache="readonly")
+
+
+@flyc.kernel
+def grouped_gemm_kernel(
+    x: fx.Tensor, weights: Any, owners: fx.Tensor, used: fx.Tensor, out: fx.Tensor, tiling: Any, gate: Any
+) -> None:
+    tile = tiling.place(fx.block_idx.x).batch
+    if tile >= fx.Uint32(used[0]):
+        return
+    owner = fx.Int64(_owner(owners, tile))
+    if fx.current_target().vendor == "amd":  # a buffer descriptor has to be the same in a whole wave
+        owner = fx.Int64(fx.rocdl.readfirstlane(fx.Int32, fx.Int32(owner)))
+
+    def operand(tensor: Any, index: Any) -> mma.Operand:
+        first, down, _ = strides_of(tensor)
+        return mma.Operand.of(mma.Strided(tensor.iter + index * first, (down, 1)), WIDTH)
+
+    mma.mma_tile(
+        tiling,
+        operand(x, fx.Int64(tile)),
+        [operand(each, owner) for each in weights],
+        _epilogue(out, gate, mma.sum_width()),
+        operation=mma.half_operation(x.dtype),
+        warps=(2, 2),
+    )
+
+
+@dataclass(frozen=True)
+class _UsedTiles(mma.TileOrder):
+    """Stops after `used` layers. Columns run fastest, so that blocks share an expert's weights in the cache."""
+
+    used: Any = None
+
+    @property
+    def count(self) -> Any:
+        return fx.Int32((self.used * self.across + (self.blocks - 1) - fx.Uint32(fx.block_idx.x)) // self.blocks)
+
+
+@dataclass(frozen=True)
+class _GroupedTiling(mma.HopperTiling):
+    used: Any = None
+
+    @property
+    def order(self) -> mma.TileOrder:
+        return _UsedTiles(**vars(super().order), used=self.used)
+
+
+@flyc.kernel
+def grouped_wgmma_kernel(
+    x: Any, weights: Any, outlet: Any, owners: fx.Tensor, used: fx.Tensor, out: fx.Tensor, tiling: Any, gate: Any
+) -> None:
+    shared = fx.SharedAllocator(static=False)
+    tiling = dataclasses.replace(tiling, used=fx.nvvm.warp_uniform(fx.Uint32(used[0])))
+    _, rows, columns, _ = tiling.shape
+    epilogue = mma.FragmentEpilogue(
+        shared,
+        _epilogue(out, gate, 2),
+        [mma.Matrices(outlet, lambda tile, split: (tile,))],
+        shape=(rows, columns),
+        bn=tiling.tile[1],
+        warps=4 * tiling.consumers,
+        is_ragged=(False, columns % tiling.tile[1] != 0),
+    )
+    left = mma.Matrices(x, lambda tile, split: (tile,))
+    rights = [mma.Matrices(each, lambda tile, split: (_owner(owners, tile),)) for each in weights]
+    mma.HopperProduct(shared, tiling, left, rights).run(epilogue)
+
+
+@flyc.jit
+def launch(
+    x: fx.Tensor,
+    weights: fx.Tensor,
+    owners: fx.Tensor,
+    used: fx.Tensor,
+    gate: Any,
+    out: fx.Tensor,
+    stream: fx.Stream,
+) -> None:
+    """`x` is (tiles, rows, K) and `out` is (tiles, rows, N). A `gate` takes the first N of 2 N rows of weights."""
+    target, (tiles, rows, n), (experts, _, k) = fx.current_target(), shape_of(out), shape_of(weights)
+    strides = strides_of(weights)
+    layout = fx.make_layout((experts, n, k), strides)
+    parts = [fx.make_view(weights.iter + part * n * strides[1], layout) for part in range(1 if gate is None else 2)]
+    if target.matrix != "wgmma":
+        tiling = mma.Tiling((tiles, rows, n, k), mma.register_tile(rows, len(parts)))
+        grouped_gemm_kernel(x, parts, owners, used, out, tiling, gate).launch(
+            grid=tiling.places, block=4 * target.wave, stream=stream
+        )
+        return
+
+    # Two warpgroups share a tile of 128 rows, or take turns at tiles of 64.
+    bn, bk, groups = min(256 // len(parts), -(-n // 64) * 64), 64, rows // 64
+    blocks = min(target.units, tiles * -(-n // bn))
+    hopper = _GroupedTiling(
+        (tiles, rows, n, k), (rows, bn, bk), stages=4, blocks=blocks, groups=groups, turns=2 // groups
+    )
+    atoms = mma.tma_atom(x, (rows, bk)), [mma.tma_atom(part, (bn, bk)) for part in parts], mma.outlet_atom(out, bn)
+    grouped_wgmma_kernel(*atoms, owners, used, out, hopper, gate).launch(
+        grid=blocks, block=3 * WARPGROUP, stream=stream, value_attrs={"min_blocks_per_unit": 1}
+    )

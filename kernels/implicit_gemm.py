@@ -1,0 +1,184 @@
+"""A dense convolution with the channels last, written by hand on the engines of the dot plans.
+
+Rows are output pixels, columns are filters, and K runs over the taps and then the channels. On Hopper, with strides
+of 1, a tile's pixels are a box, so each tap's operand is that box moved a little: one TMA load, padded by TMA's zeros.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+from flydsl.kernels import mma
+from flydsl.kernels._epilogue import IN_KERNELS
+from flydsl.kernels.common import load, shape_of, store, strides_of
+
+WIDTH = 8  # 16-bit elements in a vector
+DEPTH = 64  # channels in a step on Hopper: one row of the widest swizzle
+BAND = 16  # rows that a warp stores at once
+_HOPPER_TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64))
+
+
+@dataclass(frozen=True)
+class Window:
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def under(self, pixel: Sequence[Any], tap: Sequence[Any]) -> list[Any]:
+        """The (image, *space) of the input that a tap meets at an output pixel. It may lie in the padding."""
+        axes = zip(pixel[1:], tap, self.stride, self.dilation, self.padding, strict=True)
+        return [fx.Int32(pixel[0]), *(fx.Int32(p * step + t * gap) - margin for p, t, step, gap, margin in axes)]
+
+
+def _digits(number: Any, extents: Sequence[int]) -> list[Any]:
+    """Row-major. The first has no limit."""
+    digits: list[Any] = []
+    for extent in reversed(extents[1:]):
+        number, digit = divmod(number, extent)
+        digits.insert(0, digit)
+    return [number, *digits]
+
+
+def _epilogue(bias: Any, activation: str | None, out: Any, width: int) -> mma.Epilogue:
+    def compute(at: mma.Spot, sums: Any, *biases: Any) -> list[Any]:
+        return [IN_KERNELS[activation](sums + biases[0].to(fx.Float32) if biases else sums).to(out.dtype)]
+
+    def write(at: mma.Spot, value: Any) -> None:
+        store(out.iter, at.row * shape_of(out)[-1] + at.col * width, value, at.live)
+
+    sources = [] if bias is None else [mma.Source(lambda at: load(bias.iter, at.col * width, at.live), (False, True))]
+    return mma.Epilogue(width, compute, [write], sources)
+
+
+@flyc.kernel
+def conv_kernel(
+    x: fx.Tensor, weight: fx.Tensor, bias: Any, out: fx.Tensor, tiling: Any, window: Any, activation: Any
+) -> None:
+    def read(at: mma.Spot) -> Any:
+        *tap, channel = _digits(at.col, (*shape_of(weight)[1:-1], shape_of(x)[-1] // WIDTH))
+        place = [fx.Uint32(i) for i in window.under(_digits(at.row, shape_of(out)[:-1]), tap)]
+        live = at.live
+        for index, extent in zip(place[1:], shape_of(x)[1:-1], strict=True):
+            live = live.where(index < extent)  # a negative one has wrapped
+        return load(x.iter, sum(i * n for i, n in zip(place, strides_of(x), strict=False)) + channel * WIDTH, live)
+
+    mma.mma_tile(
+        tiling,
+        mma.Operand(x.dtype, "cols", WIDTH, [mma.Source(read)]),
+        [mma.Operand.of(mma.Strided(weight.iter, (tiling.shape[3], 1)), WIDTH)],
+        _epilogue(bias, activation, out, mma.sum_width()),
+        operation=mma.half_operation(x.dtype),
+        warps=(2, 2),
+    )
+
+
+@dataclass(frozen=True)
+class _Boxes:
+    """Cuts `pixels` into boxes of powers of two. Rows count through one box, and then through the next."""
+
+    pixels: tuple[int, ...]
+    box: tuple[int, ...]
+
+    @staticmethod
+    def fewest(pixels: tuple[int, ...], rows: int) -> _Boxes:
+        sides = [1 << power for power in range(rows.bit_length())]
+        boxes = (box for box in itertools.product(sides, repeat=len(pixels)) if math.prod(box) == rows)
+        return min((_Boxes(pixels, box) for box in boxes), key=lambda boxes: math.prod(boxes.counts))
+
+    @property
+    def counts(self) -> list[int]:
+        return [-(-extent // side) for extent, side in zip(self.pixels, self.box, strict=True)]
+
+    def part(self, rows: int) -> tuple[int, ...]:
+        """The box that some rows are, if they start at a multiple of their number."""
+        return tuple(min(max(rows // math.prod(self.box[k + 1 :]), 1), side) for k, side in enumerate(self.box))
+
+    def pixel(self, row: Any) -> list[Any]:
+        number, within = divmod(fx.Uint32(row), math.prod(self.box))
+        places = zip(_digits(number, self.counts), self.box, _digits(within, self.box), strict=True)
+        return [box * side + offset for box, side, offset in places]
+
+
+def _box_atom(tensor: Any, box: tuple[int, ...]) -> Any:
+    """Moves `DEPTH` channels of a box, whose pixels become the rows of an ordinary swizzled tile."""
+    shape = (*box, DEPTH)
+    plain = fx.make_layout(shape, tuple(math.prod(shape[k + 1 :]) for k in range(len(shape))))
+    return fx.nvvm.make_tma_atom(tensor, fx.make_composed_layout(fx.SwizzleType.get(3, 3, 3), plain))[0]
+
+
+class _BoxMatrices:
+    """Stands in for `Matrices`. `first(row, column)` gives the tensor's coordinates of a tile's corner."""
+
+    contiguous = 1
+
+    def __init__(self, atom: Any, box: tuple[int, ...], first: Callable[[Any, Any], Sequence[Any]]) -> None:
+        self.atom, self.dtype, self.box, self.first = atom, atom.op.dtype, box, first
+
+    def tile(self, batch: Any, corner: tuple[Any, Any], shape: tuple[int, int], split: Any = 0) -> Any:
+        rank = len(self.box)
+        fastest_first = fx.select(fx.make_identity_layout((*self.box, DEPTH)), [*reversed(range(rank)), rank])
+        return fx.make_view(fx.make_coord(*map(fx.Int32, self.first(*corner))), fx.group(fastest_first, 0, rank))
+
+
+@flyc.kernel
+def conv_wgmma_kernel(
+    atoms: Any, bias: Any, out: fx.Tensor, tiling: Any, boxes: Any, taps: Any, window: Any, activation: Any
+) -> None:
+    (_, m, n, k), (_, bn, _) = tiling.shape, tiling.tile
+    channels = k // math.prod(taps)
+
+    def in_x(row: Any, column: Any) -> list[Any]:
+        *tap, channel = _digits(fx.Uint32(column), (*taps, channels))
+        return [*window.under(boxes.pixel(row), tap), channel]
+
+    left: Any = _BoxMatrices(atoms[0], boxes.box, in_x)
+    right: Any = _BoxMatrices(atoms[1], (bn, 1), lambda row, column: [row, *divmod(fx.Uint32(column), channels)])
+    outlet: Any = _BoxMatrices(atoms[2], boxes.part(BAND), lambda row, column: [*boxes.pixel(row), column])
+    shared, finish = fx.SharedAllocator(static=False), _epilogue(bias, activation, out, 2)
+    epilogue = mma.FragmentEpilogue(
+        shared, finish, [outlet], shape=(m, n), bn=bn, warps=4 * tiling.consumers, is_ragged=(False, n % bn != 0)
+    )
+    mma.HopperProduct(shared, tiling, left, [right]).run(epilogue)
+
+
+def _hopper_tile(pixels: tuple[int, ...], filters: int, units: int) -> tuple[_Boxes, int]:
+    """The tile whose whole waves take least long, counting its products and what it loads."""
+
+    def cost(choice: tuple[_Boxes, int]) -> int:
+        (boxes, bn), bm = choice, math.prod(choice[0].box)
+        waves = -(-math.prod(boxes.counts) * -(-filters // bn) // units)
+        return waves * (bm * bn + 64 * (bm + bn))
+
+    return min(((_Boxes.fewest(pixels, bm), bn) for bm, bn in _HOPPER_TILES), key=cost)
+
+
+@flyc.jit
+def launch(
+    x: fx.Tensor, weight: fx.Tensor, bias: Any, window: Any, activation: Any, out: fx.Tensor, stream: fx.Stream
+) -> None:
+    """`x` is (images, *space, channels), `weight` is (filters, *taps, channels), and `out` has the filters last."""
+    target, pixels, (n, *taps, channels) = fx.current_target(), shape_of(out)[:-1], shape_of(weight)
+    if target.matrix != "wgmma" or max(window.stride) > 1:
+        tile = mma.register_tile(128)
+        tiling = mma.Tiling((1, math.prod(pixels), n, math.prod(taps) * channels), tile, group=8)
+        conv_kernel(x, weight, bias, out, tiling, window, activation).launch(
+            grid=tiling.places, block=4 * target.wave, stream=stream
+        )
+        return
+
+    boxes, bn = _hopper_tile(pixels, n, target.units)
+    bm, tiles, count = math.prod(boxes.box), math.prod(boxes.counts), math.prod(taps)
+    shape = (1, tiles * bm, n, count * -(-channels // DEPTH) * DEPTH)
+    blocks, stages = min(target.units, tiles * -(-n // bn)), (192 << 10) // ((bm + bn) * DEPTH * 2)
+    hopper = mma.HopperTiling(shape, (bm, bn, DEPTH), stages=stages, blocks=blocks, groups=2)
+    filters = fx.make_view(weight.iter, fx.make_layout((n, count, channels), (count * channels, channels, 1)))
+    atoms = _box_atom(x, boxes.box), _box_atom(filters, (bn, 1)), _box_atom(out, boxes.part(BAND))
+    conv_wgmma_kernel(atoms, bias, out, hopper, boxes, tuple(taps), window, activation).launch(
+        grid=blocks, block=3 * 128, stream=stream, value_attrs={"min_blocks_per_unit": 1}
+    )
