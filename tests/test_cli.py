@@ -51,6 +51,15 @@ def test_explain(run):
     assert "plain on" in run("explain model.py:plain int8[]")
 
 
+def test_a_schedule_goes_out_and_comes_back(run):
+    line = "model.py:total float32[4,8] 2.0"
+    assert run(f"compile {line} --schedule unfused --emit schedule").count("s.kernel(") == 2
+    run(f"compile {line} --schedule unfused --emit schedule -o two.json")
+    assert "2 kernels" in run(f"explain {line} --schedule two.json")
+    assert "cannot read none.json" in run(f"explain {line} --schedule none.json", status=1)
+    assert run(f"compile {line} --emit svg").startswith("<svg")
+
+
 def test_compile_to_each_form(run):
     line = "compile model.py:total x=float32[4,8] scale=2.0 --target gfx950"
     run(f"{line} -o total.fly")

@@ -47,6 +47,15 @@ class _Tried:
 
 
 @dataclass
+class Tally:
+    """What the searches of one program have come to."""
+
+    timed: int = 0
+    rejected: list[str] = field(default_factory=list)
+    finished: bool = True  # none had anything promising left, so more time would not help
+
+
+@dataclass
 class Search:
     """`trial` prints and traces a candidate, and `is_right` runs one. `microseconds` is the default's time."""
 
@@ -56,36 +65,36 @@ class Search:
     trial: Callable[[Candidate], Trial]
     is_right: Callable[[Trial], bool]
     timer: Timer
-    timed: int = 0
-    rejected: list[str] = field(default_factory=list)
-    finished: bool = False  # nothing promising was left, so more time would not help
+    tally: Tally
 
-    def run(self, deadline: float, show: Callable[[float], None]) -> tuple[Plan, float] | None:
-        """The winner and its time over the default's. `show` hears the best such ratio so far."""
+    def run(self, deadline: float, show: Callable[[float], None]) -> Plan | None:
+        """The winner, if any beats the default. `show` hears the best time so far, over the default's."""
         tried = [_Tried(self.default, 1.0, self.space.neighbours(self.default))]
         baseline, rounds = self.trial(self.default), rounds_for(self.microseconds)
         texts = {tuple(step.source for step in baseline.steps)}
+        finished = False
         with ThreadPoolExecutor(min(os.cpu_count() or 1, BATCH)) as pool:
-            while not self.finished and time.monotonic() < deadline:
+            while not finished and time.monotonic() < deadline:
                 built: list[tuple[Candidate, Future[Trial]]] = []
                 while len(built) < BATCH and time.monotonic() < deadline and (candidate := _next(tried)):
                     trial = self._attempt(candidate, self.trial, candidate)
                     if trial and (text := tuple(step.source for step in trial.steps)) not in texts:
                         texts.add(text)
                         built.append((candidate, pool.submit(trial.build)))
-                self.finished = not built and time.monotonic() < deadline
+                finished = not built and time.monotonic() < deadline
                 right = self._checked(built)
                 ratios = self._race(baseline, [trial for _, trial in right], rounds)
                 for (candidate, _), (ratio, _) in zip(right, ratios, strict=True):
                     tried.append(_Tried(candidate, ratio, self.space.neighbours(candidate)))
                 tried.sort(key=lambda each: each.ratio)
-                self.timed += len(right)
+                self.tally.timed += len(right)
                 show(tried[0].ratio)
+        self.tally.finished &= finished
         # The lowest of many noisy times is too low, so the best few are timed afresh.
         finalists = [each.candidate for each in tried[:FINALISTS] if each.ratio < 1]
         results = self._race(baseline, [self.trial(each) for each in finalists], 3 * rounds)
-        winners = [(each.plan, ratio) for each, (ratio, won) in zip(finalists, results, strict=True) if won]
-        return min(winners, key=lambda winner: winner[1], default=None)
+        winners = {each.plan: ratio for each, (ratio, won) in zip(finalists, results, strict=True) if won}
+        return min(winners, key=winners.__getitem__, default=None)
 
     def _checked(self, built: Sequence[tuple[Candidate, Future[Trial]]]) -> list[tuple[Candidate, Trial]]:
         right = []
@@ -105,8 +114,8 @@ class Search:
             return None
 
     def _reject(self, candidate: Candidate, why: str) -> None:
-        self.rejected.append(f"{spelled(candidate.plan)}: {why}")
-        _log.info("tuning rejects %s", self.rejected[-1])
+        self.tally.rejected.append(f"{spelled(candidate.plan)}: {why}")
+        _log.info("tuning rejects %s", self.tally.rejected[-1])
 
     def _race(self, baseline: Trial, trials: Sequence[Trial], rounds: int) -> list[tuple[float, bool]]:
         """Each one's time over the baseline's, which is timed beside them because clocks drift; and whether it wins."""

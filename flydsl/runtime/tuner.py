@@ -20,7 +20,7 @@ from flydsl.errors import ArgumentError, FlyError, ScheduleError, user_location
 from flydsl.lower import expand
 from flydsl.runtime import cache, environment, memory, placement, trials
 from flydsl.runtime.program import Program
-from flydsl.runtime.search import Search, rounds_for, wins
+from flydsl.runtime.search import Search, Tally, rounds_for, wins
 from flydsl.runtime.trials import Storage, Timer, Trial
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.candidates import Candidate, Space
@@ -141,17 +141,17 @@ class _Session:
         self.scheduled = dataclasses.replace(scheduled, storage=apart)
         self.live: dict[Buffer, Storage] = {}
         self.progress = _Progress(f"tuning {program.name}")
-        self.searches: list[Search] = []
+        self.tally = Tally()
 
     def run(self, device: str, seconds: float, deadline: float) -> tuple[RecordedSchedule | None, Report]:
         self.progress.show(f"timing the default plans on {device}")
-        better = self._search_all(deadline)
-        schedule, rejected = record(self.program.lowered.scheduled, better), []
+        better, microseconds = self._search_all(deadline)
+        schedule = record(self.program.lowered.scheduled, better)
         contenders = [self.program]
         try:
             contenders += [self._assembled(schedule, better)] if better else []
         except ScheduleError as error:
-            rejected.append(f"the winners together: {error.message}")
+            self.tally.rejected.append(f"the winners together: {error.message}")
         # Kernels leave data in the cache for each other, so the last word is the whole program's.
         copies = {buffer: Storage(buffer, self.gpu) for buffer in self.inputs if buffer in self.program.lowered.outputs}
         for buffer, copy in copies.items():
@@ -161,17 +161,10 @@ class _Session:
             Trial(each.lowered.steps, each.target, self.gpu, dict(zip(each.lowered.inputs, addresses, strict=True)))
             for each in contenders
         ]
-        samples = self.timer(whole, 3 * rounds_for(sum(search.microseconds for search in self.searches)))
+        samples = self.timer(whole, 3 * rounds_for(microseconds))
         won = len(samples) > 1 and wins(samples[1], samples[0])
-        report = Report(
-            device,
-            seconds,
-            statistics.median(samples[0]),
-            statistics.median(samples[won]),
-            sum(search.timed for search in self.searches),
-            (*(why for search in self.searches for why in search.rejected), *rejected),
-            all(search.finished for search in self.searches),
-        )
+        times = statistics.median(samples[0]), statistics.median(samples[won])
+        report = Report(device, seconds, *times, self.tally.timed, tuple(self.tally.rejected), self.tally.finished)
         self.progress.show(report.outcome, final=True)
         return schedule if won else None, report
 
@@ -183,8 +176,8 @@ class _Session:
             raise ScheduleError("their schedule gives other plans", kind="no plan")
         return program
 
-    def _search_all(self, deadline: float) -> dict[int, Plan]:
-        """The winners, by position. Equal kernels share a search, and its time follows their share of the whole."""
+    def _search_all(self, deadline: float) -> tuple[dict[int, Plan], float]:
+        """The winners by position, and the defaults' time. Equal kernels share a search, and slow ones get longer."""
         packed = {part for kernel in self.scheduled.kernels for part in kernel.parts}
         keys = {
             position: _group_identity(self.program, group)
@@ -203,7 +196,8 @@ class _Session:
                 until = time.monotonic() + share * (deadline - time.monotonic())
                 title = f"kernel {len(winners) + 1} of {len(times)}"
                 winners[key] = self._search(group, times[key], until, title)
-        return {position: plan for position, key in keys.items() if (plan := winners[key])}
+        better = {position: plan for position, key in keys.items() if (plan := winners[key])}
+        return better, sum(times[key] for key in keys.values())
 
     def _search(self, group: Fused, microseconds: float, deadline: float, title: str) -> Plan | None:
         default, results = Candidate(group.kernels), self._results(group)
@@ -227,15 +221,12 @@ class _Session:
 
         def show(ratio: float) -> None:
             best = f"{ratio * microseconds:.1f} us, from {microseconds:.1f} us"
-            self.progress.show(f"{title}: {search.timed} candidates timed, best {best}")
+            self.progress.show(f"{title}: {self.tally.timed} candidates timed, best {best}")
 
         if group.region is None:
             return None
         space = Space(group.region, self.program.target, group.pins, default.plan)
-        search = Search(space, default, microseconds, self._trial, is_right, self.timer)
-        self.searches.append(search)
-        winner = search.run(deadline, show)
-        return winner and winner[0]
+        return Search(space, default, microseconds, self._trial, is_right, self.timer, self.tally).run(deadline, show)
 
     def _walk(self) -> Iterator[tuple[int, Fused]]:
         """Yields each group with its operands in place, and afterwards runs it to make those of later ones."""

@@ -1,7 +1,8 @@
 """Schedules, and the plan records that they pin."""
 
 from flydsl.schedule.attention.plans import FlashAttention
-from flydsl.schedule.directives import Axis, Schedule, Stage, Tile
+from flydsl.schedule.catalogue import Schedule
+from flydsl.schedule.directives import Axis, Stage, Tile
 from flydsl.schedule.dot.plans import BlockTile, MmaTile
 from flydsl.schedule.plans import (
     ElementwisePack,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,11 @@ from flydsl.schedule.planning import plan_kernels
 from flydsl.schedule.plans import Generic, Plan, ReductionAtomic
 from flydsl.schedule.recorded import records
 from flydsl.schedule.region import Region
+from flydsl.schedule.scheduled import main_kernel
 from flydsl.targets import Target
 
 ONLY_ON_REQUEST = (Generic, ReductionAtomic)  # one is never fast, and the other's bits do not repeat
+COUNTS_OF_BLOCKS = ("blocks", "prefetch")  # these start from the size of the device
 FINE_STEPS_FROM = 128  # a size this large is also tried between its powers of two
 
 
@@ -30,7 +32,7 @@ class Candidate:
 
     @property
     def plan(self) -> Plan:
-        return _main(self.kernels).plan
+        return main_kernel(self.kernels).plan
 
 
 class Space:
@@ -46,12 +48,8 @@ class Space:
         kind, fields = type(start.plan), start.plan.pinned()
         others = [record for record in records().values() if record not in (kind, *ONLY_ON_REQUEST)]
         wishes: list[tuple[type[Plan], dict[str, Any]]] = [(record, {}) for record in others if not self._pins.kind]
-        changes = [
-            {name: value}
-            for name in fields
-            if name not in self._pins.values
-            for value in _near(kind, name, fields[name])
-        ]
+        open_fields = (name for name in vars(start.plan) if name not in self._pins.values)
+        changes = [{name: value} for name in open_fields for value in _near(start.plan, name, self._target)]
         wishes += [(kind, {**kept, **change}) for kept in (start.decided, fields) for change in changes]
         for record, decided in wishes:
             if (kernels := self._new(record, decided)) is not None:
@@ -59,7 +57,7 @@ class Space:
 
     def _new(self, kind: type[Plan], decided: Mapping[str, Any]) -> tuple[Kernel, ...] | None:
         try:
-            plan = _main(self._planned(kind, {**decided, **self._pins.values})).plan
+            plan = main_kernel(self._planned(kind, {**decided, **self._pins.values})).plan
             if plan in self._seen:
                 return None
             self._seen.add(plan)
@@ -72,22 +70,19 @@ class Space:
         pins = Pins(kind, dict(values), transposed=self._transposed)
         pin_lanes(pins, self._target)
         kernels = plan_kernels(self._region, self._target, pins)
-        check_pins(_main(kernels), pins)
+        check_pins(main_kernel(kernels), pins)
         return tuple(kernels)
 
 
-def _main(kernels: Sequence[Kernel]) -> Kernel:
-    return next(kernel for kernel in kernels if not kernel.plan.PREPARES)
-
-
-def _near(kind: type[Plan], name: str, value: Any) -> list[Any]:
-    if isinstance(value, bool):
+def _near(plan: Plan, name: str, target: Target) -> list[Any]:
+    value, options = getattr(plan, name), typing.get_args(typing.get_type_hints(type(plan))[name])
+    if bool in options:
         return [not value]
-    if isinstance(value, str):
-        options = typing.get_args(typing.get_type_hints(kind)[name])
-        return [choice for option in options for choice in typing.get_args(option) if choice != value]
-    if not isinstance(value, int):
-        return []
+    if int not in options:
+        words = (choice for option in options for choice in typing.get_args(option) if isinstance(choice, str))
+        return [word for word in words if word != value]
+    if value is None:  # a feature that the plan leaves off
+        return [target.units, 2 * target.units] if name in COUNTS_OF_BLOCKS else [2]
     near = [2 * value, value // 2]
     near += [value + 1, value - 1] * (name == "stages") + [value * 3 // 2, value * 3 // 4] * (value >= FINE_STEPS_FROM)
     return [number for number in dict.fromkeys(near) if number > 0]

@@ -33,7 +33,7 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
         for kernel in group.kernels:
             number = kernels.index(kernel)
             rows = [*_describe(kernel), *_fields(kernel, scheduled.target)]
-            if kernel is group.kernels[0]:
+            if kernel is group.main:
                 names = [value.name for value in group.members if value.node in scheduled.nodes]
                 names += [e.label for e in kernel.exprs if e.label and e.label not in names]
                 rows[1:1] = [("stages", ", ".join(dict.fromkeys(names)))] if names else []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from flydsl.schedule.attention.plans import FlashAttention
+from flydsl.schedule.dot.plans import DotPlan
 from flydsl.schedule.geometry import Geometry, ceil_div, natural_width, whole_accesses
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.plans import SWEEPING, ElementwiseRank2, ElementwiseVector, RowPipeline, Scan
@@ -13,10 +15,10 @@ _ESTIMATED = "of the plans that fit, this one has the lowest estimated time"
 def reasons(kernel: Kernel, target: Target) -> dict[str, str]:
     """A reason for every field of the kernel's plan."""
     plan, otherwise = kernel.plan, "the usual value"
-    if kernel.region.products:
+    if isinstance(plan, DotPlan):
         known, otherwise = _dot(kernel, target), _ESTIMATED
-    elif kernel.region.family:
-        known, otherwise = {}, kernel.reason or _ESTIMATED
+    elif isinstance(plan, FlashAttention):
+        known, otherwise = _attention(kernel, target), "the usual value for this head size and target"
     elif isinstance(plan, SWEEPING):
         known = _rows(kernel, target)
     elif isinstance(plan, ElementwiseVector):
@@ -109,6 +111,11 @@ def _rows(kernel: Kernel, target: Target) -> dict[str, str]:
         if geometry.strided
         else "a row's elements are the nearest neighbours in memory",
         "blocks": blocks,
+        "turns": "with rows enough for a block each, a block walks its row in parts"
+        if plan.pinned().get("turns", 1) > 1
+        else "no block has more of a row than it can hold at once",
+        "parked": "shared memory holds more of the row than registers alone would",
+        "prefetch": "there are more blocks than run at once, so a later one's data can be on its way",
         "items": f"a thread's share of the row takes {_count(geometry.registers, 'register')}",
     }
 
@@ -129,4 +136,15 @@ def _dot(kernel: Kernel, target: Target) -> dict[str, str]:
         "group": "tiles that run together then share their operands in the cache",
         "blocks": "resident blocks take the tiles in turn",
         "atom": f"an instruction that {target} has for these dtypes",
+    }
+
+
+def _attention(kernel: Kernel, target: Target) -> dict[str, str]:
+    fields = kernel.plan.pinned()
+    return {
+        "splits": "the tiles of queries alone would leave compute units idle"
+        if fields["splits"] > 1
+        else "a second kernel to combine parts would cost more than it saves",
+        "tma": "TMA can read the operands" if fields["tma"] else f"TMA does not suit these operands on {target}",
+        "blocks": "resident blocks take the tiles in turn",
     }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from flydsl.errors import ArgumentError, Location, ScheduleError
 from flydsl.files import write_atomically
-from flydsl.schedule.directives import Schedule
+from flydsl.schedule.catalogue import Schedule
 from flydsl.schedule.plans import Plan
 
 if TYPE_CHECKING:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from flydsl.errors import ArgumentError, ScheduleError
 from flydsl.graph.ir import Function, Node, Value
 from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.directives import Schedule
+from flydsl.schedule.catalogue import Schedule
 from flydsl.schedule.fusion import Fusion
 from flydsl.schedule.honoured import check_pins, check_placements
 from flydsl.schedule.kernels import Kernel
@@ -19,6 +19,12 @@ from flydsl.schedule.region import Region
 from flydsl.targets import Target
 
 ScheduleFunction = Callable[[Schedule], object]
+
+
+def main_kernel(kernels: Sequence[Kernel]) -> Kernel:
+    """The one whose plan a schedule pins. Others may prepare for it, or finish its work."""
+    working = [kernel for kernel in kernels if not kernel.plan.PREPARES]
+    return next((kernel for kernel in working if kernel.region.products), working[0])
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,7 @@ class Fused:
 
     @property
     def main(self) -> Kernel:
-        """The kernel whose plan a schedule pins. Others may prepare for it, or finish its work."""
-        return next(kernel for kernel in self.kernels if not kernel.plan.PREPARES)
+        return main_kernel(self.kernels)
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ def schedule_function(function: Function, target: Target, schedule: ScheduleFunc
         region = group.region
         pins = read_pins(region, mine, target) if region else Pins()
         if pins.lines:
-            check_pins(next(kernel for kernel in group.kernels if not kernel.plan.PREPARES), pins)
+            check_pins(main_kernel(group.kernels), pins)
         reordered = any(stage.order or (stage.apart and stage.apart.arguments["order"]) for stage in mine)
         groups.append(Fused(group.members, tuple(group.kernels), reasons, region, pins, reordered))
     stages = fusion.stages

@@ -31,7 +31,7 @@ def test_a_loaded_program_is_the_same_program(name, target, path):
     program.save(path)
     loaded = flydsl.load(path, target=target)
     x, weight = inputs(1)
-    assert bits(loaded(x, weight=weight)) == bits(program(x, weight))
+    assert bits(loaded(x, weight=weight)) == bits(program(*inputs(1)))
     assert (loaded.target, loaded.explain(), loaded.inputs) == (program.target, program.explain(), program.inputs)
     for field in ("name", "plan", "launch", "ir", "assembly", "binary", "resources", "fingerprint", "source"):
         assert [getattr(item, field) for item in loaded.kernels] == [getattr(item, field) for item in program.kernels]

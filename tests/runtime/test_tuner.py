@@ -1,7 +1,9 @@
 """`f.tune`. The search runs on the simulator with a made-up clock, so no test depends on how long anything takes."""
 
+import inspect
 import itertools
 import json
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl import ArgumentError, dtypes
+from flydsl.backend.nvidia import device as nvidia
 from flydsl.lower import lower
 from flydsl.runtime import cache, search, trials, tuner
 from flydsl.schedule import ElementwiseVector, MmaTile, ReductionWarpRows, RowPipeline
@@ -186,3 +189,19 @@ def test_a_real_search_on_torch_tensors():
     assert torch.equal(x, before) and function.tune(x, w, seconds=4).tuning.remembered
     torch.testing.assert_close(function(x, w)[0], torch.softmax(before @ w.T, 1), rtol=0.05, atol=1e-5)
     assert torch.equal(x, before + 1)
+
+
+def test_the_replay_uses_calls_that_cuda_has_and_frees_what_it_makes(monkeypatch):
+    driver, calls = pytest.importorskip("cuda.bindings.driver"), Counter()
+
+    def call(name, *arguments):
+        inspect.signature(getattr(driver, name)).bind(*arguments)
+        calls[name.removeprefix("cu")] += 1
+        return 7
+
+    monkeypatch.setattr(nvidia, "_call", call)
+    gpu, streams = nvidia.CudaGpu.__new__(nvidia.CudaGpu), []
+    gpu.context = None
+    assert gpu.time_replays([streams.append] * 2, streams.append, 3) == [[7] * 3] * 2 and streams == [7] * 3
+    made = [calls[name] for name in ("StreamCreate", "StreamEndCapture", "GraphInstantiate", "EventCreate")]
+    assert made == [calls[f"{kind}Destroy"] for kind in ("Stream", "Graph", "GraphExec", "Event")] == [1, 3, 3, 12]

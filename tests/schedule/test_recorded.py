@@ -48,13 +48,17 @@ def test_plans_of_large_tensors_come_back(target):
     comes_back(traced(lambda x: fg.softmax(x, axis=1), (64, 1 << 17)), target)
     comes_back(traced(lambda x: (fg.softmax(x, axis=1), fg.sum(x * x, axis=0)), (16384, 1024)), target)
     comes_back(traced(lambda a, b: fg.gelu(a @ b), (4096, 1024), (1024, 4096)), target)
+    comes_back(traced(lambda a, b: a @ b.T, (4096, 4095), (4096, 4095)), target)
+    comes_back(traced(lambda a, b: a @ b, (4096, 4096), (4096,)), target)
+    comes_back(traced(lambda x: fg.cumulative_sum(x), (1 << 24,)), target)
+    attend = fg.grad(lambda q: fg.sum(fg.flash_attention(q, q * 2, q + 1, causal=True)))
+    comes_back(traced(attend, (2, 8, 1024, 64)), target)
     assert comes_back(traced(lambda a, b: (a @ b).T + 1, (512, 1024), (1024, 256)), target).kernels[0].transposed
 
 
 def test_random_graphs_come_back():
     for seed in range(20):
-        case = random_case(seed)
-        comes_back(case.function([array for array, _ in case.arrays()]), ("gfx942", "sm_90")[seed % 2])
+        comes_back(random_case(seed).build()[0], ("gfx942", "sm_90")[seed % 2])
 
 
 def test_a_saved_schedule_steers_another_compilation(tmp_path):
@@ -122,5 +126,6 @@ def test_the_picture_colours_by_kernel_and_keeps_names_plain():
     root = ElementTree.fromstring(program._repr_svg_())
     boxes = {box.find(f"{SVG}text").text: box.find(f"{SVG}rect").get("fill") for box in root.iter(f"{SVG}g")}
     assert list(boxes) == ["x", f"{name} = reduce", "y = mul"] and len(set(boxes.values())) == 3
-    assert {element.tag for element in root.iter()} <= {SVG + tag for tag in ["svg", "g", "rect", "text", "title", "path"]}
+    tags = {element.tag.removeprefix(SVG) for element in root.iter()}
+    assert tags == {"svg", "g", "rect", "text", "title", "path"}
     comes_back(program.function, "gfx942", program.schedule)

@@ -153,7 +153,7 @@ class CudaGpu(Gpu):
 
     def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
         def call(name: str, *arguments: Any) -> Any:
-            return _call(f"cu{name.replace('CreateWithFlags', 'Create')}", *arguments)
+            return _call(f"cu{name.removesuffix('WithFlags')}", *arguments)
 
         relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.current():
