@@ -96,6 +96,8 @@ class _Unit:
 
     def staging_axis(self, operand: Operand, side: int) -> Along:
         """K, unless the target can transpose this type as it reads."""
+        if self.warps[side] & (self.warps[side] - 1):
+            return "cols"  # such a count of warps does not divide the strips in which lines are cut
         has_read = not self.is_amd or (self.target.name == "gfx950" and self.extents[0] == 16 and self.depth == 32)
         widths = (16,) if self.is_amd else (16, 64)
         return operand.along if has_read and self.dtype(side).width in widths else "cols"

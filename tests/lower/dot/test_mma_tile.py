@@ -52,6 +52,11 @@ def test_stages_and_splits(target, stages, splits, k):
     assert (program.kernels[0].plan.stages, len(program.kernels)) == (stages, min(splits, 2))
 
 
+@pytest.mark.parametrize("target", ["gfx950", "sm_90"])
+def test_sizes_that_are_not_powers_of_two(target):
+    check_product(*operands(100, 104, 200, BF16, "tn"), target, tile(bm=96, bn=96, bk=96, warps_m=2, warps_n=3))
+
+
 def test_split_sums_do_not_depend_on_the_order_of_blocks():
     a, b = operands(32, 32, 1024, BF16)
     program, first = run(
