@@ -6,6 +6,7 @@ where recomputing it is cheaper than storing it; then groups merge with their pr
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
@@ -54,6 +55,10 @@ def _touched(group: Group) -> set[Buffer]:
 
 def _loads(group: Group) -> int:
     return len(group.region.loads) if group.region else 0
+
+
+def _has_family(group: Group) -> bool:
+    return bool(group.region and group.region.family)
 
 
 class Fusion:
@@ -210,7 +215,9 @@ class Fusion:
         readers = list(self.readers[buffer])
         if not group or buffer.role == "output" or is_anchor(value) or value in self.required or value in self.handed:
             return
-        if len(readers) > MAX_READERS and len(group.reads) > 1:
+        if value in self.stages.narrowed or (len(readers) > MAX_READERS and len(group.reads) > 1):
+            return
+        if len(readers) > 1 and self._is_epilogue(group):
             return
         self.dissolved.add(value)
         try:
@@ -223,6 +230,17 @@ class Fusion:
             self._replace([group, *readers], rebuilt)
         else:
             self.dissolved.remove(value)
+
+    def _is_epilogue(self, group: Group) -> bool:
+        """Whether it alone reads a dot's result, and can be stored instead of that at no cost."""
+        for buffer in group.reads:
+            if buffer in self.value_in and len(self.readers[buffer]) == 1 and buffer.role != "output":
+                source = self.owner[value := self.value_in[buffer]]
+                sources = self._producers(source) if value in self.stages.narrowed else [source]
+                fits = all(b.size == buffer.size and b.nbytes <= buffer.nbytes for b in group.writes)
+                if fits and any(g.members[0].node.op == "dot" for g in sources):
+                    return True
+        return False
 
     # Merging
 
@@ -307,7 +325,21 @@ class Fusion:
         if math.isfinite(a.cost + b.cost) and merged.cost >= a.cost + b.cost:
             extra = math.ceil(merged.cost - a.cost - b.cost)
             raise Unfusable(f"one kernel for both would be slower, by the time of moving {extra:,} B")
+        if _has_family(b) and not _has_family(a) and self._is_better_later(a, a.cost + b.cost - merged.cost):
+            raise Unfusable("it saves more in the kernel of what follows it")
         return merged
+
+    def _is_better_later(self, group: Group, saving: float) -> bool:
+        """A reduction that joins a dot can no longer share its pass over the rows with the rest of a norm."""
+        if group.region is None or group.region.is_elementwise or not math.isfinite(saving):
+            return False
+        for consumer in self._consumers(group):
+            if not _has_family(consumer) and set(consumer.reads) & set(group.reads):
+                with contextlib.suppress(Unfusable):
+                    both = self._candidate(group.members + consumer.members, [group, consumer])
+                    if group.cost + consumer.cost - both.cost > saving:
+                        return True
+        return False
 
     def _merge(self, groups: Sequence[Group], merged: Group) -> None:
         merged.bits = sum(group.bits for group in groups)

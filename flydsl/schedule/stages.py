@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from flydsl.graph.ir import Function, Node, Value
+from flydsl.graph.nodes import operation
 from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.builder import Home
 from flydsl.schedule.families import ATTENTION_OPS, hook
@@ -19,6 +20,7 @@ MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index e
 # Of several anchors in one kernel, the first in this order gives the frame.
 ANCHORS = (*ATTENTION_OPS, "dot", "scan", "reduce", "scatter", "kernel_call")
 _COMPUTED = ("elementwise", "transpose", "iterate", "custom", *ANCHORS[:-1])
+_ACCUMULATING = (*ATTENTION_OPS, "dot", "scan", "reduce")
 _GIVEN = ("input", "literal")
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
 _FREE = ("constant", "iota", *_VIEWS)  # never worth a place in memory
@@ -36,6 +38,7 @@ class Stages:
     homes: dict[Value, Home] = field(default_factory=dict)
     strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)  # of the memory behind every value
     handed: dict[Node, list[Value]] = field(default_factory=dict)  # what a scatter or a launcher takes in memory
+    narrowed: set[Value] = field(default_factory=set)  # casts that belong with the anchor before them
 
     def frames(self, value: Value) -> list[Frame]:
         """The frames in which a stage can run alone, their axes in the order of the memory that it walks."""
@@ -70,7 +73,8 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     copies = _place_outputs(function, required, stages)
     nodes = [each for node in function.nodes for each in (*_hand_over(node, stages), node)] + copies
 
-    chosen = _choose(nodes, {*required, *stages.homes}, inlined, stages.handed)
+    stages.narrowed = {value for value in _narrowing_casts(nodes, stages.homes) if value not in inlined}
+    chosen = _choose(nodes, {*required, *stages.homes, *stages.narrowed}, inlined, stages.handed)
     for node in nodes:
         for value in node.results:
             if value in chosen and value not in stages.homes:
@@ -80,6 +84,18 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
             if value in chosen and node.op not in _GIVEN and 0 not in value.shape:
                 stages.values.append(value)
     return stages
+
+
+def _narrowing_casts(nodes: Sequence[Node], stored: Collection[Value]) -> Iterator[Value]:
+    """Those that are an accumulator's only use. Moved into their readers, they would leave it to be stored wide."""
+    uses = Counter(operand for node in nodes for operand in node.operands)
+    wide: set[Value] = set()
+    for node in nodes:
+        only_use = len(node.operands) == 1 and node.operands[0] in wide
+        if node.op in _ACCUMULATING or (only_use and node.op in ("reshape", "transpose")):
+            wide.update(value for value in node.results if uses[value] == 1 and value not in stored)
+        elif only_use and operation(node) == "cast" and node.results[0].dtype.bits < node.operands[0].dtype.bits:
+            yield node.results[0]
 
 
 def _temporary(value: Value, order: Sequence[int]) -> Home:
