@@ -29,7 +29,7 @@ IN_BLOCK = ((256, 16), (256, 32), (256, 64))
 IN_CLUSTER = ((256, 64), (512, 64))
 IN_LARGE_BLOCK = ((512, 64), (1024, 32))
 IN_SMALL_BLOCK = (128, 64)  # for heavy arithmetic: the work that each thread repeats for the row counts then
-HEAVY = 3.5  # instructions for each byte
+HEAVY = 3  # instructions for each byte
 SHARED_PART = 32 << 10  # of a row, in each block of a cluster
 SHARED_SHARE = 0.5  # of a unit's shared memory, so that one block can load while another computes
 
