@@ -123,7 +123,6 @@ def few_rows(
     warps: tuple[int, int],
     stages: int = 2,
     run: int = 1,
-    rotate: bool = False,
 ) -> None:
     """Multiplies `a`, whose vectors run along K, by the transpose of each of `bs`, with a matrix `operation`.
 
@@ -149,8 +148,8 @@ def few_rows(
             fragment.fill(0)
 
         def spots(number: Value, stage: int) -> list[list[Spot]]:
-            turn = (tiling.index(number) + place.col) % rounds if rotate else tiling.index(number)
-            step = turn * stages + stage
+            # Blocks start at different terms, or they would all crowd the same few channels of memory.
+            step = (tiling.index(number) + place.col) % rounds * stages + stage
             exists = True if rounds * stages * tiling.splits == tiling.counts[2] else step < place.steps
             start = (place.first + step) * bk + tiling.index(warp_k) * depth
             return [stream.spots(tiling, place, start, exists) for stream in streams]

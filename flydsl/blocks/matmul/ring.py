@@ -85,25 +85,33 @@ class Turns:
         fx.branch(fx.lane_id() == 0, lambda: nvvm.mbarrier_arrive(following))
 
 
-def specialize(produce: Callable[[], Any], consume: Callable[[Value], Any], consumers: int, cluster: int = 1) -> None:
+def specialize(
+    produce: Callable[[], Any],
+    consume: Callable[[Value], Any],
+    consumers: int,
+    cluster: int = 1,
+    *,
+    registers: tuple[int, int] | None = None,
+) -> None:
     """Runs `produce()` in one thread of the first warpgroup, and `consume(group)` in each of the others.
 
     Make every `Ring` and `Turns` first, and launch with `min_blocks_per_unit=1`. `produce` has to end by draining
-    each ring that the cluster shares.
+    each ring that the cluster shares. `registers` replaces the usual budgets of the producer and of each consumer.
     """
+    registers = registers or _REGISTERS.get(consumers)
 
     def meet() -> None:
         fx.cluster_arrive(relaxed=True)  # a release would take a microsecond, and only mbarriers are shared
         fx.cluster_wait()
 
     def producer() -> None:
-        if consumers in _REGISTERS:
-            nvvm.setmaxnreg_dec(_REGISTERS[consumers][0])
+        if registers:
+            nvvm.setmaxnreg_dec(registers[0])
         fx.branch(fx.thread_idx.x == 0, produce)
 
     def consumer() -> None:
-        if consumers in _REGISTERS:
-            nvvm.setmaxnreg_inc(_REGISTERS[consumers][1])
+        if registers:
+            nvvm.setmaxnreg_inc(registers[1])
         consume(role - 1)
 
     role = nvvm.warp_uniform(fx.Int32(fx.Uint32(fx.thread_idx.x) // WARPGROUP))

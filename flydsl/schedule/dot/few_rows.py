@@ -20,11 +20,12 @@ from flydsl.schedule.pins import Pins
 from flydsl.targets import Target
 
 MAX_ROWS, ATOM_ROWS = 32, 16
-LINE_BYTES = 64  # the least that a warp should take from one line of memory at a time
+RUN_BYTES = 32  # of each lane, so that the lanes of a row take a whole line of the cache
 MAX_SLOTS, MAX_WARPS, MAX_RESIDENT = 8, 16, 8
 SAFE_REGISTERS = 136  # the compilers need many more than the data does, and beyond this they may spill
 PADDING = 8
 BYTES_IN_FLIGHT = 40 << 10  # with this much on its way to each unit, memory is busy
+AMPLE_BYTES_IN_FLIGHT = 64 << 10  # loads come in bursts, so up to this much still helps
 UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can draw
 STREAMING_SHARE = 0.95  # reads alone, with no barrier between them, are faster than the cost model's copy
 PAGE_BYTES = 12  # each piece of a line of B takes as long as this many more bytes, so long pieces are better
@@ -68,7 +69,7 @@ class Lanes:
     def run(self) -> int:
         """A lane's neighbouring terms. The first load from a row then fetches a whole line for the later ones."""
         b = self.problem.bs[0]
-        return min(self.terms, 128 // (_groups(self.atom, self.target) * _item_size(b))) if b.along == "cols" else 1
+        return min(self.terms, RUN_BYTES // _item_size(b)) if b.along == "cols" else 1
 
     def slots(self, operand: Operand) -> int:
         """Its rows."""
@@ -121,7 +122,9 @@ def _applies(problem: Problem, pins: Pins) -> bool:
     if not caches <= {None, "registers"} or pins.get("warps_m", 1) > 1:
         return False
     is_asked_for = "warps_k" in pins.values or "registers" in caches
-    return is_asked_for or (problem.m <= MAX_ROWS and not pins.values.keys() & _SIZES)
+    # Every warp reads all of A. With more rows, shared memory does that better, if B can be copied straight into it.
+    most = ATOM_ROWS if all(b.direct for b in problem.bs) else MAX_ROWS
+    return is_asked_for or (problem.m <= most and not pins.values.keys() & _SIZES)
 
 
 def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Iterator[MmaTile]:
@@ -131,7 +134,7 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
         terms = max(depth // groups, min(8, target.access_bytes // _item_size(problem.a)))
         all_slots = [min(vector, MAX_SLOTS), min(vector, MAX_SLOTS) // 2]
     else:
-        terms = max(depth // groups, vector, LINE_BYTES // (max(groups, 2) * _item_size(b)))
+        terms = max(depth // groups, vector, RUN_BYTES // max(map(_item_size, problem.operands)))
         all_slots = [4, 2, 1]
     bm = pins.get("bm", min(max(power_above(problem.m), ATOM_ROWS), MAX_ROWS))
     for (across, deep), slots, stages in itertools.product(_WARPS, all_slots, (4, 2, 1)):
@@ -146,7 +149,8 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
                 "producer_warps": 0,
             }
             fixed = dict.fromkeys(("group", "warps_m", "cluster"), 1)
-            yield MmaTile(**(chosen | fixed | pins.values | {"atom": atom.shape}))
+            chosen["atom"] = atom.shape
+            yield MmaTile(**(chosen | fixed | pins.values))
 
 
 def _flaw(problem: Problem, target: Target, atom: Atom, plan: MmaTile) -> Flaw | None:
@@ -186,10 +190,15 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
     total += points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
     if splits > 1:
         total += LAUNCH_BYTES + 8 * splits * points * len(problem.bs) / CACHE_SPEEDUP
-    # A block's first loads and its epilogue overlap nothing of its own.
-    risk = total * max(lanes.registers / SAFE_REGISTERS - 1, 0) * 4
+
+    # The blocks of the last wave, if they are few, cannot keep memory busy.
+    last = blocks % (target.units * lanes.blocks_per_unit) if blocks > target.units * lanes.blocks_per_unit else 0
+    tail = steps * max(BYTES_IN_FLIGHT * target.units / stages - last * b_bytes, 0) if last else 0
     line = b_bytes * atom.repeats / (bn if problem.bs[0].along == "cols" else bk)
-    return total, traffic / 20 + reading * (stages / (2 * steps) + PAGE_BYTES / max(line, 1)) + risk
+    shortfall = max(AMPLE_BYTES_IN_FLIGHT / in_flight - 1, 0) / 3
+    ramp = stages / (2 * steps)  # a block's first loads overlap nothing of its own
+    risk = total * max(lanes.registers / SAFE_REGISTERS - 1, 0) * 4
+    return total, traffic / 20 + reading * (ramp + PAGE_BYTES / max(line, 1) + shortfall) + tail / 2 + risk
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
@@ -201,12 +210,13 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     plans = search.fitting(pins)
     enough = [plan for plan in plans if ceil_div(problem.k, plan.tile[2]) >= (plan.splits or 1)]
     cost = partial(_cost, problem, target, atom, bytes_moved(problem.region))
-    plan = min(enough or plans[-1:], key=lambda plan: sum(cost(plan)))
+    costs = {plan: cost(plan) for plan in enough or plans[-1:]}
+    plan = min(costs, key=lambda plan: sum(costs[plan]))
     bm, bn, bk = plan.tile
     check_splits(problem, pins, plan.splits or 1, bk)
     warps = Lanes(problem, target, atom, plan).threads // target.wave
     parts = ceil_div(problem.n, bn), problem.batch * ceil_div(problem.m, bm) * warps
-    return Offer(plan, cost(plan)[0], "with so few rows, B streams through the registers", parts)
+    return Offer(plan, min(costs.values())[0], "with so few rows, B streams through the registers", parts)
 
 
 ENGINE = Engine("few_rows", MmaTile, _offer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from flydsl.schedule.cost import LAUNCH_BYTES, accesses, bytes_moved
 from flydsl.schedule.dot.engine import Engine, Offer, check_splits, estimate, instructions, split_choices
 from flydsl.schedule.dot.fitting import Flaw, Search, resource_flaw
 from flydsl.schedule.dot.plans import MmaTile
-from flydsl.schedule.dot.problem import Problem
+from flydsl.schedule.dot.problem import Operand, Problem
 from flydsl.schedule.dot.tma import operand_view
 from flydsl.schedule.dot.wgmma_shape import (
     COLUMN_STEP,
@@ -147,6 +148,12 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
     return resource_flaw(target, WARPGROUP * (1 + s.consumers), shared, s.sum_registers(problem), room)
 
 
+def _lines_touched(operand: Operand) -> float:
+    """How many lines of the cache hold a line's worth of a row, on average."""
+    pitch = max(operand.direct.strides) * operand.dtype.itemsize if operand.direct else 0
+    return 2 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
+
+
 class _Estimates:
     def __init__(self, problem: Problem, target: Target) -> None:
         region = problem.region
@@ -155,6 +162,7 @@ class _Estimates:
         self.scattered = sum(access.waste(COL) for access in whole)
         self.moved = bytes_moved(region) + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
+        self.lines = _lines_touched(problem.a), max(map(_lines_touched, problem.bs))
         each = (e for e in problem.epilogue if {ROW, COL} <= e.free)
         self.instructions = 1.5 + instructions(each) + 3 * len(region.column_reductions)
 
@@ -165,10 +173,11 @@ class _Estimates:
         longest = ceil_div(s.runs(problem), (plan.blocks or 1) // s.cluster) * s.sweep
         multiplying = s.bm * columns * line / OPERAND_BYTES_PER_CYCLE
         rows = s.bm / (s.sweep if s.resident else 1)
-        arriving, fetched = ((rows + own) * line / CACHE_BYTES_PER_CYCLE for own in (columns, columns / s.cluster))
+        arriving = (rows + columns) * line / CACHE_BYTES_PER_CYCLE
+        fetched = (rows * self.lines[0] + columns * self.lines[1] / s.cluster) * line / CACHE_BYTES_PER_CYCLE
         reading = s.bm / ROWS * (ROWS + columns) * line / SHARED_BYTES_PER_CYCLE
         waiting = LOAD_LATENCY / max(stages - 1, 1) if stages < steps * longest else 0
-        step = max(multiplying, arriving, reading, waiting)
+        step = max(multiplying, arriving, fetched, reading, waiting)
         step += TRAFFIC_SHARE * (arriving + reading + fetched / 2) * (multiplying / step if longest == 1 else 1)
         loop = steps * step * (SHALLOW_RING if waiting and stages < 4 else 1)
         if s.cluster > 1:

@@ -35,7 +35,7 @@ def whole(*shape, dtype=BF16, seed=0):
 @pytest.mark.parametrize(
     ("shape", "flipped", "fields"),
     [
-        ((16, 32, 1024), False, {"bn": 32, "bk": 256, "warps_n": 2, "warps_k": 2, "stages": 2, "splits": 1}),
+        ((16, 64, 512), False, {"bn": 32, "bk": 128, "warps_n": 2, "warps_k": 2, "stages": 2, "splits": 1}),
         ((1, 37, 133), False, {"bn": 16, "bk": 64, "warps_n": 1, "warps_k": 2, "stages": 1, "splits": 1}),
         ((19, 24, 448), False, {"bn": 16, "bk": 64, "warps_n": 1, "warps_k": 2, "stages": 3, "splits": 2}),
         ((5, 72, 104), True, {"bn": 64, "bk": 64, "warps_n": 1, "warps_k": 2, "stages": 1, "splits": 1}),
