@@ -168,7 +168,7 @@ def _call(name: str, callback: Callback, *scalars: Tensor) -> Tensor:
         raise TraceError(f"{name} cannot be traced: {error.message}", location=error.location) from error
     except Exception as error:
         raise TraceError(f"{name} cannot be traced: {type(error).__name__}: {error}") from error
-    if not isinstance(returned, Tensor | bool | int | float) or getattr(returned, "shape", ()):
+    if returned.ndim if isinstance(returned, Tensor) else not isinstance(returned, bool | int | float):
         raise TraceError(f"{name} must return one scalar, not {returned!r}")
     return as_tensor(returned, scalars[0].graph, name)
 

@@ -79,7 +79,7 @@ class _Match:
         return scores
 
     def _changes(self, products: dict[Value, set[Node]]) -> set[Node]:
-        changes, stack = set(), [self.scores]
+        changes, stack = set[Node](), [self.scores]
         while stack:
             value = stack.pop()
             if value.node is self.first or value.node in changes:

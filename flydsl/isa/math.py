@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flydsl.isa.meaning import Array, Lanewise
-from flydsl.isa.table import AMD, NVIDIA, intrinsic
+from flydsl.isa.table import AMD, NVIDIA, intrinsic, ptx
 
 # The larger of the two vendors' documented errors.
 ULP_ERRORS = {"exp2": 2, "log2": 2, "rcp": 1, "rsqrt": 2, "sqrt": 2}
@@ -45,3 +45,5 @@ _define("log2", "log", "lg2.approx.ftz.f", np.log2)
 _define("rcp", "rcp", "rcp.approx.ftz.f", np.reciprocal)
 _define("rsqrt", "rsq", "rsqrt.approx.ftz.f", lambda x: 1 / np.sqrt(x))
 _define("sqrt", "sqrt", "sqrt.approx.ftz.f", np.sqrt)
+# NVIDIA promises only a relative error of 2^-11 for this one, so nothing but fast math uses it.
+ptx("tanh", NVIDIA, "tanh.approx.f32 $0, $1;", ("f32",), Lanewise(lambda x: np.tanh(x.astype(float)).astype(x.dtype)))

@@ -53,7 +53,7 @@ def assert_accurate(actual, expected, dtype=None):
 
 
 def variant(name, xp, table):
-    """Keywords for `exact`, with NumPy as `xp`, or for `fg.flash_attention`. `table` has a document for each position."""
+    """Keywords for `exact`, with NumPy as `xp`, or for `fg.flash_attention`. `table` numbers the documents."""
 
     def causal(b, h, q, k):
         return q >= k

@@ -71,7 +71,8 @@ class Hopper:
 
     def run(self, rule: Rule, results: Results) -> None:
         """The whole kernel."""
-        specialize(self._produce, lambda group: self._consume(group, rule, results), self.groups)
+        registers = (24, 240) if self.groups == 2 and len(self.summed) > 1 else None
+        specialize(self._produce, lambda group: self._consume(group, rule, results), self.groups, registers=registers)
 
     def _each_item(self, take: Callable[[Value, Value, Value], Value], following: Callable[..., Value]) -> Value:
         """`take(number, serial, fill)` gives the steps that it took. Returns the serial number after the last."""
@@ -147,6 +148,8 @@ class _Item:
         for total in self.sums:
             total.fill(0)
         self.stage = kernel.held.wait(serial)
+        # A release is a branch, above which the assembler would not lift the loads that a gradient's weights need.
+        self.frees_early = len(self.sums) == 1
 
     def _accumulators(self, columns: int) -> Any:
         return fx.make_rmem_tensor(fx.make_layout((ROWS * columns // WARPGROUP, 1, 1)), fx.Float32)
@@ -192,6 +195,8 @@ class _Item:
     def _weigh(self, number: Value, step: Any, scores: Sequence[Any], pending: int) -> tuple[list[Strip], Strip | None]:
         nvvm.wgmma_wait(pending, *scores)
         self._release([k for k in self.kernel.paired if k not in self.kernel.summed], number)
+        if self.frees_early:
+            self.kernel.held.release(self.serial, number + 1 == self.rows.walk.count)
         return self.rows.weights(number, step, [list(map(_read, _rows_of(products))) for products in scores])
 
     def _keep(self, strips: Sequence[Strip]) -> None:
@@ -230,7 +235,8 @@ class _Item:
         step = walk.step(zero)
         self._keep(self._weigh(zero, step, self._start_scores(self._arrived(self.kernel.paired, zero)), 0)[0])
         fx.loop(fx.Uint32(1), walk.count, 1, self._turn, (), unroll=1)
-        self.kernel.held.release(self.serial)
+        if not self.frees_early:
+            self.kernel.held.release(self.serial)
         self._start_sums(walk.count - 1)
         self._end_sums(walk.count - 1)
         return self.sums

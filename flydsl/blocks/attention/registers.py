@@ -130,4 +130,4 @@ def in_registers(
         return fetched
 
     fx.loop(fx.Uint32(0), walk.count, 1, take_step, fetch(fx.Uint32(0)), unroll=1)
-    rows.finish(results, [lambda row, total=total: flat(wave.row(total, row, run)) for total in sums], run)  # type: ignore[misc]
+    rows.finish(results, [lambda row, total=total: flat(wave.row(total, row, run)) for total in sums], run)

@@ -14,6 +14,7 @@ from flydsl.blocks.attention.matrix import Matrix, product_of_rows
 from flydsl.blocks.attention.tiling import Spot, Walk
 
 Strip = list[Value]  # a vector for each of the thread's rows
+_HUGE = 2.0**24
 
 
 @dataclass(frozen=True)
@@ -149,10 +150,12 @@ class Rows:
         for row, values in enumerate(scores):
             before = self.peaks[row]
             peak = fx.maxnumf(before, self.seat.reduce(_largest(values), fx.maxnumf))
-            shift = fx.where(peak == -math.inf, 0.0, peak)
-            # Subtracting first is exact at the peak, however large that is; one FMA would not be.
-            weights.append(fx.exp2((values - shift) * exponent))
-            factors.append(fx.exp2((before - shift) * exponent))
+            # The FMA leaves the rounding error of peak * scale in each power, which at a huge peak would overflow.
+            # Neighbouring scores are then far apart, so a power of two, which is exact, does as well for a scale.
+            scale = fx.where(abs(peak) < _HUGE / exponent, exponent, 2.0 ** math.floor(math.log2(exponent)))
+            shift = -peak * scale
+            weights.append(fx.exp2(fx.fma(values, scale, fx.where(shift == math.inf, 0.0, shift))))
+            factors.append(fx.exp2((before - fx.where(peak == -math.inf, 0.0, peak)) * exponent))
             self.peaks[row] = peak
             self.totals[row] = fx.fma(self.totals[row], factors[-1], weights[-1].reduce("add"))
         return [weights], factors

@@ -16,7 +16,11 @@ _PARTIAL, _FULL, _EMPTY = range(3)  # in the order of a list
 
 
 def _each(start: Value, stop: int, step: int, body: Callable[[Value], None]) -> None:
-    fx.loop(start, fx.Uint32(stop), fx.Uint32(step), lambda k, nothing: body(k) or nothing, (), unroll=1)
+    def once(k: Value, nothing: tuple[()]) -> tuple[()]:
+        body(k)
+        return nothing
+
+    fx.loop(start, fx.Uint32(stop), fx.Uint32(step), once, (), unroll=1)
 
 
 def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:

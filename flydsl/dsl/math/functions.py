@@ -83,6 +83,10 @@ def _hardware(name: str, factor: float = 1.0) -> Algorithm:
     return lambda x: x.hardware(name) if factor == 1 else x.hardware(name) * factor
 
 
+def _rough_tanh(x: Raw) -> Raw:
+    return x.hardware("tanh") if trace.isa.has("tanh", trace.current_target()) else exponential.tanh(x)
+
+
 def _extended(function: np.ufunc) -> Callable[[float], Any]:
     """C libraries lose several bits of a float64 near large multiples of pi/2."""
     return lambda x: function(np.longdouble(x))
@@ -118,7 +122,7 @@ acos = _unary("acos", trigonometry.acos, np.arccos)
 atan = _unary("atan", trigonometry.atan, np.arctan)
 sinh = _unary("sinh", exponential.sinh, np.sinh)
 cosh = _unary("cosh", exponential.cosh, np.cosh)
-tanh = _unary("tanh", exponential.tanh, np.tanh)
+tanh = _unary("tanh", exponential.tanh, np.tanh, _rough_tanh)
 asinh = _unary("asinh", logarithm.asinh, np.arcsinh)
 acosh = _unary("acosh", logarithm.acosh, np.arccosh)
 atanh = _unary("atanh", logarithm.atanh, np.arctanh)

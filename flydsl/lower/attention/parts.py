@@ -6,20 +6,30 @@ import math
 from collections.abc import Sequence
 
 from flydsl.lower.module import Module
-from flydsl.lower.scope import ELEMENT, Scope
+from flydsl.lower.scope import ELEMENT, Printed, Scope
 from flydsl.lower.spelling import number, tuple_of
 from flydsl.schedule.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
 from flydsl.schedule.attention.problem import Problem
 from flydsl.schedule.dot.problem import Operand
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.index import Index, variable
-from flydsl.schedule.scalar import BATCH, COL, ROW, Constant, Expr, Load, in_order
+from flydsl.schedule.scalar import BATCH, COL, ROW, Apply, Constant, Expr, Load, in_order
 
 ATTENTION = "blocks.attention"
 
 
 def _vectors(name: str, extent: int, width: int) -> Index:
     return variable(name, ceil_div(extent, width)) * width + variable(ELEMENT, width)
+
+
+class _ScoreScope(Scope):
+    """For 16-bit operands, a soft cap takes the hardware's tanh. It errs no more than rounding the scores would."""
+
+    def spell(self, expr: Expr) -> Printed:
+        if isinstance(expr, Apply) and expr.function == "tanh" and any(isinstance(e, Score) for e in in_order([expr])):
+            operand = self.known[expr.operands[0]]
+            return Printed(f'fx.tanh({operand.text}, fastmath="afn")', operand.is_vector)
+        return super().spell(expr)
 
 
 class Parts:
@@ -34,7 +44,7 @@ class Parts:
         self.module.line(f"{name} = {text}")
         return name
 
-    def scope(self, width: int = 1, features: int | None = None) -> Scope:
+    def scope(self, width: int = 1, features: int | None = None, kind: type[Scope] = Scope) -> Scope:
         """For vectors of a row's `features`, or else of other rows."""
         s = self.space
         extents = {BATCH: s.batches, HEAD: s.heads, REPEAT: s.repeats, OWN: s.rows, OTHER: s.others, SPLIT: self.splits}
@@ -43,7 +53,7 @@ class Parts:
             place[OTHER] = _vectors("at.other", s.others, width)
         else:
             place[FEATURE] = place[COL] = _vectors("at.feature", features, width)
-        return Scope(self.module, [{ROW: s.row}, place], width, "at.live")
+        return kind(self.module, [{ROW: s.row}, place], width, "at.live")
 
     def tiling(self, **options: object) -> str:
         s, usual = self.space, (1, False, None)
@@ -85,9 +95,10 @@ class Parts:
             arguments.append(f"fixed={self.function('of_row', self.scope(), [], fixed)}")
         if weights and not isinstance(weights[0], Score):
             used = {e.position: e for e in varying if isinstance(e, Score)}
-            count = len(Problem.of(self.module.kernel.region).own)
-            scores = [used.get(k) or Score(dtype=weights[0].dtype, position=k) for k in range(count)]
-            arguments.append(f"weigh={self.function('weigh', self.scope(width), [*fixed, *scores], weights)}")
+            own = Problem.of(self.module.kernel.region).own
+            scope = self.scope(width, kind=_ScoreScope if own[0].dtype.bits == 16 else Scope)
+            scores = [used.get(k) or Score(dtype=weights[0].dtype, position=k) for k in range(len(own))]
+            arguments.append(f"weigh={self.function('weigh', scope, [*fixed, *scores], weights)}")
         if keep:
             arguments.append(f"keep={self.function('keep', self.scope(width), fixed, [keep], many=False)}")
         return self.define("rule", f"{ATTENTION}.Rule({', '.join(arguments)})")

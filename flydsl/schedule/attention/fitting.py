@@ -122,7 +122,7 @@ def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
     splits = _splits(problem, pins, shape, target.units)
     items = problem.layers * ceil_div(space.rows, shape.br) * splits
     fields: dict[str, Any] = {name: getattr(shape, name) for name in ("br", "bc", "warps", "stages")}
-    pingpong = pins.get("pingpong", bool(problem.gain) and shape.br > GROUP_ROWS and shape.stages > 1)
+    pingpong = pins.get("pingpong", len(problem.sums) == 1 and shape.br > GROUP_ROWS and shape.stages > 1)
     if pingpong and shape.stages == 1:
         raise pins.refusal("warpgroups can take turns only with 2 stages or more", "no plan", "pingpong", "stages")
     blocks = pins.get("blocks", min(target.units, items))

@@ -11,7 +11,8 @@ from flydsl.schedule.index import Index, Variable
 from flydsl.schedule.scalar import Apply, Constant, Expr, Holds, IndexValue, in_order
 
 Bounds = tuple[Array, Array]  # the least and the greatest value; bools count as 0 and 1
-_EXACT = 2**53
+_EXACT = 2.0**53
+_FLOATS = np.array([-np.inf, np.inf])
 
 
 class UnboundedError(Exception):
@@ -118,9 +119,7 @@ def bounds(root: Expr, boxes: dict[str, Bounds]) -> Bounds:
         else:
             raise UnboundedError
         low, high = known[e] = np.asarray(low, np.float64), np.asarray(high, np.float64)
-        least, most = integer_range(e.dtype) if e.dtype.is_integer else (-np.inf, np.inf)
-        if e.dtype.is_integer:
-            least, most = max(least, -_EXACT), min(most, _EXACT)
-        if not (low.min() >= least and high.max() <= most):  # it may wrap, or be NaN
+        limits = np.clip(np.array(integer_range(e.dtype), float), -_EXACT, _EXACT) if e.dtype.is_integer else _FLOATS
+        if not (low.min() >= limits[0] and high.max() <= limits[1]):  # it may wrap, or be NaN
             raise UnboundedError
     return known[root]

@@ -60,7 +60,7 @@ def plan_attention(region: Region, target: Target, pins: Pins) -> list[Kernel]:
 
 def _obstacle(region: Region, pins: Pins) -> str | None:
     if pins.kind not in (None, FlashAttention):
-        return f"{pins.kind.__name__} cannot hold attention; use FlashAttention"  # type: ignore[union-attr]
+        return f"{pins.kind.__name__} cannot hold attention; use FlashAttention"
     if len({e.node for e in region.contractions if isinstance(e, Weighted)}) > 1:
         return "a kernel holds one attention"
     if region.reductions or region.column_reductions or region.scans:

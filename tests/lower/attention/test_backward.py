@@ -68,7 +68,7 @@ def test_a_row_of_the_lowest_float_is_uniform_in_both_passes():
 
 
 def test_custom_gradients_in_score_mod_are_honoured_or_refused():
-    q, k, v, g = operands(queries=5, keys=7, dtype=np.float32)
+    q, k, v, _ = operands(queries=5, keys=7, dtype=np.float32)
 
     def frozen(q, k, v, gain):
         return fg.flash_attention(q, k, v, score_mod=lambda s, *at: fg.stop_gradient(s * gain)).sum()
