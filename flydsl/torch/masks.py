@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.attention import FIRST_ARGUMENT
-from flydsl.torch.nodes import is_static, name_of
+from flydsl.torch.nodes import is_static, name_of, tensors_of
 
 _MOST_ELEMENTS = 1 << 28
 _MASK, _CAUSAL = 3, 5  # among the arguments of the forward operator
@@ -26,7 +26,7 @@ def _constants(graph: fx.Graph) -> dict[fx.Node, None]:
     found: dict[fx.Node, None] = {}
     for node in graph.nodes:
         known = find_lowering(node.target) is not None and name_of(node).startswith(("aten.", "prims."))
-        small = is_static(node) and node.meta["val"].numel() <= _MOST_ELEMENTS
+        small = is_static(node) and all(x.numel() <= _MOST_ELEMENTS for x in tensors_of(node))
         if known and small and "empty" not in name_of(node) and all(x in found for x in node.all_input_nodes):
             found[node] = None
     return found

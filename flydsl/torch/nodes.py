@@ -47,9 +47,9 @@ def is_update(node: fx.Node) -> bool:
 
 
 def is_static(node: fx.Node) -> bool:
-    """Whether it is one tensor, of known sizes and strides."""
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+    """Whether it gives tensors, all of known sizes and strides."""
+    tensors = tensors_of(node)
+    return bool(tensors) and all(isinstance(size, int) for x in tensors for size in (*x.shape, *x.stride()))
 
 
 def is_host_scalar(tensor: torch.Tensor) -> bool:

@@ -16,7 +16,7 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.graph.ir import Function
 from flydsl.torch.aten import find_lowering
-from flydsl.torch.nodes import is_update, location_of
+from flydsl.torch.nodes import is_static, is_update, location_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Translation:
 
 
 def translate(run: fx.Graph, arguments: Sequence[Any]) -> Translation:
-    """PyTorch runs each operator on fake tensors beside us, and so settles every dtype, shape and stride."""
+    """PyTorch settles every dtype, shape and stride. If sizes were symbolic, it runs on fake tensors beside us."""
+    settled = all(is_static(node) for node in run.nodes if node.op != "output")
     fakes: dict[fx.Node, Any] = {}
     traced: dict[fx.Node, Any] = {}
     refused: dict[fx.Node, str] = {}
@@ -43,7 +44,7 @@ def translate(run: fx.Graph, arguments: Sequence[Any]) -> Translation:
                 refused.update(_outputs(graph, node.args[0], fakes, traced))
             else:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), fakes.__getitem__)
-                fake = fakes[node] = node.target(*args, **kwargs)
+                fake = fakes[node] = node.meta["val"] if settled else node.target(*args, **kwargs)
                 try:
                     traced[node] = _lower(node, fake, traced)
                 except FlyError as error:

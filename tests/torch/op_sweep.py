@@ -257,7 +257,7 @@ def main():
     parser.add_argument("--limit", type=int, help="the most samples of each operator and dtype")
     parser.add_argument("--gradients", action="store_true", help="compare float32 gradients too")
     parser.add_argument("--reference", action="store_true", help="evaluate graphs with NumPy, to check only lowerings")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.operators) - set(OPERATORS):
         parser.error(f"op_db has no {', '.join(sorted(unknown))}")
     if arguments.reference:

@@ -101,6 +101,13 @@ def test_convolutions(without_kernels):
     check(function, torch.randn(2, 4, 8, 7), torch.randn(4, 2, 3, 2), torch.randn(4))
 
 
+def test_padding(without_kernels):
+    def function(x):
+        return F.pad(x, (2, 1, 0, 3), mode="replicate"), F.pad(x, (1, 2), mode="reflect"), F.pad(x, (1, -1))
+
+    check(function, torch.randn(2, 3, 4))
+
+
 def test_pooling(without_kernels):
     def function(x):
         greatest = F.max_pool2d(x, 3, 2, 1, (1, 2), ceil_mode=True), F.adaptive_max_pool2d(x, (3, 5))

@@ -63,6 +63,18 @@ def test_cheap_values_are_recomputed(without_kernels):
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x), expected)
 
 
+def test_sizes_that_change(without_kernels):
+    def function(x, weight):
+        heads = (x @ weight).unflatten(-1, (2, 8)).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True).transpose(1, 2).flatten(2)
+        return F.layer_norm(attended + x, (16,)).cumsum(1).sin().mean() + 0 * F.dropout(x).sum()
+
+    dynamic = torch.compile(function, backend="flydsl", dynamic=True, fullgraph=True, options={"fallback": False})
+    for batch, length in ((3, 5), (4, 7), (3, 5)):
+        inputs = torch.randn(batch, length, 16, requires_grad=True), (torch.randn(16, 16) / 4).requires_grad_()
+        torch.testing.assert_close(*(torch.autograd.grad(each(*inputs), inputs) for each in (dynamic, function)))
+
+
 def test_autocast(machine):
     model = make_model().to(machine)
     twin, (tokens, labels) = copy.deepcopy(model), next(batches(machine))

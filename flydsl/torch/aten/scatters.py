@@ -130,3 +130,11 @@ def embedding_renorm(out: Any, weight: Tensor, indices: Tensor, max_norm: float,
     rows = fg.take(weight, indices, 0).to(widened(weight.dtype))
     norms = fg.expand_dims(vector_norm(rows, norm_type), -1)
     return _combined(weight, indices, fg.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows), None)
+
+
+@lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_pad_backward(out: Any, grad: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    rank = len(padding) // 2
+    axes = enumerate(zip(padding[-2::-2], x.shape[-rank:], strict=True))
+    key = [fg.clip(positions(x.graph, grad.shape[-rank:], k) - before, 0, extent - 1) for k, (before, extent) in axes]
+    return accumulated(x.shape, (..., *key), grad)
