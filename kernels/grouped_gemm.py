@@ -31,8 +31,18 @@ def _epilogue(out: Any, gate: str | None, width: int) -> mma.Epilogue:
     return mma.Epilogue(width, compute, [write])
 
 
-def _owner(owners: Any, tile: Any) -> Any:
-    return load(owners.iter, tile, Live(), cache="readonly")
+def _below(value: Any, limit: int, message: str) -> Any:
+    """A fault on the simulator. A GPU clamps it, as it does a graph's indices."""
+    fx.check(fx.Uint32(value) < limit, message)
+    return fx.min(fx.Uint32(value), limit - 1)
+
+
+def _owner(owners: Any, tile: Any, experts: int) -> Any:
+    return _below(load(owners.iter, tile, Live(), cache="readonly"), experts, "owners names an expert without weights")
+
+
+def _used(used: Any, out: Any) -> Any:
+    return _below(used[0], shape_of(out)[0] + 1, "used counts more tiles than x has")
 
 
 @flyc.kernel
@@ -40,9 +50,9 @@ def grouped_gemm_kernel(
     x: fx.Tensor, weights: Any, owners: fx.Tensor, used: fx.Tensor, out: fx.Tensor, tiling: Any, gate: Any
 ) -> None:
     tile = tiling.place(fx.block_idx.x).batch
-    if tile >= fx.Uint32(used[0]):
+    if tile >= _used(used, out):
         return
-    owner = fx.Int64(_owner(owners, tile))
+    owner = fx.Int64(_owner(owners, tile, shape_of(weights[0])[0]))
     if fx.current_target().vendor == "amd":  # a buffer descriptor has to be the same in a whole wave
         owner = fx.Int64(fx.rocdl.readfirstlane(fx.Int32, fx.Int32(owner)))
 
@@ -73,6 +83,7 @@ class _UsedTiles(mma.TileOrder):
 
 @dataclass(frozen=True)
 class _GroupedTiling(mma.HopperTiling):
+    experts: int = 1
     used: Any = None
 
     @property
@@ -85,7 +96,7 @@ def grouped_wgmma_kernel(
     x: Any, weights: Any, outlet: Any, owners: fx.Tensor, used: fx.Tensor, out: fx.Tensor, tiling: Any, gate: Any
 ) -> None:
     shared = fx.SharedAllocator(static=False)
-    tiling = dataclasses.replace(tiling, used=fx.nvvm.warp_uniform(fx.Uint32(used[0])))
+    tiling = dataclasses.replace(tiling, used=fx.nvvm.warp_uniform(_used(used, out)))
     _, rows, columns, _ = tiling.shape
     epilogue = mma.FragmentEpilogue(
         shared,
@@ -97,7 +108,7 @@ def grouped_wgmma_kernel(
         is_ragged=(False, columns % tiling.tile[1] != 0),
     )
     left = mma.Matrices(x, lambda tile, split: (tile,))
-    rights = [mma.Matrices(each, lambda tile, split: (_owner(owners, tile),)) for each in weights]
+    rights = [mma.Matrices(each, lambda tile, split: (_owner(owners, tile, tiling.experts),)) for each in weights]
     mma.HopperProduct(shared, tiling, left, rights).run(epilogue)
 
 
@@ -127,7 +138,7 @@ def launch(
     bn, bk, groups = min(256 // len(parts), -(-n // 64) * 64), 64, rows // 64
     blocks = min(target.units, tiles * -(-n // bn))
     hopper = _GroupedTiling(
-        (tiles, rows, n, k), (rows, bn, bk), stages=4, blocks=blocks, groups=groups, turns=2 // groups
+        (tiles, rows, n, k), (rows, bn, bk), stages=4, blocks=blocks, groups=groups, turns=2 // groups, experts=experts
     )
     atoms = mma.tma_atom(x, (rows, bk)), [mma.tma_atom(part, (bn, bk)) for part in parts], mma.outlet_atom(out, bn)
     grouped_wgmma_kernel(*atoms, owners, used, out, hopper, gate).launch(

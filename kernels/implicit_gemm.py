@@ -1,15 +1,18 @@
 """A dense convolution with the channels last, written by hand on the engines of the dot plans.
 
-Rows are output pixels, columns are filters, and K runs over the taps and then the channels. On Hopper, with strides
-of 1, a tile's pixels are a box, so each tap's operand is that box moved a little: one TMA load, padded by TMA's zeros.
+Rows are output pixels, columns are filters, and K runs over the taps and then the channels. On Hopper a tile's
+pixels are a box, so each tap's operand is that box moved a little: one TMA load, padded by TMA's zeros. With strides,
+the input is described once for each phase, which is every stride-th pixel from some corner on.
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import flydsl.compiler as flyc
@@ -21,6 +24,7 @@ from flydsl.kernels.common import load, shape_of, store, strides_of
 WIDTH = 8  # 16-bit elements in a vector
 DEPTH = 64  # channels in a step on Hopper: one row of the widest swizzle
 BAND = 16  # rows that a warp stores at once
+MAX_PHASES = 16  # each takes a descriptor
 _HOPPER_TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64))
 
 
@@ -34,6 +38,15 @@ class Window:
         """The (image, *space) of the input that a tap meets at an output pixel. It may lie in the padding."""
         axes = zip(pixel[1:], tap, self.stride, self.dilation, self.padding, strict=True)
         return [fx.Int32(pixel[0]), *(fx.Int32(p * step + t * gap) - margin for p, t, step, gap, margin in axes)]
+
+    def in_phase(self, pixel: Sequence[Any], tap: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """The row-major number of a tap's phase, and `under` counted in that phase."""
+        image, *space = self.under(pixel, tap)
+        phase, place = fx.Int32(0), [image]
+        for position, step in zip(space, self.stride, strict=True):
+            phase = phase * step + position % step
+            place.append(position // step)
+        return phase, place
 
 
 def _digits(number: Any, extents: Sequence[int]) -> list[Any]:
@@ -126,6 +139,33 @@ class _BoxMatrices:
         return fx.make_view(fx.make_coord(*map(fx.Int32, self.first(*corner))), fx.group(fastest_first, 0, rank))
 
 
+class _PhasedTiles:
+    """Stands in for `TmaTiles`, and loads each step from the source that `phase(step)` numbers."""
+
+    def __init__(self, tiles: mma.TmaTiles, sources: Sequence[Any], phase: Callable[[Any], Any]) -> None:
+        self.phase, self.phases = phase, [copy.copy(tiles) for _ in sources]
+        for each, source in zip(self.phases, sources, strict=True):
+            each.sources = [source]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.phases[0], name)
+
+    def load(self, stage: Any, batch: Any, row: Any, step: Any, mbarrier: Any) -> None:
+        phase = self.phase(step)
+        for number, tiles in enumerate(self.phases):
+            fx.branch(phase == number, partial(tiles.load, stage, batch, row, step, mbarrier))
+
+
+def _phases(x: Any, stride: tuple[int, ...]) -> list[Any]:
+    (images, *space, channels), (first, *steps, _), views = shape_of(x), strides_of(x), []
+    strides = (first, *(step * gap for step, gap in zip(steps, stride, strict=True)), 1)
+    for corner in itertools.product(*map(range, stride)):
+        extents = (len(range(start, end, gap)) for start, end, gap in zip(corner, space, stride, strict=True))
+        offset = sum(start * step for start, step in zip(corner, steps, strict=True))
+        views.append(fx.make_view(x.iter + offset, fx.make_layout((images, *extents, channels), strides)))
+    return views
+
+
 @flyc.kernel
 def conv_wgmma_kernel(
     atoms: Any, bias: Any, out: fx.Tensor, tiling: Any, boxes: Any, taps: Any, window: Any, activation: Any
@@ -135,16 +175,21 @@ def conv_wgmma_kernel(
 
     def in_x(row: Any, column: Any) -> list[Any]:
         *tap, channel = _digits(fx.Uint32(column), (*taps, channels))
-        return [*window.under(boxes.pixel(row), tap), channel]
+        return [*window.in_phase(boxes.pixel(row), tap)[1], channel]
 
-    left: Any = _BoxMatrices(atoms[0], boxes.box, in_x)
+    def phase(step: Any) -> Any:
+        return window.in_phase([0] * len(boxes.box), _digits(fx.Uint32(step) // (channels // DEPTH), taps))[0]
+
+    lefts: list[Any] = [_BoxMatrices(atom, boxes.box, in_x) for atom in atoms[0]]
     right: Any = _BoxMatrices(atoms[1], (bn, 1), lambda row, column: [row, *divmod(fx.Uint32(column), channels)])
     outlet: Any = _BoxMatrices(atoms[2], boxes.part(BAND), lambda row, column: [*boxes.pixel(row), column])
     shared, finish = fx.SharedAllocator(static=False), _epilogue(bias, activation, out, 2)
     epilogue = mma.FragmentEpilogue(
         shared, finish, [outlet], shape=(m, n), bn=bn, warps=4 * tiling.consumers, is_ragged=(False, n % bn != 0)
     )
-    mma.HopperProduct(shared, tiling, left, [right]).run(epilogue)
+    product: Any = mma.HopperProduct(shared, tiling, lefts[0], [right])
+    product.left = _PhasedTiles(product.left, lefts, phase)
+    product.run(epilogue)
 
 
 def _hopper_tile(pixels: tuple[int, ...], filters: int, units: int) -> tuple[_Boxes, int]:
@@ -164,7 +209,8 @@ def launch(
 ) -> None:
     """`x` is (images, *space, channels), `weight` is (filters, *taps, channels), and `out` has the filters last."""
     target, pixels, (n, *taps, channels) = fx.current_target(), shape_of(out)[:-1], shape_of(weight)
-    if target.matrix != "wgmma" or max(window.stride) > 1:
+    has_phases = all(step <= extent for step, extent in zip(window.stride, shape_of(x)[1:-1], strict=True))
+    if target.matrix != "wgmma" or not has_phases or math.prod(window.stride) > MAX_PHASES:
         tile = mma.register_tile(128)
         tiling = mma.Tiling((1, math.prod(pixels), n, math.prod(taps) * channels), tile, group=8)
         conv_kernel(x, weight, bias, out, tiling, window, activation).launch(
@@ -178,7 +224,8 @@ def launch(
     blocks, stages = min(target.units, tiles * -(-n // bn)), (192 << 10) // ((bm + bn) * DEPTH * 2)
     hopper = mma.HopperTiling(shape, (bm, bn, DEPTH), stages=stages, blocks=blocks, groups=2)
     filters = fx.make_view(weight.iter, fx.make_layout((n, count, channels), (count * channels, channels, 1)))
-    atoms = _box_atom(x, boxes.box), _box_atom(filters, (bn, 1)), _box_atom(out, boxes.part(BAND))
+    inputs = [_box_atom(view, boxes.box) for view in _phases(x, window.stride)]
+    atoms = inputs, _box_atom(filters, (bn, 1)), _box_atom(out, boxes.part(BAND))
     conv_wgmma_kernel(atoms, bias, out, hopper, boxes, tuple(taps), window, activation).launch(
         grid=blocks, block=3 * 128, stream=stream, value_attrs={"min_blocks_per_unit": 1}
     )

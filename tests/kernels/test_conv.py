@@ -29,6 +29,8 @@ def test_conv2d_with_channels_last(target):
     [
         ((3, 72, 3, 5, 6), (136, 72, 2, 1, 3), {"padding": (1, 0, 3), "dilation": (1, 1, 2)}),
         ((2, 8, 12, 9), (8, 8, 3, 2), {"stride": (2, 3), "padding": 1}),
+        ((1, 8, 7, 5), (8, 8, 3, 3), {"stride": 2, "padding": 3, "dilation": (2, 1)}),
+        ((1, 8, 1, 9), (8, 8, 3, 3), {"stride": 2, "padding": 1}),
     ],
 )
 def test_the_hand_written_kernels(target, shape, filters, geometry):

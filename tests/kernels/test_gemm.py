@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,6 +29,7 @@ def test_linear(target):
 
 
 @pytest.mark.emulated
+@pytest.mark.skipif(os.environ.get("HIP_EMULATOR_ARCH") == "gfx950", reason="the emulator lacks its widest FP8 MFMA")
 def test_fp8_with_row_scales(target):
     x, weight, down, across = X.to(e4m3(target)), WEIGHT.to(e4m3(target)), scales(M, 1), scales(N)
     expected = F.linear(x.double() * down, weight.double() * across[:, None], BIAS.double())

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import flydsl.graph as fg
-from flydsl import ArgumentError
+from flydsl import ArgumentError, KernelFault
 from flydsl.kernels import moe
 from tests.support.library import close, randint, randn, wide
 
@@ -70,6 +70,15 @@ def test_other_gates(target, gate):
 @pytest.mark.parametrize("rows", [64, 128])
 def test_persistent_blocks_take_several_tiles(target, rows):
     check_grouped(rows, 8, 16, None, tiles=140)
+
+
+def test_the_simulator_reports_a_bad_owner_or_count(target, monkeypatch):
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    x, weights, one = randn(1, 64, 8), randn(1, 8, 8), torch.ones(1, dtype=torch.int32)
+    with pytest.raises(KernelFault, match="owners names an expert without weights"):
+        moe.grouped_linear(x, weights, one, one)
+    with pytest.raises(KernelFault, match="used counts more tiles"):
+        moe.grouped_linear(x, weights, one * 0, one * 2)
 
 
 @pytest.mark.emulated
