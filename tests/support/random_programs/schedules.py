@@ -17,6 +17,7 @@ _FIELDS = {
     "blocks": (1, 2, 3, 7, 20),
     "items": (1, 2, 3),
     "turns": (1, 2, 3),
+    "parked": (1, 2),
     "prefetch": (1, 5),
     "warps": (1, 2, 3),
     "cluster": (1, 2, 3, 4),
