@@ -96,7 +96,7 @@ def _tiled_cost(region: Region, target: Target) -> float:
             time += LAUNCH_BYTES + 2 * parts * count * sum(e.dtype.itemsize for r in reductions for e in r.operands)
     if any(store.placement == "row" and store.buffer.role == "temporary" for store in region.stores):
         # As in a softmax or a norm, a later kernel will read these rows anyway, and can reduce them as it does.
-        time += sum(store.buffer.nbytes + LAUNCH_BYTES for store in region.stores if store.placement == "element")
+        time += sum(2 * (s.buffer.nbytes + LAUNCH_BYTES) for s in region.stores if s.placement == "element")
     return time
 
 

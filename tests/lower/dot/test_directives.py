@@ -44,6 +44,7 @@ def test_directives_and_a_record_resolve_to_one_plan(target):
     assert (plan.tile, plan.warps_m, plan.warps_n, plan.stages) == ((128, 128, 32), 2, 2, 2)
 
 
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
 def test_big_tiles_runs(target):
     a, b = operands(130, 136, 96, BF16, "nn")
     program = linear.compile(a, b, target=target, schedule=big_tiles)
@@ -53,7 +54,6 @@ def test_big_tiles_runs(target):
     np.testing.assert_allclose(program(a, b).astype(np.float64), expected, rtol=2**-6, atol=2e-3)
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", [fg.bfloat16, fg.float32, fg.int8])
 def test_a_chosen_plan_can_be_pinned(target, dtype):
     fn = fg.jit(lambda a, b: (a @ b).named("acc"))

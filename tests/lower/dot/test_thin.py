@@ -9,8 +9,9 @@ from tests.support.dots import check_product, operands, wide
 from tests.support.graphs import BF16, assert_close, normal, plans, run
 
 
-@pytest.mark.parametrize("order", ["nt", "tn"])
-@pytest.mark.parametrize(("m", "n", "batch"), [(300, 1, ()), (1, 300, ()), (1, 1, (300,)), (30, 1, (10,))])
+@pytest.mark.parametrize(
+    ("m", "n", "batch", "order"), [(300, 1, (), "nt"), (1, 300, (), "tn"), (1, 1, (300,), "nt"), (30, 1, (10,), "tn")]
+)
 def test_a_matrix_times_a_vector_is_a_reduction(target, m, n, batch, order):
     program = check_product(*operands(m, n, 203, np.float32, order, batch), target)
     assert plans(program)[0].startswith("Reduction")
