@@ -148,9 +148,8 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
                 "warps_k": deep,
                 "producer_warps": 0,
             }
-            fixed = dict.fromkeys(("group", "warps_m", "cluster"), 1)
-            chosen["atom"] = atom.shape
-            yield MmaTile(**(chosen | fixed | pins.values))
+            chosen.update(group=1, warps_m=1, cluster=1, atom=atom.shape)
+            yield MmaTile(**(chosen | pins.values))
 
 
 def _flaw(problem: Problem, target: Target, atom: Atom, plan: MmaTile) -> Flaw | None:
