@@ -81,8 +81,8 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
                 "warps_n": warps_n,
                 "splits": splits,
             }
-            chosen |= {"stages": stages, "cluster": 1, "producer_warps": 0}
-            yield MmaTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values | {"atom": atom.shape}))
+            chosen |= {"stages": stages, "cluster": 1, "producer_warps": 0, "atom": atom.shape}
+            yield MmaTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values))
 
 
 def _is_copied(operand: Operand, atom: Atom, target: Target, plan: MmaTile) -> bool:
