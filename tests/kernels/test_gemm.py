@@ -29,7 +29,9 @@ def test_linear(target):
 
 
 @pytest.mark.emulated
-@pytest.mark.skipif(os.environ.get("HIP_EMULATOR_ARCH") == "gfx950", reason="the emulator lacks its widest FP8 MFMA")
+@pytest.mark.skipif(
+    os.environ.get("HIP_EMULATOR_ARCH") in ("gfx950", "gfx1250"), reason="the instruction is not emulated"
+)
 def test_fp8_with_row_scales(target):
     x, weight, down, across = X.to(e4m3(target)), WEIGHT.to(e4m3(target)), scales(M, 1), scales(N)
     expected = F.linear(x.double() * down, weight.double() * across[:, None], BIAS.double())
