@@ -16,7 +16,8 @@ from flydsl.blocks.access import Live, Value, join, load
 from flydsl.blocks.attention.rows import Seat, Strip, span
 
 # What each group's lines are XORed with in shared memory, so that neither reads nor writes meet in a bank.
-_SWIZZLES = {(32, 4): 0x6420, (64, 4): 0x84C0, (32, 2): 0x40, (64, 2): 0x80}
+# The keys are the lines that span the banks, and the groups.
+_SWIZZLES = {(8, 4): 0x6420, (16, 4): 0x84C0, (8, 2): 0x40, (16, 2): 0x80}
 
 
 def _operation(dtype: Any) -> Any:
@@ -44,7 +45,7 @@ class Wave:
         self.is_doubled = self.own_is_b and target.name == "gfx1100"  # each group needs the others' operands too
         self.together = 1 if self.own_is_b or self.operation is None else 2  # a thread's rows in one call
         self.rows = rows // self.lines
-        self._swizzle = _SWIZZLES[target.banks, self.groups]
+        self._swizzle = _SWIZZLES[min(target.banks // 4, self.lines), self.groups]
         self.lane = fx.Uint32(fx.lane_id())
         self.line, self.group = divmod(self.lane, self.lines)[::-1] if self.own_is_b else divmod(self.lane, self.groups)
 

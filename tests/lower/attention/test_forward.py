@@ -18,6 +18,7 @@ def test_variants_at_awkward_lengths(target, name):
 @pytest.mark.parametrize("target", ["gfx950", "gfx1201", "gfx1250", "sm_80"])
 def test_other_matrix_instructions(target):
     check("causal", operands(queries=150, keys=131, depth=64, dtype=np.float16), target)
+    check("plain", operands(heads=1, queries=9, keys=40, depth=16, dtype=np.float32), target)
 
 
 @pytest.mark.parametrize(("depth", "features"), [(16, 16), (80, 96), (256, 256), (20, 7)])
