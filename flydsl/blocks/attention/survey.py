@@ -30,7 +30,7 @@ def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
     layer, own_tile = divmod(fx.Uint32(fx.block_idx.x), lists.shape[2])
     start = t.spot(*divmod(layer, lists.shape[1]))
     height, length = min(t.tile[0], t.shape[2]) if by_row else 1, t.tile[1] // width
-    kinds = shared_array(fx.SharedAllocator(static=False), fx.Uint8, across)
+    kinds = shared_array(fx.SharedAllocator(static=False), fx.Uint8, across + -across % 16)  # loads may be widened
 
     def classify(tile: Value) -> None:
         def look(number: Value, seen: Value) -> Value:

@@ -13,6 +13,7 @@ from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.geometry import ceil_div
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
+_DIRECT_REGISTERS = 256
 _SURVEY_WIDTH = 4
 _PRODUCER_THREADS = 128
 
@@ -67,7 +68,11 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
     module.line(f"{ATTENTION}.in_registers({arguments}, dtype={type_name(problem.dtype)}, stages={plan['stages']})")
     items = problem.layers * ceil_div(problem.space.rows, plan["br"]) * plan["splits"]
-    return module.text(items, plan["warps"] * target.wave)
+    threads = plan["warps"] * target.wave
+    # Tiles are sized for these registers. Where WMMA has more, reaching them takes extra instructions.
+    is_capped = target.matrix == "wmma" and target.max_registers > _DIRECT_REGISTERS
+    resident = max(target.register_file // (_DIRECT_REGISTERS * threads), 1) if is_capped else None
+    return module.text(items, threads, blocks_per_unit=resident)
 
 
 def _with_tma(parts: Parts, problem: Problem, tiling: str) -> str:

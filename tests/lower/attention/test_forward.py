@@ -150,5 +150,5 @@ def test_65536_tokens(target, device):
     ("name", "depth"),
     [("plain", 64), ("causal", 128), ("window", 80), ("soft_cap", 128), ("alibi", 96), ("documents", 256)],
 )
-def test_more_tiles_than_the_gpu_has_units(target, device, name, depth, gradients):
-    check(name, operands(2, 12, 6, queries=1501, keys=1501, depth=depth), target, gradients=gradients)
+def test_long_walks_on_the_gpu(target, device, name, depth, gradients):
+    check(name, operands(2, 4, 2, queries=777, keys=777, depth=depth), target, FlashAttention(blocks=5), gradients)
