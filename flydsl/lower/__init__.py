@@ -10,8 +10,8 @@ from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_
 from flydsl.lower.module import Module
 from flydsl.lower.steps import Lowered, Step
 from flydsl.schedule import plans
-from flydsl.schedule.families import hook
 from flydsl.schedule.dot.plans import AligningCopy, TransposingCopy
+from flydsl.schedule.families import hook
 from flydsl.schedule.in_place import write_in_place
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.packing import pack

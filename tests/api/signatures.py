@@ -23,6 +23,9 @@ MODULES = (
     "flydsl.compiler",
     "flydsl.compiler.*",
     "flydsl.runtime.device",
+    "flydsl.graph",
+    "flydsl.schedule",
+    "flydsl.blocks",
 )
 
 # Types that public calls return, which no module above names. They are recorded by name, and so are free to move.
@@ -31,6 +34,7 @@ RETURNED = (
     "flydsl.dsl.launcher:JitFunction",
     "flydsl.runtime.adapters:TensorArgument",
     "flydsl.runtime.adapters:PointerArgument",
+    "flydsl.runtime.program:Program",
     "flydsl.runtime.tuning:Autotuner",
 )
 
