@@ -69,6 +69,8 @@ def cast_array(array: Array, source: DType, dest: DType) -> Array:
             return _saturate(array.astype(np.float64), dest)
         if is_narrow(dest) and not source.is_float:
             array = _rounded_to_odd(array)
+        if is_narrow(dest) and array.dtype == np.float64:
+            array = _float32_rounded_to_odd(array)  # ml_dtypes 0.5 would go through the nearest float32
         return array.astype(dest.numpy)
 
 
@@ -79,6 +81,13 @@ def _rounded_to_odd(integers: Array) -> Array:
         return nearest
     sticky = ((integers >> 11) | ((integers & 0x7FF) != 0)).astype(np.float64) * 2048
     return np.where(np.abs(nearest) < 2.0**53, nearest, sticky)
+
+
+def _float32_rounded_to_odd(array: Array) -> Array:
+    nearest = array.astype(np.float32)
+    bits = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(array))
+    inexact = (nearest != array) & ~np.isnan(array)
+    return np.asarray(bits | inexact, np.uint32).view(np.float32)
 
 
 def _saturate(array: Array, dest: DType) -> Array:
