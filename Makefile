@@ -8,7 +8,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/python examples/add_rmsnorm.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto
+	$(BIN)/python -m pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
