@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections import Counter
@@ -29,8 +30,12 @@ def _pair(a: Any, b: Any) -> tuple[Tensor, Tensor]:
     return as_tensor(a, graph, "a"), as_tensor(b, graph, "b")
 
 
+def _promoted(a: DType, b: DType) -> DType:
+    return dtypes.float32 if is_float8(a) and is_float8(b) else promote_types(a, b)
+
+
 def product_dtype(a: Tensor, b: Tensor) -> DType:
-    return dtypes.float32 if is_float8(a.dtype) and is_float8(b.dtype) else promote_types(a.dtype, b.dtype)
+    return _promoted(a.dtype, b.dtype)
 
 
 def _operands(a: Tensor, b: Tensor, result: DType) -> tuple[Tensor, Tensor, DType]:
@@ -160,9 +165,16 @@ def _distinct(x: Tensor, term: Sequence[str], extents: dict[str, int]) -> tuple[
     return x, labels
 
 
-def _summed(x: Tensor, term: Sequence[str], needed: set[str]) -> tuple[Tensor, list[str]]:
+def _summed(x: Tensor, term: Sequence[str], needed: set[str], dtype: DType) -> tuple[Tensor, list[str]]:
     axes = [axis for axis, label in enumerate(term) if label not in needed]
-    return reductions.sum(x, axes, dtype=x.dtype) if axes else x, [label for label in term if label in needed]
+    return reductions.sum(x, axes, dtype=dtype) if axes else x, [label for label in term if label in needed]
+
+
+def _partial_dtype(common: DType, result: DType) -> DType:
+    """For sums that are yet to be multiplied: they may not wrap or overflow where the result would not."""
+    if common.is_float or result.is_float:
+        return dtypes.float64 if dtypes.float64 in (common, result) else dtypes.float32
+    return result if result.is_integer else common
 
 
 def einsum(subscripts: str, *operands: Any, precision: str | None = None, out_dtype: Any = None) -> Tensor:
@@ -179,16 +191,23 @@ def einsum(subscripts: str, *operands: Any, precision: str | None = None, out_dt
             elif extent not in (1, extents[label]):
                 raise ArgumentError(f"subscripts: {label!r} is {extents[label]} in one place and {extent} in another")
     (x, term), *rest = (_distinct(tensor, term, extents) for tensor, term in zip(tensors, terms, strict=True))
+    common = functools.reduce(_promoted, (tensor.dtype for tensor in tensors))
+    result = common if out_dtype is None else as_dtype(out_dtype, "out_dtype")
+    partial = _partial_dtype(common, result)
+    between = common if common.is_float else partial  # a chain of narrow floats stays on the matrix units
     for position, (y, other) in enumerate(rest, 1):
         later = set(output).union(*(labels for _, labels in rest[position:]))
-        (x, term), (y, other) = _summed(x, term, later.union(other)), _summed(y, other, later.union(term))
+        x, term = _summed(x, term, later.union(other), partial)
+        y, other = _summed(y, other, later.union(term), partial)
+        if is_float8(x.dtype) != is_float8(y.dtype):  # only one of them was summed
+            x, y = astype(x, partial), astype(y, partial)
         shared = [label for label in term if label in other]
         batch, contract = (
             [label for label in shared if label in later],
             [label for label in shared if label not in later],
         )
         pairs = [([term.index(k) for k in group], [other.index(k) for k in group]) for group in (contract, batch)]
-        x = dot_general(x, y, *pairs, precision=precision, out_dtype=out_dtype if position == len(rest) else None)
+        x = dot_general(x, y, *pairs, precision=precision, out_dtype=result if position == len(rest) else between)
         term = batch + [label for label in (*term, *other) if label not in shared]
-    x, term = _summed(x if out_dtype is None else astype(x, out_dtype), term, set(output))
+    x, term = _summed(astype(x, result), term, set(output), result)
     return permute_dims(x, [term.index(label) for label in output])

@@ -107,3 +107,27 @@ def test_pooling():
     tensor = torch.from_numpy(x)
     assert_gives(lambda x: fg.max_pool(x, 3, stride=2, padding=1), [x], F.max_pool2d(tensor, 3, 2, 1).numpy())
     assert_gives(lambda x: fg.avg_pool(x, (2, 3), padding=1), [x], F.avg_pool2d(tensor, (2, 3), padding=1).numpy())
+
+
+@pytest.mark.parametrize("subscripts", ["ij,jk->i", "ij,jk->k", "ij,jk,kl->il"])
+@pytest.mark.parametrize(
+    ("first", "last", "out_dtype", "expected"),
+    [
+        (np.int8, np.int8, fg.int32, np.int32),
+        (np.bool_, np.bool_, fg.int32, np.int32),
+        (np.int8, np.float32, None, np.float32),
+        (np.bool_, np.float32, None, np.float32),
+    ],
+)
+def test_einsum_keeps_partial_sums_wider_than_narrow_operands(subscripts, first, last, out_dtype, expected):
+    kinds = [first] * subscripts.count(",") + [last]
+    generator = np.random.default_rng(0)
+    arrays = [generator.integers(0, 16, (23, 23)).astype(np.float32).astype(kind) for kind in kinds]
+    exact = np.einsum(subscripts, *(array.astype(np.float64) for array in arrays))
+    assert_gives(lambda *xs: fg.einsum(subscripts, *xs, out_dtype=out_dtype), arrays, exact.astype(expected))
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(np.float16, np.float16), (ml_dtypes.float8_e4m3fn, np.float32)])
+def test_einsum_does_not_overflow_before_it_multiplies(dtype, expected):
+    a, b = np.full((3, 4), 2.0**-6, dtype), np.full((4, 300), 256, dtype)
+    assert_gives(lambda a, b: fg.einsum("ij,jk->i", a, b), (a, b), np.full(3, 4800, expected))
