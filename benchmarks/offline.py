@@ -21,7 +21,7 @@ _BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwo
 
 def _import_seconds(target: str) -> float:
     start = time.perf_counter()
-    for module in (*_IMPORTS, *(["llvmlite.binding"] if target.startswith("gfx") else [])):
+    for module in ("ml_dtypes", *_IMPORTS, *(["llvmlite.binding"] if target.startswith("gfx") else [])):
         importlib.import_module(module)
     return time.perf_counter() - start
 

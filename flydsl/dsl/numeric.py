@@ -38,7 +38,9 @@ class NumericMeta(type):
 
     @property
     def numpy_dtype(cls) -> np.dtype[Any]:
-        import ml_dtypes
+        if cls.numpy_name in np.sctypeDict:
+            return np.dtype(cls.numpy_name)
+        import ml_dtypes  # only now, since loading it can take a second
 
         return np.dtype(getattr(ml_dtypes, cls.numpy_name, cls.numpy_name))
 
