@@ -85,7 +85,9 @@ def test_fp8(target, kinds):
     left, right = (native_fp8(target)[kind] for kind in kinds)
     # Eighths add exactly, however few bits the matrix unit keeps.
     a, b = (np.round(x * 2) / 8 for x in operands(40, 48, 272))
-    check_product(a.astype(left), b.astype(right), target, tile(bm=32, bn=32, bk=128))
+    # The emulator lacks the FP8/FP6/FP4 instruction that gfx950 takes by default, so there the older one runs.
+    atom = (16, 16, 32) if os.environ.get("HIP_EMULATOR_ARCH") == "gfx950" else None
+    check_product(a.astype(left), b.astype(right), target, tile(bm=32, bn=32, bk=128, atom=atom))
 
 
 def test_fp8_that_the_target_lacks():
