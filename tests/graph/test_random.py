@@ -27,6 +27,7 @@ def test_each_half_of_the_seed_and_the_stream_counts():
     np.testing.assert_array_equal([function.reference(*np.int64(key)) for key in keys], results)
 
 
+@pytest.mark.emulated
 def test_dropout_is_one_kernel_with_the_references_bits(target):
     function, x = fg.jit(lambda x, seed: fg.dropout(x + 1, 0.25, seed)), np.full((37, 101), 2, np.float32)
     program = function.compile(x, np.int64(5))

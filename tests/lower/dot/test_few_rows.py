@@ -10,6 +10,7 @@ import flydsl.graph as fg
 from flydsl.backend import simulator
 from flydsl.errors import ScheduleError
 from flydsl.schedule import MmaTile
+from tests.support.dots import check_product, operands
 from tests.support.graphs import BF16, normal
 
 
@@ -125,3 +126,8 @@ def test_it_is_the_default_for_decoding(target, dtype):
 def test_refusals(target, fields, message):
     with pytest.raises(ScheduleError, match=message):
         compiled(linear, fg.spec((8, 512), fg.float16), fg.spec((512, 512), fg.float16), target=target, **fields)
+
+
+def test_a_narrow_fnuz_product_compiles_for_gfx1100():
+    a, b = (np.round(x * 2).astype(ml_dtypes.float8_e4m3fnuz) for x in operands(17, 4, 400, order="nn"))
+    assert check_product(a, b, "gfx1100").kernels[0].binary.startswith(b"\x7fELF")
