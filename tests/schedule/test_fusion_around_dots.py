@@ -27,4 +27,6 @@ def test_a_residual_is_added_in_the_dot_and_its_norm_takes_one_pass(target):
 
     first, norm, _ = steps(block, *[MATRIX] * 3, target=target)
     assert len(first.reads) == 3
-    assert type(norm.plan).__name__ == "RowPipeline" and norm.reads == first.writes
+    assert norm.reads == first.writes
+    # On gfx1100 a prologue costs the second dot so little that it takes the scaling, and leaves only the sum.
+    assert type(norm.plan).__name__ == ("ReductionSingleBlock" if target == "gfx1100" else "RowPipeline")
