@@ -1,5 +1,6 @@
 """`MmaTile` with both operands in registers. Small integers make every sum exact, so results are compared as bits."""
 
+import os
 import re
 
 import ml_dtypes
@@ -53,6 +54,7 @@ def test_products(target, shape, flipped, fields):
 
 
 @pytest.mark.emulated
+@pytest.mark.skipif(os.environ.get("HIP_EMULATOR_ARCH") == "gfx1250", reason="over 256 VGPRs are not emulated")
 def test_narrow_weights_with_scales_and_zero_points(target):
     def dequantised(x, weight, zero, scale):
         return linear(x, weight.to(x.dtype) - zero[:, None]) * scale
