@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value
-from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue
+from flydsl.blocks.access import Value, join
+from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, Patch
 from flydsl.blocks.matmul.ring import WARPGROUP, Ring, Turns, specialize
 from flydsl.blocks.matmul.tile_order import TileOrder
 from flydsl.blocks.matmul.tma_tiles import Matrices, TmaTiles
@@ -16,6 +16,9 @@ from flydsl.expr import nvvm
 
 ROWS = 64  # of one wgmma
 DEPTH_BITS = 256
+
+# From a patch and a step along K: a float32 scale for each of `patch.rows`, and one for the whole tile.
+Scales = Callable[[Patch, Value], tuple[Sequence[Value], Value]]
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,21 @@ class HopperTiling:
 
 
 class HopperProduct:
-    """Multiplies `left`, which is (M, K), by each of `rights`, which are (N, K). One `wgmma` spans all of those."""
+    """Multiplies `left`, which is (M, K), by each of `rights`, which are (N, K). One `wgmma` spans all of those.
 
-    def __init__(self, allocator: Any, tiling: HopperTiling, left: Matrices, rights: Sequence[Matrices]) -> None:
+    Each step's sums are multiplied by its `scales`, which are asked for a step ahead.
+    """
+
+    def __init__(
+        self,
+        allocator: Any,
+        tiling: HopperTiling,
+        left: Matrices,
+        rights: Sequence[Matrices],
+        scales: Scales | None = None,
+    ) -> None:
         t = self.tiling = tiling
+        self.scales = scales
         bm, bn, bk = t.tile
         self.left = TmaTiles(allocator, [left], (bm, bk), t.resident * t.steps or t.stages)
         self.right = TmaTiles(allocator, rights, (bn, bk), t.stages, t.cluster)
@@ -75,7 +89,7 @@ class HopperProduct:
         wgmma = nvvm.WGMMA(ROWS, self.right.rows, DEPTH_BITS // dtype.width, dtype, elem_ty_b=self.right.dtype)
         self.mma = fx.make_tiled_mma(fx.make_mma_atom(wgmma), fx.make_layout((t.groups, 1, 1)))
         # The tensor cores keep only about 14 bits of a sum of FP8 products, so each step's is added separately.
-        self.adds_steps = dtype.is_float and dtype.width == 8
+        self.adds_steps = scales is not None or (dtype.is_float and dtype.width == 8)
 
     def run(self, epilogue: FragmentEpilogue) -> None:
         """The whole kernel."""
@@ -119,7 +133,9 @@ class HopperProduct:
 
             def one_tile(tile: Value, states: Any) -> Any:
                 patch = epilogue.patch(batch, split, rows, run * t.sweep + fx.Uint32(tile))
-                sums = self._multiply(group, in_tile, serial * t.sweep + tile, held)
+                sums = self._multiply(group, in_tile, serial * t.sweep + tile, held, patch)
+                if self.adds_steps:
+                    patch.prefetch(self.right.rows // 4)  # into half of the registers that a step's sums had
                 return epilogue.run(patch, self._by_product(sums, len(rows)), states, warp - 4)
 
             states = epilogue.start(len(rows))
@@ -131,37 +147,65 @@ class HopperProduct:
         t.order.run(run_of_tiles, group if t.turns > 1 else 0, t.turns)
         epilogue.drain()
 
-    def _multiply(self, group: Value, in_tile: Value, number: Value, held: Value | None) -> Any:
+    def _multiply(self, group: Value, in_tile: Value, number: Value, held: Value | None, patch: Patch) -> Any:
         """The group's sums for the block's tile with this number."""
         t, mine = self.tiling, self.mma.get_slice(in_tile * WARPGROUP)
         left, right = mine.partition_A(self.left.tensor), mine.partition_B(self.right.tensor)
-        whole = fx.make_layout((self.left.rows, self.right.rows))
-        sums = self.mma.make_fragment_C(whole)
-        totals = self.mma.make_fragment_C(whole) if self.adds_steps else sums
+        sums = self.mma.make_fragment_C(fx.make_layout((self.left.rows, self.right.rows)))
         sums.fill(0)
-        totals.fill(0)
         first, pending = number * t.steps, int(t.stages > 1 and not self.adds_steps)
 
-        def step(k: Value) -> None:
+        def landed(k: Value) -> tuple[Any, Any]:
             stage = self.ring.wait(first + k)
-            a, b = left[None, None, None, stage if held is None else held + k], right[None, None, None, stage]
+            return left[None, None, None, stage if held is None else held + k], right[None, None, None, stage]
+
+        def step(k: Value) -> None:
+            a, b = landed(k)
             nvvm.wgmma_fence(sums)
-            fx.gemm(self.mma, sums, a, b, sums, accumulate=not self.adds_steps)
+            fx.gemm(self.mma, sums, a, b, sums, accumulate=True)
             nvvm.wgmma_commit()
             nvvm.wgmma_wait(pending, sums)
             self.ring.release(first + k - pending, k >= pending)
-            if self.adds_steps:
-                totals.store(totals.load() + sums.load())
+
+        def scales(k: Value) -> Any:
+            return self.scales(patch, fx.min(k, t.steps - 1)) if self.scales else ()
+
+        def added_step(k: Value, now: Any) -> Any:
+            following = scales(k + 1)
+            self._add_step(sums, *landed(k), first + k, [scale * now[1] for scale in now[0]] if now else [])
+            return following
 
         if self.turns:
             self.turns.take(group, fx.Int32(fx.Uint32(number) // t.turns))
-        _repeat(t.steps, step)
+        if self.adds_steps:
+            fx.loop(0, t.steps, 1, added_step, scales(fx.Int32(0)), unroll=1)
+        else:
+            _repeat(t.steps, step)
         if self.turns:
             self.turns.hand_on(group)
         if pending:
             nvvm.wgmma_wait(0, sums)
             self.ring.release(first + t.steps - 1)
-        return totals
+        return sums
+
+    def _add_step(self, totals: Any, a: Any, b: Any, fill: Value, factors: Sequence[Value]) -> None:
+        """The repeats of the rows take turns at one set of registers, so that tiles can be as large as in 16 bits."""
+        rows = ROWS * self.tiling.groups
+        sums, repeats = self.mma.make_fragment_C(fx.make_layout((rows, self.right.rows))), self.left.rows // rows
+        for repeat in range(repeats):
+            nvvm.wgmma_fence(sums)
+            for k in range(self.tiling.tile[2] * self.left.dtype.width // DEPTH_BITS):
+                fx.gemm(self.mma, sums, a[None, repeat, k], b[None, 0, k], sums, accumulate=k > 0)
+            nvvm.wgmma_commit()
+            nvvm.wgmma_wait(0, sums)
+            if repeat == repeats - 1:
+                self.ring.release(fill)
+            total, terms = totals[None, repeat, 0], sums[None, 0, 0].load()
+            if factors:  # a thread's values alternate, in pairs, between its two rows
+                by_value = join([factors[2 * repeat + k // 2 % 2] for k in range(len(terms))])
+                total.store(fx.fma(join(list(terms)), by_value, join(list(total.load()))))
+            else:
+                total.store(total.load() + terms)
 
     def _by_product(self, sums: Any, repeats: int) -> list[list[Value]]:
         """For each repeat of the rows, the thread's sums of each product."""

@@ -77,7 +77,9 @@ class Patch:
         self._loaded[key] = source.read(self.at(i, j))
         self._room -= _registers(self._loaded[key])
 
-    def prefetch(self) -> None:
+    def prefetch(self, freed: int = 0) -> None:
+        """`freed` more registers have come free."""
+        self._room += freed
         while self._wanted and self._room > 0:
             self._load_next()
 

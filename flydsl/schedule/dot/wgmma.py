@@ -44,6 +44,7 @@ CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 70, 128
 INSTRUCTIONS_PER_CYCLE = 90
 LOAD_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 400, 2000
 SHALLOW_RING = 1.08  # what fewer than four stages cost
+ADDING_ALONE = 1.5  # the tensor cores idle while a lone warpgroup adds a step's sums; counted from cycles, not timed
 LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more if their warpgroups alternate
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
@@ -172,6 +173,8 @@ class _Estimates:
         columns, partial_bytes = s.bn * count, count * problem.accumulator.itemsize
         longest = ceil_div(s.runs(problem), (plan.blocks or 1) // s.cluster) * s.sweep
         multiplying = s.bm * columns * line / OPERAND_BYTES_PER_CYCLE
+        if adds_steps(problem) and s.groups == 1:
+            multiplying *= ADDING_ALONE
         rows = s.bm / (s.sweep if s.resident else 1)
         arriving = (rows + columns) * line / CACHE_BYTES_PER_CYCLE
         fetched = (rows * self.lines[0] + columns * self.lines[1] / s.cluster) * line / CACHE_BYTES_PER_CYCLE

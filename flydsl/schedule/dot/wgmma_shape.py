@@ -16,7 +16,7 @@ ROWS, MAX_COLUMNS, COLUMN_STEP = 64, 256, 32  # of one instruction
 BUFFER_BYTES = 2048  # a warp that stores by TMA has one or two such buffers
 BARRIER_BYTES = 1024
 REGISTERS = {1: 248, 2: 232, 3: 160}  # of each thread that multiplies, by the number of its warpgroups
-WORKING_REGISTERS = 64
+WORKING_REGISTERS, LOOP_REGISTERS = 64, 32  # beside the sums: in the epilogue, and in the main loop
 MAX_PREFETCHED = 48
 
 
@@ -70,12 +70,16 @@ class Shape:
         return problem.batch * self.splits * stacks * across
 
     def sum_registers(self, problem: Problem) -> int:
-        copies = 2 if adds_steps(problem) else 1
-        return copies * self.bm * self.bn * len(problem.bs) // (WARPGROUP * self.groups)
+        return self.bm * self.bn * len(problem.bs) // (WARPGROUP * self.groups) + self._step_registers(problem)
+
+    def _step_registers(self, problem: Problem) -> int:
+        """For one instruction's sums, where they are added separately. The epilogue has them back."""
+        return ROWS * self.bn * len(problem.bs) // WARPGROUP if adds_steps(problem) else 0
 
     def spare_registers(self, problem: Problem) -> int:
         """The assembler overlaps the epilogues of many elements, so a long epilogue needs more registers."""
         working = WORKING_REGISTERS + min(2 * len(problem.epilogue) - 8, 24)
+        working = max(working - self._step_registers(problem), LOOP_REGISTERS)
         return REGISTERS[self.consumers] - working - self.sum_registers(problem)
 
     def room(self, problem: Problem) -> int:

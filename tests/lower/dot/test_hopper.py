@@ -100,6 +100,12 @@ def test_other_types(target, left, right, result):
     np.testing.assert_array_equal(compiled(product, a, b, target=target, **SMALL)(a, b), wide(a) @ wide(b).T)
 
 
+def test_a_warpgroup_adds_the_fp8_steps_of_two_bands_in_turn(target):
+    a, b = whole(200, 272, dtype=E4M3), whole(40, 272, dtype=E4M3)
+    program = compiled(linear, a, b, target=target, **SMALL | {"bm": 256, "warps_m": 8})
+    np.testing.assert_array_equal(program(a, b), wide(a) @ wide(b).T)
+
+
 @pytest.mark.parametrize("n", [112, 75])
 def test_an_epilogue_with_inputs_and_outputs_of_every_kind(target, n):
     def fused(a, b, bias, scale, residual):
