@@ -231,8 +231,17 @@ class _Statements:
         return [start, placed(node, node)]
 
 
+def _has_control_flow(statements: list[ast.stmt]) -> bool:
+    """Most generated functions have none, and finding their live variables would be most of their rewriting."""
+    return any(
+        isinstance(node, (ast.If, *syntax.LOOPS))
+        or any(map(_has_control_flow, [node.body] if isinstance(node, ast.FunctionDef | ast.ClassDef) else syntax.blocks(node)))
+        for node in statements
+    )
+
+
 def _rewrite_statements(function: ast.FunctionDef, file: str) -> None:
-    if not _is_generator(function):
+    if _has_control_flow(function.body) and not _is_generator(function):
         function.body = _Statements(function, file).block(function.body, unrolled=False)
 
 
