@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from flydsl import dtypes
 from flydsl.errors import ArgumentError, FlyError, TraceError
@@ -21,6 +23,8 @@ from flydsl.graph.promotion import as_tensor, astype
 from flydsl.graph.tensor import Tensor
 
 Callback = Callable[..., Any]
+
+_LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 
 def flash_attention(
@@ -51,7 +55,7 @@ def flash_attention(
     result = astype(attended[0], q.dtype)
     if not return_lse:
         return result
-    return result, log_sum_exp(attended) if k.shape[2] else attended[1]
+    return result, log_sum_exp(attended) if attended[1].value.node.op == "attention" else attended[1]
 
 
 def attend(
@@ -67,7 +71,7 @@ def attend(
     query_lengths: Any = None,
     key_lengths: Any = None,
 ) -> list[Tensor]:
-    """The three results of an attention node."""
+    """The three results of an attention node, or constants if there are no scores."""
     graph, shape = q.graph, _check_operands(q, k, v)
     scale = _check_options(q, causal, scale, score_mod, mask_mod)
     mask = None if mask is None else _as_mask(as_tensor(mask, graph, "mask"), shape)
@@ -76,7 +80,7 @@ def attend(
         for axis, name, lengths in ((2, "query_lengths", query_lengths), (3, "key_lengths", key_lengths))
         if lengths is not None
     }
-    if not shape[3]:
+    if 0 in shape:
         with graph:
             return [full((*shape[:3], v.shape[3]), 0.0), full(shape[:3], -math.inf), full(shape[:3], 0.0)]
 
@@ -89,7 +93,8 @@ def attend(
         keep = full((), True) if mask_mod is None else _keep(mask_mod, at)
     traced = graph.nodes_since(mark)
 
-    scores = Scores(shape, from_positions(graph.nodes_since(0)))
+    positional = from_positions(node for node in graph.nodes_since(0) if not _is_primal(graph, node))
+    scores = Scores(shape, positional)
     places = [positions(scores.graph, shape, axis) for axis in range(4)]
     spreader = _Spreader(scores, {x.value: y for x, y in zip((product, *at), (scores.product, *places), strict=True)})
     varying = [node for node in traced if spreader.spread(node)]
@@ -105,8 +110,27 @@ def attend(
     elif mask is not None:
         bias = astype(scores.inner(mask.value), dtypes.float32)
         score, keep = score + bias, keep & (bias != -math.inf)
-    custom_rules = any(node in graph.custom_calls for node in varying)
+    custom_rules = _has_custom_rules(graph, varying, positional | spreader.known.keys())
     return scores.attend(q, k, v, (score, keep, slope), custom_rules=custom_rules)
+
+
+def _is_primal(graph: Graph, node: Node) -> bool:
+    """Whether this is the alias by which `fg.vjp` follows an argument. Even a constant one has to be captured."""
+    is_alias = node.op == "reshape" and node.results[0].shape == node.operands[0].shape
+    return is_alias and node.results[0].dtype.is_float and node not in graph.custom_calls
+
+
+def _has_custom_rules(graph: Graph, varying: Sequence[Node], uncaptured: set[Value]) -> bool:
+    """Whether a custom gradient lies between a captured float and the score."""
+    reached: set[Value] = set()
+    for node in varying:
+        call = graph.custom_calls.get(node)
+        sources = [*node.operands, *(x.value for x in (call.inputs if call else ()) if isinstance(x, Tensor))]
+        if any(x.dtype.is_float and (x in reached or x not in uncaptured) for x in sources):
+            if call:
+                return True
+            reached.update(node.results)
+    return False
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> Shape:
@@ -135,14 +159,15 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> Shape:
 
 def _check_options(q: Tensor, causal: Any, scale: Any, score_mod: Any, mask_mod: Any) -> float:
     """Returns the scale."""
-    if not isinstance(causal, bool):
+    if not isinstance(causal, bool | np.bool_):
         raise ArgumentError(f"causal: expected True or False, got {causal!r}; give a tensor as mask=")
     for name, callback in (("score_mod", score_mod), ("mask_mod", mask_mod)):
         if callback is not None and not callable(callback):
             raise ArgumentError(f"{name}: expected a function, got {callback!r}")
     if scale is None:
         return float(q.shape[3] ** -0.5)
-    if isinstance(scale, Tensor | bool | str) or not hasattr(scale, "__float__") or not math.isfinite(scale):
+    is_number = hasattr(scale, "__float__") and not isinstance(scale, Tensor | bool | str) and not np.ndim(scale)
+    if not (is_number and abs(float(scale)) <= _LARGEST_SCALE):
         raise ArgumentError(f"scale: expected a finite number, got {scale!r}; a score_mod can multiply by a tensor")
     return float(scale)
 
@@ -168,7 +193,7 @@ def _call(name: str, callback: Callback, *scalars: Tensor) -> Tensor:
         raise TraceError(f"{name} cannot be traced: {error.message}", location=error.location) from error
     except Exception as error:
         raise TraceError(f"{name} cannot be traced: {type(error).__name__}: {error}") from error
-    if returned.ndim if isinstance(returned, Tensor) else not isinstance(returned, bool | int | float):
+    if returned.ndim if isinstance(returned, Tensor) else not isinstance(returned, bool | int | float | np.generic):
         raise TraceError(f"{name} must return one scalar, not {returned!r}")
     return as_tensor(returned, scalars[0].graph, name)
 

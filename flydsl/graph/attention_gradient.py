@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import ml_dtypes
+
 from flydsl import dtypes
 from flydsl.errors import TraceError
 from flydsl.graph import reductions
-from flydsl.graph.attention_scores import is_masked, is_plain, replay
+from flydsl.graph.attention_scores import copy_node, is_causal, is_masked, is_plain, replay
 from flydsl.graph.backward import ADJOINTS, Cotangents
 from flydsl.graph.builder import Graph
-from flydsl.graph.elementwise import apply, exp2, isnan, where
+from flydsl.graph.custom_gradients import stop_gradient
+from flydsl.graph.elementwise import apply, clip, exp2, isnan, where
 from flydsl.graph.gradients import vjp
 from flydsl.graph.ir import Function, Node
 from flydsl.graph.manipulation import expand_dims, reshape
@@ -36,16 +39,18 @@ class Backward:
         self.q, self.k, self.v, *self.captured = (Tensor(graph, x) for x in node.operands)
         (mean, peak, total), dtype = results, self.q.dtype
         self.g = astype(g, dtype)
-        if is_masked(self.modify):
-            # A NaN in a key that counts has already made its rows' totals NaN, and any other must not meet a 0 weight.
+        # A NaN in a key that counts has already made its rows' totals NaN, and any other must not meet a 0 weight.
+        if is_causal(self.modify) and self.q.shape[2] >= self.k.shape[2]:  # nothing is padding
             self.k = where(isnan(self.k), 0, self.k)
+        elif is_masked(self.modify):
+            self.k = _finite(self.k)
             if self.captured:  # the mask may hide whole queries too
-                self.q = where(isnan(self.q), 0, self.q)
+                self.q, self.g = _finite(self.q), where(expand_dims(total == 0, -1), 0, self.g)
 
         def wide(x: Tensor) -> Tensor:
             return astype(astype(x, dtype), dtypes.float32)
 
-        delta = reductions.sum(wide(mean) * wide(g), -1)
+        delta = reductions.sum(wide(mean) * wide(self.g), -1)
         if g_total is not None and constant_of(g_total.value) != 0:
             delta = delta - g_total * total
         self.exponent = node.attrs["gain"] * _LOG2_E
@@ -87,13 +92,33 @@ class Backward:
     def of_captured(self) -> Sequence[Tensor]:
         """The cotangents of the captured tensors. These do put the scores in memory."""
         if self.node.attrs["custom_rules"]:
-            message = "a tensor that score_mod captures has no gradient if score_mod uses a custom gradient"
-            raise TraceError(f"{message}, as stop_gradient, relu and sigmoid do", location=self.node.location)
+            message = (
+                "a captured tensor has no gradient if score_mod takes one through a custom gradient, such as relu, "
+                "sigmoid or stop_gradient; apply that outside score_mod, or write it with where, exp or tanh"
+            )
+            raise TraceError(message, location=self.node.location)
         product, change = _all_products(self.q, self.k), _all_products(self.g, self.v)
         keep = replay(self.modify, [product, *self.captured])[1]
-        score, pull_back = vjp(lambda *xs: replay(self.modify, [product, *xs])[0], *self.captured)
+        score, pull_back = vjp(lambda *xs: _kept_score(self.modify, [product, *xs], keep), *self.captured)
         of_scores = self._weights(score, self.rows) * (change - self.rows[0])
         return pull_back(where(keep, of_scores * self.node.attrs["gain"], 0))
+
+
+def _finite(x: Tensor) -> Tensor:
+    """An infinity stays as large as it can, so that a score of -inf that no mask hides still has no weight."""
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    return where(isnan(x), 0, clip(x, -largest, largest))
+
+
+def _kept_score(modify: Function, inputs: Sequence[Tensor], keep: Tensor) -> Tensor:
+    """The score, with each step's gradient masked, so that a hidden NaN in a derivative reaches no sum over scores."""
+    known = dict(zip(modify.inputs, inputs, strict=True))
+    for node in modify.nodes:
+        (result,) = node.results
+        x = known[result] if node.op == "input" else copy_node(keep.graph, node, [known[x] for x in node.operands])
+        is_masked_here = x.dtype.is_float and x.shape == keep.shape and node.op != "constant"
+        known[result] = where(keep, x, stop_gradient(x)) if is_masked_here else x
+    return known[modify.outputs[0].value]
 
 
 def _all_products(a: Tensor, b: Tensor) -> Tensor:

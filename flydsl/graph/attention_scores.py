@@ -152,5 +152,12 @@ def is_plain(modify: Function) -> bool:
     return modify.outputs[0].value is modify.inputs[0]
 
 
+def is_causal(modify: Function) -> bool:
+    """Whether the mask is `query >= key` and nothing else."""
+    node = modify.outputs[1].value.node
+    axes = [x.node.attrs["axis"] for x in node.operands if x.node.op == "iota"]
+    return operation(node) == "ge" and axes == [2, 3]
+
+
 def is_masked(modify: Function) -> bool:
     return constant_of(modify.outputs[1].value) is not True

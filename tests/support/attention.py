@@ -6,6 +6,8 @@ import numpy as np
 import flydsl.graph as fg
 from tests.support.graphs import BF16, normal
 
+STEP = 2.0**-17  # of a central difference, which then errs by about 1e-10
+
 
 def operands(batch=1, heads=2, key_heads=None, queries=70, keys=150, depth=32, features=None, dtype=BF16):
     """q, k, v and a cotangent of the result."""
@@ -38,7 +40,7 @@ def exact(q, k, v, g=None, *, score_mod=None, mask_mod=None, g_lse=0):
     g = g.astype(np.float64)
     of_weights = g @ v.swapaxes(2, 3)
     of_changed = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True) + np.expand_dims(g_lse, -1))
-    slope = score_mod(scores + 1e-20j, *at).imag * 1e20 if score_mod else 1  # exact, by a complex step
+    slope = (score_mod(scores + STEP, *at) - score_mod(scores - STEP, *at)) / (2 * STEP) if score_mod else 1
     of_products = of_changed * slope * scale
     by_key = of_products.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ g
     return of_products @ k, *(x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in by_key), of_changed

@@ -47,17 +47,64 @@ def test_through_the_log_sum_exp_and_a_captured_bias_in_float32(target):
     assert_all_accurate(results, [*expected, of_scores[0]])
 
 
-def test_padding_gets_no_gradient_and_spreads_no_nan(target):
+def test_padding_gets_no_gradient_and_spreads_no_nan_or_infinity(target):
     q, k, v, g = operands(batch=2, heads=1, queries=20, keys=20)
     lengths = np.array([13, 0])
     expected = exact(q, k, v, g, mask_mod=lambda b, h, i, j: (i < lengths[b]) & (j < lengths[b]))
-    for x in (q, k, v):
-        x[0, :, 13:], x[1] = np.nan, np.nan
+    for x in (q, k, v, g):
+        x[0, :, 13:16], x[0, :, 16:18], x[0, :, 18:], x[1] = np.nan, np.inf, -np.inf, np.nan
 
     def gradients(q, k, v, g, n):
         return fg.vjp(lambda *xs: fg.flash_attention(*xs, query_lengths=n, key_lengths=n), q, k, v)[1](g)
 
     assert_all_accurate(run(gradients, q, k, v, g, lengths, target=target)[1], expected)
+
+
+def pulled_back(attention, g, *primals):
+    """By the NumPy reference."""
+    return fg.jit(lambda g, *xs: fg.vjp(attention, *xs)[1](g)).reference(g, *primals)
+
+
+def test_infinite_keys_that_are_hidden_or_score_minus_infinity():
+    q, k, v, g = operands(queries=5, keys=7, dtype=np.float32)
+    q[..., 0] = -1 - abs(q[..., 0])
+    expected = exact(q, k, v, g, mask_mod=lambda b, h, i, j: (i >= j) & (j != 2))
+    k[:, :, 5:], k[:, :, 2, 0] = np.inf, np.inf
+    assert_all_accurate(pulled_back(lambda *xs: fg.flash_attention(*xs, True), g, q, k, v), expected)
+
+
+def test_a_captured_tensor_gets_no_nan_from_hidden_scores():
+    q, k, v, g = operands(queries=5, keys=7, dtype=np.float32)
+    slopes, at = normal(2), np.indices((5, 7))
+    bias = np.log1p(np.maximum(at[0] - at[1], 0))
+
+    def attention(slopes):
+        return fg.flash_attention(q, k, v, True, score_mod=lambda s, b, h, i, j: s + slopes[h] * fg.log1p(1.0 * i - j))
+
+    options = {"score_mod": lambda s, b, h, i, j: s + slopes[h] * bias, "mask_mod": lambda b, h, i, j: i >= j}
+    assert_accurate(pulled_back(attention, g, slopes)[0], (exact(q, k, v, g, **options)[3] * bias).sum((0, 2, 3)))
+
+
+def test_a_constant_bias_has_a_gradient_beside_a_custom_rule():
+    q, k, v, g = operands(queries=5, keys=7, dtype=np.float32)
+
+    @fg.jit
+    def of_scores(q, k, v, g):
+        def attention(bias):
+            return fg.flash_attention(q, k, v, score_mod=lambda s, *at: fg.sigmoid(s), mask=bias)
+
+        return fg.vjp(attention, fg.zeros((1, 2, 5, 7)))[1](g)[0]
+
+    expected = exact(q, k, v, g, score_mod=lambda s, *at: 1 / (1 + np.exp(-s)))[3]
+    assert_accurate(of_scores.reference(q, k, v, g), expected)
+
+
+@pytest.mark.parametrize("empty", [{"queries": 0}, {"keys": 0}, {"heads": 0, "key_heads": 2}])
+def test_no_scores_give_zeros(empty):
+    arrays = operands(**empty)
+    gradients = fg.jit(lambda *xs: fg.vjp(fg.flash_attention, *xs[:3])[1](xs[3]))(*arrays)
+    for gradient, x in zip(gradients, arrays, strict=False):
+        assert gradient.shape == x.shape and not gradient.any()
 
 
 def test_a_row_of_the_lowest_float_is_uniform_in_both_passes():
