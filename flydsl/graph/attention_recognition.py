@@ -27,6 +27,14 @@ class _NoMatchError(Exception):
     pass
 
 
+def _is_reshape(node: Node) -> bool:
+    """So is a transpose that moves only axes of extent 1, as `torch.einsum` leaves them."""
+    if node.op != "transpose":
+        return node.op == "reshape"
+    moved = [axis for axis in node.attrs["axes"] if node.operands[0].shape[axis] != 1]
+    return moved == sorted(moved)
+
+
 class _Match:
     """Walks back from the second dot. `inside` collects the nodes that the attention node replaces."""
 
@@ -54,8 +62,8 @@ class _Match:
         return cast is not None and {value.dtype, cast.operands[0].dtype} == {self.dtype, dtypes.float32}
 
     def _bare(self, value: Value) -> Value:
-        while producer(value, "reshape") or self._is_rounding(value):
-            (value,) = self._take(value, "reshape", "cast")
+        while _is_reshape(value.node) or self._is_rounding(value):
+            (value,) = self._take(value, "reshape", "transpose", "cast")
         return value
 
     def _of_rows(self, value: Value, function: str) -> Value:
@@ -110,7 +118,8 @@ class _Match:
             (result,) = node.results
             operands = [known[x] if x in known else widened(scores.inner(x)) for x in node.operands]
             dtype = dtypes.float32 if result.dtype == self.dtype else result.dtype
-            known[result] = scores.graph.emit(node.op, operands, result.shape, dtype, **node.attrs)
+            op, attrs = ("reshape", {}) if _is_reshape(node) else (node.op, node.attrs)
+            known[result] = scores.graph.emit(op, operands, result.shape, dtype, **attrs)
 
         q, k = (Tensor(graph, x) for x in self.first.operands)
         v = permute_dims(Tensor(graph, self.second.operands[1]), (0, 2, 1))
@@ -133,7 +142,7 @@ def recognise_attention(function: Function) -> bool:
             users[x.node].add(node)
         if node.op == "dot":
             products[node.results[0]] = {node}
-        elif node.op in ("elementwise", "reshape"):
+        elif node.op == "elementwise" or _is_reshape(node):
             products[node.results[0]] = set().union(*(products[x] for x in node.operands))
     for output in function.outputs:
         users[output.value.node].add(None)

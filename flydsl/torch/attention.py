@@ -66,20 +66,46 @@ def _is_ours(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, gr
         return False
     if torch._C._are_functorch_transforms_active() or q.dtype not in _DTYPES or not 0 <= dropout < 1:
         return False
-    if not (q.dtype == k.dtype == v.dtype and q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
+    if not q.dtype == k.dtype == v.dtype or min(q.ndim, k.ndim, v.ndim) < (3 if grouped else 2):
         return False
-    if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1] or q.shape[:-3] != k.shape[:-3]:
+    if k.shape[-2] != v.shape[-2] or q.shape[-1] != k.shape[-1] or (layers := _layers(q, k, v, grouped)) is None:
         return False
-    if mask is not None:
-        scores = (*q.shape[:-1], k.shape[-2])
-        fits = mask.ndim <= q.ndim and all(m in (1, s) for m, s in zip(mask.shape[::-1], scores[::-1], strict=False))
-        if causal or not fits or mask.dtype not in (torch.bool, torch.float32, q.dtype):
-            return False
-    return bool(q.shape[-3] % k.shape[-3] == 0 if grouped else q.shape[-3] == k.shape[-3])
+    if mask is None:
+        return True
+    scores = (*layers, q.shape[-2], k.shape[-2])
+    fits = mask.ndim <= len(scores) and all(m in (1, s) for m, s in zip(mask.shape[::-1], scores[::-1], strict=False))
+    return fits and not causal and mask.dtype in (torch.bool, torch.float32, q.dtype)
 
 
-def _of_rank_four(x: Any) -> Any:
-    return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+def _layers(q: Any, k: Any, v: Any, grouped: bool) -> tuple[Any, ...] | None:
+    """The result's axes before the last two, which end with the heads. None if the operands do not broadcast."""
+    shapes = [x.shape[:-2] for x in (q, k, v)]
+    if grouped:
+        if k.shape[-3] != v.shape[-3] or q.shape[-3] % k.shape[-3]:
+            return None
+        shapes = [(*shape[:-1], q.shape[-3]) for shape in shapes]
+    try:
+        return tuple(torch.broadcast_shapes(*shapes))
+    except (RuntimeError, ValueError):
+        return None
+
+
+def _heads(x: Any) -> Any:
+    return x.shape[-3] if x.ndim > 2 else 1
+
+
+def _of_rank_four(x: Any, batch: tuple[Any, ...], heads: Any) -> Any:
+    """Broadcasts to `batch` and `heads`, and makes one axis of the former."""
+    shape = (*batch, heads, *x.shape[-2:])
+    x = x if x.shape == shape else x.expand(shape)
+    return x if x.ndim == 4 else x.reshape(-1, *shape[-3:])
+
+
+def _as_mask(mask: Any, batch: tuple[Any, ...]) -> Any:
+    """One that all of the batch shares keeps an extent of 1."""
+    mask = mask if mask.ndim >= 4 else mask[(None,) * (4 - mask.ndim)]
+    is_shared = all(extent == 1 for extent in mask.shape[:-3])
+    return _of_rank_four(mask, tuple(mask.shape[:-3]) if is_shared else batch, mask.shape[-3])
 
 
 def _traced(
@@ -97,13 +123,17 @@ def _traced(
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
             return _SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, scale=scale, enable_gqa=enable_gqa)
-    q, k, v, mask = map(_of_rank_four, (query, key, value, attn_mask))
+    layers = _layers(query, key, value, enable_gqa) or ()
+    batch, key_heads = layers[:-1], torch.sym_max(_heads(key), _heads(value))
+    q = _of_rank_four(query, batch, layers[-1] if layers else 1)
+    k, v = (_of_rank_four(x, batch, key_heads) for x in (key, value))
+    mask = None if attn_mask is None else _as_mask(attn_mask, batch)
     keep = None
     if dropout_p:
         keep = torch.rand((*q.shape[:-1], k.shape[-2]), dtype=torch.float32, device=q.device) >= dropout_p
     scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else scale
     result = torch.ops.flydsl.attention(q, k, v, mask, keep, is_causal, scale, 1 / (1 - dropout_p))[0]
-    return result if query.ndim == 4 else result.squeeze(0)
+    return result if len(layers) == 2 else result.reshape(*layers, *result.shape[-2:])
 
 
 @contextlib.contextmanager

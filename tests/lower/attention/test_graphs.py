@@ -33,7 +33,7 @@ def test_the_reference(name):
     [
         lambda xp, t, s, b, h, q, k: s + (t[h][q][::-1][k] if xp is fg else t[h, q, ::-1][..., 0, :]),
         lambda xp, t, s, b, h, q, k: s * -3,
-        lambda xp, t, s, b, h, q, k: s * 0 + 1.5 if xp is np else 1.5,
+        lambda xp, t, s, b, h, q, k: s * 0 + 1.5 if xp is np else np.float32(1.5),
         lambda xp, t, s, b, h, q, k: xp.where(q > k + 3, -math.inf, s) * 2 + t[0, 0, k],
         lambda xp, t, s, b, h, q, k: xp.where(s > 0, s, -math.inf),
     ],
@@ -62,6 +62,8 @@ def test_callbacks_see_scalars(score_mod):
         ({}, {"mask": np.ones((3, 8), bool)}, ArgumentError, r"mask: shape \(3, 8\)"),
         ({}, {"key_lengths": np.ones(3, int)}, ArgumentError, r"key_lengths: expected integers of shape \(2,\)"),
         ({}, {"scale": math.nan}, ArgumentError, "scale: expected a finite number"),
+        ({}, {"scale": np.ones(4)}, ArgumentError, "scale: expected a finite number"),
+        ({}, {"scale": 1e60}, ArgumentError, "scale: expected a finite number"),
         ({}, {"mask_mod": lambda b, h, q, k: q > k and k > 0}, TraceError, "mask_mod cannot be traced.*fg.where"),
         ({}, {"mask_mod": lambda b, h, q, k: q - k}, TraceError, "mask_mod must return a bool, not int32"),
         ({}, {"score_mod": lambda s: s}, TraceError, "score_mod cannot be traced: TypeError"),
@@ -116,6 +118,7 @@ def weights_are_returned(q, k, v):
     [
         (grouped, 1),
         (by_hand, 1),
+        (lambda q, k, v: fg.softmax((q @ k.mT)[..., None, :].mT[..., 0] / 3) @ v, 1),
         (lambda q, k, v: capped_window(capped_window(q, k, v), k, v), 2),
         (lambda q, k, v: fg.softmax(fg.where(distances(q, k) > 0, q @ k.mT, -math.inf)) @ v, 1),  # row 0 is NaN
         (lambda q, k, v: fg.softmax(q @ k.mT * fg.exp(v[..., :1]) + k[..., 0][:, :, None]) @ v, 1),
