@@ -19,13 +19,12 @@ import torch
 import flydsl
 import flydsl.graph as fg
 import flydsl.torch
-from benchmarks import host_time, offline, peers, timing, tuning
+from benchmarks import amd_gemm, host_time, offline, peers, timing, tuning
 from benchmarks.isolation import JobFailed, Worker, describe_error
 from benchmarks.results import COMPILE_HEADER, TIMING_HEADER, Results, compile_line, problem_line, summary, timing_line
 from benchmarks.workloads import WORKLOADS, Workload
 from flydsl.runtime.arrays import target_for
 
-AMD_TARGETS = ("gfx942", "gfx950")
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -160,12 +159,14 @@ def report_offline(graphs: dict[str, list[bytes]], targets: Sequence[str], secon
             row.get("reason") or f"{row['first_seconds']:.2f} s, and {row['again_seconds']:.2f} s on a second call"
         )
         results.say(f"{name}: {outcome}")
+    if "gemm_4k" in graphs:
+        results.say("\n" + "\n".join(amd_gemm.table(amd_gemm.TARGETS, ["bfloat16"], amd_gemm.ORDERS)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     has_gpu = torch.cuda.is_available()
-    target = target_for([torch.empty(1, device="cuda")]).name if has_gpu else AMD_TARGETS[0]
+    target = target_for([torch.empty(1, device="cuda")]).name if has_gpu else amd_gemm.TARGETS[0]
     results = Results(arguments.output, {"flydsl": flydsl.__version__, "torch": torch.__version__, "cores": CORES})
     traced = {workload.name: trace(workload, target, results) for workload in arguments.workloads}
     graphs = {name: functions for name, functions in traced.items() if functions is not None}
@@ -176,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         results.say("There is no GPU here, so no kernel is timed.")
     if not arguments.timing_only:
-        report_offline(graphs, list(dict.fromkeys([*AMD_TARGETS, target])), arguments.timeout, results)
+        report_offline(graphs, list(dict.fromkeys([*amd_gemm.TARGETS, target])), arguments.timeout, results)
     print(f"\nSaved results.json, table.txt and chart.svg in {arguments.output}")
     return 0 if results.all_well else 1
 

@@ -1,62 +1,45 @@
 """What can be said of AMD's matrix kernels without a card: their main loops, registers and LDS bank conflicts.
 
-Run it as `python -m benchmarks.amd_gemm`. It prints no times, because it measures none.
+`python -m benchmarks.amd_gemm` prints this part of the benchmark alone, for any targets and dtypes. It has no times.
 """
 
 from __future__ import annotations
 
 import argparse
-import math
-import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 import flydsl.graph as fg
+from benchmarks.amd_code import Loop, main_loop
 from flydsl.backend import simulator
 from flydsl.dtypes import DType, as_dtype
 
 SIDE = 4096
-WORK = 64 * 64 * 32  # multiply-adds of one wave, for which the instructions are counted
+TARGETS, ORDERS = ("gfx942", "gfx950"), ("nt", "nn", "tn", "tt")
+HEADER = (
+    f"Products of {SIDE} x {SIDE} matrices. 'Others' and 'VALU' are for each wave's 64x64x32 of work.\n"
+    "| Target | Kernel | Tile | Loop | Matrix | Others | VALU | VGPRs | Spills | LDS conflicts |\n"
+    f"{'|---' * 10}|"
+)
 
-# ROCm/FlyDSL 0.5.0 with a tile of 128 x 128 x 64 and B preshuffled. Its loop holds two steps, so four times WORK.
-# Each entry has the loop's instructions, its MFMA, its VALU, and the VGPRs.
+# ROCm/FlyDSL 0.5.0 with a tile of 128 x 128 x 64 and B preshuffled: its loop's instructions, MFMA and VALU, and its
+# VGPRs. The loop holds two steps, in which a wave multiplies four times 64x64x32.
 PEER = {
     ("gfx942", "float16"): (237, 128, 0, 144),
     ("gfx942", "bfloat16"): (255, 128, 16, 150),
     ("gfx950", "bfloat16"): (185, 64, 16, 136),
 }
-PEER_UNITS = 4
 
 
-@dataclass(frozen=True)
-class Figures:
-    """`others` and `valu` count the main loop's instructions for each WORK, leaving out the matrix instructions."""
-
+class Figures(NamedTuple):
     tile: str
-    instructions: int
-    matrix: int
-    others: float
-    valu: float
+    loop: Loop
     registers: int
     spills: int
     bank_conflicts: int | None
-
-
-def main_loop(assembly: str) -> list[str]:
-    """The opcodes of the innermost loop that has the most matrix instructions."""
-    lines = [line.split(";")[0].strip() for line in assembly.splitlines()]
-    labels = {line[:-1]: number for number, line in enumerate(lines) if line.endswith(":")}
-    loops = []
-    for end, line in enumerate(lines):
-        if (jump := re.fullmatch(r"s_c?branch\w* (\S+)", line)) and labels.get(jump[1], end) < end:
-            body = lines[labels[jump[1]] : end + 1]
-            loops.append([text.split()[0] for text in body if text and not text.startswith(".")])
-    return max(loops, key=lambda loop: (sum(map(_is_matrix, loop)), -len(loop)))
-
-
-def _is_matrix(opcode: str) -> bool:
-    return opcode.startswith(("v_mfma", "v_wmma"))
 
 
 def _product(order: str) -> fg.JitFunction:
@@ -73,9 +56,8 @@ def measure(target: str, dtype: DType, order: str = "nt") -> Figures:
     spec = fg.spec((SIDE, SIDE), dtype)
     (kernel,) = _product(order).compile(spec, spec, target=target).kernels
     plan, loop = kernel.plan, main_loop(kernel.assembly)
-    matrix = sum(map(_is_matrix, loop))
-    units = matrix * math.prod(plan.atom) / WORK
-    valu = sum(opcode.startswith("v_") for opcode in loop) - matrix
+    if loop is None:
+        raise ValueError(f"{target} has no matrix instruction for {dtype}")
 
     # Every block does the same in LDS, so one block of the same plan shows all conflicts.
     shapes = (plan.bm, 3 * plan.bk), (3 * plan.bk, plan.bn)
@@ -88,34 +70,36 @@ def measure(target: str, dtype: DType, order: str = "nt") -> Figures:
         one_block(*arrays)
     conflicts = run.total.bank_conflicts if run.total.shared_requests else None  # a real card ran it
 
-    tile, used = "x".join(map(str, plan.tile)), kernel.resources
-    return Figures(
-        tile, len(loop), matrix, (len(loop) - matrix) / units, valu / units, used.registers, used.spills, conflicts
-    )
+    used = kernel.resources
+    return Figures("x".join(map(str, plan.tile)), loop, used.registers, used.spills, conflicts)
+
+
+def _line(target: str, kernel: str, figures: Figures) -> str:
+    loop, conflicts = figures.loop, "" if figures.bank_conflicts is None else figures.bank_conflicts
+    counts = f"{loop.instructions} | {loop.matrix} | {loop.others_per_tile:.1f} | {loop.valu_per_tile:.1f}"
+    return f"| {target} | {kernel} | {figures.tile} | {counts} | {figures.registers} | {figures.spills} | {conflicts} |"
+
+
+def table(targets: Sequence[str], dtypes: Sequence[str], orders: Sequence[str]) -> Iterator[str]:
+    yield HEADER
+    for target in targets:
+        for name in dtypes:
+            for order in orders:
+                yield _line(target, f"{name} {order}", measure(target, as_dtype(name), order))
+            if (target, name) in PEER:
+                instructions, matrix, valu, registers = PEER[target, name]
+                peer = Figures("128x128x64", Loop(instructions, matrix, valu, tiles=4), registers, 0, None)
+                yield _line(target, f"{name}, ROCm/FlyDSL, B preshuffled", peer)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", default=["gfx942", "gfx950"])
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16"])
-    parser.add_argument("--orders", nargs="+", default=["nt", "nn"], choices=["nt", "nn", "tn", "tt"])
+    parser.add_argument("--orders", nargs="+", default=ORDERS, choices=ORDERS)
     options = parser.parse_args()
-
-    print(f"Products of {SIDE} x {SIDE} matrices. 'Others' and 'VALU' are for each wave's 64x64x32 of work.\n")
-    print("| Target | Kernel | Tile | Loop | Matrix | Others | VALU | VGPRs | Spills | LDS conflicts |")
-    print("|---" * 10 + "|")
-    for target in options.targets:
-        for name in options.dtypes:
-            for order in options.orders:
-                f = measure(target, as_dtype(name), order)
-                counts = f"{f.instructions} | {f.matrix} | {f.others:.1f} | {f.valu:.1f} | {f.registers} | {f.spills}"
-                print(f"| {target} | {name} {order} | {f.tile} | {counts} | {f.bank_conflicts} |", flush=True)
-            if (target, name) in PEER:
-                total, matrix, valu, registers = PEER[target, name]
-                counts = (
-                    f"{total} | {matrix} | {(total - matrix) / PEER_UNITS:.1f} | {valu / PEER_UNITS:.1f} | {registers}"
-                )
-                print(f"| {target} | {name}, ROCm/FlyDSL, B preshuffled | 128x128x64 | {counts} | 0 | |")
+    for line in table(options.targets, options.dtypes, options.orders):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import importlib
-import math
 import os
 import pickle
-import re
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from benchmarks.amd_code import access_widths, main_loop
+
 _IMPORTS = ("mlir.ir", "mlir.passmanager", "flydsl.expr", "flydsl.compiler", "flydsl.lower", "flydsl.runtime.program")
-_ACCESS = re.compile(r"^\s*(?:global|buffer|flat)_(load|store)_(\w+)", re.MULTILINE)
-_MFMA = re.compile(r"v_mfma\w*?_(\d+)x(\d+)x(\d+)")
 SOFTMAX, PRODUCT = "512x1024 float32 softmax", "512x512x512 bfloat16 product"
-_BITS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
 
 
 def _import_seconds(target: str) -> float:
@@ -24,38 +20,6 @@ def _import_seconds(target: str) -> float:
     for module in ("ml_dtypes", *_IMPORTS, *(["llvmlite.binding"] if target.startswith("gfx") else [])):
         importlib.import_module(module)
     return time.perf_counter() - start
-
-
-def access_widths(assembly: str) -> dict[str, dict[str, int]]:
-    """How many global loads and stores of each width, in bits, CDNA assembly has."""
-    found: dict[str, Counter[int]] = {"load": Counter(), "store": Counter()}
-    for direction, suffix in _ACCESS.findall(assembly):
-        found[direction][max((bits for word, bits in _BITS.items() if word in suffix), default=0)] += 1
-    return {
-        direction: {str(bits): count for bits, count in sorted(counts.items(), reverse=True)}
-        for direction, counts in found.items()
-    }
-
-
-def main_loop(assembly: str) -> dict[str, float] | None:
-    """Instruction counts of the shortest loop that has MFMA instructions."""
-    labels: dict[str, int] = {}
-    mnemonics: list[str] = []
-    loops = []
-    for words in filter(None, (line.split(";")[0].split() for line in assembly.splitlines())):
-        if words[0].endswith(":"):
-            labels[words[0][:-1]] = len(mnemonics)
-        elif not words[0].startswith("."):
-            mnemonics.append(words[0])
-            if "branch" in words[0] and words[-1] in labels:
-                loops.append(mnemonics[labels[words[-1]] :])
-    body = min((loop for loop in loops if any(map(_MFMA.match, loop))), key=len, default=[])
-    work = [math.prod(map(int, match.groups())) for match in map(_MFMA.match, body) if match]
-    if not work:
-        return None
-    valu = sum(mnemonic.startswith("v_") for mnemonic in body) - len(work)
-    others = (len(body) - len(work)) * 64 * 64 * 32 / sum(work)
-    return {"instructions": len(body), "mfma": len(work), "valu": valu, "others_per_tile": others}
 
 
 def cold_compile(pickled_functions: Sequence[bytes], target: str, cache: str) -> dict[str, Any]:
@@ -75,9 +39,9 @@ def cold_compile(pickled_functions: Sequence[bytes], target: str, cache: str) ->
 def _facts(kernel: Any, target: str) -> dict[str, Any]:
     facts = {"name": kernel.name, "plan": str(kernel.plan)}
     if target.startswith("gfx"):
-        resources = kernel.resources
+        resources, loop = kernel.resources, main_loop(kernel.assembly)
         facts.update(registers=resources.registers, spills=resources.spills, scratch_bytes=resources.scratch_bytes)
-        facts.update(access_widths(kernel.assembly), main_loop=main_loop(kernel.assembly))
+        facts.update(access_widths(kernel.assembly), main_loop=loop and loop._asdict())
     return facts
 
 

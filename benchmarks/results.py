@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from benchmarks.amd_code import Loop
 from benchmarks.chart import draw
 
 Row = dict[str, Any]
@@ -16,6 +17,10 @@ TIMING_HEADER = (
     f"{'speed-up':>9}{'floor':>8}{'of floor':>9}{'error/bar':>10}"
 )
 COMPILE_HEADER = f"{'workload':<25}{'target':<8}{'cold s':>7}{'CPU s':>7}{'imports s':>10}  kernels"
+
+# The manual quotes a mean for each of these parts of the workloads.
+_MEMORY_BOUND = ("elementwise", "reduction", "row")
+_OUTSIDE_THE_HEADLINE = ("gated_recurrence", "gemm_ragged", "gemm_batched", "gemm_long_k", "attention_causal_backward")
 
 
 def speed_up(row: Row) -> float | None:
@@ -52,9 +57,10 @@ def _kernel_text(kernel: Row) -> str:
     )
     used = f"{kernel['registers']} registers, {kernel['spills']} spills"
     text = f"{kernel['plan'].split('(')[0]}: {used}; loads {loads}; stores {stores}"
-    if loop := kernel.get("main_loop"):
-        text += f"; main loop {loop['instructions']} instructions, {loop['mfma']} MFMA, {loop['valu']} VALU"
-        text += f" ({loop['others_per_tile']:.0f} besides MFMA for each 64x64x32; ROCm/FlyDSL's bf16 GEMM has 27 to 32)"
+    if counts := kernel.get("main_loop"):
+        loop = Loop(**counts)
+        text += f"; main loop {loop.instructions} instructions, {loop.matrix} MFMA, {loop.valu} VALU"
+        text += f" ({loop.others_per_tile:.0f} besides MFMA for each 64x64x32)"
     return text
 
 
@@ -69,8 +75,13 @@ def summary(rows: dict[str, Row]) -> str:
     """Only right results count."""
     timed = {name: row for name, row in rows.items() if row["status"] == "ok" and "microseconds" in row}
     lines = [f"{len(timed)} of {len(rows)} workloads were timed and right."]
+    gains = {name: ratio for name, row in timed.items() if (ratio := speed_up(row))}
+    memory_bound = {name: ratio for name, ratio in gains.items() if timed[name]["family"] in _MEMORY_BOUND}
+    headline = {name: ratio for name, ratio in gains.items() if name not in _OUTSIDE_THE_HEADLINE}
     against = {
-        "the best peer": {name: ratio for name, row in timed.items() if (ratio := speed_up(row))},
+        "the best peer": gains,
+        f"the best peer, for the {len(headline)} of the headline": headline,
+        f"the best peer, for {len(memory_bound)} elementwise, reduction and row workloads": memory_bound,
         "the floor": {name: row["floor"] / row["microseconds"] for name, row in timed.items()},
     }
     for rival, ratios in against.items():

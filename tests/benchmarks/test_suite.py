@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import offline, peers, timing
+from benchmarks import amd_code, offline, peers, timing
 from benchmarks.__main__ import main
 from benchmarks.accuracy import error_over_bar, in_float64
 from benchmarks.isolation import JobFailed, Worker
@@ -47,13 +47,16 @@ def test_a_worker_is_replaced_after_each_kind_of_failure():
 
 def test_access_widths():
     assembly = "\tglobal_load_dwordx4 v[0:3], v4\n\tbuffer_load_ushort v1\n\ts_load_dwordx2 s\n\tglobal_store_dword v0"
-    assert offline.access_widths(assembly) == {"load": {"128": 1, "16": 1}, "store": {"32": 1}}
+    assert amd_code.access_widths(assembly) == {"load": {"128": 1, "16": 1}, "store": {"32": 1}}
 
 
 def test_the_main_loop_is_the_inner_one():
     inner = ["v_mfma_f32_32x32x8_bf16 a, b"] * 8 + ["ds_read_b128 v0 ; a comment", "v_add_u32 v1", "s_cbranch_scc1 .L2"]
-    assembly = "\n".join([".L1:", "v_mov_b32 v0", ".L2: ; inner", ".p2align 2", *inner, "s_branch .L1"])
-    assert offline.main_loop(assembly) == {"instructions": 11, "mfma": 8, "valu": 1, "others_per_tile": 6}
+    tail = [".L3:", inner[0], "s_cbranch_scc1 .L3", ".L4:", "s_cbranch_scc1 .L4"]
+    assembly = "\n".join([".L1:", inner[0], ".L2: ; inner", ".p2align 2", *inner, *tail, "s_branch .L1"])
+    loop = amd_code.main_loop(assembly)
+    assert (loop.instructions, loop.matrix, loop.valu, loop.others_per_tile) == (11, 8, 1, 6)
+    assert amd_code.main_loop("\n".join([inner[0], *tail[3:]])) is None
 
 
 def test_the_recurrence_is_the_same_in_both_forms():
@@ -65,9 +68,11 @@ def test_a_wrong_result_is_marked_and_left_out_of_the_mean(tmp_path):
     results = Results(tmp_path, {"gpu": "A & B"})
     common = {"peers": {"eager": 400.0, "inductor": 200.0}, "failed_peers": {}, "floor": 50.0, "error_over_bar": 0.5}
     for name, status, microseconds in [("a", "ok", 100.0), ("b", "ok", 25.0), ("c", "wrong", 1.0)]:
-        results.workloads[name] = {**common, "status": status, "microseconds": microseconds}
+        family = "row" if name == "a" else "dot"
+        results.workloads[name] = {**common, "family": family, "status": status, "microseconds": microseconds}
         results.say(timing_line(name, results.workloads[name]))
     assert "best peer: geometric mean 4.000x, lowest 2.000x (a)" in summary(results.workloads)
+    assert "1 elementwise, reduction and row workloads: geometric mean 2.000x" in summary(results.workloads)
     assert (tmp_path / "table.txt").read_text().count("WRONG") == 1 and not results.all_well
     labels = [element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()]
     assert "25 µs" in labels and "c" not in labels

@@ -12,5 +12,5 @@ def test_the_main_loop_does_little_but_multiply(target, order):
     figures = measure(target, fg.bfloat16, order)
     assert figures.spills == 0
     assert not figures.bank_conflicts
-    assert figures.others <= 40
-    assert figures.valu <= 4
+    assert figures.loop.others_per_tile <= 40
+    assert figures.loop.valu_per_tile <= 4
