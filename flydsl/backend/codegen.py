@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from flydsl.abi import KernelIR
 from flydsl.backend import llvm
-from flydsl.backend.pipeline import Observer, Pipeline, new_context, parse
+from flydsl.backend.pipeline import Observer, Pipeline, parse, reused_context
 from flydsl.backend.resources import Usage
 from flydsl.errors import CompileError, TargetError
 from flydsl.targets import TARGETS, get_target
@@ -88,7 +88,7 @@ class BaseBackend(ABC):
             if observer is not None:
                 observer(f"{name}.mlir", text)
 
-        with new_context() as context:
+        with reused_context() as context:
             show("traced", kernel.text)
             module = parse(kernel.text)
             container = module.body.operations[0].operation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from flydsl.errors import CompileError
 
 Observer = Callable[[str, str], None]  # called with the name of a stage and the text after it
+
+_USES_OF_A_CONTEXT = 200
+_reused = threading.local()
 
 
 def _option(name: str, value: object) -> str:
@@ -72,6 +76,14 @@ def new_context() -> Any:
     context = ir.Context()
     context.enable_multithreading(False)  # one small function gains nothing, and idle pools outlive a fork badly
     return context
+
+
+def reused_context() -> Any:
+    """This thread's context. Making one costs more than lowering a small kernel, but none frees its attributes."""
+    if not getattr(_reused, "uses_left", 0):
+        _reused.context, _reused.uses_left = new_context(), _USES_OF_A_CONTEXT
+    _reused.uses_left -= 1
+    return _reused.context
 
 
 def parse(text: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlir import ir
 
-from flydsl.backend.pipeline import Pipeline, new_context, parse
+from flydsl.backend.pipeline import Pipeline, parse, reused_context
 from flydsl.errors import CompileError, Location
 from flydsl.runtime.host import HostProgram, Statement
 from flydsl.runtime.host_arithmetic import FLOAT_PREDICATES, INTEGER_PREDICATES, OPERATIONS, TYPES
@@ -16,7 +16,7 @@ _STRUCTURE = ("scf.if", "scf.for", "scf.while", "scf.yield", "scf.condition", "f
 
 
 def read_host(text: str) -> HostProgram:
-    with new_context():
+    with reused_context():
         module = parse(text)
         Pipeline().cse().apply(module)  # also drops the arithmetic that no launch uses
         function = next(op for op in module.body if _symbol(op) == "host")

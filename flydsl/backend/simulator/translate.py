@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 
 import numpy as np
 from mlir import ir
 
 from flydsl.abi import KernelIR
+from flydsl.backend.pipeline import reused_context
 from flydsl.backend.simulator import instructions, memory_ops  # noqa: F401 (they register handlers)
 from flydsl.backend.simulator.arithmetic import INTEGER_COMPARISONS
 from flydsl.backend.simulator.builder import HANDLERS, Builder, handles
@@ -23,16 +23,8 @@ from flydsl.isa.meaning import SHARED
 _SIGNED_LESS, _UNSIGNED_LESS = INTEGER_COMPARISONS[2], INTEGER_COMPARISONS[6]
 
 
-@functools.cache
-def _context() -> ir.Context:
-    """Making one takes longer than translating a small kernel."""
-    context = ir.Context()
-    context.enable_multithreading(False)
-    return context
-
-
 def translate(kernel: KernelIR) -> Program:
-    with _context(), np.errstate(all="ignore"):
+    with reused_context(), np.errstate(all="ignore"):
         try:
             module = ir.Module.parse(kernel.text)
         except ir.MLIRError as error:
