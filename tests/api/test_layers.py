@@ -66,8 +66,8 @@ def wrong_imports(path, source):
 
 
 def test_imports_point_down():
-    paths = sorted(PACKAGE.rglob("*.py"))
-    assert len(paths) > 100
+    paths = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "kernels").rglob("*.py")})  # a search follows no link
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in paths} == set(MAY_IMPORT)
     assert [wrong for path in paths for wrong in wrong_imports(path.relative_to(PACKAGE), path.read_text())] == []
 
 

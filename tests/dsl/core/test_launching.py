@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import runpy
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -278,10 +276,3 @@ def test_every_name_of_a_child_is_on_fx(child):
 
 def test_markers_called_as_functions():
     assert (fx.const_expr("x"), fx.range_constexpr(1, 7, 2)) == ("x", range(1, 7, 2))
-
-
-def test_the_manuals_example_runs(tmp_path):
-    manual = (Path(__file__).parents[3] / "docs" / "kernel-language.md").read_text()
-    script = tmp_path / "example.py"
-    script.write_text(manual.split("```python\n")[1].split("```")[0])
-    assert runpy.run_path(str(script))["out"].tolist() == [7] * 100

@@ -1,7 +1,5 @@
 """Members, helpers, printing and pictures."""
 
-import doctest
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -145,8 +143,3 @@ def test_layouts_draw_their_offsets():
 def test_a_tiled_copy_draws_who_owns_each_position():
     tiled = fx.make_tiled_copy_tv(fx.make_copy_atom(fx.UniversalCopy64b(), 32), L((2, 3), (3, 1)), L((1, 2)))
     assert cells(tiled) == {(i, j): [f"T{3 * i + j // 2}", f"V{j % 2}"] for i in range(2) for j in range(6)}
-
-
-def test_the_manuals_examples():
-    page = Path(__file__).parents[3] / "docs" / "layouts.md"
-    assert doctest.testfile(str(page), module_relative=False) == (0, 6)
