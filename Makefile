@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark clean
+# pip compiles nothing here, so Python must be free to keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python -m pip install -q --no-compile
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
+
+.PHONY: demo test test-all lint benchmark clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/add_rmsnorm.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto --dist worksteal
+	$(PYTEST) --rotate
+
+test-all: lint
+	$(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -24,9 +32,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[test]'
+	$(INSTALL) -e '.[test]'
 	touch $@

@@ -1,18 +1,27 @@
-"""The child process of `isa_decode.py`: a request on stdin, and (address, text, size) rows on stdout."""
+"""The child process of `isa_decode.py`: for each line of JSON on stdin, one of (address, text, size) rows on stdout."""
 
 import ctypes as c
+import functools
 import json
 import sys
 
 
-def decode(libraries, arch, code):
+def load(libraries):
     *_, llvm = [c.CDLL(library) for library in libraries]
     for part in ("TargetInfo", "TargetMC", "Disassembler"):
         getattr(llvm, "LLVMInitializeAMDGPU" + part)()
     llvm.LLVMCreateDisasmCPU.restype = c.c_void_p
     llvm.LLVMDisasmInstruction.argtypes = [c.c_void_p, c.c_char_p, c.c_uint64, c.c_uint64, c.c_char_p, c.c_size_t]
-    context = llvm.LLVMCreateDisasmCPU(b"amdgcn-amd-amdhsa", arch.encode(), None, 0, None, None)
-    text = c.create_string_buffer(512)
+    return llvm
+
+
+@functools.cache
+def context_for(llvm, arch):
+    return llvm.LLVMCreateDisasmCPU(b"amdgcn-amd-amdhsa", arch.encode(), None, 0, None, None)
+
+
+def decode(llvm, arch, code):
+    context, text = context_for(llvm, arch), c.create_string_buffer(512)
     for start, digits in code:
         section, at = bytes.fromhex(digits), 0
         while window := section[at : at + 32]:
@@ -23,4 +32,6 @@ def decode(libraries, arch, code):
 
 
 if __name__ == "__main__":
-    json.dump(list(decode(**json.load(sys.stdin))), sys.stdout)
+    library = load(sys.argv[1:])
+    for request in sys.stdin:
+        print(json.dumps(list(decode(library, **json.loads(request)))), flush=True)

@@ -40,7 +40,7 @@ def environment(arch):
     }
 
 
-def run_emulated(arch, *arguments, timeout=1500):
+def run_emulated(arch, *arguments, timeout=3600):
     """Runs `python ARGUMENTS` from the project's root."""
     with tempfile.NamedTemporaryFile("r", suffix=".log") as log:
         result = subprocess.run(

@@ -15,19 +15,15 @@ MARKED = [
     for path in sorted((ROOT / "tests").rglob("test_*.py"))
     if re.search(r"mark\.emulated\b", path.read_text())
 ]
-FOLDERS = sorted({path.split("/")[1] for path in MARKED})
 
 
 @pytest.mark.skipif("HIP_EMULATOR_ARCH" in os.environ, reason="already under the emulator")
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_marked_tests_pass_as_machine_code(folder, arch):
+def test_marked_tests_pass_as_machine_code(arch, pytestconfig):
     if not all(map(importlib.util.find_spec, ["hip", "tinygrad", "msgpack"])):
         assert gpus("amd") or gpus("nvidia"), "the emulator needs the project's `test` extra"
         pytest.skip("this GPU machine lacks the emulator's packages")
-    files = [path for path in MARKED if path.split("/")[1] == folder]
-    run = run_emulated(arch, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "emulated", *files)
-    if run.status == pytest.ExitCode.NO_TESTS_COLLECTED:
-        pytest.skip(f"the marked tests of {folder} name other targets")
+    rotate = ["--rotate"] * pytestconfig.getoption("--rotate")
+    run = run_emulated(arch, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "emulated", *rotate, *MARKED)
     assert run.status == 0, run.output[-8000:]
     assert run.launches and all(re.search(r" instructions=[1-9]", line) for line in run.launches)
