@@ -5,6 +5,8 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl.errors import BoundsError
+from flydsl.schedule import FlashAttention
+from tests.support.graphs import pinned
 
 F32 = np.float32
 STRIDED = np.lib.stride_tricks.as_strided(np.arange(12, dtype=F32), (2, 2, 2), (32, 8, 4))
@@ -32,6 +34,23 @@ def test_right_answer(name, target):
     for result in (compiled.reference(x), compiled(x)):
         assert result.shape == np.shape(expected)
         np.testing.assert_allclose(result, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, F32])
+def test_a_fully_masked_attention_row_is_zero(target, dtype):
+    q, v, mask = np.ones((1, 1, 2, 1), dtype), np.array([[[[2], [4]]]], dtype), np.array([[True, False], [False] * 2])
+    attend = fg.jit(lambda q, v, mask: fg.flash_attention(q, q, v, mask=mask))
+    for result in (attend.reference(q, v, mask), attend(q, v, mask)):
+        assert result.tolist() == [[[[2], [0]]]]
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_attention_with_its_first_key_tile_masked(target, splits):
+    q, k, v = np.zeros((1, 1, 2, 16), np.float16), *np.zeros((2, 1, 1, 128, 16), np.float16)
+    v[..., 0], mask = np.arange(128), np.arange(128) >= np.array([[64], [0]])  # one row needs the tile, so it is run
+    schedule = pinned(FlashAttention(bc=64, splits=splits))
+    attend = fg.jit(lambda q, k, v, mask: fg.flash_attention(q, k, v, mask=mask).named("out"), schedule=schedule)
+    assert attend(q, k, v, mask)[0, 0, :, 0].tolist() == [95.5, 63.5]
 
 
 def test_an_empty_result_launches_nothing():

@@ -71,6 +71,16 @@ def test_a_transpose(target, size):
     np.testing.assert_array_equal(out[-1, -128:], x[-128:, -1] + 1)
 
 
+@pytest.mark.parametrize("size", [2**31 + 8, 2**32 + 8])
+def test_the_last_element_counts_in_a_sum(target, size):
+    """The blocks meet in atomics, so those that do not run add nothing."""
+    x, out = sparse(size), np.array(-1)
+    x[-1] = 1
+    record = plans.ReductionAtomic(blocks=-(-size // 512), threads=64, width=8, unroll=1)
+    run_end(fg.sum, x, out=out, target=target, record=record, share=2)
+    assert out == 1
+
+
 ROWS = {
     "reduction": lambda xp, x: xp.max(x, 1),
     "pipeline": lambda xp, x: x - xp.max(x, 1, keepdims=True),
