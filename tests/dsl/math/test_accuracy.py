@@ -15,7 +15,6 @@ import flydsl.isa.math
 from flydsl.dsl.math.bounds import NARROW_ULP_BOUND, ULP_BOUNDS
 from tests.support.elementwise import (
     every_value,
-    on_gpu,
     random_bits,
     run_all,
     special_values,
@@ -94,19 +93,36 @@ def binary_samples(rng, name, dtype, count):
     return np.concatenate([pairs[:, 0], a]), np.concatenate([pairs[:, 1], b])
 
 
-def check_bounds(dtype, count, seed, width):
+def integer_powers(rng, dtype, count):
+    base, exponent = binary_samples(rng, "powf", dtype, count)
+    return base, np.nan_to_num(exponent.astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(np.int32)
+
+
+# These have the bounds of another function.
+RELATIVES = {
+    "sincos[0]": ("sin", lambda x: fx.sincos(x)[0]),
+    "sincos[1]": ("cos", lambda x: fx.sincos(x)[1]),
+    "fpowi": ("powf", fx.fpowi),
+}
+
+
+def check_bounds(dtype, count, seed, width, relatives=False):
+    """Runs every function in one launch, and returns the operands of each."""
     rng = np.random.default_rng(seed)
     operands = dict.fromkeys(UNARY, (unary_samples(rng, dtype, count),))
     if dtype == np.float64:
         operands |= dict.fromkeys(("erf", "erfc"), (unary_samples(rng, dtype, min(count // 8, 4096)),))
     operands |= {name: binary_samples(rng, name, dtype, count) for name in BINARY}
-    results = run_all([(getattr(fx, name), *arrays) for name, arrays in operands.items()], width)
+    if relatives:
+        operands |= dict.fromkeys(RELATIVES, operands["sin"]) | {"fpowi": integer_powers(rng, dtype, count)}
+    jobs = {name: RELATIVES.get(name) or (name, getattr(fx, name)) for name in operands}
+    results = run_all([(jobs[name][1], *arrays) for name, arrays in operands.items()], width)
     failures, wide = [], np.longdouble if dtype == np.float64 else np.float64
     for (name, arrays), got in zip(operands.items(), results, strict=True):
         assert got.dtype == dtype
-        bound = ULP_BOUNDS[name]
+        bound, reference = ULP_BOUNDS[jobs[name][0]], (UNARY | BINARY)[jobs[name][0]]
         # Multiplying quietens signalling NaNs, which C's pow treats differently.
-        exact = (UNARY | BINARY)[name](*(x.astype(np.float64).astype(wide) * 1 for x in arrays))
+        exact = reference(*(x.astype(np.float64).astype(wide) * 1 for x in arrays))
         errors = ulp_errors(got, exact, bound.flushes and dtype != np.float64)
         worst = errors.argmax()
         line = f"{np.dtype(dtype)} {name}: {errors[worst]:.3f} ULP at {[float(x[worst]) for x in arrays]}"
@@ -115,12 +131,30 @@ def check_bounds(dtype, count, seed, width):
         if errors[worst] > {np.float32: bound.float32, np.float64: bound.float64}.get(dtype, NARROW_ULP_BOUND) + slack:
             failures.append(f"{line}, where it gave {got[worst]}, not {exact[worst]}")
     assert not failures, "\n".join(failures)
+    return operands
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_errors_are_within_the_bounds(target, dtype):
-    count = {"float32": 1 << 20}.get(dtype, 1 << 16) if on_gpu(target) else 1 << 12
-    check_bounds(DTYPES[dtype], count, seed=sum(target.encode()), width=None if target == "gfx1100" else 2)
+    scalars = target == "gfx1100"
+    check_bounds(DTYPES[dtype], 1 << 12, seed=sum(target.encode()), width=None if scalars else 2, relatives=scalars)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_bounds_on_the_hardware(device, dtype):
+    """Every 16-bit operand, and a million float32 ones."""
+    count = 1 << 20 if dtype == "float32" else 1 << 16
+    operands = check_bounds(DTYPES[dtype], count, seed=0, width=2, relatives=True)
+    if "16" in dtype:
+        assert all(len(np.unique(arrays[0].view(np.uint16))) == 1 << 16 for arrays in operands.values())
+
+
+def test_an_instruction_that_errs_too_much_is_noticed(monkeypatch):
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    monkeypatch.setattr(flydsl.isa.math, "rounded", lambda name, exact: (exact * (1 + 2**-21)).astype(np.float32))
+    with pytest.raises(AssertionError, match=r"float32 exp2: [4-8]\.\d+ ULP"):
+        check_bounds(np.float32, 64, seed=0, width=None)
 
 
 @pytest.mark.parametrize("direction", [-1, 1])
