@@ -51,7 +51,7 @@ class TensorArgument:
         """Every extent becomes dynamic, and every stride but the leading one, which must be 1."""
         array = arrays.view(self.tensor, "tensor")
         leading = leading_axis(array) if leading_dim in (None, -1) else self._axis(leading_dim, "leading_dim")
-        if array.strides[leading] != 1 and array.shape[leading] > 1:
+        if array.shape and array.strides[leading] != 1 and array.shape[leading] > 1:
             raise ArgumentError(f"leading_dim: axis {leading} has the stride {array.strides[leading]}, not 1")
         multiple = _power_of_two(divisibility, "divisibility")
         self._extents = {axis: self._extents.get(axis, 1) for axis in range(self._rank)}
@@ -112,7 +112,9 @@ def extent_bits(array: Array) -> int:
 
 
 def leading_axis(array: Array) -> int:
-    """The first axis of stride 1, or else one whose stride is never used."""
+    """The first axis of stride 1, or else one whose stride is never used. A rank of 0 needs none."""
+    if not array.shape:
+        return 0
     if 1 in array.strides:
         return array.strides.index(1)
     for axis in reversed(range(len(array.shape))):

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import flydsl.compiler as flyc
+import flydsl.expr as fx
 import flydsl.graph as fg
 from flydsl import ArgumentError
 from flydsl import schedule as plans
@@ -42,3 +44,15 @@ def test_a_maximum_from_zero_over_no_axes(target):
 def test_a_constant_combiner_is_refused():
     with pytest.raises(ArgumentError, match="combine: one of its results is a constant"):
         fg.jit(lambda x: fg.reduce((x, x), lambda a, b: (a[0] + b[0], 0.0), (0, 0))).trace(normal(9))
+
+
+def test_a_launcher_takes_arrays_of_rank_zero(target):
+    @flyc.kernel
+    def double(x, out):
+        fx.get_iter(out)[0] = fx.get_iter(x)[0] * 2
+
+    launch = flyc.jit(lambda x, out: double(x, out).launch())
+    x, out = np.array(1.5, np.float32), np.array(0, np.float32)
+    launch(flyc.from_dlpack(x).mark_layout_dynamic(), out)
+    graph = fg.jit(lambda x: fg.kernel_call(launch, x, out=fg.spec((), x.dtype)))
+    assert out == graph(x) == graph.reference(x) == 3
