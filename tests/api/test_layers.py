@@ -90,4 +90,4 @@ def test_heavy_libraries_wait_until_they_are_needed():
     code = "import sys, flydsl.graph, flydsl.schedule, flydsl.expr, flydsl.compiler; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert "flydsl.expr" in loaded
-    assert {"mlir", "llvmlite", "sympy", "torch", "hip", "cuda"}.isdisjoint(loaded)
+    assert {"mlir", "llvmlite", "ml_dtypes", "sympy", "torch", "hip", "cuda"}.isdisjoint(loaded)
