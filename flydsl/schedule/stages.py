@@ -16,6 +16,7 @@ from flydsl.schedule.region import Frame
 
 MAX_STAGE_NODES = 128
 MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
+CACHE_LINE_BYTES, LONG_LINE_BYTES = 128, 2048  # a dot's operand is padded only where that adds little
 
 # Of several anchors in one kernel, the first in this order gives the frame.
 ANCHORS = (*ATTENTION_OPS, "dot", "scan", "reduce", "scatter", "kernel_call")
@@ -75,10 +76,13 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
 
     stages.narrowed = {value for value in _narrowing_casts(nodes, stages.homes) if value not in inlined}
     chosen = _choose(nodes, {*required, *stages.homes, *stages.narrowed}, inlined, stages.handed)
+    multiplied = _multiplied(nodes)
     for node in nodes:
         for value in node.results:
             if value in chosen and value not in stages.homes:
-                stages.homes[value] = _temporary(value, slowest_first(_strides_behind(value, stages.strides)))
+                order = slowest_first(_strides_behind(value, stages.strides))
+                wanted = multiplied.get(value)
+                stages.homes[value] = _for_dots(value, order, wanted) if wanted else _temporary(value, order)
             home = stages.homes.get(value)
             stages.strides[value] = home.strides if home else _strides_behind(value, stages.strides)
             if value in chosen and node.op not in _GIVEN and 0 not in value.shape:
@@ -91,8 +95,10 @@ def _narrowing_casts(nodes: Sequence[Node], stored: Collection[Value]) -> Iterat
     uses = Counter(operand for node in nodes for operand in node.operands)
     wide: set[Value] = set()
     for node in nodes:
-        only_use = len(node.operands) == 1 and node.operands[0] in wide
-        if node.op in _ACCUMULATING or (only_use and node.op in ("reshape", "transpose")):
+        varying = [x for x in node.operands if x.node.op not in ("constant", "broadcast")]
+        only_use = len(varying) == 1 and varying[0] in wide
+        follows = node.op in ("reshape", "transpose") or operation(node) in ("mul", "add")  # a scale or a bias
+        if node.op in _ACCUMULATING or (only_use and follows):
             wide.update(value for value in node.results if uses[value] == 1 and value not in stored)
         elif only_use and operation(node) == "cast" and node.results[0].dtype.bits < node.operands[0].dtype.bits:
             yield node.results[0]
@@ -100,6 +106,29 @@ def _narrowing_casts(nodes: Sequence[Node], stored: Collection[Value]) -> Iterat
 
 def _temporary(value: Value, order: Sequence[int]) -> Home:
     strides = dense(value.shape, order)
+    return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
+
+
+def _multiplied(nodes: Sequence[Node]) -> dict[Value, tuple[int, ...]]:
+    """The values that dots read, each with the order of its axes in which the reshape on the way moves nothing."""
+    found: dict[Value, tuple[int, ...]] = {}
+    for value in (operand for node in nodes if node.op == "dot" for operand in node.operands):
+        order = tuple(range(len(value.shape)))
+        while value.node.op in ("reshape", "transpose"):
+            found.setdefault(value, order)
+            node, (value,) = value.node, value.node.operands
+            order = tuple(node.attrs["axes"] if node.op == "transpose" else range(len(value.shape)))
+        found.setdefault(value, order)
+    return found
+
+
+def _for_dots(value: Value, natural: Sequence[int], wanted: Sequence[int]) -> Home:
+    """A temporary that is a matrix of aligned lines, if its producer can keep its own fastest axis."""
+    order, size = wanted if wanted[-1] == natural[-1] else natural, value.dtype.itemsize
+    padded, line = list(value.shape), value.shape[order[-1]] * size
+    if line % ALLOCATION_ALIGNMENT and line >= LONG_LINE_BYTES and math.prod(value.shape) * size > line:
+        padded[order[-1]] += -line % CACHE_LINE_BYTES // size
+    strides = dense(padded, order)
     return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
 
 
