@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _PLAIN_TYPES = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1 << 15)  # all of a large model's step, or each would be gone before its next use
 def encode(gpu: CudaGpu, description: TensorMap) -> bytes:
     """The launch copies these bytes, so a captured graph keeps them too."""
     with gpu.current():
