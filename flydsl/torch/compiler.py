@@ -16,6 +16,8 @@ from flydsl.torch.execution import Runner
 from flydsl.torch.heads import share_heads
 from flydsl.torch.masks import simplify_masks
 from flydsl.torch.options import Options, parse_options
+from flydsl.torch.padding import pad_products
+from flydsl.torch.plain_attention import recognise_attention
 from flydsl.torch.seeds import draw_seeds
 
 
@@ -23,6 +25,7 @@ def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: 
     """Into the forward and the backward graph, which computes cheap values again rather than have them saved."""
     simplify_masks(joint.graph)
     share_heads(joint.graph)
+    pad_products(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **kwargs)
 
 
@@ -33,6 +36,7 @@ def aot_arguments(options: Options) -> dict[str, Any]:
     def compile_aten(phase: replay.Phase, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         if phase == "inference":
             simplify_masks(module.graph)
+            share_heads(module.graph)
         if not options.fallback_random:
             draw_seeds(module.graph)
         runner = Runner(module, module.graph, options)
@@ -57,6 +61,7 @@ def backend(
 ) -> Any:
     """What `torch.compile(fn, backend="flydsl")` calls."""
     compiler = aot_autograd(**aot_arguments(parse_options(options, mode)))
+    recognise_attention(module)
     with attention.as_one_operator():
         return compiler(module, example_inputs)
 

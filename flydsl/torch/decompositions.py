@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from flydsl.torch.aten import find_lowering
@@ -142,6 +143,40 @@ def _angle(x: Any) -> Any:
 @_decomposes(_OWN, aten.put.default)
 def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
     return aten.index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
+@_decomposes(_OWN, aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(grad: Any, v: Any, g: Any, norms: Any, dim: int) -> Any:
+    grad, wide = (x.to(torch.promote_types(v.dtype, torch.float32)) for x in (grad, v))
+    others = [axis for axis in range(v.ndim) if axis != dim % v.ndim]
+    along = ((grad * wide).sum(others, keepdim=True) if others else grad * wide) / norms
+    return (g / norms * (grad - wide * along / norms)).to(v.dtype), along.to(g.dtype)
+
+
+@_decomposes(_OWN, aten._transformer_encoder_layer_fwd.default)
+def _encoder_layer(x: Any, features: int, heads: int, *rest: Any) -> Any:
+    """What `nn.TransformerEncoderLayer` calls when it is not training. Its mask hides wherever it is not zero."""
+    *projections, gelu, norm_first, eps = rest[:7]
+    norms, feeds, (mask, mask_type) = rest[7:11], rest[11:15], (*rest[15:], None, None)[:2]
+    if x.is_nested:
+        return NotImplemented
+    if mask is not None:
+        mask = (mask[:, None, None] if mask_type == 1 else mask) == 0
+
+    def attend(y: Any) -> Any:
+        q, k, v = F.linear(y, *projections[:2]).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask)
+        return F.linear(mixed.transpose(1, 2).flatten(2), *projections[2:])
+
+    def feed(y: Any) -> Any:
+        return F.linear((F.gelu if gelu else F.relu)(F.linear(y, *feeds[:2])), *feeds[2:])
+
+    for block, weights in ((attend, norms[:2]), (feed, norms[2:])):
+        norm = functools.partial(
+            F.layer_norm, normalized_shape=(features,), weight=weights[0], bias=weights[1], eps=eps
+        )
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x.contiguous()
 
 
 @functools.cache

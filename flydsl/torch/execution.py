@@ -15,6 +15,7 @@ from flydsl.runtime.arrays import target_for
 from flydsl.runtime.program import compile_function
 from flydsl.targets import Target
 from flydsl.torch import pieces, report
+from flydsl.torch.loading import Loader
 from flydsl.torch.nodes import is_static, tensors_of
 from flydsl.torch.options import Options
 from flydsl.torch.partition import Partition
@@ -33,30 +34,40 @@ class Runner:
         self._boxed_call = True  # for AOTAutograd, whose wrappers copy only an instance's attributes
         self._options = options
         self._fallbacks = partition.fallbacks
-        self._announced = not self._fallbacks
+        self._prepared = False
+        self._segments: list[Segment] = []
         self._shared: dict[Hashable, dict[Hashable, Launch]] = {}
         self._forward = fx.GraphModule(root, partition.build(self._compile_run)).forward
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if not self._announced:
-            self._announce()
+        if not self._prepared:
+            self._prepare()
         if report.recording:
             report.note_fallbacks(self._fallbacks)
         return self._forward(arguments)
 
     def _compile_run(self, run: fx.Graph) -> Callable[..., Any]:
         segment = Segment(run, self._options, self._shared.setdefault(pieces.signature(run), {}))
+        self._segments.append(segment)
 
         def flydsl_program(*arguments: Any) -> Any:  # FX calls plain functions only
             return segment.launch(arguments)
 
         return flydsl_program
 
-    def _announce(self) -> None:
+    def _prepare(self) -> None:
         """Waits for the first call: an error raised while compiling would reach the user wrapped in Dynamo's own."""
+        if self._fallbacks:
+            self._announce()
+        if len(self._segments) > 1 and not self._options.tune:
+            with Loader() as loader:
+                for segment in self._segments:
+                    segment.anticipate(loader)
+        self._prepared = True
+
+    def _announce(self) -> None:
         if not self._options.fallback:
             raise report.FallbackError(self._fallbacks)
-        self._announced = True
         file, line = self._fallbacks[0].location or user_location() or (__file__, 0)
         listing = report.format_fallbacks(self._fallbacks)
         warnings.warn_explicit(f"flydsl leaves these to PyTorch:\n{listing}", report.FallbackWarning, file, line)
@@ -82,16 +93,24 @@ class Segment:
         self._static = all(map(is_static, graph.find_nodes(op="placeholder")))
         self.launch: Launch = self._look_up
 
+    def anticipate(self, loader: Loader) -> None:
+        """Compiles for the tensors that PyTorch traced, so that no program has to wait for the one before it."""
+        fakes = [node.meta.get("val") for node in self._graph.find_nodes(op="placeholder")]
+        known = self._static and all(isinstance(x, torch.Tensor) and isinstance(x.storage_offset(), int) for x in fakes)
+        if known and (key := tuple(map(_describe, fakes))) not in self._variants:
+            self._variants[key] = self._specialise(fakes, loader)
+
     def _look_up(self, arguments: Sequence[Any]) -> Any:
         key = tuple(map(_describe, arguments))
         variant = self._variants.get(key)
         if variant is None:
-            variant = self._variants[key] = self._specialise(arguments)
+            with Loader() as loader:
+                variant = self._variants[key] = self._specialise(arguments, loader)
         if self._static:  # Dynamo's guards fix the sizes, and the program checks them again
             self.launch = variant
         return variant(arguments)
 
-    def _specialise(self, arguments: Sequence[Any]) -> Launch:
+    def _specialise(self, arguments: Sequence[Any], loader: Loader) -> Launch:
         translation = translate(self._graph, arguments)
         if translation.refused:
             runner = Runner(torch.nn.Module(), self._graph, self._options, translation.refused)
@@ -111,6 +130,7 @@ class Segment:
 
             seconds = None if self._options.tune is True else self._options.tune
             program = tune(program, tensors(arguments), seconds, like=device)
+        loader.start(program, device)
 
         def launch(given: Sequence[Any]) -> Any:
             if report.recording:

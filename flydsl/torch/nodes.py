@@ -6,6 +6,7 @@ import operator
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import fx
@@ -69,6 +70,16 @@ def is_cheap(node: fx.Node) -> bool:
         return True
     converts = name_of(node) in ("aten._to_copy", "prims.convert_element_type")
     return converts or not any(map(tensors_of, node.all_input_nodes))
+
+
+def add_call(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A new node at the graph's insertion point, with the source line and the pass of `like`."""
+    node = like.graph.call_function(target, args, kwargs)
+    with tensors_of(like)[0].fake_mode:
+        value = target(*fx.node.map_arg(args, lambda each: each.meta["val"]), **kwargs)
+    node.meta = {**like.meta, "val": value}
+    node.meta.pop("tensor_meta", None)
+    return node
 
 
 def operands_of(nodes: Iterable[fx.Node]) -> list[fx.Node]:

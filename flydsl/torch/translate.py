@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import is_fake
 
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
@@ -54,10 +56,10 @@ def translate(run: fx.Graph, arguments: Sequence[Any]) -> Translation:
 
 
 def _alignment(argument: Any) -> int:
-    if not isinstance(argument, torch.Tensor) or argument.data_ptr() % argument.itemsize:
-        return 16  # such a tensor is copied
-    address = argument.data_ptr() | 16
-    return int(address & -address)
+    if not isinstance(argument, torch.Tensor):
+        return 16
+    address = argument.storage_offset() * argument.itemsize if is_fake(argument) else argument.data_ptr()
+    return 16 if address % argument.itemsize else math.gcd(address, 16)  # one that starts at an odd byte is copied
 
 
 def _input(graph: fg.Graph, name: str, argument: Any, alignment: int) -> tuple[Any, Any]:

@@ -14,9 +14,11 @@ from flydsl.graph.creation import positions
 from flydsl.graph.manipulation import sliced
 from flydsl.graph.rounding import integer_range, widened
 from flydsl.torch.aten.reductions import vector_norm
+from flydsl.torch.aten.shapes import slice_scatter
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 _COMBINES = {None: None, "add": "add", "sum": "add", "mean": "add", "amax": "maximum", "amin": "minimum"}
+_SMALL_PART = 4  # a part that is this many times smaller than its tensor is scattered, and a larger one concatenated
 
 
 def _combined(x: Tensor, key: Any, source: Any, reduce: str | None, include_self: bool = True) -> Tensor:
@@ -73,6 +75,22 @@ def index_put(
         return _under_mask(x, *given[0], values, accumulate)
     key = tuple(slice(None) if index is None else index for index in indices)
     return _combined(x, key, _of_rank(values, x[key].ndim), "add" if accumulate else None)
+
+
+@lowers("assign", namespace="flydsl")
+def assign(out: Any, x: Tensor, source: Tensor, *chain: Sequence[int]) -> Tensor:
+    places = [range(extent) for extent in x.shape]
+    axes = list(range(x.ndim))  # that the chain has not dropped
+    for dim, start, end, step in zip(*chain, strict=True):
+        axis = axes[dim] if step else axes.pop(dim)
+        places[axis] = places[axis][start:end:step] if step else places[axis][start:][:1]
+    part = fg.reshape(source.to(x.dtype), tuple(map(len, places)))
+    key = tuple(slice(each.start, each.stop, each.step) for each in places)
+    if 0 < _SMALL_PART * part.size <= x.size:
+        return x.at[key].set(part)
+    for axis in reversed(range(x.ndim)):
+        part = slice_scatter(out, x[key[:axis]], part, axis, key[axis].start, key[axis].stop, key[axis].step)
+    return part
 
 
 def _along(out: Any, x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None, include_self: bool) -> Tensor:
