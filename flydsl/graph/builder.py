@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Schedule = Callable[[Any], Any]
 
+MAX_NODES = 100_000
+
 _open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("open_graphs", default=())
 
 
@@ -114,6 +116,11 @@ class Graph:
     ) -> Node:
         for operand in operands:
             self.check_owned(operand)
+        if len(self._function.nodes) >= MAX_NODES:
+            raise TraceError(
+                f"{self._function.name} has more than {MAX_NODES:,} nodes, which is the most that a graph holds; "
+                "a Python loop is unrolled, so compile only its body, or use fg.scan or fg.iterate"
+            )
         values = [operand.value for operand in operands]
         node = make_node(op, values, attrs, types, self.location or user_location())
         self._function.nodes.append(node)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ def parse_donations(donate: Donate, parameters: Sequence[str]) -> dict[str, int 
     names = [donate] if isinstance(donate, str) else donate
     if not isinstance(names, Sequence | Mapping) or not all(name in parameters for name in names):
         raise ArgumentError(f"donate: expected names among {', '.join(parameters)}, got {donate!r}")
+    if isinstance(names, Mapping) and not all(isinstance(position, Hashable) for position in names.values()):
+        raise ArgumentError(f"donate: expected the position of a result for each name, got {donate!r}")
     return dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
 
 
@@ -40,10 +43,15 @@ def destinations(
     if out and len(out) != len(results):
         raise ArgumentError(f"out: expected an array or None for each of {len(results)} results, got {len(out)}")
     chosen = list(out) or [None] * len(results)
+    alike: dict[object, deque[int]] = defaultdict(deque)
+    for k, result in enumerate(results):
+        for wanted in (None, k):
+            alike[result.shape, result.dtype, wanted].append(k)
     for name, position in sorted(donations.items(), key=lambda item: item[1] is None):
         for tensor in (leaf for leaf in leaves(arguments[name]) if isinstance(leaf, Tensor)):
-            free = [k for k, result in enumerate(results) if chosen[k] is None and position in (None, k)]
-            fitting = [k for k in free if (results[k].shape, results[k].dtype) == (tensor.shape, tensor.dtype)]
+            fitting = alike[tensor.shape, tensor.dtype, position]
+            while fitting and chosen[fitting[0]] is not None:
+                fitting.popleft()
             if not fitting:
                 raise ArgumentError(f"donate: no result that is left has the shape and dtype of {tensor!r}")
             chosen[fitting[0]] = tensor

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import heapq
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -91,15 +93,22 @@ def pack(lives: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
     Each takes the lowest gap among those that are still alive.
     """
     offsets, total = [], 0
-    alive: list[tuple[int, int, int]] = []  # start, end, last step
+    gaps = [(0, 1 << 128)]  # start and end, in rising order
+    alive: list[tuple[int, int, int]] = []  # a heap of last step, start, end
     for first, last, size in lives:
-        alive = sorted(entry for entry in alive if entry[2] >= first)
-        offset = 0
-        for start, end, _ in alive:
-            if offset + size <= start:
-                break
-            offset = max(offset, end + -end % memory.ALIGNMENT)
-        alive.append((offset, offset + size, last))
+        while alive and alive[0][0] < first:
+            _, start, end = heapq.heappop(alive)
+            low = high = bisect.bisect(gaps, (start, end))
+            if low and gaps[low - 1][1] == start:
+                start = gaps[low := low - 1][0]
+            if gaps[high][0] == end:
+                end, high = gaps[high][1], high + 1
+            gaps[low:high] = [(start, end)]
+        offset, room = 0, size + -size % memory.ALIGNMENT
+        if size:
+            index, (offset, end) = next(gap for gap in enumerate(gaps) if gap[1][1] - gap[1][0] >= room)
+            gaps[index : index + 1] = [(offset + room, end)] * (offset + room < end)
+            heapq.heappush(alive, (last, offset, offset + room))
         offsets.append(offset)
         total = max(total, offset + size)
     return offsets, total

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from flydsl.errors import ScheduleError
@@ -43,7 +43,7 @@ class Group:
     cost: float
     kernels: list[Kernel] | ScheduleError
     region: Region | None = None  # as it was before planning
-    bits: int = 0  # a bit for each member
+    bits: int = 0  # a bit for each kernel that has stood alone and is now part of it
     ancestors: int = 0  # the bits of all that it waits for
     visited: bool = False
     apart: dict[Value, str] = field(default_factory=dict)  # why the producer of a value is another kernel
@@ -59,6 +59,17 @@ def _loads(group: Group) -> int:
 
 def _has_family(group: Group) -> bool:
     return bool(group.region and group.region.family)
+
+
+def _reached(
+    start: Sequence[Group], step: Callable[[Group], list[Group]], allowed: Callable[[Group], bool]
+) -> dict[Group, None]:
+    found, stack = dict.fromkeys(start), list(start)
+    while stack:
+        new = [group for group in step(stack.pop()) if group not in found and allowed(group)]
+        found.update(dict.fromkeys(new))
+        stack += new
+    return found
 
 
 class Fusion:
@@ -78,6 +89,8 @@ class Fusion:
         self.owner: dict[Value, Group] = {}
         self.readers: dict[Buffer, dict[Group, None]] = defaultdict(dict)
         self.dissolved: set[Value] = set()
+        self.reach = list(range(len(self.stages.values)))  # for each position, the last of any forced merge across it
+        self.next_bit = 0
 
     def run(self) -> list[Group]:
         """The groups, each after those that it reads."""
@@ -88,9 +101,6 @@ class Fusion:
                     self._replace([], [self._build(members, ())])
         for value in self.stages.values:
             self._dissolve(value)
-        for value in self.stages.values:
-            if group := self.owner.get(value):
-                group.bits |= 1 << self.position[value]
         self._obey()
         for group in self._in_order():
             self._grow(group)
@@ -269,17 +279,19 @@ class Fusion:
                     raise ScheduleError(
                         message, kind="no plan", location=how.location if how else stage.location
                     ) from None
+                places = [self.position[value] for group in groups for value in group.members]
+                first, last = min(places), max(places)
+                self.reach[first:last] = [max(reach, last) for reach in self.reach[first:last]]
 
     def _with_all_between(self, groups: Sequence[Group]) -> list[Group]:
-        order = self._in_order()
-        after, before = set(groups), set(groups)
-        for group in order:
-            if any(producer in after for producer in self._producers(group)):
-                after.add(group)
-        for group in reversed(order):
-            if group in before:
-                before.update(self._producers(group))
-        return [group for group in order if group in after and group in before]
+        """A path leads back in the graph's order only through a merged group, so the search can end past those."""
+        if len(groups := list(dict.fromkeys(groups))) < 2:
+            return groups
+        last = max(self.position[group.members[-1]] for group in groups)
+        while self.reach[last] > last:
+            last = self.reach[last]
+        after = _reached(groups, self._consumers, lambda group: self.position[group.members[0]] <= last)
+        return list(_reached(groups, self._producers, after.__contains__))
 
     def _grow(self, group: Group) -> None:
         """Merges a group with its visited neighbours, for as long as that pays."""
@@ -294,6 +306,8 @@ class Fusion:
                 except Unfusable as error:
                     group.apart.update(dict.fromkeys(other.members, str(error)))
             else:
+                if not group.bits:  # nothing visited can wait for a new group, so it has needed none so far
+                    group.bits, self.next_bit = 1 << self.next_bit, self.next_bit + 1
                 return
             self._merge([group, other], merged)
             merged.visited, merged.apart = True, other.apart | group.apart
@@ -305,7 +319,7 @@ class Fusion:
         largest = max((buffer.nbytes for buffer in group.reads), default=0)
         for buffer in group.reads:
             if buffer.nbytes * MAX_READERS >= largest:
-                latest = (reader for reader in reversed(self.readers[buffer]) if reader.visited)
+                latest = itertools.takewhile(lambda reader: reader.visited, reversed(self.readers[buffer]))
                 near += reversed(list(itertools.islice(latest, SIBLINGS)))
         mine = _touched(group)
         others = (other for other in dict.fromkeys(near) if other.visited and other is not group)
@@ -316,11 +330,12 @@ class Fusion:
             if any(p is not first and p.ancestors & first.bits for p in self._producers(second)):
                 raise Unfusable("another kernel has to run between them")
         reductions = {value.node for value in a.members + b.members if is_anchor(value)}
-        if len(reductions) > MAX_REDUCTIONS:
+        outer = {*a.reads, *b.reads} - {*a.writes, *b.writes}
+        buffers = len(outer) + len(self._stored(a.members + b.members, [a, b]))
+        if len(reductions) > MAX_REDUCTIONS or buffers > MAX_BUFFERS:
             raise Unfusable("one kernel for both would be too large")
         merged = self._candidate(a.members + b.members, [a, b])
-        inner = {*a.writes, *b.writes}
-        if {*a.reads, *b.reads} - inner - set(merged.reads) & self.value_in.keys():
+        if any(buffer in self.value_in for buffer in outer.difference(merged.reads)):
             raise Unfusable("only a part of the value is used")
         if math.isfinite(a.cost + b.cost) and merged.cost >= a.cost + b.cost:
             extra = math.ceil(merged.cost - a.cost - b.cost)

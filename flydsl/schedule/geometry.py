@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ def power_above(n: int) -> int:
     return 1 << (max(n, 1) - 1).bit_length()
 
 
+@functools.lru_cache(maxsize=4)
 def whole_accesses(region: Region) -> list[Access]:
     """The loads and stores that touch a new element at every point."""
     points = region.rows * region.cols

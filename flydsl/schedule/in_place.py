@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import replace
 
 from flydsl.schedule.buffers import Buffer, slowest_first
@@ -13,39 +13,48 @@ from flydsl.schedule.planning import plan_kernels
 from flydsl.schedule.region import Frame, Region, Store
 from flydsl.schedule.scalar import Load
 from flydsl.schedule.scheduled import Fused, Scheduled
+from flydsl.targets import Target
 
 
 def write_in_place(scheduled: Scheduled) -> Scheduled:
-    function = scheduled.function
-    outputs = list(scheduled.outputs)
-    for position, output in enumerate(function.outputs):
-        if output.into is not None:
-            outputs[position] = scheduled.inputs[function.inputs.index(output.into)]
-            if outputs[position].size:
-                scheduled = _redirect(scheduled, scheduled.outputs[position], outputs[position])
-    return replace(scheduled, outputs=tuple(outputs))
+    given = dict(zip(scheduled.function.inputs, scheduled.inputs, strict=True))
+    writers: dict[Buffer, list[Kernel]] = defaultdict(list)
+    last_reader: dict[Buffer, int] = defaultdict(lambda: -1)
+    position = {kernel: k for k, kernel in enumerate(scheduled.kernels)}
+    for kernel in scheduled.kernels:
+        last_reader.update(dict.fromkeys(kernel.reads, position[kernel]))
+        for buffer in set(map(scheduled.memory, kernel.writes)):
+            writers[buffer].append(kernel)
+
+    outputs, storage, needless, copies = [], dict(scheduled.storage), set(), []
+    for output, result in zip(scheduled.function.outputs, scheduled.outputs, strict=True):
+        outputs.append(into := result if output.into is None else given[output.into])
+        if into is result or not into.size:
+            continue
+        # A scatter into its own base starts with a copy that would change nothing.
+        alike = result.strides == into.strides
+        idle = [kernel for kernel in writers[result][:1] if alike and _only_copies(kernel, into)]
+        first = next(iter(writers[result][len(idle) :]), None)
+        if first is None or (
+            alike and last_reader[into] <= position[first] and _is_safe(scheduled, first, result, into)
+        ):
+            storage[result] = into
+            needless.update(idle)
+        else:
+            storage[result] = replace(result, role="temporary")
+            copies.append(_last_copy(storage[result], into, scheduled.target))
+    groups = (group for group in scheduled.groups if not needless.issuperset(group.kernels))
+    return replace(scheduled, outputs=tuple(outputs), groups=(*groups, *copies), storage=storage)
 
 
-def _redirect(scheduled: Scheduled, result: Buffer, into: Buffer) -> Scheduled:
-    writers = [kernel for kernel in scheduled.kernels if result in map(scheduled.memory, kernel.writes)]
-    # A scatter into its own base starts with a copy that would change nothing.
-    alike = result.strides == into.strides
-    needless = [kernel for kernel in writers[:1] if alike and _only_copies(kernel, into)]
-    kernels = [kernel for kernel in scheduled.kernels if kernel not in needless]
-    first = next((kernel for kernel in writers if kernel not in needless), None)
-    if first is None or (alike and _is_safe(scheduled, kernels[kernels.index(first) :], result, into)):
-        groups = tuple(group for group in scheduled.groups if list(group.kernels) != needless)
-        return replace(scheduled, groups=groups, storage=scheduled.storage | {result: into})
-
-    temporary = replace(result, role="temporary")
+def _last_copy(temporary: Buffer, into: Buffer, target: Target) -> Fused:
     frame = Frame(into.shape, (), slowest_first(into.strides))
     offset, source = (Home(buffer, buffer.strides).offset(frame.coordinates) for buffer in (into, temporary))
     load = Load(dtype=into.dtype, indices=(source,), buffer=temporary)
-    (copy,) = plan_kernels(Region(frame, (Store(into, offset, load, "element"),)), scheduled.target, Pins())
+    (copy,) = plan_kernels(Region(frame, (Store(into, offset, load, "element"),)), target, Pins())
+    alike = temporary.strides == into.strides
     why = "is still being read when its new value is computed" if alike else "has negative strides"
-    copy = replace(copy, reason=f"{into.name} {why}")
-    groups = (*scheduled.groups, Fused((), (copy,), {}))
-    return replace(scheduled, groups=groups, storage=scheduled.storage | {result: temporary})
+    return Fused((), (replace(copy, reason=f"{into.name} {why}"),), {})
 
 
 def _only_copies(kernel: Kernel, source: Buffer) -> bool:
@@ -55,11 +64,8 @@ def _only_copies(kernel: Kernel, source: Buffer) -> bool:
     return isinstance(value, Load) and value.buffer is source and value.indices == (kernel.stores[0].offset,)
 
 
-def _is_safe(scheduled: Scheduled, kernels: Sequence[Kernel], result: Buffer, into: Buffer) -> bool:
-    """Whether, from the first writer on, each old element is read only by the thread that then overwrites it."""
-    writer, *later = kernels
-    if any(into in kernel.reads for kernel in later):
-        return False
+def _is_safe(scheduled: Scheduled, writer: Kernel, result: Buffer, into: Buffer) -> bool:
+    """Whether, in its writer, each old element is read only by the thread that then overwrites it."""
     if into not in writer.reads:
         return True
     stores = [store for store in writer.stores if scheduled.memory(store.buffer) is result]

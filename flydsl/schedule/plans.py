@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from flydsl.errors import ScheduleError
@@ -33,7 +33,7 @@ class Plan:
                 raise ScheduleError(f"{type(self).__name__}({name}={value!r}): {name} must be {expected}")
 
     def pinned(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
+        return {name: value for name in self.__dataclass_fields__ if (value := vars(self).get(name)) is not None}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """Long graphs, and short ones that would grow exponentially if everything were folded or recomputed."""
 
+import cProfile
+
 import numpy as np
 import pytest
 
 import flydsl.graph as fg
+from flydsl import TraceError
 from flydsl.lower import lower
+from flydsl.runtime.execution import pack
 from flydsl.schedule.builder import Builder
 from flydsl.targets import get_target
 
@@ -64,3 +68,45 @@ def test_the_expressions_that_fusion_builds_grow_linearly(name, monkeypatch):
 def test_ten_thousand_nodes():
     assert len(fg.jit(CHAINS["elementwise"]).trace(X, 2500).nodes) >= 10_000
     assert len(lowered("elementwise", 2500).steps) < 30
+
+
+def test_a_graph_past_the_limit_is_refused_as_it_gets_there(monkeypatch):
+    monkeypatch.setattr("flydsl.graph.builder.MAX_NODES", 1000)
+    with pytest.raises(TraceError, match=r"test_long_graphs.py:\d+: function has more than 1,000 nodes"):
+        fg.jit(CHAINS["residual"]).trace(X, 10**12)
+
+
+def calls(work):
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def with_a_directive_for_each_kernel(count):
+    def schedule(s):
+        for k in range(count):
+            s.kernel(f"a{k}", f"b{k}")
+
+    chain = repeated(lambda x, k: (abs(x).named(f"a{k}") ^ 1).named(f"b{k}"))
+    return lower(fg.jit(chain).trace(X, count), get_target("gfx942"), schedule)
+
+
+def with_donated_parameters(count):
+    update = fg.jit(lambda parameters: [p + 1 for p in parameters], donate="parameters")
+    return lower(update.trace([fg.spec((k + 1,), fg.int32) for k in range(count)]), get_target("gfx942"))
+
+
+@pytest.mark.parametrize("work", [with_a_directive_for_each_kernel, with_donated_parameters])
+def test_the_calls_that_lowering_makes_grow_linearly(work):
+    work(1)
+    assert calls(lambda: work(120)) < 4.6 * calls(lambda: work(30))
+
+
+def test_temporaries_share_memory_only_when_their_lives_are_apart():
+    random = np.random.default_rng(0)
+    lives = [(step, step + int(random.integers(9)), int(random.integers(2000))) for step in range(300)]
+    offsets, total = pack(lives)
+    for k, (_, last, size) in enumerate(lives):
+        for (first, _, other), offset in zip(lives[k + 1 :], offsets[k + 1 :], strict=True):
+            assert first > last or offset >= offsets[k] + size or offsets[k] >= offset + other or not size * other
+    assert total <= 9 * 2048 and not any(offset % 256 for offset in offsets)
