@@ -7,15 +7,22 @@ import functools
 import hashlib
 import json
 import logging
+import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flydsl.errors import ArgumentError, FlyError
 from flydsl.files import write_atomically
 from flydsl.runtime import environment
+from flydsl.runtime.forms import MISREAD
 
 KINDS = ("binaries", "launchers", "tuning")
+DEFAULT_MIB = 1024
+SLACK = 0.1  # the share of the limit that eviction leaves free
 _log = logging.getLogger("flydsl")
+_unmeasured: dict[Path, int] = {}  # for each folder, the bytes that this process has written since it last evicted
 
 
 def digest(*parts: object) -> str:
@@ -57,7 +64,8 @@ def _checksum(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).hexdigest().encode()  # the name too: an entry fits one key
 
 
-def load(kind: str, key: str) -> Any | None:
+def load(kind: str, key: str, read: Callable[[Any], Any] = lambda value: value) -> Any | None:
+    """What `read` makes of the entry. One that it cannot read is a miss."""
     path = _path(kind, key)
     if path is None:
         return None
@@ -65,18 +73,53 @@ def load(kind: str, key: str) -> Any | None:
         checksum, _, body = path.read_bytes().partition(b"\n")
     except OSError:
         return None
-    if checksum != _checksum(path, body):
-        _log.warning("rebuilding the damaged cache entry %s", path)
+    try:
+        if checksum != _checksum(path, body):
+            raise ValueError("its checksum does not match")
+        value = read(json.loads(body))
+    except (FlyError, *MISREAD) as error:
+        _log.warning("rebuilding the damaged cache entry %s (%.200s)", path, error)
         return None
-    return json.loads(body)
+    with contextlib.suppress(OSError):
+        os.utime(path)  # eviction goes by the time of last use
+    return value
 
 
 def store(kind: str, key: str, value: Any) -> None:
     path = _path(kind, key)
     if path is None:
         return
-    body = json.dumps(value).encode()
+    body, most = json.dumps(value).encode(), limit()
     try:
         write_atomically(path, _checksum(path, body) + b"\n" + body)
     except OSError as error:
         _log.info("cannot write the cache entry %s: %s", path, error)
+        return
+    # Measuring reads the whole folder, so a process does it at its first write, and then only now and again.
+    root = folder()
+    _unmeasured[root] = _unmeasured.get(root, most) + len(body)
+    if _unmeasured[root] >= most * SLACK:
+        _unmeasured[root] = 0
+        _evict(int(most * (1 - SLACK)))
+
+
+def limit() -> int:
+    """In bytes."""
+    text = os.environ.get("FLYDSL_RUNTIME_CACHE_MIB", "").strip() or str(DEFAULT_MIB)
+    if not re.fullmatch("[0-9]{1,12}", text):
+        raise ArgumentError(f"FLYDSL_RUNTIME_CACHE_MIB: {text!r} is not a whole number of MiB")
+    return int(text) << 20
+
+
+def _evict(room: int) -> None:
+    """Keeps tuning results, which are small and took long to find, and then whatever was used last."""
+    found = []
+    for path in entries():
+        with contextlib.suppress(OSError):  # another process may be evicting too
+            status = path.stat()
+            found.append((path.parent.name == "tuning", status.st_mtime_ns, status.st_size, path))
+    for *_, size, path in sorted(found, reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()

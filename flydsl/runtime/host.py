@@ -18,9 +18,14 @@ HostProgram = dict[str, Any]
 Statement = dict[str, Any]
 
 
-def python_factory(program: HostProgram, kernels: int) -> Callable[..., Callable[..., None]]:
-    """Returns `bind(show, launch_0, launch_1, ...)`, which returns `host(current_stream, *arguments)`."""
-    writer = _Writer()
+def python_factory(
+    program: HostProgram, kernels: int, each_turn: Callable[[], object] | None = None
+) -> Callable[..., Callable[..., None]]:
+    """Returns `bind(show, launch_0, launch_1, ...)`, which returns `host(current_stream, *arguments)`.
+
+    Every turn of a loop calls `each_turn`, which can end it by raising.
+    """
+    writer = _Writer(kernels, each_turn)
     writer.line(0, f"def bind(show, {', '.join(f'launch_{index}' for index in range(kernels))}):")
     writer.line(1, f"def host(current, {writer.names(program['arguments'])}):")
     writer.block(2, program, ())
@@ -44,13 +49,19 @@ def show(format: str, *values: Any) -> None:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, kernels: int, each_turn: Callable[[], object] | None) -> None:
+        self._kernels, self._each_turn = range(kernels), each_turn
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {}
         self._constants: dict[int, str] = {}
 
     def line(self, depth: int, text: str) -> None:
         self.lines.append("    " * depth + text)
+
+    def loop(self, depth: int, heading: str) -> None:
+        self.line(depth, heading)
+        if self._each_turn:
+            self.line(depth + 1, f"{self.captured(self._each_turn)}()")
 
     def name(self, number: int) -> str:
         return self._constants.get(number) or f"v{number:d}"
@@ -94,7 +105,7 @@ class _Writer:
         elif op == "scf.while":
             before, after = blocks
             self.assign(depth, before["arguments"], operands)
-            self.line(depth, "while True:")
+            self.loop(depth, "while True:")
             self.block(depth + 1, before, results)
             self.line(depth + 1, f"if not {self.name(before['statements'][-1]['operands'][0])}: break")
             self.assign(depth + 1, after["arguments"], results)
@@ -114,7 +125,7 @@ class _Writer:
             return map(wrap, range(start, stop, step)) if step > 0 else ()
 
         self.assign(depth, carried, operands[3:])
-        self.line(depth, f"for {self.name(counter)} in {self.captured(steps)}({self.names(operands[:3])}):")
+        self.loop(depth, f"for {self.name(counter)} in {self.captured(steps)}({self.names(operands[:3])}):")
         self.block(depth + 1, body, carried)
         self.assign(depth, statement["results"], carried)
 
@@ -126,4 +137,5 @@ class _Writer:
             else:
                 arguments += f"{self.name(number)}{' != 0' if type_ == 'i1' else ''}, "
         geometry, stream = self.names(operands[:7]), self.name(operands[7])
-        self.line(depth, f"launch_{statement['kernel']:d}(({geometry}), {stream} or current, ({arguments}))")
+        index = self._kernels.index(statement["kernel"])
+        self.line(depth, f"launch_{index}(({geometry}), {stream} or current, ({arguments}))")

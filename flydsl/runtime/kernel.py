@@ -10,6 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Hashable
+from typing import Any
 
 from flydsl.abi import KernelIR
 from flydsl.backend import registry
@@ -19,10 +20,23 @@ from flydsl.backend.resources import Usage
 from flydsl.backend.simulated import SimulatedKernel
 from flydsl.errors import CompileError
 from flydsl.runtime import cache, dump, environment, placement
+from flydsl.runtime.forms import conformed, record_of
 
 _log = logging.getLogger("flydsl")
 _loaded: dict[Hashable, LoadedKernel] = {}  # for good: modules are never unloaded, so none is loaded twice
 _loading: dict[Hashable, threading.RLock] = {}  # one for each, since a driver compiles PTX as it loads it
+
+
+def binary_to_json(binary: Binary) -> dict[str, Any]:
+    image = base64.b64encode(binary.image).decode()
+    return {"image": image, "assembly": binary.assembly, "usage": dataclasses.asdict(binary.usage)}
+
+
+def binary_from_json(entry: dict[str, Any]) -> Binary:
+    image, usage = base64.b64decode(entry["image"], validate=True), record_of(Usage, entry["usage"])
+    if not image or any(not 0 <= (count or 0) < 2**32 for count in dataclasses.astuple(usage)):
+        raise ValueError("a binary is empty, or its usage impossible")
+    return Binary(image, conformed(entry["assembly"], str, "assembly"), usage)
 
 
 class Kernel:
@@ -52,11 +66,10 @@ class Kernel:
         return self._binary
 
     def _from_disk(self) -> Binary | None:
-        entry = cache.load("binaries", self._key) if self._storable else None
-        if entry is None:
-            return None
-        _log.debug("found %s for %s in the disk cache", self.ir.name, self.ir.target)
-        return Binary(base64.b64decode(entry["image"]), entry["assembly"], Usage(**entry["usage"]))
+        binary = cache.load("binaries", self._key, binary_from_json) if self._storable else None
+        if binary is not None:
+            _log.debug("found %s for %s in the disk cache", self.ir.name, self.ir.target)
+        return binary
 
     def _generate(self, observer: dump.Dump | None) -> Binary:
         if environment.flag("FLYDSL_RUNTIME_RUN_ONLY"):
@@ -66,9 +79,8 @@ class Kernel:
         start = time.perf_counter()
         binary = self._backend.compile(self.ir, observer, self._debug_info)
         _log.info("compiled %s for %s in %.0f ms", self.ir.name, self.ir.target, 1e3 * (time.perf_counter() - start))
-        image, usage = base64.b64encode(binary.image).decode(), dataclasses.asdict(binary.usage)
         if self._storable:
-            cache.store("binaries", self._key, {"image": image, "assembly": binary.assembly, "usage": usage})
+            cache.store("binaries", self._key, binary_to_json(binary))
         return binary
 
     def dump(self, **earlier_stages: str) -> None:

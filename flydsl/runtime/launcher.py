@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,17 @@ from typing import Any
 
 from flydsl.abi import Dim3, KernelIR, LauncherIR
 from flydsl.backend.codegen import Binary
-from flydsl.backend.device import Geometry, Gpu, check_geometry
+from flydsl.backend.device import ArgumentBlock, Geometry, Gpu, check_geometry
 from flydsl.backend.resources import Resources, resources
 from flydsl.backend.simulated import Region
+from flydsl.errors import CompileError
 from flydsl.runtime import dump
+from flydsl.runtime.forms import conformed, record_of
 from flydsl.runtime.host import HostProgram, python_factory, show
 from flydsl.runtime.kernel import Kernel, kernel_for
 from flydsl.targets import Target
+
+MAX_STORED_TURNS = 100_000
 
 
 @dataclass(frozen=True)
@@ -97,15 +102,31 @@ class Launcher:
 
     @classmethod
     def from_json(cls, data: dict[str, Any], target: Target, binaries: Sequence[Binary] | None = None) -> Launcher:
-        kernels = []
-        for entry in data["kernels"]:
-            fields: dict[str, Any] = {
-                key: tuple(item) if isinstance(item, list) else item for key, item in entry.items()
-            }
-            kernels.append(KernelIR(target=target, **fields))
+        kernels = [record_of(KernelIR, entry, target=target, libraries=()) for entry in data["kernels"]]
+        for kernel in kernels:
+            ArgumentBlock(kernel.parameters)  # refuses a type that no kernel can take
         if binaries is None:
             return cls(data["host"], map(kernel_for, kernels))
         return cls(data["host"], [Kernel.prebuilt(*pair) for pair in zip(kernels, binaries, strict=True)])
+
+    def check_ends(self) -> None:
+        """For a step's launcher that is stored: its host program comes to an end, and fits its kernels."""
+        turns = itertools.count(1)
+        if self.host["statements"][-1]["op"] != "func.return":
+            raise ValueError("a host program is cut short")
+
+        def each_turn() -> None:
+            if next(turns) > MAX_STORED_TURNS:
+                raise CompileError(f"a saved launcher's loops take at most {MAX_STORED_TURNS:,} turns")
+
+        def launch(kernel: KernelIR, geometry: Geometry, stream: int, values: Sequence[Any]) -> None:
+            check_geometry(kernel, conformed(geometry, Geometry, "a grid or a block"))
+            if len(values) != len(kernel.parameters):
+                raise ValueError(f"{kernel.name} takes {len(kernel.parameters)} arguments, and gets {len(values)}")
+
+        bind = python_factory(self.host, len(self.kernels), each_turn)
+        host = bind(lambda *_: None, *(functools.partial(launch, kernel.ir) for kernel in self.kernels))
+        host(0, *[0] * len(self.host["arguments"]))
 
     def compile(self) -> None:
         for kernel in self.kernels:

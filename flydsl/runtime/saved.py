@@ -10,20 +10,20 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from flydsl import dtypes
-from flydsl.backend.codegen import Binary
-from flydsl.backend.resources import Usage
 from flydsl.errors import ArgumentError, CompileError, FlyError, TargetError
 from flydsl.files import write_atomically
 from flydsl.lower.steps import Step
 from flydsl.runtime import steps
-from flydsl.runtime.arrays import Array
+from flydsl.runtime.arrays import Array, span
 from flydsl.runtime.executable import Executable, OutputSlot, layout_problem
 from flydsl.runtime.execution import BufferPlan, literal_bytes
+from flydsl.runtime.forms import MISREAD, conformed
+from flydsl.runtime.kernel import binary_from_json, binary_to_json
 from flydsl.runtime.launcher import Launcher
 from flydsl.schedule.buffers import Buffer, row_major
 from flydsl.schedule.recorded import records
@@ -32,6 +32,7 @@ from flydsl.version import __version__
 
 MAGIC = b"flydsl-program"
 FORMAT = 1
+MAX_RANK = 64
 _PLAIN = (bool, int, str, type(None))
 
 
@@ -45,6 +46,8 @@ class SavedProgram(Executable):
         used = [launchers[_index(entry["launcher"], launchers)] for entry in data["steps"]]
         plan = BufferPlan(_pick(data["inputs"], buffers), _pick(data["outputs"], buffers), found, used)
         _require(all(buffer.role != "input" for buffer in (*plan.fresh, *plan.temporaries)), "an input is not listed")
+        _require(len(plan.slots) == len(plan.buffers), "a buffer is listed twice")
+        _require(all(buffer in plan.first_use for buffer in plan.fresh if buffer.size), "no step writes an output")
         self._explanation = str(data["explain"])
         result, names = data["result"], [str(name) for name in data["names"]]
         _require(len(set(names)) == len(names), "two inputs share a name")
@@ -54,6 +57,12 @@ class SavedProgram(Executable):
 
     def explain(self) -> str:
         return self._explanation
+
+    def source(self) -> str:
+        try:
+            return super().source()
+        except (SyntaxError, UnicodeError) as error:
+            raise ArgumentError(f"the source that was saved with {self.name} is not Python ({error})") from error
 
     def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan:
         raise ArgumentError(next(filter(None, (layout_problem(array, self.inputs[array.name]) for array in given))))
@@ -110,21 +119,11 @@ def _unseal(path: str | os.PathLike[str]) -> bytes:
 def load(path: str | os.PathLike[str], target: str | Target | None = None) -> SavedProgram:
     body, wanted = _unseal(path), None if target is None else get_target(target)
     try:
-        data = json.loads(body)
+        data = json.loads(body, parse_float=_no_float, parse_constant=_no_float)
         own = TARGETS.get(data["target"])
         if own is not None and wanted in (None, own):
             return SavedProgram(data, own)
-    except (
-        FlyError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        SyntaxError,
-        NameError,
-    ) as error:
+    except (FlyError, *MISREAD) as error:
         reason = error.message if isinstance(error, FlyError) else f"{type(error).__name__}: {error}"
         raise ArgumentError(f"path: {path} is not a well-formed program ({reason[:200]})") from error
     raise TargetError(f"path: {path} was compiled for {data['target']!s:.40}, not for {wanted or 'any known target'}")
@@ -133,6 +132,10 @@ def load(path: str | os.PathLike[str], target: str | Target | None = None) -> Sa
 def _require(condition: bool, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
+
+
+def _no_float(text: str) -> NoReturn:
+    raise ValueError(f"{text} stands where a whole number, or a float in hexadecimal, belongs")
 
 
 def _index(value: Any, items: Sequence[Any]) -> int:
@@ -187,9 +190,9 @@ def _read_buffer(entry: dict[str, Any]) -> Buffer:
     )
     _require(role in ("input", "literal", "output", "temporary"), f"{role!r} is not a buffer's role")
     _require(all(type(number) is int for number in (*shape, *strides, entry["alignment"])), "a size is not an integer")
-    _require(
-        len(shape) == len(strides) and min(shape, default=0) >= 0 and math.prod(shape) < 2**63, "a shape is impossible"
-    )
+    _require(len(shape) == len(strides) <= MAX_RANK and min(shape, default=0) >= 0, "a shape is impossible")
+    sizes = (*shape, *map(abs, strides), math.prod(shape), span(dtype, shape, strides)[1])
+    _require(max(sizes) < 2**63 and entry["alignment"] > 0, "a buffer's size or alignment is impossible")
     data = None
     if role == "literal":
         data = np.frombuffer(base64.b64decode(entry["data"], validate=True), dtype.numpy).reshape(shape)
@@ -213,10 +216,14 @@ def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
 def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer]) -> Step:
     _require(entry["plan"] in records(), f"{entry['plan']!r} is not a plan")
     record = records()[entry["plan"]]
-    source = str(entry["source"])
+    source = conformed(entry["source"], str, "source")
     steps.register_source(source)  # for fault reports to quote; it is never run
     fills = tuple((buffers[_index(slot, buffers)], _decode(value)) for slot, value in entry["fills"])
     reads, writes = _pick(entry["reads"], buffers), _pick(entry["writes"], buffers)
+    _require(all(buffer in writes and type(value) in (bool, int, float) for buffer, value in fills), "a fill is wrong")
+    for buffer, _ in fills:
+        room = span(buffer.dtype, buffer.shape, buffer.strides)[1]
+        _require(buffer.size * buffer.dtype.itemsize <= room, "a fill runs past its buffer")
     captured = {str(name): object() for name in entry["captured"]}  # the functions are compiled in, and gone
     return Step(str(entry["name"]), record(**_decode(entry["fields"])), source, reads, writes, fills, captured)
 
@@ -226,14 +233,12 @@ def _write_launcher(launcher: Launcher) -> dict[str, Any]:
     for kernel in launcher.kernels:
         if any(library.post_load for library in kernel.ir.libraries):
             raise CompileError(f"{kernel.ir.name} has post-load processors, which are Python code and cannot be saved")
-        image = base64.b64encode(kernel.binary.image).decode()
-        binaries.append({"image": image, "assembly": kernel.binary.assembly, "usage": dataclasses.asdict(kernel.usage)})
+        binaries.append(binary_to_json(dataclasses.replace(kernel.binary, usage=kernel.usage)))
+    launcher.check_ends()
     return launcher.to_json() | {"binaries": binaries}
 
 
 def _read_launcher(entry: dict[str, Any], target: Target) -> Launcher:
-    binaries = [
-        Binary(base64.b64decode(item["image"], validate=True), str(item["assembly"]), Usage(**item["usage"]))
-        for item in entry["binaries"]
-    ]
-    return Launcher.from_json(entry, target, binaries)
+    launcher = Launcher.from_json(entry, target, [binary_from_json(item) for item in entry["binaries"]])
+    launcher.check_ends()
+    return launcher

@@ -39,12 +39,20 @@ def _spec(buffer: Buffer) -> TensorSpec:
 @functools.lru_cache(maxsize=512)
 def _cached(source: str, specs: tuple[TensorSpec, ...], target: Target, _backend: type) -> Launcher:
     key = cache.digest(source, specs, dataclasses.astuple(target))
-    if (entry := cache.load("launchers", key)) is not None:
+    if (launcher := cache.load("launchers", key, lambda entry: _stored(entry, specs, target))) is not None:
         register_source(source)
-        return Launcher.from_json(entry, target)
+        return launcher
     launcher = _trace(source, specs, target, {})
     if not any(kernel.ir.libraries for kernel in launcher.kernels):  # post-load processors are live functions
         cache.store("launchers", key, launcher.to_json())
+    return launcher
+
+
+def _stored(entry: dict[str, Any], specs: tuple[TensorSpec, ...], target: Target) -> Launcher:
+    launcher = Launcher.from_json(entry, target)
+    launcher.check_ends()
+    if len(launcher.host["arguments"]) <= len(specs):
+        raise ValueError("it takes too few arguments")
     return launcher
 
 

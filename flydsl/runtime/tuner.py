@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -16,9 +15,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flydsl.backend.device import Gpu
-from flydsl.errors import ArgumentError, FlyError, ScheduleError, user_location
+from flydsl.errors import ArgumentError, ScheduleError, user_location
 from flydsl.lower import expand
 from flydsl.runtime import cache, environment, memory, placement, trials
+from flydsl.runtime.forms import conformed, record_of
 from flydsl.runtime.program import Program
 from flydsl.runtime.search import Search, Tally, rounds_for, wins
 from flydsl.runtime.trials import Storage, Timer, Trial
@@ -74,7 +74,7 @@ def tune(program: Program, values: Sequence[Any], seconds: float | None = None, 
 
     program, device = program.for_layouts(given), place.gpu.name if place.gpu else "the simulator"
     key = cache.digest("program", device, program.target.name, _identity(program))
-    if tuned := _recall(program, cache.load("tuning", key), seconds):
+    if tuned := cache.load("tuning", key, lambda entry: _recall(program, entry, seconds)):
         return tuned
     if place.gpu:
         place.gpu.synchronize()  # the arguments may still be on their way, on any stream
@@ -101,12 +101,11 @@ def _identity(program: Program) -> object:
 
 def _recall(program: Program, entry: Any, seconds: float) -> Program | None:
     """A search that ran out of time is repeated when it is given more."""
-    if isinstance(entry, dict) and entry.get("format") == FORMAT:
-        with contextlib.suppress(FlyError, LookupError, TypeError):
-            report = Report(**entry["report"] | {"rejected": tuple(entry["report"]["rejected"]), "remembered": True})
-            if report.finished or report.seconds >= seconds:
-                return _with(program, entry["schedule"] and RecordedSchedule.from_json(entry["schedule"]), report)
-    return None
+    report = record_of(Report, entry["report"] | {"remembered": True})
+    if entry["format"] != FORMAT or not (report.finished or report.seconds >= seconds):
+        return None
+    text = conformed(entry["schedule"], str | None, "schedule")
+    return _with(program, None if text is None else RecordedSchedule.from_json(text), report)
 
 
 def _with(program: Program, schedule: RecordedSchedule | None, report: Report) -> Program:

@@ -100,7 +100,7 @@ class Autotuner:
             return self._search(candidates, args, kwargs)
         code = self.function.function.__code__
         key = cache.digest(gpu.name, code.co_filename, code.co_qualname, code.co_code, candidates, problem)
-        index = cache.load("tuning", key)
+        index = cache.load("tuning", key, list(range(len(candidates))).index)
         if index is None:
             index = candidates.index(self._search(candidates, args, kwargs))
             cache.store("tuning", key, index)

@@ -73,6 +73,22 @@ def test_a_folder_that_cannot_be_written_only_costs_time(folder, generated):
     assert compile_afresh().binary == compile_afresh().binary and len(generated) == 2
 
 
+def test_a_full_cache_loses_what_was_used_longest_ago(folder, monkeypatch):
+    monkeypatch.setenv("FLYDSL_RUNTIME_CACHE_MIB", "1")
+    cache.store("tuning", "precious", 7)
+    (folder / "tuning" / "notes.json").write_text("not the cache's own")
+    for key in range(30):
+        for path in cache.entries():  # a minute passes
+            os.utime(path, (0, path.stat().st_mtime - 60))
+        cache.store("binaries", str(key), "x" * 100_000)
+        assert cache.load("binaries", "0") and sum(path.stat().st_size for path in cache.entries()) <= 1 << 20
+    assert [key for key in range(30) if cache.load("binaries", str(key))][:2] in ([0, 21], [0, 22])
+    assert cache.load("tuning", "precious") == 7 and (folder / "tuning" / "notes.json").exists()
+    monkeypatch.setenv("FLYDSL_RUNTIME_CACHE_MIB", "1 GB")
+    with pytest.raises(ArgumentError, match="FLYDSL_RUNTIME_CACHE_MIB: '1 GB' is not a whole number"):
+        cache.store("binaries", "another", "x")
+
+
 def test_the_cache_can_be_turned_off(folder, generated, monkeypatch):
     monkeypatch.setenv("FLYDSL_RUNTIME_ENABLE_CACHE", "0")
     compile_afresh()

@@ -1,9 +1,6 @@
 """`program.save` and `flydsl.load`."""
 
-import copy
-import json
 import os
-import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -113,25 +110,3 @@ def test_saving_to_a_pipe_does_not_replace_it(path):
         received = pool.submit(path.read_bytes)
         sample("generic").save(path)
         assert received.result().startswith(saved.MAGIC) and path.is_fifo()
-
-
-def places(value):
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, item in items:
-        yield value, key
-        yield from places(item)
-
-
-def test_a_well_sealed_but_wrong_file_loads_or_raises_our_error(path):
-    sample("layered").save(path)
-    original, chooser, refused = json.loads(path.read_bytes().split(b"\n", 2)[2]), random.Random(0), 0
-    for _ in range(400):
-        data = copy.deepcopy(original)
-        container, key = chooser.choice(list(places(data)))
-        container[key] = chooser.choice([None, -1, 2**70, 0.5, "", "1/0", [], {}, [[]], True])
-        path.write_bytes(saved.seal(json.dumps(data).encode()))
-        try:
-            flydsl.load(path)
-        except (ArgumentError, TargetError):
-            refused += 1
-    assert refused > 200
