@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
-
 from flydsl import dtypes
 from flydsl.errors import TraceError
 from flydsl.graph import reductions
@@ -106,6 +104,8 @@ class Backward:
 
 def _finite(x: Tensor) -> Tensor:
     """An infinity stays as large as it can, so that a score of -inf that no mask hides still has no weight."""
+    import ml_dtypes  # which is slow to import
+
     largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
     return where(isnan(x), 0, clip(x, -largest, largest))
 
