@@ -63,8 +63,13 @@ class BaseBackend(ABC):
         whole = Pipeline().nested("gpu.module", passes.reconcile_unrealized_casts())
         return whole.ensure_debug_info_scope_on_llvm_func() if debug_info else whole
 
-    def compile(self, kernel: KernelIR, observer: Observer | None = None, debug_info: bool = False) -> Binary:
-        """`observer` is shown every stage, under a name that ends in a file suffix."""
+    def compile(
+        self, kernel: KernelIR, observer: Observer | None = None, debug_info: bool = False, *, listing: bool = True
+    ) -> Binary:
+        """`observer` is shown every stage, under a name that ends in a file suffix.
+
+        Without `listing`, the assembly is empty unless it is what the driver loads.
+        """
         if kernel.static_shared_bytes > kernel.target.shared_bytes:
             raise TargetError(
                 f"{kernel.name} needs {kernel.static_shared_bytes:,} B of shared memory; "
@@ -75,7 +80,7 @@ class BaseBackend(ABC):
         if observer is not None:
             observer("translated.ll", text)
         libraries = list(dict.fromkeys(library.bitcode for library in kernel.libraries))
-        generated = llvm.generate(text, kernel.name, self.machine(), libraries, keep_optimized=observer is not None)
+        generated = llvm.generate(text, kernel.name, self.machine(), libraries, observer is not None, listing)
         if observer is not None:
             observer("optimized.ll", generated.optimized)
         return self.finish(kernel, generated)

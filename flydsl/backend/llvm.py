@@ -112,8 +112,13 @@ def _take_worker() -> _Worker:
     return _Worker()
 
 
-def generate(text: str, kernel: str, machine: Machine, libraries: Sequence[bytes], keep_optimized: bool) -> Generated:
-    """Links `libraries` into the LLVM IR `text`, optimises it and generates code."""
+def generate(
+    text: str, kernel: str, machine: Machine, libraries: Sequence[bytes], keep_optimized: bool, listing: bool
+) -> Generated:
+    """Links `libraries` into the LLVM IR `text`, optimises it and generates code.
+
+    An object's `listing` in assembly takes a second run of the code generator.
+    """
     request = {
         "text": text,
         "kernel": kernel,
@@ -124,6 +129,7 @@ def generate(text: str, kernel: str, machine: Machine, libraries: Sequence[bytes
         "provided": machine.provided,
         "libraries": [base64.b64encode(library).decode() for library in libraries],
         "keep_optimized": keep_optimized,
+        "listing": listing,
     }
     worker = _take_worker()
     try:

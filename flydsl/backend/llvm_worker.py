@@ -58,10 +58,11 @@ def generate(binding: Any, request: dict[str, Any]) -> dict[str, str]:
     missing = sorted(name for name in declared - set(request["provided"]) if not name.startswith("llvm."))
     if missing:
         raise RuntimeError(f"nothing defines {', '.join(missing)}")
-    reply = {"optimized": str(module) if request["keep_optimized"] else "", "object": ""}
+    reply = {"optimized": str(module) if request["keep_optimized"] else "", "object": "", "assembly": ""}
     if request["object"]:  # emitting changes the module, so each form starts from its own copy
         reply["object"] = base64.b64encode(machine.emit_object(module.clone())).decode()
-    reply["assembly"] = machine.emit_assembly(module)
+    if request["listing"] or not request["object"]:
+        reply["assembly"] = machine.emit_assembly(module)
     return reply
 
 

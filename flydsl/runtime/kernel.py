@@ -65,6 +65,15 @@ class Kernel:
             self._binary = self._from_disk() or self._generate(None)
         return self._binary
 
+    @property
+    def assembly(self) -> str:
+        """AMD's is printed only for a reader, since that takes as long as generating the code."""
+        if not self.binary.assembly:
+            listed = self._backend.compile(self.ir, None, self._debug_info)
+            self._binary = dataclasses.replace(self.binary, assembly=listed.assembly)
+            self._store(self._binary)
+        return self.binary.assembly
+
     def _from_disk(self) -> Binary | None:
         binary = cache.load("binaries", self._key, binary_from_json) if self._storable else None
         if binary is not None:
@@ -77,11 +86,15 @@ class Kernel:
                 f"FLYDSL_RUNTIME_RUN_ONLY is set, and the cache lacks {self.ir.name} for {self.ir.target}"
             )
         start = time.perf_counter()
-        binary = self._backend.compile(self.ir, observer, self._debug_info)
+        brief = {"listing": False} if self._storable and observer is None else {}  # another back end may read it
+        binary = self._backend.compile(self.ir, observer, self._debug_info, **brief)
         _log.info("compiled %s for %s in %.0f ms", self.ir.name, self.ir.target, 1e3 * (time.perf_counter() - start))
+        self._store(binary)
+        return binary
+
+    def _store(self, binary: Binary) -> None:
         if self._storable:
             cache.store("binaries", self._key, binary_to_json(binary))
-        return binary
 
     def dump(self, **earlier_stages: str) -> None:
         """Compiles afresh and shows every stage. A keyword is a file's name, with `_` before its suffix."""

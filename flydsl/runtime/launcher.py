@@ -61,7 +61,7 @@ class LaunchedKernel:
 
     @property
     def assembly(self) -> str:
-        return self.kernel.binary.assembly
+        return self.kernel.assembly
 
     @property
     def binary(self) -> bytes:

@@ -233,7 +233,8 @@ def _write_launcher(launcher: Launcher) -> dict[str, Any]:
     for kernel in launcher.kernels:
         if any(library.post_load for library in kernel.ir.libraries):
             raise CompileError(f"{kernel.ir.name} has post-load processors, which are Python code and cannot be saved")
-        binaries.append(binary_to_json(dataclasses.replace(kernel.binary, usage=kernel.usage)))
+        whole = dataclasses.replace(kernel.binary, assembly=kernel.assembly, usage=kernel.usage)
+        binaries.append(binary_to_json(whole))
     launcher.check_ends()
     return launcher.to_json() | {"binaries": binaries}
 

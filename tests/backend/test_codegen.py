@@ -170,6 +170,25 @@ def test_occupancy_agrees_with_llvm_when_registers_limit_it(target):
     assert found.blocks_per_unit == int(re.search(r"; Occupancy: (\d+)", binary.assembly)[1])
 
 
+@pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
+def test_a_code_object_needs_no_listing_and_agrees_with_it(target):
+    body = """%a = llvm.load volatile %p : !llvm.ptr<1> -> vector<160xi32>
+        %n = llvm.mlir.constant(1000 : i32) : i32
+        %array = llvm.alloca %n x i32 : (i32) -> !llvm.ptr<5>
+        %i = llvm.load %p : !llvm.ptr<1> -> i32
+        %at = llvm.getelementptr %array[%i] : (!llvm.ptr<5>, i32) -> !llvm.ptr<5>, i32
+        llvm.store volatile %n, %at : i32, !llvm.ptr<5>
+        %tile = llvm.mlir.addressof @tile : !llvm.ptr<3>
+        llvm.store volatile %n, %tile : i32, !llvm.ptr<3>
+        llvm.store volatile %a, %q : vector<160xi32>, !llvm.ptr<1>"""
+    ir = kernel(target, body, "llvm.mlir.global internal @tile() {addr_space = 3 : i32} : !llvm.array<70000 x i8>")
+    listed, brief = compile_kernel(ir), get_backend(arch=target).compile(ir, listing=False)
+    assert (brief.image, brief.usage, brief.assembly) == (listed.image, listed.usage, "")
+    said = {name: int(count) for name, count in re.findall(r"\.(\w+): +(\d+)$", listed.assembly, re.MULTILINE)}
+    spills, scratch = said["vgpr_spill_count"] + said["sgpr_spill_count"], said["private_segment_fixed_size"]
+    assert brief.usage == Usage(said["vgpr_count"], said["sgpr_count"], spills, scratch, 70000) and scratch >= 4000
+
+
 def test_unknown_registers_are_not_guessed():
     found = resources(TARGETS["sm_90"], Usage(static_shared_bytes=16), 128, 16)
     assert found.occupancy is None and str(found).startswith("registers unknown") and found.shared_bytes == 32

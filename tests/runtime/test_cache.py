@@ -53,19 +53,20 @@ def test_a_binary_is_generated_once_for_each_kernel_and_target(folder, generated
     assert compile_afresh().binary == first.binary and len(generated) == 1
     assert compile_afresh(4).binary != first.binary
     monkeypatch.setenv("FLYDSL_GPU_ARCH", "gfx950")
-    assert "gfx950" in compile_afresh().assembly and len(generated) == 3
+    assert b"gfx950" in compile_afresh().binary and len(generated) == 3
+    assert "gfx950" in compile_afresh().assembly == compile_afresh().assembly and len(generated) == 4  # its listing
     monkeypatch.setattr(cache, "compiler_fingerprint", lambda: "another version")
     compile_afresh()
-    assert len(generated) == 4
+    assert len(generated) == 5
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b.replace(b"gfx", b"gfy")])
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b.replace(b"AAA", b"AAB")])
 def test_a_damaged_entry_is_rebuilt(folder, generated, damage, monkeypatch):
     monkeypatch.setenv("FLYDSL_GPU_ARCH", "gfx942")
-    good = compile_afresh().assembly
+    good = compile_afresh().binary
     (entry,) = folder.rglob("*.json")
     entry.write_bytes(damage(entry.read_bytes()))
-    assert compile_afresh().assembly == compile_afresh().assembly == good and len(generated) == 2
+    assert compile_afresh().binary == compile_afresh().binary == good and len(generated) == 2
 
 
 def test_a_folder_that_cannot_be_written_only_costs_time(folder, generated):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 from flydsl.abi import KernelIR
 from flydsl.backend import llvm
+from flydsl.backend.amd.elf import SHT_NOTE, contents, read_sections
 from flydsl.backend.amd.linker import link
 from flydsl.backend.codegen import BaseBackend, Binary
 from flydsl.backend.pipeline import Pipeline
@@ -30,19 +29,25 @@ class RocmBackend(BaseBackend):
         return Pipeline().convert_gpu_to_rocdl(chipset=self.target.arch)
 
     def finish(self, kernel: KernelIR, generated: llvm.Generated) -> Binary:
-        return Binary(link(generated.object), generated.assembly, _usage(kernel, generated.assembly))
+        return Binary(link(generated.object), generated.assembly, _usage(kernel, generated.object))
 
 
-def _usage(kernel: KernelIR, assembly: str) -> Usage:
-    """Reads the metadata that ends the assembly, which is the code object's note in text."""
-    metadata = assembly.rpartition("\t.amdgpu_metadata")[2]
-    counts = {name: int(value) for name, value in re.findall(r"\.(\w+): +(\d+)$", metadata, re.MULTILINE)}
-    if "vgpr_count" not in counts:
+def _count(metadata: bytes, key: str) -> int | None:
+    """In MessagePack a short key follows its length. A count is a byte below 128, or 1 to 8 bytes after a tag."""
+    _, found, value = metadata.partition(bytes([0xA0 + len(key)]) + key.encode())
+    if not found:
+        return None
+    return value[0] if value[0] < 0x80 else int.from_bytes(value[1 : 1 + (1 << value[0] - 0xCC)], "big")
+
+
+def _usage(kernel: KernelIR, elf: bytes) -> Usage:
+    metadata = b"".join(contents(elf, section) for section in read_sections(elf) if section.type == SHT_NOTE)
+    if (registers := _count(metadata, ".vgpr_count")) is None:
         raise CompileError(f"{kernel.name} is not marked as a kernel")
     return Usage(
-        registers=counts["vgpr_count"],
-        scalar_registers=counts["sgpr_count"],
-        spills=counts.get("vgpr_spill_count", 0) + counts.get("sgpr_spill_count", 0),
-        scratch_bytes=counts["private_segment_fixed_size"],
-        static_shared_bytes=counts["group_segment_fixed_size"],
+        registers=registers,
+        scalar_registers=_count(metadata, ".sgpr_count"),
+        spills=sum(_count(metadata, f".{kind}_spill_count") or 0 for kind in ("vgpr", "sgpr")),
+        scratch_bytes=_count(metadata, ".private_segment_fixed_size"),
+        static_shared_bytes=_count(metadata, ".group_segment_fixed_size") or 0,
     )
