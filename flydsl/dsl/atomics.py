@@ -6,8 +6,9 @@ import enum
 from typing import TYPE_CHECKING, Any
 
 from flydsl.dsl import arithmetic, trace
+from flydsl.dsl.elements import stored_bytes
 from flydsl.dsl.numeric import Boolean, Numeric, integer_type
-from flydsl.dsl.pointer import AddressSpace, Pointer, as_pointer, loaded_type, stored_bytes
+from flydsl.dsl.pointer import AddressSpace, Pointer, as_pointer, loaded_type
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from flydsl.abi import PointerSpec
 from flydsl.dsl import arithmetic, trace
+from flydsl.dsl.elements import check_alignment, stored_bits, stored_bytes, type_name
 from flydsl.dsl.layout import int_tuple_add, leaves
 from flydsl.dsl.layout.int_tuple import as_nested
 from flydsl.dsl.layout.types import Swizzle
-from flydsl.dsl.numeric import Boolean, Int8, Int16, Int32, Int64, Numeric, Uint8, as_numeric, as_numeric_type
+from flydsl.dsl.numeric import Boolean, Int8, Int32, Int64, Numeric, Uint8, as_numeric, as_numeric_type
 from flydsl.dsl.typing import VectorAlias
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError
@@ -45,32 +46,6 @@ def as_address_space(value: Any) -> AddressSpace:
 def llvm_pointer_type(space: AddressSpace) -> ir.Type:
     private = 5 if trace.current().target.vendor == "amd" else 0
     return trace.parse_type(f"!llvm.ptr<{(0, 1, 3, private)[space]}>")
-
-
-def stored_bits(dtype: type[Numeric]) -> int:
-    """The room that one element takes in memory."""
-    return 8 if dtype is Boolean else dtype.width
-
-
-def stored_bytes(dtype: type[Numeric], count: int = 1) -> int:
-    return -(-count * stored_bits(dtype) // 8)
-
-
-def words(size: int) -> tuple[type[Numeric], int | None]:
-    """The type in which `size` bytes travel: whole registers, so that LLVM unpacks no narrow elements in flight."""
-    return {1: Int8, 2: Int16}.get(size, Int32), size // 4 if size > 4 else None
-
-
-def type_name(dtype: type[Numeric]) -> str:
-    if dtype.is_storage_only:
-        return "f" + dtype.__name__.removeprefix("Float")
-    return dtype.ir_name if dtype.signed or dtype is Boolean else "u" + dtype.ir_name
-
-
-def check_alignment(alignment: Any, argument: str = "alignment") -> int:
-    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
-        raise ArgumentError(f"{argument}: {alignment!r} is not a power of two")
-    return int(alignment)
 
 
 def as_offset(value: Any) -> Any:

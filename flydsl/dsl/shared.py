@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from flydsl.dsl import trace
+from flydsl.dsl.elements import check_alignment
 from flydsl.dsl.numeric import Int8, Uint8, as_numeric_type
-from flydsl.dsl.pointer import AddressSpace, Pointer, check_alignment, llvm_pointer_type
+from flydsl.dsl.pointer import AddressSpace, Pointer, llvm_pointer_type
 from flydsl.dsl.storage import Array, Storage, dsl_align_of, dsl_size_of, round_up
 from flydsl.errors import TargetError, TraceError
 

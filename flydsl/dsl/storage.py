@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from flydsl.dsl import arithmetic
+from flydsl.dsl.elements import check_alignment, stored_bits, stored_bytes
 from flydsl.dsl.layout import cosize
 from flydsl.dsl.numeric import NumericMeta, as_numeric_type
-from flydsl.dsl.pointer import Pointer, as_offset, check_alignment, loaded_type, stored_bits, stored_bytes
+from flydsl.dsl.pointer import Pointer, as_offset, loaded_type
 from flydsl.dsl.tensor import Tensor, make_view
 from flydsl.dsl.typing import Constexpr, VectorAlias
 from flydsl.errors import ArgumentError, BoundsError

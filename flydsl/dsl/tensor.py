@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from flydsl.abi import Dynamic, TensorSpec
 from flydsl.dsl import arithmetic
+from flydsl.dsl.elements import stored_bits, stored_bytes
 from flydsl.dsl.layout import coalesce, cosize, leaves, make_fragment_layout_like, make_layout, tuples
 from flydsl.dsl.layout.int_tuple import as_nested, wrap
 from flydsl.dsl.layout.ranges import apply_ranges
 from flydsl.dsl.layout.tuples import Nested
 from flydsl.dsl.layout.types import AnyLayout, ComposedLayout, Layout, Swizzle, layout_of
 from flydsl.dsl.numeric import Int32, Numeric, as_numeric_type, integer_type
-from flydsl.dsl.pointer import AddressSpace, Pointer, SwizzledPointer, allocate_registers, stored_bits, stored_bytes
+from flydsl.dsl.pointer import AddressSpace, Pointer, SwizzledPointer, allocate_registers
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, BoundsError
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from flydsl.dsl.elements import check_alignment
 from flydsl.dsl.layout.int_tuple import as_nested
-from flydsl.dsl.pointer import Pointer, as_pointer, check_alignment
+from flydsl.dsl.pointer import Pointer, as_pointer
 from flydsl.dsl.tensor import Tensor
 from flydsl.dsl.typing import VectorAlias
 from flydsl.dsl.vector import Vector, checked_index

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from flydsl.isa.meaning import Effect
-from flydsl.isa.table import AMD, NVIDIA, intrinsic
+from flydsl.isa.table import AMD, GFX12, NVIDIA, intrinsic
 
-_NOTHING = Effect(lambda lanes, operand: None)
+_NOTHING = Effect(lambda lanes, *operands: None)
 
 intrinsic("prefetch", NVIDIA, "llvm.nvvm.prefetch.global.L2", (), _NOTHING)
 intrinsic("sleep", NVIDIA, "llvm.nvvm.nanosleep", (), _NOTHING)  # in nanoseconds
 intrinsic("sleep", AMD, "llvm.amdgcn.s.sleep", (), _NOTHING)  # in steps of 64 clocks
+intrinsic("sched_barrier", AMD, "llvm.amdgcn.sched.barrier", (), _NOTHING)
+intrinsic("sched_group_barrier", AMD, "llvm.amdgcn.sched.group.barrier", (), _NOTHING)
+intrinsic("s_waitcnt", AMD - GFX12, "llvm.amdgcn.s.waitcnt", (), _NOTHING)
+for _counter in "loadcnt", "dscnt":
+    intrinsic(f"s_wait_{_counter}", GFX12, f"llvm.amdgcn.s.wait.{_counter}", (), _NOTHING)

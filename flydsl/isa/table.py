@@ -35,6 +35,8 @@ AMD = frozenset(name for name, target in TARGETS.items() if target.vendor == "am
 NVIDIA = ALL - AMD
 CDNA = frozenset(name for name, target in TARGETS.items() if target.matrix == "mfma")
 RDNA = AMD - CDNA
+GFX950 = frozenset({"gfx950"})
+GFX12 = frozenset({"gfx1201", "gfx1250"})
 HOPPER = frozenset({"sm_90"})
 
 Emitter = Callable[..., "list[ir.Value]"]

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from flydsl.dsl import arithmetic, trace
 from flydsl.dsl.atom_state import Stateful
+from flydsl.dsl.elements import stored_bits
 from flydsl.dsl.layout import logical_divide, tuples
 from flydsl.dsl.layout.types import Layout
 from flydsl.dsl.numeric import Boolean, as_numeric_type
-from flydsl.dsl.pointer import AddressSpace, Pointer, as_pointer, stored_bits
+from flydsl.dsl.pointer import AddressSpace, Pointer, as_pointer
 from flydsl.dsl.tensor import Tensor, as_tensor, contiguous_run, make_rmem_tensor
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError

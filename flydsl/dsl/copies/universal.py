@@ -10,8 +10,9 @@ from flydsl.dsl import atomics, trace
 from flydsl.dsl.atomics import AtomicOp
 from flydsl.dsl.control import branch
 from flydsl.dsl.copies.atom import CopyAtom, CopyOp, when
+from flydsl.dsl.elements import stored_bits, words
 from flydsl.dsl.numeric import Boolean, Int8, Int16, Int32, Numeric, as_numeric_type
-from flydsl.dsl.pointer import AddressSpace, Pointer, stored_bits, words
+from flydsl.dsl.pointer import AddressSpace, Pointer
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError
 

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from flydsl.dsl import trace
+from flydsl.dsl.elements import stored_bits
 from flydsl.dsl.layout import leaves, tuples
 from flydsl.dsl.layout.types import as_layout
 from flydsl.dsl.mma.atom import MmaAtom, MmaOperand, as_mma_atom
 from flydsl.dsl.numeric import Boolean
-from flydsl.dsl.pointer import AddressSpace, stored_bits
+from flydsl.dsl.pointer import AddressSpace
 from flydsl.dsl.tensor import Tensor, as_tensor
 from flydsl.errors import ArgumentError
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from flydsl.dsl import arithmetic, trace
 from flydsl.dsl.copies.atom import AtomLayouts, CopyAtom, CopyOp, when
+from flydsl.dsl.elements import stored_bits
 from flydsl.dsl.layout.types import Layout
 from flydsl.dsl.numeric import Boolean, Int32
 from flydsl.dsl.nvvm.operands import execute, integer, pointer_in, require, static_integer
-from flydsl.dsl.pointer import AddressSpace, Pointer, stored_bits
+from flydsl.dsl.pointer import AddressSpace, Pointer
 from flydsl.dsl.tensor import Tensor, contiguous_run
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError

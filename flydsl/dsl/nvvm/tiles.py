@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flydsl.dsl.elements import stored_bits
 from flydsl.dsl.layout import cosize, leaves, tuples
 from flydsl.dsl.layout.make import as_shape
 from flydsl.dsl.layout.types import AnyLayout, ComposedLayout, Layout, Swizzle, layout_of, plain_layout_of
 from flydsl.dsl.numeric import Int64, Numeric, as_numeric_type
 from flydsl.dsl.nvvm.operands import pointer_in, static_integer
-from flydsl.dsl.pointer import AddressSpace, Pointer, stored_bits
+from flydsl.dsl.pointer import AddressSpace, Pointer
 from flydsl.dsl.shared import Arena
 from flydsl.dsl.storage import Array
 from flydsl.dsl.tensor import Tensor, make_view

@@ -233,11 +233,11 @@ class _Statements:
 
 def _has_control_flow(statements: list[ast.stmt]) -> bool:
     """Most generated functions have none, and finding their live variables would be most of their rewriting."""
-    return any(
-        isinstance(node, (ast.If, *syntax.LOOPS))
-        or any(map(_has_control_flow, [node.body] if isinstance(node, ast.FunctionDef | ast.ClassDef) else syntax.blocks(node)))
-        for node in statements
-    )
+    for node in statements:
+        blocks = [node.body] if isinstance(node, ast.FunctionDef | ast.ClassDef) else syntax.blocks(node)
+        if isinstance(node, (ast.If, *syntax.LOOPS)) or any(map(_has_control_flow, blocks)):
+            return True
+    return False
 
 
 def _rewrite_statements(function: ast.FunctionDef, file: str) -> None:

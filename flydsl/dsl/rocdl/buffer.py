@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from flydsl.dsl import arithmetic, trace
 from flydsl.dsl.control import branch
+from flydsl.dsl.elements import stored_bits, stored_bytes, type_name, words
 from flydsl.dsl.layout import cosize, get_leaves, leaves
 from flydsl.dsl.layout.types import ComposedLayout
 from flydsl.dsl.numeric import Int8, Int32, Int64, Numeric
-from flydsl.dsl.pointer import AddressSpace, Pointer, as_offset, as_pointer, stored_bits, stored_bytes, type_name, words
+from flydsl.dsl.pointer import AddressSpace, Pointer, as_offset, as_pointer
 from flydsl.dsl.tensor import Tensor, as_tensor, concatenate
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, TargetError

@@ -10,8 +10,9 @@ from flydsl.dsl import atomics, trace
 from flydsl.dsl.atomics import AtomicOp
 from flydsl.dsl.copies.atom import CopyAtom, CopyOp, when
 from flydsl.dsl.copies.universal import AtomicCopy
+from flydsl.dsl.elements import words
 from flydsl.dsl.numeric import Boolean, Int32, as_numeric_type
-from flydsl.dsl.pointer import Pointer, as_offset, words
+from flydsl.dsl.pointer import Pointer, as_offset
 from flydsl.dsl.rocdl.buffer import BufferPointer, as_buffer
 from flydsl.errors import ArgumentError
 from flydsl.isa.buffer import has_buffer_atomic

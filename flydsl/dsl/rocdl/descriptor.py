@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from flydsl.dsl import arithmetic
 from flydsl.dsl.control import branch
+from flydsl.dsl.elements import stored_bytes
 from flydsl.dsl.layout import leaves
 from flydsl.dsl.numeric import Boolean, Float32, Int8, as_numeric_type
-from flydsl.dsl.pointer import as_offset, stored_bytes
+from flydsl.dsl.pointer import as_offset
 from flydsl.dsl.rocdl.buffer import BufferPointer, as_buffer, make_buffer_ptr, make_buffer_tensor
 from flydsl.dsl.tensor import Tensor
 from flydsl.dsl.vector import Vector

@@ -14,8 +14,7 @@ from flydsl.dsl.numeric import Boolean, Int32
 from flydsl.dsl.pointer import AddressSpace, Pointer, as_offset
 from flydsl.dsl.rocdl.buffer import as_buffer
 from flydsl.errors import ArgumentError, TargetError
-from flydsl.isa.buffer import GFX950
-from flydsl.isa.table import CDNA
+from flydsl.isa.table import CDNA, GFX950
 
 
 def _require(operation: CopyOp, targets: frozenset[str]) -> None:

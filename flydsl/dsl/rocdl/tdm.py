@@ -11,10 +11,11 @@ import numpy as np
 
 from flydsl.dsl import arithmetic, gpu, trace
 from flydsl.dsl.copies.atom import CopyAtom, CopyOp, as_atom, make_copy_atom
+from flydsl.dsl.elements import stored_bits
 from flydsl.dsl.layout import leaves, tuples
 from flydsl.dsl.layout.types import Layout
 from flydsl.dsl.numeric import Int32, Int64, Uint32
-from flydsl.dsl.pointer import AddressSpace, Pointer, as_offset, ptrtoint, stored_bits
+from flydsl.dsl.pointer import AddressSpace, Pointer, as_offset, ptrtoint
 from flydsl.dsl.tensor import Tensor, as_tensor
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, TargetError
