@@ -130,7 +130,7 @@ from flydsl.graph.elementwise import (
     where,
 )
 from flydsl.graph.gradients import grad, value_and_grad, vjp
-from flydsl.graph.handwritten import apply, kernel_call
+from flydsl.graph.handwritten import apply, kernel_call, per_target
 from flydsl.graph.indexing import take, take_along_axis
 from flydsl.graph.loops import iterate
 from flydsl.graph.manipulation import (
@@ -302,6 +302,7 @@ __all__ = [
     "ones",
     "ones_like",
     "pad",
+    "per_target",
     "permute_dims",
     "pi",
     "positive",

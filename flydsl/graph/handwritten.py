@@ -11,6 +11,7 @@ import numpy as np
 from flydsl.abi import TensorSpec
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError
+from flydsl.graph.alternatives import Choice
 from flydsl.graph.builder import graph_of
 from flydsl.graph.checks import as_shape
 from flydsl.graph.custom_gradients import Backward, custom_vjp
@@ -19,6 +20,7 @@ from flydsl.graph.manipulation import broadcast_arrays
 from flydsl.graph.nodes import row_major_strides
 from flydsl.graph.promotion import as_tensor
 from flydsl.graph.tensor import Tensor
+from flydsl.targets import get_target
 
 
 def kernel_call(
@@ -85,3 +87,25 @@ def apply(function: Callable[..., Any], *tensors: Any, dtype: Any = None, vjp: B
     first = operands[0]
     result = first.dtype if dtype is None else as_dtype(dtype)
     return first.graph.emit("custom", operands, first.shape, result, function=function)
+
+
+def per_target(default: Any, **others: Any) -> Tensor:
+    """`default`, or the value whose keyword names the target, such as `sm_90=`. Only the chosen one is compiled.
+
+    All must mean the same. `default` is the one that has the gradient, and that `f.reference` evaluates.
+    """
+    graph = graph_of(default, *others.values())
+    first = as_tensor(default, graph, "default")
+    operands = [first]
+    for name, value in others.items():
+        get_target(name, "fg.per_target")
+        operands.append(other := as_tensor(value, graph, name))
+        if (other.shape, other.dtype) != (first.shape, first.dtype):
+            expected, given = (f"{x.dtype}{list(x.shape)}" for x in (first, other))
+            raise ArgumentError(f"{name}: expected {expected}, as the default is, but got {given}")
+
+    def choose(*given: Tensor) -> Tensor:
+        return graph.emit("custom", given, first.shape, first.dtype, function=Choice(tuple(others)))
+
+    chosen: Tensor = custom_vjp(choose, lambda _, __, cotangent: (cotangent, *[None] * len(others)))(*operands)
+    return chosen

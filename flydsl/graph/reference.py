@@ -14,6 +14,7 @@ import numpy as np
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError, BoundsError, TraceError
 from flydsl.graph import attention_nodes
+from flydsl.graph.alternatives import for_target
 from flydsl.graph.functions import apply_function
 from flydsl.graph.ir import Combiner, Function, Node, Operand, Value
 from flydsl.graph.rounding import Array
@@ -43,7 +44,7 @@ def evaluate(function: Function, *arrays: Any) -> list[Array]:
             raise ArgumentError(
                 f"{value.name}: expected {value.dtype}{list(value.shape)}, got {array.dtype}{list(array.shape)}"
             )
-    return [np.array(output, order="C") for output in _run(function, inputs)]
+    return [np.array(output, order="C") for output in _run(for_target(function, None), inputs)]
 
 
 def _run(function: Function, inputs: Sequence[Array]) -> list[Array]:

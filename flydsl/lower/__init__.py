@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from flydsl.graph.alternatives import for_target
 from flydsl.graph.ir import Function
 from flydsl.graph.simplify import simplify
 from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_call, rows
@@ -33,7 +34,7 @@ _EXPANDERS: dict[type[plans.Plan], Callable[[Module], str]] = {
 
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
-    scheduled = schedule_function(simplify(function), target, schedule)
+    scheduled = schedule_function(simplify(for_target(function, target.name)), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
     steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)

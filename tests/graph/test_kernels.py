@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
-from flydsl import dtypes
+from flydsl import ArgumentError, TargetError, dtypes
 from flydsl.graph.rounding import cast_array, is_narrow
 from tests.graph.test_shapes import CASES, INDEX, X
 
@@ -132,3 +132,19 @@ def test_writing_in_place(target):
     square, other = X[0, :, :5].copy(), np.full((5, 5), np.nan, np.float32)
     fg.jit(lambda x: (x.T + 1, -x))(square, out=(square, other))
     np.testing.assert_array_equal([square, other], [X[0, :, :5].T + 1, -X[0, :, :5]])
+
+
+def test_each_target_compiles_only_its_own_way(target):
+    def ways(x):  # they differ, so that the result shows which one ran
+        return fg.per_target(x * 2, sm_90=fg.cumulative_sum(x, axis=0), gfx1100=-x)
+
+    x = np.arange(5, dtype=np.float32)
+    program = fg.jit(ways).compile(x)
+    np.testing.assert_array_equal(program(x), {"sm_90": x.cumsum(), "gfx1100": -x}.get(target, x * 2))
+    assert len(program.kernels) == 1
+    np.testing.assert_array_equal(fg.jit(ways).reference(x), x * 2)
+    assert (fg.jit(fg.grad(lambda x: fg.sum(ways(x))))(x) == 2).all()
+    with pytest.raises(ArgumentError, match=r"sm_90: expected float32\[5\], as the default is"):
+        fg.jit(lambda x: fg.per_target(x, sm_90=x[1:])).trace(x)
+    with pytest.raises(TargetError, match="'sm90' is not a known target"):
+        fg.jit(lambda x: fg.per_target(x, sm90=x)).trace(x)
