@@ -1,6 +1,7 @@
 """A product in which each tile of rows has weights of its own, written by hand on the engines of the dot plans.
 
 Which tiles exist, and whose they are, is read on the device. Hopper uses TMA and `wgmma`, and other targets `mma_tile`.
+Hopper can also gather the rows while it multiplies them.
 """
 
 from __future__ import annotations
@@ -93,8 +94,17 @@ class _GroupedTiling(mma.HopperTiling):
 
 @flyc.kernel
 def grouped_wgmma_kernel(
-    x: Any, weights: Any, outlet: Any, owners: fx.Tensor, used: fx.Tensor, out: fx.Tensor, tiling: Any, gate: Any
+    x: Any,
+    tokens: Any,
+    weights: Any,
+    outlet: Any,
+    owners: fx.Tensor,
+    used: fx.Tensor,
+    out: fx.Tensor,
+    tiling: Any,
+    gate: Any,
 ) -> None:
+    """`x` is a TMA atom or, with `tokens`, the tensor whose rows those pick."""
     shared = fx.SharedAllocator(static=False)
     tiling = dataclasses.replace(tiling, used=fx.nvvm.warp_uniform(_used(used, out)))
     _, rows, columns, _ = tiling.shape
@@ -107,14 +117,31 @@ def grouped_wgmma_kernel(
         warps=4 * tiling.consumers,
         is_ragged=(False, columns % tiling.tile[1] != 0),
     )
-    left = mma.Matrices(x, lambda tile, split: (tile,))
     rights = [mma.Matrices(each, lambda tile, split: (_owner(owners, tile, tiling.experts),)) for each in weights]
-    mma.HopperProduct(shared, tiling, left, rights).run(epilogue)
+    if tokens is None:
+        mma.HopperProduct(shared, tiling, mma.Matrices(x, lambda tile, split: (tile,)), rights).run(epilogue)
+        return
+
+    def pick(tile: Any, row: Any, live: Live) -> Any:
+        picked = load(tokens.iter, tile * rows + row, live)
+        fx.check(picked.reduce("max") < shape_of(x)[0], "tokens names a row that x lacks")
+        return fx.min(picked, shape_of(x)[0] - 1)
+
+    mma.GatheringProduct(shared, tiling, mma.GatheredRows(x.iter, strides_of(x)[0], pick), rights).run(epilogue)
+
+
+def _hopper_tiling(shape: tuple[int, int, int, int], parts: int, experts: int, units: int) -> _GroupedTiling:
+    """Two warpgroups share a tile of 128 rows, or take turns at tiles of 64."""
+    tiles, rows, n, _ = shape
+    bn, groups = min(256 // parts, -(-n // 64) * 64), rows // 64
+    blocks = min(units, tiles * -(-n // bn))
+    return _GroupedTiling(shape, (rows, bn, 64), 4, blocks, groups=groups, turns=2 // groups, experts=experts)
 
 
 @flyc.jit
 def launch(
     x: fx.Tensor,
+    tokens: Any,
     weights: fx.Tensor,
     owners: fx.Tensor,
     used: fx.Tensor,
@@ -122,7 +149,10 @@ def launch(
     out: fx.Tensor,
     stream: fx.Stream,
 ) -> None:
-    """`x` is (tiles, rows, K) and `out` is (tiles, rows, N). A `gate` takes the first N of 2 N rows of weights."""
+    """`x` is (tiles, rows, K) and `out` is (tiles, rows, N). A `gate` takes the first N of 2 N rows of weights.
+
+    On Hopper, `x` may be (tokens, K), with the (tiles, rows) numbers of its rows in `tokens`.
+    """
     target, (tiles, rows, n), (experts, _, k) = fx.current_target(), shape_of(out), shape_of(weights)
     strides = strides_of(weights)
     layout = fx.make_layout((experts, n, k), strides)
@@ -134,13 +164,10 @@ def launch(
         )
         return
 
-    # Two warpgroups share a tile of 128 rows, or take turns at tiles of 64.
-    bn, bk, groups = min(256 // len(parts), -(-n // 64) * 64), 64, rows // 64
-    blocks = min(target.units, tiles * -(-n // bn))
-    hopper = _GroupedTiling(
-        (tiles, rows, n, k), (rows, bn, bk), stages=4, blocks=blocks, groups=groups, turns=2 // groups, experts=experts
-    )
-    atoms = mma.tma_atom(x, (rows, bk)), [mma.tma_atom(part, (bn, bk)) for part in parts], mma.outlet_atom(out, bn)
-    grouped_wgmma_kernel(*atoms, owners, used, out, hopper, gate).launch(
-        grid=blocks, block=3 * WARPGROUP, stream=stream, value_attrs={"min_blocks_per_unit": 1}
+    hopper = _hopper_tiling((tiles, rows, n, k), len(parts), experts, target.units)
+    _, bn, bk = hopper.tile
+    left = mma.tma_atom(x, (rows, bk)) if tokens is None else x
+    rights, outlet = [mma.tma_atom(part, (bn, bk)) for part in parts], mma.outlet_atom(out, bn)
+    grouped_wgmma_kernel(left, tokens, rights, outlet, owners, used, out, hopper, gate).launch(
+        grid=hopper.blocks, block=3 * WARPGROUP, stream=stream, value_attrs={"min_blocks_per_unit": 1}
     )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul import (
     Epilogue,
     FragmentEpilogue,
+    GatheredRows,
+    GatheringProduct,
     HopperProduct,
     HopperTiling,
     LaneMap,
@@ -34,6 +37,8 @@ from flydsl.blocks.matmul.staging import Staged
 __all__ = [
     "Epilogue",
     "FragmentEpilogue",
+    "GatheredRows",
+    "GatheringProduct",
     "HopperProduct",
     "HopperTiling",
     "LaneMap",
@@ -54,6 +59,7 @@ __all__ = [
     "half_operation",
     "mma_tile",
     "outlet_atom",
+    "quickest_tiling",
     "register_tile",
     "specialize",
     "sum_width",
@@ -80,3 +86,23 @@ def register_tile(rows: int, products: int = 1) -> tuple[int, int, int]:
     """A tile for `mma_tile` with 2 x 2 warps, whose sums of that many products fit the registers for up to 128 rows."""
     target = fx.current_target()
     return rows, (64 if target.matrix == "wmma" else 128) // products, target.wave
+
+
+def quickest_tiling(choices: Iterable[tuple[Any, Any]], band_rows: int = 0) -> HopperTiling:
+    """Of some (shape, tile), the one whose whole waves take least long, counting its products and what it loads.
+
+    Two warpgroups share each tile, a step is 128 bytes of each row, and there is room for an epilogue's buffers.
+    """
+    units = fx.current_target().units
+
+    def waves(shape: Any, tile: Any) -> tuple[int, int]:
+        tiles = Tiling(shape, tile).places
+        return -(-tiles // units), tiles
+
+    def cost(choice: tuple[Any, Any]) -> int:
+        bm, bn, _ = choice[1]
+        return int(waves(*choice)[0] * (bm * bn + 64 * (bm + bn)))
+
+    shape, tile = min(choices, key=cost)
+    (count, tiles), stages = waves(shape, tile), (192 << 10) // ((tile[0] + tile[1]) * 128)
+    return HopperTiling(shape, tile, stages, -(-tiles // count), groups=2, band=max(band_rows // tile[0], 1))

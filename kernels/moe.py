@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
-from flydsl.kernels import grouped_gemm
+from flydsl.kernels import grouped_gemm, token_sort
 from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, one_of
 from flydsl.kernels._epilogue import ACTIVATIONS
 
@@ -19,7 +19,7 @@ class Sorted(NamedTuple):
     """Each expert's tokens, in their order, fill whole tiles of rows. An expert without tokens has no tile."""
 
     slots: Tensor  # (tokens, k): the row that each choice went to, counted over all tiles, or -1
-    tokens: Tensor  # (tiles, rows): the token in each row; 0 in the padding
+    tokens: Tensor  # (tiles, rows): the token in each row; -1 in the padding
     owners: Tensor  # (tiles,): the expert of each tile
     used: Tensor  # (1,): how many tiles, from the first on, have tokens
 
@@ -48,35 +48,34 @@ def route(logits: Tensor, k: int, renormalize: bool = True) -> tuple[Tensor, Ten
 def sort_tokens(experts: Tensor, num_experts: int, tile_rows: int = 128) -> Sorted:
     """A stable counting sort of the (tokens, k) choices. One outside 0 to `num_experts` - 1 is left out."""
     expect("experts", experts, INDICES, "tokens", "k")
-    count("num_experts", num_experts)
+    count("num_experts", num_experts, token_sort.MAX_EXPERTS)
     one_of("tile_rows", tile_rows, TILE_ROWS)
     choices = experts.shape[0] * experts.shape[1]
     multiple("experts", "the number of choices", choices, 1)
     tiles = (choices + min(num_experts, choices) * (tile_rows - 1)) // tile_rows
-    flat, places = fg.reshape(experts, (choices,)), fg.arange(choices, dtype=fg.int32)
-
-    seen = fg.cumulative_sum(fg.arange(num_experts, dtype=fg.int32)[:, None] == flat, axis=1, dtype=fg.int32)
-    sizes = (seen[:, -1] + (tile_rows - 1)) // tile_rows
-    ends = fg.cumulative_sum(sizes, axis=0, dtype=fg.int32)
-    owners = fg.sum(fg.arange(tiles, dtype=fg.int32)[:, None] >= ends[:-1], axis=1, dtype=fg.int32)
-
-    expert = fg.clip(flat, 0, num_experts - 1)
-    slots = fg.where(expert == flat, (ends - sizes)[expert] * tile_rows + seen[expert, places] - 1, -1)
-    # Slot -1 is one more element, which is dropped.
-    tokens = fg.zeros((tiles * tile_rows + 1,), dtype=fg.int32).at[slots].set(places // experts.shape[1])[:-1]
-    return Sorted(fg.reshape(slots, experts.shape), fg.reshape(tokens, (tiles, tile_rows)), owners, ends[-1:])
+    out = tuple(fg.spec(shape, fg.int32) for shape in (experts.shape, (tiles, tile_rows), (tiles,), (1,)))
+    return Sorted(*fg.kernel_call(token_sort.launch, experts, num_experts, out=out))
 
 
 @fg.jit
-def grouped_linear(x: Tensor, weights: Tensor, owners: Tensor, used: Tensor, gate: str | None = None) -> Tensor:
+def grouped_linear(
+    x: Tensor, weights: Tensor, owners: Tensor, used: Tensor, gate: str | None = None, tokens: Tensor | None = None
+) -> Tensor:
     """`x[t] @ weights[owners[t]].T` for the first `used[0]` tiles. The other tiles of the result are undefined.
 
-    With a `gate`, that activation of the first half of the columns multiplies the second half.
+    With a `gate`, that activation of the first half of the columns multiplies the second half. With `tokens`, `x` is
+    (tokens, K), and tile t is its rows `tokens[t]`, with zeros for a negative number.
     """
-    expect("x", x, HALVES, "tiles", "rows", "K")
-    tiles, rows, k = x.shape
-    multiple("x", "the number of tiles", tiles, 1)
-    one_of("the rows in a tile of x", rows, TILE_ROWS)
+    if tokens is None:
+        expect("x", x, HALVES, "tiles", "rows", "K")
+    else:
+        expect("x", x, HALVES, "tokens", "K")
+        multiple("x", "the number of tokens", x.shape[0], 1)
+        expect("tokens", tokens, (fg.int32,), "tiles", "rows")
+    name, tiled = ("x", x) if tokens is None else ("tokens", tokens)
+    (tiles, rows), k = tiled.shape[:2], x.shape[-1]
+    multiple(name, "the number of tiles", tiles, 1)
+    one_of(f"the rows in a tile of {name}", rows, TILE_ROWS)
     multiple("x", "K", k, grouped_gemm.WIDTH)
     one_of("gate", gate, list(ACTIVATIONS))
     expect("weights", weights, (x.dtype,), "experts", "N", k)
@@ -86,8 +85,15 @@ def grouped_linear(x: Tensor, weights: Tensor, owners: Tensor, used: Tensor, gat
     expect("owners", owners, (fg.int32,), tiles)
     expect("used", used, (fg.int32,), 1)
     out = fg.spec((tiles, rows, weights.shape[1] // parts), x.dtype)
-    result: Tensor = fg.kernel_call(grouped_gemm.launch, x, weights, owners, used, gate, out=out)
-    return result
+
+    def product(x: Tensor, tokens: Tensor | None = None) -> Any:
+        return fg.kernel_call(grouped_gemm.launch, x, tokens, weights, owners, used, gate, out=out)
+
+    if tokens is None:
+        result: Tensor = product(x)
+        return result
+    gathered = fg.where(tokens[..., None] < 0, 0, x[fg.maximum(tokens, 0)])
+    return fg.per_target(product(gathered), sm_90=product(x, tokens))
 
 
 @fg.jit
@@ -123,7 +129,7 @@ def apply_experts(x: Tensor, weights: Tensor, experts: Tensor, up: Tensor, down:
         return fg.zeros_like(x)
     # Small tiles waste less on padding while most experts fit into one.
     order = sort_tokens(experts, down.shape[0], TILE_ROWS[choices > TILE_ROWS[0] * 3 // 4 * down.shape[0]])
-    inner = grouped_linear(x[order.tokens], up, order.owners, order.used, gate)
+    inner = grouped_linear(x, up, order.owners, order.used, gate, order.tokens)
     result: Tensor = combine(grouped_linear(inner, down, order.owners, order.used), order.slots, weights)
     return result
 

@@ -35,18 +35,20 @@ def test_route_with_ties_and_masked_experts(target, renormalize):
     close(weights, chances / chances.sum(-1, keepdim=True) if renormalize else chances, torch.float32)
 
 
-@pytest.mark.parametrize("target", ["gfx1100", "sm_90"])
-def test_sort_is_stable_and_skips_empty_experts(target):
-    experts = torch.tensor([1, 1, 1, 1, 3, 4, -1, 6])[randint(0, 8, 90, 2)]
+@pytest.mark.parametrize(("target", "tokens"), [("gfx1100", 90), ("gfx942", 1), ("sm_90", 5501)])
+def test_sort_is_stable_and_skips_empty_experts(target, tokens):
+    experts = torch.tensor([1, 1, 1, 1, 3, 4, -1, 6, 1 << 32])[randint(0, 9, tokens, 3)]
     order = moe.sort_tokens(experts, 6, 64)
-    slots, owners = torch.full(experts.shape, -1), []
+    slots, owners, rows = torch.full(experts.shape, -1), [], torch.full((order.tokens.numel(),), -1)
     for expert in range(6):
         count = int((experts == expert).sum())
         slots[experts == expert] = 64 * len(owners) + torch.arange(count)
         owners += [expert] * math.ceil(count / 64)
+    rows[slots[slots >= 0]] = (slots >= 0).nonzero()[:, 0]
     assert torch.equal(order.slots, slots.int())
-    assert order.owners[: order.used].tolist() == owners == [1, 1, 3, 4]
-    assert torch.equal(order.tokens.flatten()[slots[slots >= 0]], (slots >= 0).nonzero()[:, 0].int())
+    assert torch.equal(order.tokens.flatten(), rows.int())
+    assert order.used == len(owners)
+    assert order.owners.tolist() == owners + [5] * (len(order.owners) - len(owners))
 
 
 def check_grouped(rows, n, k, gate, dtype=torch.bfloat16, tiles=3):
@@ -72,6 +74,17 @@ def test_persistent_blocks_take_several_tiles(target, rows):
     check_grouped(rows, 8, 16, None, tiles=140)
 
 
+@pytest.mark.parametrize(
+    ("target", "tiles", "rows", "k"), [("gfx942", 2, 64, 24), ("sm_90", 2, 128, 328), ("sm_90", 134, 64, 72)]
+)
+def test_gathering_rows_and_zeros(target, tiles, rows, k):
+    x, weights, owners = randn(9, k), randn(3, 16, k, scale=k**-0.5), randint(0, 3, tiles)
+    tokens, used = randint(-3, 9, tiles, rows), torch.tensor([tiles], dtype=torch.int32)
+    gathered = x[tokens].double() * (tokens >= 0)[..., None]
+    expected = gated(gathered @ weights[owners].double().mT, "silu")
+    close(moe.grouped_linear(x, weights, owners, used, "silu", tokens), expected)
+
+
 def test_the_simulator_reports_a_bad_owner_or_count(target, monkeypatch):
     monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
     x, weights, one = randn(1, 64, 8), randn(1, 8, 8), torch.ones(1, dtype=torch.int32)
@@ -79,6 +92,8 @@ def test_the_simulator_reports_a_bad_owner_or_count(target, monkeypatch):
         moe.grouped_linear(x, weights, one, one)
     with pytest.raises(KernelFault, match="used counts more tiles"):
         moe.grouped_linear(x, weights, one * 0, one * 2)
+    with pytest.raises(KernelFault, match=r"tokens names a row that x lacks|gather .* out of range"):
+        moe.grouped_linear(x[0], weights, one * 0, one, tokens=one.expand(1, 64) * 64)
 
 
 @pytest.mark.emulated
@@ -99,11 +114,11 @@ def test_choices_of_other_ranks_add_nothing(target):
 
 
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])
-def test_a_full_size_product_does_not_spill(target):
-    x, weights = fg.spec((320, 128, 2048), fg.bfloat16), fg.spec((64, 2048, 2048), fg.bfloat16)
-    owners, used = fg.spec((320,), fg.int32), fg.spec((1,), fg.int32)
-    (kernel,) = moe.grouped_linear.compile(x, weights, owners, used, "silu", target=target).kernels
-    assert not kernel.resources.spills
+def test_a_full_size_layer_takes_few_launches_and_does_not_spill(target):
+    shapes = (4096, 2048), (4096, 64), (64, 2048, 2048), (64, 2048, 1024)
+    kernels = moe.moe.compile(*(fg.spec(shape, fg.bfloat16) for shape in shapes), 8, target=target).kernels
+    assert len(kernels) <= (6 if target == "sm_90" else 7)
+    assert not any(kernel.resources.spills for kernel in kernels)
 
 
 X, UP, DOWN, LOGITS = randn(4, 16), randn(3, 32, 16), randn(3, 16, 16), randn(4, 3)

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import flydsl.graph as fg
-from benchmarks.amd_gemm import PEER, main_loop
+from benchmarks.amd_code import main_loop
+from benchmarks.amd_gemm import PEER
 from flydsl import ArgumentError, TargetError
 from flydsl.backend import simulator
 from flydsl.kernels import gemm
@@ -48,9 +49,7 @@ def test_the_main_loop_is_as_lean_as_the_peers(chip, dtype):
     x, weight = fg.spec((4096, 4096), dtype), fg.spec((256, 65536), dtype)
     (kernel,) = gemm.preshuffled_linear.compile(x, weight, target=chip).kernels
     loop, (instructions, matrix, valu, registers) = main_loop(kernel.assembly), PEER[chip, dtype]
-    assert sum(opcode.startswith("v_mfma") for opcode in loop) == matrix
-    assert len(loop) <= instructions
-    assert sum(opcode.startswith("v_") for opcode in loop) - matrix <= valu
+    assert loop.matrix == matrix and loop.instructions <= instructions and loop.valu <= valu
     assert kernel.resources.registers <= registers and not kernel.resources.spills
 
 

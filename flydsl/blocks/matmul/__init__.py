@@ -2,6 +2,7 @@
 
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial, Sharing, Sums
 from flydsl.blocks.matmul.few_rows import LaneMap, few_rows
+from flydsl.blocks.matmul.gathering import GatheredRows, GatheringProduct
 from flydsl.blocks.matmul.hopper import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, outlet_atom
 from flydsl.blocks.matmul.matrix_units import mma_tile
@@ -15,6 +16,8 @@ from flydsl.blocks.matmul.vector_units import block_tile
 __all__ = [
     "Epilogue",
     "FragmentEpilogue",
+    "GatheredRows",
+    "GatheringProduct",
     "HopperProduct",
     "HopperTiling",
     "LaneMap",

@@ -49,6 +49,12 @@ class Ring:
         nvvm.mbarrier_arrive(self._full + stage, expect_tx=nbytes)
         return self._full + stage
 
+    def claim(self, fill: Value) -> Any:
+        """As `acquire`, but for any threads. One of them has to arrive at the mbarrier, once the buffer is filled."""
+        stage = self.stage(fill)
+        nvvm.mbarrier_wait(self._empty + stage, self._parity(fill) ^ 1)
+        return self._full + stage
+
     def drain(self, fills: Value) -> None:
         """In the producer, after this many fills: waits for every release, so that none arrives after the end."""
         for k in range(self.stages):
@@ -92,8 +98,9 @@ def specialize(
     cluster: int = 1,
     *,
     registers: tuple[int, int] | None = None,
+    producers: int = 1,
 ) -> None:
-    """Runs `produce()` in one thread of the first warpgroup, and `consume(group)` in each of the others.
+    """Runs `produce()` in `producers` threads of the first warpgroup, and `consume(group)` in each of the others.
 
     Make every `Ring` and `Turns` first, and launch with `min_blocks_per_unit=1`. `produce` has to end by draining
     each ring that the cluster shares. `registers` replaces the usual budgets of the producer and of each consumer.
@@ -107,7 +114,8 @@ def specialize(
     def producer() -> None:
         if registers:
             nvvm.setmaxnreg_dec(registers[0])
-        fx.branch(fx.thread_idx.x == 0, produce)
+        thread = fx.thread_idx.x
+        fx.branch(thread == 0 if producers == 1 else producers == WARPGROUP or thread < producers, produce)
 
     def consumer() -> None:
         if registers:
