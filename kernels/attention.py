@@ -12,23 +12,20 @@ from flydsl.kernels import paged_attention
 from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, optional
 
 MAX_FEATURES = 256
-_WAVES = 4096  # that decoding aims at: enough to keep any card's memory busy
-_FEWEST_KEYS = 128  # of a split, or its partial result would cost as much as its keys
+_BLOCKS = 1024  # that decoding aims at: enough to keep any card's memory busy
+_FEWEST_KEYS = 256  # of a split, or a block would do little but start and end
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None, ahead: Any, **options: Any) -> Tensor:
-    """`ahead(batch)` counts the keys that come before the first query's own."""
+def _check_window(causal: bool, window: int | None) -> None:
     if window is not None:
         count("window", window)
         if not causal:
             raise ArgumentError("window: it counts back from each query, so it needs causal=True")
 
-    def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        behind = query + ahead(batch) - key
-        return behind >= 0 if window is None else (behind >= 0) & (behind < window)
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, keeps: Any, scale: float | None) -> Tensor:
     q, k, v = (fg.moveaxis(x, 1, 2) for x in (q, k, v))
-    return fg.moveaxis(fg.flash_attention(q, k, v, mask_mod=keeps if causal else None, **options), 2, 1)
+    return fg.moveaxis(fg.flash_attention(q, k, v, mask_mod=keeps, scale=scale), 2, 1)
 
 
 @fg.jit
@@ -42,13 +39,13 @@ def prefill(
     expect("q", q, FLOATS, "batch", "tokens", "heads", "features")
     expect("k", k, (q.dtype,), q.shape[0], "keys", "key heads", q.shape[3])
     expect("v", v, (q.dtype,), *k.shape[:3], "features")
-    return _attend(q, k, v, causal, window, lambda _: k.shape[1] - q.shape[1], scale=scale)
+    _check_window(causal, window)
 
+    def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        behind = query + (k.shape[1] - q.shape[1]) - key
+        return behind >= 0 if window is None else (behind >= 0) & (behind < window)
 
-def _padded(x: Tensor, starts: Tensor, longest: int) -> Tensor:
-    """Past its end a sequence repeats its last token, so that no other's values reach it."""
-    tokens = fg.minimum(starts[:-1, None] + fg.arange(longest, dtype=fg.int32), starts[1:, None] - 1)
-    return x[fg.maximum(tokens, 0)]
+    return _attend(q, k, v, keeps if causal else None, scale)
 
 
 @fg.jit
@@ -58,15 +55,13 @@ def varlen_prefill(
     v: Tensor,
     query_starts: Tensor,
     key_starts: Tensor,
-    max_queries: int,
-    max_keys: int,
     causal: bool = True,
     scale: float | None = None,
     window: int | None = None,
 ) -> Tensor:
-    """`prefill` for sequences that lie end to end in (tokens, heads, features), and are no longer than the two limits.
+    """`prefill` for sequences that lie end to end in (tokens, heads, features).
 
-    The starts rise from 0, and have one more entry for the end. Tokens after that end give zeros.
+    The starts rise, and have one more entry for the end. Tokens of no sequence give zeros.
     """
     expect("q", q, FLOATS, "tokens", "heads", "features")
     expect("k", k, (q.dtype,), "keys", "key heads", q.shape[2])
@@ -74,20 +69,23 @@ def varlen_prefill(
     expect("query_starts", query_starts, INDICES, "sequences + 1")
     expect("key_starts", key_starts, INDICES, *query_starts.shape)
     multiple("query_starts", "the number of sequences", query_starts.shape[0] - 1, 1)
-    count("max_queries", max_queries)
-    count("max_keys", max_keys)
-    query_starts, key_starts = query_starts.to(fg.int32), key_starts.to(fg.int32)
-    queries, keys = (starts[1:] - starts[:-1] for starts in (query_starts, key_starts))
-    ahead, (k, v) = keys - queries, (_padded(x, key_starts, max_keys) for x in (k, v))
-    options: dict[str, Any] = {"scale": scale, "query_lengths": queries, "key_lengths": keys}
-    padded = _attend(_padded(q, query_starts, max_queries), k, v, causal, window, lambda s: ahead[s], **options)
+    _check_window(causal, window)
 
-    tokens = fg.arange(q.shape[0], dtype=fg.int32)
-    sequence = fg.sum(tokens[:, None] >= query_starts[1:-1], axis=1, dtype=fg.int32)
-    result = padded[sequence, fg.minimum(tokens - query_starts[sequence], max_queries - 1)]
-    # A sequence that breaks the limits cannot raise without the host's waiting, so it gives NaN.
-    fits = ((queries <= max_queries) & (keys <= max_keys))[sequence]
-    return fg.where((tokens < query_starts[-1])[:, None, None], fg.where(fits[:, None, None], result, math.nan), 0)
+    # It is one long sequence, in which each query sees a range of keys. Tiles outside the ranges are skipped.
+    query_starts, key_starts = query_starts.to(fg.int32), key_starts.to(fg.int32)
+    token = fg.arange(q.shape[0], dtype=fg.int32)[:, None]
+    first, stop = key_starts[:-1], key_starts[1:]
+    if causal:
+        stop = stop - (query_starts[1:] - 1 - token)
+    if window is not None:
+        first = fg.maximum(first, stop - min(window, k.shape[0]))
+    is_own = (query_starts[:-1] <= token) & (token < query_starts[1:])
+    first, stop = (fg.sum(fg.where(is_own, bound, 0), axis=1, dtype=fg.int32) for bound in (first, stop))
+
+    def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (first[query] <= key) & (key < stop[query])
+
+    return _attend(q[None], k[None], v[None], keeps, scale)[0]
 
 
 @fg.jit
@@ -102,7 +100,7 @@ def paged_decode(
 ) -> Tensor:
     """One query for each sequence, over the first `lengths[s]` keys of the pages `page_table[s]`. No key gives zeros.
 
-    The caches are contiguous (pages, page size, key heads, features). `splits` waves share each head's keys.
+    The caches are contiguous (pages, page size, key heads, features). `splits` blocks share each head's keys.
     """
     expect("q", q, HALVES, "sequences", "heads", "features")
     sequences, heads, features = q.shape
@@ -119,16 +117,26 @@ def paged_decode(
     if not sequences or not room:
         return fg.zeros_like(q)
     if splits is None:
-        splits = max(min(-(-_WAVES // (sequences * keys.shape[2])), room // _FEWEST_KEYS), 1)
+        splits = max(min(-(-_BLOCKS // (sequences * keys.shape[2])), room // _FEWEST_KEYS), 1)
     count("splits", splits)
     scale = (features**-0.5 if scale is None else float(scale)) * math.log2(math.e)
 
-    out = tuple(fg.spec((sequences, heads, splits, width), fg.float32) for width in (features, 2))
-    partial, statistics = fg.kernel_call(paged_attention.launch, q, keys, values, page_table, lengths, scale, out=out)
+    means = fg.spec(q.shape, q.dtype) if splits == 1 else fg.spec((sequences, heads, splits, features), fg.float32)
+    out = means, fg.spec((sequences, heads, splits, 2), fg.float32)
+    means, statistics = fg.kernel_call(paged_attention.launch, q, keys, values, page_table, lengths, scale, out=out)
+    if splits == 1:
+        return means.named("out")
     peaks, totals = statistics[..., :1], statistics[..., 1:]
-    shares = fg.where(peaks == -math.inf, 0, fg.exp2(peaks - fg.max(peaks, axis=2, keepdims=True)))
-    total = fg.sum(shares * totals, axis=2)
-    return fg.where(total == 0, 0, fg.sum(shares * partial, axis=2) / total).to(q.dtype).named("out")
+    parts = tuple(fg.broadcast_arrays(peaks, totals, totals * means))
+    _, total, sums = fg.reduce(parts, _merged, (-math.inf, 0, 0), axis=2, commutative=True)
+    return fg.where(total == 0, 0, sums / total).to(q.dtype).named("out")
+
+
+def _merged(left: tuple[Tensor, ...], right: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Of two softmaxes' peaks in powers of two, totals and weighted sums. As one reduction, it is one kernel."""
+    peak = fg.maximum(left[0], right[0])
+    first, second = (fg.exp2(side[0] - fg.where(peak == -math.inf, 0, peak)) for side in (left, right))
+    return peak, left[1] * first + right[1] * second, left[2] * first + right[2] * second
 
 
 @fg.jit(donate={"keys": 0, "values": 1})

@@ -28,16 +28,18 @@ def test_prefill_with_earlier_keys_and_a_window(target):
     close(attention.prefill(q, k, v, window=20)[0], attend(q[0], k[0], v[0], window=20), slack=CHANCES)
 
 
-@pytest.mark.parametrize(("target", "causal"), [("gfx942", True), ("gfx1100", False), ("sm_90", True)])
+@pytest.mark.parametrize(
+    ("target", "causal", "window"), [("gfx942", True, None), ("gfx1100", False, None), ("sm_90", True, 11)]
+)
 @pytest.mark.emulated
-def test_variable_lengths(target, causal):
+def test_variable_lengths(target, causal, window):
     queries, keys = torch.tensor([0, 5, 5, 22, 23, 30]), torch.tensor([0, 9, 12, 29, 29, 70])
-    q, k, v = randn(32, 2, 32), randn(70, 1, 32), randn(70, 1, 32, seed=1)
-    result = attention.varlen_prefill(q, k, v, queries, keys, 17, 20, causal, 0.3)
-    for s in range(4):
+    q, k, v = randn(32, 2, 32), randn(75, 1, 32), randn(75, 1, 32, seed=1)
+    k[70:] = v[70:] = q[30:] = math.nan
+    result = attention.varlen_prefill(q, k, v, queries, keys, causal, 0.3, window)
+    for s in range(5):
         mine, seen = slice(*queries[s : s + 2]), slice(*keys[s : s + 2])
-        close(result[mine], attend(q[mine], k[seen], v[seen], causal, scale=0.3), slack=CHANCES)
-    assert result[23:30].isnan().all()  # its keys are more than max_keys
+        close(result[mine], attend(q[mine], k[seen], v[seen], causal, window, 0.3), slack=CHANCES)
     assert not result[30:].any()
 
 
@@ -57,13 +59,13 @@ def paged(lengths, page_size, heads, key_heads, features, dtype=torch.bfloat16):
 
 @pytest.mark.emulated
 def test_decoding_from_ragged_pages(target):
-    arguments, expected = paged([70, 0, 1, 32], 32, 6, 2, 64)
+    arguments, expected = paged([270, 0, 1, 32], 32, 6, 2, 64)
     close(attention.paged_decode(*arguments, splits=2), expected, slack=CHANCES)
 
 
 @pytest.mark.parametrize(
     ("target", "page_size", "heads", "features"),
-    [("sm_90", 5, 12, 80), ("sm_90", 16, 1, 128), ("gfx942", 1, 20, 48), ("gfx950", 7, 2, 96)],
+    [("sm_90", 5, 12, 80), ("sm_90", 16, 1, 128), ("gfx942", 1, 20, 48), ("gfx950", 7, 16, 256)],
 )
 def test_decoding_odd_pages_groups_and_head_sizes(target, page_size, heads, features):
     arguments, expected = paged([259, 18], page_size, heads, 1, features, torch.float16)
