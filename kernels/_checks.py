@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,3 +54,8 @@ def count(name: str, value: Any, most: int | None = None) -> None:
 def multiple(name: str, what: str, value: int, of: int) -> None:
     if value < 1 or value % of:
         raise ArgumentError(f"{name}: {what} must be a positive multiple of {of}, not {value}")
+
+
+def in_reach(*tensors: Any) -> bool:
+    """Whether a hand-written kernel's 32-bit offsets reach all of each, and none is empty."""
+    return all(0 < math.prod(x.shape) < 1 << 31 for x in tensors)

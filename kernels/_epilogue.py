@@ -9,7 +9,9 @@ from typing import Any
 
 import flydsl.expr as fx
 import flydsl.graph as fg
+from flydsl.kernels import mma
 from flydsl.kernels._checks import one_of
+from flydsl.kernels.common import load, shape_of, store
 
 ACTIVATIONS: dict[str | None, Callable[[fg.Tensor], fg.Tensor]] = {
     None: lambda x: x,
@@ -38,3 +40,19 @@ def finish(sums: fg.Tensor, bias: fg.Tensor | None, activation: str | None, dtyp
     """Schedules know the result as "out"."""
     one_of("activation", activation, list(ACTIVATIONS))
     return ACTIVATIONS[activation](sums if bias is None else sums + bias).to(dtype).named("out")
+
+
+def finish_by_hand(bias: Any, activation: str | None, out: Any, width: int, columns: int = 0) -> mma.Epilogue:
+    """`finish` for an engine. The products of a batch lie side by side in `out`, with so many `columns` each."""
+
+    def column(at: mma.Spot) -> Any:
+        return (at.batch * (columns // width) + at.col) * width
+
+    def compute(at: mma.Spot, sums: Any, *biases: Any) -> list[Any]:
+        return [IN_KERNELS[activation](sums + biases[0].to(fx.Float32) if biases else sums).to(out.dtype)]
+
+    def write(at: mma.Spot, value: Any) -> None:
+        store(out.iter, at.row * shape_of(out)[-1] + column(at), value, at.live)
+
+    sources = [] if bias is None else [mma.Source(lambda at: load(bias.iter, column(at), at.live), (False, True))]
+    return mma.Epilogue(width, compute, [write], sources)

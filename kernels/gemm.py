@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.kernels import preshuffled_gemm
-from flydsl.kernels._checks import FLOATS, FP8, HALVES, dtype_of, expect, multiple, optional
+from flydsl.kernels import block_scaled_gemm, int4_gemm, preshuffled_gemm
+from flydsl.kernels._checks import FLOATS, FP8, HALVES, dtype_of, expect, in_reach, multiple, optional
 from flydsl.kernels._epilogue import finish
 
-NIBBLES = 8  # in an int32
+NIBBLES = int4_gemm.NIBBLES
+_FEW_ROWS = 32  # up to these, a product is as fast as its weight can be read
 MX_BLOCK_BYTES = 16  # of FP4 values that share a scale
 _SIDE, _STEP_BYTES = preshuffled_gemm.SIDE, preshuffled_gemm.STEP * 4
 
@@ -89,11 +91,22 @@ def block_scaled_linear(
     weight_block: tuple[int, int] = (128, 128),
     out_dtype: Any = fg.bfloat16,
 ) -> Tensor:
-    """A product of FP8 matrices with a scale for each block. The scaled operands are rounded to bfloat16."""
+    """A product of FP8 matrices with a scale for each block.
+
+    Hopper multiplies the usual blocks in FP8, and scales the sums. Else the scaled operands are rounded to bfloat16.
+    """
     expect("x", x, FP8, "M", "K")
     expect("weight", weight, FP8, "N", x.shape[1])
-    x, weight = _dequantized("x", x, x_scale, x_block), _dequantized("weight", weight, weight_scale, weight_block)
-    return finish(_sums(x, weight, bias), bias, None, dtype_of("out_dtype", out_dtype, FLOATS))
+    left, right = _dequantized("x", x, x_scale, x_block), _dequantized("weight", weight, weight_scale, weight_block)
+    result = finish(_sums(left, right, bias), bias, None, dtype_of("out_dtype", out_dtype, FLOATS))
+    (m, k), n = x.shape, weight.shape[0]
+    has_steps = not any(size % block_scaled_gemm.DEPTH for size in (x_block[1], *weight_block))
+    is_native = {x.dtype, weight.dtype} <= {fg.float8_e4m3fn, fg.float8_e5m2} and in_reach(x, weight, result)
+    if not (has_steps and is_native and m > _FEW_ROWS and k % 16 == n % 8 == 0):
+        return result
+    operands = x, weight, x_scale, weight_scale, (x_block, weight_block), bias
+    by_hand = fg.kernel_call(block_scaled_gemm.launch, *operands, out=fg.spec(result.shape, result.dtype))
+    return fg.per_target(result, sm_90=by_hand)
 
 
 @fg.jit
@@ -144,7 +157,14 @@ def int4_linear(
     group = (1, shape[1] // scales.shape[1])
     codes = fg.reshape((packed[:, :, None] >> _shifts()) & 15, shape).to(fg.float32)
     weight = (codes - (8 if zeros is None else _spread(zeros, group, shape))) * _spread(scales, group, shape)
-    return finish(_sums(x, weight.to(x.dtype), bias), bias, activation, x.dtype)
+    result = finish(_sums(x, weight.to(x.dtype), bias), bias, activation, x.dtype)
+    rows = math.prod(x.shape[:-1])
+    is_exact = scales.dtype == x.dtype and (zeros is None or zeros.dtype == fg.uint8)  # when computed in 16 bits
+    if not (is_exact and rows <= _FEW_ROWS and group[1] % int4_gemm.RUN == shape[0] % 4 == 0 and in_reach(x, packed)):
+        return result
+    out = fg.spec(result.shape, x.dtype)
+    by_hand = fg.kernel_call(int4_gemm.launch, x, packed, scales, zeros, bias, activation, out=out)
+    return fg.per_target(result, sm_80=by_hand, sm_90=by_hand)
 
 
 @fg.jit

@@ -1,4 +1,4 @@
-"""A dense convolution with the channels last, written by hand on the engines of the dot plans.
+"""A convolution with the channels last, written by hand on the engines of the dot plans.
 
 Rows are output pixels, columns are filters, and K runs over the taps and then the channels. On Hopper a tile's
 pixels are a box, so each tap's operand is that box moved a little: one TMA load, padded by TMA's zeros. With strides,
@@ -18,13 +18,14 @@ from typing import Any
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.kernels import mma
-from flydsl.kernels._epilogue import IN_KERNELS
-from flydsl.kernels.common import load, shape_of, store, strides_of
+from flydsl.kernels._epilogue import finish_by_hand
+from flydsl.kernels.common import load, shape_of, strides_of
 
 WIDTH = 8  # 16-bit elements in a vector
 DEPTH = 64  # channels in a step on Hopper: one row of the widest swizzle
 BAND = 16  # rows that a warp stores at once
 MAX_PHASES = 16  # each takes a descriptor
+_FEWEST_CHANNELS = 32  # with fewer, most of a step on Hopper would be padding
 _HOPPER_TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64))
 
 
@@ -58,23 +59,16 @@ def _digits(number: Any, extents: Sequence[int]) -> list[Any]:
     return [number, *digits]
 
 
-def _epilogue(bias: Any, activation: str | None, out: Any, width: int) -> mma.Epilogue:
-    def compute(at: mma.Spot, sums: Any, *biases: Any) -> list[Any]:
-        return [IN_KERNELS[activation](sums + biases[0].to(fx.Float32) if biases else sums).to(out.dtype)]
-
-    def write(at: mma.Spot, value: Any) -> None:
-        store(out.iter, at.row * shape_of(out)[-1] + at.col * width, value, at.live)
-
-    sources = [] if bias is None else [mma.Source(lambda at: load(bias.iter, at.col * width, at.live), (False, True))]
-    return mma.Epilogue(width, compute, [write], sources)
-
-
 @flyc.kernel
 def conv_kernel(
     x: fx.Tensor, weight: fx.Tensor, bias: Any, out: fx.Tensor, tiling: Any, window: Any, activation: Any
 ) -> None:
+    """Each group is a product of the batch."""
+    (_, _, n, k), vectors = tiling.shape, shape_of(weight)[-1] // WIDTH
+
     def read(at: mma.Spot) -> Any:
-        *tap, channel = _digits(at.col, (*shape_of(weight)[1:-1], shape_of(x)[-1] // WIDTH))
+        *tap, channel = _digits(at.col, (*shape_of(weight)[1:-1], vectors))
+        channel += at.batch * vectors
         place = [fx.Uint32(i) for i in window.under(_digits(at.row, shape_of(out)[:-1]), tap)]
         live = at.live
         for index, extent in zip(place[1:], shape_of(x)[1:-1], strict=True):
@@ -84,8 +78,8 @@ def conv_kernel(
     mma.mma_tile(
         tiling,
         mma.Operand(x.dtype, "cols", WIDTH, [mma.Source(read)]),
-        [mma.Operand.of(mma.Strided(weight.iter, (tiling.shape[3], 1)), WIDTH)],
-        _epilogue(bias, activation, out, mma.sum_width()),
+        [mma.Operand.of(mma.Strided(weight.iter, (k, 1), lambda group: group * (n * k)), WIDTH)],
+        finish_by_hand(bias, activation, out, mma.sum_width(), n),
         operation=mma.half_operation(x.dtype),
         warps=(2, 2),
     )
@@ -183,7 +177,7 @@ def conv_wgmma_kernel(
     lefts: list[Any] = [_BoxMatrices(atom, boxes.box, in_x) for atom in atoms[0]]
     right: Any = _BoxMatrices(atoms[1], (bn, 1), lambda row, column: [row, *divmod(fx.Uint32(column), channels)])
     outlet: Any = _BoxMatrices(atoms[2], boxes.part(BAND), lambda row, column: [*boxes.pixel(row), column])
-    shared, finish = fx.SharedAllocator(static=False), _epilogue(bias, activation, out, 2)
+    shared, finish = fx.SharedAllocator(static=False), finish_by_hand(bias, activation, out, 2)
     epilogue = mma.FragmentEpilogue(
         shared, finish, [outlet], shape=(m, n), bn=bn, warps=4 * tiling.consumers, is_ragged=(False, n % bn != 0)
     )
@@ -192,40 +186,32 @@ def conv_wgmma_kernel(
     product.run(epilogue)
 
 
-def _hopper_tile(pixels: tuple[int, ...], filters: int, units: int) -> tuple[_Boxes, int]:
-    """The tile whose whole waves take least long, counting its products and what it loads."""
-
-    def cost(choice: tuple[_Boxes, int]) -> int:
-        (boxes, bn), bm = choice, math.prod(choice[0].box)
-        waves = -(-math.prod(boxes.counts) * -(-filters // bn) // units)
-        return waves * (bm * bn + 64 * (bm + bn))
-
-    return min(((_Boxes.fewest(pixels, bm), bn) for bm, bn in _HOPPER_TILES), key=cost)
-
-
 @flyc.jit
 def launch(
     x: fx.Tensor, weight: fx.Tensor, bias: Any, window: Any, activation: Any, out: fx.Tensor, stream: fx.Stream
 ) -> None:
-    """`x` is (images, *space, channels), `weight` is (filters, *taps, channels), and `out` has the filters last."""
+    """`x` is (images, *space, channels), `weight` is (filters, *taps, channels / groups), and `out` is like `x`."""
     target, pixels, (n, *taps, channels) = fx.current_target(), shape_of(out)[:-1], shape_of(weight)
+    groups, count = shape_of(x)[-1] // channels, math.prod(taps)
     has_phases = all(step <= extent for step, extent in zip(window.stride, shape_of(x)[1:-1], strict=True))
-    if target.matrix != "wgmma" or not has_phases or math.prod(window.stride) > MAX_PHASES:
-        tile = mma.register_tile(128)
-        tiling = mma.Tiling((1, math.prod(pixels), n, math.prod(taps) * channels), tile, group=8)
+    has_boxes = has_phases and math.prod(window.stride) <= MAX_PHASES and channels >= _FEWEST_CHANNELS and groups == 1
+    if target.matrix != "wgmma" or not has_boxes:
+        bm, bn, bk = mma.register_tile(128)
+        tile = bm, min(bn, max(1 << (n // groups - 1).bit_length(), 32)), bk
+        tiling = mma.Tiling((groups, math.prod(pixels), n // groups, count * channels), tile, group=8)
         conv_kernel(x, weight, bias, out, tiling, window, activation).launch(
             grid=tiling.places, block=4 * target.wave, stream=stream
         )
         return
 
-    boxes, bn = _hopper_tile(pixels, n, target.units)
-    bm, tiles, count = math.prod(boxes.box), math.prod(boxes.counts), math.prod(taps)
-    shape = (1, tiles * bm, n, count * -(-channels // DEPTH) * DEPTH)
-    blocks, stages = min(target.units, tiles * -(-n // bn)), (192 << 10) // ((bm + bn) * DEPTH * 2)
-    hopper = mma.HopperTiling(shape, (bm, bn, DEPTH), stages=stages, blocks=blocks, groups=2)
+    cuts, k = {bm: _Boxes.fewest(pixels, bm) for bm, _ in _HOPPER_TILES}, count * -(-channels // DEPTH) * DEPTH
+    hopper = mma.quickest_tiling(
+        [((1, math.prod(cuts[bm].counts) * bm, n, k), (bm, bn, DEPTH)) for bm, bn in _HOPPER_TILES]
+    )
+    boxes, bn = cuts[hopper.tile[0]], hopper.tile[1]
     filters = fx.make_view(weight.iter, fx.make_layout((n, count, channels), (count * channels, channels, 1)))
     inputs = [_box_atom(view, boxes.box) for view in _phases(x, window.stride)]
     atoms = inputs, _box_atom(filters, (bn, 1)), _box_atom(out, boxes.part(BAND))
     conv_wgmma_kernel(atoms, bias, out, hopper, boxes, tuple(taps), window, activation).launch(
-        grid=blocks, block=3 * 128, stream=stream, value_attrs={"min_blocks_per_unit": 1}
+        grid=hopper.blocks, block=3 * 128, stream=stream, value_attrs={"min_blocks_per_unit": 1}
     )

@@ -8,7 +8,7 @@ import ml_dtypes
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
-from flydsl.kernels._checks import FLOATS, FP8, INDICES, dtype_of, expect, one_of, optional
+from flydsl.kernels._checks import FLOATS, FP8, INDICES, dtype_of, expect, multiple, one_of, optional
 
 _SMALLEST_SCALE = 2.0**-100  # a row of zeros still divides, and the reciprocal is finite
 
@@ -53,14 +53,20 @@ def add_layer_norm(
     return layer_norm(h, weight, bias, eps).to(x.dtype), h
 
 
+def _quantized(x: Tensor, factor: Tensor | float, dtype: Any) -> tuple[Tensor, Tensor]:
+    """Of `x` times a positive `factor` for each row. The search for the largest value does not wait for that."""
+    dtype = dtype_of("dtype", dtype, FP8)
+    multiple("x", "the length of a row", x.shape[-1], 1)
+    peak = fg.max(abs(x), axis=-1, keepdims=True) * factor
+    scale = fg.maximum(peak / float(ml_dtypes.finfo(dtype.numpy).max), _SMALLEST_SCALE).named("scale")
+    return (x * (factor * fg.reciprocal(scale))).to(dtype).named("quantized"), scale
+
+
 @fg.jit
 def quantize_fp8(x: Tensor, dtype: Any = fg.float8_e4m3fn) -> tuple[Tensor, Tensor]:
     """Values of `dtype` and a float32 scale for each row, with the last axis kept. Their product is about `x`."""
     expect("x", x, FLOATS, ..., "features")
-    dtype = dtype_of("dtype", dtype, FP8)
-    wide, largest = x.to(fg.float32), float(ml_dtypes.finfo(dtype.numpy).max)
-    scale = fg.maximum(fg.max(abs(wide), axis=-1, keepdims=True) / largest, _SMALLEST_SCALE).named("scale")
-    return (wide * fg.reciprocal(scale)).to(dtype).named("quantized"), scale
+    return _quantized(x.to(fg.float32), 1.0, dtype)
 
 
 @fg.jit
@@ -74,7 +80,9 @@ def rms_norm_fp8(
     """`quantize_fp8` of the unrounded norm. With a `residual`, of the norm of the sum, which is the third result."""
     _check(x, weight)
     h = x if residual is None else _added(x, residual)
-    results = quantize_fp8(rms_norm(h.to(fg.float32), weight, eps), dtype)
+    wide = h.to(fg.float32)
+    factor = fg.rsqrt(fg.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    results = _quantized(wide if weight is None else wide * weight, factor, dtype)
     return results if residual is None else (*results, h)
 
 
@@ -112,24 +120,29 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100, redu
     return fg.sum(losses) if reduction == "sum" else fg.sum(losses) / fg.count_nonzero(labels != ignore_index)
 
 
-def _pulled_back(function: Any, grad: Tensor, *primals: Tensor) -> tuple[Tensor, ...]:
-    result, pull_back = fg.vjp(function, *primals)
-    expect("grad", grad, (result.dtype,), *result.shape)
-    return tuple(pull_back(grad))
-
-
 @fg.jit
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, ...]:
     """The gradients by `x` and `weight`. The statistics are computed again, since the row is read anyway."""
-    _check(x, weight)
-    return _pulled_back(lambda *primals: rms_norm(*primals, eps), grad, x, weight)
+    expect("x", x, FLOATS, ..., "features")
+    expect("weight", weight, FLOATS, x.shape[-1])
+    expect("grad", grad, (x.dtype,), *x.shape)
+    return tuple(fg.vjp(lambda *primals: rms_norm(*primals, eps), x, weight)[1](grad))
 
 
 @fg.jit
 def layer_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> tuple[Tensor, ...]:
-    """The gradients by `x`, `weight` and `bias`."""
-    _check(x, weight, bias)
-    return _pulled_back(lambda *primals: layer_norm(*primals, eps), grad, x, weight, bias)
+    """The gradients by `x`, `weight` and `bias`. They are written out, so that three sums of a row are made at once."""
+    expect("x", x, FLOATS, ..., "features")
+    expect("weight", weight, FLOATS, x.shape[-1])
+    expect("bias", bias, FLOATS, x.shape[-1])
+    expect("grad", grad, (x.dtype,), *x.shape)
+    wide, grad, rows = x.to(fg.float32), grad.to(fg.float32), tuple(range(x.ndim - 1))
+    centred, scaled = wide - fg.mean(wide, axis=-1, keepdims=True), grad * weight
+    variance, drift, slope = (fg.mean(t, axis=-1, keepdims=True) for t in (centred * centred, scaled, scaled * centred))
+    factor = fg.rsqrt(variance + eps)
+    normed = centred * factor
+    by_x = (scaled - drift - normed * (slope * factor)) * factor
+    return by_x.to(x.dtype), fg.sum(grad * normed, axis=rows).to(weight.dtype), fg.sum(grad, axis=rows).to(bias.dtype)
 
 
 @fg.jit

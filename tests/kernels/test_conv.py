@@ -18,7 +18,7 @@ def test_conv2d_with_every_option(target):
 
 @pytest.mark.emulated
 def test_conv2d_with_channels_last(target):
-    x, weight, bias = randn(2, 5, 7, 16), randn(24, 3, 3, 16), randn(24)
+    x, weight, bias = randn(2, 5, 7, 32), randn(24, 3, 3, 32), randn(24)
     expected = F.conv2d(*wide(x.movedim(-1, 1), weight.movedim(-1, 1), bias), padding=1)
     close(conv.conv2d(x, weight, bias, padding=1, channels_last=True), expected.movedim(1, -1))
 
@@ -28,16 +28,18 @@ def test_conv2d_with_channels_last(target):
     ("shape", "filters", "geometry"),
     [
         ((3, 72, 3, 5, 6), (136, 72, 2, 1, 3), {"padding": (1, 0, 3), "dilation": (1, 1, 2)}),
-        ((2, 8, 12, 9), (8, 8, 3, 2), {"stride": (2, 3), "padding": 1}),
-        ((1, 8, 7, 5), (8, 8, 3, 3), {"stride": 2, "padding": 3, "dilation": (2, 1)}),
-        ((1, 8, 1, 9), (8, 8, 3, 3), {"stride": 2, "padding": 1}),
+        ((2, 32, 12, 9), (8, 32, 3, 2), {"stride": (2, 3), "padding": 1}),
+        ((1, 35, 7, 5), (5, 35, 3, 3), {"stride": 2, "padding": 3, "dilation": (2, 1)}),
+        ((1, 3, 1, 9), (8, 3, 3, 3), {"stride": 2, "padding": 1}),
+        ((2, 48, 5, 4), (72, 16, 3, 2), {"groups": 3, "padding": 1}),
     ],
 )
 def test_the_hand_written_kernels(target, shape, filters, geometry):
     x, weight, name = randn(*shape), randn(*filters, scale=0.1), f"conv{len(shape) - 2}d"
-    program = getattr(conv, name).compile(x, weight, activation="silu", **geometry)
+    bias = randn(len(weight))
+    program = getattr(conv, name).compile(x, weight, bias, activation="silu", **geometry)
     assert "KernelCall" in plans(program)
-    close(program(x, weight), F.silu(getattr(F, name)(*wide(x, weight), **geometry)))
+    close(program(x, weight, bias), F.silu(getattr(F, name)(*wide(x, weight, bias), **geometry)))
 
 
 @pytest.mark.parametrize("target", ["sm_90"])
@@ -62,9 +64,24 @@ def test_causal_conv1d_whole_and_continued(target):
     x, weight, bias = randn(2, 11, 24), randn(24, 4), randn(24)
     expected = F.silu(F.conv1d(*wide(x.mT, weight[:, None], bias), padding=3, groups=24)[..., :11]).mT
     close(conv.causal_conv1d(x, weight, bias, activation="silu"), expected)
-    last, state = conv.causal_conv1d(x[:, 10:], weight, bias, x[:, 7:10], "silu")
-    close(last, expected[:, 10:])
-    assert torch.equal(state, x[:, 8:])
+    for start in (3, 10):
+        last, state = conv.causal_conv1d(x[:, start:], weight, bias, x[:, start - 3 : start], "silu")
+        close(last, expected[:, start:])
+        assert torch.equal(state, x[:, 8:])
+
+
+@pytest.mark.parametrize("target", ["sm_90"])
+def test_gradients_of_the_sliding_filter(target):
+    x, state, grad = (randn(2, steps, 4, dtype=torch.float32, seed=steps) for steps in (9, 2, 10))
+    primals = x, randn(4, 3, dtype=torch.float32), state
+    ours, theirs = [x.clone().requires_grad_() for x in primals], [x.requires_grad_() for x in wide(*primals)]
+    result = conv.causal_conv1d(ours[0], ours[1], state=ours[2])[0]
+    expected = F.conv1d(torch.cat([theirs[2], theirs[0]], 1).mT, theirs[1][:, None], groups=4).mT
+    close(result, expected, torch.float32)
+    result.backward(grad[:, 1:])
+    expected.backward(grad[:, 1:].double())
+    for mine, reference in zip(ours, theirs, strict=True):
+        close(mine.grad, reference.grad, torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from flydsl import ArgumentError
-from flydsl.kernels import gemm
+from flydsl.kernels import block_scaled_gemm, gemm
+from tests.support.graphs import plans
 from tests.support.library import close, e4m3, randint, randn, wide
 
 M, N, K = 37, 50, 96
@@ -56,6 +57,20 @@ def test_fp8_with_ragged_block_scales(target):
     close(result, F.linear(*wide(left.bfloat16(), right.bfloat16())))
 
 
+@pytest.mark.parametrize("target", ["sm_90"])
+@pytest.mark.parametrize(("m", "x_block", "tile"), [(M, (1, 128), (128, 64)), (300, (3, 256), (256, 128))])
+def test_block_scales_at_the_rate_of_fp8(target, m, x_block, tile, monkeypatch):
+    monkeypatch.setattr(block_scaled_gemm, "_TILES", [tile])  # only a large product would choose these
+    n, k = 136, 272
+    x, weight, bias = randn(m, k).to(torch.float8_e4m3fn), randn(n, k).to(torch.float8_e5m2), randn(n)
+    down, across = scales(-(-m // x_block[0]), -(-k // x_block[1])), scales(-(-n // 128), 3, seed=1)
+    left = x.double() * torch.kron(down, torch.ones(x_block))[:m, :k]
+    right = weight.double() * torch.kron(across, torch.ones(128, 128))[:n, :k]
+    program = gemm.block_scaled_linear.compile(x, weight, down, across, bias, x_block)
+    assert plans(program) == ["KernelCall"]
+    close(program(x, weight, down, across, bias), F.linear(left, right, bias.double()), slack=FP8_SUMS)
+
+
 @pytest.mark.emulated
 def test_int8_weight(target):
     weight, scale = randint(-128, 128, N, K, dtype=torch.int8), scales(N) / 128
@@ -72,6 +87,22 @@ def test_int4_weight(target, rows, zeros):
     centred = codes.float() - (8 if zeros is None else zeros.repeat_interleave(32, 1))
     weight = (centred * scale.repeat_interleave(32, 1)).bfloat16()
     close(gemm.int4_linear(X[:rows], packed, scale, zeros), F.linear(*wide(X[:rows], weight)))
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "dtype", "zeros"),
+    [("sm_90", 3, torch.bfloat16, None), ("sm_90", 19, torch.bfloat16, 256), ("sm_80", 16, torch.float16, 16)],
+)
+def test_int4_weight_streams_past_few_rows(target, rows, dtype, zeros):
+    n, k = 36, 1152
+    x, bias = randn(1, rows, k, dtype=dtype), randn(n)
+    codes, scale = randint(0, 16, n, k, dtype=torch.uint8), scales(n, k // 96).to(dtype)
+    zeros = zeros and randint(0, zeros, n, k // 96, dtype=torch.uint8)
+    centred = codes.float() - (8 if zeros is None else zeros.repeat_interleave(96, 1))
+    weight = (centred * scale.repeat_interleave(96, 1)).to(dtype)
+    operands = x, (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32), scale, zeros, bias, "relu"
+    assert plans(gemm.int4_linear.compile(*operands)) == ["KernelCall"]
+    close(gemm.int4_linear(*operands), F.linear(*wide(x, weight, bias)).relu(), dtype)
 
 
 BYTES = torch.zeros(M, K, dtype=torch.float8_e4m3fn)
