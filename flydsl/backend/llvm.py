@@ -26,6 +26,7 @@ class Machine:
     data_layout: str
     emits_objects: bool
     provided: tuple[str, ...] = ()  # functions that the driver defines
+    immovable: tuple[str, ...] = ()  # prefixes of intrinsics that LLVM would wrongly sink into a branch
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ def generate(
         "features": machine.features,
         "object": machine.emits_objects,
         "provided": machine.provided,
+        "immovable": machine.immovable,
         "libraries": [base64.b64encode(library).decode() for library in libraries],
         "keep_optimized": keep_optimized,
         "listing": listing,

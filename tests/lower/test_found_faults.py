@@ -1,5 +1,7 @@
 """Rare meetings of features, each of which has gone wrong."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -56,3 +58,12 @@ def test_a_launcher_takes_arrays_of_rank_zero(target):
     launch(flyc.from_dlpack(x).mark_layout_dynamic(), out)
     graph = fg.jit(lambda x: fg.kernel_call(launch, x, out=fg.spec((), x.dtype)))
     assert out == graph(x) == graph.reference(x) == 3
+
+
+def test_a_matrix_instruction_is_not_sunk_into_the_branch_of_a_masked_store():
+    """With a single step of keys, no loop stands between the last product and the store."""
+    q, k = fg.spec((1, 1, 43, 32), fg.float16), fg.spec((1, 1, 18, 32), fg.float16)
+    (kernel,) = fg.jit(lambda q, k: fg.flash_attention(q, k, k)).compile(q, k, target="gfx1100").kernels
+    events = re.findall(r"v_wmma|v_cmpx|s_and_saveexec|s_or_b32 exec_lo", kernel.assembly)
+    before_products = {events[at - 1] for at, event in enumerate(events) if event == "v_wmma"}
+    assert before_products == {"v_wmma", "s_or_b32 exec_lo"}

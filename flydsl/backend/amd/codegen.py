@@ -16,6 +16,9 @@ DATA_LAYOUT = (
     "-p9:192:256:256:32-i64:64-v16:16-v24:32-v32:32-v48:64-v96:128-v192:256-v256:256-v512:512-v1024:1024"
     "-v2048:2048-n32:64-S32-A5-G1-ni:7:8:9"
 )
+# These read every lane, but LLVM 22 does not mark all of their machine instructions as convergent. It then sinks one
+# into the branch that uses its result, such as a masked store, where some of those lanes are off.
+IMMOVABLE = ("llvm.amdgcn.wmma", "llvm.amdgcn.mfma.scale")
 
 
 class RocmBackend(BaseBackend):
@@ -23,7 +26,9 @@ class RocmBackend(BaseBackend):
     assembly_suffix = "s"
 
     def machine(self) -> llvm.Machine:
-        return llvm.Machine("amdgcn-amd-amdhsa", self.target.arch, "", DATA_LAYOUT, emits_objects=True)
+        return llvm.Machine(
+            "amdgcn-amd-amdhsa", self.target.arch, "", DATA_LAYOUT, emits_objects=True, immovable=IMMOVABLE
+        )
 
     def gpu_passes(self) -> Pipeline:
         return Pipeline().convert_gpu_to_rocdl(chipset=self.target.arch)
