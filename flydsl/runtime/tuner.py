@@ -177,11 +177,11 @@ class _Session:
 
     def _search_all(self, deadline: float) -> tuple[dict[int, Plan], float]:
         """The winners by position, and the defaults' time. Equal kernels share a search, and slow ones get longer."""
-        packed = {part for kernel in self.scheduled.kernels for part in kernel.parts}
+        launched = set(self.scheduled.kernels)  # without the parts of packs, and copies that proved needless
         keys = {
             position: _group_identity(self.program, group)
             for position, group in enumerate(self.scheduled.fused)
-            if choice_of(group, self.scheduled) and group.kernels[0] not in packed
+            if choice_of(group, self.scheduled) and group.kernels[0] in launched
         }
         times: dict[Hashable, float] = {}
         for position, group in self._walk():

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from flydsl.errors import Location, ScheduleError, user_location
 from flydsl.graph.ir import Function, Value
 from flydsl.graph.nodes import operation
+from flydsl.schedule.copies import copy_of, original_name
 from flydsl.schedule.directives import Placed, Setting, Stage, checked_record
 from flydsl.schedule.plans import Plan
 from flydsl.schedule.stages import is_anchor
@@ -21,6 +22,8 @@ class Schedule:
         self.function, self.target = function, target
         computed = (node for node in function.nodes if node.op not in ("input", "literal"))
         self._values = {value.name: value for node in computed for value in node.results}
+        self._everything = {value.name: value for node in function.nodes for value in node.results}
+        self._copies: dict[str, Value] = {}  # those that `kernel` lists
         self._stages: dict[str, Stage] = {}
         self._kernels: dict[Value, Stage] = {}  # for each value that `kernel` lists, the stage that stands for them all
 
@@ -86,7 +89,7 @@ class Schedule:
         order: Sequence[int] | None,
         location: Location | None,
     ) -> None:
-        values = list(dict.fromkeys(self[stage].value for stage in stages))
+        values = list(dict.fromkeys(map(self._listed, stages)))
         if not values:
             raise ScheduleError("kernel takes one or more stages")
         for value in filter(self._kernels.__contains__, values):
@@ -97,6 +100,12 @@ class Schedule:
         leader.apart = Setting({"transposed": bool(transposed), "order": order and tuple(order)}, location)
         leader.records = [] if plan is None else [(checked_record(plan), location)]
         self._kernels |= dict.fromkeys(values, leader)
+
+    def _listed(self, stage: Stage | str) -> Value:
+        if isinstance(stage, str) and stage not in self._everything and (name := original_name(stage)):
+            original = self._everything.get(name) or self[name].value
+            return self._copies.setdefault(stage, copy_of(original, stage))
+        return self[stage].value
 
     def directed(self) -> list[Stage]:
         """The stages that some directive has touched, with those that `kernel` implies."""

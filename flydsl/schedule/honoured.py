@@ -36,6 +36,7 @@ def check_placements(
     stages: Sequence[Stage], homes: Mapping[Value, Home], kernels: Mapping[Value, Sequence[Kernel]]
 ) -> None:
     """`kernels` has those of each value that fusion kept as a stage."""
+    read = {buffer for group in kernels.values() for kernel in group for buffer in kernel.reads} if stages else set()
     for stage in stages:
         mine, how = kernels.get(stage.value, ()), stage.placed
         if 0 in stage.shape or (how and how.implied):  # nothing computes an empty value
@@ -46,7 +47,7 @@ def check_placements(
             if stored:
                 message = f"compute_inline: a reader of {stage.name} takes it from memory, so it has to be stored"
                 raise ScheduleError(message, kind="no plan", location=how.location)
-        elif not mine:
+        elif not mine or (how and how.kind == "root" and stored and buffer not in read):
             message = f"no kernel computes {stage.name}, since none of its elements is used"
             raise ScheduleError(message, kind="no plan", location=stage.location)
         for other, location in stage.companions.items():

@@ -156,9 +156,9 @@ def _filled(arguments: list[str], indent: int) -> list[str]:
 
 
 def choice_of(group: Fused, scheduled: Scheduled) -> KernelChoice | None:
-    """None for what a schedule cannot name: a hand-written launcher, or a copy that is no value of the graph."""
-    names = tuple(value.name for value in group.members if value.node in scheduled.nodes)
-    if group.region is None or not names:
+    """None for what a schedule cannot name: a hand-written launcher."""
+    names = tuple(value.name for value in group.members)
+    if group.region is None:
         return None
     frame = group.region.frame
     transposed = bool(group.region.products) and frame.col_axes != (2,)

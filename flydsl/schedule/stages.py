@@ -11,6 +11,7 @@ from flydsl.graph.ir import Function, Node, Value
 from flydsl.graph.nodes import operation
 from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.builder import Home
+from flydsl.schedule.copies import Copier
 from flydsl.schedule.families import ATTENTION_OPS, hook
 from flydsl.schedule.region import Frame
 
@@ -71,8 +72,9 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
         if node.op in _GIVEN:
             stages.homes[node.results[0]] = _given_home(node.results[0])
     stages.inputs = [stages.homes.setdefault(value, _given_home(value)).buffer for value in function.inputs]
-    copies = _place_outputs(function, required, stages)
-    nodes = [each for node in function.nodes for each in (*_hand_over(node, stages), node)] + copies
+    copy = Copier(function, required)
+    copies = _place_outputs(function, required, stages, copy)
+    nodes = [each for node in function.nodes for each in (*_hand_over(node, stages, copy), node)] + copies
 
     stages.narrowed = {value for value in _narrowing_casts(nodes, stages.homes) if value not in inlined}
     chosen = _choose(nodes, {*required, *stages.homes, *stages.narrowed}, inlined, stages.handed)
@@ -132,23 +134,17 @@ def _for_dots(value: Value, natural: Sequence[int], wanted: Sequence[int]) -> Ho
     return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
 
 
-def _copy_of(value: Value) -> Value:
-    node = Node("reshape", (value,), {}, value.node.location)
-    node.results = (Value(node, 0, value.shape, value.dtype, f"copy of {value.name}"),)
-    return node.results[0]
-
-
 def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
 
 
-def _hand_over(node: Node, stages: Stages) -> list[Node]:
+def _hand_over(node: Node, stages: Stages, copy: Copier) -> list[Node]:
     """Settles the memory that a scatter starts from, or that a launcher gets. Returns the copies that this takes."""
     handed = []
     if node.op == "scatter":
         (result,) = node.results
         final = stages.homes.setdefault(result, _temporary(result, range(len(result.shape))))
-        handed.append(_copy_of(node.operands[0]))
+        handed.append(copy(node.operands[0]))
         stages.homes[handed[0]] = Home(replace(final.buffer, role="temporary"), final.strides)
     elif node.op == "kernel_call":
         for value in node.results:
@@ -157,7 +153,7 @@ def _hand_over(node: Node, stages: Stages) -> list[Node]:
             home = stages.homes.get(value)
             plain = home and home.buffer.shape == value.shape and _is_row_major(value.shape, home.strides)
             if home and not (plain and home.buffer.alignment >= ALLOCATION_ALIGNMENT):
-                value = _copy_of(value)
+                value = copy(value)
             stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))
             handed.append(value)
     else:
@@ -175,9 +171,12 @@ def _given_home(value: Value) -> Home:
     return Home(buffer, buffer.strides)
 
 
-def _place_outputs(function: Function, required: Collection[Value], stages: Stages) -> list[Node]:
+def _place_outputs(function: Function, required: Collection[Value], stages: Stages, copy: Copier) -> list[Node]:
     """Gives each output a buffer. Returns the copies that inputs and repeated values need to become outputs."""
     copies = []
+    # A value with a second place is a stage whatever a schedule asks, so asking for it must change nothing.
+    places = Counter(output.value for output in function.outputs)
+    places.update(value for node in function.nodes if node.op == "kernel_call" for value in node.operands)
     for output in function.outputs:
         value = output.value
         # The result may have to wait in a temporary, and those cannot have negative strides.
@@ -189,13 +188,13 @@ def _place_outputs(function: Function, required: Collection[Value], stages: Stag
         stages.outputs.append(buffer)
         strides = buffer.strides
         plain = _is_row_major(value.shape, strides)
-        if plain and value.node.op == "reshape" and value not in required:
+        if plain and value.node.op == "reshape" and (value not in required or places[value] > 1):
             (base,) = value.node.operands
             if base not in stages.homes and base.node.op in _COMPUTED:
                 value, strides = base, row_major(base.shape)
         aligned = plain and buffer.alignment >= ALLOCATION_ALIGNMENT
         if value in stages.homes or (value.node.op == "kernel_call" and not aligned):
-            value = _copy_of(value)
+            value = copy(value)
             copies.append(value.node)
         stages.homes[value] = Home(buffer, strides)
     return copies

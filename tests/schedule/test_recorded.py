@@ -57,8 +57,41 @@ def test_plans_of_large_tensors_come_back(target):
 
 
 def test_random_graphs_come_back():
-    for seed in range(20):
+    for seed in range(8):  # tests/lower/test_random_graphs.py checks the text of many more
         comes_back(random_case(seed).build()[0], ("gfx942", "sm_90")[seed % 2])
+
+
+def test_copies_stay_where_they_were():
+    def thrice(x):
+        y = (x + 1).named("y")
+        return y, y, y, x
+
+    def schedule(s):
+        s.kernel("y")
+        s.kernel("copy of y", "copy of x")
+        s.kernel("copy 2 of y")
+
+    function = traced(thrice, (40, 8))
+    assert len(comes_back(function, "gfx942").kernels) == 1
+    groups = {frozenset(choice.stages) for choice in comes_back(function, "gfx942", schedule).kernels}
+    assert groups == set(map(frozenset, [["y"], ["copy of y", "copy of x"], ["copy 2 of y"]]))
+    for name, message in (("copy 3 of y", "no kernel computes copy 3 of y"), ("copy of z", "no stage is called 'z'")):
+        with pytest.raises(ScheduleError, match=message):
+            lower(function, TARGETS["gfx942"], lambda s, name=name: s.kernel(name))
+
+
+def test_a_reshape_that_is_two_outputs_comes_back():
+    with fg.Graph("twice") as graph:
+        y = fg.sum(graph.input("x", (48, 3, 40), fg.int32), 2).reshape(6, 8, 3)
+        graph.output(y, strides=(8, 1, 48))
+        graph.output(y)
+    comes_back(graph.function, "gfx942")
+
+
+def test_an_unused_value_is_not_given_a_kernel():
+    function = traced(lambda x: fg.concat([x, (x + 1).named("unused")])[:4] * 2, (6,))
+    with pytest.raises(ScheduleError, match="none of its elements is used"):
+        lower(function, TARGETS["gfx942"], lambda s: s["unused"].compute_root())
 
 
 def test_a_saved_schedule_steers_another_compilation(tmp_path):
