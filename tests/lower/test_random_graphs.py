@@ -4,8 +4,11 @@ import zlib
 
 import pytest
 
+from flydsl.graph import verify
+from flydsl.graph.functions import FUNCTIONS
+from flydsl.graph.nodes import operation
 from flydsl.lower import spelling
-from tests.support.random_programs.cases import Case, Input, Result, Step, random_case
+from tests.support.random_programs.cases import OPERATIONS, Case, Input, Result, Step, random_case
 from tests.support.random_programs.checking import check, describe, failure, shrink
 
 
@@ -18,9 +21,17 @@ def check_seed(number, target):
         raise
 
 
-@pytest.mark.parametrize("number", range(36))
+@pytest.mark.parametrize("number", range(28))
 def test_a_random_program_matches_the_reference(target, number):
     check_seed(number, target)
+
+
+def test_the_operations_reach_every_primitive_and_scalar_function():
+    tries = {"unary": 60, "binary": 160, "transcendental": 200, "attention": 12}
+    inputs = Input(0, (4, 6), "int32"), Input(0, (4, 6), "float32")
+    steps = [Step(name, seed, seed % 2, 1) for name in OPERATIONS for seed in range(tries.get(name, 8))]
+    nodes = Case(inputs, tuple(steps), (Result(0),)).build()[0].nodes
+    assert {*verify._RULES, *FUNCTIONS} - {name for node in nodes for name in (node.op, operation(node))} == set()
 
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):

@@ -1,43 +1,70 @@
-"""Runs a range of seeds. Under the AMD emulator, give its chip as the only target."""
+"""Runs a range of seeds, and prints a line for each. Under the AMD emulator, give its chip as the only target.
+
+A target that matches the machine's GPU runs there, and any other on the simulator.
+"""
 
 import argparse
 import math
+import multiprocessing
 import os
 import sys
-import traceback
+import threading
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
-from tests.support.random_programs.cases import random_case
-from tests.support.random_programs.checking import check, describe, failure, shrink
+from flydsl.targets import TARGETS
+from tests.support.random_programs.worker import Outcome, run_seed
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", help="FIRST:STOP")
+    parser.add_argument("--targets", default=",".join(TARGETS), help="taken in turn")
+    parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+    parser.add_argument("--no-shrink", action="store_true")
+    parser.add_argument("--most-elements", type=int, default=math.inf, help="skips the seeds with a larger value")
+    parser.add_argument("--patience", type=float, default=600, help="seconds after which a seed counts as hung")
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seeds", help="FIRST:STOP")
-    parser.add_argument("--targets", default="gfx942,sm_90,gfx1100", help="taken in turn")
-    parser.add_argument("--no-shrink", action="store_true")
-    parser.add_argument("--most-elements", type=int, default=math.inf, help="skips the seeds with a larger input")
-    options = parser.parse_args()
-    os.environ.setdefault("FLYDSL_SANITIZE", "1")
-    os.environ.setdefault("FLYDSL_RUNTIME_ENABLE_CACHE", "0")
-    targets, seen = options.targets.split(","), Counter()
-    for seed in range(*map(int, options.seeds.split(":"))):
-        case, target = random_case(seed), targets[seed % len(targets)]
-        if any(math.prod(each.shape) > options.most_elements for each in case.inputs):
-            continue
-        seen["programs"] += 1
-        print(seed, end="\r", file=sys.stderr, flush=True)  # in case it ends the process
+    options = parse()
+    for name, value in {"FLYDSL_SANITIZE": "1", "FLYDSL_RUNTIME_ENABLE_CACHE": "0", "OMP_NUM_THREADS": "1"}.items():
+        os.environ.setdefault(name, value)
+    seeds, targets = iter(range(*map(int, options.seeds.split(":")))), options.targets.split(",")
+    totals, plans, lock = Counter(), Counter(), threading.Lock()
+
+    def until_a_failure(worker):
+        """A failure may have ended the process, or left its GPU unusable."""
+        for seed in seeds:
+            target = targets[seed % len(targets)]
+            try:
+                outcome = worker.submit(run_seed, seed, target, options).result()
+            except BrokenProcessPool:
+                outcome = Outcome("FAILED", report="its process crashed or hung")
+            with lock:
+                totals[outcome.status] += 1
+                plans.update(outcome.plans)
+                print(seed, target, outcome, flush=True)
+            if outcome.status == "FAILED" and outcome.where != "simulator":
+                return True
+        return False
+
+    def serve(_):
+        more = True
+        while more:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+                more = until_a_failure(worker)
+
+    with ThreadPoolExecutor(options.jobs) as threads:
         try:
-            seen.update(type(step.plan).__name__ for step in check(case, target).lowered.steps)
-        except Exception as error:
-            seen["failures"] += 1
-            case = case if options.no_shrink else shrink(case, target)
-            report = "".join(traceback.format_exception(failure(case, target) or error, limit=-3))
-            print(f"=== seed {seed}\n{describe(case, target)}\n{report}", flush=True)
-        if seen["programs"] % 100 == 0:
-            print(f"--- up to seed {seed}: {dict(seen)}", flush=True)
-    print(f"--- done: {dict(seen)}")
-    return bool(seen["failures"])
+            list(threads.map(serve, range(options.jobs)))
+        finally:
+            for _ in seeds:  # so that an interrupt stops every thread
+                pass
+    print(f"--- done: {dict(totals)}\n--- plans: {dict(plans)}")
+    return bool(totals["FAILED"])
 
 
 if __name__ == "__main__":

@@ -26,9 +26,19 @@ def random_shape(rng):
     return tuple(shape)
 
 
-def _values(data, count, dtype, special):
+def _values(data, count, dtype, special, kind):
+    """`kind` is "any", "bits", "unit" (finite, of about that size) or "tiny" (whole, so that sums are exact)."""
     if dtype == fg.bool:
         return data.random(count) < 0.5
+    if kind == "bits":
+        return np.frombuffer(data.bytes(count * dtype.itemsize), dtype.numpy).copy()
+    if kind == "unit":
+        return data.standard_normal(count).astype(dtype.numpy)
+    if kind == "tiny":
+        values = data.integers(-8, 8, count).astype(dtype.numpy)
+        if special and count and dtype.is_float:
+            values[data.integers(0, count, 2)] = data.choice([np.inf, -np.inf, np.nan], 2).astype(dtype.numpy)
+        return values
     if dtype.is_float:
         limits = ml_dtypes.finfo(dtype.numpy)
         values = (data.standard_normal(count) * 20).astype(dtype.numpy)
@@ -43,17 +53,18 @@ def _values(data, count, dtype, special):
     return values
 
 
-def random_array(seed, shape, dtype, plain=False):
+def random_array(seed, shape, dtype, plain=False, values="any"):
     """An array, and the flat memory that it is a view of."""
     rng, data = random.Random(seed), np.random.default_rng(seed)
     special, awkward = rng.random() < 0.4, rng.random() < 0.5 and not plain
+    values = "bits" if values == "any" and rng.random() < 0.1 else values
     order, steps, slack, offset = list(range(len(shape))), [1] * len(shape), 0, 0
     if awkward:
         order = rng.sample(order, len(order))
         steps = [rng.choice([1, 1, 1, 1, -1, 2, -3, 0]) for _ in shape]
         slack, offset = rng.choice([0, 0, 1, 4]), rng.choice([0, 0, 1, 2, 4])
     outer = [shape[axis] * abs(steps[axis]) + slack or 1 for axis in order]
-    memory = _values(data, math.prod(outer) + offset, dtype, special)
+    memory = _values(data, math.prod(outer) + offset, dtype, special, values)
     array = memory[offset:].reshape(outer).transpose(np.argsort(order))
     array = array[(*(slice(None, None, step or 1) for step in steps), ...)]
     array = array[

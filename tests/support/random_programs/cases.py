@@ -7,8 +7,11 @@ from typing import NamedTuple
 import flydsl.graph as fg
 from flydsl.runtime.arrays import describe
 from flydsl.schedule.buffers import dense
-from tests.support.random_programs import operations
+from tests.support.random_programs import inexact, operations
 from tests.support.random_programs.arrays import DTYPES, MOST_ELEMENTS, random_array, random_shape
+from tests.support.random_programs.operands import Source, like
+
+OPERATIONS = {operation.__name__: operation for operation in (*operations.EXACT, *inexact.LAST)}
 
 
 class Input(NamedTuple):
@@ -47,8 +50,8 @@ class Case:
         """The graph, an array for each of its inputs, and the memory behind each array."""
         made = []
 
-        def add_input(seed, shape, dtype, plain=False):
-            made.append(random_array(seed, shape, dtype, plain))
+        def add_input(seed, shape, dtype, plain=False, values="any"):
+            made.append(random_array(seed, shape, dtype, plain, values))
             spec = describe(made[-1][0], "array")
             return graph.input(f"x{len(made)}", shape, dtype, strides=spec.strides, alignment=spec.alignment)
 
@@ -56,14 +59,14 @@ class Case:
             values = [add_input(seed, shape, getattr(fg, dtype), plain) for seed, shape, dtype, plain in self.inputs]
             free = [x for x, (array, _) in zip(values, made, strict=True) if array.flags.writeable]
             for operation, seed, x, y in self.steps:
-                value = operation and getattr(operations, operation)(random.Random(seed), values[x], values[y])
+                value = operation and OPERATIONS[operation](Source(seed, add_input), values[x], values[y])
                 values.append(value if operation and value.size <= 2 * MOST_ELEMENTS else values[x])
-            for number, place, inexact, seed in self.results:
-                rng, value, options = random.Random(seed), values[number], {}
-                value = getattr(operations, inexact)(rng, value, value) if inexact else value
-                if place == "donated" and free and not inexact:
+            for number, place, last, seed in self.results:
+                rng, value, options = Source(seed, add_input), values[number], {}
+                value = OPERATIONS[last](rng, value, value) if last else value
+                if place == "donated" and free and not last:
                     options["into"] = free.pop(rng.randrange(len(free)))
-                    value = operations.like(rng, value, options["into"])
+                    value = like(rng, value, options["into"])
                 elif place == "given":
                     given = add_input(seed, value.shape, value.dtype)
                     options["into"] = given if made[-1][0].flags.writeable else None
@@ -71,6 +74,14 @@ class Case:
                     options["strides"] = dense(value.shape, rng.sample(range(value.ndim), value.ndim))
                 graph.output(value, **options)
         return graph.function, *zip(*made, strict=True)
+
+    def rounded(self):
+        """The values downstream of a transcendental step. The reference cannot judge them; another schedule can."""
+        found = set()
+        for number, step in enumerate(self.steps, len(self.inputs)):
+            if step.operation == "transcendental" or step.x in found or (step.operation and step.y in found):
+                found.add(number)
+        return found
 
     def smaller(self):
         for name, plain in (("schedule", None), ("launch_bytes", None), ("wide", False)):
@@ -100,6 +111,8 @@ def random_case(seed):
         inputs.append(inputs[0]._replace(seed=fresh.seed) if inputs and rng.random() < 0.6 else fresh)
     # A few kinds of operation at a time meet each other in more ways than all of them together would.
     kinds = rng.sample(operations.EXACT, rng.choice([2, 4, 8, 20]))
+    rounds = rng.random() < 0.1
+    kinds += [inexact.transcendental] * (1 + len(kinds) // 3) * rounds
     count = len(inputs)
     for _ in range(rng.choice([1, 2, 3, 4, 5, 6, 8, 12])):
         x = rng.choice([count - 1, count - 1, rng.randrange(count)])
@@ -107,8 +120,8 @@ def random_case(seed):
         count += 1
     results = []
     for value in [count - 1, *(rng.randrange(count) for _ in range(rng.choice([0, 0, 1, 2, 3])))]:
-        inexact = rng.choice(operations.INEXACT).__name__ if rng.random() < 0.15 else None
+        last = rng.choice(inexact.LAST).__name__ if rng.random() < 0.15 else None
         place = rng.choice(["new", "new", "permuted", "donated", "donated", "given"])
-        results.append(Result(value, place, inexact, rng.getrandbits(32)))
-    schedule = rng.getrandbits(32) if rng.random() < 0.65 else None
+        results.append(Result(value, place, last, rng.getrandbits(32)))
+    schedule = rng.getrandbits(32) if rounds or rng.random() < 0.65 else None
     return Case(tuple(inputs), tuple(steps), tuple(results), schedule, rng.choice([None, 0, 2000]), rng.random() < 0.15)

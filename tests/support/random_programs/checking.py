@@ -1,20 +1,24 @@
 """Runs a case and compares it with the reference evaluator; shrinks one that fails."""
 
 import contextlib
-from dataclasses import replace
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 
 from flydsl.errors import ScheduleError
 from flydsl.graph.printer import format_function
 from flydsl.graph.reference import evaluate
 from flydsl.graph.simplify import simplify
+from flydsl.lower import lower
 from flydsl.runtime.program import compile_function
+from tests.support.random_programs.inexact import tolerances
 from tests.support.random_programs.schedules import random_schedule
 
 SCHEDULES_TRIED = 6
+
+
+class RecordedDiffers(Exception):
+    """Apart from a wrong value, so that shrinking does not turn one into the other."""
 
 
 def _same(actual, expected, what):
@@ -26,52 +30,94 @@ def _same(actual, expected, what):
     np.testing.assert_array_equal(actual, expected, what)
 
 
-def _close(actual, expected, what):
-    tolerance = max(2 * float(ml_dtypes.finfo(expected.dtype).eps), 1e-4)
-    np.testing.assert_allclose(actual.astype(float), expected.astype(float), tolerance, 1e-5, err_msg=what)
+def _close(actual, expected, what, operation):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
+    relative, absolute = tolerances(operation, expected)
+    np.testing.assert_allclose(actual.astype(float), expected.astype(float), relative, absolute, err_msg=what)
 
 
-def _compiled(case, function, target, log):
-    """Under the first of several random schedules that is not refused."""
+def _compare(actual, expected, result, what):
+    if result.inexact:
+        _close(actual, expected, what, result.inexact)
+    else:
+        _same(actual, expected, what)
+
+
+@contextlib.contextmanager
+def _limits_of(case):
     with contextlib.ExitStack() as patches:
         if case.launch_bytes is not None:
             patches.enter_context(mock.patch("flydsl.schedule.cost.LAUNCH_BYTES", case.launch_bytes))
         if case.wide:
             patches.enter_context(mock.patch("flydsl.lower.module._NARROW_LIMIT", 0))
             patches.enter_context(mock.patch("flydsl.lower.module.largest_grid", return_value=24))
-        for attempt in range(0 if case.schedule is None else SCHEDULES_TRIED):
-            with contextlib.suppress(ScheduleError):
-                return compile_function(function, target, random_schedule(case.schedule + attempt, log), lazy=True)
-        log.clear()
-        return compile_function(function, target, lazy=True)
+        yield
+
+
+def _compiled(case, function, target, log):
+    """Under the first of several random schedules that is not refused. `log` is left empty if all are."""
+    for attempt in range(0 if case.schedule is None else SCHEDULES_TRIED):
+        with contextlib.suppress(ScheduleError):
+            return compile_function(function, target, random_schedule(case.schedule + attempt, log), lazy=True)
+    log.clear()
+    return compile_function(function, target, lazy=True)
+
+
+def check_recorded(program):
+    """The text of `program.schedule` has to give the same plans."""
+    scope = {}
+    exec(text := str(program.schedule), scope)
+    again = lower(program.function, program.target, scope["schedule"])
+    before, after = ([step.plan for step in lowered.steps] for lowered in (program.lowered, again))
+    if before != after:
+        raise RecordedDiffers(f"{text}was recorded from\n{before}\nbut gives\n{after}")
+
+
+def _check_values(case, function, simplified, arrays, actual):
+    # Of the rewrites that move a rounding, contraction into FMAs is the one that touches exact results.
+    plain = evaluate(function, *arrays)
+    expected = exact = evaluate(simplified, *arrays)
+    if "fma" in simplified.rewrites:
+        exact = evaluate(simplify(function, contract=False), *arrays)
+    for k, result in enumerate(case.results):
+        if result.value not in case.rounded():
+            _compare(exact[k], plain[k], result, f"simplification changed result {k}")
+            _compare(actual[k], expected[k], result, f"result {k} is wrong")
+
+
+def _check_against_default(case, function, target, actual):
+    """Where no inexact sum is reordered, a schedule changes no bit. The reference has shown that for exact results."""
+    judged = [
+        k
+        for k, result in enumerate(case.results)
+        if result.inexact == "transcendental" or (result.value in case.rounded() and not result.inexact)
+    ]
+    if judged:
+        default = compile_function(function, target, lazy=True).run(list(case.build()[1]))
+        for k in judged:
+            _same(actual[k], default[k], f"the schedule changed result {k}")
 
 
 @np.errstate(all="ignore")
 def check(case, target, log=None):
     """Raises if anything is wrong. Returns the program."""
+    log = [] if log is None else log
     function, arrays, memories = case.build()
-    # Contraction into FMAs is the one rewrite here that moves a rounding.
-    plain, exact, expected = (
-        evaluate(each, *arrays) for each in (function, simplify(function, contract=False), simplify(function))
-    )
-    program = _compiled(case, function, target, [] if log is None else log)
-    actual = program.run(list(arrays))
-    for k, result in enumerate(case.results):
-        _same(exact[k], plain[k], f"simplification changed result {k}")
-        (_close if result.inexact else _same)(actual[k], expected[k], f"result {k} is wrong")
+    _, old_arrays, old_memories = case.build()
+    with _limits_of(case):
+        program = _compiled(case, function, target, log)
+        actual = program.run(list(arrays))
+        _check_values(case, function, program.lowered.scheduled.function, old_arrays, actual)
 
-    _, wanted_arrays, wanted_memories = case.build()
-    for output, array in zip(function.outputs, actual, strict=True):
-        if output.into is not None:
-            wanted_arrays[function.inputs.index(output.into)][...] = array
-    for memory, wanted in zip(memories, wanted_memories, strict=True):
-        _same(memory, wanted, "an input's memory is wrong afterwards")
+        for output, array in zip(function.outputs, actual, strict=True):
+            if output.into is not None:
+                old_arrays[function.inputs.index(output.into)][...] = array
+        for memory, wanted in zip(memories, old_memories, strict=True):
+            _same(memory, wanted, "an input's memory is wrong afterwards")
 
-    if case.schedule is not None and any(result.inexact == "transcendental" for result in case.results):
-        default = _compiled(replace(case, schedule=None), function, target, []).run(list(case.build()[1]))
-        for k, result in enumerate(case.results):
-            if result.inexact == "transcendental":
-                _same(actual[k], default[k], f"the schedule changed result {k}")
+        if log:
+            _check_against_default(case, function, target, actual)
+        check_recorded(program)
     return program
 
 

@@ -23,13 +23,22 @@ _FIELDS = {
     "cluster": (1, 2, 3, 4),
     "residence": ("registers", "shared", "streaming"),
     "vector_axis": ("rows", "columns"),
+    **dict.fromkeys(("bm", "bn", "bk", "br", "bc"), (16, 32, 64, 64, 128)),
+    **dict.fromkeys(("warps_m", "warps_n", "tm", "tn"), (1, 2, 2, 4)),
+    **dict.fromkeys(("stages", "splits", "group"), (1, 2, 3)),
+    **dict.fromkeys(("cache_a", "cache_b"), ("swizzled", "shared", "registers")),
+    **dict.fromkeys(("sweep", "resident", "warps_k"), (1, 2)),
+    **dict.fromkeys(("tma", "pingpong"), (False, True)),
+    "producer_warps": (0, 4),
 }
 _ELEMENTWISE = (plans.Generic, plans.ElementwiseVector, plans.ElementwiseRank2)
 _REDUCTIONS = (plans.ReductionSingleBlock, plans.ReductionWarpRows, plans.ReductionTree, plans.ReductionAtomic)
 _RECORDS = {
     "reduce": (plans.Generic, *_REDUCTIONS, plans.ReductionTree, *[plans.RowPipeline] * 3),
     "scan": (plans.Generic, plans.Scan, plans.Scan, plans.Scan, plans.RowPipeline),
-    "dot": (plans.Generic, plans.BlockTile, plans.MmaTile),
+    "dot": (plans.Generic, plans.BlockTile, *[plans.MmaTile] * 3),
+    "attention": (plans.FlashAttention,),
+    "attention_backward": (plans.FlashAttention,),
 }
 _NESTS = (
     ("block", "thread"),
@@ -38,6 +47,7 @@ _NESTS = (
     (None, "thread", "vector"),
     (None, "unroll", "thread"),
     (None, "cluster", "thread"),
+    (None, "warp", "thread"),
     (None, "vector"),
     (None, None),
 )
@@ -54,8 +64,9 @@ def _compute_at(rng, s, stage):
 
 
 def _plan(rng, s, stage):
-    kind = rng.choice(_RECORDS.get(stage.reduction.node.op, _ELEMENTWISE) if stage.reduction else _ELEMENTWISE)
-    names = [field.name for field in dataclasses.fields(kind) if field.name in _FIELDS and rng.random() < 0.4]
+    kind = rng.choice(_RECORDS.get((stage.reduction or stage.value).node.op, _ELEMENTWISE))
+    known = [field.name for field in dataclasses.fields(kind) if field.name in _FIELDS]
+    names = [name for name in known if rng.random() < min(0.4, 2.5 / len(known))]
     return "plan", (kind(**{name: rng.choice(_FIELDS[name]) for name in names}),)
 
 
@@ -80,6 +91,22 @@ def _store_in(rng, s, stage):
     return "store_in", (rng.choice(["registers", "shared"]),)
 
 
+def _kernel(rng, s, stage):
+    return "kernel", (stage.name, *rng.sample(list(s), rng.randint(0, 1)))
+
+
+def _for_dots(rng, s, stage):
+    return rng.choice(
+        [
+            ("tensorize", (rng.choice([None, (1, 1), (2, 1), (2, 2)]),)),
+            ("cache_read", (rng.randrange(2), rng.choice(["shared", "registers"]))),
+            ("pipeline", (stage.reduce_axes[0].leaves()[0], rng.randint(1, 4))),
+            ("rasterize", (rng.randint(1, 3),)),
+            ("persistent", (rng.randint(1, 3),)),
+        ]
+    )
+
+
 # None stands for a split with bindings.
 _DIRECTIVES = (
     *[_plan] * 5,
@@ -90,6 +117,7 @@ _DIRECTIVES = (
     _reorder,
     _compute_with,
     _store_in,
+    _kernel,
     None,
     None,
 )
@@ -97,6 +125,9 @@ _DIRECTIVES = (
 
 def _split(rng, stage, log):
     axis, nest = rng.choice([*stage.axes[-2:], *stage.reduce_axes[-1:]] or [None]), rng.choice(_NESTS)
+    if len(stage.axes) > 1 and rng.random() < 0.2:
+        log.append(f"{stage.name}.fuse{stage.axes[-2:]}")
+        axis = stage.fuse(*stage.axes[-2:])
     extents = [rng.choice([1, 2, 3, 32, 64] if role == "thread" else [1, 2, 4]) for role in nest[1:]]
     log.append(f"{stage.name}.split({axis}, {extents}) as {nest}")
     for part, role in zip(stage.split(axis, *extents), nest, strict=True):
@@ -116,12 +147,14 @@ def random_schedule(seed, log):
         weights = [weight + 5 * (stage.value in outputs) for weight, stage in zip(weights, stages, strict=True)]
         log.clear()
         for stage in rng.choices(stages, weights, k=rng.choice([1, 1, 2, 3])) if stages else ():
-            directive = rng.choice([*_DIRECTIVES, *[_rfactor] * 3 * bool(stage.reduce_axes)])
+            directive = rng.choice(
+                [*_DIRECTIVES, *[_rfactor] * 3 * bool(stage.reduce_axes), *[_for_dots] * 6 * stage.is_dot]
+            )
             if directive is None:
                 _split(rng, stage, log)
                 continue
             name, arguments = directive(rng, s, stage)
             log.append(f"{stage.name}.{name}{arguments}")
-            getattr(stage, name)(*arguments)
+            getattr(s if name == "kernel" else stage, name)(*arguments)
 
     return schedule
