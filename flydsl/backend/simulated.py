@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flydsl.abi import KernelIR
@@ -22,6 +22,7 @@ class Region(NamedTuple):
     size: int
     writable: bool
     name: str
+    on_store: Callable[[Any, int], None] | None = None  # hears the offsets and the size of each plain store
 
 
 class SimulatedKernel:

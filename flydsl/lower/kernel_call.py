@@ -23,4 +23,6 @@ def expand(module: Module) -> str:
     if "stream" in inspect.signature(function).parameters:
         arguments.append("stream=stream")
     module.name = module.capture(function, getattr(function, "__name__", "launcher"))
+    if kernel.node.location:
+        module.origins[module.name] = kernel.node.location
     return module.launcher_text([f"{module.name}({', '.join(arguments)})"])

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from flydsl.errors import Location
 from flydsl.graph.ir import Combiner
 from flydsl.lower.spelling import number, scalar_function, tuple_of
 from flydsl.schedule.index import Division, Index
@@ -38,6 +39,7 @@ class Module:
         self._depth = 1
         self._largest = 0
         self.captured: dict[str, object] = {}  # the user's functions, by the names that the text calls them
+        self.origins: dict[str, Location] = {}
         for buffer, name in self.pointers.items():
             self.line(f"{name} = fx.get_iter({name})" + (f" - {buffer.origin}" if buffer.origin else ""))
 

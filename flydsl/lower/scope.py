@@ -93,7 +93,10 @@ class Scope:
         if isinstance(expr, Checked):
             live, _ = self._narrowed(expr.indices)
             self.module.reach(expr.extent)
-            return Printed(f"blocks.checked_index({operands[0].text}, {expr.extent}, {live}, Index)", is_vector)
+            text = f"blocks.checked_index({operands[0].text}, {expr.extent}, {live}, Index)"
+            if expr.origin:
+                self.module.origins[text] = expr.origin
+            return Printed(text, is_vector)
         if isinstance(expr, Load):
             pointer, offset = self.module.pointers[expr.buffer], self._place(expr.offset)
             live, varies = self._narrowed(expr.guards)

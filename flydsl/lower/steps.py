@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from flydsl.errors import Location
 from flydsl.graph.ir import Number
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Step:
     writes: tuple[Buffer, ...]
     fills: tuple[tuple[Buffer, Number], ...] = ()  # dense buffers, set to a value before every launch
     captured: dict[str, object] = field(default_factory=dict)  # the user's functions that the source calls
+    origins: dict[str, Location] = field(default_factory=dict)  # the user's line for pieces of the source that can fail
 
 
 @dataclass(frozen=True)

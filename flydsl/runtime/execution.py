@@ -13,7 +13,8 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.backend.device import Gpu
 from flydsl.backend.simulated import Region
-from flydsl.runtime import dlpack, environment, memory
+from flydsl.errors import KernelFault
+from flydsl.runtime import dlpack, environment, memory, step_faults
 from flydsl.runtime.arrays import span, view
 from flydsl.runtime.launcher import Launcher
 from flydsl.runtime.placement import Place
@@ -227,11 +228,17 @@ class Execution:
         sanitize = environment.flag("FLYDSL_SANITIZE", default=bool(step.captured))  # those are written by hand
 
         def host(stream: int, *arguments: int) -> None:
-            regions = []
+            regions, coverages = [], step_faults.coverages(step) if sanitize else {}
             for index, (buffer, address) in enumerate(zip(buffers, arguments, strict=False)):
                 offset, size = span(buffer.dtype, buffer.shape, buffer.strides)
-                regions.append(Region(address + offset, size, index >= reads, buffer.name))
-            launcher.simulated(regions, sanitize)(stream, *arguments)
+                regions.append(Region(address + offset, size, index >= reads, buffer.name, coverages.get(buffer)))
+            try:
+                launcher.simulated(regions, sanitize)(stream, *arguments)
+            except KernelFault as fault:
+                step_faults.relocate(fault, step)
+                raise
+            for position, coverage in enumerate(coverages.values()):
+                coverage.require_whole(step, position)
 
         return host
 

@@ -34,4 +34,4 @@ def record_of(kind: type[T], data: dict[str, Any], **given: Any) -> T:
     return kind(**{name: conformed(value, forms[name], name) for name, value in data.items()}, **given)
 
 
-_forms = functools.cache(typing.get_type_hints)
+_forms: Any = functools.cache(typing.get_type_hints)

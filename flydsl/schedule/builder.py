@@ -93,12 +93,12 @@ class Builder:
     def store(self, value: Value, home: Home) -> None:
         """Adds a store of `value`, laid over the frame in the way that needs the least new loading."""
         options: list[tuple[int, int, Store]] = []
-        problem = Unfusable(f"{value.name} has another size than the kernel's other results")
+        problem = f"{value.name} has another size than the kernel's other results"
         for placement, coordinates in self._placements(value, home, lambda: not options):
             try:
                 expr = self._run(self._compute(value, coordinates, ()))
             except Unfusable as error:
-                problem = error
+                problem = str(error)
                 continue
             if (FINAL in expr.free) != (placement == "column") or (placement == "column" and ROW in expr.free):
                 continue
@@ -107,7 +107,7 @@ class Builder:
             if not new:
                 break
         if not options:
-            raise problem
+            raise Unfusable(problem)
         self.stores.append(min(options)[-1])
         self._needed.update(in_order(self.stores[-1].roots, self._needed.__contains__))
 
@@ -260,9 +260,10 @@ class Builder:
     def _gather(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         x, *indices = value.node.operands
         exprs = yield from self._all(indices, at, guards)
-        return (yield x, tuple(self._coordinate(e, n, guards) for e, n in zip(exprs, x.shape, strict=True)), guards)
+        moved = tuple(self._coordinate(e, n, guards, value) for e, n in zip(exprs, x.shape, strict=True))
+        return (yield x, moved, guards)
 
-    def _coordinate(self, index: Expr, extent: int, guards: Guards) -> Index:
+    def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value) -> Index:
         """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""
         known = as_index(index)
         if (
@@ -272,6 +273,7 @@ class Builder:
         ):
             return known + (extent if known.bounds[0] < 0 else 0)
         checked = self.make(Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent)
+        checked.origin = checked.origin or user.node.location
         name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
         return variable(name, max(extent, 2), checked)  # an extent of 1 would drop the variable, and its check
 
@@ -279,7 +281,7 @@ class Builder:
         """Adds the store of a scatter's updates, whose shape the frame has."""
         _, *operands = value.node.operands
         update, *indices = self._run(self._all(operands, self.frame.coordinates, ()))
-        at = tuple(self._coordinate(index, extent, ()) for index, extent in zip(indices, value.shape, strict=True))
+        at = tuple(self._coordinate(index, n, (), value) for index, n in zip(indices, value.shape, strict=True))
         valid = None
         for checked in (v.source for c in at for v in c.variables if isinstance(v.source, Checked)):
             (index,) = checked.operands

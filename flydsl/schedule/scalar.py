@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from flydsl.dtypes import DType
+from flydsl.errors import Location
 from flydsl.graph.ir import Combiner, Node, Number
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.guards import Guards
@@ -59,6 +60,7 @@ class Checked(Expr):
     """A gather's index, brought into range. Its indices are the guards under which it is used."""
 
     extent: int
+    origin: Location | None = None  # the line of the first gather or scatter that uses it
 
 
 @dataclass(eq=False, kw_only=True)

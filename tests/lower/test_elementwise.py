@@ -108,6 +108,19 @@ def test_gather_of_a_computed_value(target, axis):
     equal(out, np.take(x + x, indices, axis))
 
 
+@pytest.mark.parametrize("wrong", range(3))
+def test_an_index_out_of_range_is_blamed_on_its_own_line(wrong, monkeypatch):
+    def fn(x, first, second, third):
+        a = x[first]
+        b = x[second]
+        return x.at[third].add(a + b)
+
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    with pytest.raises(KernelFault, match="out of range") as caught:
+        fg.jit(fn)(normal(4), *(np.array([1, 4 * (k == wrong)], np.int32) for k in range(3)))
+    assert caught.value.location == (__file__, fn.__code__.co_firstlineno + 1 + wrong)
+
+
 def test_a_gather_out_of_range_is_reported_or_clamped(target):
     x, indices = normal(4, 8), np.array([1, 4], np.int32)
     if on_simulator(target):

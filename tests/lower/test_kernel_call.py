@@ -4,6 +4,7 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 import flydsl.graph as fg
+from flydsl import KernelFault
 from flydsl.schedule import ElementwiseRank2, Generic, ReductionTree, RowPipeline
 from tests.support.graphs import normal, pinned, plans, run
 
@@ -53,6 +54,31 @@ def test_a_launcher_gets_row_major_arrays_and_copies_only_for_that(target):
 def test_an_unused_result_of_a_launcher_still_has_memory(target):
     x = normal(3, 5)
     equal(run(lambda x: reversed_rows(x)[1], x, target=target)[1], x[:, 0])
+
+
+@flyc.kernel
+def most_kernel(x, out, add: fx.Constexpr):
+    if add:
+        fx.atomic_add(fx.get_iter(out) + fx.thread_idx.x, x[fx.thread_idx.x])
+    elif fx.thread_idx.x != 5:
+        out[fx.thread_idx.x] = x[fx.thread_idx.x]
+
+
+@flyc.jit
+def most(x, add: fx.Constexpr, out):
+    most_kernel(x, out, add).launch(block=8)
+
+
+@pytest.mark.parametrize(("add", "words"), [(False, r"1 of the 8 .* first at \[5\]"), (True, "8 of the 8")])
+def test_the_simulator_reports_an_output_that_is_not_all_written(add, words, monkeypatch):
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    monkeypatch.delenv("FLYDSL_SANITIZE")
+
+    def fn(x):
+        return fg.kernel_call(most, x, add, out=fg.spec((8,), fg.float32)) + 1
+
+    with pytest.raises(KernelFault, match=rf"call.py:{fn.__code__.co_firstlineno + 1}: .* most leaves {words}"):
+        fg.jit(fn)(normal(8))
 
 
 def test_a_launcher_may_be_a_method(target):

@@ -157,6 +157,7 @@ class TileEngine:
             self._require_defined(data.origins, owner, "global memory")
             cells, offsets = self._global(owner, addresses, data.values.itemsize, writes=True)
             cells[offsets] = data.values.view(cells.dtype)
+            self.batch.launch.memory.note_store(cells, offsets, data.values.itemsize)
             self.batch.launch.changes += 1
 
     # Shared memory

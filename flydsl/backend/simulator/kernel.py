@@ -37,13 +37,13 @@ class Kernel:
         block: Dim3,
         shared_bytes: int,
         arguments: Sequence[Any],
-        memory: Iterable[tuple[int, int, bool, str]],
+        memory: Iterable[tuple[Any, ...]],
         sanitize: bool = True,
     ) -> None:
         """Runs the kernel to its end. `shared_bytes` is the dynamic part.
 
         An argument is a host address, a number, or its raw bytes. `memory` lists the (address, nbytes, writable, name)
-        ranges that the kernel may touch.
+        ranges that the kernel may touch, each perhaps with a function that hears of stores.
         """
         program, session, host = self.program, current_session(), HostMemory(memory)
         shared = program.dynamic_shared_start + shared_bytes if shared_bytes else program.static_shared

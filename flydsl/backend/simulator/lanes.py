@@ -139,6 +139,7 @@ class ActiveLanes:
             cells = items(piece.bytes, size)
             before = cells[offsets].tobytes() if self.launch.watches_memory else None
             cells[offsets] = data
+            self.launch.memory.note_store(piece.bytes, offsets, size)
             self.launch.changes += before is None or before != cells[offsets].tobytes()
             if self.sanitizer and piece.space == SHARED and not atomic:
                 self.sanitizer.check_stored(cells[offsets], data, self.step.site)
@@ -153,6 +154,8 @@ class ActiveLanes:
             if self.sanitizer:
                 self.sanitizer.update(piece, size, self.step.site, replaces=operation == "xchg")
             lanes, offsets = self._flatten(piece, self.batch.lane_numbers, piece.offset)
+            if operation == "xchg":
+                self.launch.memory.note_store(piece.bytes, offsets, size)
             for number, operands in enumerate(elements):
                 places = offsets + number * dtype.itemsize
                 old, changed = atomics.update(piece.bytes, places, operation, self._flatten(piece, *operands))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +22,13 @@ class Range(NamedTuple):
     nbytes: int
     writable: bool
     name: str
+    on_store: Callable[[Array, int], None] | None = None
 
 
 class HostMemory:
-    def __init__(self, ranges: Iterable[tuple[int, int, bool, str]]) -> None:
-        self.ranges = [Range(int(start), int(size), writable, name) for start, size, writable, name in ranges]
+    def __init__(self, ranges: Iterable[tuple[Any, ...]]) -> None:
+        self.ranges = [Range(int(start), int(size), *rest) for start, size, *rest in ranges]
+        self._watched = [span for span in self.ranges if span.on_store]
         self._bytes: dict[Range, Array] = {}
         self._constants: dict[bytes, Array] = {}
         self._around: dict[int, list[Range]] = {}
@@ -36,6 +38,11 @@ class HostMemory:
             raw = (ctypes.c_ubyte * span.nbytes).from_address(span.address)
             self._bytes[span] = np.frombuffer(memoryview(raw), np.uint8)
         return self._bytes[span]
+
+    def note_store(self, memory: Array, offsets: Array, size: int) -> None:
+        for span in self._watched:
+            if span.on_store and span.address == memory.ctypes.data and span.nbytes:
+                span.on_store(offsets, size)
 
     def constant(self, data: bytes, name: str = "a constant") -> Array:
         """The address of a read-only copy of `data`, aligned for any use."""
