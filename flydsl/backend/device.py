@@ -188,7 +188,11 @@ class Gpu(ABC):
                 done *= 2
 
 
-@functools.cache
+_found: dict[str, tuple[Gpu, ...]] = {}
+
+
 def gpus(vendor: str) -> tuple[Gpu, ...]:
     """The machine's GPUs from "amd" or "nvidia": none without their driver or its Python bindings."""
-    return tuple(importlib.import_module(f"flydsl.backend.{vendor}.device").discover())
+    if vendor not in _found:  # a GPU is known by its object, so threads that both search must keep the same result
+        _found.setdefault(vendor, tuple(importlib.import_module(f"flydsl.backend.{vendor}.device").discover()))
+    return _found[vendor]

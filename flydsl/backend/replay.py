@@ -26,7 +26,8 @@ def time_replays(
             try:
                 work(int(stream))
             except BaseException:
-                _quietly(call, "StreamEndCapture", stream)
+                with contextlib.suppress(DeviceError):
+                    owned(call("StreamEndCapture", stream), "GraphDestroy")
                 raise
             graph = owned(call("StreamEndCapture", stream), "GraphDestroy")
             return owned(call("GraphInstantiateWithFlags", graph, 0), "GraphExecDestroy")

@@ -40,12 +40,16 @@ else:
     isa = LazyModule("flydsl.isa")
 
 
+_contexts: list[ir.Context] = []
+
+
 @functools.cache
 def context() -> ir.Context:
     """One context serves every trace, so types can be cached and can be made outside a trace."""
     shared = ir.Context()
     shared.enable_multithreading(False)
-    return shared
+    _contexts.append(shared)
+    return _contexts[0]  # threads whose first traces meet here must all get the same one
 
 
 @functools.cache

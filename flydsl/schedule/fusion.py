@@ -181,14 +181,14 @@ class Fusion:
                 raise Unfusable(f"compute_root at {self.roots[value].location} keeps {value.name} apart")
             return None if value in computed or value in self.dissolved else self.stages.homes.get(value)
 
-        groups, problem = [], Unfusable("nothing uses the reduction")
+        groups, problem = [], "nothing uses the reduction"
         for frame in self._frames(members, stored):
             builder = Builder(frame, home_of, bounded)
             try:
                 for value in stored:
                     (builder.scatter if before else builder.store)(value, self.stages.homes[value])
             except Unfusable as error:
-                problem = error
+                problem = str(error)  # the error itself would keep the callers' frames, and their arrays, in a cycle
                 continue
             region = builder.region()
             if not (region.is_elementwise and frame.row_axes):
@@ -196,7 +196,7 @@ class Fusion:
                 time = math.inf if isinstance(kernels, ScheduleError) else cost(region, self.target)
                 groups.append(Group(members, region.reads + before, writes, time, kernels, region))
         if not groups:
-            raise problem
+            raise Unfusable(problem)
         return min(groups, key=lambda group: group.cost)
 
     def _plan(self, region: Region, members: Sequence[Value]) -> list[Kernel] | ScheduleError:
@@ -204,7 +204,7 @@ class Fusion:
             pins = read_pins(region, [self.directed[value] for value in members if value in self.directed], self.target)
             return plan_kernels(region, self.target, pins)
         except ScheduleError as error:
-            return error
+            return error.with_traceback(None)
 
     def _candidate(self, members: Sequence[Value], old: Sequence[Group], dissolved: Sequence[Group] = ()) -> Group:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""

@@ -1,6 +1,9 @@
 """PyTorch's GPU tensors: streams, graph capture and threads."""
 
+import gc
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +11,8 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 import flydsl.graph as fg
-from flydsl import ArgumentError
+from flydsl import ArgumentError, DeviceError
+from tests.support.device_arrays import to_device
 from tests.support.launchers import axpy
 
 pytestmark = pytest.mark.gpu
@@ -104,6 +108,39 @@ def test_threads_on_their_own_streams_share_a_program(torch):
         thread.join()
     torch.cuda.synchronize()
     assert all(torch.equal(result, reference(torch, inputs[at])) for at in range(4) for result in results[at])
+
+
+def test_a_hundred_thousand_calls_leak_nothing(torch):
+    x, function = whole_numbers(torch), fg.jit(staged, schedule=lambda s: s["wide"].compute_root())
+
+    def use_after(calls):
+        for _ in range(calls):
+            function(x)
+        torch.cuda.synchronize()
+        gc.collect()
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0], sys.getallocatedblocks(), resident_pages
+
+    before = use_after(5000)
+    tensors, free, objects, pages = np.subtract(use_after(100_000), before)
+    assert tensors == 0 and free > -(4 << 20) and objects < 1000 and pages < 2000
+    assert torch.equal(function(x), reference(torch, x))
+
+
+@pytest.mark.parametrize("stored", [False, True], ids=["a result", "a temporary"])
+@pytest.mark.parametrize("kind", ["torch", "dlpack"])
+def test_the_next_call_works_after_memory_ran_out(torch, device, kind, stored):
+    """A terabyte is asked for, so nothing has to fill the GPU first."""
+
+    def outer(x):
+        wide = (x[:, None] * x).named("wide")
+        return fg.sum(wide, axis=1) if stored else wide
+
+    long = torch.ones(1 << 19, device="cuda") if kind == "torch" else to_device(device, np.ones(1 << 19, np.float32))
+    with pytest.raises(torch.OutOfMemoryError if kind == "torch" else DeviceError, match=r"(?i)out.?of.?memory"):
+        fg.jit(outer, schedule=lambda s: s["wide"].compute_root())(long)
+    x = whole_numbers(torch)
+    assert torch.equal(compiled(x)(x), reference(torch, x))
 
 
 def test_the_short_call_path_notices_every_difference(torch):

@@ -181,9 +181,9 @@ class CudaKernel(LoadedKernel):
         self._current_context = _driver().cuCtxGetCurrent
         self._launch_kernel = _driver().cuLaunchKernel
         # Over 48 KiB needs leave. Asking for all of it once reserves nothing, and keeps launches free of state.
-        room = gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - self._attribute("SHARED_SIZE_BYTES")
+        self._room = gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - self._attribute("SHARED_SIZE_BYTES")
         limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call("cuFuncSetAttribute", self._function, limit, room)
+        _call("cuFuncSetAttribute", self._function, limit, self._room)
 
     def _attribute(self, name: str) -> int:
         which = getattr(_driver().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -197,6 +197,8 @@ class CudaKernel(LoadedKernel):
                 (status,) = self._launch_kernel(self._function, *geometry, stream, table, 0)
         if int(status):
             shape = f" (grid {geometry[:3]}, block {geometry[3:6]}, {geometry[6]:,} B of dynamic shared memory)"
+            if geometry[6] > self._room:  # sm_80 code also runs on chips with less shared memory than sm_80's
+                shape += f"; {self.gpu} has room for {self._room:,} B, so pin smaller tiles or fewer stages"
             raise _failure(f"launching {self.kernel.name}", status, shape)
 
     def variable(self, name: str) -> tuple[int, int]:

@@ -117,11 +117,11 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
             if engine.takes(pins) and (offer := engine.offer(form, target, pins)):
                 choices.append(_Choice(form, engine, offer, copies))
         except ScheduleError as error:
-            refusals.append(error)
+            refusals.append(error.with_traceback(None))
     if choices:
         return min(choices, key=lambda choice: choice.cost(target))
     if refusals:
-        raise refusals[0]
+        raise refusals.pop(0)
     types = " x ".join(str(operand.dtype) for operand in problem.operands[:2])
     fields = ", ".join(f"{name}={value!r}" for name, value in pins.values.items())
     record = f"{pins.kind.__name__}({fields})" if pins.kind else f"plan with {fields}"
