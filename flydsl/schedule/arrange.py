@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from flydsl.schedule.cost import is_strided
 from flydsl.schedule.geometry import PEELED_VECTORS, Geometry, ceil_div, natural_width, power_above
-from flydsl.schedule.limits import check_shared, check_threads, check_unroll, check_width, register_room
+from flydsl.schedule.limits import (
+    MAX_IDLE_PARTS,
+    check_shared,
+    check_threads,
+    check_unroll,
+    check_width,
+    register_room,
+)
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import ReductionSingleBlock, ReductionWarpRows
 from flydsl.schedule.region import Region
@@ -66,6 +73,10 @@ def check_geometry(geometry: Geometry, target: Target, pins: Pins) -> None:
     region = geometry.region
     check_threads(geometry.threads, target, pins)
     check_unroll(geometry.unroll, geometry.width, pins)
+    for count, work in ((geometry.parts, geometry.vectors), (geometry.resident or 1, geometry.groups)):
+        if count > max(work, MAX_IDLE_PARTS):
+            message = f"this cuts the work into {count:,} parts, and there is enough for {work:,}"
+            raise pins.refusal(message, "too big", "blocks", "turns")
     if geometry.cluster > target.max_cluster:
         most = f"{target.max_cluster} is the most" if target.max_cluster > 1 else "it has no clusters"
         raise pins.refusal(

@@ -152,5 +152,5 @@ class Geometry:
         if self.residence == "shared":
             arrays += [self.steps * self.threads * self.width * load.dtype.itemsize for load in self.region.reread]
         scanned = [e.dtype.itemsize for scan in self.region.scans for e in scan.operands]
-        arrays += [self.threads * self.width * size for size in scanned] * self.parked
-        return sum(ceil_div(nbytes, 16) * 16 for nbytes in arrays)
+        parked = sum(ceil_div(self.threads * self.width * size, 16) * 16 for size in scanned) * self.parked
+        return parked + sum(ceil_div(nbytes, 16) * 16 for nbytes in arrays)

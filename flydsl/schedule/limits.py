@@ -8,6 +8,7 @@ from flydsl.targets import Target
 
 MAX_WIDTH = 32
 MAX_UNROLLED = 256  # elements for each thread
+MAX_IDLE_PARTS = 4096  # a pin may cut any work into this many, even if most are then empty
 WORKING_REGISTERS = 24  # for addresses and values in passing
 
 

@@ -1,5 +1,7 @@
 """What only a GPU can show: whole kernels past 2**32 elements, and a scan's scratch memory under replay and streams."""
 
+import math
+
 import pytest
 
 import flydsl.graph as fg
@@ -76,6 +78,41 @@ def test_a_gather_and_a_scatter(torch, target, huge):
     assert fg.jit(lambda x, index: x[index])(huge, index).tolist() == before[:-1]
     fg.jit(lambda x, index: x.at[index].set(fg.arange(101, 108)), donate="x")(huge, index)
     assert [huge[k].item() for k in (*places, 5)] == [*range(101, 108), before[-1]]
+
+
+def whole_numbers(torch, *shape):
+    """Small enough for every sum of products here to be exact."""
+    if torch.cuda.mem_get_info()[0] < 3 * math.prod(shape) + (8 << 30):
+        pytest.skip("needs more free GPU memory")
+    x = torch.empty(shape, dtype=torch.float16, device="cuda")
+    for piece in x.view(-1).split(PIECE):
+        piece.random_(-2, 3)
+    return x
+
+
+@pytest.mark.parametrize("record", [None, plans.BlockTile()], ids=["default", "BlockTile"])
+def test_a_dot_with_a_tall_operand_and_result(torch, target, record):
+    a, b = whole_numbers(torch, SIZE // 128, 128), whole_numbers(torch, 128, 128)
+    _, result = run(lambda a, b: a @ b, a, b, target=target, schedule=record and pinned(record))
+    for rows, found in zip(a.split(2**20), result.split(2**20), strict=True):
+        assert torch.equal(found, rows @ b)
+
+
+@pytest.mark.parametrize("rows", [2, 128])
+def test_a_dot_with_a_wide_second_operand(torch, target, rows):
+    a, b = whole_numbers(torch, rows, 256), whole_numbers(torch, 256, SIZE // 256)
+    result = fg.jit(lambda a, b: a @ b)(a, b)
+    for columns, found in zip(b.split(2**19, 1), result.split(2**19, 1), strict=True):
+        assert torch.equal(found, a @ columns.contiguous())
+
+
+def test_attention_over_many_heads(torch, target):
+    x = whole_numbers(torch, SIZE // 2**20, 64, 256, 64).div_(4)
+    result = fg.jit(lambda x: fg.flash_attention(x, x, x, causal=True))(x)
+    for batch in (0, 2**10, 2**11 - 1, 2**11, 2**12 - 1, 2**12):  # on both sides of 2**31 and 2**32 elements
+        wide = x[batch].double()
+        expected = torch.nn.functional.scaled_dot_product_attention(wide, wide, wide, is_causal=True)
+        torch.testing.assert_close(result[batch].double(), expected, atol=2e-3, rtol=0)
 
 
 def test_indices_out_of_range_touch_no_other_memory(torch, target):

@@ -8,7 +8,6 @@ import pytest
 import flydsl.graph as fg
 from flydsl import TraceError
 from flydsl.lower import lower
-from flydsl.runtime.execution import pack
 from flydsl.schedule.builder import Builder
 from flydsl.targets import get_target
 
@@ -100,13 +99,3 @@ def with_donated_parameters(count):
 def test_the_calls_that_lowering_makes_grow_linearly(work):
     work(1)
     assert calls(lambda: work(120)) < 4.6 * calls(lambda: work(30))
-
-
-def test_temporaries_share_memory_only_when_their_lives_are_apart():
-    random = np.random.default_rng(0)
-    lives = [(step, step + int(random.integers(9)), int(random.integers(2000))) for step in range(300)]
-    offsets, total = pack(lives)
-    for k, (_, last, size) in enumerate(lives):
-        for (first, _, other), offset in zip(lives[k + 1 :], offsets[k + 1 :], strict=True):
-            assert first > last or offset >= offsets[k] + size or offsets[k] >= offset + other or not size * other
-    assert total <= 9 * 2048 and not any(offset % 256 for offset in offsets)

@@ -1,10 +1,13 @@
 """A user's name for a value ends up in a kernel's text, where it must not disturb anything."""
 
+import ast
 import re
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+import flydsl
 import flydsl.graph as fg
 from flydsl import schedule as plans
 
@@ -56,3 +59,34 @@ def test_names_that_are_not_identifiers(target):
     )
     np.testing.assert_array_equal(program(X), jitted.reference(X))
     assert "größe" in program.explain()
+
+
+HOSTILE = ["\"; import os #", "'''", "</text><script>&amp;", "../../up", "%0 = @x loc(\"", "{0}\\n", "]]>--", "名"]
+SVG_TAGS = {"svg", "g", "rect", "text", "title", "path"}
+
+
+def test_no_name_reaches_the_mlir_or_breaks_what_is_written_out(tmp_path, monkeypatch):
+    """The function, its inputs, its values and its results' keys all have such names."""
+
+    def function(arrays):
+        return {key: fg.sum((x * 2).named(key + "!"), 1) for key, x in arrays.items()}
+
+    function.__name__ = "../\0\ud800" + "".join(HOSTILE) + "\n"
+    monkeypatch.setenv("FLYDSL_DUMP_DIR", str(tmp_path / "a" / "dumps"))
+    monkeypatch.setenv("FLYDSL_DUMP_IR", "1")
+    arrays = {key: X[:4] + k for k, key in enumerate([*HOSTILE[:5], "".join(HOSTILE[5:])])}
+    program = fg.jit(function).compile(arrays, target="gfx942")
+    monkeypatch.delenv("FLYDSL_DUMP_IR")
+    assert {path.parent.parent for path in tmp_path.rglob("*.*") if path.is_file()} == {tmp_path / "a" / "dumps"}
+    assert not any(name in kernel.ir + kernel.source for name in HOSTILE for kernel in program.kernels)
+    assert {node.tag.split("}")[1] for node in ElementTree.fromstring(program.svg()).iter()} <= SVG_TAGS
+
+    program.save(tmp_path / "saved"), program.schedule.save(tmp_path / "schedule")
+    assert plans.load(tmp_path / "schedule").kernels == program.schedule.kernels
+    scope = {}
+    exec(str(program.schedule), scope)
+    again = fg.jit(function).compile(arrays, target="gfx942", schedule=scope["schedule"])
+    assert again.schedule == program.schedule
+    ast.parse(program.source())
+    for key, result in flydsl.load(tmp_path / "saved")(*arrays.values()).items():
+        np.testing.assert_array_equal(result, arrays[key].sum(1) * 2)

@@ -18,7 +18,7 @@ import flydsl.graph as fg
 from flydsl import ArgumentError, CompileError, ScheduleError, TargetError
 from flydsl.lower import lower
 from flydsl.runtime import cache, kernel, saved, steps, trials, tuner
-from flydsl.schedule import RecordedSchedule
+from flydsl.schedule import RecordedSchedule, ReductionTree, Scan
 from flydsl.schedule.recorded import record
 from flydsl.targets import TARGETS
 from tests.support.sample_programs import SAMPLES, inputs, reverse_kernel, sample
@@ -119,6 +119,13 @@ def test_a_schedule_is_refused_or_obeyed(name, target):
             alike = (plan for plan in plans if type(plan) is type(wanted))
             assert any(wanted.pinned().items() <= plan.pinned().items() for plan in alike)
     assert 0.5 < refused / (count * TIMES) < 1
+
+
+@pytest.mark.parametrize("plan", [ReductionTree(blocks=2**70), Scan(blocks=2**31 - 1, items=1), Scan(turns=10**6)])
+def test_a_pin_with_far_more_parts_than_work_is_refused(plan):
+    function = fg.jit(fg.cumulative_sum if isinstance(plan, Scan) else fg.sum).trace(fg.spec((999,), fg.float32))
+    with pytest.raises(ScheduleError, match="parts, and there is enough for"):
+        lower(function, TARGETS["gfx942"], lambda s: s.outputs[0].plan(plan))
 
 
 @pytest.fixture
