@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# pip compiles nothing here, so Python must be free to keep what it compiles on import.
+# The tests start many processes, and each would compile flydsl again.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install -q --no-compile
+# pip would use one core. Like pip, this passes over files that were written for a later Python.
+COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 .PHONY: demo test test-all lint benchmark clean
@@ -33,8 +35,10 @@ $(BIN)/python:
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e .
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e '.[test]'
+	$(COMPILE)
 	touch $@
