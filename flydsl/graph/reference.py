@@ -138,15 +138,21 @@ def _custom(node: Node, result: Value, *operands: Array) -> Array:
 
 
 def _kernel_call(node: Node, operands: Sequence[Array]) -> list[Array]:
+    from flydsl.runtime.adapters import from_dlpack
+
+    def static(array: Array) -> Any:
+        """As a program passes it: with its layout and its alignment known."""
+        return from_dlpack(array, assumed_align=16)
+
     launcher = node.attrs["function"]
-    copies = [np.array(operand, order="C") for operand in operands]
+    copies = [static(np.array(operand, order="C")) for operand in operands]
     inputs = [copies[each.position] if isinstance(each, Operand) else each for each in node.attrs["arguments"]]
     # All bits set is NaN, so that an element which the launcher leaves unwritten shows.
     outputs = [
         np.full(value.shape, 1 if value.dtype.kind == "bool" else -1, f"int{value.dtype.bits}").view(value.dtype.numpy)
         for value in node.results
     ]
-    launcher(*inputs, *outputs, **({"stream": None} if "stream" in launcher.signature.parameters else {}))
+    launcher(*inputs, *map(static, outputs), **({"stream": None} if "stream" in launcher.signature.parameters else {}))
     return outputs
 
 
