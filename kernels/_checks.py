@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flydsl.graph as fg
 from flydsl.dtypes import as_dtype
-from flydsl.errors import ArgumentError
+from flydsl.errors import ArgumentError, TraceError
 
 HALVES = (fg.float16, fg.bfloat16)
 FLOATS = (*HALVES, fg.float32)
@@ -53,7 +53,17 @@ def count(name: str, value: Any, most: int | None = None) -> None:
 
 def multiple(name: str, what: str, value: int, of: int) -> None:
     if value < 1 or value % of:
-        raise ArgumentError(f"{name}: {what} must be a positive multiple of {of}, not {value}")
+        wanted = f"a positive multiple of {of}" if of > 1 else "at least 1"
+        raise ArgumentError(f"{name}: {what} must be {wanted}, not {value}")
+
+
+def no_gradient(name: str) -> Callable[..., Any]:
+    """The `vjp` of a kernel that is for inference."""
+
+    def refuse(*_: Any) -> None:
+        raise TraceError(f"{name} has no gradient; detach its arguments, or call it under torch.no_grad()")
+
+    return refuse
 
 
 def in_reach(*tensors: Any) -> bool:

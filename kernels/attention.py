@@ -9,7 +9,7 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.kernels import paged_attention
-from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, optional
+from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, no_gradient, one_of, optional
 
 MAX_FEATURES = 256
 _BLOCKS = 1024  # that decoding aims at: enough to keep any card's memory busy
@@ -17,6 +17,7 @@ _FEWEST_KEYS = 256  # of a split, or a block would do little but start and end
 
 
 def _check_window(causal: bool, window: int | None) -> None:
+    one_of("causal", causal, (True, False))
     if window is not None:
         count("window", window)
         if not causal:
@@ -113,6 +114,8 @@ def paged_decode(
     if 0 in keys.shape:
         raise ArgumentError(f"keys: the cache of shape {keys.shape} has no room")
     multiple("q", "the number of heads", heads, keys.shape[2])
+    if not isinstance(scale, int | float | None):
+        raise ArgumentError(f"scale: expected a Python number, got {scale!r}")
     room = page_table.shape[1] * keys.shape[1]
     if not sequences or not room:
         return fg.zeros_like(q)
@@ -123,7 +126,8 @@ def paged_decode(
 
     means = fg.spec(q.shape, q.dtype) if splits == 1 else fg.spec((sequences, heads, splits, features), fg.float32)
     out = means, fg.spec((sequences, heads, splits, 2), fg.float32)
-    means, statistics = fg.kernel_call(paged_attention.launch, q, keys, values, page_table, lengths, scale, out=out)
+    operands = q, keys, values, page_table, lengths, scale
+    means, statistics = fg.kernel_call(paged_attention.launch, *operands, out=out, vjp=no_gradient("paged_decode"))
     if splits == 1:
         return means.named("out")
     peaks, totals = statistics[..., :1], statistics[..., 1:]
@@ -141,7 +145,10 @@ def _merged(left: tuple[Tensor, ...], right: tuple[Tensor, ...]) -> tuple[Tensor
 
 @fg.jit(donate={"keys": 0, "values": 1})
 def append_to_cache(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Writes (tokens, key heads, features) into the caches, in place. A slot is page * page size + place."""
+    """Writes (tokens, key heads, features) into the caches, in place.
+
+    A slot is page * page size + place. A negative one counts from the end: to pad with -1, keep the last slot spare.
+    """
     expect("keys", keys, FLOATS, "pages", "page size", "key heads", "features")
     expect("values", values, (keys.dtype,), *keys.shape)
     expect("k", k, (keys.dtype,), "tokens", *keys.shape[2:])

@@ -13,6 +13,7 @@ from flydsl.kernels import implicit_gemm, sliding_filter
 from flydsl.kernels._checks import FLOATS, HALVES, expect, in_reach, multiple, optional
 from flydsl.kernels._epilogue import finish
 from flydsl.kernels.common import VECTOR_BYTES
+from flydsl.targets import TARGETS
 
 PerAxis = int | Sequence[int]
 _WINDOW = ("stride", "padding", "dilation")
@@ -29,17 +30,9 @@ def _padded(x: Tensor, axis: int, zeros: int) -> Tensor:
     return fg.pad(x, tuple((0, zeros * (each == axis % x.ndim)) for each in range(x.ndim))) if zeros else x
 
 
-def _with_gradient(by_hand: Any, as_graph: Any, **operands: Tensor | None) -> Any:
-    """`by_hand(**operands)`, with the gradient of `as_graph`. Neither is passed an operand that is None."""
-    given = {name: x for name, x in operands.items() if x is not None}
-
-    def by_position(function: Any) -> Any:
-        return lambda *inputs: function(**dict(zip(given, inputs, strict=True)))
-
-    def backward(inputs: tuple[Tensor, ...], _: Tensor, cotangent: Tensor) -> Any:
-        return fg.vjp(by_position(as_graph), *inputs)[1](cotangent)
-
-    return fg.custom_vjp(by_position(by_hand), backward)(*given.values())
+def _everywhere(by_hand: Tensor, as_graph: Tensor) -> Tensor:
+    """The graph is left to give the gradient."""
+    return fg.per_target(as_graph, **dict.fromkeys(TARGETS, by_hand))
 
 
 def _conv(
@@ -60,25 +53,19 @@ def _conv(
     if not channels_last:
         x, weight = fg.moveaxis(x, 1, -1), fg.moveaxis(weight, 1, -1)
 
-    def as_graph(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        sums = fg.conv(fg.moveaxis(x, -1, 1), fg.moveaxis(weight, -1, 1), bias, **geometry)
-        return finish(fg.moveaxis(sums, 1, -1), None, activation, x.dtype)
-
-    def by_hand(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        channels, filters = -x.shape[-1] % implicit_gemm.WIDTH, -weight.shape[0] % implicit_gemm.WIDTH
-        x, weight = _padded(x, -1, channels), _padded(_padded(weight, -1, channels), 0, filters)
-        bias = None if bias is None else _padded(bias, 0, filters)
-        out = fg.spec((*result.shape[:-1], weight.shape[0]), x.dtype)
-        padded = fg.kernel_call(implicit_gemm.launch, x, weight, bias, window, activation, out=out)
-        return padded[..., : result.shape[-1]]
-
-    result = as_graph(x, weight, bias)  # which also checks the geometry
+    sums = fg.conv(fg.moveaxis(x, -1, 1), fg.moveaxis(weight, -1, 1), bias, **geometry)  # which checks the geometry
+    result = finish(fg.moveaxis(sums, 1, -1), None, activation, x.dtype)
     window = implicit_gemm.Window(*(_each(name, geometry[name], len(space)) for name in _WINDOW))
     groups, width = geometry["groups"], implicit_gemm.WIDTH
     has_vectors = groups == 1 or not (weight.shape[-1] % width or weight.shape[0] // groups % width)
     sizes = [math.prod(t.shape[:-1]) * (t.shape[-1] + -t.shape[-1] % width) for t in (x, weight, result)]
     if x.dtype in HALVES and has_vectors and all(0 < size < 1 << 31 for size in sizes):
-        result = _with_gradient(by_hand, as_graph, x=x, weight=weight, bias=bias)
+        channels, filters = -x.shape[-1] % width, -weight.shape[0] % width  # zeros that make whole vectors
+        x, weight = _padded(x, -1, channels), _padded(_padded(weight, -1, channels), 0, filters)
+        bias = None if bias is None else _padded(bias, 0, filters)
+        out = fg.spec((*result.shape[:-1], weight.shape[0]), x.dtype)
+        padded = fg.kernel_call(implicit_gemm.launch, x, weight, bias, window, activation, out=out)
+        result = _everywhere(padded[..., : result.shape[-1]], result)
     return result if channels_last else fg.moveaxis(result, -1, 1)
 
 
@@ -131,20 +118,11 @@ def causal_conv1d(
     multiple("weight", "the number of taps", taps, 1)
     optional("bias", bias, FLOATS, channels)
     optional("state", state, (x.dtype,), batch, taps - 1, channels)
-
-    def history(x: Tensor, state: Tensor | None) -> Tensor:
-        return fg.concat([fg.zeros((batch, taps - 1, channels), dtype=x.dtype) if state is None else state, x], axis=1)
-
-    def as_graph(x: Tensor, weight: Tensor, bias: Tensor | None = None, state: Tensor | None = None) -> Tensor:
-        steps = history(x, state)
-        first, *others = (steps[:, tap : tap + time].to(fg.float32) * weight[:, tap] for tap in range(taps))
-        return finish(sum(others, first), bias, activation, x.dtype)
-
-    def by_hand(x: Tensor, weight: Tensor, bias: Tensor | None = None, state: Tensor | None = None) -> Any:
-        return fg.kernel_call(sliding_filter.launch, x, weight, bias, state, activation, out=fg.spec(x.shape, x.dtype))
-
-    result = as_graph(x, weight, bias, state)  # which also checks the activation
+    history = fg.concat([fg.zeros((batch, taps - 1, channels), dtype=x.dtype) if state is None else state, x], axis=1)
+    first, *others = (history[:, tap : tap + time].to(fg.float32) * weight[:, tap] for tap in range(taps))
+    result = finish(sum(others, first), bias, activation, x.dtype)
     slides = time >= sliding_filter.STEPS and 1 < taps <= sliding_filter.MAX_TAPS
     if slides and channels * x.dtype.itemsize % VECTOR_BYTES == 0 and in_reach(x):
-        result = _with_gradient(by_hand, as_graph, x=x, weight=weight, bias=bias, state=state)
-    return result if state is None else (result, history(x, state)[:, time:])
+        out = fg.spec(x.shape, x.dtype)
+        result = _everywhere(fg.kernel_call(sliding_filter.launch, x, weight, bias, state, activation, out=out), result)
+    return result if state is None else (result, history[:, time:])

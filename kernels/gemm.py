@@ -9,7 +9,7 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.kernels import block_scaled_gemm, int4_gemm, preshuffled_gemm
-from flydsl.kernels._checks import FLOATS, FP8, HALVES, dtype_of, expect, in_reach, multiple, optional
+from flydsl.kernels._checks import FLOATS, FP8, HALVES, dtype_of, expect, in_reach, multiple, no_gradient, optional
 from flydsl.kernels._epilogue import finish
 
 NIBBLES = int4_gemm.NIBBLES
@@ -191,7 +191,7 @@ def preshuffled_linear(x: Tensor, weight: Tensor, out_dtype: Any = None) -> Tens
     """x weightᵀ on gfx942 and gfx950, for a weight from `preshuffle`."""
     expect("x", x, HALVES, "M", "K")
     out = _preshuffled_result(x, weight, x.dtype if out_dtype is None else out_dtype)
-    result: Tensor = fg.kernel_call(preshuffled_gemm.launch, x, weight, out=out)
+    result: Tensor = fg.kernel_call(preshuffled_gemm.launch, x, weight, out=out, vjp=no_gradient("preshuffled_linear"))
     return result
 
 

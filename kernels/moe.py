@@ -9,7 +9,7 @@ import numpy as np
 import flydsl.graph as fg
 from flydsl.graph import Tensor
 from flydsl.kernels import grouped_gemm, token_sort
-from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, one_of
+from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, no_gradient, one_of
 from flydsl.kernels._epilogue import ACTIVATIONS
 
 TILE_ROWS = (64, 128)
@@ -84,10 +84,10 @@ def grouped_linear(
     multiple("weights", "the number of experts", weights.shape[0], 1)
     expect("owners", owners, (fg.int32,), tiles)
     expect("used", used, (fg.int32,), 1)
-    out = fg.spec((tiles, rows, weights.shape[1] // parts), x.dtype)
+    out, refuse = fg.spec((tiles, rows, weights.shape[1] // parts), x.dtype), no_gradient("an expert's product")
 
     def product(x: Tensor, tokens: Tensor | None = None) -> Any:
-        return fg.kernel_call(grouped_gemm.launch, x, tokens, weights, owners, used, gate, out=out)
+        return fg.kernel_call(grouped_gemm.launch, x, tokens, weights, owners, used, gate, out=out, vjp=refuse)
 
     if tokens is None:
         result: Tensor = product(x)

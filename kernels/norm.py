@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import ml_dtypes
@@ -108,13 +109,22 @@ def softmax(x: Tensor) -> Tensor:
     return fg.softmax(x).named("out")
 
 
+def _is_bad(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
+    return ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+
+
 @fg.jit
 def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
-    """The float32 loss. The mean is over the rows whose label is not `ignore_index`."""
+    """The float32 loss. The mean is over the rows whose label is not `ignore_index`.
+
+    Any other label that is no class gives NaN, since raising would mean waiting for the device.
+    """
     expect("logits", logits, FLOATS, ..., "classes")
     expect("labels", labels, INDICES, *logits.shape[:-1])
     one_of("reduction", reduction, ("mean", "sum", "none"))
-    losses = fg.cross_entropy(logits.to(fg.float32), labels, ignore_index=ignore_index).named("losses")
+    is_bad = _is_bad(labels, logits.shape[-1], ignore_index)
+    losses = fg.cross_entropy(logits.to(fg.float32), fg.where(is_bad, 0, labels), ignore_index=ignore_index)
+    losses = (losses * fg.where(is_bad, math.nan, 1.0)).named("losses")
     if reduction == "none":
         return losses
     return fg.sum(losses) if reduction == "sum" else fg.sum(losses) / fg.count_nonzero(labels != ignore_index)
@@ -165,4 +175,5 @@ def cross_entropy_backward(
         grad = grad / fg.count_nonzero(counted)
     chances, is_label = fg.softmax(logits.to(fg.float32)), fg.arange(logits.shape[-1]) == labels[..., None]
     slopes = fg.where(is_label, chances - 1, chances)
-    return (slopes * fg.where(counted, grad, 0)[..., None]).to(logits.dtype).named("out")
+    grad = fg.where(_is_bad(labels, logits.shape[-1], ignore_index), math.nan, fg.where(counted, grad, 0))
+    return (slopes * grad[..., None]).to(logits.dtype).named("out")

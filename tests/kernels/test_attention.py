@@ -125,6 +125,8 @@ Q = randn(1, 4, 2, 16)
         (lambda: attention.prefill(Q, Q, Q, causal=False, window=2), "window: .* needs causal=True"),
         (lambda: attention.paged_decode(*paged([3], 4, 1, 1, 24)[0]), "head size must be a positive multiple of 16"),
         (lambda: attention.paged_decode(*paged([3], 4, 1, 1, 16, torch.float32)[0]), "use one of float16, bfloat16"),
+        (lambda: attention.prefill(Q, Q, Q, 4), "causal: 4 is not supported"),
+        (lambda: attention.paged_decode(*paged([3], 4, 1, 1, 16)[0], Q), "scale: expected a Python number"),
         (lambda: attention.rope(Q, randn(3, 8), randn(3, 8)), "cos: it has 3 positions, but x has 4 tokens"),
         (lambda: attention.rope(Q, randn(4, 16), randn(4, 16)), "pairs of cos: expected an integer from 1 to 8"),
     ],

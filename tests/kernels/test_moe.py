@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import flydsl.graph as fg
-from flydsl import ArgumentError, KernelFault
+from flydsl import ArgumentError, KernelFault, TraceError
 from flydsl.kernels import moe
 from tests.support.library import close, randint, randn, wide
 
@@ -49,6 +49,11 @@ def test_sort_is_stable_and_skips_empty_experts(target, tokens):
     assert torch.equal(order.tokens.flatten(), rows.int())
     assert order.used == len(owners)
     assert order.owners.tolist() == owners + [5] * (len(order.owners) - len(owners))
+
+
+def test_the_reference_evaluator_launches_the_sort():
+    order = moe.sort_tokens.reference(torch.tensor([[1], [0], [1]]), 2, 64)
+    assert order.slots.tolist() == [[64], [0], [65]]
 
 
 def check_grouped(rows, n, k, gate, dtype=torch.bfloat16, tiles=3):
@@ -136,3 +141,8 @@ X, UP, DOWN, LOGITS = randn(4, 16), randn(3, 32, 16), randn(3, 16, 16), randn(4,
 def test_refusals(call, message):
     with pytest.raises(ArgumentError, match=message):
         call()
+
+
+def test_a_gradient_is_refused_with_the_way_out():
+    with pytest.raises(TraceError, match=r"has no gradient; .* torch.no_grad"):
+        fg.jit(fg.grad(lambda x, *rest: fg.sum(moe.moe(x, *rest, 1)))).trace(X, LOGITS, UP, DOWN)

@@ -87,6 +87,14 @@ def test_cross_entropy_and_its_gradient(target, reduction):
     close(norm.cross_entropy_backward(grad, logits, labels, reduction=reduction), primal.grad)
 
 
+@pytest.mark.parametrize("target", ["sm_90"])
+def test_a_label_that_is_no_class_gives_nan(target):
+    logits, labels = randn(4, 5), torch.tensor([-1, 4, 5, -100])
+    losses = norm.cross_entropy(logits, labels, reduction="none")
+    slopes = norm.cross_entropy_backward(torch.ones(4), logits, labels, reduction="none")
+    assert losses.isnan().tolist() == slopes.isnan().all(1).tolist() == [True, False, True, False]
+
+
 def test_a_quantising_norm_of_a_sum_is_one_kernel():
     rows, weight = fg.spec((4096, 8192), fg.bfloat16), fg.spec((8192,), fg.bfloat16)
     (kernel,) = norm.rms_norm_fp8.compile(rows, weight, rows, target="gfx950").kernels
