@@ -1,33 +1,47 @@
 """Hugging Face's GPT-2 (124M) and a 1B Llama, in bfloat16 at random weights, against Inductor.
 
-    python -m benchmarks.models [--models gpt2] [--phases prefill decode] [--jobs 3] [--json results.json]
+    python -m benchmarks.models [--models gpt2] [--phases prefill decode] [--seconds 420] [--json results.json]
 
-Each contender has a process and empty caches of its own. They compile side by side, and are then timed one at a time
-by the host's clock: both without CUDA graphs, and both with them.
+Each contender has a process of its own, and starts with empty caches. Those of a round compile side by side, while
+the GPU is idle but for Inductor's own trials. Then the cases run one at a time, and their contenders take turns under
+the host's clock: both without CUDA graphs, or both with them.
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
-import itertools
+import contextlib
+import gc
 import json
+import math
 import os
 import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.isolation import JobFailed, Worker
 
 PHASES = ("prefill", "decode", "train", "adamw")  # "train" is the forward and backward passes
 MODES = {"plain": None, "graphs": "reduce-overhead"}
 BATCHES = {"gpt2": {"prefill": 8, "decode": 8, "train": 8}, "llama": {"prefill": 2, "decode": 8, "train": 2}}
-WARM_UP, SAMPLES, CALLS = 4, 7, 5
+WARM_UP, SAMPLES, CALLS = 3, 7, 5
+JOB_SECONDS = 300
+TIMING_SECONDS = 10  # that compiling leaves for each case of its round, under `--seconds`
+
+Step = Callable[[], list[Any]]  # runs a phase once, and returns what is checked
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+Row = dict[str, Any]
+
+
+class Case(NamedTuple):
+    model: str
+    phase: str
+    mode: str
 
 
 def make_model(name: str, tiny: bool) -> Any:
@@ -53,216 +67,269 @@ def make_model(name: str, tiny: bool) -> Any:
     return model
 
 
-class Case:
-    """One phase of one model. `step(wrap)` gives a function that runs it once and returns what is checked."""
-
-    def __init__(self, name: str, phase: str, tiny: bool) -> None:
-        import torch
-
-        self.phase, self.gpu = phase, torch.cuda.is_available()
-        torch.manual_seed(0)
-        with torch.device("cuda" if self.gpu else "cpu"):
-            self.model = make_model(name, tiny).to(torch.bfloat16).train(phase == "train")
-            length = 8 if tiny else 512 if phase == "decode" else 1024
-            self.tokens = torch.randint(self.model.config.vocab_size, (BATCHES[name].get(phase, 1), length))
-
-    def step(self, model: Any, wrap: Callable[..., Any]) -> Callable[[], list[Any]]:
-        return getattr(self, f"_{self.phase}")(model, wrap)
-
-    def _prefill(self, model: Any, wrap: Callable[..., Any]) -> Callable[[], list[Any]]:
-        import torch
-
-        run = wrap(lambda tokens: model(tokens, use_cache=False, logits_to_keep=1).logits)
-        return torch.no_grad()(lambda: [run(self.tokens)])
-
-    def _decode(self, model: Any, wrap: Callable[..., Any]) -> Callable[[], list[Any]]:
-        import torch
-        from transformers import StaticCache
-
-        cache, token = StaticCache(config=model.config, max_cache_len=self.tokens.shape[1] + 128), self.tokens[:, :1]
-        with torch.no_grad():
-            model(self.tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        run, token = wrap(lambda last: model(last, past_key_values=cache, use_cache=True).logits), token.clone()
-        return torch.no_grad()(lambda: [run(token)])
-
-    def _train(self, model: Any, wrap: Callable[..., Any]) -> Callable[[], list[Any]]:
-        loss = wrap(lambda tokens: model(tokens, labels=tokens, use_cache=False).loss)
-
-        def run() -> list[Any]:
-            model.zero_grad()
-            loss(self.tokens).backward()
-            return [weight.grad for weight in model.parameters()]
-
-        return run
-
-    def _adamw(self, model: Any, wrap: Callable[..., Any]) -> Callable[[], list[Any]]:
-        import torch
-
-        torch.manual_seed(1)
-        weights = list(model.parameters())
-        for weight in weights:
-            weight.grad = torch.randn_like(weight, dtype=torch.bfloat16).to(weight.dtype)
-            torch._dynamo.mark_static_address(weight.grad)
-        update = wrap(torch.optim.AdamW(weights, lr=0.01, foreach=True, capturable=self.gpu).step)
-        return lambda: update() or weights
-
-    def wait(self) -> None:
-        import torch
-
-        if self.gpu:
-            torch.cuda.synchronize()
-
-    def errors(self, results: list[Any]) -> tuple[float, float]:
-        """Of the first step's results and of eager mode's, relative to eager mode in float32."""
-        exact = self.step(copy.deepcopy(self.model).float(), lambda function: function)()
-        eager = self.step(copy.deepcopy(self.model), lambda function: function)()
-        size = sum(float(x.detach().square().sum()) for x in exact)
-
-        def error(found: list[Any]) -> float:
-            pairs = zip(found, exact, strict=True)
-            return (sum(float((x.to(y.device) - y).detach().square().sum()) for x, y in pairs) / size) ** 0.5
-
-        return error(results), error(eager)
-
-
-_prepared: dict[str, Any] = {}  # of the worker process
-
-
-def prepare(name: str, phase: str, backend: str, modes: list[str], tiny: bool, cache: str) -> dict[str, Any]:
-    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FLYDSL_RUNTIME_CACHE_DIR"):
-        os.environ[variable] = os.path.join(cache, variable)
+def _prefill(model: Any, tokens: Any, wrap: Wrap) -> Step:
     import torch
 
+    run = wrap(lambda given: model(given, use_cache=False, logits_to_keep=1).logits)
+    return torch.no_grad()(lambda: [run(tokens)])
+
+
+def _decode(model: Any, tokens: Any, wrap: Wrap) -> Step:
+    import torch
+    from transformers import StaticCache
+
+    cache, token = StaticCache(config=model.config, max_cache_len=tokens.shape[1] + 128), tokens[:, :1].clone()
+    with torch.no_grad():
+        model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+    run = wrap(lambda last: model(last, past_key_values=cache, use_cache=True).logits)
+    return torch.no_grad()(lambda: [run(token)])
+
+
+def _train(model: Any, tokens: Any, wrap: Wrap) -> Step:
+    loss, weights = wrap(lambda given: model(given, labels=given, use_cache=False).loss), list(model.parameters())
+
+    def run() -> list[Any]:
+        for weight in weights:
+            weight.grad = None
+        loss(tokens).backward()
+        return [weight.grad for weight in weights]
+
+    return run
+
+
+def _adamw(model: Any, tokens: Any, wrap: Wrap) -> Step:
+    import torch
+
+    weights = list(model.parameters())
+    for weight in weights:
+        weight.grad = torch.randn_like(weight, dtype=torch.bfloat16).to(weight.dtype)
+        torch._dynamo.mark_static_address(weight.grad)
+    update = wrap(torch.optim.AdamW(weights, lr=0.01, foreach=True, capturable=tokens.is_cuda).step)
+    return lambda: update() or weights
+
+
+_STEPS = {"prefill": _prefill, "decode": _decode, "train": _train, "adamw": _adamw}
+
+
+def make_step(case: Case, tiny: bool, wrap: Wrap = lambda function: function, wide: bool = False) -> Step:
+    """Always from the same weights and tokens. `wide` runs them in float32."""
+    import torch
+
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = make_model(case.model, tiny).to(torch.bfloat16).train(case.phase == "train")
+        length = 8 if tiny else 512 if case.phase == "decode" else 1024
+        tokens = torch.randint(model.config.vocab_size, (BATCHES[case.model].get(case.phase, 1), length))
+    return _STEPS[case.phase](model.float() if wide else model, tokens, wrap)
+
+
+# These run in the worker processes, in this order.
+
+_held: dict[str, Any] = {}
+
+
+def _settle(*, free: bool = False) -> None:
+    import torch
+
+    if free:
+        gc.collect()
+        torch.cuda.empty_cache()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def _repeat(step: Step, count: int) -> list[Any]:
+    """Only the last results are kept, as a caller's would be."""
+    import torch
+
+    for _ in range(count - 1):
+        torch.compiler.cudagraph_mark_step_begin()
+        step()
+    torch.compiler.cudagraph_mark_step_begin()
+    results = step()
+    _settle()
+    return results
+
+
+def build(case: Case, backend: str, tiny: bool, cache: str) -> Row:
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FLYDSL_RUNTIME_CACHE_DIR", "CUDA_CACHE_PATH"):
+        os.environ[variable] = os.path.join(cache, variable)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads would spin on the other contenders' cores
+    warnings.simplefilter("ignore", FutureWarning)
+    import torch
+
+    import flydsl.torch  # noqa: F401
+
+    step = make_step(case, tiny, lambda f: torch.compile(f, backend=backend, mode=MODES[case.mode], dynamic=False))
+    _held.update(case=case, tiny=tiny, step=step)
+    _settle(free=True)
+    return {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu", "torch": torch.__version__}
+
+
+def first_call() -> Row:
     import flydsl.torch
 
-    warnings.simplefilter("ignore", FutureWarning)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    case, found = Case(name, phase, tiny), {}
-    _prepared.update(case=case, steps={}, first={})
-    for mode in modes:
-        # Each mode starts from the same weights. The original waits on the host, so that it is not counted as memory.
-        model, device = copy.deepcopy(case.model), case.tokens.device
-        case.model.cpu()
-        step = case.step(model, lambda f, mode=mode: torch.compile(f, backend=backend, mode=MODES[mode], dynamic=False))
-        case.wait()
-        start = time.perf_counter()
-        with flydsl.torch.record() as report:
-            results = step()
-        case.wait()
-        found.setdefault("compile_seconds", time.perf_counter() - start)
-        _prepared["first"][mode] = [x.detach().to("cpu", copy=True) for x in results]
-        del results
-        if case.gpu:
-            torch.cuda.reset_peak_memory_stats()
-        for _ in range(WARM_UP):
-            torch.compiler.cudagraph_mark_step_begin()
-            step()
-        found.setdefault("peak_bytes", torch.cuda.max_memory_allocated() if case.gpu else 0)
-        found.setdefault("fallbacks", sorted({str(fallback) for fallback in report.fallbacks}))
-        found.setdefault("kernels", [f"{k.name}: {k.plan}" for program in report.programs for k in program.kernels])
-        _prepared["steps"][mode] = step
-        case.model.to(device)
-    case.wait()
-    return {**found, "skipped_graphs": torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]}
+    start = time.perf_counter()
+    with flydsl.torch.record() as report:
+        _repeat(_held["step"], 1)
+    seconds = time.perf_counter() - start
+    _settle(free=True)
+    kernels = [f"{kernel.name}: {kernel.plan}" for program in report.programs for kernel in program.kernels]
+    return {"compile_seconds": seconds, "fallbacks": sorted(set(map(str, report.fallbacks))), "kernels": kernels}
 
 
-def _milliseconds(case: Case, step: Callable[[], Any]) -> float:
+def warm_up() -> Row:
+    """Its last step is a replay, if there are graphs, and gives the results that are checked."""
     import torch
 
-    samples = []
-    for _ in range(SAMPLES):
-        case.wait()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            torch.compiler.cudagraph_mark_step_begin()
-            step()
-        case.wait()
-        samples.append(1e3 * (time.perf_counter() - start) / CALLS)
-    return statistics.median(samples)
+    if gpu := torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+    results = _repeat(_held["step"], WARM_UP)
+    _held["results"] = [x.detach().to("cpu", copy=True) for x in results]
+    skipped = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    return {"peak_bytes": torch.cuda.max_memory_allocated() if gpu else 0, "skipped_graphs": skipped}
 
 
-def _profile(case: Case, step: Callable[[], Any]) -> list[str]:
-    """The kernels that take the most time in one step."""
+def sample() -> Row:
+    start = time.perf_counter()
+    _repeat(_held["step"], CALLS)
+    samples = _held.setdefault("samples", [])
+    samples.append(1e3 * (time.perf_counter() - start) / CALLS)
+    return {"milliseconds": statistics.median(samples), "samples": samples}
+
+
+def check() -> Row:
+    """The error of the results, and eager mode's, relative to eager mode in float32 after as many steps."""
+    case, tiny = _held["case"], _held["tiny"]
+
+    def in_eager_mode(wide: bool) -> list[Any]:
+        _settle(free=True)
+        steps = 1 + WARM_UP if case.phase in ("decode", "adamw") else 1  # the others change nothing
+        return [x.detach() for x in _repeat(make_step(case, tiny, wide=wide), steps)]
+
+    exact = in_eager_mode(wide=True)
+    size = sum(float(x.square().sum()) for x in exact)
+
+    def error(found: Sequence[Any]) -> float:
+        pairs = zip(found, exact, strict=True)
+        return math.sqrt(sum(float((x.to(y.device) - y).square().sum()) for x, y in pairs) / size)
+
+    ours, eager = error(_held["results"]), error(in_eager_mode(wide=False))
+    exact.clear()
+    _settle(free=True)
+    return {"error": ours, "eager_error": eager, "right": ours <= 2 * eager}
+
+
+def profile() -> Row:
+    """The kernels of one step, the costliest first."""
     import torch
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        case.wait()
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
-    return [f"{event.device_time_total:9.0f} us {event.count:4} x {event.key[:100]}" for event in events[:16]]
+    if not torch.cuda.is_available():
+        return {}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        _repeat(_held["step"], 1)
+    events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
+    return {"profile": [f"{event.device_time_total:9.0f} us {event.count:4} x {event.key[:100]}" for event in events]}
 
 
-def measure(profile: bool) -> dict[str, Any]:
-    case, steps = _prepared["case"], _prepared.pop("steps")
-    found: dict[str, Any] = {"milliseconds": {mode: _milliseconds(case, step) for mode, step in steps.items()}}
-    if profile and case.gpu:
-        found["profile"] = _profile(case, next(iter(steps.values())))
-    steps.clear()
-    errors = [case.errors(results) for results in _prepared["first"].values()]
-    found["right"] = all(error <= 2 * eager_error for error, eager_error in errors)
-    return {**found, "errors": errors}
+class Contender:
+    """A backend on a case. Its first failure ends it, and `row` keeps what was found until then."""
 
+    def __init__(self, case: Case, backend: str) -> None:
+        self.case, self.backend, self.worker = case, backend, Worker()
+        self.row: Row = {**case._asdict(), "backend": backend}
 
-def _attempt(worker: Worker, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-    try:
-        return dict(worker.call(function, *arguments, seconds=540))
-    except JobFailed as error:
-        return {"failed": str(error)}
-
-
-def compare(cases: list[tuple[str, str]], arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    entries = [(name, phase, backend) for name, phase in cases for backend in ("flydsl", *arguments.peers)]
-    workers = [Worker() for _ in entries]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, ThreadPoolExecutor(len(entries)) as pool:
-
-        def start(k: int) -> dict[str, Any]:
-            return _attempt(workers[k], prepare, *entries[k], arguments.modes, arguments.tiny, f"{caches}/{k}")
-
+    def do(self, job: Callable[..., Row], deadline: float, *arguments: Any) -> None:
+        seconds = min(round(deadline - time.monotonic(), 1), JOB_SECONDS)
         try:
-            rows = list(pool.map(start, range(len(entries))))
-            for worker, row, entry in zip(workers, rows, entries, strict=True):
-                row |= {} if "failed" in row else _attempt(worker, measure, arguments.profile)
-                row |= dict(zip(("model", "phase", "backend"), entry, strict=True))
-                worker.close()
-        finally:
-            for worker in workers:
-                worker.close()
-    return rows
+            if "failed" not in self.row:
+                if seconds <= 0:
+                    raise JobFailed("no time was left")
+                self.row |= self.worker.call(job, *arguments, seconds=seconds)
+        except JobFailed as error:
+            self.row["failed"] = f"{job.__name__}: {error}"
+            self.worker.close()
 
 
-def describe(row: dict[str, Any], ours: dict[str, Any]) -> str:
-    title = f"{row['model']:6}{row['phase']:8}{row['backend']:9}"
-    if "failed" in row:
-        return f"{title}FAILED {row['failed']}"
-    against = row is not ours and "failed" not in ours
-    parts = [
-        f"{mode} {value:.3f} ms" + (f" (flydsl is {value / ours['milliseconds'][mode]:.2f}x)" if against else "")
-        for mode, value in row["milliseconds"].items()
-    ]
-    parts += [f"peak {row['peak_bytes'] / 2**20:.0f} MiB", f"cold compile {row['compile_seconds']:.1f} s"]
-    parts.append("error {:.1e} (eager {:.1e})".format(*max(row["errors"])) + ("" if row["right"] else " WRONG"))
-    parts += [f"{row['skipped_graphs']} GRAPHS NOT REPLAYED"] if row["skipped_graphs"] else []
-    return "\n    ".join([title + ", ".join(parts), *row["fallbacks"], *row.get("profile", ())])
+def rounds(cases: Sequence[Case], jobs: int) -> list[list[Case]]:
+    """The modes of a case share their caches, so only the first is cold. Optimisers need most memory, and go last."""
+    groups: dict[tuple[bool, int], list[Case]] = {}
+    for case in cases:
+        groups.setdefault((case.phase == "adamw", list(MODES).index(case.mode)), []).append(case)
+    return [groups[key][at : at + jobs] for key in sorted(groups) for at in range(0, len(groups[key]), jobs)]
 
 
-def main() -> int:
+def compare(cases: Sequence[Case], arguments: argparse.Namespace, caches: Path, deadline: float) -> Iterator[list[Row]]:
+    """Runs a round, and gives each case's rows as soon as they are complete."""
+    fields = [[Contender(case, backend) for backend in ("flydsl", *arguments.peers)] for case in cases]
+    everyone = [contender for field in fields for contender in field]
+    compiled_by = deadline - TIMING_SECONDS * len(cases)
+
+    def start(contender: Contender) -> None:
+        cache = caches / "-".join((*contender.case[:2], contender.backend))
+        contender.row |= {"cold": not cache.exists(), "compiled_beside": len(everyone) - 1}
+        cache.mkdir(exist_ok=True)
+        contender.do(build, compiled_by, contender.case, contender.backend, arguments.tiny, str(cache))
+
+    with ThreadPoolExecutor(len(everyone)) as pool, contextlib.ExitStack() as workers:
+        for contender in everyone:
+            workers.callback(contender.worker.close)
+        list(pool.map(start, everyone))
+        list(pool.map(lambda contender: contender.do(first_call, compiled_by), everyone))
+        for field in fields:
+            profiled = arguments.profile and field[0].row["cold"]  # the other mode has the same kernels
+            for job in (warm_up, *[sample] * SAMPLES, check, *[profile] * profiled):
+                for contender in field:
+                    contender.do(job, deadline)
+            for contender in field:
+                contender.worker.close()
+            yield [contender.row for contender in field]
+
+
+def describe(row: Row, ours: Row) -> str:
+    """A peer's figures come with their ratio to flydsl's, so that more than 1 is in flydsl's favour."""
+
+    def figure(key: str, form: str, unit: float = 1) -> list[str]:
+        if not row.get(key):
+            return []
+        ratio = f" ({row[key] / ours[key]:.2f}x)" if row is not ours and ours.get(key) else ""
+        return [form.format(row[key] / unit) + ratio]
+
+    parts = figure("milliseconds", "{:.3f} ms") + figure("peak_bytes", "peak {:.0f} MiB", 2**20)
+    parts += figure("compile_seconds", ("cold" if row["cold"] else "warm") + " compile {:.1f} s")
+    if "right" in row:
+        parts.append(f"error {row['error']:.1e} (eager {row['eager_error']:.1e})" + " WRONG" * (not row["right"]))
+    parts += [f"{row['skipped_graphs']} GRAPHS NOT REPLAYED"] if row.get("skipped_graphs") else []
+    parts += [f"FAILED in {row['failed']}"] if "failed" in row else []
+    title = f"{row['model']:6}{row['phase']:8}{row['mode']:7}{row['backend']:9}"
+    return "\n    ".join([title + ", ".join(parts), *row.get("fallbacks", ()), *row.get("profile", ())[:8]])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=list(BATCHES), default=list(BATCHES))
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
     parser.add_argument("--modes", nargs="+", choices=list(MODES), default=list(MODES))
     parser.add_argument("--peers", nargs="*", choices=["inductor"], default=["inductor"])
-    parser.add_argument("--jobs", type=int, default=1, help="how many cases compile at once")
+    jobs = max((os.cpu_count() or 1) * 3 // 8, 1)  # a core for each contender, and some for their helpers
+    parser.add_argument("--jobs", type=int, default=jobs, help="the cases in a round, which share the GPU's memory")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="ends by then, with the results so far")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
     parser.add_argument("--tiny", action="store_true", help="one small layer, to try the benchmark itself")
-    parser.add_argument("--json", type=Path)
-    arguments = parser.parse_args()
-    cases, rows = list(itertools.product(arguments.models, arguments.phases)), []
-    for first in range(0, len(cases), arguments.jobs):
-        for row in compare(cases[first : first + arguments.jobs], arguments):
-            rows.append(row)
-            print(describe(row, next(each for each in reversed(rows) if each["backend"] == "flydsl")), flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(rows, indent=1))
+    parser.add_argument("--json", type=Path, help="is written again after each case")
+    arguments = parser.parse_args(argv)
+    if arguments.jobs < 1:
+        parser.error("--jobs: expected 1 or more")
+    cases = [Case(m, p, mode) for p in arguments.phases for m in arguments.models for mode in arguments.modes]
+    deadline, rows = time.monotonic() + arguments.seconds, []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        for group in rounds(cases, arguments.jobs):
+            for found in compare(group, arguments, Path(caches), deadline):
+                rows += found
+                print("\n".join(describe(row, found[0]) for row in found), flush=True)
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(rows, indent=1))
     return int(any(not row.get("right") or row["fallbacks"] for row in rows if row["backend"] == "flydsl"))
 
 
