@@ -22,7 +22,7 @@ _BASES = {fx.Float16: (1024, 0x6400_6400), fx.BFloat16: (128, 0x4300_4300)}
 _PAIRED = [first + half for first in range(NIBBLES // 2) for half in (0, NIBBLES // 2)]
 
 
-def _weights(packed: Any, scales: Any, zeros: Any, dtype: Any) -> mma.Operand:
+def _weights(dtype: Any, packed: Any, scales: Any, zeros: Any) -> mma.Operand:
     words, groups = shape_of(packed)[1], shape_of(scales)[1]
     base, bits = _BASES[dtype]
     # The grid has one row. An instruction has room for one constant, the mask, so the compiler must not see a second.
@@ -54,7 +54,7 @@ def int4_kernel(
     mma.few_rows(
         tiling,
         paired,
-        [_weights(*weight, x.dtype)],
+        [_weights(x.dtype, *weight)],
         finish_by_hand(bias, activation, out, width),
         operation=mma.half_operation(x.dtype),
         warps=warps,
