@@ -227,7 +227,7 @@ class Fusion:
             return
         if value in self.stages.narrowed or (len(readers) > MAX_READERS and len(group.reads) > 1):
             return
-        if len(readers) > 1 and self._is_epilogue(group):
+        if (len(readers) > 1 or any(map(_has_family, readers))) and self._is_epilogue(group):
             return
         self.dissolved.add(value)
         try:

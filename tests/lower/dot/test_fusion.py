@@ -137,6 +137,37 @@ def test_large_products_take_their_epilogues(target):
     assert default_plans(gated, (4096, 2048), (4096, 2048), (4096, 2048), (4096,), target=target) == ["MmaTile"]
 
 
+def test_what_lies_between_two_dots_is_the_epilogue_of_the_first():
+    def block(x, gate, up, down):
+        return (fg.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
+
+    found = default_plans(block, (8, 2048), (8192, 2048), (8192, 2048), (2048, 8192), target="sm_90")
+    assert found.count("MmaTile") == 2
+
+
+def test_merged_heads_need_no_copy():
+    def project(q, w):
+        return fg.reshape(fg.permute_dims(fg.flash_attention(q, q, q), (0, 2, 1, 3)), (2048, 1024)) @ w
+
+    assert default_plans(project, (2, 16, 1024, 64), (1024, 1024), target="sm_90") == ["FlashAttention", "MmaTile"]
+
+
+def test_a_temporary_with_odd_rows_is_padded_and_not_copied(target):
+    def project(x, w):
+        return fg.softmax(x) @ w
+
+    assert "AligningCopy" not in default_plans(project, (4096, 5001), (5001, 1024), target=target)
+    x, w = normal(70, 1029, dtype=BF16), normal(1029, 64, dtype=BF16)
+
+    def schedule(s):
+        s["weights"].compute_root()
+        s["out"].plan(MmaTile(producer_warps=4) if target == "sm_90" else MmaTile())
+
+    program, result = run(lambda x, w: product(fg.abs(x).named("weights"), w), x, w, target=target, schedule=schedule)
+    assert program.lowered.steps[0].writes[0].strides == (1088, 1)
+    assert_close(result, np.matmul(*wide(abs(x), w)), terms=1029)
+
+
 def test_a_costly_prologue_is_not_repeated_for_every_tile(target):
     found = default_plans(lambda x, w: fg.tanh(fg.exp(x)) @ w, (4096, 4096), (4096, 4096), target=target)
     assert found == ["ElementwiseVector", "MmaTile"]
