@@ -3,6 +3,7 @@
 from flydsl.blocks import attention, matmul
 from flydsl.blocks.access import Live, checked_index, counting, load, load_one, shared_array, store, update
 from flydsl.blocks.dispatch import dispatch
+from flydsl.blocks.extents import Extent
 from flydsl.blocks.lanes import each, iterate
 from flydsl.blocks.look_back import LookBack, take_ticket
 from flydsl.blocks.reducers import Joint, OnlineSoftmax, Reducer
@@ -14,6 +15,7 @@ from flydsl.blocks.tile import Cell, Tile
 __all__ = [
     "Carry",
     "Cell",
+    "Extent",
     "Joint",
     "Live",
     "LookBack",

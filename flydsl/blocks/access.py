@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
+from flydsl.blocks.extents import Extent
 
 Value = Any  # a scalar when the width is 1, else a Vector
 Truth = Any  # a Python bool, or a Boolean known at run time
@@ -51,16 +52,17 @@ class Live:
     each: Value | None = None
 
     @staticmethod
-    def of(vector: Value, width: int, length: int, shift: Value = None) -> Live:
+    def of(vector: Value, width: int, length: int | Extent, shift: Value = None) -> Live:
         """For vector number `vector` of an axis of `length` elements, which begins `shift` into the first vector."""
-        if shift is None and length % width == 0:
-            inside = vector < length // width
+        ragged, count = Extent.of(length).is_ragged(width), Extent.of(length).value
+        if shift is None and not ragged:
+            inside = vector < count // width
             return Live(width, inside, inside)
         start = vector * width
         positions = counting(width, start.dtype) + start
         if shift is None:
-            return Live(width, start < length, start + width <= length, positions < length)
-        stop = shift + length
+            return Live(width, start < count, start + width <= count, positions < count)
+        stop = shift + count
         whole = (start >= shift) & (start + width <= stop)
         return Live(width, start < stop, whole, (positions >= shift) & (positions < stop))
 
@@ -156,19 +158,22 @@ def update(atomic: Callable[..., Any], pointer: Any, offset: Value, value: Value
         fx.branch(element(live.mask, k), partial(one, k))
 
 
-def checked_index(index: Value, extent: int, live: Live, dtype: Any) -> Value:
+def checked_index(index: Value, extent: int | Extent, live: Live, dtype: Any) -> Value:
     """A gather's index as `dtype`: a negative one counts from the end, and one out of range is clamped.
 
     On the simulator an index out of range is an error.
     """
-    wide = index.to(fx.Int64 if index.dtype.width > 32 or extent >= 1 << 31 else fx.Int32)
-    wide = fx.where(wide < 0, wide + extent, wide)
-    valid = (wide >= 0) & (wide < extent)
+    axis = Extent.of(extent)
+    signed = fx.Int64 if index.dtype.width > 32 or axis.most >= 1 << 31 else fx.Int32
+    wide, count = index.to(signed), axis.value if axis.is_static else axis.value.to(signed)
+    wide = fx.where(wide < 0, wide + count, wide)
+    valid = (wide >= 0) & (wide < count)
+    which = f"an axis of {count}" if axis.is_static else "its axis"
     for k in range(live.width if isinstance(valid, fx.Vector) or isinstance(live.mask, fx.Vector) else 1):
         used = element(live.mask, k)
-        message = f"the index of a gather or a scatter is out of range for an axis of {extent}"
+        message = f"the index of a gather or a scatter is out of range for {which}"
         fx.check(element(valid, k) if used is True else element(valid, k) | ~used, message)
-    return fx.min(fx.max(wide, 0), extent - 1).to(dtype)
+    return fx.min(fx.max(wide, 0), count - 1).to(dtype)
 
 
 def shared_array(allocator: Any, dtype: Any, size: int) -> Any:

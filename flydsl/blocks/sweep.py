@@ -10,6 +10,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
+from flydsl.blocks.extents import Extent
 from flydsl.blocks.reducers import Reducer, State
 from flydsl.blocks.scan import team_scan
 from flydsl.blocks.team import Team
@@ -46,12 +47,12 @@ class Sweep:
     `row` says which of the thread's rows exist. If it has a width, vectors hold rows, and each step is one column.
     Otherwise a vector holds `width` columns, and the row begins `shift` elements into its first vector.
     `unroll` steps make one turn of a run-time loop; with None all steps are unrolled, and the loads of `batch`
-    steps, by default all, are issued together.
+    steps, by default all, are issued together. For a run-time length the layout has the steps of the longest.
     """
 
     def __init__(
         self,
-        length: int,
+        length: int | Extent,
         layout: Any,
         thread: Any,
         *,
@@ -62,14 +63,15 @@ class Sweep:
         shift: Value = None,
         index: Any = fx.Uint32,
     ) -> None:
-        self.length, self.width, self.shift, self.index = length, width, shift, index
+        self.length, self.width, self.shift, self.index = Extent.of(length), width, shift, index
         self.row = row or Live()
         self.steps, self.stride = int(fx.size(layout[1])), int(layout[1].stride)
         self.unroll = unroll or self.steps
         self.batch = unroll or batch or self.steps
         self.first = index(fx.get_scalar(fx.crd2idx(thread, layout[0])))
         # In steps `_whole` every thread has a whole vector, and they need no masks.
-        beyond = length // width - int(fx.cosize(layout[0]))
+        self._spread = int(fx.cosize(layout[0]))
+        beyond = self.length.least // width - self._spread
         stop = 0 if beyond < 0 else min(self.steps, beyond // max(self.stride, 1) + 1)
         self._whole = range(0 if shift is None else min(1, stop), stop)
 
@@ -166,19 +168,36 @@ class Sweep:
 
     def _walk(self, visit: Visit, state: State) -> State:
         """Runs long stretches as loops, the unmasked one apart from the masked, and the steps between unrolled."""
+        if not self.length.is_static and self.steps > 2 * self.unroll:
+            return self._walk_to_the_end(visit, state)
         done = 0
         for start, stop, whole in ((self._whole.start, self._whole.stop, True), (self._whole.stop, self.steps, False)):
             turns = (stop - start) // self.unroll
             if turns < 2:
                 continue
-
-            def turn(first: Value, state: State, whole: bool = whole) -> State:
-                return visit([self.step(self.index(first) + k, whole) for k in range(self.unroll)], state)
-
             state = self._unrolled(visit, state, done, start)
             done = start + turns * self.unroll
-            state = tuple(fx.loop(start, done, self.unroll, turn, state, unroll=1))
+            state = self._loop(visit, state, start, done, whole)
         return self._unrolled(visit, state, done, self.steps)
+
+    def _walk_to_the_end(self, visit: Visit, state: State) -> State:
+        """The same for a run-time length, which says where each loop ends."""
+        start, index, stride = int(self.shift is not None), self.index, max(self.stride, 1)
+        last = start + (self.steps - start) // self.unroll * self.unroll
+        filled = index(self.length.value) // self.width
+        whole = (fx.max(filled + stride, index(self._spread)) - self._spread) // stride
+        middle = fx.min((fx.max(whole, index(start)) - start) // self.unroll * self.unroll + start, index(last))
+        needed = (filled + start + stride) // stride
+        state = self._unrolled(visit, state, 0, start)
+        state = self._loop(visit, state, index(start), middle, whole=True)
+        state = self._loop(visit, state, middle, fx.min(needed, index(last)), whole=False)
+        return self._unrolled(visit, state, last, self.steps)
+
+    def _loop(self, visit: Visit, state: State, start: Value, stop: Value, whole: bool) -> State:
+        def turn(first: Value, state: State) -> State:
+            return visit([self.step(self.index(first) + k, whole) for k in range(self.unroll)], state)
+
+        return tuple(fx.loop(start, stop, self.unroll, turn, state, unroll=1))
 
     def _unrolled(self, visit: Visit, state: State, start: int, stop: int) -> State:
         for steps in self._batches(start, stop):

@@ -9,6 +9,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, join, load, shared_array, store
+from flydsl.blocks.extents import Extent
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,14 @@ class Tile:
 
     def __init__(
         self,
-        shape: tuple[int, int],
+        shape: tuple[int | Extent, int | Extent],
         size: tuple[int, int],
         position: tuple[Value, Value],
         threads: tuple[int, int],
         width: int,
     ) -> None:
-        self.shape, self.size, self.position, self.threads, self.width = shape, size, position, threads, width
+        self.shape = tuple(map(Extent.of, shape))
+        self.size, self.position, self.threads, self.width = size, position, threads, width
         self.thread = fx.Uint32(fx.thread_idx.x)
         self._staged: list[Source] = []
         self._fills: list[Callable[[], None]] = []
@@ -49,8 +51,8 @@ class Tile:
         for k in (axis, 1 - axis):
             each = width if k == axis else 1
             place.append(self.position[k] * (self.size[k] // each) + in_tile[k] // each)
-            if self.shape[k] % self.size[k]:
-                live = Live.of(place[-1], width, self.shape[k]) if k == axis else live.where(place[-1] < self.shape[k])
+            if (length := self.shape[k]).is_ragged(self.size[k]):
+                live = Live.of(place[-1], width, length) if k == axis else live.where(place[-1] < length.value)
         row, col = reversed(place) if axis else place
         return Cell(row, col, live, in_tile)
 

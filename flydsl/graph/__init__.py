@@ -56,6 +56,7 @@ from flydsl.graph.creation import (
     zeros_like,
 )
 from flydsl.graph.custom_gradients import custom_vjp, stop_gradient
+from flydsl.graph.dynamic import Dim
 from flydsl.graph.elementwise import (
     abs,
     acos,
@@ -175,6 +176,7 @@ newaxis = None
 
 __all__ = [
     "DType",
+    "Dim",
     "Graph",
     "JitFunction",
     "Tensor",

@@ -34,6 +34,7 @@ from flydsl.graph.rounding import is_float8, widened
 from flydsl.graph.scans import cumulative_sum, emit_scan, scan, shifted
 from flydsl.graph.scatters import scatter_at
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import same
 
 Tensors = list[Tensor]
 
@@ -57,7 +58,8 @@ def _transpose(node: Node, x: Tensor, g: Tensor) -> Tensor:
 
 @_of_one_operand("broadcast")
 def _broadcast(node: Node, x: Tensor, g: Tensor) -> Tensor:
-    return reductions.sum(g, [axis for axis in range(x.ndim) if x.shape[axis] != g.shape[axis]], keepdims=True)
+    stretched = [axis for axis in range(x.ndim) if not same(x.shape[axis], g.shape[axis])]
+    return reductions.sum(g, stretched, keepdims=True)
 
 
 @_of_one_operand("slice")

@@ -12,18 +12,20 @@ import numpy as np
 from flydsl.abi import TensorSpec
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError, Location, TraceError, user_location
-from flydsl.graph.checks import as_int, as_ints, as_shape
+from flydsl.graph.checks import as_extents, as_int, as_shape
 from flydsl.graph.ir import Function, Node, Number, Output, Shape
 from flydsl.graph.nodes import keeps_name, make_node, number_values, row_major_strides
 from flydsl.graph.printer import format_function
 from flydsl.graph.reference import evaluate, to_numpy
 from flydsl.graph.rounding import Array, round_number, to_number
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import Real, Size, domain_of, most
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
     from flydsl.graph.custom_gradients import CustomCall
     from flydsl.runtime.program import Program
+    from flydsl.sizes.domain import Domain
 
 Schedule = Callable[[Any], Any]
 
@@ -33,7 +35,7 @@ _open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("open_graphs", default=
 def spec(shape: Any, dtype: Any, *, strides: Sequence[int] | None = None, alignment: int = 16) -> TensorSpec:
     """Stands for an array when compiling. Strides count elements, and `alignment` the bytes of element 0."""
     extents, element = as_shape(shape), as_dtype(dtype)
-    steps = row_major_strides(extents) if strides is None else as_ints(strides, "strides")
+    steps = row_major_strides(extents) if strides is None else as_extents(strides, "strides")
     if len(steps) != len(extents):
         raise ArgumentError(f"strides: {steps} does not have one stride for each axis of {extents}")
     if as_int(alignment, "alignment") < element.itemsize or alignment & (alignment - 1):
@@ -48,6 +50,7 @@ class Graph:
         self.name = name
         self.location: Location | None = None  # set by front ends that know the user's line better than the stack
         self.custom_calls: dict[Node, CustomCall] = {}  # by the node of each of their results
+        self.domain: Domain | None = None  # of its inputs' dynamic sizes
         self._function = Function(name)
         self._names: set[str] = set()
         self._repeats: Counter[str] = Counter()
@@ -75,6 +78,7 @@ class Graph:
     ) -> Tensor:
         """Adds the next argument."""
         layout = spec(shape, dtype, strides=strides, alignment=alignment)
+        self.domain = self.domain or domain_of(layout.shape)
         position = len(self._function.inputs)
         name = self._unique(name)
         attrs = {"position": position, "strides": layout.strides, "alignment": layout.alignment}
@@ -87,14 +91,18 @@ class Graph:
         """Adds the next result: a new array with `strides` (row-major by default), or written into an input."""
         self.check_owned(tensor)
         if strides is not None:
-            strides = as_ints(strides, "strides")
+            strides = as_extents(strides, "strides")
             if len(strides) != tensor.ndim or not _is_one_to_one(tensor.shape, strides):
                 raise ArgumentError(f"strides: {strides} does not give each element of {tensor.shape} its own place")
         if into is not None:
             self._check_destination(tensor, into, strides)
         self._function.outputs.append(Output(tensor.value, strides, None if into is None else into.value))
 
-    def constant(self, value: Number, shape: Shape, dtype: DType) -> Tensor:
+    def constant(self, value: Number | Size | Real, shape: Shape, dtype: DType) -> Tensor:
+        if isinstance(value, Size | Real):
+            from flydsl.graph.size_values import size_value
+
+            return size_value(self, value, shape, dtype)
         return self.emit("constant", (), shape, dtype, value=round_number(value, dtype))
 
     def literal(self, array: Array) -> Tensor:
@@ -114,6 +122,9 @@ class Graph:
     ) -> Node:
         for operand in operands:
             self.check_owned(operand)
+        if self.domain is not None:
+            for extent in (extent for shape, _ in types for extent in shape):
+                self.domain.is_zero(extent)  # so that an axis is empty for all of a program's sizes, or for none
         values = [operand.value for operand in operands]
         node = make_node(op, values, attrs, types, self.location or user_location())
         self._function.nodes.append(node)
@@ -182,8 +193,8 @@ class Graph:
 
 def _is_one_to_one(shape: Shape, strides: Sequence[int]) -> bool:
     reach = 0
-    for stride, extent in sorted(zip(strides, shape, strict=True)):
-        if extent > 1 and stride <= reach:
+    for stride, extent in sorted(zip(strides, shape, strict=True), key=lambda axis: tuple(map(most, axis))):
+        if most(extent) > 1 and stride <= reach:
             return 0 in shape
         reach += stride * max(extent - 1, 0)
     return True

@@ -8,6 +8,7 @@ from typing import Any
 
 from flydsl.errors import ArgumentError, BoundsError
 from flydsl.graph.ir import Shape
+from flydsl.sizes import Extent, Size, same
 
 Axes = int | Sequence[int] | None
 
@@ -25,8 +26,18 @@ def as_ints(values: Any, argument: str) -> tuple[int, ...]:
     return tuple(as_int(item, argument) for item in items)
 
 
+def as_extent(value: Any, argument: str) -> Extent:
+    """An integer, which may be dynamic."""
+    return value if isinstance(value, Size) else as_int(value, argument)
+
+
+def as_extents(values: Any, argument: str) -> tuple[Extent, ...]:
+    items = values if isinstance(values, tuple | list | range) else (values,)
+    return tuple(as_extent(item, argument) for item in items)
+
+
 def as_shape(shape: Any, argument: str = "shape") -> Shape:
-    extents = as_ints(shape, argument)
+    extents = as_extents(shape, argument)
     if any(extent < 0 for extent in extents):
         raise ArgumentError(f"{argument}: {extents} has a negative extent")
     return extents
@@ -55,12 +66,19 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     result = [1] * rank
     for shape in shapes:
         for axis, extent in enumerate(shape, rank - len(shape)):
-            if extent != 1 and result[axis] not in (1, extent):
+            if stretches(extent, result[axis], ask=False):
+                continue
+            if stretches(result[axis], extent):
+                result[axis] = extent
+            elif extent != 1:
                 listed = " and ".join(str(tuple(shape)) for shape in shapes)
                 raise ArgumentError(f"shapes {listed} do not broadcast: {result[axis]} meets {extent}")
-            if extent != 1:
-                result[axis] = extent
     return tuple(result)
+
+
+def stretches(old: Extent, new: Extent, ask: bool = True) -> bool:
+    """Whether an axis broadcasts to another. Only with `ask` may the answer restrict a dynamic size."""
+    return same(old, 1) or same(old, new) or (ask and old in (new, 1))
 
 
 def replaced(shape: Sequence[int], axis: int, *extents: int) -> Shape:

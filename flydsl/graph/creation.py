@@ -11,16 +11,17 @@ from flydsl import dtypes
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError
 from flydsl.graph.builder import Graph, graph_of
-from flydsl.graph.checks import as_axis, as_int, as_shape
+from flydsl.graph.checks import as_axis, as_extent, as_shape
 from flydsl.graph.elementwise import where
 from flydsl.graph.ir import Number, Shape
-from flydsl.graph.promotion import as_tensor, astype, fitting, index_dtype, number_dtype, result_type
+from flydsl.graph.promotion import NUMBERS, as_tensor, astype, fitting, index_dtype, number_dtype, result_type
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import Size, most
 
 
 def asarray(obj: Any, *, dtype: Any = None) -> Tensor:
     """A tensor from a tensor, a NumPy array, a number or nested lists of numbers."""
-    if isinstance(obj, bool | int | float):
+    if isinstance(obj, NUMBERS):
         return full((), obj, dtype=dtype)
     if isinstance(obj, np.generic):
         obj = np.asarray(obj)
@@ -65,7 +66,7 @@ def ones_like(x: Any, *, dtype: Any = None) -> Tensor:
 
 def positions(graph: Graph, shape: Shape, axis: int, *, reach: int = 0) -> Tensor:
     """Each element's index along `axis`, in the narrowest index dtype that also holds `reach`."""
-    return graph.emit("iota", (), shape, index_dtype(max(shape[axis], reach)), axis=axis)
+    return graph.emit("iota", (), shape, index_dtype(max(most(shape[axis]), most(reach))), axis=axis)
 
 
 def iota(shape: Any, axis: int = 0, *, dtype: Any = dtypes.int64) -> Tensor:
@@ -78,7 +79,7 @@ def arange(start: Number, stop: Number | None = None, step: Number = 1, *, dtype
     if stop is None:
         start, stop = 0, start
     start, stop, step = (fitting(number, dtypes.float64, "arange") for number in (start, stop, step))
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+    if step == 0 or not all(isinstance(x, Size) or math.isfinite(x) for x in (start, stop, step)):
         raise ArgumentError(f"cannot count from {start} to {stop} in steps of {step}")
     natural = result_type(0, start, stop, step)
     result = natural if dtype is None else as_dtype(dtype)
@@ -88,8 +89,8 @@ def arange(start: Number, stop: Number | None = None, step: Number = 1, *, dtype
         whole = start % 1 == 0 and step % 1 == 0 and abs(start) + abs(stop) < 1 << 24
         working = dtypes.float32 if whole else dtypes.float64
     else:
-        count = max(int(-((start - stop) // step)), 0)
-        working = index_dtype(int(abs(start) + abs(stop)))
+        count = max((stop - start + step - (1 if step > 0 else -1)) // step, 0)
+        working = index_dtype(abs(start) + abs(stop))
     return astype(iota((count,), dtype=working) * step + start, result)
 
 
@@ -110,14 +111,14 @@ def _diagonals(graph: Graph, shape: Shape) -> Tensor:
 
 def eye(n_rows: int, n_cols: int | None = None, *, k: int = 0, dtype: Any = None) -> Tensor:
     shape = as_shape((n_rows, n_rows if n_cols is None else n_cols))
-    return astype(_diagonals(graph_of(), shape) == as_int(k, "k"), dtypes.float32 if dtype is None else dtype)
+    return astype(_diagonals(graph_of(), shape) == as_extent(k, "k"), dtypes.float32 if dtype is None else dtype)
 
 
 def tril(x: Any, k: int = 0) -> Tensor:
     x = as_tensor(x)
-    return where(_diagonals(x.graph, x.shape) <= as_int(k, "k"), x, False)
+    return where(_diagonals(x.graph, x.shape) <= as_extent(k, "k"), x, False)
 
 
 def triu(x: Any, k: int = 0) -> Tensor:
     x = as_tensor(x)
-    return where(_diagonals(x.graph, x.shape) >= as_int(k, "k"), x, False)
+    return where(_diagonals(x.graph, x.shape) >= as_extent(k, "k"), x, False)

@@ -19,6 +19,7 @@ from flydsl.graph.manipulation import broadcast_arrays
 from flydsl.graph.nodes import row_major_strides
 from flydsl.graph.promotion import as_tensor
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import Real
 
 
 def kernel_call(
@@ -55,6 +56,7 @@ def kernel_call(
             arguments.append(Operand(len(operands)))
             operands.append(as_tensor(value, graph, f"inputs[{position}]"))
         else:
+            value = value.fixed() if isinstance(value, Real) else value
             arguments.append(value.item() if isinstance(value, np.generic) else value)
     types = [(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
     node = graph.emit_node("kernel_call", operands, types, {"function": jit_function, "arguments": tuple(arguments)})

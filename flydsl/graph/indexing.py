@@ -10,11 +10,11 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.errors import ArgumentError, BoundsError, TraceError
 from flydsl.graph.builder import graph_of
-from flydsl.graph.checks import as_axis, as_int, broadcast_shapes, replaced
+from flydsl.graph.checks import as_axis, as_extent, as_int, broadcast_shapes, replaced
 from flydsl.graph.creation import positions
 from flydsl.graph.elementwise import minimum
 from flydsl.graph.ir import Shape
-from flydsl.graph.manipulation import broadcast_to, reshape, sliced
+from flydsl.graph.manipulation import broadcast_to, reshape, sliced, walk
 from flydsl.graph.promotion import as_tensor, astype, index_dtype
 from flydsl.graph.rounding import holds, integer_range
 from flydsl.graph.tensor import Tensor
@@ -84,8 +84,8 @@ def _is_array(item: Any) -> bool:
 
 
 def _checked_slice(item: slice) -> slice:
-    parts = (item.start, item.stop, item.step)
-    start, stop, step = (None if part is None else as_int(part, "a slice's bound") for part in parts)
+    start, stop = (None if part is None else as_extent(part, "a slice's bound") for part in (item.start, item.stop))
+    step = None if item.step is None else as_int(item.step, "a slice's bound")
     if step == 0:
         raise ArgumentError("a slice's step cannot be zero")
     return slice(start, stop, step)
@@ -113,7 +113,7 @@ def selected_indices(x: Tensor, key: Any) -> tuple[list[Tensor], Shape]:
     in_view, shape = _every_index(view, arrays, place)
     indices = []
     for axis, extent in enumerate(x.shape):
-        start, _, step = slices.get(axis, slice(None)).indices(extent)
+        start, step, _ = walk(slices.get(axis, slice(None)), extent)
         if axis not in view_axes:
             indices.append(x.graph.constant(start, shape, index_dtype(extent)))
         elif axis in slices:
@@ -151,14 +151,14 @@ def _select(x: Tensor, key: Any) -> _Selection:
             view_axes[axis] = len(shape)
         if isinstance(item, slice):
             slices[axis] = _checked_slice(item)
-            shape.append(len(range(x.shape[axis])[slices[axis]]))
+            shape.append(walk(slices[axis], x.shape[axis])[2])
             continue
         first_pick = len(shape) if first_pick is None else first_pick
         if _is_array(item):
             arrays[len(shape)] = as_index(x, axis, item)
             shape.append(x.shape[axis])
         else:
-            index = as_int(item, "index")
+            index = as_extent(item, "index")
             _check_bounds(index, x.shape[axis], axis)
             slices[axis] = slice(index, index + 1 or None)
     place = (first_pick or 0) if adjacent else 0

@@ -5,6 +5,7 @@
 | `input` | | `position`, `strides` (elements, any sign), `alignment` (bytes, of element 0) |
 | `literal` | | `array`: NumPy data that the function captured |
 | `constant` | | `value`: a Python number, already rounded to the dtype, in every element |
+| `size` | | `value`: a dynamic `Size`, in every element; the dtype is an integer |
 | `iota` | | `axis`: each element is its own index along it |
 | `elementwise` | 1 to 3 | `function`: a key of `flydsl.graph.functions.FUNCTIONS` |
 | `reshape` | x | none; row-major order is kept |
@@ -45,9 +46,9 @@ from typing import Any
 
 from flydsl.dtypes import DType
 from flydsl.errors import Location
+from flydsl.sizes import Extent
 
 Number = bool | int | float
-Extent = Any  # an int, or a SymPy expression for an extent that is only known at run time
 Shape = tuple[Extent, ...]
 
 

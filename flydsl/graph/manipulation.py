@@ -8,21 +8,34 @@ from typing import Any
 
 from flydsl.errors import ArgumentError
 from flydsl.graph.builder import graph_of
-from flydsl.graph.checks import Axes, as_axes, as_axis, as_int, as_ints, as_shape, broadcast_shapes, replaced
+from flydsl.graph.checks import (
+    Axes,
+    as_axes,
+    as_axis,
+    as_extent,
+    as_extents,
+    as_ints,
+    as_shape,
+    broadcast_shapes,
+    replaced,
+    stretches,
+)
 from flydsl.graph.ir import Number
 from flydsl.graph.promotion import as_tensor, astype, fitting, result_type
 from flydsl.graph.rounding import round_number
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import Extent, most, same
 
 
 def reshape(x: Any, shape: Any) -> Tensor:
     """One extent may be -1, and then follows from the others."""
-    x, asked = as_tensor(x), as_ints(shape, "shape")
-    known = math.prod(extent for extent in asked if extent != -1)
-    extents = replaced(asked, asked.index(-1), x.size // known) if -1 in asked and known else asked
+    x, asked = as_tensor(x), as_extents(shape, "shape")
+    is_open = [same(extent, -1) for extent in asked]
+    known = math.prod(extent for extent in asked if not same(extent, -1))
+    extents = replaced(asked, is_open.index(True), x.size // known) if any(is_open) and known else asked
     if any(extent < 0 for extent in extents) or math.prod(extents) != x.size:
         raise ArgumentError(f"shape: cannot reshape {x.shape}, which has {x.size} elements, to {asked}")
-    return x if extents == x.shape else x.graph.emit("reshape", (x,), extents, x.dtype)
+    return x if same(extents, x.shape) else x.graph.emit("reshape", (x,), extents, x.dtype)
 
 
 def permute_dims(x: Any, axes: Sequence[int]) -> Tensor:
@@ -50,15 +63,15 @@ def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
     x, extents = as_tensor(x), as_shape(shape)
-    if x.shape == extents:
+    if same(x.shape, extents):
         return x
     aligned = (1,) * (len(extents) - x.ndim) + x.shape
-    if x.ndim > len(extents) or any(old not in (1, new) for old, new in zip(aligned, extents, strict=True)):
+    if x.ndim > len(extents) or not all(map(stretches, aligned, extents)):
         raise ArgumentError(f"shape: cannot broadcast {x.shape} to {extents}")
     if x.value.node.op == "constant" and not x.value.named:
         return x.graph.emit("constant", (), extents, x.dtype, **x.value.node.attrs)
     x = reshape(x, aligned)
-    return x if aligned == extents else x.graph.emit("broadcast", (x,), extents, x.dtype)
+    return x if same(aligned, extents) else x.graph.emit("broadcast", (x,), extents, x.dtype)
 
 
 def broadcast_arrays(*arrays: Any) -> list[Tensor]:
@@ -83,14 +96,30 @@ def squeeze(x: Any, axis: int | Sequence[int]) -> Tensor:
     return reshape(x, [extent for kept, extent in enumerate(x.shape) if kept not in axes])
 
 
+def walk(item: slice, extent: Extent) -> tuple[Extent, int, Extent]:
+    """The start, the step and the count of what a Python slice takes from an axis."""
+    step = 1 if item.step is None else item.step
+    first, last = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def place(bound: Extent, default: Extent) -> Extent:
+        if bound is None:
+            return default
+        return max(bound + extent, first) if bound < 0 else min(bound, last)
+
+    start = place(item.start, first if step > 0 else last)
+    stop = place(item.stop, last if step > 0 else first)
+    distance = max(stop - start if step > 0 else start - stop, 0)
+    count = (distance + abs(step) - 1) // abs(step)
+    return start if count else 0, step if most(count) > 1 else 1, count
+
+
 def sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
     """Applies a Python slice to some of the axes."""
-    ranges = [range(extent)[slices.get(axis, slice(None))] for axis, extent in enumerate(x.shape)]
-    if all(taken == range(extent) for taken, extent in zip(ranges, x.shape, strict=True)):
+    walks = [walk(slices.get(axis, slice(None)), extent) for axis, extent in enumerate(x.shape)]
+    if all(same(taken, (0, 1, extent)) for taken, extent in zip(walks, x.shape, strict=True)):
         return x
-    starts = tuple(taken.start if taken else 0 for taken in ranges)
-    steps = tuple(taken.step if len(taken) > 1 else 1 for taken in ranges)
-    return x.graph.emit("slice", (x,), tuple(map(len, ranges)), x.dtype, starts=starts, steps=steps)
+    starts, steps, counts = zip(*walks, strict=True)
+    return x.graph.emit("slice", (x,), counts, x.dtype, starts=starts, steps=steps)
 
 
 def flip(x: Any, axis: Axes = None) -> Tensor:
@@ -171,9 +200,9 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int, value: Number) -> Te
 def roll(x: Any, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     if axis is None:
-        return reshape(roll(reshape(x, x.size), as_int(shift, "shift"), 0), x.shape)
+        return reshape(roll(reshape(x, x.size), as_extent(shift, "shift"), 0), x.shape)
     axes = [as_axis(each, x.ndim) for each in as_ints(axis, "axis")]
-    shifts = as_ints(shift, "shift") * (1 if isinstance(shift, Sequence) else len(axes))
+    shifts = as_extents(shift, "shift") * (1 if isinstance(shift, Sequence) else len(axes))
     if len(shifts) != len(axes):
         raise ArgumentError(f"shift {shift} and axis {axis} differ in length")
     rolled: Tensor = x
@@ -188,7 +217,7 @@ def repeat(x: Any, repeats: int, axis: int | None = None) -> Tensor:
     x = as_tensor(x)
     if axis is None:
         x, axis = reshape(x, x.size), 0
-    axis, (count,) = as_axis(axis, x.ndim), as_shape(as_int(repeats, "repeats"), "repeats")
+    axis, (count,) = as_axis(axis, x.ndim), as_shape(as_extent(repeats, "repeats"), "repeats")
     copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, x.shape[axis], count))
     return reshape(copies, replaced(x.shape, axis, x.shape[axis] * count))
 

@@ -14,8 +14,10 @@ from flydsl.graph.builder import Graph, graph_of
 from flydsl.graph.ir import Number
 from flydsl.graph.rounding import holds, integer_range, is_float8
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import Extent, Real, Size, most
 
 Operand = Tensor | Number
+NUMBERS: Any = (bool, int, float, Size, Real)
 
 _CATEGORY = {"bool": 0, "int": 1, "uint": 1, "float": 2}
 _SIGNED = (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)
@@ -24,7 +26,7 @@ _SIGNED = (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)
 def number_dtype(number: Number) -> DType:
     if isinstance(number, bool):
         return dtypes.bool_
-    return dtypes.int64 if isinstance(number, int) else dtypes.float32
+    return dtypes.int64 if isinstance(number, int | Size) else dtypes.float32
 
 
 def as_operand(value: Any, graph: Graph | None = None, argument: str = "x") -> Operand:
@@ -35,7 +37,7 @@ def as_operand(value: Any, graph: Graph | None = None, argument: str = "x") -> O
         return (graph or graph_of()).literal(value)
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, bool | int | float):
+    if isinstance(value, NUMBERS):
         return value
     if hasattr(value, "__dlpack__"):
         raise TraceError(
@@ -57,7 +59,7 @@ def fitting(number: Any, dtype: DType, argument: str) -> Number:
     """Refuses a number that an integer dtype cannot hold."""
     if isinstance(number, np.generic):
         number = number.item()
-    if not isinstance(number, bool | int | float):
+    if not isinstance(number, NUMBERS):
         raise ArgumentError(f"{argument}: expected a number, got {number!r}")
     if dtype.is_integer:
         low, high = integer_range(dtype)
@@ -93,7 +95,7 @@ def result_type(*operands: Any) -> DType:
             operand = operand.item()
         if isinstance(operand, Tensor | np.ndarray):
             (with_axes if operand.ndim else without_axes).append(as_dtype(operand.dtype))
-        elif isinstance(operand, bool | int | float):
+        elif isinstance(operand, NUMBERS):
             numbers.append(number_dtype(operand))
         else:
             with_axes.append(as_dtype(operand))
@@ -107,9 +109,9 @@ def floating(dtype: DType) -> DType:
     return dtype if dtype.is_float else dtypes.float32
 
 
-def index_dtype(extent: int) -> DType:
+def index_dtype(extent: Extent) -> DType:
     """Holds every index of an axis, and one value more."""
-    return dtypes.int32 if extent < 1 << 31 else dtypes.int64
+    return dtypes.int32 if most(extent) < 1 << 31 else dtypes.int64
 
 
 def astype(x: Any, dtype: Any) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from flydsl.graph.manipulation import expand_dims, reshape
 from flydsl.graph.promotion import as_tensor, astype
 from flydsl.graph.rounding import integer_range, widened
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import Extent
 
 
 def _emit(operands: Sequence[Tensor], combiner: Combiner, axis: Axes, keepdims: bool) -> list[Tensor]:
@@ -79,9 +79,9 @@ def prod(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False
     return _fold("mul", accumulated(x, dtype), 1, axis, keepdims)
 
 
-def count(x: Tensor, axis: Axes) -> int:
+def count(x: Tensor, axis: Axes) -> Extent:
     """The elements that go into each result."""
-    return int(math.prod(x.shape[each] for each in as_axes(axis, x.ndim)))
+    return math.prod(x.shape[each] for each in as_axes(axis, x.ndim))
 
 
 def _not_empty(x: Any, axis: Axes) -> Tensor:
@@ -124,7 +124,8 @@ def var(x: Any, axis: Axes = None, *, correction: float = 0, keepdims: bool = Fa
 
     def body(wide: Tensor) -> Tensor:
         deviation = wide - mean(wide, axis, keepdims=True)
-        return sum(deviation * deviation, axis, keepdims=keepdims) / builtins.max(count(wide, axis) - correction, 0)
+        freedom = count(wide, axis) - correction if count(wide, axis) >= correction else 0
+        return sum(deviation * deviation, axis, keepdims=keepdims) / freedom
 
     return in_float32(body, x)
 

@@ -13,6 +13,7 @@ from flydsl.graph.ir import Node, Value
 from flydsl.graph.nodes import operation
 from flydsl.graph.rewriter import Rewriter, Rule, constant_of, producer
 from flydsl.graph.rounding import holds, is_narrow, round_number, to_number, widened
+from flydsl.sizes import most
 
 _LONGEST_FLOAT_PRODUCT = 4  # longer products gather more error than `pow` has
 _MOST_PARTS = 64  # of one concat: each may be a parameter of a kernel, and a kernel's parameters are limited
@@ -44,7 +45,8 @@ def _before_broadcast(rewriter: Rewriter, node: Node) -> Value | None:
     if not varying or not all(producer(operand, "broadcast") for operand in varying):
         return None
     sources = {operand: operand.node.operands[0] for operand in varying}
-    shape = tuple(map(max, zip(*(source.shape for source in sources.values()), strict=True)))
+    axes = zip(*(source.shape for source in sources.values()), strict=True)
+    shape = tuple(max(extents, key=most) for extents in axes)
     if shape == result.shape:
         return None
     operands = [

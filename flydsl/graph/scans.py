@@ -16,7 +16,7 @@ from flydsl.graph.custom_gradients import custom_vjp
 from flydsl.graph.elementwise import in_float32, isnan, logaddexp, maximum, minimum, where
 from flydsl.graph.ir import Combiner, Number
 from flydsl.graph.manipulation import broadcast_arrays, expand_dims, flip, pad_axis, sliced
-from flydsl.graph.promotion import as_tensor, astype, result_type
+from flydsl.graph.promotion import NUMBERS, as_tensor, astype, result_type
 from flydsl.graph.reductions import accumulated
 from flydsl.graph.rounding import widened
 from flydsl.graph.tensor import Tensor
@@ -157,9 +157,9 @@ def _recurrence(decay: Tensor, drive: Tensor, axis: int, reverse: bool) -> Tenso
 def linear_recurrence(decay: Any, drive: Any, axis: int, *, initial: Any = None, reverse: bool = False) -> Tensor:
     """Each state of `h = decay * h + drive` along an axis. `h` starts at 0, or at `initial`, which lacks that axis."""
     graph = graph_of(decay, drive, initial)
-    dtype = result_type(*(x if isinstance(x, int | float) else as_tensor(x, graph) for x in (decay, drive)))
+    dtype = result_type(*(x if isinstance(x, NUMBERS) else as_tensor(x, graph) for x in (decay, drive)))
     wide = widened(dtype)
-    parts = [graph.constant(x, (), wide) if isinstance(x, int | float) else as_tensor(x, graph) for x in (decay, drive)]
+    parts = [graph.constant(x, (), wide) if isinstance(x, NUMBERS) else as_tensor(x, graph) for x in (decay, drive)]
     a, b = broadcast_arrays(*(astype(part, wide) for part in parts))
     axis = as_axis(axis, a.ndim)
     if initial is not None:

@@ -15,9 +15,10 @@ from flydsl.graph.custom_gradients import custom_vjp
 from flydsl.graph.elementwise import isfinite, isnan, maximum, trunc, where
 from flydsl.graph.indexing import as_index, gather, selected_indices
 from flydsl.graph.manipulation import broadcast_to
-from flydsl.graph.promotion import as_tensor, astype, bitcast, fitting
+from flydsl.graph.promotion import NUMBERS, as_tensor, astype, bitcast, fitting
 from flydsl.graph.rounding import PRECISION, integer_range, widened
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import most
 
 _COMBINES = (None, "add", "maximum", "minimum")
 
@@ -49,7 +50,7 @@ def _repeatable_sum(base: Tensor, updates: Tensor, indices: Sequence[Tensor]) ->
     exponents = bitcast(abs(finite), integer) >> fraction
     largest = _emit(zeros_like(base, dtype=integer), exponents, indices, "maximum")
     unit = bitcast(maximum(largest, 1) << fraction, dtype)
-    scale = 2.0 ** (61 - updates.size.bit_length())  # so that no sum overflows 63 bits
+    scale = 2.0 ** (61 - most(updates.size).bit_length())  # so that no sum overflows 63 bits
     rest, total, weight = finite / gather(unit, indices, updates.shape), zeros_like(base), 1.0
     for _ in range(dtype.bits // 32):
         whole = trunc(rest * scale)
@@ -95,7 +96,7 @@ def scatter_at(
 
 
 def _updates(x: Tensor, updates: Any, shape: Sequence[int]) -> Tensor:
-    if isinstance(updates, bool | int | float):
+    if isinstance(updates, NUMBERS):
         updates = x.graph.constant(fitting(updates, x.dtype, "updates"), (), x.dtype)
     tensor = as_tensor(updates, x.graph, "updates")
     if broadcast_shapes(tensor.shape, shape) != tuple(shape):

@@ -10,6 +10,7 @@ import flydsl.graph as fg
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError, TraceError
 from flydsl.graph.ir import Shape, Value
+from flydsl.sizes import Extent
 
 if TYPE_CHECKING:
     from flydsl.graph.builder import Graph
@@ -52,8 +53,8 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
-        return int(math.prod(self.shape))
+    def size(self) -> Extent:
+        return math.prod(self.shape)
 
     @property
     def T(self) -> Tensor:

@@ -17,6 +17,7 @@ from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError, user_location
 from flydsl.graph.builder import Graph, Schedule, is_tracing, spec
 from flydsl.graph.destinations import Donate, SameAs, destinations, leaves, parse_donations
+from flydsl.graph.dynamic import Dynamic, dynamic_places, parse_dynamic, trace_dynamic
 from flydsl.graph.ir import Function
 from flydsl.graph.promotion import as_tensor
 from flydsl.graph.reference import evaluate, to_numpy
@@ -51,6 +52,10 @@ def _flatten_arguments(arguments: dict[str, Any]) -> tuple[Structure, list[str],
     return structure, [name for name, _ in found], [array for _, array in found]
 
 
+def _array_names(structure: Structure) -> list[str]:
+    return _flatten_arguments({name: unflatten(tree, itertools.repeat(np.empty(0))) for name, tree in structure})[1]
+
+
 def _without_inputs(out: Any, arguments: dict[str, Any]) -> Any:
     """The compiler must know when it writes into what it reads, so such an array is passed only once."""
     _, names, arrays = _flatten_arguments(arguments)
@@ -72,7 +77,12 @@ class JitFunction:
     """A traced function. Arrays are its inputs; every other argument is fixed in the graph."""
 
     def __init__(
-        self, function: Callable[..., Any], schedule: Schedule | None, target: str | Target | None, donate: Donate = ()
+        self,
+        function: Callable[..., Any],
+        schedule: Schedule | None,
+        target: str | Target | None,
+        donate: Donate = (),
+        dynamic: Dynamic | None = None,
     ) -> None:
         if not callable(function):
             raise ArgumentError(f"fg.jit takes a function, not {function!r}; give schedule= and target= by keyword")
@@ -87,6 +97,9 @@ class JitFunction:
         parameters = self._signature.parameters.values()
         self._donations = parse_donations(donate, list(self._signature.parameters))
         self._takes_out = "out" not in self._signature.parameters
+        self._dynamic = parse_dynamic(
+            {} if dynamic is None else dynamic, dict.fromkeys([*self._signature.parameters, "out"])
+        )
         self._positional = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +137,7 @@ class JitFunction:
         """The result as NumPy arrays, computed node by node without any kernel."""
         structure, _, arrays = _flatten_arguments(self._bind(args, kwargs))
         arrays = [to_numpy(array) for array in arrays]
-        function, pack = self._trace([spec(array.shape, array.dtype) for array in arrays], structure)
+        function, pack = self._graph([spec(array.shape, array.dtype) for array in arrays], structure)
         return pack(evaluate(function, *arrays))
 
     def compile(
@@ -184,8 +197,11 @@ class JitFunction:
         return [array for _, array in found]
 
     def _trace(self, specs: Sequence[Any], structure: Any) -> tuple[Function, Pack]:
-        placeholders = {name: unflatten(tree, itertools.repeat(np.empty(0))) for name, tree in structure}
-        names = _flatten_arguments(placeholders)[1]
+        places = dynamic_places(self._dynamic, _array_names(structure), specs) if self._dynamic else {}
+        return trace_dynamic(lambda given: self._graph(given, structure), specs, places)
+
+    def _graph(self, specs: Sequence[Any], structure: Any) -> tuple[Function, Pack]:
+        names = _array_names(structure)
         with Graph(self.name) as graph:
             inputs = [
                 graph.input(name, each.shape, each.dtype, strides=each.strides, alignment=each.alignment)
@@ -217,10 +233,15 @@ def jit(
     schedule: Schedule | None = None,
     target: str | Target | None = None,
     donate: Donate = (),
+    dynamic: Dynamic | None = None,
 ) -> JitFunction: ...
 @overload
 def jit(
-    *, schedule: Schedule | None = None, target: str | Target | None = None, donate: Donate = ()
+    *,
+    schedule: Schedule | None = None,
+    target: str | Target | None = None,
+    donate: Donate = (),
+    dynamic: Dynamic | None = None,
 ) -> Callable[[Callable[..., Any]], JitFunction]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -229,12 +250,14 @@ def jit(
     schedule: Schedule | None = None,
     target: str | Target | None = None,
     donate: Donate = (),
+    dynamic: Dynamic | None = None,
 ) -> Any:
     """Compiles a function of tensors. Use it as `@fg.jit` or `@fg.jit(schedule=..., target=...)`.
 
     `donate` names parameters whose arrays take results in place: each takes the first result left that has its shape
-    and dtype, or with `{name: position}` the result at that position.
+    and dtype, or with `{name: position}` the result at that position. `dynamic` names axes whose sizes may change
+    without a new compilation, as in `{"x": [0]}`.
     """
     if function is None:
-        return functools.partial(jit, schedule=schedule, target=target, donate=donate)
-    return JitFunction(function, schedule, target, donate)
+        return functools.partial(jit, schedule=schedule, target=target, donate=donate, dynamic=dynamic)
+    return JitFunction(function, schedule, target, donate, dynamic)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flydsl.errors import ArgumentError
+from flydsl.sizes import Real, Size
 
 _IMMUTABLE = (bool, int, float, str, bytes, type(None), range, frozenset, enum.Enum, np.dtype)
 
@@ -52,6 +53,8 @@ def flatten(value: Any, name: str, is_array: Callable[[Any], bool], found: list[
     if isinstance(value, dict):
         children = (flatten(item, f"{name}[{key!r}]", is_array, found) for key, item in value.items())
         return Tree(dict, tuple(value), tuple(children))
+    if isinstance(value, Size | Real):
+        value = value.fixed()
     if not _is_static(value):
         raise ArgumentError(
             f"{name}: a {type(value).__name__} cannot cross into or out of a graph; use arrays, numbers, strings, "

@@ -14,6 +14,7 @@ from flydsl.graph.functions import FUNCTIONS
 from flydsl.graph.ir import Combiner, Function, Node, Operand, Shape, Value
 from flydsl.graph.printer import format_node
 from flydsl.graph.rounding import is_float8, is_narrow, round_number, widened
+from flydsl.sizes import Size
 
 
 def verify(function: Function) -> None:
@@ -194,6 +195,7 @@ _RULES: dict[str, Callable[..., bool]] = {
     "input": lambda node, result: len(node.attrs["strides"]) == len(result.shape) and node.attrs["alignment"] > 0,
     "literal": _literal,
     "constant": _constant,
+    "size": lambda node, result: isinstance(node.attrs["value"], Size) and result.dtype.is_integer,
     "iota": lambda node, result: 0 <= node.attrs["axis"] < len(result.shape) and result.dtype.is_integer,
     "elementwise": _elementwise,
     "reshape": _reshape,

@@ -18,6 +18,7 @@ from flydsl.graph.products import dot_general, product_dtype
 from flydsl.graph.promotion import as_tensor, astype
 from flydsl.graph.rounding import widened
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import most
 
 PerAxis = int | Sequence[int]
 
@@ -54,10 +55,10 @@ def _windows(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, f
     spans = [(extent - 1) * gap + 1 for extent, gap in zip(window, dilation, strict=True)]
     x = pad(x, [(0, 0), (0, 0), *_margins(padding, spans)], fill)
     counts = [(extent - span) // step + 1 for extent, span, step in zip(x.shape[2:], spans, stride, strict=True)]
-    if min(counts) < 1:
+    if any(count < 1 for count in counts):
         raise ArgumentError(f"a window that spans {tuple(spans)} does not fit the padded extents {x.shape[2:]}")
     shape = (*x.shape[:2], *counts, *window)
-    at = [positions(x.graph, shape, axis, reach=max(x.shape)) for axis in range(len(shape))]
+    at = [positions(x.graph, shape, axis, reach=max(map(most, x.shape))) for axis in range(len(shape))]
     space = [at[2 + k] * stride[k] + at[2 + rank + k] * dilation[k] for k in range(rank)]
     return gather(x, [*at[:2], *space], shape)
 

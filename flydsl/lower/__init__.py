@@ -41,9 +41,9 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
 
 
 def expand(kernel: Kernel, scheduled: Scheduled) -> Step:
-    module = Module(kernel, scheduled.target)
+    module = Module(kernel, scheduled.target, scheduled.domain.symbols if scheduled.domain else None)
     family = kernel.region.family
     source = (hook(family, "expand", "lower") if family else _EXPANDERS[type(kernel.plan)])(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
-    return Step(module.name, kernel.plan, source, reads, writes, fills, module.captured)
+    return Step(module.name, kernel.plan, source, reads, writes, fills, module.captured, module.sizes)

@@ -14,6 +14,7 @@ from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.index import Index, dot, unflatten, variable
 from flydsl.schedule.region import Frame
 from flydsl.schedule.scalar import COL
+from flydsl.sizes import gcd
 
 
 def _matrices(frame: Frame, axes: tuple[int, int] | None) -> tuple[Index, int, int, int]:
@@ -37,7 +38,7 @@ def expand(module: Module) -> str:
 
     module.line(f"layout = fx.make_layout(({batches}, {down}, {across}), ({down * across}, {across}, 1))")
     module.line("batch, row, col = map(Index, fx.idx2crd(Index(fx.block_idx.x), layout).unpack())")
-    module.line(f"tile = blocks.Tile({(height, length)}, {(rows, cols)}, (row, col), {threads}, {width})")
+    module.line(f"tile = blocks.Tile({module.extent(height, length)}, {(rows, cols)}, (row, col), {threads}, {width})")
     outer = Scope(module, [], 1, "blocks.Live()")
 
     def scope(row_width: int, col_width: int) -> Scope:
@@ -49,7 +50,7 @@ def expand(module: Module) -> str:
     if staged := staged_loads(kernel.region, fields.get("axes"), rows):
         module.line("shared = fx.SharedAllocator()")
     for load in staged:
-        row_width = math.gcd(module.target.access_bytes // load.dtype.itemsize, rows, height)
+        row_width = gcd(module.target.access_bytes // load.dtype.itemsize, rows, height)
         source = passes.source(load, scope(row_width, 1))
         passes.sources[load] = source._replace(is_vector=True)
         module.line(f"{source.name} = tile.transposed(shared, {type_name(load.dtype)}, {row_width}, {source.name})")

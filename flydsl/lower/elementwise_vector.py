@@ -9,6 +9,7 @@ from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.index import variable
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.scalar import COL
+from flydsl.sizes import Extent, most
 
 
 def expand(module: Module) -> str:
@@ -26,7 +27,7 @@ def expand_pack(module: Module) -> str:
     return module.text(sum(parts.values()), threads)
 
 
-def _sweep(module: Module, kernel: Kernel, threads: int, block: str) -> int:
+def _sweep(module: Module, kernel: Kernel, threads: int, block: str) -> Extent:
     """Prints one region's work, and returns the blocks that it takes."""
     width, unroll = (kernel.plan.pinned()[name] for name in ("width", "unroll"))
     length, run = kernel.region.cols, threads * unroll
@@ -34,9 +35,9 @@ def _sweep(module: Module, kernel: Kernel, threads: int, block: str) -> int:
     blocks = ceil_div(vectors, run)
     module.reach(blocks * run * width)
 
-    module.line(f"layout = fx.make_layout((({threads}, {blocks}), {unroll}), ((1, {run}), {threads}))")
+    module.line(f"layout = fx.make_layout((({threads}, {most(blocks)}), {unroll}), ((1, {run}), {threads}))")
     module.line(f"thread = (Index(fx.thread_idx.x), {block})")
-    module.line(f"sweep = blocks.Sweep({length}, layout, thread, width={width}, index=Index)")
+    module.line(f"sweep = blocks.Sweep({module.extent(length)}, layout, thread, width={width}, index=Index)")
     outer = Scope(module, [], 1, "blocks.Live()")
     place = {COL: variable("at.col", vectors) * width + variable(ELEMENT, width)}
     passes = Passes(outer, lambda: Scope(module, [place], width, "at.live", outer))

@@ -48,7 +48,8 @@ def _columns(outer: Scope, roots: Sequence[Expr]) -> Iterator[Scope]:
 def expand(module: Module) -> str:
     kernel, region, threads = module.kernel, module.kernel.region, module.kernel.plan.pinned()["threads"]
     name, count = ("col", region.cols) if region.is_elementwise else ("row", region.rows)
-    module.reach(max(count + threads, region.cols))
+    module.reach(count + threads)
+    module.reach(region.cols)
     module.line(f"{name} = Index(fx.block_idx.x) * {threads} + Index(fx.thread_idx.x)")
     outer = Scope(module, [], 1, _LIVE)
     with module.block(f"if {name} < {count}:"):

@@ -6,7 +6,26 @@ import inspect
 
 from flydsl.graph.ir import Operand
 from flydsl.lower.module import Module
+from flydsl.lower.spelling import tuple_of
+from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.kernels import Called
+from flydsl.sizes import Extent, Size, is_dynamic, most
+
+
+def _signed(extent: Extent, reach: Extent = 0) -> str:
+    """As a launcher would get it from Python: 32 bits wide if that is enough."""
+    bits = 32 if max(most(extent), most(reach)) < 1 << 31 else 64
+    return f"fx.Int{bits}({extent})" if is_dynamic(extent) else str(extent)
+
+
+def _tensor(module: Module, buffer: Buffer) -> str:
+    name = module.pointers[buffer]
+    if not is_dynamic(*buffer.shape):
+        return name
+    shape, strides = (
+        tuple_of([_signed(n, buffer.size) for n in numbers]) for numbers in (buffer.shape, buffer.strides)
+    )
+    return f"fx.make_view(fx.get_iter({name}), fx.make_layout({shape}, {strides}))"
 
 
 def expand(module: Module) -> str:
@@ -16,10 +35,12 @@ def expand(module: Module) -> str:
     function, arguments = kernel.node.attrs["function"], []
     for argument in kernel.node.attrs["arguments"]:
         if isinstance(argument, Operand):
-            arguments.append(module.pointers[kernel.operands[argument.position]])
+            arguments.append(_tensor(module, kernel.operands[argument.position]))
+        elif isinstance(argument, Size):
+            arguments.append(_signed(argument))
         else:
             arguments.append(module.capture(argument, "argument"))
-    arguments += [module.pointers[buffer] for buffer in kernel.results]
+    arguments += [_tensor(module, buffer) for buffer in kernel.results]
     if "stream" in inspect.signature(function).parameters:
         arguments.append("stream=stream")
     module.name = module.capture(function, getattr(function, "__name__", "launcher"))

@@ -11,22 +11,25 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from flydsl.graph.ir import Combiner
 from flydsl.lower.spelling import number, scalar_function, tuple_of
-from flydsl.schedule.index import Division, Index
+from flydsl.schedule.index import Division, Index, magnitude
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.scalar import Apply, Prefix, Reduction
+from flydsl.sizes import Extent, Size, least, most
 from flydsl.targets import Target
 
 # What the plans' own text uses.
 _RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row col live v part block batch shift
     left right layout group states one_group leave carry ahead running one_part before thread first_block"""
 _NARROW_LIMIT = 1 << 31
+_SYMBOL = re.compile(r"\bs\d+\b")  # of a dynamic size
 
 
 class Module:
     """Buffers are called in0, out0 and so on, so that equal kernels have equal text."""
 
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.kernel, self.target = kernel, target
+    def __init__(self, kernel: Kernel, target: Target, symbols: Mapping[str, Size] | None = None) -> None:
+        self.kernel, self.target, self._symbols = kernel, target, symbols or {}
+        self.sizes: tuple[Size, ...] = ()  # the symbols that the launcher takes, once it has been printed
         self.pointers = {buffer: f"in{k}" for k, buffer in enumerate(kernel.reads)}
         self.pointers |= {buffer: f"out{k}" for k, buffer in enumerate(kernel.writes)}
         self.name = _kernel_name(kernel)
@@ -45,7 +48,7 @@ class Module:
         """A new identifier like `hint`, which can be any text."""
         stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:40]
         name = stem = stem if stem[:1].isalpha() else f"value{stem}"
-        while name in self._taken:
+        while name in self._taken or name in self._symbols:
             self._counts[stem] += 1
             name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
@@ -64,32 +67,45 @@ class Module:
         self._depth -= 1
         self.line()
 
-    def reach(self, value: int) -> None:
+    def reach(self, value: Extent) -> None:
         """Notes that an index can grow to `value`, which decides whether indices have 32 or 64 bits."""
-        self._largest = max(self._largest, value)
+        self._largest = max(self._largest, value.peak if isinstance(value, Size) else abs(value))
+
+    def extent(self, *extents: Extent) -> str:
+        """The text of a length for `blocks`, or of a tuple of several."""
+        texts = []
+        for extent in extents:
+            if isinstance(extent, Size):
+                self.reach(extent)
+                multiple = f", multiple={extent.multiple}" * (extent.multiple > 1)
+                extent = f"blocks.Extent({extent}, {max(least(extent), 0)}, {most(extent)}{multiple})"
+            texts.append(str(extent))
+        return texts[0] if len(texts) == 1 else tuple_of(texts)
 
     def index(self, index: Index) -> str:
         """Indices are unsigned and wrap, so only the result and what is divided have to be in range."""
-        self.reach(max(map(abs, index.bounds)))
+        self.reach(max(map(magnitude, index.bounds)))
         parts = []
         for atom, scale in sorted(index.terms, key=lambda term: term[1] < 0):
             text = self._division(atom) if isinstance(atom, Division) else atom.name
-            self.reach(abs(scale))
+            self.reach(scale)
             parts.append(("+ " if scale > 0 else "- ") + (text if abs(scale) == 1 else f"{text} * {abs(scale)}"))
+        self.reach(constant := index.constant)
         if not parts or parts[0].startswith("-"):
-            return " ".join([f"Index({index.constant})", *parts])
-        self.reach(abs(index.constant))
-        parts += [f"{'+' if index.constant > 0 else '-'} {abs(index.constant)}"] if index.constant else []
+            return " ".join([f"Index({constant})", *parts])
+        parts += [f"+ {constant}" if most(constant) > 0 else f"- {-constant}"] if constant else []
         return " ".join(parts).removeprefix("+ ")
 
     def _division(self, division: Division) -> str:
+        self.reach(division.divisor)
         operand = self.index(division.operand)
         operand = f"({operand})" if " + " in operand or " - " in operand else operand
         return f"{operand} {'%' if division.remainder else '//'} {division.divisor}"
 
     def not_negative(self, index: Index) -> str:
         """The condition, with what is subtracted moved across so that neither side wraps."""
-        left = Index(tuple(term for term in index.terms if term[1] > 0), max(index.constant, 0))
+        constant = 0 if most(index.constant) <= 0 else index.constant - min(least(index.constant), 0)
+        left = Index(tuple(term for term in index.terms if term[1] > 0), constant)
         return f"{self.index(left)} >= {self.index(left - index)}"
 
     def capture(self, value: object, hint: str) -> str:
@@ -119,7 +135,7 @@ class Module:
 
     def text(
         self,
-        blocks: int,
+        blocks: Extent,
         threads: int,
         *,
         cluster: int = 1,
@@ -128,26 +144,38 @@ class Module:
     ) -> str:
         """The whole module. `host` has further kernel parameters, each with the launcher's text for it."""
         host = host or {}
-        parameters = ", ".join([*(f"{name}: fx.Tensor" for name in self.pointers.values()), *host])
+        body = "\n".join(self._lines).rstrip() + "\n"
+        used = self._used(body)
+        body = "".join(f"    {name} = Index({name})\n" for name in used) + body
+        typed = [*(f"{name}: fx.Int64" for name in used), *(f"{name}: fx.Tensor" for name in self.pointers.values())]
+        parameters = ", ".join([*typed, *host])
         options = f", cluster=({cluster}, 1, 1)" if cluster > 1 else ""
         if blocks_per_unit:
             options += f', value_attrs={{"min_blocks_per_unit": {blocks_per_unit}}}'
-        arguments = ", ".join([*self.pointers.values(), *host])
-        body, launches = "\n".join(self._lines).rstrip() + "\n", [(arguments, blocks)]
+        arguments = ", ".join([*used, *self.pointers.values(), *host])
+        launches = [(arguments, blocks)]
         # A grid that is too large becomes several launches. A family's blocks find their own numbers, so cannot.
-        most = largest_grid(self.target, threads) // cluster * cluster
-        if blocks > most and not self.kernel.region.family:
+        limit = largest_grid(self.target, threads) // cluster * cluster
+        if blocks > limit and not self.kernel.region.family:
             parameters += ", first_block: fx.Int64"
             body = body.replace("fx.block_idx.x", "(Index(fx.block_idx.x) + Index(first_block))")
-            launches = [(f"{arguments}, {first}", min(most, blocks - first)) for first in range(0, blocks, most)]
+            launches = [(f"{arguments}, {first}", min(limit, blocks - first)) for first in range(0, blocks, limit)]
         header = f"@flyc.kernel(known_block_size=[{threads}, 1, 1])\ndef {self.name}({parameters}):\n"
         lines = [f"{name} = {text}" for name, text in host.items()]
         for given, grid in launches:
             lines.append(f"{self.name}({given}).launch(grid={grid}, block={threads}{options}, stream=stream)")
         return self.launcher_text(lines, header + body)
 
+    def _used(self, text: str) -> list[str]:
+        named = set(_SYMBOL.findall(text))
+        return [name for name in self._symbols if name in named]
+
     def launcher_text(self, lines: Sequence[str], *kernels: str) -> str:
-        parameters = "".join(f"{name}: fx.Tensor, " for name in self.pointers.values())
+        self.sizes = tuple(self._symbols[name] for name in self._used("\n".join(lines)))
+        for size in self.sizes:
+            self.reach(size)
+        parameters = "".join(f"{size}: fx.Int64, " for size in self.sizes)
+        parameters += "".join(f"{name}: fx.Tensor, " for name in self.pointers.values())
         sections = [
             "import flydsl.compiler as flyc\nimport flydsl.expr as fx\nfrom flydsl import blocks\n\n"
             f"Index = fx.Uint{32 if self._largest < _NARROW_LIMIT else 64}\n"

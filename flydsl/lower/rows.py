@@ -15,6 +15,7 @@ from flydsl.schedule.index import ZERO, variable
 from flydsl.schedule.plans import ReductionAtomic
 from flydsl.schedule.rewrites import PART, builtin_of
 from flydsl.schedule.scalar import COL, ROW, Part, Prefix, Reduced, Reduction
+from flydsl.sizes import most, surely
 
 
 def expand(module: Module) -> str:
@@ -26,6 +27,7 @@ class _RowKernel:
         self.module, self.kernel, self.region = module, module.kernel, module.kernel.region
         g = self.geometry = Geometry.of(self.kernel.plan, self.region)
         self.row_width, self.col_width = (g.width, 1) if g.strided else (1, g.width)
+        self.groups = ceil_div(self.region.rows, g.rows)
         self.row_count = ceil_div(self.region.rows, self.row_width)
         self.place = {ROW: variable("row", self.row_count) * self.row_width + variable(ELEMENT, self.row_width)}
         self.outer = Scope(module, [self.place], self.row_width, "live")
@@ -61,7 +63,7 @@ class _RowKernel:
             self._parts_in_turn()
         else:
             self._rows("block")
-        return module.text(g.blocks, g.threads, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit())
+        return module.text(g.launched, g.threads, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit())
 
     def _blocks_per_unit(self) -> int | None:
         """Blocks that wait for each other need many to be resident, and ptxas left alone spends too many registers."""
@@ -81,25 +83,24 @@ class _RowKernel:
         unroll = [] if g.residence == "registers" else [f"unroll={g.unroll}"]
         unroll += [f"batch={g.steps - g.parked}"] if g.parked else []
         arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
-        self.module.line(f"sweep = blocks.Sweep({self.region.cols}, layout, thread, {arguments})")
+        self.module.line(f"sweep = blocks.Sweep({self.module.extent(self.region.cols)}, layout, thread, {arguments})")
 
     def _locate(self) -> None:
         """From `block` to its group of rows, its part of them, and the thread's place along a row."""
         g = self.geometry
-        sharing = 1 if g.serial else g.cluster * g.parts
+        sharing = 1 if g.serial else g.cluster * g.sharing
         # Blocks that start together should read memory that lies together.
-        if sharing > 1 and g.strided and g.cluster == 1:
-            self.module.line(f"part, block = block // {g.groups}, block % {g.groups}")
-        elif sharing > 1:
+        if sharing != 1 and g.strided and g.cluster == 1:
+            self.module.line(f"part, block = block // {self.groups}, block % {self.groups}")
+        elif sharing != 1:
             self.module.line(f"block, part = block // {sharing}, block % {sharing}")
-        self.module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing > 1 else ''}")
+        self.module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing != 1 else ''}")
 
     def _enter(self, group: str) -> None:
         g, module, rows = self.geometry, self.module, self.region.rows
         module.line(f"row = {group} * {g.row_threads} + Index(team.row)" if g.row_threads > 1 else f"row = {group}")
-        module.line(
-            "live = blocks.Live" + (f".of(row, {self.row_width}, {rows})" if rows % g.rows else f"({self.row_width})")
-        )
+        ragged = f".of(row, {self.row_width}, {module.extent(rows)})"
+        module.line(f"live = blocks.Live{ragged if rows % g.rows else f'({self.row_width})'}")
         self._sweep("row=live", *([f"shift={module.index(g.shift)}"] if g.shift != ZERO else []))
 
     def _prefetch(self) -> None:
@@ -110,7 +111,7 @@ class _RowKernel:
         whole = (
             load
             for load in self.region.loads
-            if not load.inputs and load.free >= ({ROW, COL} if self.region.rows > 1 else {COL})
+            if not load.inputs and load.free >= ({ROW, COL} if most(self.region.rows) > 1 else {COL})
         )
         texts = [self._step_scope("at.live").spell(load).text for load in whole]
         texts = [text for text in texts if text.startswith("blocks.load(")]
@@ -119,7 +120,10 @@ class _RowKernel:
             self._enter("block")
             for text in texts:
                 module.line(f"sweep.run(lambda at: {text.replace('blocks.load(', 'blocks.prefetch(', 1)}, [])")
-        with module.block(f"if fx.block_idx.x < {max(g.blocks - distance, 0)}:"):
+        within = f"fx.block_idx.x < {g.launched - distance}"
+        if not surely(distance, g.launched):
+            within = f"Index(fx.block_idx.x) + {distance} < {g.launched}"
+        with module.block(f"if {within}:"):
             module.line(f"ahead(Index(fx.block_idx.x) + {distance})")
 
     def _rows(self, group: str) -> None:
@@ -193,7 +197,7 @@ class _RowKernel:
             self._rows("block")
             module.line("fx.barrier()  # the next part reuses the team's shared memory")
             module.line("return carry.after")
-        module.line(f"fx.loop(0, {g.parts}, 1, one_part, blocks.Carry.start(running, {self.row_width}), unroll=1)")
+        module.line(f"fx.loop(0, {g.sharing}, 1, one_part, blocks.Carry.start(running, {self.row_width}), unroll=1)")
 
     def _name_results(self, reductions: Sequence[Reduction]) -> list[str]:
         names = {}
@@ -231,7 +235,9 @@ class _RowKernel:
 
         self._sweep()
         empty = tuple_of([f"sweep.start({reducer})" for reducer, _ in self.columns.values()])
-        module.line(f"{states} = fx.loop(block, Index({g.groups}), Index({g.resident}), one_group, {empty}, unroll=1)")
+        module.line(
+            f"{states} = fx.loop(block, Index({self.groups}), Index({g.resident}), one_group, {empty}, unroll=1)"
+        )
         module.line(f"{PART} = block * {g.rows} + Index(team.row)")
         with module.block("def leave(at):"):
             for group in groups:

@@ -76,7 +76,7 @@ class Scope:
             return Printed(application(expr.function, [operand.text for operand in operands], expr.dtype), is_vector)
         if isinstance(expr, IndexValue):
             # Indices are unsigned, so one that can be negative gets its sign only after it is converted.
-            low = min(expr.indices[0].bounds[0], 0)
+            low = min(expr.indices[0].least, 0)
             index = self._place(expr.indices[0] - low)
             text = f"(({self._index(index)}).to(fx.Int64) - {-low})" if low else f"({self._index(index)})"
             return Printed(f"{text}.to({type_name(expr.dtype)})", self._varies(index))
@@ -93,7 +93,8 @@ class Scope:
         if isinstance(expr, Checked):
             live, _ = self._narrowed(expr.indices)
             self.module.reach(expr.extent)
-            return Printed(f"blocks.checked_index({operands[0].text}, {expr.extent}, {live}, Index)", is_vector)
+            extent = self.module.extent(expr.extent)
+            return Printed(f"blocks.checked_index({operands[0].text}, {extent}, {live}, Index)", is_vector)
         if isinstance(expr, Load):
             pointer, offset = self.module.pointers[expr.buffer], self._place(expr.offset)
             live, varies = self._narrowed(expr.guards)
@@ -156,7 +157,7 @@ class Scope:
         for guard in map(self._place, guards):
             # A guard that flips only between vectors is the same for a whole one.
             coarse = guard // self.width
-            if guard.bounds[0] < 0:
+            if guard.least < 0:
                 conditions.append(guard if self._varies(coarse) else coarse)
         if not conditions:
             return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from flydsl.graph.ir import Number
+from flydsl.sizes import Extent
 
 if TYPE_CHECKING:
     from flydsl.schedule.buffers import Buffer
@@ -17,8 +18,9 @@ if TYPE_CHECKING:
 class Step:
     """One kernel's Python text, and the buffers that it runs on.
 
-    `source` is a module that defines the `@flyc.jit` function `launch`. That takes one `fx.Tensor` with a static
-    layout for each of `reads` and then `writes`, and then `stream`. Equal text on equal specs is the same kernel.
+    `source` is a module that defines the `@flyc.jit` function `launch`. That takes an `fx.Int64` for each of `sizes`,
+    an `fx.Tensor` for each of `reads` and then `writes`, of which it uses only the address if they are dynamic, and
+    then `stream`. Equal text on equal specs is the same kernel.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Step:
     writes: tuple[Buffer, ...]
     fills: tuple[tuple[Buffer, Number], ...] = ()  # dense buffers, set to a value before every launch
     captured: dict[str, object] = field(default_factory=dict)  # the user's functions that the source calls
+    sizes: tuple[Extent, ...] = ()  # symbols, or in one call their values
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from flydsl.abi import TensorSpec
 from flydsl.graph.ir import Function
 from flydsl.runtime import arrays, placement
-from flydsl.runtime.executable import Pack, single_or_tuple
+from flydsl.runtime.executable import MAX_PREPARED, Pack, single_or_tuple
 from flydsl.runtime.execution import Execution
 from flydsl.runtime.guards import Guards
 from flydsl.runtime.program import Program, compile_function
@@ -44,6 +44,8 @@ class Dispatcher:
             self._programs, self._calls, self._shortcuts = {}, {}, {}
         call = self._calls.get((key, static))
         if call is None:
+            if len(self._calls) >= MAX_PREPARED:
+                self._calls, self._shortcuts = {}, {}
             call = self._calls[key, static] = self._prepare(values, static, names)
         if given is not None and call[0].needs_only_addresses:
             seen = arrays.glance(given)
@@ -70,13 +72,21 @@ class Dispatcher:
     def _enter(self, specs: Hashable, static: Hashable, program: Program, pack: Pack | None) -> tuple[Program, Pack]:
         self._guards = Guards(self._watch, self._schedule, static, *(seen for _, seen, _ in list(self._programs)))
         entry = (program, _quick_pack(pack, len(program.function.outputs)))
+        self._programs.pop((specs, static, program.target), None)
         self._programs[specs, static, program.target] = entry
         return entry
+
+    def _find(self, specs: Sequence[TensorSpec], static: Hashable, target: Target) -> tuple[Program, Pack] | None:
+        """A dynamic program is kept under its first arguments. Of several, the latest wins, since it may be tuned."""
+        for (_, *rest), entry in reversed(list(self._programs.items())):
+            if entry[0].signature and rest == [static, target] and entry[0].is_meant_for(specs):
+                return entry
+        return self._programs.get((specs, static, target))
 
     def _prepare(self, values: Sequence[Any], static: Hashable, names: Sequence[str] | None) -> tuple[Execution, Pack]:
         given = [arrays.view(value, names[at] if names else f"argument {at}") for at, value in enumerate(values)]
         specs, target = tuple(array.spec for array in given), self._target or placement.choose_target(given)
-        entry = self._programs.get((specs, static, target))
+        entry = self._find(specs, static, target)
         if entry is None:
             function, pack = self._trace(specs, static)
             entry = self._enter(specs, static, compile_function(function, target, self._schedule, lazy=True), pack)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flydsl.abi import TensorSpec
@@ -14,10 +14,13 @@ from flydsl.runtime import arrays, placement
 from flydsl.runtime.arrays import Array
 from flydsl.runtime.execution import BufferPlan, Execution
 from flydsl.runtime.launcher import LaunchedKernel
+from flydsl.sizes import at, domain_of
+from flydsl.sizes.signature import Signature
 from flydsl.targets import Target
 
 Bind = Callable[[tuple[Any, ...], dict[str, Any]], Sequence[Any]]  # a call's arguments to the flat arrays
 Pack = Callable[[list[Any]], Any]  # the flat outputs to what the call returns
+MAX_PREPARED = 512  # layouts of arguments that stay ready to launch; dynamic sizes can bring any number
 
 
 class OutputSlot(NamedTuple):
@@ -48,7 +51,10 @@ def layout_problem(array: Array, spec: TensorSpec) -> str | None:
 
 
 class Executable(ABC):
-    """Kernels for one target, and fixed shapes and dtypes. Threads and streams may share it."""
+    """Kernels for one target, fixed dtypes, and shapes that are fixed or in the ranges of `signature`.
+
+    Threads and streams may share it.
+    """
 
     def __init__(
         self,
@@ -63,12 +69,17 @@ class Executable(ABC):
         self._names = tuple(inputs)
         specs = [arrays.canonical_spec(item.dtype, item.shape, item.strides, item.alignment) for item in buffers.inputs]
         self.inputs = dict(zip(inputs, specs, strict=True))
+        domain = domain_of(extent for spec in specs for extent in spec.shape)
+        self.signature = Signature(domain, self.inputs) if domain else None
+        example = self.signature.example if self.signature else {}
         self._bind = bind or self._bind_by_name
         self.pack = pack or single_or_tuple
         self._kernels_of_steps = [
             [
                 LaunchedKernel(kernel, shape, step.name, step.plan, step.source)
-                for kernel, shape in launcher.rehearse([0] * (len(step.reads) + len(step.writes) + 1))
+                for kernel, shape in launcher.rehearse(
+                    [*at(step.sizes, example), *[0] * len((*step.reads, *step.writes)), 0]
+                )
             ]
             for step, launcher in zip(buffers.steps, buffers.launchers, strict=True)
         ]
@@ -86,6 +97,8 @@ class Executable(ABC):
         key, addresses, _held = arrays.scan(values, self._names)
         execution = self._executions.get((key, like))
         if execution is None:
+            if len(self._executions) >= MAX_PREPARED:
+                self._executions = {}
             execution = self._executions[key, like] = self.prepare(values, like)
         return execution(values, addresses)
 
@@ -115,11 +128,33 @@ class Executable(ABC):
             expected = f"{len(self._names)} arrays ({', '.join(self._names)})"
             raise ArgumentError(f"{self.name} takes {expected}, not {len(values)}")
         given = [arrays.view(value, name) for value, name in zip(values, self._names, strict=True)]
-        for array in given:
-            check_type(array, self.inputs[array.name])
+        for array, spec in zip(given, self._specs_at(self.sizes_for(given)), strict=True):
+            check_type(array, spec)
         if not given and like is not None:
             return given, [arrays.view(sys.modules["torch"].empty(0, device=like), "like")]
         return given, given
+
+    def sizes_for(self, given: Sequence[Array]) -> dict[str, int]:
+        """The values that these arguments give the symbols of the dynamic sizes."""
+        sizes = self.signature.solve([array.spec for array in given]) if self.signature else {}
+        if isinstance(sizes, str):
+            raise ArgumentError(sizes)
+        return sizes
+
+    def _specs_at(self, sizes: Mapping[str, int]) -> list[TensorSpec]:
+        return [
+            arrays.canonical_spec(spec.dtype, at(spec.shape, sizes), at(spec.strides, sizes), spec.alignment)
+            for spec in self.inputs.values()
+        ]
+
+    def layout_problem(self, given: Sequence[Array]) -> str | None:
+        return next(filter(None, map(layout_problem, given, self._specs_at(self.sizes_for(given)))), None)
+
+    def is_meant_for(self, specs: Sequence[TensorSpec]) -> bool:
+        """Whether it is the dynamic program that tracing on these arguments would give."""
+        if self.signature is None or isinstance(sizes := self.signature.solve(specs), str):
+            return False
+        return self._specs_at(sizes) == list(specs) and not self.signature.is_outdone(sizes)
 
     def prepare(self, values: Sequence[Any], like: Any = None) -> Execution:
         """Checks the arguments, and returns what runs any others of the same layout, kind and device."""
@@ -127,11 +162,14 @@ class Executable(ABC):
         place = placement.place(witnesses, self.target)
         kind = arrays.result_kind(witnesses)
         example = values[[array.kind for array in given].index("dlpack")] if kind == "dlpack" else None
-        differs = any(layout_problem(array, self.inputs[array.name]) for array in given)
-        return Execution(self._for_other_layouts(given) if differs else self.buffers, place, kind, self._names, example)
+        program = self.for_layouts(given)
+        return Execution(program.buffers.at(program.sizes_for(given)), place, kind, self._names, example)
 
-    @abstractmethod
-    def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan: ...
+    def for_layouts(self, given: Sequence[Array]) -> Executable:
+        """What runs arrays with these strides and alignments."""
+        if problem := self.layout_problem(given):
+            raise ArgumentError(problem)
+        return self
 
     def _bind_by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         if not kwargs:

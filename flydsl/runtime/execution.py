@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from flydsl.runtime.arrays import span, view
 from flydsl.runtime.launcher import Launcher
 from flydsl.runtime.placement import Place
 from flydsl.runtime.updates import Updates
+from flydsl.sizes import at, is_dynamic
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
@@ -31,6 +33,8 @@ class Fill(NamedTuple):
 
 
 def _size(buffer: Buffer) -> int:
+    if is_dynamic(*buffer.shape):
+        buffer = buffer.largest
     return span(buffer.dtype, buffer.shape, buffer.strides)[1]
 
 
@@ -61,6 +65,29 @@ class BufferPlan:
         lives = [(self.first_use[buffer], last_use[buffer], _size(buffer)) for buffer in self.temporaries]
         self.offsets, self.workspace_bytes = pack(lives)
         self._literal_blocks: dict[Gpu | None, list[memory.Block]] = {}
+
+    def at(self, sizes: Mapping[str, int]) -> BufferPlan:
+        """The static plan for these values of the symbols. It shares the kernels and the constants."""
+        if not sizes:
+            return self
+        fixed = {buffer: buffer.at(sizes) for buffer in self.buffers}
+
+        def each(buffers: Sequence[Buffer]) -> tuple[Buffer, ...]:
+            return tuple([fixed[buffer] for buffer in buffers])
+
+        steps = [
+            replace(
+                step,
+                reads=each(step.reads),
+                writes=each(step.writes),
+                fills=tuple((fixed[buffer], value) for buffer, value in step.fills),
+                sizes=at(step.sizes, sizes),
+            )
+            for step in self.steps
+        ]
+        plan = BufferPlan(each(self.inputs), each(self.outputs), steps, self.launchers)
+        plan._literal_blocks = self._literal_blocks
+        return plan
 
     def fills(self, poison: bool) -> list[list[Fill]]:
         """What to set before each step."""
@@ -134,7 +161,11 @@ class Execution:
         steps = zip(plan.steps, plan.launchers, plan.fills(self._sanitize), strict=True)
         for step, launcher, fills in steps:
             slots = [plan.slots[buffer] for buffer in (*step.reads, *step.writes)]
-            host = launcher.on(place.gpu) if place.gpu else self._simulation(launcher, slots, step)
+            host = (
+                _with_sizes(launcher.on(place.gpu), step.sizes)
+                if place.gpu
+                else self._simulation(launcher, slots, step)
+            )
             self._steps.append((fills, host, slots))
             if len(plan.steps) == 1 and len(slots) > 1 and not (fills or plan.literals or plan.temporaries):
                 self._only_step = (host, operator.itemgetter(*slots))
@@ -222,9 +253,13 @@ class Execution:
             for index, (buffer, address) in enumerate(zip(buffers, arguments, strict=False)):
                 offset, size = span(buffer.dtype, buffer.shape, buffer.strides)
                 regions.append(Region(address + offset, size, index >= reads, buffer.name))
-            launcher.simulated(regions, sanitize)(stream, *arguments)
+            launcher.simulated(regions, sanitize)(stream, *step.sizes, *arguments)
 
         return host
+
+
+def _with_sizes(host: Callable[..., None], sizes: Sequence[int]) -> Callable[..., None]:
+    return (lambda stream, *arguments: host(stream, *sizes, *arguments)) if sizes else host
 
 
 def fill_memory(gpu: Gpu | None, address: int, pattern: bytes, count: int, stream: int) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import TensorSpec
 from flydsl.backend import llvm
 from flydsl.errors import FlyError
+from flydsl.graph.dynamic import with_shape
 from flydsl.graph.ir import Function, Value
 from flydsl.runtime import placement, steps
 from flydsl.runtime.arrays import Array
-from flydsl.runtime.executable import Bind, Executable, Pack, layout_problem
+from flydsl.runtime.executable import Bind, Executable, Pack
 from flydsl.runtime.execution import BufferPlan
 from flydsl.runtime.tracebacks import hide_own_frames
 from flydsl.targets import Target, get_target
@@ -58,7 +60,7 @@ class Program(Executable):
         self.lowered = lowered = lower(function, target, schedule)
         self.tuning: Report | None = None  # set on what `tune` returns, if anything was timed
         self._schedule = self._own_schedule = schedule
-        self._variants: dict[tuple[TensorSpec, ...], Program] = {}
+        self._variants: list[Program] = []
         launchers = [steps.launcher_for(step, target) for step in lowered.steps]
         buffers = BufferPlan(lowered.inputs, lowered.outputs, lowered.steps, launchers)
         super().__init__(function.name, [value.name for value in function.inputs], target, buffers, bind, pack)
@@ -67,7 +69,9 @@ class Program(Executable):
         from flydsl.schedule.explain import explain
 
         used = ["; ".join(str(kernel.resources) for kernel in group) for group in self._kernels_of_steps]
-        return explain(self.lowered.scheduled, used) + (f"\n\n{self.tuning}" if self.tuning else "")
+        heading = "dynamic sizes; the bytes and reasons above are for the largest\n"
+        dynamic = self.signature and heading + indent(str(self.signature), "  ")
+        return "\n\n".join(map(str, filter(None, (explain(self.lowered.scheduled, used), dynamic, self.tuning))))
 
     @property
     def schedule(self) -> RecordedSchedule:
@@ -97,16 +101,13 @@ class Program(Executable):
         return program
 
     def for_layouts(self, given: Sequence[Array]) -> Program:
-        if not any(layout_problem(array, self.inputs[array.name]) for array in given):
-            return self
-        specs = tuple(array.spec for array in given)
-        if specs not in self._variants:
-            function = _with_layouts(self.function, specs)
-            self._variants[specs] = Program(function, self.target, self._schedule, self._bind, self.pack)
-        return self._variants[specs]
-
-    def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan:
-        return self.for_layouts(given).buffers
+        for program in (self, *self._variants):
+            if not program.layout_problem(given):
+                return program
+        specs = [with_shape(array.spec, self.inputs[array.name].shape) for array in given]
+        program = Program(_with_layouts(self.function, specs), self.target, self._schedule, self._bind, self.pack)
+        self._variants.append(program)
+        return program
 
 
 def _with_layouts(function: Function, specs: Sequence[TensorSpec]) -> Function:

@@ -21,8 +21,7 @@ from flydsl.errors import ArgumentError, CompileError, FlyError, TargetError
 from flydsl.files import write_atomically
 from flydsl.lower.steps import Step
 from flydsl.runtime import steps
-from flydsl.runtime.arrays import Array
-from flydsl.runtime.executable import Executable, OutputSlot, layout_problem
+from flydsl.runtime.executable import Executable, OutputSlot
 from flydsl.runtime.execution import BufferPlan, literal_bytes
 from flydsl.runtime.launcher import Launcher
 from flydsl.schedule.buffers import Buffer, row_major
@@ -54,9 +53,6 @@ class SavedProgram(Executable):
 
     def explain(self) -> str:
         return self._explanation
-
-    def _for_other_layouts(self, given: Sequence[Array]) -> BufferPlan:
-        raise ArgumentError(next(filter(None, (layout_problem(array, self.inputs[array.name]) for array in given))))
 
 
 def save(program: Executable, path: str | os.PathLike[str]) -> None:

@@ -8,7 +8,8 @@ import linecache
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from flydsl.abi import StreamSpec, TensorSpec
+from flydsl import dtypes
+from flydsl.abi import ArgumentSpec, ScalarSpec, StreamSpec, TensorSpec
 from flydsl.backend import registry
 from flydsl.errors import CompileError
 from flydsl.runtime import cache, dump
@@ -23,21 +24,22 @@ if TYPE_CHECKING:
 
 
 def launcher_for(step: Step, target: Target) -> Launcher:
-    specs = tuple(map(_spec, (*step.reads, *step.writes)))
+    specs = (*[ScalarSpec(dtypes.int64)] * len(step.sizes), *map(_spec, (*step.reads, *step.writes)))
     if step.captured or dump.wanted():  # the text does not say what captured functions do; binaries are still cached
         return _trace(step.source, specs, target, step.captured)
     return _cached(step.source, specs, target, type(registry.get_backend(arch=target.name)))
 
 
 def _spec(buffer: Buffer) -> TensorSpec:
-    shape, strides = tuple(buffer.shape), tuple(buffer.strides)
+    largest = buffer.largest  # a kernel takes only the address of a dynamic buffer
+    shape, strides = largest.shape, largest.strides
     return TensorSpec(
         buffer.dtype, shape, strides, buffer.alignment, beyond_4gib(span(buffer.dtype, shape, strides)[1])
     )
 
 
 @functools.lru_cache(maxsize=512)
-def _cached(source: str, specs: tuple[TensorSpec, ...], target: Target, _backend: type) -> Launcher:
+def _cached(source: str, specs: tuple[ArgumentSpec, ...], target: Target, _backend: type) -> Launcher:
     key = cache.digest(source, specs, dataclasses.astuple(target))
     if (entry := cache.load("launchers", key)) is not None:
         register_source(source)
@@ -55,7 +57,7 @@ def register_source(source: str) -> str:
     return file
 
 
-def _trace(source: str, specs: tuple[TensorSpec, ...], target: Target, captured: Mapping[str, object]) -> Launcher:
+def _trace(source: str, specs: tuple[ArgumentSpec, ...], target: Target, captured: Mapping[str, object]) -> Launcher:
     from flydsl.dsl.launcher import trace
 
     scope: dict[str, Any] = {"__name__": "generated", **captured}

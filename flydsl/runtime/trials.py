@@ -30,11 +30,19 @@ CHUNK = 1 << 22
 class Trial:
     """Some steps on `given` memory. Their other buffers lie in a workspace of its own."""
 
-    def __init__(self, found: Sequence[Step], target: Target, gpu: Gpu | None, given: Mapping[Buffer, int]) -> None:
+    def __init__(
+        self,
+        found: Sequence[Step],
+        target: Target,
+        gpu: Gpu | None,
+        given: Mapping[Buffer, int],
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
         self.steps, self._gpu = found, gpu
         used = {buffer for step in found for buffer in (*step.reads, *step.writes)}
         self._given = {buffer: address for buffer, address in given.items() if buffer in used}
-        self._plan = BufferPlan(list(self._given), (), found, [steps.launcher_for(step, target) for step in found])
+        launchers = [steps.launcher_for(step, target) for step in found]
+        self._plan = BufferPlan(list(self._given), (), found, launchers).at(sizes or {})
 
     def build(self) -> Trial:
         """Generates and loads the binaries, which other threads can do meanwhile for other trials."""

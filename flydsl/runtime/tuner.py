@@ -80,7 +80,9 @@ def tune(program: Program, values: Sequence[Any], seconds: float | None = None, 
         place.gpu.synchronize()  # the arguments may still be on their way, on any stream
     with memory.staged(place, given, ()) as moved:
         inputs = dict(zip(program.lowered.inputs, (array.address for array in moved), strict=True))
-        schedule, report = _Session(program, place.gpu, inputs, timer).run(device, seconds, deadline)
+        schedule, report = _Session(program, place.gpu, inputs, timer, program.sizes_for(given)).run(
+            device, seconds, deadline
+        )
     entry = {"format": FORMAT, "schedule": schedule and schedule.to_json(), "report": dataclasses.asdict(report)}
     cache.store("tuning", key, entry)
     return _with(program, schedule, report)
@@ -96,7 +98,8 @@ def _group_identity(program: Program, group: Fused) -> Hashable:
 def _identity(program: Program) -> object:
     groups = program.lowered.scheduled.fused
     captured = [kernel.fingerprint for kernel in program.kernels if any(s.captured for s in program.lowered.steps)]
-    return [_group_identity(program, group) for group in groups], str(program.schedule), captured
+    ranges = [symbol.bounds for symbol in program.signature.symbols.values()] if program.signature else []
+    return [_group_identity(program, group) for group in groups], str(program.schedule), captured, ranges
 
 
 def _recall(program: Program, entry: Any, seconds: float) -> Program | None:
@@ -133,8 +136,10 @@ class _Progress:
 class _Session:
     """Each kernel is tried by itself, on the data that the default plans before it leave."""
 
-    def __init__(self, program: Program, gpu: Gpu | None, inputs: Mapping[Buffer, int], timer: Timer) -> None:
-        self.program, self.gpu, self.inputs, self.timer = program, gpu, inputs, timer
+    def __init__(
+        self, program: Program, gpu: Gpu | None, inputs: Mapping[Buffer, int], timer: Timer, sizes: Mapping[str, int]
+    ) -> None:
+        self.program, self.gpu, self.inputs, self.timer, self.sizes = program, gpu, inputs, timer, sizes
         scheduled = program.lowered.scheduled
         # A scatter still starts in its result's memory, but no output lies in an input's.
         apart = {buffer: home for buffer, home in scheduled.storage.items() if buffer.role != "output"}
@@ -153,13 +158,14 @@ class _Session:
         except ScheduleError as error:
             self.tally.rejected.append(f"the winners together: {error.message}")
         # Kernels leave data in the cache for each other, so the last word is the whole program's.
-        copies = {buffer: Storage(buffer, self.gpu) for buffer in self.inputs if buffer in self.program.lowered.outputs}
+        updated = (buffer for buffer in self.inputs if buffer in self.program.lowered.outputs)
+        copies = {buffer: Storage(buffer.at(self.sizes), self.gpu) for buffer in updated}
         for buffer, copy in copies.items():
             copy.copy_from(self.inputs[buffer])
         addresses = [copies[buffer].address if buffer in copies else address for buffer, address in self.inputs.items()]
         whole = [
-            Trial(each.lowered.steps, each.target, self.gpu, dict(zip(each.lowered.inputs, addresses, strict=True)))
-            for each in contenders
+            Trial(each.steps, self.program.target, self.gpu, dict(zip(each.inputs, addresses, strict=True)), self.sizes)
+            for each in (contender.lowered for contender in contenders)
         ]
         samples = self.timer(whole, 3 * rounds_for(microseconds))
         won = len(samples) > 1 and wins(samples[1], samples[0])
@@ -235,7 +241,7 @@ class _Session:
         for position, group in enumerate(groups):
             for buffer in map(home, _written(group)):
                 if buffer not in self.live:
-                    self.live[buffer] = Storage(buffer, self.gpu)
+                    self.live[buffer] = Storage(buffer.at(self.sizes), self.gpu)
                     self.live[buffer].reset()
             starts = [(each, each.read()) for each in self._results(group) if _scatters(group)]
             yield position, group
@@ -249,7 +255,8 @@ class _Session:
 
     def _trial(self, candidate: Candidate) -> Trial:
         given = {**self.inputs, **{buffer: each.address for buffer, each in self.live.items()}}
-        return Trial([expand(k, self.scheduled) for k in candidate.kernels], self.program.target, self.gpu, given)
+        found = [expand(kernel, self.scheduled) for kernel in candidate.kernels]
+        return Trial(found, self.program.target, self.gpu, given, self.sizes)
 
 
 def _written(group: Fused) -> list[Buffer]:

@@ -11,6 +11,7 @@ from flydsl.schedule.limits import check_shared, check_threads, check_unroll, ch
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import ReductionSingleBlock, ReductionWarpRows
 from flydsl.schedule.region import Region
+from flydsl.sizes import gcd, most
 from flydsl.targets import Target
 
 THREADS = 256
@@ -26,9 +27,9 @@ def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
         raise pins.refusal("this kernel's vectors have to run along its rows' columns", "no plan", "vector_axis")
     width = natural_width(region, target)
     if strided:
-        width = math.gcd(width, region.rows, pins.get("rows", 0))
-    elif region.cols < PEELED_VECTORS * width:
-        width = math.gcd(width, region.cols)
+        width = gcd(width, region.rows, pins.get("rows", 0))
+    elif most(region.cols) < PEELED_VECTORS * width:
+        width = gcd(width, region.cols)
     width = pins.get("width", width)
     check_width(width, target, pins)
     if strided and pins.get("rows", width) % width:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from flydsl.dtypes import DType
+from flydsl.sizes import Extent, at, least, most
 
 ALLOCATION_ALIGNMENT = 16
 
@@ -20,25 +21,35 @@ class Buffer:
     name: str
     role: Literal["input", "literal", "output", "temporary"]
     dtype: DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
     alignment: int = ALLOCATION_ALIGNMENT
     data: Any = field(default=None, repr=False)  # a literal's row-major NumPy array
 
     @property
-    def size(self) -> int:
+    def size(self) -> Extent:
         return math.prod(self.shape)
 
     @cached_property
     def nbytes(self) -> int:
-        """The bytes of its distinct elements."""
+        """The bytes of its distinct elements, at the most."""
         axes = zip(self.shape, self.strides, strict=True)
-        return math.prod(extent if stride else min(extent, 1) for extent, stride in axes) * self.dtype.itemsize
+        return math.prod(most(n) if stride else min(most(n), 1) for n, stride in axes) * self.dtype.itemsize
 
     @cached_property
-    def origin(self) -> int:
+    def origin(self) -> Extent:
         """How far element 0 lies above the lowest element, which only negative strides make more than 0."""
         return sum((1 - extent) * min(stride, 0) for extent, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def largest(self) -> Buffer:
+        """A static buffer that reaches at least as far as this one can."""
+        strides = tuple(most(stride) if most(stride) > 0 else least(stride) for stride in self.strides)
+        return replace(self, shape=tuple(map(most, self.shape)), strides=strides)
+
+    def at(self, values: Mapping[str, int]) -> Buffer:
+        """With these values for the symbols of its dynamic sizes."""
+        return replace(self, shape=at(self.shape, values), strides=at(self.strides, values))
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -47,7 +58,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 def slowest_first(strides: Sequence[int]) -> tuple[int, ...]:
     """The axes in the order of their places in memory. Axes that do not move keep their own places."""
-    moving = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda a: -abs(strides[a])))
+    moving = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda a: -most(abs(strides[a]))))
     return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))
 
 

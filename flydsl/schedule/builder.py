@@ -44,6 +44,7 @@ from flydsl.schedule.scalar import (
     Reduction,
     in_order,
 )
+from flydsl.sizes import Size, most, surely
 
 MAX_EXPRS = 400
 MAX_INDEX_WEIGHT = 100
@@ -126,7 +127,7 @@ class Builder:
         if size == frame.rows != frame.rows * frame.cols:
             yield "row", reshape(*frame.part(ROW), value.shape)
             yield "row", unflatten(row, value.shape, order)
-        if size == frame.cols and frame.rows > 1:
+        if size == frame.cols and frame.rows != 1:
             yield "column", reshape(*frame.part(COL), value.shape)
 
     def _run(self, building: Generator[Request, Expr, Any]) -> Any:
@@ -156,7 +157,9 @@ class Builder:
             expr = self._shared[key] = kind(**fields)
         return expr
 
-    def _number(self, number: Number, dtype: dtypes.DType) -> Expr:
+    def _number(self, number: Number | Size, dtype: dtypes.DType) -> Expr:
+        if isinstance(number, Size):
+            return self.make(IndexValue, dtype=dtype, indices=(ZERO + number,))
         return self.make(Constant, dtype=dtype, value=number)
 
     def _select(self, guards: Guards, chosen: Expr, otherwise: Expr) -> Expr:
@@ -201,6 +204,8 @@ class Builder:
     def _iota(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         yield from ()
         return self.make(IndexValue, dtype=value.dtype, indices=(at[value.node.attrs["axis"]],))
+
+    _size = _constant
 
     def _elementwise(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         operands = yield from self._all(value.node.operands, at, guards)
@@ -264,16 +269,14 @@ class Builder:
 
     def _coordinate(self, index: Expr, extent: int, guards: Guards) -> Index:
         """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""
-        known = as_index(index)
-        if (
-            known is not None
-            and -extent <= known.bounds[0]
-            and known.bounds[1] < (0 if known.bounds[0] < 0 else extent)
-        ):
-            return known + (extent if known.bounds[0] < 0 else 0)
+        if (known := as_index(index)) is not None:
+            known += extent if known.least < 0 else 0
+            if known.least >= 0 and surely(known.bounds[1] + 1, extent):
+                return known
         checked = self.make(Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent)
         name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
-        return variable(name, max(extent, 2), checked)  # an extent of 1 would drop the variable, and its check
+        # An extent of 1 would drop the variable, and its check.
+        return variable(name, 2 if most(extent) < 2 else extent, checked)
 
     def scatter(self, value: Value, home: Home) -> None:
         """Adds the store of a scatter's updates, whose shape the frame has."""
@@ -330,7 +333,7 @@ class Builder:
         length, needs = math.prod(extents), _depends_on(at)
         if length == frame.cols and needs <= {ROW}:
             over = COL
-        elif length == frame.rows > 1 and needs == {COL} and combiner.commutative:
+        elif length == frame.rows != 1 and needs == {COL} and combiner.commutative:
             over = ROW
         else:
             raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows and columns")

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 from flydsl.schedule.buffers import dense
 from flydsl.schedule.cost import instructions
 from flydsl.schedule.geometry import ceil_div, natural_width, power_above, whole_accesses
+from flydsl.schedule.index import magnitude
 from flydsl.schedule.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.region import Region
 from flydsl.schedule.scalar import COL, Load
+from flydsl.sizes import gcd, most
 from flydsl.targets import Target
 
 THREADS = 256
@@ -30,21 +30,21 @@ def choose_elementwise(region: Region, target: Target, pins: Pins) -> tuple[Plan
 
 def _axis_step(region: Region, load: Load, axis: int) -> int:
     frame = region.frame
-    return load.offset.step(COL, dense(frame.shape, frame.col_axes)[axis]) if frame.shape[axis] > 1 else 0
+    return load.offset.step(COL, dense(frame.shape, frame.col_axes)[axis]) if most(frame.shape[axis]) > 1 else 0
 
 
 def _fastest_axis(region: Region) -> int | None:
-    return next((axis for axis in reversed(region.frame.col_axes) if region.frame.shape[axis] > 1), None)
+    return next((axis for axis in reversed(region.frame.col_axes) if most(region.frame.shape[axis]) > 1), None)
 
 
 def _crosses(region: Region, load: Load, row_axis: int, col_axis: int) -> bool:
     direct = not any(v.source for index in load.indices for v in index.variables)
-    return direct and _axis_step(region, load, row_axis) == 1 and abs(_axis_step(region, load, col_axis)) > 1
+    return direct and _axis_step(region, load, row_axis) == 1 and magnitude(_axis_step(region, load, col_axis)) > 1
 
 
 def _crossing_axis(region: Region) -> int | None:
     """The axis along which the most bytes of transposed input are contiguous."""
-    fastest, shape = _fastest_axis(region), region.frame.shape
+    fastest, shape = _fastest_axis(region), tuple(map(most, region.frame.shape))
     if fastest is None or shape[fastest] < LEAST_TILED_EXTENT:
         return None
     crossing = {
@@ -62,13 +62,13 @@ def staged_loads(region: Region, axes: tuple[int, int] | None, rows: int) -> lis
 
 def _vector(region: Region, target: Target, pins: Pins) -> Plan:
     width = pins.get("width", min(natural_width(region, target), power_above(region.cols)))
-    vectors = ceil_div(region.cols, width)
+    vectors = ceil_div(most(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
     reads = [access.buffer for access in whole_accesses(region) if access.buffer in region.reads]
     in_flight = width * sum(buffer.dtype.itemsize for buffer in reads)
     unroll = min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
     fills_device = vectors >= unroll * target.units * target.threads_per_unit
-    heavy = instructions(region) > HEAVY_INSTRUCTIONS * region.cols
+    heavy = instructions(region) > HEAVY_INSTRUCTIONS * most(region.cols)
     unroll = pins.get("unroll", unroll if fills_device and not heavy else 1)
     check_width(width, target, pins)
     check_threads(threads, target, pins)
@@ -86,11 +86,11 @@ def _rank2(region: Region, target: Target, pins: Pins, crossed: int | None) -> P
         raise pins.refusal(f"axes={axes} are not two different axes of {list(shape)}", "illegal", "axes")
     height, length = (shape[axes[0]], shape[axes[1]]) if axes else (1, region.cols)
 
-    natural = math.gcd(natural_width(region, target), length)
+    natural = gcd(natural_width(region, target), length)
     threads_x, threads_y, cols, rows = (pins.get(name) for name in ("threads_x", "threads_y", "cols", "rows"))
-    width = pins.get("width", math.gcd(natural, (cols or natural) // (threads_x if cols and threads_x else 1)))
+    width = pins.get("width", gcd(natural, (cols or natural) // (threads_x if cols and threads_x else 1)))
     span = width * (threads_x or 1)
-    longest = max(TILE, 8 * width) if height > 1 and rows != 1 else THREADS * width
+    longest = max(TILE, 8 * width) if most(height) > 1 and rows != 1 else THREADS * width
     cols = cols or ceil_div(min(longest, power_above(length)), span) * span
     threads_x = threads_x or _divisor_below(max(cols // width, 1), max(THREADS // (threads_y or 1), 1))
     rows = rows or ceil_div(min(TILE, power_above(height)), threads_y or 1) * (threads_y or 1)

@@ -20,6 +20,7 @@ from flydsl.schedule.plans import (
 )
 from flydsl.schedule.region import Region
 from flydsl.schedule.rewrites import builtin_of, online_softmax
+from flydsl.sizes import most
 from flydsl.targets import Target
 
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
@@ -42,7 +43,7 @@ def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Regio
     kind, reason = pins.kind, ""
     if kind is None:
         # The plain two passes cost nothing more while the row fits a block's registers.
-        cheap = streamed is not region and not shape.strided and region.cols <= math.prod(IN_BLOCK[1])
+        cheap = streamed is not region and not shape.strided and most(region.cols) <= math.prod(IN_BLOCK[1])
         if not one_pass or cheap or pins.get("cluster", 1) > 1:
             kind = RowPipeline
     elif kind is not RowPipeline and not one_pass:
@@ -66,7 +67,7 @@ def finishing_kernel(region: Region, target: Target) -> Kernel:
 
 def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geometry:
     """A block for a strided axis: a warp's width of rows, or fewer if that is the only way to more blocks."""
-    vectors = ceil_div(shape.region.rows, shape.width)
+    vectors = ceil_div(most(shape.region.rows), shape.width)
     row_threads = min(power_above(vectors), 32)
     while not may_cut and row_threads > 2 and ceil_div(vectors, row_threads) < target.units:
         row_threads //= 2
@@ -75,7 +76,7 @@ def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geome
 
 
 def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | None) -> Geometry:
-    region, vectors = shape.region, shape.vectors
+    rows, vectors = most(shape.region.rows), shape.vectors
     room = target.units * target.threads_per_unit // (2 if shape.strided else 1)
     long = vectors >= 2 * LEAST_STEPS * (32 if shape.strided else THREADS)
     may_cut = kind not in (ReductionSingleBlock, ReductionWarpRows) and pins.get("blocks") != 1 and long
@@ -83,11 +84,11 @@ def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | N
         geometry = _across(shape, target, pins, may_cut)
     else:
         lanes = max(power_above(ceil_div(vectors, UNROLL)), least_lanes(shape, target))
-        plenty = region.rows * target.wave >= room and vectors <= WARP_STEPS * target.wave
+        plenty = rows * target.wave >= room and vectors <= WARP_STEPS * target.wave
         # The largest blocks spare the second launch, if there are enough rows for them to fill the device.
-        enough = region.rows * target.max_threads >= room / 2
-        most = max(THREADS, power_above(room // region.rows + 1) // 2) if enough else THREADS
-        lanes = min(lanes, target.wave if kind is ReductionWarpRows or plenty else min(most, target.max_threads))
+        enough = rows * target.max_threads >= room / 2
+        widest = max(THREADS, power_above(room // rows + 1) // 2) if enough else THREADS
+        lanes = min(lanes, target.wave if kind is ReductionWarpRows or plenty else min(widest, target.max_threads))
         geometry = arrange(
             shape, lanes, target, pins, 1 if kind is ReductionSingleBlock or lanes > target.wave else None
         )

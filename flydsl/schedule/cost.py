@@ -1,4 +1,7 @@
-"""The cost model: a region's time, counted in the bytes that the memory system could move meanwhile."""
+"""The cost model: a region's time, counted in the bytes that the memory system could move meanwhile.
+
+Dynamic sizes count at their largest.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,11 @@ from dataclasses import dataclass
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.families import hook
-from flydsl.schedule.index import Index
+from flydsl.schedule.index import Index, magnitude
 from flydsl.schedule.region import Region, Store
 from flydsl.schedule.rewrites import online_softmax
 from flydsl.schedule.scalar import COL, FINAL, ROW, Apply, Call
+from flydsl.sizes import Extent, most
 from flydsl.targets import Target
 
 LAUNCH_BYTES = 4 << 20  # a launch and its drain take about as long as moving this much
@@ -27,15 +31,15 @@ ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a un
 class Access:
     buffer: Buffer
     offset: Index
-    count: int
+    count: Extent
 
     @property
     def nbytes(self) -> int:
-        return min(self.count * self.buffer.dtype.itemsize, self.buffer.nbytes)
+        return min(most(self.count) * self.buffer.dtype.itemsize, self.buffer.nbytes)
 
     def waste(self, along: str) -> int:
         """The bytes between those that neighbouring threads want, as far as they share a sector."""
-        gap = min(abs(self.offset.step(along)), SECTOR_BYTES // self.buffer.dtype.itemsize)
+        gap = min(magnitude(self.offset.step(along)), SECTOR_BYTES // self.buffer.dtype.itemsize)
         return self.nbytes * max(gap - 1, 0)
 
 
@@ -64,7 +68,7 @@ def bytes_moved(region: Region, along: str | None = None) -> int:
 
 def is_strided(region: Region) -> bool:
     """Whether neighbours in memory are neighbouring rows, rather than neighbouring columns."""
-    return region.rows > 1 and (region.cols == 1 or bytes_moved(region, ROW) < bytes_moved(region, COL))
+    return most(region.rows) > 1 and (region.cols == 1 or bytes_moved(region, ROW) < bytes_moved(region, COL))
 
 
 def is_one_scan(region: Region) -> bool:
@@ -78,8 +82,8 @@ def is_one_scan(region: Region) -> bool:
 
 def instructions(region: Region) -> int:
     applied = (e for e in region.exprs if isinstance(e, Apply) and e.function not in ("cast", "bitcast"))
-    calls = sum(CALL_INSTRUCTIONS * region.points(e.free) for e in region.exprs if isinstance(e, Call))
-    return calls + sum(FUNCTIONS[e.function].cost * region.points(e.free) for e in applied)
+    calls = sum(CALL_INSTRUCTIONS * most(region.points(e.free)) for e in region.exprs if isinstance(e, Call))
+    return calls + sum(FUNCTIONS[e.function].cost * most(region.points(e.free)) for e in applied)
 
 
 def cost(region: Region, target: Target) -> float:
@@ -90,20 +94,20 @@ def cost(region: Region, target: Target) -> float:
         scattered = sum(_written(region, s).waste(COL) for s in region.stores)
         return LAUNCH_BYTES + max(bytes_moved(region) + scattered, instructions(region) * BYTES_PER_INSTRUCTION)
 
-    strided = is_strided(region)
+    strided, rows = is_strided(region), most(region.rows)
     moved: float = bytes_moved(region, ROW if strided else COL)
     if is_one_scan(region):
         return LAUNCH_BYTES + max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
     streamed = online_softmax(region)
     if len(streamed.passes) > 1:
-        row_bytes = region.cols * sum(load.dtype.itemsize for load in region.reread)
+        row_bytes = most(region.cols) * sum(load.dtype.itemsize for load in region.reread)
         on_chip = 4 * target.register_file * ON_CHIP_SHARE * target.max_cluster
         if strided or row_bytes > on_chip:
-            moved += (len(streamed.passes) - 1) * row_bytes * region.rows
+            moved += (len(streamed.passes) - 1) * row_bytes * rows
     time = max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
 
     busy = target.units * SATURATING_SHARE
-    blocks = region.rows / (SECTOR_BYTES // 4) if strided else region.rows * target.max_cluster
+    blocks = rows / (SECTOR_BYTES // 4) if strided else rows * target.max_cluster
     alone = time * max(1, busy / max(blocks, 1))
     if any(FINAL in store.value.free for store in region.stores):
         return 2 * LAUNCH_BYTES + alone

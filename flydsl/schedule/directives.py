@@ -181,7 +181,7 @@ class Stage:
         if axis.extent % inner and not is_outermost:
             raise ScheduleError(f"split: {axis} is an inner axis, so {inner} must divide its extent")
         axis.location = user_location()
-        sizes = enumerate((-(-axis.extent // inner), *extents))
+        sizes = enumerate(((axis.extent + inner - 1) // inner, *extents))
         axis.parts = tuple(Axis(self, f"{axis.name}.{k}", n, axis.reduced, location=axis.location) for k, n in sizes)
         return axis.parts
 

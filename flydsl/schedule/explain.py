@@ -14,6 +14,7 @@ from flydsl.schedule.recorded import Origin
 from flydsl.schedule.rewrites import builtin_of
 from flydsl.schedule.scalar import ROW, Apply, Call, Contraction, Load, Prefix, Reduction
 from flydsl.schedule.scheduled import Scheduled
+from flydsl.sizes import most
 from flydsl.targets import Target
 
 
@@ -57,7 +58,7 @@ def _bytes_moved(kernel: Kernel) -> int:
     total = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in read.items())
     if getattr(kernel.plan, "residence", None) == "streaming":
         total += (len(kernel.region.passes) - 1) * sum(load.buffer.nbytes for load in kernel.region.reread)
-    points = kernel.region.rows * kernel.region.cols
+    points = most(kernel.region.rows * kernel.region.cols)
     scattered = {store.buffer: points * store.buffer.dtype.itemsize for store in kernel.stores if store.scatters}
     return total + sum(scattered.get(buffer, buffer.nbytes) for buffer in kernel.writes)
 

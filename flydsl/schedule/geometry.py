@@ -11,25 +11,30 @@ from flydsl.schedule.index import ZERO, Index, variable
 from flydsl.schedule.plans import Plan, Residence, RowPipeline, Scan
 from flydsl.schedule.region import Region
 from flydsl.schedule.scalar import COL, Expr, Prefix
+from flydsl.sizes import Extent, is_dynamic, most
 from flydsl.targets import Target
 
 PEELED_VECTORS = 16  # a row with fewer vectors than this is not worth aligning
 SPARE_REGISTERS = 16  # for addresses and values in passing
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def ceil_div(a: Extent, b: Extent) -> Extent:
+    return (a + b - 1) // b
 
 
-def power_above(n: int) -> int:
+def power_above(n: Extent) -> int:
     """The least power of two that is at least `n`."""
-    return 1 << (max(n, 1) - 1).bit_length()
+    return 1 << (max(most(n), 1) - 1).bit_length()
 
 
 def whole_accesses(region: Region) -> list[Access]:
     """The loads and stores that touch a new element at every point."""
     points = region.rows * region.cols
-    return [access for access in accesses(region) if access.count == points and access.buffer.size >= points // 2]
+    return [
+        access
+        for access in accesses(region)
+        if access.count == points and most(access.buffer.size) >= most(points) // 2
+    ]
 
 
 def natural_width(region: Region, target: Target) -> int:
@@ -42,7 +47,7 @@ def natural_width(region: Region, target: Target) -> int:
 
 def peel(region: Region, width: int) -> Index:
     """How far each row of the main input starts past an aligned address, so that its vectors can start before it."""
-    if region.cols < PEELED_VECTORS * width:
+    if most(region.cols) < PEELED_VECTORS * width:
         return ZERO
     for access in whole_accesses(region)[:1]:
         start = access.offset - variable(COL, region.cols)
@@ -63,6 +68,7 @@ class Geometry:
     """A block has `rows` rows and `lanes` threads along each. `cluster` times `parts` blocks share those rows.
 
     When it is `strided` a vector holds `width` neighbouring rows, and otherwise `width` neighbouring columns.
+    The counts are for the largest sizes, except those that `launched` and `sharing` give.
     """
 
     region: Region
@@ -105,11 +111,24 @@ class Geometry:
 
     @property
     def groups(self) -> int:
-        return ceil_div(self.region.rows, self.rows)
+        return ceil_div(most(self.region.rows), self.rows)
 
     @property
     def blocks(self) -> int:
         return (self.resident or self.groups) * self.cluster * (1 if self.serial else self.parts)
+
+    @property
+    def sharing(self) -> Extent:
+        """The parts that hold anything. Those of a scan follow each other along the row, and others interleave."""
+        if self.items and is_dynamic(self.region.cols):
+            needed = ceil_div(self._vectors, self.lanes * self.items)
+            return needed if is_dynamic(needed) else self.parts
+        return self.parts
+
+    @property
+    def launched(self) -> Extent:
+        groups = self.resident or ceil_div(self.region.rows, self.rows)
+        return groups * self.cluster * (1 if self.serial else self.sharing)
 
     @property
     def shift(self) -> Index:
@@ -117,9 +136,13 @@ class Geometry:
         return ZERO if self.strided or self.region.column_reductions else peel(self.region, self.width)
 
     @property
+    def _vectors(self) -> Extent:
+        return self.region.cols if self.strided else ceil_div(self.region.cols + self.shift.most, self.width)
+
+    @property
     def vectors(self) -> int:
         """The steps that one thread would take along a row."""
-        return self.region.cols if self.strided else ceil_div(self.region.cols + self.shift.bounds[1], self.width)
+        return most(self._vectors)
 
     @property
     def steps(self) -> int:

@@ -1,6 +1,7 @@
 """Integer index expressions: sums of variables, floor quotients and remainders, simplified by their ranges.
 
-Every view of a tensor folds into one of these, and the plans read contiguity and alignment off them.
+Every view of a tensor folds into one of these, and the plans read contiguity and alignment off them. Extents, scales
+and divisors may be dynamic sizes; bounds are then sizes too, and only what holds for all of them simplifies.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
+
+from flydsl.sizes import Extent, common_factor, gcd, is_dynamic, least, most, surely
 
 if TYPE_CHECKING:
     from flydsl.schedule.scalar import Expr
@@ -22,7 +25,7 @@ class Variable:
     """Takes the values 0 to `extent` - 1. With a `source`, it is a gather's index and that expression gives it."""
 
     name: str
-    extent: int
+    extent: Extent
     source: Expr | None = None
 
     @property
@@ -39,7 +42,7 @@ class Division:
     """The floor quotient or the remainder of an operand that is never negative."""
 
     operand: Index
-    divisor: int
+    divisor: Extent
     remainder: bool
 
     @cached_property
@@ -58,15 +61,15 @@ Lookup = Callable[[Variable], "Index | None"]
 
 @dataclass(frozen=True)
 class Index:
-    terms: tuple[tuple[Atom, int], ...] = ()
-    constant: int = 0
+    terms: tuple[tuple[Atom, Extent], ...] = ()
+    constant: Extent = 0
 
     @staticmethod
     def of(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Index:
         merged: dict[Atom, int] = {}
         for atom, scale in terms:
             merged[atom] = merged.get(atom, 0) + scale
-        ordered = sorted(merged.items(), key=lambda term: (-abs(term[1]), term[0].key))
+        ordered = sorted(merged.items(), key=lambda term: (-magnitude(term[1]), term[0].key))
         return Index(tuple(term for term in ordered if term[1]), constant)
 
     @cached_property
@@ -80,7 +83,7 @@ class Index:
         return "+".join([*(f"{atom.key}*{scale}" for atom, scale in self.terms), str(self.constant)])
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.constant + other) if other else self
         if not (self.terms and other.terms):
             return self + other.constant if self.terms else other + self.constant
@@ -122,9 +125,17 @@ class Index:
         return sum(1 if isinstance(atom, Variable) else 2 + atom.operand.weight for atom, _ in self.terms)
 
     @property
+    def least(self) -> int:
+        return least(self.bounds[0])
+
+    @property
+    def most(self) -> int:
+        return most(self.bounds[1])
+
+    @property
     def multiple_of(self) -> int:
         """Every value is a multiple of this; 0 when the index is always 0."""
-        return math.gcd(self.constant, *(scale for _, scale in self.terms))
+        return gcd(self.constant, *(scale for _, scale in self.terms))
 
     def substitute(self, lookup: Lookup) -> Index:
         """Replaces each variable for which `lookup` gives an index."""
@@ -155,6 +166,10 @@ class Index:
 ZERO = Index()
 
 
+def magnitude(number: Extent) -> int:
+    return max(most(number), -least(number))
+
+
 @_remembered
 def variable(name: str, extent: int, source: Expr | None = None) -> Index:
     return ZERO if extent == 1 else Index(((Variable(name, extent, source), 1),))
@@ -170,6 +185,8 @@ def _split(index: Index, factor: int, constant: int) -> tuple[Index, Index]:
 def _split_low(index: Index, factor: int) -> tuple[Index, Index]:
     """Like `_split`, with the least value of b between 0 and `factor` - 1."""
     low = _split(index, factor, index.constant)[1].bounds[0]
+    if is_dynamic(low % factor) and not surely(low % factor + 1, factor):  # then b only has to stay above 0
+        return _split(index, factor, index.constant - min(least(low), 0) // least(factor) * factor)
     return _split(index, factor, index.constant - low // factor * factor)
 
 
@@ -177,17 +194,19 @@ def _split_low(index: Index, factor: int) -> tuple[Index, Index]:
 def divide(index: Index, divisor: int) -> tuple[Index, Index]:
     """The floor quotient and the remainder."""
     whole, rest = _split_low(index, divisor)
-    if rest.bounds[1] < divisor:
+    if surely(rest.bounds[1] + 1, divisor):
         return whole, rest
+    if not rest.terms:
+        return whole + rest.constant // divisor, ZERO + rest.constant % divisor
 
     # A small part that never carries, such as the position in a vector, stays outside the division.
     factor = divisor
     for _, scale in rest.terms:
-        factor = math.gcd(factor, scale)
+        factor = common_factor(factor, scale)
         if factor == 1:
             break
         large, small = _split_low(rest, factor)
-        if small.bounds[1] < factor:
+        if surely(small.bounds[1] + 1, factor):
             quotient, remainder = divide(large, divisor // factor)
             return whole + quotient, remainder * factor + small
 
@@ -260,10 +279,8 @@ def _reshape(coordinates: tuple[Index, ...], shape: tuple[int, ...], new_shape: 
     for coordinate, extent in zip(coordinates, shape, strict=True):
         if extent != 1:
             flat, size = flat * extent + coordinate, size * extent
-        stop = len(result)
-        while math.prod(new_shape[len(result) : stop]) < size:
-            stop += 1
-        if math.prod(run := new_shape[len(result) : stop]) == size:
+        runs = (new_shape[len(result) : stop] for stop in range(len(result), len(new_shape) + 1))
+        if (run := next((run for run in runs if math.prod(run) == size), None)) is not None:
             result += unflatten(recombine(flat), run)
             flat, size = ZERO, 1
     return (*result, *[ZERO] * (len(new_shape) - len(result)))

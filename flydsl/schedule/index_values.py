@@ -14,7 +14,11 @@ _HEAVIEST = 64  # an index shares no subexpressions, so one that is used twice a
 
 def _fits(index: Index, dtype: DType) -> bool:
     limit = min(1 << (dtype.bits - 1), _LARGEST)
-    return dtype.is_integer and (0 if dtype.kind == "uint" else -limit) <= index.bounds[0] and index.bounds[1] < limit
+    return dtype.is_integer and (0 if dtype.kind == "uint" else -limit) <= index.least and index.most < limit
+
+
+def _has_one_sign(index: Index) -> bool:
+    return index.least >= 0 or index.most <= 0
 
 
 def as_index(expr: Expr) -> Index | None:
@@ -23,7 +27,7 @@ def as_index(expr: Expr) -> Index | None:
         return ZERO + int(expr.value)
     if isinstance(expr, IndexValue) and expr.dtype.is_integer:
         (index,) = expr.indices
-        return index if index.bounds[1] < 1 << (expr.dtype.bits - 1) else None
+        return index if index.most < 1 << (expr.dtype.bits - 1) else None
     return None
 
 
@@ -33,14 +37,14 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType) -> Index |
     if len(indices) != len(operands):
         return None
     a, b = indices[0], indices[-1]
-    divisor = b.constant if not b.terms and b.constant > 0 else None
+    divisor = b.constant if not b.terms and b.least > 0 else None
     if function == "cast":
         result = a
     elif function == "neg":
         result = a * -1
     elif function in ("add", "sub"):
         result = recombine(a + b if function == "add" else a - b)
-    elif function == "mul" and not (a.terms and b.terms):
+    elif function == "mul" and not (a.terms and b.terms) and _has_one_sign(a if b.terms else b):
         result = b * a.constant if b.terms else a * b.constant
     elif function in ("floordiv", "mod") and divisor:
         result = a // divisor if function == "floordiv" else a % divisor

@@ -16,6 +16,7 @@ from flydsl.schedule.ordering import check_fusions, check_order, sort_axes
 from flydsl.schedule.plans import ElementwiseRank2, ElementwiseVector, Plan, RowPipeline
 from flydsl.schedule.region import Region
 from flydsl.schedule.scalar import COL
+from flydsl.sizes import Size, most
 from flydsl.targets import Target
 
 # The roles that the parts of one axis can take, outermost first. "step" is a serial loop.
@@ -36,6 +37,9 @@ class Pins:
     transposed: bool = False  # the fields are for a dot that runs with its operands exchanged
 
     def set(self, name: str, value: Any, location: Location | None) -> None:
+        if isinstance(value, Size):
+            message = f"{name} would be {value}, which is dynamic; split the axis, and bind an inner part"
+            raise ScheduleError(message, kind="no plan", location=location)
         if self.values.setdefault(name, value) != value:
             message = f"{name}={value} contradicts {name}={self.values[name]} from {self.lines[name]}"
             raise ScheduleError(f"{message}, which is for the same kernel; drop one of them", location=location)
@@ -198,7 +202,7 @@ def _pin_rows(pins: Pins, region: Region, stage: Stage, target: Target) -> None:
             raise no_plan(f"{axis} does not run along its kernel's columns", axis)
     row, column = _innermost(row_axes, "block"), _innermost(column_axes, None)
     across, along = _roles(row, _ROW_ROLES), _merge_warps(_roles(column, _COLUMN_ROLES), target)
-    if (blocked := next((axis for axis in row_axes if axis.touched and axis.extent > 1), None)) and not across:
+    if (blocked := next((axis for axis in row_axes if axis.touched and most(axis.extent) > 1), None)) and not across:
         pins.set("rows", 1, blocked.location)  # a block with more might straddle the bound axis
     if row and across:
         pins.set("rows", math.prod(axis.extent for role, axis in across.items() if role != "block"), row.location)
@@ -280,6 +284,6 @@ def _check_loop(region: Region, stage: Stage, consumer: Stage) -> None:
     else:
         inside, wanted = sort_axes(region.frame, consumer)[1], "rows"
     for axis in loop.outer if isinstance(loop, Tile) else filter(None, [loop]):
-        if axis.extent > 1 and any(column.contains(axis) for column in inside):
+        if most(axis.extent) > 1 and any(column.contains(axis) for column in inside):
             message = f"no plan repeats the reduction of {stage.name} at each step of {axis}; name a loop over {wanted}"
             raise ScheduleError(message, kind="no plan", location=stage.placed.location if stage.placed else None)

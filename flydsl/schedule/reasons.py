@@ -7,6 +7,7 @@ from flydsl.schedule.dot.plans import DotPlan
 from flydsl.schedule.geometry import Geometry, ceil_div, natural_width, whole_accesses
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.plans import SWEEPING, ElementwiseRank2, ElementwiseVector, RowPipeline, Scan
+from flydsl.sizes import most
 from flydsl.targets import Target
 
 _ESTIMATED = "of the plans that fit, this one has the lowest estimated time"
@@ -54,7 +55,7 @@ def _width(kernel: Kernel, target: Target) -> str:
 
 def _flat(kernel: Kernel, target: Target) -> dict[str, str]:
     fields = kernel.plan.pinned()
-    vectors, unroll = ceil_div(kernel.region.cols, fields["width"]), fields["unroll"]
+    vectors, unroll = ceil_div(most(kernel.region.cols), fields["width"]), fields["unroll"]
     blocks = ceil_div(vectors, fields["threads"] * unroll)
     return {
         "threads": f"{_count(vectors, 'vector')} make {_grid(blocks, target)}",
@@ -122,7 +123,7 @@ def _rows(kernel: Kernel, target: Target) -> dict[str, str]:
 
 def _dot(kernel: Kernel, target: Target) -> dict[str, str]:
     fields = kernel.plan.pinned()
-    batch, m, n, k = kernel.region.products[0].shape
+    batch, m, n, k = map(most, kernel.region.products[0].shape)
     tiles, steps = batch * ceil_div(m, fields["bm"]) * ceil_div(n, fields["bn"]), ceil_div(k, fields["bk"])
     tiling = f"the lowest estimated time; {m:,} x {n:,} gives {_count(tiles, 'tile')} for {target.units} compute units"
     return {

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from flydsl.errors import ArgumentError, ScheduleError
 from flydsl.graph.ir import Function, Node, Value
@@ -16,7 +17,11 @@ from flydsl.schedule.honoured import check_pins, check_placements
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins, read_pins
 from flydsl.schedule.region import Region
+from flydsl.sizes import domain_of
 from flydsl.targets import Target
+
+if TYPE_CHECKING:
+    from flydsl.sizes.domain import Domain
 
 ScheduleFunction = Callable[[Schedule], object]
 
@@ -56,6 +61,10 @@ class Scheduled:
     @cached_property
     def nodes(self) -> set[Node]:
         return set(self.function.nodes)
+
+    @cached_property
+    def domain(self) -> Domain | None:
+        return domain_of(extent for buffer in self.inputs for extent in buffer.shape)
 
     def memory(self, buffer: Buffer) -> Buffer:
         while buffer in self.storage:

@@ -13,6 +13,7 @@ from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_maj
 from flydsl.schedule.builder import Home
 from flydsl.schedule.families import ATTENTION_OPS, hook
 from flydsl.schedule.region import Frame
+from flydsl.sizes import most
 
 MAX_STAGE_NODES = 128
 MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
@@ -23,7 +24,7 @@ _COMPUTED = ("elementwise", "transpose", "iterate", "custom", *ANCHORS[:-1])
 _ACCUMULATING = (*ATTENTION_OPS, "dot", "scan", "reduce")
 _GIVEN = ("input", "literal")
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
-_FREE = ("constant", "iota", *_VIEWS)  # never worth a place in memory
+_FREE = ("constant", "size", "iota", *_VIEWS)  # never worth a place in memory
 
 Path = tuple[Node, ...]  # the index-changing nodes between a stage and a value
 
@@ -193,7 +194,7 @@ def _choose(
             if value in chosen:
                 mine, repeated = [(value, ())], False
             sizes[mine[0][0]] += max(1, len(node.operands) - 2)
-            grows = node.op in ("broadcast", "gather") and math.prod(value.shape) > math.prod(node.operands[0].shape)
+            grows = node.op in ("broadcast", "gather") and _count(value) > _count(node.operands[0])
             for position, operand in enumerate(node.operands):
                 if node in handed and position < len(handed[node]):
                     continue
@@ -207,11 +208,15 @@ def _choose(
     return chosen
 
 
+def _count(value: Value) -> int:
+    return most(math.prod(value.shape))
+
+
 def _strides_behind(value: Value, known: dict[Value, tuple[int, ...]]) -> tuple[int, ...]:
     """Strides whose order is the one in which the value is cheapest to walk."""
     node = value.node
     behind = [known[operand] for operand in node.operands]
-    if node.op in ("constant", "iota"):
+    if node.op in ("constant", "size", "iota"):
         return (0,) * len(value.shape)
     if node.op in ("elementwise", "iterate", "custom", "scan"):
         return max(behind, key=lambda strides: sum(map(bool, strides)))

@@ -12,6 +12,7 @@ from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.plans import SWEEPING, ReductionAtomic
 from flydsl.schedule.scalar import COL, FINAL, ROW, Load
 from flydsl.schedule.scheduled import Scheduled
+from flydsl.sizes import least, most
 from flydsl.targets import Target
 
 MAX_ARGUMENTS = 500  # addresses in the 4 KiB that a launch can pass
@@ -64,4 +65,4 @@ def _in_range(offset: Index, buffer: Buffer) -> bool:
     """Interval bounds overshoot where variables repeat, so the corners of the space are tried instead."""
     last = sum((extent - 1) * abs(stride) for extent, stride in zip(buffer.shape, buffer.strides, strict=True))
     far = {v.name: v.extent - 1 for v in offset.variables if not v.source}
-    return all(0 <= offset.evaluate(corner) <= last for corner in ({}, far))
+    return all(most(at) >= 0 and least(at - last) <= 0 for at in map(offset.evaluate, ({}, far)))

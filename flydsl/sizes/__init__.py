@@ -1,0 +1,31 @@
+"""Extents that are only known at run time, and the questions that the compiler asks of ints and of those alike."""
+
+from flydsl.sizes.queries import (
+    at,
+    common_factor,
+    domain_of,
+    gcd,
+    is_dynamic,
+    least,
+    most,
+    same,
+    surely,
+    symbols_in,
+)
+from flydsl.sizes.size import Extent, Real, Size
+
+__all__ = [
+    "Extent",
+    "Real",
+    "Size",
+    "at",
+    "common_factor",
+    "domain_of",
+    "gcd",
+    "is_dynamic",
+    "least",
+    "most",
+    "same",
+    "surely",
+    "symbols_in",
+]
