@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[2] / "flydsl"
 
-LEAVES = {"abi", "dtypes", "errors", "files", "isa", "targets", "version"}
+LEAVES = {"abi", "dtypes", "errors", "files", "isa", "sizes", "targets", "version"}
 BELOW_RUNTIME = {"graph", "schedule", "lower", "blocks", "dsl", "expr", "backend", "autotune"}
 MAY_IMPORT = {
     **{leaf: set() for leaf in LEAVES},
