@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from flydsl.graph.ir import Combiner
 from flydsl.lower.spelling import number, scalar_function, tuple_of
-from flydsl.schedule.index import Division, Index, magnitude
+from flydsl.schedule.index import Division, Index
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.scalar import Apply, Prefix, Reduction
-from flydsl.sizes import Extent, Size, least, most
+from flydsl.sizes import Extent, Size, least, magnitude, most
 from flydsl.targets import Target
 
 # What the plans' own text uses.

@@ -30,11 +30,16 @@ def _spec(shape: Sequence[int], dtype: Any, strides: Sequence[int] | None, align
     return arrays.canonical_spec(dtype_of(dtype, "dtype"), shape, given, alignment)
 
 
+def _marked(argument: TensorArgument, spec: TensorSpec, dynamic: bool) -> TensorArgument:
+    axes = range(len(spec.shape) if dynamic else 0)
+    return argument.mark_shape_dynamic(axes).mark_stride_dynamic(axes)
+
+
 class Arrays:
     """Makes arrays of the kind, and on the device, of the inputs that it has been shown.
 
-    Each method returns an argument with a static layout for a jit function; `result` gives back the array. Inside
-    its `with` block, host arrays are compiled for `target`.
+    They come as arguments for a jit function, with a static layout unless `dynamic` is set; `result` gives back the
+    array. Inside its `with` block, host arrays are compiled for `target`.
 
         with flyc.Arrays() as arrays:
             x = arrays.input("x", x, (8, 64), "float32")
@@ -55,6 +60,21 @@ class Arrays:
     def __exit__(self, *exception: object) -> None:
         environment.pinned_target.reset(self._token)
 
+    def size(self, name: str, value: Any, axis: int, least: int, most: int, *, of: str = "shape") -> int:
+        """An extent, or with `of="strides"` a stride, that the kernels take at run time. Refuses one out of range."""
+        spec = arrays.describe(value, name)
+        if of not in ("shape", "strides") or not 0 <= axis < len(spec.shape):
+            raise ArgumentError(f"{name}: has the shape {spec.shape}, so it has no {of}[{axis}]")
+        number: int = getattr(spec, of)[axis]
+        self.require(
+            least <= number <= most, f"{name}.{of}[{axis}] is from {least:,} to {most:,}, but it is {number:,}"
+        )
+        return number
+
+    def require(self, condition: bool, assumption: str) -> None:
+        if not condition:
+            raise ArgumentError(f"the kernels assume that {assumption}")
+
     def input(
         self,
         name: str,
@@ -64,6 +84,7 @@ class Arrays:
         *,
         strides: Sequence[int] | None = None,
         alignment: int = ALLOCATION_ALIGNMENT,
+        dynamic: bool = False,
     ) -> TensorArgument:
         """Refuses an array that is not laid out as the kernels assume."""
         array, spec = arrays.view(value, name), _spec(shape, dtype, strides, alignment)
@@ -74,7 +95,7 @@ class Arrays:
         self._place()
         if array.kind == "dlpack" and self._example is None:
             self._example = value
-        return TensorArgument(value, alignment if 0 not in array.shape else None)
+        return _marked(TensorArgument(value, alignment if 0 not in array.shape else None), spec, dynamic)
 
     def _place(self) -> placement.Place:
         return placement.place(self._inputs, self._target or placement.choose_target(self._inputs))
@@ -84,8 +105,11 @@ class Arrays:
         array, address = memory.allocator(kind, home, spec.dtype, spec.shape, spec.strides)()
         return TensorArgument(array, ALLOCATION_ALIGNMENT if 0 not in spec.shape else None), address
 
-    def empty(self, shape: Sequence[int], dtype: Any, *, strides: Sequence[int] | None = None) -> TensorArgument:
-        argument, _ = self._new(_spec(shape, dtype, strides, ALLOCATION_ALIGNMENT))
+    def empty(
+        self, shape: Sequence[int], dtype: Any, *, strides: Sequence[int] | None = None, dynamic: bool = False
+    ) -> TensorArgument:
+        spec = _spec(shape, dtype, strides, ALLOCATION_ALIGNMENT)
+        argument = _marked(self._new(spec)[0], spec, dynamic)
         if environment.flag("FLYDSL_SANITIZE"):
             self._set(argument, POISON)
         return argument

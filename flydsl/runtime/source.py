@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import textwrap
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from flydsl.errors import ArgumentError
 from flydsl.runtime.executable import Executable, OutputSlot
 from flydsl.runtime.execution import literal_bytes
 from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
+from flydsl.sizes import is_dynamic, least, most
+from flydsl.sizes.signature import Signature
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
@@ -119,9 +121,20 @@ def _layout(buffer: Buffer) -> str:
     text = f'{tuple(buffer.shape)}, "{buffer.dtype}"'
     if tuple(buffer.strides) != row_major(buffer.shape):
         text += f", strides={tuple(buffer.strides)}"
-    return text + (
-        f", alignment={buffer.alignment}" if buffer.role == "input" and buffer.alignment != ALLOCATION_ALIGNMENT else ""
-    )
+    if buffer.role == "input" and buffer.alignment != ALLOCATION_ALIGNMENT:
+        text += f", alignment={buffer.alignment}"
+    return text + ", dynamic=True" * is_dynamic(*buffer.shape)
+
+
+def _sizes(signature: Signature, inputs: Sequence[str]) -> Iterator[str]:
+    """Reads the symbols off the inputs, and checks what the kernels assume of them."""
+    for name, (position, field, axis, size, multiple, offset) in signature.sources.items():
+        of = f', of="{field}"' * (field != "shape")
+        text = f'arrays.size("{inputs[position]}", {inputs[position]}, {axis}, {least(size)}, {most(size)}{of})'
+        text = f"({text} {'-' if offset > 0 else '+'} {abs(offset)})" if offset else text
+        yield f"{name} = {text}{f' // {multiple}' * (multiple > 1)}"
+    for guard in signature.guards:
+        yield f'arrays.require({guard}, "{guard}")'
 
 
 def _constant(buffer: Buffer) -> str:
@@ -156,7 +169,8 @@ def module_text(program: Executable) -> str:
     module = _Module(plan.steps)
     launchers = [module.add(step) for step in plan.steps]
     constants = {buffer: module.name(buffer.name.upper()) for buffer in plan.literals}
-    taken, variables = {*_RESERVED, *launchers, *constants.values()}, {}
+    symbols = program.signature.symbols if program.signature else {}
+    taken, variables = {*_RESERVED, *launchers, *constants.values(), *symbols}, {}
     for buffer in plan.buffers:
         variables[buffer] = _fresh(buffer.name, taken)
         taken.add(variables[buffer])
@@ -165,7 +179,8 @@ def module_text(program: Executable) -> str:
         call = f"constant({constants[buffer]}, " if buffer in constants else "empty("
         return f"{variables[buffer]} = arrays.{call}{_layout(buffer)})"
 
-    body = [
+    body = list(_sizes(program.signature, [variables[item] for item in plan.inputs])) if program.signature else []
+    body += [
         f'{variables[item]} = arrays.input("{variables[item]}", {variables[item]}, {_layout(item)})'
         for item in plan.inputs
     ]
@@ -175,7 +190,8 @@ def module_text(program: Executable) -> str:
         body += [new(buffer) for buffer in used if buffer not in made]
         made.update(used)
         body += [f"arrays.fill({variables[buffer]}, {_number(value)})" for buffer, value in step.fills]
-        body.append(f"{launcher}({', '.join(variables[buffer] for buffer in (*step.reads, *step.writes))})")
+        arguments = [*map(str, step.sizes), *(variables[buffer] for buffer in (*step.reads, *step.writes))]
+        body.append(f"{launcher}({', '.join(arguments)})")
     body += [new(buffer) for buffer in plan.outputs if buffer not in made]
     body.append(f"return {_result(program.result_shape(), [variables[buffer] for buffer in plan.outputs])}")
 

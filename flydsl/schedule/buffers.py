@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from flydsl.dtypes import DType
-from flydsl.sizes import Extent, at, least, most
+from flydsl.sizes import Extent, at, least, magnitude, most
 
 ALLOCATION_ALIGNMENT = 16
 
@@ -58,7 +58,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 def slowest_first(strides: Sequence[int]) -> tuple[int, ...]:
     """The axes in the order of their places in memory. Axes that do not move keep their own places."""
-    moving = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda a: -most(abs(strides[a]))))
+    moving = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda a: -magnitude(strides[a])))
     return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))
 
 

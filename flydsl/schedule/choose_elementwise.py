@@ -5,13 +5,12 @@ from __future__ import annotations
 from flydsl.schedule.buffers import dense
 from flydsl.schedule.cost import instructions
 from flydsl.schedule.geometry import ceil_div, natural_width, power_above, whole_accesses
-from flydsl.schedule.index import magnitude
 from flydsl.schedule.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.region import Region
 from flydsl.schedule.scalar import COL, Load
-from flydsl.sizes import gcd, most
+from flydsl.sizes import gcd, magnitude, most
 from flydsl.targets import Target
 
 THREADS = 256

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.families import hook
-from flydsl.schedule.index import Index, magnitude
+from flydsl.schedule.index import Index
 from flydsl.schedule.region import Region, Store
 from flydsl.schedule.rewrites import online_softmax
 from flydsl.schedule.scalar import COL, FINAL, ROW, Apply, Call
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, magnitude, most
 from flydsl.targets import Target
 
 LAUNCH_BYTES = 4 << 20  # a launch and its drain take about as long as moving this much

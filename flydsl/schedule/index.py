@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-from flydsl.sizes import Extent, common_factor, gcd, is_dynamic, least, most, surely
+from flydsl.sizes import Extent, common_factor, gcd, is_dynamic, least, magnitude, most, surely
 
 if TYPE_CHECKING:
     from flydsl.schedule.scalar import Expr
@@ -164,10 +164,6 @@ class Index:
 
 
 ZERO = Index()
-
-
-def magnitude(number: Extent) -> int:
-    return max(most(number), -least(number))
 
 
 @_remembered

@@ -22,6 +22,11 @@ def least(extent: Extent) -> int:
     return extent.bounds[0] if type(extent) is Size else extent
 
 
+def magnitude(extent: Extent) -> int:
+    """An upper bound on the absolute value."""
+    return max(map(abs, extent.bounds)) if type(extent) is Size else abs(extent)
+
+
 def surely(low: Extent, high: Extent) -> bool:
     """Whether `low <= high` is known for all sizes."""
     return least(high - low) >= 0

@@ -21,7 +21,7 @@ def is_aligned(extent: int) -> bool:
     return extent >= ALIGNED_FROM and extent % ALIGNED == 0
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """An extent or a stride that is `multiple * symbol + offset`."""
 
     position: int
@@ -41,16 +41,16 @@ class Signature:
         self.symbols = {name: symbol for name, symbol in domain.symbols.items() if name in used}
         self.guards = [guard for guard in domain.guards.values() if guard.size.names <= used]
         self.example = {name: symbol.example for name, symbol in self.symbols.items()}
-        self._sources = {name: self._source(name) for name in self.symbols}
+        self.sources = {name: self._source(name) for name in self.symbols}
 
-    def _source(self, name: str) -> _Source:
+    def _source(self, name: str) -> Source:
         for field in ("shape", "strides"):
             for position, spec in enumerate(self.specs):
                 for axis, size in enumerate(getattr(spec, field)):
                     if isinstance(size, Size) and size.names == {name}:
                         offset, multiple = size.at({name: 0}), size.at({name: 1}) - size.at({name: 0})
                         if multiple > 0 and same(size, self.symbols[name] * multiple + offset):
-                            return _Source(position, field, axis, size, multiple, offset)
+                            return Source(position, field, axis, size, multiple, offset)
         raise ArgumentError(f"no extent or stride of an input gives the size {name}")
 
     def solve(self, given: Sequence[TensorSpec]) -> dict[str, int] | str:
@@ -59,7 +59,7 @@ class Signature:
             if len(actual.shape) != len(spec.shape):
                 return f"{name}: has the shape {actual.shape}, but the program takes {spec.shape}"
         values = {}
-        for name, source in self._sources.items():
+        for name, source in self.sources.items():
             number = getattr(given[source.position], source.field)[source.axis]
             low, high = self.symbols[name].bounds
             values[name] = min(max((number - source.offset) // source.multiple, low), high)
@@ -80,7 +80,7 @@ class Signature:
     def describe(self, names: Iterable[str]) -> list[str]:
         lines = []
         for name in sorted(names):
-            position, field, axis, size, _, _ = self._sources[name]
+            position, field, axis, size, _, _ = self.sources[name]
             lines.append(f"{self.names[position]}.{field}[{axis}] is {size}, from {least(size):,} to {most(size):,}")
         return lines
 

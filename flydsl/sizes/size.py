@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from flydsl.sizes.domain import Domain
 
 Extent = Any  # an int or a Size
+_OWN_MODULES = ("flydsl.graph", "flydsl.sizes", "flydsl.torch")
 
 
 def _real(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
@@ -114,7 +116,12 @@ class Size(_Symbolic):
     __index__, bit_length = _fixing(int), _fixing(int.bit_length)
     __and__, __or__, __xor__ = map(_fixing, (operator.and_, operator.or_, operator.xor))
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        # A miss in the user's set or dict would be an answer that no guard records.
+        if self.domain.tracing and not sys._getframe(1).f_globals.get("__name__", "").startswith(_OWN_MODULES):
+            return hash(self.fixed())
+        return id(self) >> 4
 
     def __divmod__(self, other: Extent) -> tuple[Extent, Extent]:
         return self // other, self % other
@@ -197,7 +204,7 @@ class Real(_Symbolic):
     __mod__, __rmod__ = _real(operator.mod)
     __lt__, __le__, __gt__, __ge__ = map(_fixing, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __bool__, __abs__, __floor__, __ceil__ = map(_fixing, (operator.eq, bool, abs, math.floor, math.ceil))  # type: ignore[assignment]
-    __hash__ = object.__hash__
+    __hash__ = _fixing(hash)
 
     def __neg__(self) -> Real:
         return Real(operator.mul, self, -1.0)

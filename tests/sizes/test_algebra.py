@@ -61,6 +61,7 @@ def test_what_a_compiler_needs_to_know():
         lambda n, m: n + 2 == m,
         lambda n, m: bool(n % 2),
         lambda n, m: len(range(n)),
+        lambda n, m: n in {3, 4},
         lambda n, m: n / m > 0.5,
         lambda n, m: max(n, m) is m,
     ],
