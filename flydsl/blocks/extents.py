@@ -23,6 +23,19 @@ class Extent:
     def is_static(self) -> bool:
         return isinstance(self.value, int)
 
+    @property
+    def plain(self) -> int | Extent:
+        """The int that it stands for, if it is static."""
+        return self.value if self.is_static else self
+
+    def to(self, dtype: Any) -> Any:
+        """Its value in an integer type. A static one stays an int."""
+        return self.value if self.is_static else self.value.to(dtype)
+
+    def __mul__(self, other: int | Extent) -> Extent:
+        a, b = self, Extent.of(other)
+        return Extent(a.value * b.value, a.least * b.least, a.most * b.most, a.multiple * b.multiple)
+
     def is_ragged(self, size: int) -> bool:
         """Whether the last piece of this size may be partly empty."""
         return self.multiple % size != 0

@@ -21,6 +21,7 @@ from flydsl.graph.manipulation import broadcast_arrays, broadcast_to, moveaxis, 
 from flydsl.graph.promotion import as_tensor, astype, promote_types
 from flydsl.graph.rounding import is_float8, widened
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import same
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 
@@ -104,7 +105,7 @@ def matmul(x1: Any, x2: Any, *, precision: str | None = None, out_dtype: Any = N
     if a.ndim == 1 or b.ndim <= 2:
         return dot_general(a, b, ((-1,), (max(b.ndim - 2, 0),)), **options)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    if math.prod(b.shape[:-2]) == 1:
+    if same(math.prod(b.shape[:-2]), 1):
         return reshape(matmul(a, reshape(b, b.shape[-2:]), **options), (*batch, a.shape[-2], b.shape[-1]))
     a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     return dot_general(a, b, ((-1,), (-2,)), (range(len(batch)),) * 2, **options)
@@ -186,9 +187,12 @@ def einsum(subscripts: str, *operands: Any, precision: str | None = None, out_dt
     extents: dict[str, int] = {}
     for term, tensor in zip(terms, tensors, strict=True):
         for label, extent in zip(term, tensor.shape, strict=True):
-            if extents.get(label, 1) == 1:
+            known = extents.setdefault(label, extent)
+            if same(extent, 1) or (not same(known, 1) and extent == known):
+                continue  # with no question about a dynamic size being 1
+            if known == 1:
                 extents[label] = extent
-            elif extent not in (1, extents[label]):
+            elif extent != 1:
                 raise ArgumentError(f"subscripts: {label!r} is {extents[label]} in one place and {extent} in another")
     (x, term), *rest = (_distinct(tensor, term, extents) for tensor, term in zip(tensors, terms, strict=True))
     common = functools.reduce(_promoted, (tensor.dtype for tensor in tensors))

@@ -230,11 +230,16 @@ def _rejoined(index: Index) -> Iterator[Index]:
                 yield without - Index(((high, high_scale),)) + joined % (high.divisor * low.divisor) * scale
 
 
+def _is_signed(index: Index) -> bool:
+    """Whether the sign of each scale is known, as bounds need. That of `width - 3` may not be."""
+    return all(least(scale) > 0 or most(scale) <= 0 for _, scale in index.terms)
+
+
 @_remembered
 def recombine(index: Index) -> Index:
     """Undoes splits such as x // 8 * 8 + x % 8, which is what a reshape of contiguous data leaves."""
     while True:
-        lighter = next((other for other in _rejoined(index) if other.weight < index.weight), None)
+        lighter = next((other for other in _rejoined(index) if other.weight < index.weight and _is_signed(other)), None)
         if lighter is None:
             return index
         index = lighter

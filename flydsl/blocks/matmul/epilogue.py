@@ -112,12 +112,12 @@ class Epilogue:
 
 class _Spots:
     def __init__(self, width: int, tiling: Tiling, place: Place, sums: Sums) -> None:
-        (_, m, n, _), (bm, bn, _), index = tiling.shape, tiling.tile, tiling.index
+        (_, m, n, _), (bm, bn, _), index = tiling.extents, tiling.tile, tiling.index
         self.width, self.place, self.zero = width, place, index(0)
         self.rows = [place.row * bm + index(row) for row in sums.rows]
         self.cols = [place.col * (bn // width) + index(col) // width for col in sums.cols]
-        self.row_exists = [row < m if m % bm else True for row in self.rows]
-        self.col_live = [Live.of(col, width, n) if n % bn else Live(width) for col in self.cols]
+        self.row_exists = [row < m.value if m.is_ragged(bm) else True for row in self.rows]
+        self.col_live = [Live.of(col, width, n) if n.is_ragged(bn) else Live(width) for col in self.cols]
 
     def at(self, i: int | None, j: int | None, width: int | None = None) -> Spot:
         """None stands for a coordinate that does not matter."""

@@ -70,7 +70,7 @@ class _Stream:
     def spots(self, tiling: Tiling, place: Place, start: Value, exists: Value) -> list[Spot]:
         """Of the lane's vectors in the step whose terms begin at `start`."""
         index, width = tiling.index, self.operand.width
-        rows, size, depth = tiling.shape[1 + self.side], tiling.tile[self.side], tiling.shape[3]
+        rows, size, depth = tiling.extents[1 + self.side], tiling.tile[self.side], tiling.extents[3]
         top = (place.row, place.col)[self.side] * size
         left = start // self.across + index(self.group) * (self.run // self.across)
         spots = []
@@ -78,12 +78,12 @@ class _Stream:
             row = (top + index(self.row(slot, self.map.row))) // self.down
             col = left + (term // self.run * self.run * self.groups + term % self.run) // self.across
             live = Live(width)
-            if rows % size and rows % self.down:
+            if rows.is_ragged(size) and rows.is_ragged(self.down):
                 live = Live.of(row, width, rows)
-            elif rows % size:
-                row = fx.min(row, index(rows // self.down - 1))  # such a row's sums are never used
-            if depth % tiling.tile[2]:
-                live = Live.of(col, width, depth) if self.across > 1 else live.where(col < depth)
+            elif rows.is_ragged(size):
+                row = fx.min(row, index(rows.value // self.down - 1))  # such a row's sums are never used
+            if depth.is_ragged(tiling.tile[2]):
+                live = Live.of(col, width, depth) if self.across > 1 else live.where(col < depth.value)
             spots.append(Spot(place.batch, row, col, live.where(exists)))
         return spots
 
@@ -140,7 +140,10 @@ def few_rows(
     dtype = atom.op.operand(fx.MmaOperand.C).dtype
     pitch, allocator = bn + PADDING, fx.SharedAllocator()
     partials = [shared_array(allocator, dtype, warps[1] * bm * pitch) for _ in bs]
-    rounds = -(-tiling.counts[2] // (tiling.splits * stages))
+    steps = tiling.pieces[2]
+    count = steps.pieces(tiling.splits * stages)
+    rounds = count.value if count.least else fx.max(count.value, 1)
+    is_even = steps.least > 0 and not steps.is_ragged(tiling.splits * stages)
 
     def one_tile(place: Place) -> None:
         sums = [fx.make_rmem_tensor((len(results.values), bm // atom.op.m, columns // atom.op.n), dtype) for _ in bs]
@@ -149,8 +152,13 @@ def few_rows(
 
         def spots(number: Value, stage: int) -> list[list[Spot]]:
             # Blocks start at different terms, or they would all crowd the same few channels of memory.
-            step = (tiling.index(number) + place.col) % rounds * stages + stage
-            exists = True if rounds * stages * tiling.splits == tiling.counts[2] else step < place.steps
+            if count.is_static:
+                turn = (tiling.index(number) + place.col) % rounds
+            else:  # this division is the same in every round
+                turn = tiling.index(number) + place.col % rounds
+                turn = fx.where(turn < rounds, turn, turn - rounds)
+            step = turn * stages + stage
+            exists = True if is_even else step < place.steps
             start = (place.first + step) * bk + tiling.index(warp_k) * depth
             return [stream.spots(tiling, place, start, exists) for stream in streams]
 
@@ -170,7 +178,7 @@ def few_rows(
             return later
 
         waiting = [fetch(0, stage) for stage in range(stages)]
-        if rounds > 1:
+        if count.most > 1:
             waiting = fx.loop(0, rounds - 1, 1, one_round, waiting, unroll=1)
         for stage, fetched in enumerate(waiting):
             multiply(rounds - 1, stage, fetched)

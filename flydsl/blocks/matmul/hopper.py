@@ -8,6 +8,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Value, join
+from flydsl.blocks.extents import Extent
 from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, Patch
 from flydsl.blocks.matmul.ring import WARPGROUP, Ring, Turns, specialize
 from flydsl.blocks.matmul.tile_order import TileOrder
@@ -29,7 +30,7 @@ class HopperTiling:
     one row in a run. With `resident`, that many runs' tiles of A stay in shared memory, with all of their K.
     """
 
-    shape: tuple[int, int, int, int]
+    shape: tuple[Any, Any, Any, Any]  # each an int or an Extent
     tile: tuple[int, int, int]
     stages: int
     blocks: int
@@ -42,9 +43,17 @@ class HopperTiling:
     resident: int = 0
 
     @property
-    def steps(self) -> int:
+    def _steps(self) -> Extent:
+        return Extent.of(self.shape[3]).pieces(self.tile[2] * self.splits)
+
+    @property
+    def steps(self) -> Value:
         """Along K, in each split. What lies past the end arrives as zeros."""
-        return -(-self.shape[3] // (self.tile[2] * self.splits))
+        return self._steps.to(fx.Int32)
+
+    @property
+    def most_steps(self) -> int:
+        return self._steps.most
 
     @property
     def consumers(self) -> int:
@@ -53,13 +62,14 @@ class HopperTiling:
     @property
     def is_staggered(self) -> bool:
         """Groups that share a tile can take turns too, if the ring holds all that one is ahead of the next."""
-        return self.turns > 1 or (self.groups > 1 and self.steps <= self.stages)
+        return self.turns > 1 or (self.groups > 1 and self.most_steps <= self.stages)
 
     @property
     def order(self) -> TileOrder:
-        batches, m, n, _ = self.shape
-        down, across = -(-m // self.tile[0]), -(-n // (self.tile[1] * self.sweep))
-        return TileOrder(batches * self.splits, down, across, self.blocks, self.band, self.cluster)
+        batches, m, n, _ = map(Extent.of, self.shape)
+        grid = batches * self.splits, m.pieces(self.tile[0]), n.pieces(self.tile[1] * self.sweep)
+        layers, down, across = (count.plain for count in grid)
+        return TileOrder(layers, down, across, self.blocks, self.band, self.cluster)
 
 
 class HopperProduct:
@@ -79,7 +89,7 @@ class HopperProduct:
         t = self.tiling = tiling
         self.scales = scales
         bm, bn, bk = t.tile
-        self.left = TmaTiles(allocator, [left], (bm, bk), t.resident * t.steps or t.stages)
+        self.left = TmaTiles(allocator, [left], (bm, bk), t.resident * t.most_steps or t.stages)
         self.right = TmaTiles(allocator, rights, (bn, bk), t.stages, t.cluster)
         self.ring = Ring(allocator, t.stages, t.groups, t.cluster)
         self.held = Ring(allocator, t.resident, t.groups) if t.resident else None
@@ -214,12 +224,12 @@ class HopperProduct:
         return [[vector[first : first + count] for first in range(0, len(vector), count)] for vector in vectors]
 
 
-def _repeat(count: int, body: Callable[[Value], None]) -> None:
+def _repeat(count: Value, body: Callable[[Value], None]) -> None:
     def once(k: Value, nothing: tuple[()]) -> tuple[()]:
         body(k)
         return nothing
 
-    if count == 1:
+    if isinstance(count, int) and count == 1:
         body(fx.Int32(0))
     else:
         fx.loop(0, count, 1, once, (), unroll=1)

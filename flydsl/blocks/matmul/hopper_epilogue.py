@@ -13,6 +13,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, splat
+from flydsl.blocks.extents import Extent
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial
 from flydsl.blocks.matmul.operands import Source, Spot
 from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices, tile_layout, tma_atom
@@ -46,7 +47,7 @@ class Patch:
         self.rows = [index(band) + index(lane // QUAD) + down for band in bands for down in (0, BAND // 2)]
         first = index(tile) * (owner.bn // PAIR) + index(lane % QUAD)
         self.cols = [first + k * QUAD for k in range(owner.bn // (PAIR * QUAD))]
-        self.row_exists = [row < m if owner.is_ragged[0] else True for row in self.rows]
+        self.row_exists = [row < m.value if owner.is_ragged[0] else True for row in self.rows]
         self.col_live = [Live.of(col, PAIR, n) if owner.is_ragged[1] else Live(PAIR) for col in self.cols]
 
         pairs = math.gcd(owner.bn, CHUNK) // (PAIR * QUAD)
@@ -111,7 +112,7 @@ class FragmentEpilogue:
         epilogue: Epilogue,
         outlets: Sequence[Matrices | None],
         *,
-        shape: tuple[int, int],
+        shape: tuple[int | Extent, int | Extent],
         bn: int,
         warps: int,
         is_ragged: tuple[bool, bool] = (True, True),
@@ -119,7 +120,7 @@ class FragmentEpilogue:
         buffers: int = 2,
         index: Any = fx.Uint32,
     ) -> None:
-        self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, shape, bn
+        self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, tuple(map(Extent.of, shape)), bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
         self.buffers = buffers
         if any(outlets):
@@ -205,8 +206,8 @@ class FragmentEpilogue:
 
     def _reduce_band(self, partial: Partial, patch: Patch, band: int, terms: dict[Cell, list[Value]]) -> None:
         rows, first, m = (2 * band, 2 * band + 1), patch.bands[band], self.shape[0]
-        part = patch.batch * -(-m // BAND) + self.index(first // BAND)
-        leads = (fx.lane_id() < QUAD) & (first < m)
+        part = patch.batch * m.pieces(BAND).value + self.index(first // BAND)
+        leads = (fx.lane_id() < QUAD) & (first < m.value)
         for j in dict.fromkeys(j for _, j in terms):
             upper, lower = (_masked(terms[i, j], patch.at(i, None).live, partial) for i in rows)
             state = warp_reduce(partial.reducer.combine(upper, lower), partial.reducer, BAND // 2, QUAD)
@@ -220,7 +221,7 @@ class FragmentEpilogue:
         index, lane = self.index, fx.Uint32(fx.lane_id())
         for k, state in enumerate(states):
             row = index(bands[k // 2]) + index(lane // QUAD) + k % 2 * (BAND // 2)
-            live = Live().where((lane % QUAD == 0) & (row < self.shape[0]))
+            live = Live().where((lane % QUAD == 0) & (row < self.shape[0].value))
             along.leave(Spot(index(batch), row, index(0), live), index(run), warp_reduce(state, along.reducer, QUAD))
 
     def drain(self) -> None:

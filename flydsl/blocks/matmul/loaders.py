@@ -56,7 +56,7 @@ class Loader:
 
     def __init__(self, operand: Operand, staged: Staged, tiling: Tiling, place: Place, side: int, threads: int) -> None:
         self.operand, self.staged, self.tiling, self.place = operand, staged, tiling, place
-        self.rows, self.bk = tiling.shape[1 + side], tiling.tile[2]
+        self.rows, self.bk = tiling.extents[1 + side], tiling.tile[2]
         self.shape, self.position = (tiling.tile[side], self.bk), (place.row, place.col)[side]
         self.down, self.across = (operand.width, 1) if operand.along == "rows" else (1, operand.width)
         self.threads, self.depth, run = threads, 1, 0
@@ -77,16 +77,16 @@ class Loader:
         return count * -(-size // CHUNK_BITS), count * len(self.operand.sources)
 
     def spot(self, piece: Piece, step: Value, masked: bool) -> Spot:
-        index, width, k = self.tiling.index, self.operand.width, self.tiling.shape[3]
+        index, width, k = self.tiling.index, self.operand.width, self.tiling.extents[3]
         row = self.position * (self.shape[0] // self.down) + index(piece.row) // self.down
         col = step * (self.bk // self.across) + index(piece.k) // self.across
         live = Live(width)
-        if self.rows % self.down:
+        if self.rows.is_ragged(self.down):
             live = Live.of(row, width, self.rows)
-        elif self.rows % self.shape[0]:
-            row = fx.min(row, index(self.rows // self.down - 1))
+        elif self.rows.is_ragged(self.shape[0]):
+            row = fx.min(row, index(self.rows.value // self.down - 1))
         if masked:
-            live = Live.of(col, width, k) if self.across > 1 else live.where(col < k)
+            live = Live.of(col, width, k) if self.across > 1 else live.where(col < k.value)
         return Spot(self.place.batch, row, col, live.where(piece.needed))
 
     def fetch(self, step: Value, masked: bool = False) -> list[Any]:
@@ -126,8 +126,9 @@ class BufferLoader(Loader):
         """The vector at step 0, and the step's distance from there."""
         memory, at = _memory(self.operand), self.spot(piece, self.tiling.index(0), masked=False)
         buffer = fx.rocdl.make_buffer_ptr(memory.pointer + memory.start(at.batch))
-        offset = fx.Uint32(at.row * (self.down * memory.strides[0]) + at.col * (self.across * memory.strides[1]))
-        return _run(buffer + offset, self.operand.width), fx.Uint32(step) * (self.bk * memory.strides[1])
+        down, across = memory.distance(0, self.down), memory.distance(1, self.across)
+        offset = fx.Uint32(at.row * down.value + at.col * across.value)
+        return _run(buffer + offset, self.operand.width), fx.Uint32(step) * memory.distance(1, self.bk).to(fx.Uint32)
 
     def fetch(self, step: Value, masked: bool = False) -> list[Any]:
         if masked or any(piece.needed is not True for piece in self.pieces):
@@ -167,7 +168,7 @@ class AsyncCopier(Copier):
         memory, dtype, width = _memory(self.operand), self.operand.dtype, self.operand.width
         atom = fx.make_copy_atom(fx.nvvm.CpAsync(width * dtype.width), dtype)
         start = self.staged.pointer + slot * self.staged.size
-        moved = memory.pointer + step * (self.bk * memory.strides[1])
+        moved = memory.pointer + step * memory.distance(1, self.bk).value
         for piece in self.pieces:
             at = self.spot(piece, self.tiling.index(0), masked=False)
             source = moved + memory.offset(at.batch, at.row * self.down, at.col * self.across)
@@ -220,7 +221,8 @@ def best_loader(operand: Operand, staged: Staged, tiling: Tiling, side: int, thr
     is_plain_copy = stages > 1 and operand.along == staged.along and operand.dtype is staged.pointer.dtype
     if target.vendor == "nvidia":
         return AsyncCopier if is_plain_copy and bits >= 32 else Loader
-    span = tiling.shape[1 + side] * memory.strides[0] + (tiling.shape[3] + tiling.tile[2]) * memory.strides[1]
+    rows, k = tiling.extents[1 + side].most, tiling.extents[3].most
+    span = rows * memory.distance(0).most + (k + tiling.tile[2]) * memory.distance(1).most
     if span * operand.dtype.width // 8 >= 1 << 31:
         return Loader
     is_even = bits == CHUNK_BITS and staged.size % (threads * operand.width) == 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from flydsl.blocks.access import Live, Value, load, splat
+from flydsl.blocks.extents import Extent
 
 Along = Literal["rows", "cols"]
 
@@ -27,11 +28,16 @@ class Strided:
     """Element (batch, row, col) is at `pointer + start(batch) + row * strides[0] + col * strides[1]`."""
 
     pointer: Any
-    strides: tuple[int, int]
+    strides: tuple[int | Extent, int | Extent]
     start: Callable[[Value], Value] = lambda batch: batch * 0
 
+    def distance(self, axis: int, count: int = 1) -> Extent:
+        """Between elements that lie `count` apart along an axis."""
+        stride = Extent.of(self.strides[axis])
+        return stride if count == 1 else stride * count
+
     def offset(self, batch: Value, row: Value, col: Value) -> Value:
-        return self.start(batch) + row * self.strides[0] + col * self.strides[1]
+        return self.start(batch) + row * self.distance(0).value + col * self.distance(1).value
 
 
 @dataclass(frozen=True)

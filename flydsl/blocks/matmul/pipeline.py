@@ -52,13 +52,18 @@ class Steps:
 
     def __init__(self, tiling: Tiling, place: Place) -> None:
         self.index, self.first, self.count = tiling.index, place.first, place.steps
-        self.whole, ragged = divmod(tiling.shape[3], tiling.tile[2])
-        self.is_ragged = bool(ragged)
+        k, bk = tiling.extents[3], tiling.tile[2]
+        self.whole, self.is_ragged = k.value // bk, k.is_ragged(bk)
+        self.may_lack_whole = k.least < bk
+        self.may_be_empty = tiling.pieces[2].least < tiling.splits
         self.is_single = isinstance(self.count, int) and self.count == 1
 
     def at(self, turn: Value) -> Value:
         if isinstance(turn, int) and turn == 0:
-            return self.first + self.count - 1 if self.is_ragged else self.first
+            if self.is_ragged:
+                return self.first + self.count - 1
+            if not self.may_be_empty:
+                return self.first
         return fx.min(self.first + turn - int(self.is_ragged), self.index(self.whole - 1))
 
 
@@ -79,6 +84,19 @@ class Pipeline:
             self._start(1)
             self._arrive(0)
             return _in_turn(multiplier, multiplier.zeros(), fx.Uint32(0))
+        if self.steps.may_lack_whole:
+            return fx.branch(self.steps.whole == 0, lambda: self._short(multiplier), lambda: self._long(multiplier))
+        return self._long(multiplier)
+
+    def _short(self, multiplier: Multiplier) -> Any:
+        """For less than a step of K, where the loop would have nothing to load. An empty split finds only zeros."""
+        step, zero = self.steps.first, fx.Uint32(0)
+        for loader, registers in [(loader, loader.fetch(step, masked=True)) for loader in self.loaders]:
+            loader.stash(registers, step, zero, masked=True)
+        fx.barrier()
+        return _in_turn(multiplier, multiplier.zeros(), zero)
+
+    def _long(self, multiplier: Multiplier) -> Any:
         if multiplier.slices == 1 or any(copier.blocks_reads for copier in self.copiers):
             sums = self._loop(multiplier, self._read_first, multiplier.zeros())
         elif multiplier.reads_ahead:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Value
+from flydsl.blocks.extents import Extent
 from flydsl.blocks.matmul.tiling import Tiling
 
 
@@ -16,24 +18,26 @@ class TileOrder:
 
     Tiles run down a `band` of rows before they move across, so those in progress share operands in the cache. The
     blocks of a `cluster` take tiles that lie one above another; the last of them may lie outside the grid.
+    `layers`, `down` and `across` are each an int or an `Extent`, and a block may get no tile.
     """
 
-    layers: int
-    down: int
-    across: int
+    layers: Any
+    down: Any
+    across: Any
     blocks: int
     band: int = 1
     cluster: int = 1
 
     @property
-    def _stacks(self) -> int:
-        return -(-self.down // self.cluster)
+    def _stacks(self) -> Extent:
+        return Extent.of(self.down).pieces(self.cluster)
 
     @property
     def count(self) -> Value:
         """How many tiles this block has."""
         teams, team = self.blocks // self.cluster, fx.Uint32(fx.block_idx.x) // self.cluster
-        return fx.Int32((self.layers * self._stacks * self.across + teams - 1 - team) // teams)
+        runs = (self._stacks * self.layers * self.across).to(fx.Uint32)
+        return fx.Int32((runs + teams - 1 - team) // teams)
 
     def _place(self, number: Value) -> tuple[Value, Value, Value]:
         band = max(self.band // self.cluster, 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Value
+from flydsl.blocks.extents import Extent
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Place:
     col: Value
     split: Value
     first: Value
-    steps: Value  # a Python int if the splits are equal
+    steps: Value  # a Python int if the splits are equal; it can be 0 if K is a run-time length
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Tiling:
     by default there is one for each. Coordinates are of the unsigned type `index`.
     """
 
-    shape: tuple[int, int, int, int]
+    shape: tuple[Any, Any, Any, Any]  # each an int or an Extent
     tile: tuple[int, int, int]
     splits: int = 1
     group: int = 1
@@ -40,32 +41,48 @@ class Tiling:
     index: Any = fx.Uint32
 
     @property
-    def counts(self) -> tuple[int, int, int]:
-        """Tiles down, tiles across, and steps."""
-        down, across, steps = (-(-extent // size) for extent, size in zip(self.shape[1:], self.tile, strict=True))
-        return down, across, steps
+    def extents(self) -> tuple[Extent, ...]:
+        return tuple(map(Extent.of, self.shape))
 
     @property
-    def places(self) -> int:
-        return self.shape[0] * self.counts[0] * self.counts[1] * self.splits
+    def pieces(self) -> tuple[Extent, ...]:
+        """Tiles down, tiles across, and steps."""
+        return tuple(extent.pieces(size) for extent, size in zip(self.extents[1:], self.tile, strict=True))
+
+    @property
+    def counts(self) -> tuple[Value, ...]:
+        """The values of `pieces`, which are ints for a static shape."""
+        return tuple(count.value for count in self.pieces)
+
+    @property
+    def places(self) -> Value:
+        return self._places.value
+
+    @property
+    def _places(self) -> Extent:
+        down, across, _ = self.pieces
+        return self.extents[0] * down * across * self.splits
 
     def place(self, number: Value) -> Place:
-        down, across, steps = self.counts
+        batches, (down, across, steps) = self.extents[0].most, self.pieces
         number = fx.Uint32(number)
-        if self.chiplets > 1 and self.places > self.chiplets:
-            chiplet, (each, longer) = number % self.chiplets, divmod(self.places, self.chiplets)
+        if self.chiplets > 1 and (places := self._places).most > self.chiplets:
+            chiplet, (each, longer) = number % self.chiplets, divmod(places.to(fx.Uint32), self.chiplets)
             number = chiplet * each + fx.min(chiplet, longer) + number // self.chiplets
-        rest, number = _divide(number, down * across, self.places)
-        batch, split = _divide(rest, self.splits, self.shape[0] * self.splits)
-        group = min(self.group, down)
-        band, number = _divide(number, group * across, down * across)
-        col, row = _divide(number, group, group * across)
-        if low := down % group:
-            is_last = band == down // group
-            col, row = fx.where(is_last, number // low, col), fx.where(is_last, number % low, row)
-        each, longer = divmod(steps, self.splits)
+        rest, number = _divide(number, down * across, batches * self.splits)
+        batch, split = _divide(rest, Extent.of(self.splits), batches)
+        group = min(self.group, down.most)
+        band, number = _divide(number, across * group, -(-down.most // group))
+        if down.is_static or not down.is_ragged(group):
+            col, row = _divide(number, Extent.of(group), across.most)
+            if down.is_ragged(group):
+                is_last, low = band == down.most // group, down.most % group
+                col, row = fx.where(is_last, number // low, col), fx.where(is_last, number % low, row)
+        else:
+            col, row = divmod(number, fx.min(down.to(fx.Uint32) - band * group, group))
+        each, longer = divmod(steps.to(fx.Uint32), self.splits)
         first = split * each + fx.min(split, longer)
-        count = (split < longer).to(fx.Uint32) + each if longer else each
+        count = (split < longer).to(fx.Uint32) + each if steps.is_ragged(self.splits) else each
         index = self.index
         return Place(index(batch), index(band * group + row), index(col), index(split), index(first), count)
 
@@ -84,8 +101,9 @@ class Tiling:
         fx.loop(block, fx.Uint32(self.places), fx.Uint32(self.blocks), turn, unroll=1)
 
 
-def _divide(number: Value, divisor: int, bound: int) -> tuple[Value, Value]:
-    """The quotient and the remainder of a number below `bound`. One that must be 0 is a constant."""
-    if divisor == 1:
+def _divide(number: Value, divisor: Extent, bound: int) -> tuple[Value, Value]:
+    """The quotient, which is below `bound`, and the remainder. One that must be 0 is a constant."""
+    if divisor.most == 1:
         return number, fx.Uint32(0)
-    return (fx.Uint32(0), number) if bound <= divisor else (number // divisor, number % divisor)
+    by = divisor.to(fx.Uint32)
+    return (fx.Uint32(0), number) if bound == 1 else (number // by, number % by)

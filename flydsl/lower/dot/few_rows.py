@@ -11,6 +11,7 @@ from flydsl.lower.module import Module
 from flydsl.schedule.dot.few_rows import Lanes
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.geometry import ceil_div
+from flydsl.sizes import most
 
 
 def expand(module: Module) -> str:
@@ -26,5 +27,5 @@ def expand(module: Module) -> str:
     options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}, run={lanes.run}"
     module.line(f"{MATMUL}.few_rows({tiling}, {a}, [{', '.join(bs)}], {epilogue}, {options})")
     # Left to itself, ptxas saves registers by putting loads off until they are needed.
-    per_unit = min(lanes.blocks_per_unit, ceil_div(parts.blocks, target.units)) if target.vendor == "nvidia" else None
-    return module.text(parts.blocks, lanes.threads, blocks_per_unit=per_unit)
+    per_unit = min(lanes.blocks_per_unit, ceil_div(most(parts.blocks), target.units))
+    return module.text(parts.blocks, lanes.threads, blocks_per_unit=per_unit if target.vendor == "nvidia" else None)

@@ -14,12 +14,13 @@ from flydsl.schedule.geometry import ceil_div, power_above
 from flydsl.schedule.index import Index, variable
 from flydsl.schedule.rewrites import PART
 from flydsl.schedule.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
+from flydsl.sizes import Extent
 
 MATMUL = "blocks.matmul"
 _CHIPLETS = {"gfx942": 8, "gfx950": 8}
 
 
-def _vectors(name: str, extent: int, width: int) -> Index:
+def _vectors(name: str, extent: Extent, width: int) -> Index:
     return variable(name, ceil_div(extent, width)) * width + variable(ELEMENT, width)
 
 
@@ -34,9 +35,9 @@ class Parts:
         module.reach(max(p.batch * (p.m + self.tile[0]), p.n + self.tile[1], p.k + self.tile[2]))
 
     @property
-    def blocks(self) -> int:
-        p, (bm, bn, _) = self.problem, self.tile
-        return self.fields.get("blocks") or p.batch * ceil_div(p.m, bm) * ceil_div(p.n, bn) * self.fields["splits"]
+    def blocks(self) -> Extent:
+        (batch, m, n, _), (bm, bn, _) = self.problem.extents, self.tile
+        return self.fields.get("blocks") or batch * ceil_div(m, bm) * ceil_div(n, bn) * self.fields["splits"]
 
     def define(self, hint: str, text: str) -> str:
         name = self.module.fresh(hint)
@@ -49,11 +50,10 @@ class Parts:
         return "" if all(wanted) else f", swizzle={wanted}"
 
     def tiling(self) -> str:
-        p = self.problem
         options = self.fields | {"chiplets": _CHIPLETS.get(self.module.target.name, 1)}
         given = [f"{name}={options[name]}" for name in ("splits", "group", "chiplets") if options[name] > 1]
         given += [f"blocks={options['blocks']}"] if "blocks" in options else []
-        arguments = ", ".join([str((p.batch, p.m, p.n, p.k)), str(self.tile), *given, "index=Index"])
+        arguments = ", ".join([self.module.extent(*self.problem.extents), str(self.tile), *given, "index=Index"])
         return self.define("tiling", f"{MATMUL}.Tiling({arguments})")
 
     def operand(self, operand: Operand, width: int, along: Along | None = None) -> str:
@@ -63,12 +63,13 @@ class Parts:
             start = operand.direct.start
             moves = f", lambda batch: {self.module.index(start)}" if start != Index() else ""
             self.module.reach(operand.loads[0].offset.bounds[1])
-            memory = f"{MATMUL}.Strided({self.module.pointers[operand.direct.buffer]}, {operand.direct.strides}{moves})"
+            strides = self.module.extent(*operand.direct.strides)
+            memory = f"{MATMUL}.Strided({self.module.pointers[operand.direct.buffer]}, {strides}{moves})"
             return self.define(hint, f"{MATMUL}.Operand.of({memory}, {width})")
 
         down, across = (width, 1) if along == "rows" else (1, width)
         place = {
-            BATCH: variable("at.batch", self.problem.batch),
+            BATCH: variable("at.batch", self.problem.extents.batch),
             operand.row: _vectors("at.row", operand.rows, down),
             K: _vectors("at.col", operand.cols, across),
         }
@@ -130,7 +131,7 @@ class Parts:
         return self.define("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
 
     def _result_scope(self, width: int) -> Scope:
-        p = self.problem
+        p = self.problem.extents
         place = {
             ROW: variable("at.batch", p.batch) * p.m + variable("at.row", p.m),
             COL: _vectors("at.col", p.n, width),

@@ -8,7 +8,7 @@ from flydsl.lower.spelling import tuple_of
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.tma import TmaView, operand_view, store_view
 from flydsl.schedule.dot.wgmma_shape import WARPGROUP, Shape
-from flydsl.schedule.geometry import ceil_div
+from flydsl.sizes import gcd
 
 
 def expand(module: Module) -> str:
@@ -41,15 +41,16 @@ def expand(module: Module) -> str:
     counts |= {name: plan[name] for name in ("turns", "cluster", "splits", "sweep")}
     given = [f"{name}={value}" for name, value in counts.items() if value > 1]
     given += [f"resident={shape.resident}"] if shape.resident else []
-    sizes = f"{(problem.batch, problem.m, problem.n, problem.k)}, {parts.tile}"
+    sizes = f"{module.extent(*problem.extents)}, {parts.tile}"
     arguments = ", ".join([sizes, f"stages={plan['stages']}", f"blocks={plan['blocks']}", *given])
     tiling = parts.define("tiling", f"{MATMUL}.HopperTiling({arguments})")
     epilogue = parts.epilogue(2)
 
     module.line("shared = fx.SharedAllocator(static=False)")
-    ragged = (ceil_div(problem.m, height) * height > problem.m, ceil_div(problem.n, width) * width > problem.n)
+    _, m, n, _ = problem.extents
+    ragged = (gcd(m) % height != 0, gcd(n) % width != 0)
     arguments = (
-        f"shared, {epilogue}, [{', '.join(outlets)}], shape={(problem.m, problem.n)}, bn={shape.bn}, "
+        f"shared, {epilogue}, [{', '.join(outlets)}], shape={module.extent(m, n)}, bn={shape.bn}, "
         f"warps={shape.warps}, is_ragged={ragged}, room={shape.room(problem)}, "
         f"buffers={shape.buffers(problem, plan['stages'], module.target)}, index=Index"
     )

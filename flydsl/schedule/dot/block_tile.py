@@ -108,7 +108,7 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer:
     plan = min(splittable(problem, pins, plans), key=partial(_cost, problem, target))
     bm, bn, _ = plan.tile
     down, across = (count // math.gcd(count, near) for count, near in zip(thread_counts(plan), NEAR, strict=True))
-    parts = (ceil_div(problem.n, bn) * across, problem.batch * ceil_div(problem.m, bm) * down)
+    parts = problem.parts(bm, bn, down, across)
     return Offer(plan, _cost(problem, target, plan), "the vector units suit this dot best", parts)
 
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.schedule.cost import BYTES_PER_INSTRUCTION, CALL_INSTRUCTIONS, LAUNCH_BYTES, accesses, bytes_moved
 from flydsl.schedule.dot.plans import DotPlan
-from flydsl.schedule.dot.problem import Operand, Problem
+from flydsl.schedule.dot.problem import Operand, Problem, gap
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.scalar import COL, Apply, Call, Expr, Load
+from flydsl.sizes import Extent
 from flydsl.targets import Target
 
 MAX_SPLITS = 128
@@ -39,7 +40,7 @@ class Offer:
     plan: DotPlan
     cost: float
     reason: str
-    parts: tuple[int, int]
+    parts: tuple[Extent, Extent]
 
 
 class Engine(NamedTuple):
@@ -78,7 +79,7 @@ def _fetch_cost(operand: Operand) -> float:
     name = operand.row if operand.along == "rows" else "k"
 
     def nbytes(load: Load) -> int:
-        gaps = min(max(abs(load.offset.step(name)), 1), 4)
+        gaps = min(max(gap(load, name), 1), 4)
         memory = operand.strided(load)
         # Narrow accesses each pass over the same lines of the cache.
         passes = 8 // max(memory.alignment(operand.along), 2) if memory and gaps == 1 else 1
@@ -114,9 +115,9 @@ def estimate(
     rounds = ceil_div(tiles * splits, target.units * resident)
     loop = max(loop, rounds * (depth // bk) * LATENCY_BYTES / ahead + loop / 8)
 
-    points = region.rows * region.cols
+    points = problem.points
     epilogue = points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
-    scattered = sum(access.waste(COL) for access in accesses(region) if access.count == points)
+    scattered = sum(access.waste(COL) for access in accesses(region) if access.count == region.rows * region.cols)
     line = min(bk * problem.a.dtype.itemsize if bk < problem.k else LINE_BYTES, LINE_BYTES)
     moved = bytes_moved(region) * (1 + (LINE_BYTES / line - 1) / 8) + scattered
     if splits == 1:
@@ -137,7 +138,7 @@ def split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int,
 
 
 def check_splits(problem: Problem, pins: Pins, splits: int, bk: int) -> None:
-    """Every split needs a step of its own."""
+    """Every split needs a step of its own, at the largest K."""
     most = min(ceil_div(problem.k, bk), MAX_SPLITS)
     if splits > most:
         message = f"{splits} splits are too many for {problem.k:,} terms in steps of {bk}; {most} is the most"

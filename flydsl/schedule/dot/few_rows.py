@@ -184,7 +184,7 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
     computing = padded * (bm * bn * bk * len(problem.bs) / atom.rate + work * BYTES_PER_INSTRUCTION)
     # Warps that differ in their columns find A in the first-level cache.
     traffic = padded * (b_bytes + a_bytes * min(problem.m / bm, 1) * (1 + 3 / lanes.warps[0]) / 4) / UNIT_SPEEDUP
-    points = problem.region.rows * problem.region.cols
+    points = problem.points
     total = LAUNCH_BYTES + max(moved, reading, computing, traffic) * STREAMING_SHARE
     total += points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
     if splits > 1:
@@ -218,7 +218,7 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     bm, bn, bk = plan.tile
     check_splits(problem, pins, plan.splits or 1, bk)
     warps = Lanes(problem, target, atom, plan).threads // target.wave
-    parts = ceil_div(problem.n, bn), problem.batch * ceil_div(problem.m, bm) * warps
+    parts = problem.parts(bm, bn, warps)
     return Offer(plan, min(costs.values())[0], "with so few rows, B streams through the registers", parts)
 
 

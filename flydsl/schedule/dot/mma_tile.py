@@ -159,7 +159,7 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     search = Search(partial(_candidates, problem, target), partial(_flaw, problem, target))
     plan = min(splittable(problem, pins, search.fitting(pins)), key=partial(_cost, problem, target))
     fields, (bm, bn, _) = plan.pinned(), plan.tile
-    parts = (ceil_div(problem.n, bn) * fields["warps_n"], problem.batch * ceil_div(problem.m, bm) * fields["warps_m"])
+    parts = problem.parts(bm, bn, fields["warps_m"], fields["warps_n"])
     return Offer(plan, _cost(problem, target, plan), f"{target} has matrix instructions for this dot", parts)
 
 

@@ -23,6 +23,7 @@ from flydsl.schedule.planning import plan_kernels
 from flydsl.schedule.region import Region
 from flydsl.schedule.rewrites import Sinks, cut, online_softmax
 from flydsl.schedule.scalar import COL, ROW
+from flydsl.sizes import most
 from flydsl.targets import Target
 
 # If every engine refuses a schedule, the first to do so explains why.
@@ -93,7 +94,9 @@ def _tiled_cost(region: Region, target: Target) -> float:
     kinds = (region.reductions, region.column_reductions)
     for reductions, parts, count in zip(kinds, offer.parts, (region.rows, region.cols), strict=True):
         if reductions and offer.plan.splits == 1:
-            time += LAUNCH_BYTES + 2 * parts * count * sum(e.dtype.itemsize for r in reductions for e in r.operands)
+            time += LAUNCH_BYTES + 2 * most(parts * count) * sum(
+                e.dtype.itemsize for r in reductions for e in r.operands
+            )
     if any(store.placement == "row" and store.buffer.role == "temporary" for store in region.stores):
         # As in a softmax or a norm, a later kernel will read these rows anyway, and can reduce them as it does.
         time += sum(2 * (s.buffer.nbytes + LAUNCH_BYTES) for s in region.stores if s.placement == "element")

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.index import Index, Variable, variable
 from flydsl.schedule.region import Region, Store
 from flydsl.schedule.scalar import BATCH, COL, ROW, Expr, K, Load, M, N, in_order
+from flydsl.sizes import Extent, Size, gcd, least, most
 
 Along = Literal["rows", "cols"]
+
+
+def gap(load: Load, name: str) -> int:
+    """How many elements apart it reads for neighbouring values of a variable, at the largest sizes."""
+    step = load.offset.step(name)
+    if isinstance(step, Size):
+        step = step.at({symbol: most(size) for symbol, size in step.domain.symbols.items()})
+    return abs(step)
 
 
 @dataclass(frozen=True)
@@ -26,7 +35,7 @@ class Strided:
 
     buffer: Buffer
     start: Index
-    strides: tuple[int, int]
+    strides: tuple[Extent, Extent]
 
     @staticmethod
     def of(buffer: Buffer, offset: Index, row: str, col: str) -> Strided | None:
@@ -45,8 +54,8 @@ class Strided:
     def alignment(self, along: Along) -> int:
         """The bytes that the address of every line along this axis is a multiple of; 0 if lines are not contiguous."""
         step, other = self.strides if along == "rows" else reversed(self.strides)
-        elements = math.gcd((self.start - self.buffer.origin).multiple_of, other)
-        return math.gcd(elements * self.buffer.dtype.itemsize, self.buffer.alignment) if step == 1 else 0
+        elements = gcd((self.start - self.buffer.origin).multiple_of, other)
+        return gcd(elements * self.buffer.dtype.itemsize, self.buffer.alignment) if step == 1 else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +64,8 @@ class Operand:
 
     expr: Expr
     row: str
-    rows: int
-    cols: int
+    rows: Extent
+    cols: Extent
 
     @property
     def dtype(self) -> DType:
@@ -83,7 +92,7 @@ class Operand:
         """The axis along which most of what it reads is contiguous."""
 
         def contiguous(name: str) -> int:
-            return sum(load.buffer.nbytes for load in self.loads if abs(load.offset.step(name)) == 1)
+            return sum(load.buffer.nbytes for load in self.loads if gap(load, name) == 1)
 
         return "rows" if contiguous(self.row) > contiguous(K) else "cols"
 
@@ -94,15 +103,25 @@ class Operand:
 
     def is_aligned(self, nbytes: int) -> bool:
         """Whether it is direct, and made of whole aligned pieces of `nbytes` that lie in rising order."""
-        if self.direct is None or min(self.direct.strides) < 0:
+        if self.direct is None or min(map(least, self.direct.strides)) < 0:
             return False
         length = (self.rows if self.along == "rows" else self.cols) * self.dtype.itemsize
-        return math.gcd(self.alignment or 1, length) % nbytes == 0
+        return gcd(self.alignment or 1, length) % nbytes == 0
+
+
+class Extents(NamedTuple):
+    batch: Extent
+    m: Extent
+    n: Extent
+    k: Extent
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`a` times each of `bs`, one for each of the region's products. The region's row is batch * m + the row of `a`."""
+    """`a` times each of `bs`, one for each of the region's products. The region's row is batch * m + the row of `a`.
+
+    `batch`, `m`, `n` and `k` are the largest sizes, for choosing a plan. Indices, masks and grids follow `extents`.
+    """
 
     region: Region
     batch: int
@@ -115,9 +134,30 @@ class Problem:
     @staticmethod
     def of(region: Region) -> Problem:
         first = region.products[0]
-        batch, m, n, k = first.shape
+        _, m, n, k = first.shape
         bs = tuple(Operand(product.operands[1], N, n, k) for product in region.products)
-        return Problem(region, batch, m, n, k, Operand(first.operands[0], M, m, k), bs)
+        batches, rows, cols, terms = map(most, first.shape)
+        return Problem(region, batches, rows, cols, terms, Operand(first.operands[0], M, m, k), bs)
+
+    @property
+    def extents(self) -> Extents:
+        return Extents(*self.region.products[0].shape)
+
+    @property
+    def points(self) -> int:
+        """The most elements of a product."""
+        return self.batch * self.m * self.n
+
+    def parts(self, height: int, width: int, down: int = 1, across: int = 1) -> tuple[Extent, Extent]:
+        """The partial results of a row and of a column, if tiles of this size each leave `across` and `down`."""
+        batch, m, n, _ = self.extents
+        return ceil_div(n, width) * across, batch * ceil_div(m, height) * down
+
+    @property
+    def row(self) -> Index:
+        """The region's row, in the variables of `a`."""
+        batch, m, _, _ = self.extents
+        return variable(BATCH, batch) * m + variable(M, m)
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -145,6 +185,6 @@ class Problem:
         """How a load or a store of the epilogue lies over (batch, m, n)."""
         if isinstance(access, Load) and access.guards:
             return None
-        place = {ROW: variable(BATCH, self.batch) * self.m + variable(M, self.m)}
+        place = {ROW: self.row}
         offset = access.offset.substitute(lambda v: place.get(v.name))
         return Strided.of(access.buffer, offset, M, COL)

@@ -15,6 +15,7 @@ from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import ElementwiseRank2
 from flydsl.schedule.region import Frame, Region, Store
 from flydsl.schedule.scalar import BATCH, Expr, K, Load, Rewriter
+from flydsl.sizes import Extent, most
 from flydsl.targets import Target
 
 MIN_WORK = 1 << 27  # multiply-adds, below which another launch cannot pay
@@ -29,7 +30,7 @@ def repacked(problem: Problem) -> tuple[Problem, list[Region]] | None:
     copies = []
     for operand in problem.operands:
         if _is_awkward(operand) and operand.expr not in loads:
-            loads[operand.expr], copy = _copy(operand, problem.batch if BATCH in operand.expr.free else 1)
+            loads[operand.expr], copy = _copy(operand, problem.extents.batch if BATCH in operand.expr.free else 1)
             copies.append(copy)
     region = problem.region
     return (Problem.of(rewritten(region, region.frame, Rewriter(loads))), copies) if copies else None
@@ -52,12 +53,12 @@ def _is_awkward(operand: Operand) -> bool:
     return is_plain and not (operand.alignment >= ALLOCATION_ALIGNMENT and _keeps_order(operand))
 
 
-def _copy(operand: Operand, batches: int) -> tuple[Load, Region]:
+def _copy(operand: Operand, batches: Extent) -> tuple[Load, Region]:
     """The load that replaces the operand's, and the region of the copy, which pads each line with zeros."""
     (source,), size = operand.loads, operand.dtype.itemsize
     extents = {operand.row: operand.rows, K: operand.cols}
     slow, fast = (K, operand.row) if operand.along == "rows" and _keeps_order(operand) else (operand.row, K)
-    step = (LINE_BYTES if extents[fast] * size >= 8 * LINE_BYTES else ALLOCATION_ALIGNMENT) // size
+    step = (LINE_BYTES if most(extents[fast]) * size >= 8 * LINE_BYTES else ALLOCATION_ALIGNMENT) // size
     shape = (batches, extents[slow], ceil_div(extents[fast], step) * step)
     buffer = Buffer(f"aligned {source.buffer.name}", "temporary", operand.dtype, shape, row_major(shape))
 

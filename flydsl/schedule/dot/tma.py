@@ -7,9 +7,10 @@ from typing import NamedTuple
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.dot.problem import Operand, Problem
 from flydsl.schedule.dot.split import SPLIT
-from flydsl.schedule.index import Index, Variable, variable
+from flydsl.schedule.index import Index, Variable
 from flydsl.schedule.region import Store
 from flydsl.schedule.scalar import BATCH, COL, ROW, K, M
+from flydsl.sizes import Extent, gcd, least, most
 
 ALIGNMENT = 16
 MAX_OUTER = 3
@@ -24,14 +25,14 @@ class TmaView(NamedTuple):
     """
 
     buffer: Buffer
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    start: Extent
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
     outer: tuple[Index, ...]
     contiguous: int
 
 
-def _view(buffer: Buffer, offset: Index, extents: dict[str, int]) -> TmaView | None:
+def _view(buffer: Buffer, offset: Index, extents: dict[str, Extent]) -> TmaView | None:
     """`extents` names the variables of the rows and of the columns."""
     inner = {a.name: scale for a, scale in offset.terms if isinstance(a, Variable) and a.name in extents}
     rest = [(a, scale) for a, scale in offset.terms if not (isinstance(a, Variable) and a.name in extents)]
@@ -41,13 +42,13 @@ def _view(buffer: Buffer, offset: Index, extents: dict[str, int]) -> TmaView | N
     shape = (*(index.bounds[1] + 1 for index in outer), *extents.values())
     strides = [*(scale for _, scale in rest), *(inner.get(name, 0) for name in extents)]
     units = [mode for mode in (-1, -2) if strides[mode] == 1] or [mode for mode in (-1, -2) if shape[mode] == 1]
-    if not units or max(shape) > MAX_EXTENT:
+    if not units or max(map(most, shape)) > MAX_EXTENT or min(map(least, shape)) < 1:
         return None
     size, start, fastest = buffer.dtype.itemsize, offset.constant - buffer.origin, len(shape) + units[0]
-    gaps = [stride * size for mode, stride in enumerate(strides) if mode != fastest and shape[mode] > 1]
-    if any(n % ALIGNMENT for n in (buffer.alignment, start * size, *gaps)):
+    gaps = [stride * size for mode, stride in enumerate(strides) if mode != fastest and most(shape[mode]) > 1]
+    if gcd(buffer.alignment, start * size, *gaps) % ALIGNMENT:
         return None
-    if not all(0 < gap < MAX_STRIDE_BYTES for gap in gaps):
+    if not all(least(gap) > 0 and most(gap) < MAX_STRIDE_BYTES for gap in gaps):
         return None
     return TmaView(buffer, start, shape, tuple(strides), outer, 2 + units[0])
 
@@ -62,10 +63,9 @@ def operand_view(operand: Operand) -> TmaView | None:
 
 def store_view(problem: Problem, store: Store) -> TmaView | None:
     """For a store of every element, in rows of whole 16-byte pieces."""
-    dtype = store.buffer.dtype
-    if store.placement != "element" or dtype.kind == "bool" or problem.n * dtype.itemsize % ALIGNMENT:
+    dtype, (_, m, n, _) = store.buffer.dtype, problem.extents
+    if store.placement != "element" or dtype.kind == "bool" or gcd(n) * dtype.itemsize % ALIGNMENT:
         return None
-    row = variable(BATCH, problem.batch) * problem.m + variable(M, problem.m)
-    offset = store.offset.substitute(lambda v: row if v.name == ROW else None)
-    view = _view(store.buffer, offset, {M: problem.m, COL: problem.n})
+    offset = store.offset.substitute(lambda v: problem.row if v.name == ROW else None)
+    view = _view(store.buffer, offset, {M: m, COL: n})
     return view if view and view.contiguous else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -28,6 +27,7 @@ from flydsl.schedule.dot.wgmma_shape import (
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.scalar import COL, ROW
+from flydsl.sizes import gcd, is_dynamic, most
 from flydsl.targets import Target
 
 DEPTH_BYTES, LINE_BYTES = 32, 128  # along K: of one instruction, and of a step unless it is pinned
@@ -99,7 +99,9 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTile]:
     for shape in _shapes(problem, target, pins):
         runs = shape.runs(problem)
-        waves = ceil_div(runs, max(target.units // shape.cluster, 1))
+        waves = ceil_div(runs, teams := max(target.units // shape.cluster, 1))
+        # More would end no sooner, and take power. With fewer tiles they may save a wave.
+        teams = min(teams, runs) if is_dynamic(*problem.extents[:3]) else ceil_div(runs, waves)
         fills = waves * shape.sweep * shape.steps(problem)
         # An epilogue that takes turns can afford to wait for its one buffer.
         fixed = shape.fixed_bytes(problem, buffers=1 if shape.turns > 1 else 2)
@@ -108,7 +110,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
             "resident": shape.resident or None,
             "stages": min(max(fit, 2), MAX_STAGES, fills),
             "group": max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1),
-            "blocks": ceil_div(runs, waves) * shape.cluster,  # more would end no sooner, and take power
+            "blocks": teams * shape.cluster,
             "atom": (ROWS, shape.bn * len(problem.bs), DEPTH_BYTES // problem.a.dtype.itemsize),
             "warps_n": 1,
             "producer_warps": GROUP_WARPS,
@@ -151,15 +153,15 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
 
 def _lines_touched(operand: Operand) -> float:
     """How many lines of the cache hold a line's worth of a row, on average."""
-    pitch = max(operand.direct.strides) * operand.dtype.itemsize if operand.direct else 0
-    return 2 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
+    pitch = max(operand.direct.strides, key=most) * operand.dtype.itemsize if operand.direct else 0
+    return 2 - gcd(pitch, LINE_BYTES) / LINE_BYTES
 
 
 class _Estimates:
     def __init__(self, problem: Problem, target: Target) -> None:
         region = problem.region
-        self.problem, self.target, self.points = problem, target, region.rows * region.cols
-        whole = [access for access in accesses(region) if access.count == self.points]
+        self.problem, self.target, self.points = problem, target, problem.points
+        whole = [access for access in accesses(region) if access.count == region.rows * region.cols]
         self.scattered = sum(access.waste(COL) for access in whole)
         self.moved = bytes_moved(region) + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
@@ -214,7 +216,7 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     plan = min(plans, key=cost)
     s = Shape.of(plan)
     check_splits(problem, pins, s.splits, s.bk)
-    parts = ceil_div(problem.n, s.bn * s.sweep), problem.batch * ceil_div(problem.m, ROWS // GROUP_WARPS)
+    parts = problem.parts(ROWS // GROUP_WARPS, s.bn * s.sweep)
     # Other engines count neither latency nor power, so it takes their estimate to compare with them.
     rate = OPERAND_BYTES_PER_CYCLE / problem.a.dtype.itemsize * target.units / BYTES_PER_CYCLE
     rough = min(
