@@ -156,7 +156,7 @@ class Module:
         launches = [(arguments, blocks)]
         # A grid that is too large becomes several launches. A family's blocks find their own numbers, so cannot.
         limit = largest_grid(self.target, threads) // cluster * cluster
-        if blocks > limit and not self.kernel.region.family:
+        if not self.kernel.region.family and blocks > limit:
             parameters += ", first_block: fx.Int64"
             body = body.replace("fx.block_idx.x", "(Index(fx.block_idx.x) + Index(first_block))")
             launches = [(f"{arguments}, {first}", min(limit, blocks - first)) for first in range(0, blocks, limit)]

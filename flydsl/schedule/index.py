@@ -232,7 +232,7 @@ def _rejoined(index: Index) -> Iterator[Index]:
 
 def _is_signed(index: Index) -> bool:
     """Whether the sign of each scale is known, as bounds need. That of `width - 3` may not be."""
-    return all(least(scale) > 0 or most(scale) <= 0 for _, scale in index.terms)
+    return all(least(scale) > 0 or most(scale) < 0 for _, scale in index.terms)
 
 
 @_remembered
