@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -142,6 +142,12 @@ class Problem:
     @property
     def extents(self) -> Extents:
         return Extents(*self.region.products[0].shape)
+
+    def samples(self, count: int) -> list[Problem]:
+        """The problem at sizes that are evenly spread over its ranges, up to the largest."""
+        spans = [(most(extent), most(extent) - least(extent)) for extent in self.extents]
+        found = dict.fromkeys(tuple(high - span * k // count for high, span in spans) for k in range(count))
+        return [replace(self, batch=batch, m=m, n=n, k=k) for batch, m, n, k in found]
 
     @property
     def points(self) -> int:

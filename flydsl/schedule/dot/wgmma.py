@@ -49,6 +49,7 @@ LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more i
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
 IDLE_SHARE = 0.5
+SAMPLES = 8  # sizes of a dynamic range at which plans are compared
 
 
 def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
@@ -158,12 +159,13 @@ def _lines_touched(operand: Operand) -> float:
 
 
 class _Estimates:
-    def __init__(self, problem: Problem, target: Target) -> None:
+    def __init__(self, problem: Problem, target: Target, share: float = 1) -> None:
+        """The problem moves this `share` of the bytes that its region does at the largest sizes."""
         region = problem.region
         self.problem, self.target, self.points = problem, target, problem.points
         whole = [access for access in accesses(region) if access.count == region.rows * region.cols]
-        self.scattered = sum(access.waste(COL) for access in whole)
-        self.moved = bytes_moved(region) + self.scattered
+        self.scattered = sum(access.waste(COL) for access in whole) * share
+        self.moved = bytes_moved(region) * share + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
         self.lines = _lines_touched(problem.a), max(map(_lines_touched, problem.bs))
         each = (e for e in problem.epilogue if {ROW, COL} <= e.free)
@@ -208,12 +210,28 @@ class _Estimates:
         return total + min(cycles * BYTES_PER_CYCLE, self.moved) / 4
 
 
+def _elements(problem: Problem) -> int:
+    return problem.batch * (problem.m + problem.n) * problem.k + problem.points
+
+
+def _steadiest(problem: Problem, target: Target, plans: list[MmaTile]) -> MmaTile:
+    """The plan that loses least against the best one for each size. Large losses count the most."""
+    losses = dict.fromkeys(plans, 0.0)
+    for sample in problem.samples(SAMPLES):
+        costs = list(map(_Estimates(sample, target, _elements(sample) / _elements(problem)).cost, plans))
+        best = min(costs)
+        for plan, cost in zip(plans, costs, strict=True):
+            losses[plan] += (cost / best - 1) ** 2
+    return min(plans, key=losses.__getitem__)
+
+
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     if not _applies(problem, target, pins):
         return None
     plans = Search(partial(_candidates, problem, target), partial(_flaw, problem, target)).fitting(pins)
     cost = _Estimates(problem, target).cost
-    plan = min(plans, key=cost)
+    fastest = min(plans, key=cost)
+    plan = _steadiest(problem, target, plans) if is_dynamic(*problem.extents) else fastest
     s = Shape.of(plan)
     check_splits(problem, pins, s.splits, s.bk)
     parts = problem.parts(ROWS // GROUP_WARPS, s.bn * s.sweep)
@@ -222,7 +240,7 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     rough = min(
         estimate(problem, target, tile, splits, rate) for tile, splits in {(p.tile, p.splits or 1) for p in plans}
     )
-    return Offer(plan, min(cost(plan), rough), "TMA can read the operands, and wgmma multiply them", parts)
+    return Offer(plan, min(cost(fastest), rough), "TMA can read the operands, and wgmma multiply them", parts)
 
 
 ENGINE = Engine("wgmma", MmaTile, _offer)
