@@ -9,9 +9,11 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.kernels import implicit_gemm
-from flydsl.kernels._checks import FLOATS, HALVES, expect, multiple, optional
+from flydsl.kernels import implicit_gemm, sliding_filter
+from flydsl.kernels._checks import FLOATS, HALVES, expect, in_reach, multiple, optional
 from flydsl.kernels._epilogue import finish
+from flydsl.kernels.common import VECTOR_BYTES
+from flydsl.targets import TARGETS
 
 PerAxis = int | Sequence[int]
 _WINDOW = ("stride", "padding", "dilation")
@@ -22,6 +24,15 @@ def _each(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
     if not all(type(number) is int for number in values):
         raise ArgumentError(f"{name}: expected an integer, or {rank} of them, got {value!r}")
     return values
+
+
+def _padded(x: Tensor, axis: int, zeros: int) -> Tensor:
+    return fg.pad(x, tuple((0, zeros * (each == axis % x.ndim)) for each in range(x.ndim))) if zeros else x
+
+
+def _everywhere(by_hand: Tensor, as_graph: Tensor) -> Tensor:
+    """The graph is left to give the gradient."""
+    return fg.per_target(as_graph, **dict.fromkeys(TARGETS, by_hand))
 
 
 def _conv(
@@ -42,22 +53,19 @@ def _conv(
     if not channels_last:
         x, weight = fg.moveaxis(x, 1, -1), fg.moveaxis(weight, 1, -1)
 
-    def as_graph(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        sums = fg.conv(fg.moveaxis(x, -1, 1), fg.moveaxis(weight, -1, 1), bias, **geometry)
-        return finish(fg.moveaxis(sums, 1, -1), None, activation, x.dtype)
-
-    def backward(inputs: tuple[Tensor, ...], _: Tensor, cotangent: Tensor) -> Any:
-        return fg.vjp(as_graph, *inputs)[1](cotangent)
-
-    def by_hand(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        out = fg.spec(result.shape, x.dtype)
-        return fg.kernel_call(implicit_gemm.launch, x, weight, bias, window, activation, out=out)
-
-    result = as_graph(x, weight, bias)  # which also checks the geometry
+    sums = fg.conv(fg.moveaxis(x, -1, 1), fg.moveaxis(weight, -1, 1), bias, **geometry)  # which checks the geometry
+    result = finish(fg.moveaxis(sums, 1, -1), None, activation, x.dtype)
     window = implicit_gemm.Window(*(_each(name, geometry[name], len(space)) for name in _WINDOW))
-    has_vectors = x.dtype in HALVES and not (x.shape[-1] % implicit_gemm.WIDTH or weight.shape[0] % implicit_gemm.WIDTH)
-    if has_vectors and geometry["groups"] == 1 and all(0 < math.prod(t.shape) < 1 << 31 for t in (x, weight, result)):
-        result = fg.custom_vjp(by_hand, backward)(x, weight, *([] if bias is None else [bias]))
+    groups, width = geometry["groups"], implicit_gemm.WIDTH
+    has_vectors = groups == 1 or not (weight.shape[-1] % width or weight.shape[0] // groups % width)
+    sizes = [math.prod(t.shape[:-1]) * (t.shape[-1] + -t.shape[-1] % width) for t in (x, weight, result)]
+    if x.dtype in HALVES and has_vectors and all(0 < size < 1 << 31 for size in sizes):
+        channels, filters = -x.shape[-1] % width, -weight.shape[0] % width  # zeros that make whole vectors
+        x, weight = _padded(x, -1, channels), _padded(_padded(weight, -1, channels), 0, filters)
+        bias = None if bias is None else _padded(bias, 0, filters)
+        out = fg.spec((*result.shape[:-1], weight.shape[0]), x.dtype)
+        padded = fg.kernel_call(implicit_gemm.launch, x, weight, bias, window, activation, out=out)
+        result = _everywhere(padded[..., : result.shape[-1]], result)
     return result if channels_last else fg.moveaxis(result, -1, 1)
 
 
@@ -113,4 +121,8 @@ def causal_conv1d(
     history = fg.concat([fg.zeros((batch, taps - 1, channels), dtype=x.dtype) if state is None else state, x], axis=1)
     first, *others = (history[:, tap : tap + time].to(fg.float32) * weight[:, tap] for tap in range(taps))
     result = finish(sum(others, first), bias, activation, x.dtype)
+    slides = time >= sliding_filter.STEPS and 1 < taps <= sliding_filter.MAX_TAPS
+    if slides and channels * x.dtype.itemsize % VECTOR_BYTES == 0 and in_reach(x):
+        out = fg.spec(x.shape, x.dtype)
+        result = _everywhere(fg.kernel_call(sliding_filter.launch, x, weight, bias, state, activation, out=out), result)
     return result if state is None else (result, history[:, time:])

@@ -26,6 +26,7 @@ class Machine:
     data_layout: str
     emits_objects: bool
     provided: tuple[str, ...] = ()  # functions that the driver defines
+    immovable: tuple[str, ...] = ()  # prefixes of intrinsics that LLVM would wrongly sink into a branch
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,13 @@ def _take_worker() -> _Worker:
     return _Worker()
 
 
-def generate(text: str, kernel: str, machine: Machine, libraries: Sequence[bytes], keep_optimized: bool) -> Generated:
-    """Links `libraries` into the LLVM IR `text`, optimises it and generates code."""
+def generate(
+    text: str, kernel: str, machine: Machine, libraries: Sequence[bytes], keep_optimized: bool, listing: bool
+) -> Generated:
+    """Links `libraries` into the LLVM IR `text`, optimises it and generates code.
+
+    An object's `listing` in assembly takes a second run of the code generator.
+    """
     request = {
         "text": text,
         "kernel": kernel,
@@ -122,8 +128,10 @@ def generate(text: str, kernel: str, machine: Machine, libraries: Sequence[bytes
         "features": machine.features,
         "object": machine.emits_objects,
         "provided": machine.provided,
+        "immovable": machine.immovable,
         "libraries": [base64.b64encode(library).decode() for library in libraries],
         "keep_optimized": keep_optimized,
+        "listing": listing,
     }
     worker = _take_worker()
     try:

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 Schedule = Callable[[Any], Any]
 
+MAX_NODES = 100_000
+
 _open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("open_graphs", default=())
 
 
@@ -122,6 +124,11 @@ class Graph:
     ) -> Node:
         for operand in operands:
             self.check_owned(operand)
+        if len(self._function.nodes) >= MAX_NODES:
+            raise TraceError(
+                f"{self._function.name} has more than {MAX_NODES:,} nodes, which is the most that a graph holds; "
+                "a Python loop is unrolled, so compile only its body, or use fg.scan or fg.iterate"
+            )
         if self.domain is not None:
             for extent in (extent for shape, _ in types for extent in shape):
                 self.domain.is_zero(extent)  # so that an axis is empty for all of a program's sizes, or for none

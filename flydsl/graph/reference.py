@@ -14,6 +14,7 @@ import numpy as np
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError, BoundsError, TraceError
 from flydsl.graph import attention_nodes
+from flydsl.graph.alternatives import for_target
 from flydsl.graph.functions import apply_function
 from flydsl.graph.ir import Combiner, Function, Node, Operand, Value
 from flydsl.graph.rounding import Array
@@ -43,7 +44,7 @@ def evaluate(function: Function, *arrays: Any) -> list[Array]:
             raise ArgumentError(
                 f"{value.name}: expected {value.dtype}{list(value.shape)}, got {array.dtype}{list(array.shape)}"
             )
-    return [np.array(output, order="C") for output in _run(function, inputs)]
+    return [np.array(output, order="C") for output in _run(for_target(function, None), inputs)]
 
 
 def _run(function: Function, inputs: Sequence[Array]) -> list[Array]:
@@ -137,15 +138,21 @@ def _custom(node: Node, result: Value, *operands: Array) -> Array:
 
 
 def _kernel_call(node: Node, operands: Sequence[Array]) -> list[Array]:
+    from flydsl.runtime.adapters import from_dlpack
+
+    def static(array: Array) -> Any:
+        """As a program passes it: with its layout and its alignment known."""
+        return from_dlpack(array, assumed_align=16)
+
     launcher = node.attrs["function"]
-    copies = [np.array(operand, order="C") for operand in operands]
+    copies = [static(np.array(operand, order="C")) for operand in operands]
     inputs = [copies[each.position] if isinstance(each, Operand) else each for each in node.attrs["arguments"]]
     # All bits set is NaN, so that an element which the launcher leaves unwritten shows.
     outputs = [
         np.full(value.shape, 1 if value.dtype.kind == "bool" else -1, f"int{value.dtype.bits}").view(value.dtype.numpy)
         for value in node.results
     ]
-    launcher(*inputs, *outputs, **({"stream": None} if "stream" in launcher.signature.parameters else {}))
+    launcher(*inputs, *map(static, outputs), **({"stream": None} if "stream" in launcher.signature.parameters else {}))
     return outputs
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import heapq
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +14,8 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.backend.device import Gpu
 from flydsl.backend.simulated import Region
-from flydsl.runtime import dlpack, environment, memory
+from flydsl.errors import KernelFault
+from flydsl.runtime import dlpack, environment, memory, step_faults
 from flydsl.runtime.arrays import span, view
 from flydsl.runtime.launcher import Launcher
 from flydsl.runtime.placement import Place
@@ -118,15 +121,22 @@ def pack(lives: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
     Each takes the lowest gap among those that are still alive.
     """
     offsets, total = [], 0
-    alive: list[tuple[int, int, int]] = []  # start, end, last step
+    gaps = [(0, 1 << 128)]  # start and end, in rising order
+    alive: list[tuple[int, int, int]] = []  # a heap of last step, start, end
     for first, last, size in lives:
-        alive = sorted(entry for entry in alive if entry[2] >= first)
-        offset = 0
-        for start, end, _ in alive:
-            if offset + size <= start:
-                break
-            offset = max(offset, end + -end % memory.ALIGNMENT)
-        alive.append((offset, offset + size, last))
+        while alive and alive[0][0] < first:
+            _, start, end = heapq.heappop(alive)
+            low = high = bisect.bisect(gaps, (start, end))
+            if low and gaps[low - 1][1] == start:
+                start = gaps[low := low - 1][0]
+            if gaps[high][0] == end:
+                end, high = gaps[high][1], high + 1
+            gaps[low:high] = [(start, end)]
+        offset, room = 0, size + -size % memory.ALIGNMENT
+        if size:
+            index, (offset, end) = next(gap for gap in enumerate(gaps) if gap[1][1] - gap[1][0] >= room)
+            gaps[index : index + 1] = [(offset + room, end)] * (offset + room < end)
+            heapq.heappush(alive, (last, offset, offset + room))
         offsets.append(offset)
         total = max(total, offset + size)
     return offsets, total
@@ -249,11 +259,17 @@ class Execution:
         sanitize = environment.flag("FLYDSL_SANITIZE", default=bool(step.captured))  # those are written by hand
 
         def host(stream: int, *arguments: int) -> None:
-            regions = []
+            regions, coverages = [], step_faults.coverages(step) if sanitize else {}
             for index, (buffer, address) in enumerate(zip(buffers, arguments, strict=False)):
                 offset, size = span(buffer.dtype, buffer.shape, buffer.strides)
-                regions.append(Region(address + offset, size, index >= reads, buffer.name))
-            launcher.simulated(regions, sanitize)(stream, *step.sizes, *arguments)
+                regions.append(Region(address + offset, size, index >= reads, buffer.name, coverages.get(buffer)))
+            try:
+                launcher.simulated(regions, sanitize)(stream, *step.sizes, *arguments)
+            except KernelFault as fault:
+                step_faults.relocate(fault, step)
+                raise
+            for position, coverage in enumerate(coverages.values()):
+                coverage.require_whole(step, position)
 
         return host
 

@@ -10,6 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Hashable
+from typing import Any
 
 from flydsl.abi import KernelIR
 from flydsl.backend import registry
@@ -19,10 +20,23 @@ from flydsl.backend.resources import Usage
 from flydsl.backend.simulated import SimulatedKernel
 from flydsl.errors import CompileError
 from flydsl.runtime import cache, dump, environment, placement
+from flydsl.runtime.forms import conformed, record_of
 
 _log = logging.getLogger("flydsl")
 _loaded: dict[Hashable, LoadedKernel] = {}  # for good: modules are never unloaded, so none is loaded twice
 _loading: dict[Hashable, threading.RLock] = {}  # one for each, since a driver compiles PTX as it loads it
+
+
+def binary_to_json(binary: Binary) -> dict[str, Any]:
+    image = base64.b64encode(binary.image).decode()
+    return {"image": image, "assembly": binary.assembly, "usage": dataclasses.asdict(binary.usage)}
+
+
+def binary_from_json(entry: dict[str, Any]) -> Binary:
+    image, usage = base64.b64decode(entry["image"], validate=True), record_of(Usage, entry["usage"])
+    if not image or any(not 0 <= (count or 0) < 2**32 for count in dataclasses.astuple(usage)):
+        raise ValueError("a binary is empty, or its usage impossible")
+    return Binary(image, conformed(entry["assembly"], str, "assembly"), usage)
 
 
 class Kernel:
@@ -51,12 +65,20 @@ class Kernel:
             self._binary = self._from_disk() or self._generate(None)
         return self._binary
 
+    @property
+    def assembly(self) -> str:
+        """AMD's is printed only for a reader, since that takes as long as generating the code."""
+        if not self.binary.assembly:
+            listed = self._backend.compile(self.ir, None, self._debug_info)
+            self._binary = dataclasses.replace(self.binary, assembly=listed.assembly)
+            self._store(self._binary)
+        return self.binary.assembly
+
     def _from_disk(self) -> Binary | None:
-        entry = cache.load("binaries", self._key) if self._storable else None
-        if entry is None:
-            return None
-        _log.debug("found %s for %s in the disk cache", self.ir.name, self.ir.target)
-        return Binary(base64.b64decode(entry["image"]), entry["assembly"], Usage(**entry["usage"]))
+        binary = cache.load("binaries", self._key, binary_from_json) if self._storable else None
+        if binary is not None:
+            _log.debug("found %s for %s in the disk cache", self.ir.name, self.ir.target)
+        return binary
 
     def _generate(self, observer: dump.Dump | None) -> Binary:
         if environment.flag("FLYDSL_RUNTIME_RUN_ONLY"):
@@ -64,12 +86,15 @@ class Kernel:
                 f"FLYDSL_RUNTIME_RUN_ONLY is set, and the cache lacks {self.ir.name} for {self.ir.target}"
             )
         start = time.perf_counter()
-        binary = self._backend.compile(self.ir, observer, self._debug_info)
+        brief = {"listing": False} if self._storable and observer is None else {}  # another back end may read it
+        binary = self._backend.compile(self.ir, observer, self._debug_info, **brief)
         _log.info("compiled %s for %s in %.0f ms", self.ir.name, self.ir.target, 1e3 * (time.perf_counter() - start))
-        image, usage = base64.b64encode(binary.image).decode(), dataclasses.asdict(binary.usage)
-        if self._storable:
-            cache.store("binaries", self._key, {"image": image, "assembly": binary.assembly, "usage": usage})
+        self._store(binary)
         return binary
+
+    def _store(self, binary: Binary) -> None:
+        if self._storable:
+            cache.store("binaries", self._key, binary_to_json(binary))
 
     def dump(self, **earlier_stages: str) -> None:
         """Compiles afresh and shows every stage. A keyword is a file's name, with `_` before its suffix."""

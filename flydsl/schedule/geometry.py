@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ def power_above(n: Extent) -> int:
     return 1 << (max(most(n), 1) - 1).bit_length()
 
 
+@functools.lru_cache(maxsize=4)
 def whole_accesses(region: Region) -> list[Access]:
     """The loads and stores that touch a new element at every point."""
     points = region.rows * region.cols
@@ -173,5 +175,5 @@ class Geometry:
         if self.residence == "shared":
             arrays += [self.steps * self.threads * self.width * load.dtype.itemsize for load in self.region.reread]
         scanned = [e.dtype.itemsize for scan in self.region.scans for e in scan.operands]
-        arrays += [self.threads * self.width * size for size in scanned] * self.parked
-        return sum(ceil_div(nbytes, 16) * 16 for nbytes in arrays)
+        parked = sum(ceil_div(self.threads * self.width * size, 16) * 16 for size in scanned) * self.parked
+        return parked + sum(ceil_div(nbytes, 16) * 16 for nbytes in arrays)

@@ -53,24 +53,41 @@ def test_a_binary_is_generated_once_for_each_kernel_and_target(folder, generated
     assert compile_afresh().binary == first.binary and len(generated) == 1
     assert compile_afresh(4).binary != first.binary
     monkeypatch.setenv("FLYDSL_GPU_ARCH", "gfx950")
-    assert "gfx950" in compile_afresh().assembly and len(generated) == 3
+    assert b"gfx950" in compile_afresh().binary and len(generated) == 3
+    assert "gfx950" in compile_afresh().assembly == compile_afresh().assembly and len(generated) == 4  # its listing
     monkeypatch.setattr(cache, "compiler_fingerprint", lambda: "another version")
     compile_afresh()
-    assert len(generated) == 4
+    assert len(generated) == 5
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b.replace(b"gfx", b"gfy")])
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b.replace(b"AAA", b"AAB")])
 def test_a_damaged_entry_is_rebuilt(folder, generated, damage, monkeypatch):
     monkeypatch.setenv("FLYDSL_GPU_ARCH", "gfx942")
-    good = compile_afresh().assembly
+    good = compile_afresh().binary
     (entry,) = folder.rglob("*.json")
     entry.write_bytes(damage(entry.read_bytes()))
-    assert compile_afresh().assembly == compile_afresh().assembly == good and len(generated) == 2
+    assert compile_afresh().binary == compile_afresh().binary == good and len(generated) == 2
 
 
 def test_a_folder_that_cannot_be_written_only_costs_time(folder, generated):
     folder.write_text("a file stands in the way, which stops root too")
     assert compile_afresh().binary == compile_afresh().binary and len(generated) == 2
+
+
+def test_a_full_cache_loses_what_was_used_longest_ago(folder, monkeypatch):
+    monkeypatch.setenv("FLYDSL_RUNTIME_CACHE_MIB", "1")
+    cache.store("tuning", "precious", 7)
+    (folder / "tuning" / "notes.json").write_text("not the cache's own")
+    for key in range(30):
+        for path in cache.entries():  # a minute passes
+            os.utime(path, (0, path.stat().st_mtime - 60))
+        cache.store("binaries", str(key), "x" * 100_000)
+        assert cache.load("binaries", "0") and sum(path.stat().st_size for path in cache.entries()) <= 1 << 20
+    assert [key for key in range(30) if cache.load("binaries", str(key))][:2] in ([0, 21], [0, 22])
+    assert cache.load("tuning", "precious") == 7 and (folder / "tuning" / "notes.json").exists()
+    monkeypatch.setenv("FLYDSL_RUNTIME_CACHE_MIB", "1 GB")
+    with pytest.raises(ArgumentError, match="FLYDSL_RUNTIME_CACHE_MIB: '1 GB' is not a whole number"):
+        cache.store("binaries", "another", "x")
 
 
 def test_the_cache_can_be_turned_off(folder, generated, monkeypatch):
