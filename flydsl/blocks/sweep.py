@@ -48,6 +48,7 @@ class Sweep:
     Otherwise a vector holds `width` columns, and the row begins `shift` elements into its first vector.
     `unroll` steps make one turn of a run-time loop; with None all steps are unrolled, and the loads of `batch`
     steps, by default all, are issued together. For a run-time length the layout has the steps of the longest.
+    If its stride is a run-time number too, `whole` counts the first steps in which no thread passes the end.
     """
 
     def __init__(
@@ -61,19 +62,22 @@ class Sweep:
         batch: int | None = None,
         row: Live | None = None,
         shift: Value = None,
+        whole: int | None = None,
         index: Any = fx.Uint32,
     ) -> None:
         self.length, self.width, self.shift, self.index = Extent.of(length), width, shift, index
         self.row = row or Live()
-        self.steps, self.stride = int(fx.size(layout[1])), int(layout[1].stride)
+        self.steps = int(fx.size(layout[1]))
+        self.stride = int(layout[1].stride) if whole is None else index(fx.get_scalar(layout[1].stride))
         self.unroll = unroll or self.steps
         self.batch = unroll or batch or self.steps
         self.first = index(fx.get_scalar(fx.crd2idx(thread, layout[0])))
         # In steps `_whole` every thread has a whole vector, and they need no masks.
-        self._spread = int(fx.cosize(layout[0]))
-        beyond = self.length.least // width - self._spread
-        stop = 0 if beyond < 0 else min(self.steps, beyond // max(self.stride, 1) + 1)
-        self._whole = range(0 if shift is None else min(1, stop), stop)
+        if whole is None:
+            self._spread = int(fx.cosize(layout[0]))
+            beyond = self.length.least // width - self._spread
+            whole = 0 if beyond < 0 else min(self.steps, beyond // max(self.stride, 1) + 1)
+        self._whole = range(0 if shift is None else min(1, whole), whole)
 
     def step(self, number: Value, whole: bool | None = None) -> Step:
         col = self.first + number * self.stride

@@ -8,7 +8,9 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, load, shared_array, store
+from flydsl.blocks.extents import Extent
 from flydsl.blocks.reducers import Reducer, State, tree
+from flydsl.errors import ArgumentError
 
 _READ_DIRECTLY = 4  # up to this many partial results, every thread reads them all
 
@@ -31,14 +33,26 @@ class Team:
     """Divides a block into `rows` teams of `lanes` threads; in a `cluster`, a team spans all of its blocks.
 
     A team's threads are neighbours unless it is `interleaved`, when neighbours belong to different teams.
-    Every thread of the block has to call `reduce`, and every call takes shared memory of its own.
+    `lanes` may be a run-time number of whole warps. Every thread of the block has to call `reduce`, and every call takes
+    shared memory of its own.
     """
 
-    def __init__(self, allocator: Any, rows: int, lanes: int, *, interleaved: bool = False, cluster: int = 1) -> None:
+    def __init__(
+        self, allocator: Any, rows: int, lanes: int | Extent, *, interleaved: bool = False, cluster: int = 1
+    ) -> None:
+        present, lanes = Extent.of(lanes), Extent.of(lanes).most
         self.allocator, self.rows, self.lanes, self.cluster = allocator, rows, lanes, cluster
         self.stride = rows if interleaved else 1
-        layout = fx.make_layout((rows, lanes), (1, rows) if interleaved else (lanes, 1))
-        self.row, self.lane = (fx.Uint32(c) for c in fx.idx2crd(fx.Uint32(fx.thread_idx.x), layout).unpack())
+        thread, self._warps_present = fx.Uint32(fx.thread_idx.x), None
+        if present.is_static:
+            layout = fx.make_layout((rows, lanes), (1, rows) if interleaved else (lanes, 1))
+            self.row, self.lane = (fx.Uint32(c) for c in fx.idx2crd(thread, layout).unpack())
+        elif interleaved or cluster > 1 or present.is_ragged(fx.num_warp_threads()):
+            raise ArgumentError(f"lanes: {present} must be whole warps of neighbours in one block")
+        else:
+            count = fx.Uint32(present.value)
+            self.row, self.lane = (thread // count, thread % count) if rows > 1 else (fx.Uint32(0), thread)
+            self._warps_present = count // fx.num_warp_threads()
         self.rank = fx.Uint32(fx.cluster_rank() if cluster > 1 else 0)
         in_warp = max(fx.num_warp_threads() // self.stride, 1) if self.stride & (self.stride - 1) == 0 else 1
         self.shuffled = math.gcd(lanes, in_warp)
@@ -82,6 +96,8 @@ class Team:
         each = -(-count // readers)
         numbers = [within % readers * each + k for k in range(each)]
         exists = [True if (readers - 1) * each + k < count else numbers[k] < count for k in range(each)]
+        if self._warps_present is not None:
+            exists = [number < self._warps_present for number in numbers]
         states = [[load(p, slot(n), Live(width).where(e)) for p in slots] for n, e in zip(numbers, exists, strict=True)]
 
         def reduce_below(limit: Value) -> State:

@@ -52,6 +52,9 @@ def destinations(
             fitting = alike[tensor.shape, tensor.dtype, position]
             while fitting and chosen[fitting[0]] is not None:
                 fitting.popleft()
+            if not fitting:  # dynamic sizes can be equal without being the same
+                left = (k for k, result in enumerate(results) if chosen[k] is None and position in (None, k))
+                fitting = deque(k for k in left if (results[k].dtype, results[k].shape) == (tensor.dtype, tensor.shape))
             if not fitting:
                 raise ArgumentError(f"donate: no result that is left has the shape and dtype of {tensor!r}")
             chosen[fitting[0]] = tensor

@@ -138,7 +138,7 @@ class Module:
     def text(
         self,
         blocks: Extent,
-        threads: int,
+        threads: Extent,
         *,
         cluster: int = 1,
         blocks_per_unit: int | None = None,
@@ -157,12 +157,13 @@ class Module:
         arguments = ", ".join([*used, *self.pointers.values(), *host])
         launches = [(arguments, blocks)]
         # A grid that is too large becomes several launches. A family's blocks find their own numbers, so cannot.
-        limit = largest_grid(self.target, threads) // cluster * cluster
+        limit = largest_grid(self.target, most(threads)) // cluster * cluster
         if not self.kernel.region.family and blocks > limit:
             parameters += ", first_block: fx.Int64"
             body = body.replace("fx.block_idx.x", "(Index(fx.block_idx.x) + Index(first_block))")
             launches = [(f"{arguments}, {first}", min(limit, blocks - first)) for first in range(0, blocks, limit)]
-        header = f"@flyc.kernel(known_block_size=[{threads}, 1, 1])\ndef {self.name}({parameters}):\n"
+        known = "" if isinstance(threads, Size) else f"(known_block_size=[{threads}, 1, 1])"
+        header = f"@flyc.kernel{known}\ndef {self.name}({parameters}):\n"
         lines = [f"{name} = {text}" for name, text in host.items()]
         for given, grid in launches:
             lines.append(f"{self.name}({given}).launch(grid={grid}, block={threads}{options}, stream=stream)")

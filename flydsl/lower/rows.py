@@ -15,7 +15,7 @@ from flydsl.schedule.index import ZERO, variable
 from flydsl.schedule.plans import ReductionAtomic
 from flydsl.schedule.rewrites import PART, builtin_of
 from flydsl.schedule.scalar import COL, ROW, Part, Prefix, Reduced, Reduction
-from flydsl.sizes import most, surely
+from flydsl.sizes import is_dynamic, most, surely
 
 
 def expand(module: Module) -> str:
@@ -27,6 +27,8 @@ class _RowKernel:
         self.module, self.kernel, self.region = module, module.kernel, module.kernel.region
         g = self.geometry = Geometry.of(self.kernel.plan, self.region)
         self.row_width, self.col_width = (g.width, 1) if g.strided else (1, g.width)
+        self.lanes = g.lanes_needed(module.target)
+        self.interleaves = self.region.commutative and not self.region.scans
         self.groups = ceil_div(self.region.rows, g.rows)
         self.row_count = ceil_div(self.region.rows, self.row_width)
         self.place = {ROW: variable("row", self.row_count) * self.row_width + variable(ELEMENT, self.row_width)}
@@ -47,9 +49,9 @@ class _RowKernel:
 
         options = ", interleaved=True" * g.strided + f", cluster={g.cluster}" * (g.cluster > 1)
         module.line("shared = fx.SharedAllocator()")
-        module.line(f"team = blocks.Team(shared, {g.row_threads}, {g.lanes}{options})")
+        module.line(f"team = blocks.Team(shared, {g.row_threads}, {module.extent(self.lanes)}{options})")
         # A reduction that does not commute needs each thread's columns to be one run.
-        strides = (1, threads) if self.region.commutative else (g.steps, 1)
+        strides = (1, self.lanes * sharing) if self.region.commutative else (g.steps, 1)
         layout = f"fx.make_layout({(threads, g.steps)}, {strides})"
         module.line(f"layout = {f'blocks.scan_layout(team, {g.steps}, {sharing})' if self.region.scans else layout}")
         self._prefetch()
@@ -63,7 +65,7 @@ class _RowKernel:
             self._parts_in_turn()
         else:
             self._rows("block")
-        return module.text(g.launched, g.threads, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit())
+        return module.text(g.launched, g.row_threads * self.lanes, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit())
 
     def _blocks_per_unit(self) -> int | None:
         """Blocks that wait for each other need many to be resident, and ptxas left alone spends too many registers."""
@@ -82,6 +84,9 @@ class _RowKernel:
         g = self.geometry
         unroll = [] if g.residence == "registers" else [f"unroll={g.unroll}"]
         unroll += [f"batch={g.steps - g.parked}"] if g.parked else []
+        if is_dynamic(self.lanes) and self.interleaves:
+            filled = self.region.cols // self.col_width
+            unroll += [f"whole={sum(surely((step + 1) * self.lanes, filled) for step in range(g.steps))}"]
         arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
         self.module.line(f"sweep = blocks.Sweep({self.module.extent(self.region.cols)}, layout, thread, {arguments})")
 

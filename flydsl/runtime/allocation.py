@@ -66,9 +66,8 @@ class Arrays:
         if of not in ("shape", "strides") or not 0 <= axis < len(spec.shape):
             raise ArgumentError(f"{name}: has the shape {spec.shape}, so it has no {of}[{axis}]")
         number: int = getattr(spec, of)[axis]
-        self.require(
-            least <= number <= most, f"{name}.{of}[{axis}] is from {least:,} to {most:,}, but it is {number:,}"
-        )
+        claim = f"{name}.{of}[{axis}] is from {least:,} to {most:,}, but it is {number:,}"
+        self.require(least <= number <= most, claim)
         return number
 
     def require(self, condition: bool, assumption: str) -> None:

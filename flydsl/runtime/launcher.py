@@ -109,7 +109,7 @@ class Launcher:
             return cls(data["host"], map(kernel_for, kernels))
         return cls(data["host"], [Kernel.prebuilt(*pair) for pair in zip(kernels, binaries, strict=True)])
 
-    def check_ends(self) -> None:
+    def check_ends(self, sizes: Sequence[int] = ()) -> None:
         """For a step's launcher that is stored: its host program comes to an end, and fits its kernels."""
         turns = itertools.count(1)
         if self.host["statements"][-1]["op"] != "func.return":
@@ -126,7 +126,7 @@ class Launcher:
 
         bind = python_factory(self.host, len(self.kernels), each_turn)
         host = bind(lambda *_: None, *(functools.partial(launch, kernel.ir) for kernel in self.kernels))
-        host(0, *[0] * len(self.host["arguments"]))
+        host(0, *sizes, *[0] * (len(self.host["arguments"]) - len(sizes)))
 
     def compile(self) -> None:
         for kernel in self.kernels:

@@ -6,7 +6,6 @@ import base64
 import dataclasses
 import hashlib
 import json
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +26,7 @@ from flydsl.runtime.kernel import binary_from_json, binary_to_json
 from flydsl.runtime.launcher import Launcher
 from flydsl.schedule.buffers import Buffer, row_major
 from flydsl.schedule.recorded import records
+from flydsl.sizes import is_dynamic, storing
 from flydsl.targets import TARGETS, Target, get_target
 from flydsl.version import __version__
 
@@ -40,10 +40,13 @@ class SavedProgram(Executable):
     """It takes its arrays flat, by position or by the names in `inputs`, laid out as they were when it was compiled."""
 
     def __init__(self, data: dict[str, Any], target: Target) -> None:
-        buffers = [_read_buffer(entry) for entry in data["buffers"]]
-        found = [_read_step(entry, buffers) for entry in data["steps"]]
+        sizes = storing.Reader(data["sizes"])
+        buffers = [_read_buffer(entry, sizes) for entry in data["buffers"]]
+        found = [_read_step(entry, buffers, sizes) for entry in data["steps"]]
         launchers = [_read_launcher(entry, target) for entry in data["launchers"]]
         used = [launchers[_index(entry["launcher"], launchers)] for entry in data["steps"]]
+        for step, launcher in zip(found, used, strict=True):
+            launcher.check_ends([symbol.example for symbol in step.sizes])
         plan = BufferPlan(_pick(data["inputs"], buffers), _pick(data["outputs"], buffers), found, used)
         _require(all(buffer.role != "input" for buffer in (*plan.fresh, *plan.temporaries)), "an input is not listed")
         _require(len(plan.slots) == len(plan.buffers), "a buffer is listed twice")
@@ -53,7 +56,8 @@ class SavedProgram(Executable):
         _require(len(set(names)) == len(names), "two inputs share a name")
         super().__init__(str(data["name"]), names, target, plan, None, lambda outputs: _decode(result, outputs))
         self.result_shape()
-        plan.fills(poison=False)
+        plan.at(self.signature.example if self.signature else {}).fills(poison=False)
+        _require(self.signature is not None or not sizes.symbols, "no input has a dynamic size")
 
     def explain(self) -> str:
         return self._explanation
@@ -68,11 +72,14 @@ class SavedProgram(Executable):
 def save(program: Executable, path: str | os.PathLike[str]) -> None:
     plan = program.buffers
     launchers = {launcher: index for index, launcher in enumerate(dict.fromkeys(plan.launchers))}
+    for step, launcher in zip(plan.steps, plan.launchers, strict=True):
+        launcher.check_ends([symbol.example for symbol in step.sizes])
     data = {
         "flydsl": __version__,
         "name": program.name,
         "target": program.target.name,
         "names": list(program.inputs),
+        "sizes": storing.signature_to_json(program.signature),
         "buffers": [_write_buffer(buffer) for buffer in plan.buffers],
         "inputs": [plan.slots[buffer] for buffer in plan.inputs],
         "outputs": [plan.slots[buffer] for buffer in plan.outputs],
@@ -173,28 +180,26 @@ def _decode(value: Any, outputs: Sequence[Any] = ()) -> Any:
 
 
 def _write_buffer(buffer: Buffer) -> dict[str, Any]:
-    entry = {name: getattr(buffer, name) for name in ("name", "role", "shape", "strides", "alignment")}
+    entry = {name: getattr(buffer, name) for name in ("name", "role", "alignment")}
+    entry |= {name: list(map(storing.extent_to_json, getattr(buffer, name))) for name in ("shape", "strides")}
     data = base64.b64encode(literal_bytes(buffer)).decode() if buffer.role == "literal" else None
     return entry | {"dtype": buffer.dtype.name, "data": data}
 
 
-def _read_buffer(entry: dict[str, Any]) -> Buffer:
-    dtype, shape, strides, role = (
-        dtypes.BY_NAME[entry["dtype"]],
-        tuple(entry["shape"]),
-        tuple(entry["strides"]),
-        entry["role"],
-    )
+def _read_buffer(entry: dict[str, Any], sizes: storing.Reader) -> Buffer:
+    dtype, role, alignment = dtypes.BY_NAME[entry["dtype"]], entry["role"], entry["alignment"]
+    shape, strides = (tuple(map(sizes.extent, conformed(entry[name], list, name))) for name in ("shape", "strides"))
     _require(role in ("input", "literal", "output", "temporary"), f"{role!r} is not a buffer's role")
-    _require(all(type(number) is int for number in (*shape, *strides, entry["alignment"])), "a size is not an integer")
-    _require(len(shape) == len(strides) <= MAX_RANK and min(shape, default=0) >= 0, "a shape is impossible")
-    sizes = (*shape, *map(abs, strides), math.prod(shape), span(dtype, shape, strides)[1])
-    _require(max(sizes) < 2**63 and entry["alignment"] > 0, "a buffer's size or alignment is impossible")
+    _require(len(shape) == len(strides) <= MAX_RANK and all(n >= 0 for n in shape), "a shape is impossible")
+    _require(is_dynamic(*shape) or not is_dynamic(*strides), "a static shape has dynamic strides")
+    largest = Buffer("", role, dtype, shape, strides).largest
+    numbers = (*largest.shape, *map(abs, largest.strides), largest.size, span(dtype, largest.shape, largest.strides)[1])
+    _require(max(numbers) < 2**63 and type(alignment) is int and alignment > 0, "a size or an alignment is impossible")
     data = None
     if role == "literal":
         data = np.frombuffer(base64.b64decode(entry["data"], validate=True), dtype.numpy).reshape(shape)
         _require(strides == row_major(shape), "a constant is not row-major")
-    return Buffer(str(entry["name"]), role, dtype, shape, strides, entry["alignment"], data)
+    return Buffer(str(entry["name"]), role, dtype, shape, strides, alignment, data)
 
 
 def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
@@ -207,10 +212,11 @@ def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
         "writes": [plan.slots[buffer] for buffer in step.writes],
         "fills": [[plan.slots[buffer], _encode(value)] for buffer, value in step.fills],
         "captured": list(step.captured),
+        "sizes": list(map(str, step.sizes)),
     }
 
 
-def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer]) -> Step:
+def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.Reader) -> Step:
     _require(entry["plan"] in records(), f"{entry['plan']!r} is not a plan")
     record = records()[entry["plan"]]
     source = conformed(entry["source"], str, "source")
@@ -218,11 +224,12 @@ def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer]) -> Step:
     fills = tuple((buffers[_index(slot, buffers)], _decode(value)) for slot, value in entry["fills"])
     reads, writes = _pick(entry["reads"], buffers), _pick(entry["writes"], buffers)
     _require(all(buffer in writes and type(value) in (bool, int, float) for buffer, value in fills), "a fill is wrong")
-    for buffer, _ in fills:
+    for buffer in (buffer.largest for buffer, _ in fills):
         room = span(buffer.dtype, buffer.shape, buffer.strides)[1]
         _require(buffer.size * buffer.dtype.itemsize <= room, "a fill runs past its buffer")
     captured = {str(name): object() for name in entry["captured"]}  # the functions are compiled in, and gone
-    return Step(str(entry["name"]), record(**_decode(entry["fields"])), source, reads, writes, fills, captured)
+    plan, symbols = record(**_decode(entry["fields"])), tuple(sizes.symbols[name] for name in entry["sizes"])
+    return Step(str(entry["name"]), plan, source, reads, writes, fills, captured, sizes=symbols)
 
 
 def _write_launcher(launcher: Launcher) -> dict[str, Any]:
@@ -232,11 +239,8 @@ def _write_launcher(launcher: Launcher) -> dict[str, Any]:
             raise CompileError(f"{kernel.ir.name} has post-load processors, which are Python code and cannot be saved")
         whole = dataclasses.replace(kernel.binary, assembly=kernel.assembly, usage=kernel.usage)
         binaries.append(binary_to_json(whole))
-    launcher.check_ends()
     return launcher.to_json() | {"binaries": binaries}
 
 
 def _read_launcher(entry: dict[str, Any], target: Target) -> Launcher:
-    launcher = Launcher.from_json(entry, target, [binary_from_json(item) for item in entry["binaries"]])
-    launcher.check_ends()
-    return launcher
+    return Launcher.from_json(entry, target, [binary_from_json(item) for item in entry["binaries"]])

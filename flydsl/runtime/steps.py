@@ -17,6 +17,7 @@ from flydsl.runtime.adapters import beyond_4gib
 from flydsl.runtime.arrays import span
 from flydsl.runtime.launcher import Launcher
 from flydsl.targets import Target
+from flydsl.sizes import most
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
@@ -27,7 +28,8 @@ def launcher_for(step: Step, target: Target) -> Launcher:
     specs = (*[ScalarSpec(dtypes.int64)] * len(step.sizes), *map(_spec, (*step.reads, *step.writes)))
     if step.captured or dump.wanted():  # the text does not say what captured functions do; binaries are still cached
         return _trace(step.source, specs, target, step.captured)
-    return _cached(step.source, specs, target, type(registry.get_backend(arch=target.name)))
+    largest = tuple(map(most, step.sizes))
+    return _cached(step.source, specs, largest, target, type(registry.get_backend(arch=target.name)))
 
 
 def _spec(buffer: Buffer) -> TensorSpec:
@@ -39,9 +41,9 @@ def _spec(buffer: Buffer) -> TensorSpec:
 
 
 @functools.lru_cache(maxsize=512)
-def _cached(source: str, specs: tuple[ArgumentSpec, ...], target: Target, _backend: type) -> Launcher:
+def _cached(source: str, specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target, _backend: type) -> Launcher:
     key = cache.digest(source, specs, dataclasses.astuple(target))
-    if (launcher := cache.load("launchers", key, lambda entry: _stored(entry, specs, target))) is not None:
+    if (launcher := cache.load("launchers", key, lambda entry: _stored(entry, specs, sizes, target))) is not None:
         register_source(source)
         return launcher
     launcher = _trace(source, specs, target, {})
@@ -50,9 +52,9 @@ def _cached(source: str, specs: tuple[ArgumentSpec, ...], target: Target, _backe
     return launcher
 
 
-def _stored(entry: dict[str, Any], specs: tuple[TensorSpec, ...], target: Target) -> Launcher:
+def _stored(entry: dict[str, Any], specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target) -> Launcher:
     launcher = Launcher.from_json(entry, target)
-    launcher.check_ends()
+    launcher.check_ends(sizes)
     if len(launcher.host["arguments"]) <= len(specs):
         raise ValueError("it takes too few arguments")
     return launcher

@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from flydsl.schedule.arrange import THREADS, UNROLL, arrange, check_geometry, least_lanes, vector_shape, whole_warps
 from flydsl.schedule.cost import bytes_moved, instructions
 from flydsl.schedule.geometry import Geometry, ceil_div, power_above
+from flydsl.schedule.index import ZERO
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import (
@@ -20,7 +21,7 @@ from flydsl.schedule.plans import (
 )
 from flydsl.schedule.region import Region
 from flydsl.schedule.rewrites import builtin_of, online_softmax
-from flydsl.sizes import most
+from flydsl.sizes import is_dynamic, most
 from flydsl.targets import Target
 
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
@@ -152,7 +153,9 @@ def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> 
     for cluster, most_lanes, most_registers in options if wanted in (None, "registers") else ():
         steps = max(most_registers // held, 1)
         lanes = max(ceil_div(shape.vectors, steps * pins.get("cluster", cluster)), least_lanes(shape, target))
-        geometry = sized("registers", min(lanes, most_lanes), cluster)
+        # A range of sizes ends at a power of two, and a row that starts within a vector takes one more.
+        spare = target.wave * (is_dynamic(region.cols) and shape.shift != ZERO and most_lanes < target.max_threads)
+        geometry = sized("registers", min(lanes, most_lanes + spare), cluster)
         pinned_lanes = pins.values.keys() & {"lanes", "warps", "threads"}
         if geometry.steps <= steps or (pinned_lanes and geometry.registers <= IN_BLOCK[-1][1]):
             break

@@ -158,6 +158,17 @@ class Geometry:
             held += max(map(_words, self.region.carried), default=0)
         return (self.steps - self.parked) * self.width * held
 
+    def lanes_needed(self, target: Target) -> Extent:
+        """A dynamic row that one block holds gets only the warps that its length needs."""
+        plain = not self.strided and self.cluster * self.parts == 1 and not self.resident and self.residence != "shared"
+        # The compiler leaves registers for the largest block, which is twice what the data may take here.
+        light = 2 * self.registers <= target.register_file // target.max_threads
+        unrolled = self.residence == "registers" or self.steps <= 2 * self.unroll
+        if not (plain and light and unrolled) or self.lanes % target.wave:
+            return self.lanes
+        needed = ceil_div(self._vectors, self.steps * target.wave) * target.wave
+        return needed if is_dynamic(needed) else self.lanes
+
     def blocks_per_unit(self, target: Target) -> int:
         """How many blocks a compute unit's registers can hold, if the compiler is sparing."""
         spare = SPARE_REGISTERS * (2 if self.region.column_reductions or self.region.scans else 1)

@@ -129,7 +129,7 @@ def _for_dots(value: Value, natural: Sequence[int], wanted: Sequence[int]) -> Ho
     """A temporary that is a matrix of aligned lines, if its producer can keep its own fastest axis."""
     order, size = wanted if wanted[-1] == natural[-1] else natural, value.dtype.itemsize
     padded, line = list(value.shape), value.shape[order[-1]] * size
-    if line % ALLOCATION_ALIGNMENT and line >= LONG_LINE_BYTES and math.prod(value.shape) * size > line:
+    if line % ALLOCATION_ALIGNMENT and most(line) >= LONG_LINE_BYTES and _count(value) * size > most(line):
         padded[order[-1]] += -line % CACHE_LINE_BYTES // size
     strides = dense(padded, order)
     return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)

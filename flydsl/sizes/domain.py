@@ -161,8 +161,11 @@ class Domain:
 
     # Questions
 
+    def assume(self, size: Size, relation: Relation, location: Location | None = None) -> None:
+        self.guards.setdefault((id(size), relation), Guard(size, relation, location))
+
     def _guard(self, size: Size, relation: Relation) -> None:
-        self.guards.setdefault((id(size), relation), Guard(size, relation, user_location()))
+        self.assume(size, relation, user_location())
 
     def decide(self, size: Extent) -> bool:
         """Whether `size >= 0`."""
