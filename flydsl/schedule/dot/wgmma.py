@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -28,6 +27,7 @@ from flydsl.schedule.dot.wgmma_shape import (
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.scalar import COL, ROW
+from flydsl.sizes import gcd, is_dynamic, most
 from flydsl.targets import Target
 
 DEPTH_BYTES, LINE_BYTES = 32, 128  # along K: of one instruction, and of a step unless it is pinned
@@ -49,6 +49,7 @@ LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more i
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
 IDLE_SHARE = 0.5
+SAMPLES = 8  # sizes of a dynamic range at which plans are compared
 
 
 def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
@@ -99,7 +100,9 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTile]:
     for shape in _shapes(problem, target, pins):
         runs = shape.runs(problem)
-        waves = ceil_div(runs, max(target.units // shape.cluster, 1))
+        waves = ceil_div(runs, teams := max(target.units // shape.cluster, 1))
+        # More would end no sooner, and take power. With fewer tiles they may save a wave.
+        teams = min(teams, runs) if is_dynamic(*problem.extents[:3]) else ceil_div(runs, waves)
         fills = waves * shape.sweep * shape.steps(problem)
         # An epilogue that takes turns can afford to wait for its one buffer.
         fixed = shape.fixed_bytes(problem, buffers=1 if shape.turns > 1 else 2)
@@ -108,7 +111,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
             "resident": shape.resident or None,
             "stages": min(max(fit, 2), MAX_STAGES, fills),
             "group": max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1),
-            "blocks": ceil_div(runs, waves) * shape.cluster,  # more would end no sooner, and take power
+            "blocks": teams * shape.cluster,
             "atom": (ROWS, shape.bn * len(problem.bs), DEPTH_BYTES // problem.a.dtype.itemsize),
             "warps_n": 1,
             "producer_warps": GROUP_WARPS,
@@ -151,17 +154,18 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
 
 def _lines_touched(operand: Operand) -> float:
     """How many lines of the cache hold a line's worth of a row, on average."""
-    pitch = max(operand.direct.strides) * operand.dtype.itemsize if operand.direct else 0
-    return 2 - math.gcd(pitch, LINE_BYTES) / LINE_BYTES
+    pitch = max(operand.direct.strides, key=most) * operand.dtype.itemsize if operand.direct else 0
+    return 2 - gcd(pitch, LINE_BYTES) / LINE_BYTES
 
 
 class _Estimates:
-    def __init__(self, problem: Problem, target: Target) -> None:
+    def __init__(self, problem: Problem, target: Target, share: float = 1) -> None:
+        """The problem moves this `share` of the bytes that its region does at the largest sizes."""
         region = problem.region
-        self.problem, self.target, self.points = problem, target, region.rows * region.cols
-        whole = [access for access in accesses(region) if access.count == self.points]
-        self.scattered = sum(access.waste(COL) for access in whole)
-        self.moved = bytes_moved(region) + self.scattered
+        self.problem, self.target, self.points = problem, target, problem.points
+        whole = [access for access in accesses(region) if access.count == region.rows * region.cols]
+        self.scattered = sum(access.waste(COL) for access in whole) * share
+        self.moved = bytes_moved(region) * share + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
         self.lines = _lines_touched(problem.a), max(map(_lines_touched, problem.bs))
         each = (e for e in problem.epilogue if {ROW, COL} <= e.free)
@@ -206,21 +210,37 @@ class _Estimates:
         return total + min(cycles * BYTES_PER_CYCLE, self.moved) / 4
 
 
+def _elements(problem: Problem) -> int:
+    return problem.batch * (problem.m + problem.n) * problem.k + problem.points
+
+
+def _steadiest(problem: Problem, target: Target, plans: list[MmaTile]) -> MmaTile:
+    """The plan that loses least against the best one for each size. Large losses count the most."""
+    losses = dict.fromkeys(plans, 0.0)
+    for sample in problem.samples(SAMPLES):
+        costs = list(map(_Estimates(sample, target, _elements(sample) / _elements(problem)).cost, plans))
+        best = min(costs)
+        for plan, cost in zip(plans, costs, strict=True):
+            losses[plan] += (cost / best - 1) ** 2
+    return min(plans, key=losses.__getitem__)
+
+
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     if not _applies(problem, target, pins):
         return None
     plans = Search(partial(_candidates, problem, target), partial(_flaw, problem, target)).fitting(pins)
     cost = _Estimates(problem, target).cost
-    plan = min(plans, key=cost)
+    fastest = min(plans, key=cost)
+    plan = _steadiest(problem, target, plans) if is_dynamic(*problem.extents) else fastest
     s = Shape.of(plan)
     check_splits(problem, pins, s.splits, s.bk)
-    parts = ceil_div(problem.n, s.bn * s.sweep), problem.batch * ceil_div(problem.m, ROWS // GROUP_WARPS)
+    parts = problem.parts(ROWS // GROUP_WARPS, s.bn * s.sweep)
     # Other engines count neither latency nor power, so it takes their estimate to compare with them.
     rate = OPERAND_BYTES_PER_CYCLE / problem.a.dtype.itemsize * target.units / BYTES_PER_CYCLE
     rough = min(
         estimate(problem, target, tile, splits, rate) for tile, splits in {(p.tile, p.splits or 1) for p in plans}
     )
-    return Offer(plan, min(cost(plan), rough), "TMA can read the operands, and wgmma multiply them", parts)
+    return Offer(plan, min(cost(fastest), rough), "TMA can read the operands, and wgmma multiply them", parts)
 
 
 ENGINE = Engine("wgmma", MmaTile, _offer)
