@@ -33,8 +33,8 @@ class Team:
     """Divides a block into `rows` teams of `lanes` threads; in a `cluster`, a team spans all of its blocks.
 
     A team's threads are neighbours unless it is `interleaved`, when neighbours belong to different teams.
-    `lanes` may be a run-time number of whole warps. Every thread of the block has to call `reduce`, and every call takes
-    shared memory of its own.
+    `lanes` may be a run-time number of whole warps. Every thread of the block has to call `reduce`, and every
+    call takes shared memory of its own.
     """
 
     def __init__(

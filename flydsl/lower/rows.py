@@ -65,7 +65,9 @@ class _RowKernel:
             self._parts_in_turn()
         else:
             self._rows("block")
-        return module.text(g.launched, g.row_threads * self.lanes, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit())
+        return module.text(
+            g.launched, g.row_threads * self.lanes, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit()
+        )
 
     def _blocks_per_unit(self) -> int | None:
         """Blocks that wait for each other need many to be resident, and ptxas left alone spends too many registers."""

@@ -16,8 +16,8 @@ from flydsl.runtime import cache, dump
 from flydsl.runtime.adapters import beyond_4gib
 from flydsl.runtime.arrays import span
 from flydsl.runtime.launcher import Launcher
-from flydsl.targets import Target
 from flydsl.sizes import most
+from flydsl.targets import Target
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
@@ -41,7 +41,9 @@ def _spec(buffer: Buffer) -> TensorSpec:
 
 
 @functools.lru_cache(maxsize=512)
-def _cached(source: str, specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target, _backend: type) -> Launcher:
+def _cached(
+    source: str, specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target, _backend: type
+) -> Launcher:
     key = cache.digest(source, specs, dataclasses.astuple(target))
     if (launcher := cache.load("launchers", key, lambda entry: _stored(entry, specs, sizes, target))) is not None:
         register_source(source)
