@@ -21,6 +21,7 @@ from flydsl.graph.manipulation import broadcast_to, reshape
 from flydsl.graph.nodes import VIEWS
 from flydsl.graph.promotion import as_tensor, astype
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import Real, Size, example
 
 Callback = Callable[..., Any]
 
@@ -73,7 +74,7 @@ def attend(
 ) -> list[Tensor]:
     """The three results of an attention node, or constants if there are no scores."""
     graph, shape = q.graph, _check_operands(q, k, v)
-    scale = _check_options(q, causal, scale, score_mod, mask_mod)
+    factor = _check_options(q, causal, scale, score_mod, mask_mod)
     mask = None if mask is None else _as_mask(as_tensor(mask, graph, "mask"), shape)
     limits = {
         axis: _as_lengths(as_tensor(lengths, graph, name), name, shape[0])
@@ -88,7 +89,7 @@ def attend(
     with graph:
         product = graph.constant(0, (), dtypes.float32)
         at = [graph.constant(0, (), dtypes.int32) for _ in shape]
-        score, pull_back = vjp(lambda x: _score(score_mod, x * scale, at), product)
+        score, pull_back = vjp(lambda x: _score(score_mod, x * factor, at), product)
         (slope,) = pull_back(ones_like(score))
         keep = full((), True) if mask_mod is None else _keep(mask_mod, at)
     traced = graph.nodes_since(mark)
@@ -134,7 +135,7 @@ def _has_custom_rules(graph: Graph, varying: Sequence[Node], uncaptured: set[Val
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> Shape:
-    """Returns the shape of the scores."""
+    """Returns the shape of the scores. Of dynamic sizes, it fixes the head sizes and the size of a group of heads."""
     for name, x in zip("qkv", (q, k, v), strict=True):
         if x.ndim != 4:
             raise ArgumentError(f"{name}: expected (batch, heads, sequence, features), got shape {x.shape}")
@@ -144,7 +145,7 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> Shape:
             raise ArgumentError(f"{name}: its dtype {x.dtype} is not q's, {q.dtype}")
         if x.shape[0] != q.shape[0]:
             raise ArgumentError(f"{name}: its batch of {x.shape[0]} is not q's, {q.shape[0]}")
-        if not 1 <= x.shape[3] <= MAX_FEATURES:
+        if not 1 <= int(x.shape[3]) <= MAX_FEATURES:
             raise ArgumentError(f"{name}: the head size must be from 1 to {MAX_FEATURES}, not {x.shape[3]}")
     if k.shape[3] != q.shape[3]:
         raise ArgumentError(f"k: its head size {k.shape[3]} is not q's, {q.shape[3]}")
@@ -152,12 +153,12 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> Shape:
         raise ArgumentError(f"v: it has {v.shape[1]} heads, but k has {k.shape[1]}")
     if v.shape[2] != k.shape[2]:
         raise ArgumentError(f"v: its sequence has {v.shape[2]} positions, but k's has {k.shape[2]}")
-    if not k.shape[1] or q.shape[1] % k.shape[1]:
+    if not k.shape[1] or q.shape[1] != k.shape[1] * (example(q.shape[1]) // example(k.shape[1])):
         raise ArgumentError(f"k: its {k.shape[1]} heads do not divide q's {q.shape[1]} heads into equal groups")
     return (*q.shape[:3], k.shape[2])
 
 
-def _check_options(q: Tensor, causal: Any, scale: Any, score_mod: Any, mask_mod: Any) -> float:
+def _check_options(q: Tensor, causal: Any, scale: Any, score_mod: Any, mask_mod: Any) -> float | Size | Real:
     """Returns the scale."""
     if not isinstance(causal, bool | np.bool_):
         raise ArgumentError(f"causal: expected True or False, got {causal!r}; give a tensor as mask=")
@@ -165,7 +166,9 @@ def _check_options(q: Tensor, causal: Any, scale: Any, score_mod: Any, mask_mod:
         if callback is not None and not callable(callback):
             raise ArgumentError(f"{name}: expected a function, got {callback!r}")
     if scale is None:
-        return float(q.shape[3] ** -0.5)
+        return float(int(q.shape[3]) ** -0.5)
+    if isinstance(scale, Size | Real):
+        return scale
     is_number = hasattr(scale, "__float__") and not isinstance(scale, Tensor | bool | str) and not np.ndim(scale)
     if not (is_number and abs(float(scale)) <= _LARGEST_SCALE):
         raise ArgumentError(f"scale: expected a finite number, got {scale!r}; a score_mod can multiply by a tensor")

@@ -21,6 +21,7 @@ from flydsl.graph.promotion import astype
 from flydsl.graph.rewriter import constant_of
 from flydsl.graph.simplify import simplify
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import surely
 
 _LOG2_E = math.log2(math.e)
 _SHARED_FEATURES = 128  # above this, one kernel has too few registers for the gradients of both k and v
@@ -38,7 +39,7 @@ class Backward:
         (mean, peak, total), dtype = results, self.q.dtype
         self.g = astype(g, dtype)
         # A NaN in a key that counts has already made its rows' totals NaN, and any other must not meet a 0 weight.
-        if is_causal(self.modify) and self.q.shape[2] >= self.k.shape[2]:  # nothing is padding
+        if is_causal(self.modify) and surely(self.k.shape[2], self.q.shape[2]):  # nothing is padding
             self.k = where(isnan(self.k), 0, self.k)
         elif is_masked(self.modify):
             self.k = _finite(self.k)

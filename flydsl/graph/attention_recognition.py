@@ -19,6 +19,7 @@ from flydsl.graph.nodes import operation
 from flydsl.graph.promotion import astype
 from flydsl.graph.rewriter import producer
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import is_dynamic
 
 _MOST_CHANGES = 64
 
@@ -48,7 +49,9 @@ class _Match:
         (self.first,) = fitting
         self.changes = self._changes(products)
         sizes = self.first.operands[0].shape[2], second.operands[1].shape[1]
-        if self.first.operands[0].dtype != self.dtype or self.dtype not in DTYPES or max(sizes) > MAX_FEATURES:
+        if self.first.operands[0].dtype != self.dtype or self.dtype not in DTYPES:
+            raise _NoMatchError
+        if is_dynamic(*sizes) or max(sizes) > MAX_FEATURES:
             raise _NoMatchError
 
     def _take(self, value: Value, *operations: str) -> Sequence[Value]:
@@ -102,7 +105,11 @@ class _Match:
     def _shape(self) -> tuple[Shape, int]:
         """(batch, heads, queries, keys) as the user's scores suggest it, and the heads of the keys."""
         (layers, rows, keys), written = self.first.results[0].shape, self.scores.shape
-        queries = written[-2] if len(written) > 1 and rows % written[-2] == 0 else rows
+        queries = (
+            written[-2]
+            if len(written) > 1 and rows % written[-2] == 0 and not is_dynamic(rows // written[-2])
+            else rows
+        )
         batch = written[0] if len(written) > 2 and layers % written[0] == 0 else 1
         return (batch, layers // batch * (rows // queries), queries, keys), layers // batch
 

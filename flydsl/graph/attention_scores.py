@@ -15,8 +15,9 @@ from flydsl.graph.nodes import VIEWS, operation
 from flydsl.graph.rewriter import constant_of
 from flydsl.graph.simplify import simplify
 from flydsl.graph.tensor import Tensor
+from flydsl.sizes import most
 
-_RECOMPUTABLE = ("constant", "iota", "elementwise", "gather", *VIEWS)
+_RECOMPUTABLE = ("constant", "size", "iota", "elementwise", "gather", *VIEWS)
 _DEEPEST = 48  # of the nodes that are taken in behind one value
 _GAINS = (1e-20, 1e20)
 
@@ -74,7 +75,7 @@ class Scores:
     def _is_recomputed(self, value: Value) -> bool:
         if value.named or value.node.op not in _RECOMPUTABLE:
             return False
-        is_large = value.node.op in VIEWS or math.prod(value.shape) >= math.prod(self.shape[2:])
+        is_large = value.node.op in VIEWS or most(math.prod(value.shape)) >= most(math.prod(self.shape[2:]))
         return value in self._positional or (is_large and (self._takes_floats or not value.dtype.is_float))
 
     def attend(

@@ -84,7 +84,7 @@ def arange(start: Number, stop: Number | None = None, step: Number = 1, *, dtype
     natural = result_type(0, start, stop, step)
     result = natural if dtype is None else as_dtype(dtype)
     if natural.is_float:
-        count = max(math.ceil((stop - start) / step), 0)
+        count: Any = max(math.ceil((stop - start) / step), 0)
         # float32 is exact for counting in whole numbers below 2**24; anything else would be rounded twice.
         whole = start % 1 == 0 and step % 1 == 0 and abs(start) + abs(stop) < 1 << 24
         working = dtypes.float32 if whole else dtypes.float64

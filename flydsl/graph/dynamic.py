@@ -136,10 +136,12 @@ def _in_last_axes(function: Function) -> frozenset[str]:
         strides = value.node.attrs["strides"] if value.node.op == "input" else row_major_strides(value.shape)
         moving = [stride for n, stride in zip(value.shape, strides, strict=True) if not sizes.same(n, 1)]
         lasts += [stride for stride in moving if sizes.is_dynamic(stride) and _is_bare(stride, value.shape)]
+    # The gradient of keys reads each query's statistics once for each score, so those count as large too.
+    lasts += [node.operands[0].shape[2] for node in function.nodes if node.op == "attention_backward"]
     return sizes.symbols_in(lasts)
 
 
-def _is_bare(stride: Size, shape: Sequence[Extent]) -> bool:
+def _is_bare(stride: Extent, shape: Sequence[Extent]) -> bool:
     """Whether no static axis makes the stride aligned."""
     dynamic = math.prod(sizes.gcd(extent) for extent in shape if sizes.is_dynamic(extent))
     return bool(stride.multiple // math.gcd(stride.multiple, dynamic) % (ALIGNED // 2))

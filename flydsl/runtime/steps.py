@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 
 def launcher_for(step: Step, target: Target) -> Launcher:
-    specs = (*[ScalarSpec(dtypes.int64)] * len(step.sizes), *map(_spec, (*step.reads, *step.writes)))
+    specs: tuple[ArgumentSpec, ...] = (ScalarSpec(dtypes.int64),) * len(step.sizes)
+    specs += tuple(map(_spec, (*step.reads, *step.writes)))
     if step.captured or dump.wanted():  # the text does not say what captured functions do; binaries are still cached
         return _trace(step.source, specs, target, step.captured)
     largest = tuple(map(most, step.sizes))

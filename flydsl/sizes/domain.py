@@ -69,6 +69,7 @@ class Domain:
         self.symbols: dict[str, Size] = {}
         self.guards: dict[tuple[int, Relation], Guard] = {}
         self.tracing = False
+        self.quiet = False  # about sizes that a trace fixes
         self.unaligned: list[Size] = []  # extents whose aligned values deserve another program
         self._ranges: dict[Any, tuple[int, int]] = {}
         self._examples: dict[str, int] = {}
@@ -184,7 +185,7 @@ class Domain:
         return not size.example
 
     def fix(self, size: Size) -> int:
-        if self.tracing and (id(size - size.example), "==") not in self.guards:
+        if self.tracing and not self.quiet and (id(size - size.example), "==") not in self.guards:
             message = f"this needs a dynamic size as a Python number, here {size.example}; each value compiles anew"
             warnings.warn_explicit(message, RuntimeWarning, *(user_location() or ("flydsl", 0)))
         self._guard(size - size.example, "==")

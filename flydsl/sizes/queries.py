@@ -22,6 +22,11 @@ def least(extent: Extent) -> int:
     return extent.bounds[0] if type(extent) is Size else extent
 
 
+def example(extent: Extent) -> int:
+    """Its value in the call that is being compiled."""
+    return extent.example if type(extent) is Size else extent
+
+
 def magnitude(extent: Extent) -> int:
     """An upper bound on the absolute value."""
     return max(map(abs, extent.bounds)) if type(extent) is Size else abs(extent)

@@ -42,7 +42,7 @@ def _integer(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any],
     return lambda self, other: apply(self, self, other), lambda self, other: apply(self, other, self)
 
 
-def _fixing(function: Callable[..., Any]) -> Callable[..., Any]:
+def _fixing(function: Any) -> Callable[..., Any]:
     return lambda self, *others: function(self.fixed(), *others)
 
 
@@ -135,7 +135,7 @@ class Size(_Symbolic):
     def __rshift__(self, count: int) -> Extent:
         return self // (1 << operator.index(count))
 
-    def __pow__(self, exponent: Any) -> Any:  # type: ignore[override]
+    def __pow__(self, exponent: Any) -> Any:
         is_product = isinstance(exponent, int) and 0 <= exponent <= 8
         return math.prod([self] * exponent) if is_product else _Symbolic.__pow__(self, exponent)
 
@@ -203,7 +203,7 @@ class Real(_Symbolic):
     __floordiv__, __rfloordiv__ = _real(operator.floordiv)
     __mod__, __rmod__ = _real(operator.mod)
     __lt__, __le__, __gt__, __ge__ = map(_fixing, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __bool__, __abs__, __floor__, __ceil__ = map(_fixing, (operator.eq, bool, abs, math.floor, math.ceil))  # type: ignore[assignment]
+    __eq__, __bool__, __abs__, __floor__, __ceil__ = map(_fixing, (operator.eq, bool, abs, math.floor, math.ceil))
     __hash__ = _fixing(hash)
 
     def __neg__(self) -> Real:

@@ -7,9 +7,10 @@ are queries for attention and for the gradient of q, and keys for the gradients 
 
 from flydsl.blocks.attention.hopper import Hopper
 from flydsl.blocks.attention.matrix import Matrix
+from flydsl.blocks.attention.reach import Limit
 from flydsl.blocks.attention.registers import in_registers
 from flydsl.blocks.attention.rows import Results, Rule
 from flydsl.blocks.attention.survey import survey
 from flydsl.blocks.attention.tiling import Lists, Spot, Tiling
 
-__all__ = ["Hopper", "Lists", "Matrix", "Results", "Rule", "Spot", "Tiling", "in_registers", "survey"]
+__all__ = ["Hopper", "Limit", "Lists", "Matrix", "Results", "Rule", "Spot", "Tiling", "in_registers", "survey"]

@@ -43,7 +43,7 @@ class _Tiles:
 
         def read(row: Value, vector: Value, needed: Truth) -> Value:
             other = t.index(step[0]) * t.tile[1] + t.index(row)
-            exists = Live().where(needed).where(other < t.shape[3] if t.is_ragged else True).some
+            exists = Live().where(needed).where(other < t.others if t.is_ragged else True).some
             values = self.matrix.fetch(replace(at, repeat=t.index(step[1]), other=other), t.index(vector), exists)
             return values.bitcast(fx.Int32)  # whole registers cross the loop's edge untouched
 

@@ -100,10 +100,10 @@ class Rows:
         self.walk, self.rule, self.seat, self.run = walk, rule, seat, run
         t = self.tiling = walk.tiling
         own = [t.index(walk.tile) * t.tile[0] + t.index(row) for row in seat.rows]
-        is_ragged = t.shape[2] % t.tile[0] != 0
-        self.exist = [row < t.shape[2] if is_ragged else True for row in own]
+        is_ragged = t.extents[2].is_ragged(t.tile[0])
+        self.exist = [row < t.rows if is_ragged else True for row in own]
         # Rows past the end repeat the last, so that nothing they load needs a test.
-        self.spots = [replace(walk.at, own=fx.min(row, t.index(t.shape[2] - 1)) if is_ragged else row) for row in own]
+        self.spots = [replace(walk.at, own=fx.min(row, t.index(t.rows - 1)) if is_ragged else row) for row in own]
         self.fixed = [rule.fixed(at) for at in self.spots]
         if rule.gain:
             self.peaks, self.totals = (fx.make_rmem_tensor(len(own), fx.Float32) for _ in range(2))
@@ -117,9 +117,9 @@ class Rows:
         t, rule, width = self.tiling, self.rule, self.rule.width
         first = t.index(step[0]) * (t.tile[1] // width)
         others = [first + t.index(k) for k in self.seat.vectors(len(scores[0][0]), self.run, width)]
-        exist = [other < t.shape[3] // width if t.is_ragged else True for other in others]
+        exist = [other < t.others // width if t.is_ragged else True for other in others]
         if t.is_ragged:
-            others = [fx.min(other, t.index(t.shape[3] // width - 1)) for other in others]
+            others = [fx.min(other, t.index(t.others // width - 1)) for other in others]
 
         def at(row: int, k: int) -> Spot:
             return replace(self.spots[row], repeat=t.index(step[1]), other=others[k], live=Live(width))
@@ -138,7 +138,7 @@ class Rows:
 
         rows, columns = range(len(self.spots)), range(len(others))
         plain = by_row = [weighed(row, rule.weigh) if rule.weigh else [strip[row] for strip in scores] for row in rows]
-        if rule.keep and not t.lists:
+        if rule.keep and not t.skips:
             by_row = list(map(masked, rows))
         elif rule.keep or t.is_ragged:
             by_row = fx.branch(fx.Uint32(number) < self.walk.masked, lambda: list(map(masked, rows)), lambda: plain)
@@ -197,7 +197,7 @@ class Rows:
 
         def add(number: Value, sums: Value) -> Value:
             position = t.index(self.walk.step(number // size)[0]) * size + t.index(number % size)
-            at = replace(self.spots[row], other=fx.min(position, t.index(t.shape[3] - 1)))
+            at = replace(self.spots[row], other=fx.min(position, t.index(t.others - 1)))
             among, which = replace(at, other=at.other // rule.width, live=Live(rule.width)), at.other % rule.width
 
             def with_term() -> Value:
@@ -207,7 +207,7 @@ class Rows:
                 return fx.fma(terms.to(fx.Float32), fx.exp2((element(score, which) - peak) * exponent), sums)
 
             kept = element(rule.keep(among, *self.fixed[row]), which) if rule.keep else True
-            return fx.branch(both(position < t.shape[3], kept), with_term, lambda: sums)
+            return fx.branch(both(position < t.others, kept), with_term, lambda: sums)
 
         def again() -> Value:
             count = fx.where(total == 0, fx.Uint32(0), self.walk.count * size)

@@ -10,12 +10,13 @@ import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, element, shared_array
 from flydsl.blocks.attention.rows import Rule
 from flydsl.blocks.attention.tiling import HEADER, Lists, Tiling
+from flydsl.blocks.extents import Extent
 
 _KEPT, _HIDDEN = 1, 2
 _PARTIAL, _FULL, _EMPTY = range(3)  # in the order of a list
 
 
-def _each(start: Value, stop: int, step: int, body: Callable[[Value], None]) -> None:
+def _each(start: Value, stop: Value, step: int, body: Callable[[Value], None]) -> None:
     def once(k: Value, nothing: tuple[()]) -> tuple[()]:
         body(k)
         return nothing
@@ -27,17 +28,18 @@ def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
     """A whole kernel, with a block for each list. `by_row` says whether the mask depends on the own row."""
     t, wave, thread = tiling, fx.num_warp_threads(), fx.Uint32(fx.thread_idx.x)
     threads, across, width = fx.known_block_size()[0], t.counts[1], rule.width
-    layer, own_tile = divmod(fx.Uint32(fx.block_idx.x), lists.shape[2])
-    start = t.spot(*divmod(layer, lists.shape[1]))
-    height, length = min(t.tile[0], t.shape[2]) if by_row else 1, t.tile[1] // width
-    kinds = shared_array(fx.SharedAllocator(static=False), fx.Uint8, across + -across % 16)  # loads may be widened
+    _, heads, own_tiles = (Extent.of(extent).to(fx.Uint32) for extent in lists.shape)
+    layer, own_tile = divmod(fx.Uint32(fx.block_idx.x), own_tiles)
+    start, room = t.spot(*divmod(layer, heads)), t.pieces[1].most
+    height, length = min(t.tile[0], t.extents[2].most) if by_row else 1, t.tile[1] // width
+    kinds = shared_array(fx.SharedAllocator(static=False), fx.Uint8, room + -room % 16)  # loads may be widened
 
     def classify(tile: Value) -> None:
         def look(number: Value, seen: Value) -> Value:
             rest, column = divmod(number, length)
             repeat, row = divmod(rest, height)
-            own = fx.min(t.index(own_tile * t.tile[0] + row), t.index(t.shape[2] - 1))
-            other = fx.min(t.index(tile * length + column), t.index(t.shape[3] // width - 1))
+            own = fx.min(t.index(own_tile * t.tile[0] + row), t.index(t.rows - 1))
+            other = fx.min(t.index(tile * length + column), t.index(t.others // width - 1))
             at = replace(start, repeat=t.index(repeat), own=own, other=other, live=Live(width))
             kept = rule.keep(at, *rule.fixed(replace(at, live=Live()))) if rule.keep else True
             for k in range(width):
@@ -47,7 +49,7 @@ def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
         seen = fx.loop(thread % wave, fx.Uint32(t.repeats * height * length), fx.Uint32(wave), look, fx.Int32(0))
         for level in range(wave.bit_length() - 1):
             seen |= fx.shuffle_xor(seen, 1 << level, wave)
-        is_full = (seen == _KEPT) & (tile < t.shape[3] // t.tile[1])
+        is_full = (seen == _KEPT) & (tile < t.others // t.tile[1])
         kind = fx.where(is_full, _FULL, fx.where(seen == _HIDDEN, _EMPTY, _PARTIAL))
         fx.branch(thread % wave == 0, lambda: (kinds + tile).store(kind.to(fx.Uint8)))
 

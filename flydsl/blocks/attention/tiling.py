@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value
+from flydsl.blocks.attention.reach import Limit, Reach
+from flydsl.blocks.extents import Extent
 
 HEADER = 2
 
@@ -34,7 +36,7 @@ class Lists(NamedTuple):
     """
 
     pointer: Any
-    shape: tuple[int, int, int]
+    shape: tuple[int | Extent, int | Extent, int | Extent]
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,11 @@ class Tiling:
     Each tile of other rows is taken `repeats` times, as the keys of grouped heads meet several heads of queries.
     `splits` blocks share each walk. `band` heads run together, so that they stay in the cache while their own tiles
     are handed out, from the last if `descending`. The longest walks should come first.
+
+    Masked tiles are skipped by `lists`, or by `limits(at, first, last)`, which is the mask for those own rows.
     """
 
-    shape: tuple[int, int, int, int]
+    shape: tuple[int | Extent, ...]
     tile: tuple[int, int]
     repeats: int = 1
     splits: int = 1
@@ -54,18 +58,40 @@ class Tiling:
     descending: bool = False
     lists: Lists | None = None
     index: Any = fx.Uint32
+    limits: Callable[[Spot, Value, Value], Sequence[Limit]] | None = None
 
     @property
-    def counts(self) -> tuple[int, int]:
-        return -(-self.shape[2] // self.tile[0]), -(-self.shape[3] // self.tile[1])
+    def extents(self) -> tuple[Extent, ...]:
+        return tuple(map(Extent.of, self.shape))
 
     @property
-    def items(self) -> int:
-        return math.prod(self.shape[:2]) * self.counts[0] * self.splits
+    def rows(self) -> Value:
+        return self.extents[2].to(self.index)
+
+    @property
+    def others(self) -> Value:
+        return self.extents[3].to(self.index)
+
+    @property
+    def pieces(self) -> tuple[Extent, Extent]:
+        """The own tiles and the other tiles."""
+        return self.extents[2].pieces(self.tile[0]), self.extents[3].pieces(self.tile[1])
+
+    @property
+    def counts(self) -> tuple[Value, Value]:
+        return self.pieces[0].to(fx.Uint32), self.pieces[1].to(fx.Uint32)
+
+    @property
+    def items(self) -> Value:
+        return (self.extents[0] * self.extents[1] * self.pieces[0] * self.splits).to(fx.Uint32)
 
     @property
     def is_ragged(self) -> bool:
-        return self.shape[3] % self.tile[1] != 0
+        return self.extents[3].is_ragged(self.tile[1])
+
+    @property
+    def skips(self) -> bool:
+        return bool(self.lists or self.limits)
 
     def spot(self, batch: Value, head: Value, split: Value = 0) -> Spot:
         return Spot(*map(self.index, (batch, head, split, 0, 0, 0, 0)))
@@ -84,27 +110,34 @@ class Walk:
         rest, in_band = divmod(rest, t.band)
         band, tile = divmod(rest, down)
         self.layer, self.tile = band * t.band + in_band, down - 1 - tile if t.descending else tile
-        batch, head = divmod(self.layer, t.shape[1])
+        batch, head = divmod(self.layer, t.extents[1].to(fx.Uint32))
         self.at = t.spot(batch, head, split)
 
         partial, total = fx.Uint32(t.is_ragged), fx.Uint32(across)
         if t.lists:
             position = fx.Uint64(0)
-            for coordinate, extent in zip((batch, head, self.tile), t.lists.shape, strict=True):
-                position = position * extent + (fx.Uint64(coordinate) if extent > 1 else 0)
+            for coordinate, extent in zip((batch, head, self.tile), map(Extent.of, t.lists.shape), strict=True):
+                position = position * extent.to(fx.Uint64) + (fx.Uint64(coordinate) if extent.most > 1 else 0)
             self._list = t.lists.pointer + position * (HEADER + across)
             partial, total = (fx.Uint32((self._list + k).load()) for k in range(HEADER))
+        elif t.limits:
+            first = t.index(self.tile) * t.tile[0]
+            limits = t.limits(self.at, first, fx.min(first + t.tile[0], t.rows) - 1)
+            self._reach = Reach(limits, t.others, t.tile[1])
+            partial, total = self._reach.partial, self._reach.total
         self._first, last = fx.Uint32(0), total
         if t.splits > 1:
             self._first, last = total * split // t.splits, total * (split + 1) // t.splits
-        self.is_void = self._first == last if t.lists else False
+        self.is_void = self._first == last if t.skips or t.pieces[1].least < t.splits else False
         self.count = fx.max((last - self._first) * t.repeats, fx.Uint32(1))
         self.masked = (fx.max(partial, self._first) - self._first) * t.repeats
 
     def step(self, number: Value) -> tuple[Value, Value]:
-        """The tile of other rows, and the repeat. Without lists the last tile, which may be ragged, comes first."""
+        """The tile of other rows, and the repeat. If none is skipped, the last and ragged tile comes first."""
         t = self.tiling
         entry, repeat = divmod(fx.Uint32(number), t.repeats)
         if t.lists:
             return fx.Uint32((self._list + (HEADER + self._first + entry)).load()), repeat
+        if t.limits:
+            return self._reach.tile(self._first + entry), repeat
         return t.counts[1] - 1 - self._first - entry, repeat

@@ -7,10 +7,11 @@ from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.attention.exprs import OWN, Survey
 from flydsl.schedule.attention.fitting import PADDING, WGMMA_DEPTH, lines_of, tma_bytes
+from flydsl.schedule.attention.limits import descends
 from flydsl.schedule.attention.planning import AttentionKernel
 from flydsl.schedule.attention.problem import Problem, round_up
 from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.geometry import ceil_div
+from flydsl.sizes import gcd, most
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
 _DIRECT_REGISTERS = 256
@@ -26,18 +27,21 @@ def expand(module: Module) -> str:
     parts = Parts(module, problem.space, (plan["br"], plan["bc"]), plan["splits"])
     if kernel.lists:
         options = {"lists": _lists(module, kernel.lists.buffer), "descending": kernel.lists.descending}
+    elif kernel.limits:
+        options = {"limits": parts.limits(kernel.limits), "descending": descends(kernel.limits)}
+    if options:
         options["band"] = _band(problem)
     return (_with_tma if plan["tma"] else _in_registers)(parts, problem, parts.tiling(**options))
 
 
 def _lists(module: Module, buffer: Buffer) -> str:
-    return f"{ATTENTION}.Lists({module.pointers[buffer]}, {buffer.shape[:3]})"
+    return f"{ATTENTION}.Lists({module.pointers[buffer]}, {module.extent(*buffer.shape[:3])})"
 
 
 def _band(problem: Problem) -> int:
-    each = sum(load.buffer.nbytes for x in problem.others for load in x.loads) // problem.layers
-    most = min(_CACHED_BYTES // max(each, 1), problem.layers)
-    return next((n for n in range(most, 1, -1) if problem.layers % n == 0), 1)
+    each = sum(load.buffer.nbytes for x in problem.others for load in x.loads) // most(problem.layers)
+    multiple = gcd(problem.layers)
+    return next((n for n in range(min(_CACHED_BYTES // max(each, 1), multiple), 1, -1) if multiple % n == 0), 1)
 
 
 def _survey(module: Module) -> str:
@@ -67,12 +71,11 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     rule, results = parts.rule(width, problem.keep, problem.weights, problem.gain), parts.results(problem, width)
     arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
     module.line(f"{ATTENTION}.in_registers({arguments}, dtype={type_name(problem.dtype)}, stages={plan['stages']})")
-    items = problem.layers * ceil_div(problem.space.rows, plan["br"]) * plan["splits"]
     threads = plan["warps"] * target.wave
     # Tiles are sized for these registers. Where WMMA has more, reaching them takes extra instructions.
     is_capped = target.matrix == "wmma" and target.max_registers > _DIRECT_REGISTERS
     resident = max(target.register_file // (_DIRECT_REGISTERS * threads), 1) if is_capped else None
-    return module.text(items, threads, blocks_per_unit=resident)
+    return module.text(problem.items(plan["br"], plan["splits"]), threads, blocks_per_unit=resident)
 
 
 def _with_tma(parts: Parts, problem: Problem, tiling: str) -> str:

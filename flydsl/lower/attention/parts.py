@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Printed, Scope
 from flydsl.lower.spelling import number, tuple_of
 from flydsl.schedule.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
+from flydsl.schedule.attention.limits import FIRST, LAST, Limit
 from flydsl.schedule.attention.problem import Problem
 from flydsl.schedule.dot.problem import Operand
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.index import Index, variable
 from flydsl.schedule.scalar import BATCH, COL, ROW, Apply, Constant, Expr, Load, in_order
+from flydsl.sizes import Extent, gcd, most
 
 ATTENTION = "blocks.attention"
 
 
-def _vectors(name: str, extent: int, width: int) -> Index:
+def _vectors(name: str, extent: Extent, width: int) -> Index:
     return variable(name, ceil_div(extent, width)) * width + variable(ELEMENT, width)
 
 
@@ -37,7 +38,7 @@ class Parts:
 
     def __init__(self, module: Module, space: Space, tile: tuple[int, int], splits: int = 1) -> None:
         self.module, self.space, self.tile, self.splits = module, space, tile, splits
-        module.reach(max(space.rows + tile[0], space.others + tile[1]))
+        module.reach(max(most(space.rows) + tile[0], most(space.others) + tile[1]))
 
     def define(self, hint: str, text: str) -> str:
         name = self.module.fresh(hint)
@@ -59,8 +60,19 @@ class Parts:
         s, usual = self.space, (1, False, None)
         options = {"repeats": s.repeats, "splits": self.splits, **options}
         given = [f"{name}={value}" for name, value in options.items() if value not in usual]
-        arguments = ", ".join([str((s.batches, s.heads, s.rows, s.others)), str(self.tile), *given, "index=Index"])
+        arguments = ", ".join([self.module.extent(*s.shape), str(self.tile), *given, "index=Index"])
         return self.define("tiling", f"{ATTENTION}.Tiling({arguments})")
+
+    def limits(self, limits: Sequence[Limit]) -> str:
+        def text(index: Index) -> str:
+            at = index.substitute(lambda v: variable(f"at.{v.name}", v.extent) if v.name in (BATCH, HEAD) else None)
+            return self.module.index(at)
+
+        name = self.module.fresh("limits")
+        with self.module.block(f"def {name}(at, {FIRST}, {LAST}):"):
+            each = (f"{ATTENTION}.Limit({x.scale}, {text(x.least)}, {text(x.most)})" for x in limits)
+            self.module.line(f"return [{', '.join(each)}]")
+        return name
 
     def function(self, hint: str, scope: Scope, given: Sequence[Expr], roots: Sequence[Expr], many: bool = True) -> str:
         """A function of a place and the `given` values, which returns the roots."""
@@ -86,7 +98,7 @@ class Parts:
 
     def rule(self, run: int, keep: Expr | None, weights: Sequence[Expr] = (), gain: float | None = None) -> str:
         """A thread has `run` neighbouring scores of a row."""
-        width, roots = math.gcd(run, self.space.others), [*weights, *filter(None, [keep])]
+        width, roots = gcd(run, self.space.others), [*weights, *filter(None, [keep])]
         varying = [e for e in in_order(roots) if e.free & {OTHER, REPEAT}]
         needed = dict.fromkeys([*(x for e in varying for x in e.inputs), *roots])
         fixed = [e for e in needed if e not in varying and not isinstance(e, Constant)]

@@ -14,6 +14,7 @@ from flydsl.schedule.index import ZERO, Index, recombine, variable
 from flydsl.schedule.index_values import as_index
 from flydsl.schedule.region import Frame
 from flydsl.schedule.scalar import BATCH, Apply, Contraction, Expr, Holds, Prefix, Reduction, in_order
+from flydsl.sizes import magnitude, most
 
 PACKED_QUERIES = 64  # with fewer, the heads of a group share tiles
 
@@ -21,7 +22,7 @@ PACKED_QUERIES = 64  # with fewer, the heads of a group share tiles
 def frames(value: Value) -> list[Frame]:
     """The second suits a result whose heads are then merged."""
     shape = value.node.results[0].shape
-    return [Frame(shape, (0, 1, 2), (3,)), Frame(shape, (0, 2, 1), (3,))][: 1 + (min(shape[1:3]) > 1)]
+    return [Frame(shape, (0, 1, 2), (3,)), Frame(shape, (0, 2, 1), (3,))][: 1 + (min(map(most, shape[1:3])) > 1)]
 
 
 class _Places(NamedTuple):
@@ -37,7 +38,7 @@ def _places(node: Node, frame: Frame, by_key: bool) -> _Places:
     group, batch, repeats = heads // key_heads, variable(BATCH, batches), 1
     of_query, of_key = (OTHER, OWN) if by_key else (OWN, OTHER)
     key_head = variable(HEAD, key_heads)
-    if group > 1 and queries < PACKED_QUERIES:
+    if group > 1 and most(queries) < PACKED_QUERIES:
         packed = variable(of_query, group * queries)
         head, query, heads, queries = key_head * group + packed // queries, packed % queries, key_heads, group * queries
     elif by_key:
@@ -97,7 +98,7 @@ def _with_guards(builder: Builder, keep: Expr) -> Expr:
     for e in in_order([keep]):
         if not isinstance(e, Apply):
             continue
-        if (guards := _as_guards(e)) and max(map(abs, guards[0].bounds)) < 1 << 30:
+        if (guards := _as_guards(e)) and max(map(magnitude, guards[0].bounds)) < 1 << 30:
             new[e] = builder.make(Holds, dtype=dtypes.bool_, indices=guards)
         else:
             operands = tuple(new.get(x, x) for x in e.operands)

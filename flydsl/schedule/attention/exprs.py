@@ -11,6 +11,7 @@ from typing import ClassVar
 from flydsl.graph.ir import Node
 from flydsl.schedule.index import Index
 from flydsl.schedule.scalar import BATCH, ROW, Contraction, Expr, K
+from flydsl.sizes import Extent, most
 
 HEAD, REPEAT, OWN, OTHER, FEATURE, SPLIT = "head", "repeat", "own", "other", K, "split"
 
@@ -19,12 +20,22 @@ HEAD, REPEAT, OWN, OTHER, FEATURE, SPLIT = "head", "repeat", "own", "other", K, 
 class Space:
     """Each own row meets `repeats` x `others` other rows. `row` is the region's row, from batch, head and own."""
 
-    batches: int
-    heads: int
-    rows: int
-    others: int
+    batches: Extent
+    heads: Extent
+    rows: Extent
+    others: Extent
     repeats: int
     row: Index
+
+    @property
+    def shape(self) -> tuple[Extent, ...]:
+        return self.batches, self.heads, self.rows, self.others
+
+    @property
+    def largest(self) -> Space:
+        """For choosing a plan."""
+        batches, heads, rows, others = map(most, self.shape)
+        return Space(batches, heads, rows, others, self.repeats, self.row)
 
 
 @dataclass(eq=False, kw_only=True)

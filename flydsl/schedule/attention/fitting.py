@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from flydsl import sizes
 from flydsl.errors import ScheduleError
 from flydsl.schedule.attention.exprs import Score
 from flydsl.schedule.attention.plans import FlashAttention
@@ -78,8 +79,8 @@ def _fitting(shapes: Sequence[_Shape], target: Target, pins: Pins) -> _Shape:
 
 
 def _splits(problem: Problem, pins: Pins, shape: _Shape, slots: int) -> int:
-    space = problem.space
-    items, steps = problem.layers * ceil_div(space.rows, shape.br), ceil_div(space.others, shape.bc)
+    space = problem.space.largest
+    items, steps = sizes.most(problem.items(shape.br)), ceil_div(space.others, shape.bc)
     most = min(steps, MAX_SPLITS)
     if pins.get("splits", 1) > most:
         message = f"{pins.get('splits')} splits are too many for {steps} steps of {shape.bc}; {most} is the most"
@@ -99,7 +100,7 @@ def tma_bytes(problem: Problem, br: int, bc: int, stages: int, resident: int = 1
 
 
 def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
-    space, features = problem.space, round_up(problem.region.cols, WGMMA_DEPTH)
+    space, features = problem.space.largest, round_up(problem.region.cols, WGMMA_DEPTH)
     # With small heads the softmax takes as long as the products, so a third warpgroup has tensor cores to use.
     is_light = problem.gain and features <= 64 and isinstance(problem.weights[0], Score) and not problem.keep
     usual = [n for n in ((3, 2, 1) if is_light else (2, 1)) if n == 1 or space.rows > (n - 1) ** 3 * GROUP_ROWS]
@@ -120,7 +121,7 @@ def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
             shapes.append(_Shape(br, bc, warps, stages, registers / _WGMMA_REGISTERS[groups], shared))
     shape = _fitting(shapes, target, pins)
     splits = _splits(problem, pins, shape, target.units)
-    items = problem.layers * ceil_div(space.rows, shape.br) * splits
+    items = sizes.most(problem.items(shape.br, splits))
     fields: dict[str, Any] = {name: getattr(shape, name) for name in ("br", "bc", "warps", "stages")}
     pingpong = pins.get("pingpong", len(problem.sums) == 1 and shape.br > GROUP_ROWS and shape.stages > 1)
     if pingpong and shape.stages == 1:
@@ -135,7 +136,7 @@ def lines_of(problem: Problem, target: Target) -> int:
 
 
 def _register_shapes(problem: Problem, target: Target, pins: Pins) -> list[_Shape]:
-    space, size, lines = problem.space, problem.dtype.itemsize, lines_of(problem, target)
+    space, size, lines = problem.space.largest, problem.dtype.itemsize, lines_of(problem, target)
     least, step = lines if size == 4 else 16, 64 // size
     depth = sum(round_up(x.cols, PADDING) for x in problem.own)
     features = len(problem.sums) * round_up(problem.region.cols, PADDING)

@@ -9,6 +9,7 @@ import numpy as np
 from flydsl.graph.rounding import Array, integer_range
 from flydsl.schedule.index import Index, Variable
 from flydsl.schedule.scalar import Apply, Constant, Expr, Holds, IndexValue, in_order
+from flydsl.sizes import is_dynamic
 
 Bounds = tuple[Array, Array]  # the least and the greatest value; bools count as 0 and 1
 _EXACT = 2.0**53
@@ -16,14 +17,18 @@ _FLOATS = np.array([-np.inf, np.inf])
 
 
 class UnboundedError(Exception):
-    """The expression depends on data, or on a function whose bounds are not known here."""
+    """The expression depends on data or on a dynamic size, or on a function whose bounds are not known here."""
 
 
 def _index(index: Index, boxes: dict[str, Bounds]) -> Bounds:
+    if is_dynamic(index.constant, *(scale for _, scale in index.terms)):
+        raise UnboundedError
     low = high = np.array(index.constant)
     for atom, scale in index.terms:
         if isinstance(atom, Variable):
             part = boxes[atom.name]
+        elif is_dynamic(atom.divisor):
+            raise UnboundedError
         else:
             part = (_remainder if atom.remainder else _quotient)(_index(atom.operand, boxes), (atom.divisor,) * 2)
         low, high = low + scale * part[scale < 0], high + scale * part[scale > 0]

@@ -9,6 +9,7 @@ from functools import cached_property
 from flydsl import dtypes
 from flydsl.schedule.attention.exprs import OTHER, Weighted
 from flydsl.schedule.attention.fitting import choose
+from flydsl.schedule.attention.limits import Limit, limits_of
 from flydsl.schedule.attention.plans import FlashAttention
 from flydsl.schedule.attention.problem import Problem
 from flydsl.schedule.attention.split import split_region
@@ -16,12 +17,12 @@ from flydsl.schedule.attention.tile_lists import TileLists, tile_lists
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES, accesses, bytes_moved
 from flydsl.schedule.dot.engine import instructions
-from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.planning import plan_kernels
 from flydsl.schedule.region import Region
 from flydsl.schedule.scalar import COL, Load, in_order
+from flydsl.sizes import is_dynamic, most
 from flydsl.targets import Target
 
 _RATES = {True: 80, False: 30}  # multiply-adds in the time that memory takes for a byte, with TMA and without
@@ -31,6 +32,7 @@ _CACHE_SPEEDUP = 2.5
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AttentionKernel(Kernel):
     lists: TileLists | None
+    limits: tuple[Limit, ...] | None = None
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -49,12 +51,14 @@ def plan_attention(region: Region, target: Target, pins: Pins) -> list[Kernel]:
         region, rest = split_region(problem, fields["splits"])
         later = [kernel for each in rest for kernel in plan_kernels(each, target, Pins())]
     by_key = problem.sums[0].node.attrs.get("of", "q") != "q"
-    lists = problem.keep and tile_lists(problem.keep, problem.space, (fields["br"], fields["bc"]), target, by_key)
+    keep, tile = problem.keep, (fields["br"], fields["bc"])
+    limits = limits_of(keep) if keep and is_dynamic(*problem.space.shape[2:]) else None
+    lists = tile_lists(keep, problem.space, tile, target, by_key) if keep and not limits else None
     # Walks of unequal lengths go to whichever block is free.
-    items = problem.layers * ceil_div(problem.space.rows, fields["br"]) * fields["splits"]
-    draws = lists and items > fields.get("blocks", items)
+    items = most(problem.items(fields["br"], fields["splits"]))
+    draws = (lists or limits) and items > fields.get("blocks", items)
     scratch = ((Buffer("tickets", "temporary", dtypes.int32, (1,), (1,)), 0),) if draws else ()
-    kernel = AttentionKernel(region, plan, reason, pins.lines, scratch=scratch, lists=lists or None)
+    kernel = AttentionKernel(region, plan, reason, pins.lines, scratch=scratch, lists=lists, limits=limits)
     return [*([lists.survey] if lists and lists.survey else []), kernel, *later]
 
 
@@ -75,9 +79,9 @@ def attention_cost(region: Region, target: Target) -> float:
     if _obstacle(region, Pins()):
         return math.inf
     problem = Problem.of(region)
-    space, plan = problem.space, choose(problem, target, Pins())[0].pinned()
-    own = problem.layers * space.rows
-    scores = problem.layers * ceil_div(space.rows, plan["br"]) * plan["br"] * space.others * space.repeats
+    space, plan = problem.space.largest, choose(problem, target, Pins())[0].pinned()
+    own = most(problem.layers) * space.rows
+    scores = most(problem.items(plan["br"])) * plan["br"] * space.others * space.repeats
     depth = sum(x.cols for x in problem.own) + len(problem.sums) * region.cols
     work = own * sum(instructions(x.exprs) * x.cols for x in problem.own)
     work += scores / plan["br"] * sum(instructions(x.exprs) * x.cols for x in problem.others)

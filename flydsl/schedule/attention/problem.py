@@ -13,6 +13,7 @@ from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.index import unflatten, variable
 from flydsl.schedule.region import Region
 from flydsl.schedule.scalar import BATCH, Constant, Expr, Load, Rewriter
+from flydsl.sizes import Extent
 
 
 def round_up(number: int, step: int) -> int:
@@ -69,8 +70,12 @@ class Problem:
         return [e.operands[1] for e in self.sums]
 
     @property
-    def layers(self) -> int:
+    def layers(self) -> Extent:
         return self.space.batches * self.space.heads
+
+    def items(self, br: int, splits: int = 1) -> Extent:
+        """The walks, each of which is one block's."""
+        return self.layers * ceil_div(self.space.rows, br) * splits
 
     @cached_property
     def views(self) -> list[TmaView] | None:

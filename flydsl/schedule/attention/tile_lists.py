@@ -1,6 +1,6 @@
 """The lists by which a kernel skips masked tiles, in the form of `blocks.attention.Lists`.
 
-A mask of positions is analysed here. Any other gets a kernel that looks at it.
+A mask of positions is analysed here, if it meets no dynamic size. Any other gets a kernel that looks at it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from flydsl.schedule.index import variable
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.region import Frame, Region, Store
 from flydsl.schedule.scalar import BATCH, COL, ROW, Expr
+from flydsl.sizes import is_dynamic, most
 from flydsl.targets import Target
 
 HEADER = 2
@@ -40,16 +41,16 @@ def tile_lists(keep: Expr, space: Space, tile: tuple[int, int], target: Target, 
     extents = {BATCH: space.batches, HEAD: space.heads, OWN: ceil_div(space.rows, tile[0])}
     across = ceil_div(space.others, tile[1])
     shape = (*(extent if name in keep.free else 1 for name, extent in extents.items()), HEADER + across)
-    if across == 1:
+    if most(across) == 1:
         return None
-    if math.prod(shape) <= _MOST_ANALYSED:
+    if not is_dynamic(*shape, space.rows, space.others) and math.prod(shape) <= _MOST_ANALYSED:
         try:
             table = _analysed(keep, space, tile, shape)
             buffer = Buffer("tiles", "literal", dtypes.int32, shape, row_major(shape), data=table)
             return TileLists(buffer, bool(table[:, :, -1, 1].sum() > table[:, :, 0, 1].sum()))
         except UnboundedError:
             pass
-    if not _LEAST_SURVEYED <= across <= target.shared_bytes:
+    if not _LEAST_SURVEYED <= most(across) <= target.shared_bytes:
         return None
     buffer, frame = Buffer("tiles", "temporary", dtypes.int32, shape, row_major(shape)), Frame(shape, (0, 1, 2), (3,))
     survey = Survey(dtype=dtypes.int32, operands=(keep,), space=space, tile=tile)
@@ -62,8 +63,8 @@ def _analysed(keep: Expr, space: Space, tile: tuple[int, int], shape: tuple[int,
     grid = (*shape[:3], shape[3] - HEADER)
     boxes: dict[str, Bounds] = {REPEAT: (np.array(0), np.array(space.repeats - 1))}
     axes = {
-        BATCH: (1, space.batches),
-        HEAD: (1, space.heads),
+        BATCH: (1, shape[0]),
+        HEAD: (1, shape[1]),
         OWN: (tile[0], space.rows),
         OTHER: (tile[1], space.others),
     }
