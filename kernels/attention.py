@@ -127,7 +127,9 @@ def paged_decode(
     means = fg.spec(q.shape, q.dtype) if splits == 1 else fg.spec((sequences, heads, splits, features), fg.float32)
     out = means, fg.spec((sequences, heads, splits, 2), fg.float32)
     operands = q, keys, values, page_table, lengths, scale
-    means, statistics = fg.kernel_call(paged_attention.launch, *operands, out=out, vjp=no_gradient("paged_decode"))
+    means, statistics = fg.kernel_call(
+        paged_attention.launch, *operands, static=True, out=out, vjp=no_gradient("paged_decode")
+    )
     if splits == 1:
         return means.named("out")
     peaks, totals = statistics[..., :1], statistics[..., 1:]

@@ -63,7 +63,7 @@ def _numbers(modes: Any) -> tuple[int, ...]:
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
-    """Of a tensor with a static layout, as `fg.kernel_call` passes them: row-major and aligned."""
+    """Of a tensor with a static layout, as `fg.kernel_call(static=True)` passes them: row-major and aligned."""
     return _numbers(tensor.shape)
 
 

@@ -64,7 +64,7 @@ def _conv(
         x, weight = _padded(x, -1, channels), _padded(_padded(weight, -1, channels), 0, filters)
         bias = None if bias is None else _padded(bias, 0, filters)
         out = fg.spec((*result.shape[:-1], weight.shape[0]), x.dtype)
-        padded = fg.kernel_call(implicit_gemm.launch, x, weight, bias, window, activation, out=out)
+        padded = fg.kernel_call(implicit_gemm.launch, x, weight, bias, window, activation, static=True, out=out)
         result = _everywhere(padded[..., : result.shape[-1]], result)
     return result if channels_last else fg.moveaxis(result, -1, 1)
 
@@ -124,5 +124,7 @@ def causal_conv1d(
     slides = time >= sliding_filter.STEPS and 1 < taps <= sliding_filter.MAX_TAPS
     if slides and channels * x.dtype.itemsize % VECTOR_BYTES == 0 and in_reach(x):
         out = fg.spec(x.shape, x.dtype)
-        result = _everywhere(fg.kernel_call(sliding_filter.launch, x, weight, bias, state, activation, out=out), result)
+        result = _everywhere(
+            fg.kernel_call(sliding_filter.launch, x, weight, bias, state, activation, static=True, out=out), result
+        )
     return result if state is None else (result, history[:, time:])

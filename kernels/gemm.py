@@ -105,7 +105,7 @@ def block_scaled_linear(
     if not (has_steps and is_native and m > _FEW_ROWS and k % 16 == n % 8 == 0):
         return result
     operands = x, weight, x_scale, weight_scale, (x_block, weight_block), bias
-    by_hand = fg.kernel_call(block_scaled_gemm.launch, *operands, out=fg.spec(result.shape, result.dtype))
+    by_hand = fg.kernel_call(block_scaled_gemm.launch, *operands, static=True, out=fg.spec(result.shape, result.dtype))
     return fg.per_target(result, sm_90=by_hand)
 
 
@@ -163,7 +163,7 @@ def int4_linear(
     if not (is_exact and rows <= _FEW_ROWS and group[1] % int4_gemm.RUN == shape[0] % 4 == 0 and in_reach(x, packed)):
         return result
     out = fg.spec(result.shape, x.dtype)
-    by_hand = fg.kernel_call(int4_gemm.launch, x, packed, scales, zeros, bias, activation, out=out)
+    by_hand = fg.kernel_call(int4_gemm.launch, x, packed, scales, zeros, bias, activation, static=True, out=out)
     return fg.per_target(result, sm_80=by_hand, sm_90=by_hand)
 
 
@@ -191,7 +191,9 @@ def preshuffled_linear(x: Tensor, weight: Tensor, out_dtype: Any = None) -> Tens
     """x weightᵀ on gfx942 and gfx950, for a weight from `preshuffle`."""
     expect("x", x, HALVES, "M", "K")
     out = _preshuffled_result(x, weight, x.dtype if out_dtype is None else out_dtype)
-    result: Tensor = fg.kernel_call(preshuffled_gemm.launch, x, weight, out=out, vjp=no_gradient("preshuffled_linear"))
+    result: Tensor = fg.kernel_call(
+        preshuffled_gemm.launch, x, weight, static=True, out=out, vjp=no_gradient("preshuffled_linear")
+    )
     return result
 
 
@@ -223,5 +225,5 @@ def mxfp4_linear(
     groups = -(-out.shape[1] // preshuffled_gemm.SCALED_ROWS)
     expect("weight_scales", weight_scales, (fg.uint8,), groups, 2 * x.shape[1])
     operands = x, weight, preshuffle_scales(x_scales), weight_scales
-    result: Tensor = fg.kernel_call(preshuffled_gemm.launch_mxfp4, *operands, out=out)
+    result: Tensor = fg.kernel_call(preshuffled_gemm.launch_mxfp4, *operands, static=True, out=out)
     return result

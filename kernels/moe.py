@@ -54,7 +54,7 @@ def sort_tokens(experts: Tensor, num_experts: int, tile_rows: int = 128) -> Sort
     multiple("experts", "the number of choices", choices, 1)
     tiles = (choices + min(num_experts, choices) * (tile_rows - 1)) // tile_rows
     out = tuple(fg.spec(shape, fg.int32) for shape in (experts.shape, (tiles, tile_rows), (tiles,), (1,)))
-    return Sorted(*fg.kernel_call(token_sort.launch, experts, num_experts, out=out))
+    return Sorted(*fg.kernel_call(token_sort.launch, experts, num_experts, static=True, out=out))
 
 
 @fg.jit
@@ -87,7 +87,9 @@ def grouped_linear(
     out, refuse = fg.spec((tiles, rows, weights.shape[1] // parts), x.dtype), no_gradient("an expert's product")
 
     def product(x: Tensor, tokens: Tensor | None = None) -> Any:
-        return fg.kernel_call(grouped_gemm.launch, x, tokens, weights, owners, used, gate, out=out, vjp=refuse)
+        return fg.kernel_call(
+            grouped_gemm.launch, x, tokens, weights, owners, used, gate, static=True, out=out, vjp=refuse
+        )
 
     if tokens is None:
         result: Tensor = product(x)

@@ -20,20 +20,25 @@ from flydsl.graph.manipulation import broadcast_arrays
 from flydsl.graph.nodes import row_major_strides
 from flydsl.graph.promotion import as_tensor
 from flydsl.graph.tensor import Tensor
-from flydsl.sizes import Real
+from flydsl.sizes import Real, Size
 from flydsl.targets import get_target
 
 
 def kernel_call(
-    jit_function: Any, *inputs: Any, out: TensorSpec | tuple[TensorSpec, ...], vjp: Backward | None = None
+    jit_function: Any,
+    *inputs: Any,
+    out: TensorSpec | tuple[TensorSpec, ...],
+    vjp: Backward | None = None,
+    static: bool = False,
 ) -> Any:
     """Runs a `@flyc.jit` launcher, and gives a tensor for each spec of `out`.
 
     The launcher gets the inputs, then the outputs, then `stream=` if it has that parameter. It must write every
-    element of the outputs, and nothing else. `vjp` is its gradient, as for `fg.custom_vjp`.
+    element of the outputs, and nothing else. `vjp` is its gradient, as for `fg.custom_vjp`. Dynamic sizes reach it
+    as run-time integers; `static` is for a launcher that needs Python's, and compiles the graph for each size.
     """
     if vjp is not None:
-        return custom_vjp(lambda *given: kernel_call(jit_function, *given, out=out), vjp)(*inputs)
+        return custom_vjp(lambda *given: kernel_call(jit_function, *given, out=out, static=static), vjp)(*inputs)
     if not hasattr(jit_function, "hints"):
         raise ArgumentError(f"jit_function: expected a @flyc.jit function, got {jit_function!r}")
     specs = tuple(out) if isinstance(out, tuple | list) else (out,)
@@ -58,12 +63,21 @@ def kernel_call(
             arguments.append(Operand(len(operands)))
             operands.append(as_tensor(value, graph, f"inputs[{position}]"))
         else:
-            value = value.fixed() if isinstance(value, Real) else value
+            value = value if isinstance(value, Size) and not static else _fixed(value)
             arguments.append(value.item() if isinstance(value, np.generic) else value)
+    if static:
+        _fixed([*shapes, *(x.shape for x in operands)])
     types = [(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
     node = graph.emit_node("kernel_call", operands, types, {"function": jit_function, "arguments": tuple(arguments)})
     results = tuple(Tensor(graph, value) for value in node.results)
     return results if isinstance(out, tuple | list) else results[0]
+
+
+def _fixed(value: Any) -> Any:
+    """With numbers for the dynamic sizes in it, to which the program is then limited."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_fixed, value))
+    return value.fixed() if isinstance(value, Size | Real) else value
 
 
 def apply(function: Callable[..., Any], *tensors: Any, dtype: Any = None, vjp: Backward | None = None) -> Tensor:

@@ -130,6 +130,19 @@ def test_a_hand_written_kernel():
     check_sizes(function, {"x": [0]}, rows, [2, 16, 5], lambda x: (x + 1) * len(x))
 
 
+@flyc.jit
+def _scale_by_constant(x: fx.Tensor, n: fx.Constexpr, y: fx.Tensor):
+    _scale_kernel(x, y, len(range(n))).launch(grid=n, block=6)
+
+
+def test_a_launcher_that_needs_numbers():
+    def function(x):
+        return fg.kernel_call(_scale_by_constant, x, x.shape[0], out=fg.spec(x.shape, x.dtype), static=True)
+
+    with pytest.warns(RuntimeWarning, match="each value compiles anew"):
+        check_sizes(function, {"x": [0]}, rows, [2, 16, 2], lambda x: x * len(x), programs=2)
+
+
 @pytest.fixture(scope="module")
 def program():
     """It has two symbols, a guard, a temporary and a fill."""
