@@ -182,7 +182,7 @@ def _split_low(index: Index, factor: int) -> tuple[Index, Index]:
     """Like `_split`, with the least value of b between 0 and `factor` - 1."""
     low = _split(index, factor, index.constant)[1].bounds[0]
     if is_dynamic(low % factor) and not surely(low % factor + 1, factor):  # then b only has to stay above 0
-        return _split(index, factor, index.constant - min(least(low), 0) // least(factor) * factor)
+        return _split(index, factor, index.constant - min(least(low), 0) // max(least(factor), 1) * factor)
     return _split(index, factor, index.constant - low // factor * factor)
 
 

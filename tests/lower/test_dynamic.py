@@ -124,3 +124,10 @@ def test_scans(shape, plan, target):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs(seed):
     random_dynamic.check(seed, ["gfx942", "sm_90", "gfx1100"][seed % 3])
+
+
+def test_an_axis_that_other_sizes_of_the_range_would_leave_empty():
+    def function(x):
+        return x[:, 2:].T[::-1].T * 2
+
+    check_sizes(function, {"x": [0, 1]}, normal(("n", "n")), [9, 3, 16], function)
