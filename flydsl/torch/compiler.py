@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from flydsl.torch import attention, replay
+from flydsl.torch import attention, floats, replay
 from flydsl.torch.decompositions import decompositions
 from flydsl.torch.execution import Runner
 from flydsl.torch.heads import share_heads
@@ -61,9 +61,14 @@ def backend(
 ) -> Any:
     """What `torch.compile(fn, backend="flydsl")` calls."""
     compiler = aot_autograd(**aot_arguments(parse_options(options, mode)))
-    recognise_attention(module)
-    with attention.as_one_operator():
+    with floats.steady_floats_fixed(module.graph), attention.as_one_operator():
+        recognise_attention(module)
         return compiler(module, example_inputs)
 
 
-backend.reset = replay.reset  # type: ignore[attr-defined]  # for `torch.compiler.reset()`
+def _reset() -> None:
+    floats.reset()
+    replay.reset()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # for `torch.compiler.reset()`

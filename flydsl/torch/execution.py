@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
+from flydsl.abi import TensorSpec
 from flydsl.errors import user_location
-from flydsl.graph.ir import Output
+from flydsl.graph.ir import Function, Output
 from flydsl.runtime.arrays import target_for
-from flydsl.runtime.program import compile_function
+from flydsl.runtime.executable import MAX_PREPARED
+from flydsl.runtime.program import Program, compile_function
+from flydsl.sizes import at
 from flydsl.targets import Target
 from flydsl.torch import pieces, report
+from flydsl.torch.dynamic import Symbols
 from flydsl.torch.loading import Loader
 from flydsl.torch.nodes import is_static, tensors_of
 from flydsl.torch.options import Options
@@ -36,7 +41,7 @@ class Runner:
         self._fallbacks = partition.fallbacks
         self._prepared = False
         self._segments: list[Segment] = []
-        self._shared: dict[Hashable, dict[Hashable, Launch]] = {}
+        self._shared: dict[Hashable, Compiled] = {}
         self._forward = fx.GraphModule(root, partition.build(self._compile_run)).forward
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -47,7 +52,8 @@ class Runner:
         return self._forward(arguments)
 
     def _compile_run(self, run: fx.Graph) -> Callable[..., Any]:
-        segment = Segment(run, self._options, self._shared.setdefault(pieces.signature(run), {}))
+        common, symbols = (run, self._options, self._shared.setdefault(pieces.signature(run), Compiled())), Symbols(run)
+        segment = DynamicSegment(*common, symbols) if symbols.are_given else Segment(*common)
         self._segments.append(segment)
 
         def flydsl_program(*arguments: Any) -> Any:  # FX calls plain functions only
@@ -79,16 +85,22 @@ def _describe(argument: Any) -> Hashable:
     return repr(argument)
 
 
+@dataclass
+class Compiled:
+    """What the runs that compute the same function share."""
+
+    launches: dict[Hashable, Launch] = field(default_factory=dict)
+    programs: dict[Hashable, list[Program]] = field(default_factory=dict)  # of a symbolic run, by its constants
+    refused: Launch | None = None  # of a symbolic run, once it has had to leave operators to PyTorch
+
+
 class Segment:
-    """A run of operators, compiled for each set of concrete sizes and strides that it meets.
+    """A run of operators, compiled for each set of concrete sizes and strides that it meets."""
 
-    `variants` is shared by the runs that compute the same function.
-    """
-
-    def __init__(self, graph: fx.Graph, options: Options, variants: dict[Hashable, Launch]) -> None:
+    def __init__(self, graph: fx.Graph, options: Options, compiled: Compiled) -> None:
         self._graph = graph
         self._options = options
-        self._variants = variants
+        self._compiled = compiled
         self._device = tensors_of(graph.output_node().args[0][0])[0].device
         self._static = all(map(is_static, graph.find_nodes(op="placeholder")))
         self.launch: Launch = self._look_up
@@ -97,47 +109,54 @@ class Segment:
         """Compiles for the tensors that PyTorch traced, so that no program has to wait for the one before it."""
         fakes = [node.meta.get("val") for node in self._graph.find_nodes(op="placeholder")]
         known = self._static and all(isinstance(x, torch.Tensor) and isinstance(x.storage_offset(), int) for x in fakes)
-        if known and (key := tuple(map(_describe, fakes))) not in self._variants:
-            self._variants[key] = self._specialise(fakes, loader)
+        if known and (key := tuple(map(_describe, fakes))) not in self._compiled.launches:
+            self._compiled.launches[key] = self._specialise(fakes, loader)
 
     def _look_up(self, arguments: Sequence[Any]) -> Any:
         key = tuple(map(_describe, arguments))
-        variant = self._variants.get(key)
-        if variant is None:
+        launch = self._compiled.launches.get(key)
+        if launch is None:
             with Loader() as loader:
-                variant = self._variants[key] = self._specialise(arguments, loader)
+                launch = self._compiled.launches[key] = self._specialise(arguments, loader)
         if self._static:  # Dynamo's guards fix the sizes, and the program checks them again
-            self.launch = variant
-        return variant(arguments)
+            self.launch = launch
+        return launch(arguments)
 
     def _specialise(self, arguments: Sequence[Any], loader: Loader) -> Launch:
         translation = translate(self._graph, arguments)
         if translation.refused:
-            runner = Runner(torch.nn.Module(), self._graph, self._options, translation.refused)
-            return lambda given: runner(list(given))
+            return self._around(translation.refused)
+        return self._launcher(self._compile(translation.function, arguments, loader), arguments)
+
+    def _around(self, refused: Mapping[fx.Node, str]) -> Launch:
+        runner = Runner(torch.nn.Module(), self._graph, self._options, refused)
+        return lambda given: runner(list(given))
+
+    def _compile(self, function: Function, arguments: Sequence[Any], loader: Loader) -> Program:
         device = self._device
-        positions = [position for position, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
-        plain = device.type != "cpu" and all(getattr(argument, "device", None) == device for argument in arguments)
-        outputs = enumerate(translation.function.outputs)
-        updated = {k: positions[output.into.node.attrs["position"]] for k, output in outputs if output.into is not None}
-        program = compile_function(translation.function, self._target(), self._options.schedule, lazy=True)
-
-        def tensors(given: Sequence[Any]) -> Sequence[Any]:
-            return [_aligned(given[k]).to(device) for k in positions]
-
+        program = compile_function(function, self._target(), self._options.schedule, lazy=True)
         if self._options.tune and device.type != "meta":
             from flydsl.runtime.tuner import tune
 
             seconds = None if self._options.tune is True else self._options.tune
-            program = tune(program, tensors(arguments), seconds, like=device)
+            tensors = [_aligned(x).to(device) for x in arguments if isinstance(x, torch.Tensor)]
+            program = tune(program, tensors, seconds, like=device)
         loader.start(program, device)
+        return program
+
+    def _launcher(self, program: Program, arguments: Sequence[Any], sizes: Mapping[str, int] = {}) -> Launch:
+        device = self._device
+        positions = [position for position, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
+        plain = device.type != "cpu" and all(getattr(argument, "device", None) == device for argument in arguments)
+        outputs = enumerate(program.function.outputs)
+        updated = {k: positions[output.into.node.attrs["position"]] for k, output in outputs if output.into is not None}
 
         def launch(given: Sequence[Any]) -> Any:
             if report.recording:
                 report.note_program(program)
             if plain:
                 return program.run(given, like=device)
-            results = program.run(tensors(given), like=device)
+            results = program.run([_aligned(given[k]).to(device) for k in positions], like=device)
             for result, position in updated.items():
                 if results[result] is not given[position]:
                     results[result] = given[position].detach().copy_(results[result])
@@ -145,7 +164,7 @@ class Segment:
 
         def describe_only(given: Sequence[Any]) -> Any:
             report.note_program(program)
-            return [_meta_output(output) for output in translation.function.outputs]
+            return [_meta_output(output, sizes) for output in program.function.outputs]
 
         return describe_only if device.type == "meta" else launch
 
@@ -154,12 +173,55 @@ class Segment:
         return self._options.target or target_for(probes)
 
 
+class DynamicSegment(Segment):
+    """A run whose sizes follow from the numbers among its arguments. Each of its programs takes a range of them."""
+
+    def __init__(self, graph: fx.Graph, options: Options, compiled: Compiled, symbols: Symbols) -> None:
+        super().__init__(graph, options, compiled)
+        self._symbols = symbols
+
+    def _look_up(self, arguments: Sequence[Any]) -> Any:
+        launches, key = self._compiled.launches, self._symbols.key(arguments)
+        launch = launches.get(key)
+        if launch is None:
+            if len(launches) >= MAX_PREPARED:
+                launches.clear()
+            with Loader() as loader:
+                launch = launches[key] = self._specialise(arguments, loader)
+        return launch(arguments)
+
+    def _specialise(self, arguments: Sequence[Any], loader: Loader) -> Launch:
+        symbols, compiled = self._symbols, self._compiled
+        specs, carriers = symbols.specs(arguments), symbols.carriers(arguments, self._device)
+        positions = [position for position, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
+
+        def inputs(given: Sequence[Any]) -> list[Any]:
+            return [given[k] for k in positions] + carriers
+
+        programs = compiled.programs.setdefault(symbols.constants(arguments), [])
+        program = next((program for program in programs if _is_meant_for(program, specs)), None)
+        if program is None:
+            if compiled.refused is None and (translation := symbols.translate(arguments)).refused:
+                compiled.refused = self._around(translation.refused)
+            if compiled.refused is not None:
+                return compiled.refused
+            program = self._compile(translation.function, inputs(arguments), loader)
+            programs.append(program)
+        sizes: Any = program.signature.solve(specs) if program.signature else {}
+        launch = self._launcher(program, inputs(arguments), sizes)
+        return lambda given: launch(inputs(given))
+
+
+def _is_meant_for(program: Program, specs: list[TensorSpec]) -> bool:
+    return program.is_meant_for(specs) if program.signature else list(program.inputs.values()) == specs
+
+
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Weights that are mapped from a file, as safetensors are, can start at any byte."""
     return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
 
 
-def _meta_output(output: Output) -> torch.Tensor:
+def _meta_output(output: Output, sizes: Mapping[str, int]) -> torch.Tensor:
     dtype = getattr(torch, output.value.dtype.name)
     strides = output.strides if output.into is None else output.into.node.attrs["strides"]
-    return torch.empty_strided(output.value.shape, strides, dtype=dtype, device="meta")
+    return torch.empty_strided(at(output.value.shape, sizes), at(strides, sizes), dtype=dtype, device="meta")

@@ -6,18 +6,23 @@ The copies are then not saved, and the backward kernel sums their gradients itse
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
 
 from flydsl.torch.attention import FIRST_ARGUMENT
-from flydsl.torch.nodes import is_static, name_of
+from flydsl.torch.nodes import is_same_shape, name_of
 
 _SAME_ORDER = ("aten.view", "aten._unsafe_view", "aten.clone", "aten.alias")
 
 
-def _shape(node: fx.Node) -> tuple[int, ...] | None:
-    return tuple(node.meta["val"].shape) if is_static(node) else None
+def _shape(node: fx.Node) -> tuple[Any, ...]:
+    return tuple(node.meta["val"].shape)
+
+
+def _has_shape(node: fx.Node, shape: tuple[Any, ...]) -> bool:
+    return is_same_shape(_shape(node), shape)
 
 
 def _original(repeated: fx.Node) -> fx.Node | None:
@@ -31,10 +36,10 @@ def _original(repeated: fx.Node) -> fx.Node | None:
     while name_of(source) == "aten.alias" or (name_of(source) == "aten.slice" and _is_whole(source)):
         source = source.args[0]
     wide = _shape(expand)
-    if name_of(source) != "aten.unsqueeze" or source.args[1] != 2 or wide is None or len(wide) != 5:
+    if name_of(source) != "aten.unsqueeze" or source.args[1] != 2 or len(wide) != 5:
         return None
     batch, heads, group, *rest = wide
-    fits = _shape(repeated) == (batch, heads * group, *rest) and _shape(source.args[0]) == (batch, heads, *rest)
+    fits = _has_shape(repeated, (batch, heads * group, *rest)) and _has_shape(source.args[0], (batch, heads, *rest))
     return source.args[0] if fits else None
 
 
@@ -43,7 +48,7 @@ def _dtype_stays(node: fx.Node) -> bool:
 
 
 def _is_whole(node: fx.Node) -> bool:
-    return _shape(node) is not None and _shape(node) == _shape(node.args[0])
+    return _has_shape(node, _shape(node.args[0]))
 
 
 def _group_sum(backward: fx.Node, position: int, shape: tuple[int, ...]) -> fx.Node | None:
@@ -52,7 +57,7 @@ def _group_sum(backward: fx.Node, position: int, shape: tuple[int, ...]) -> fx.N
     while node is not None and not others and len(node.users) == 1:
         (node,) = node.users
         if name_of(node) == "aten.sum":
-            summed = node.args[1:] == ([2], True) and _shape(node) == (*shape[:2], 1, *shape[2:])
+            summed = node.args[1:] == ([2], True) and _has_shape(node, (*shape[:2], 1, *shape[2:]))
             return node if summed else None
         if name_of(node) not in _SAME_ORDER:
             break
@@ -63,7 +68,7 @@ def share_heads(joint: fx.Graph) -> None:
     for node in [node for node in joint.nodes if name_of(node) in FIRST_ARGUMENT]:
         first = FIRST_ARGUMENT[name_of(node)]
         k, v = map(_original, node.args[first + 1 : first + 3])
-        if k is None or v is None or k.meta["val"].shape[1] != v.meta["val"].shape[1]:
+        if k is None or v is None or not is_same_shape(_shape(k)[:2], _shape(v)[:2]):
             continue
         is_backward = first > 0
         sums = [_group_sum(node, at, x.meta["val"].shape) for at, x in ((1, k), (2, v)) if is_backward]

@@ -15,10 +15,14 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import flydsl.graph as fg
+from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
+from flydsl.graph.dynamic import Dim, trace_dynamic
+from flydsl.graph.ir import Function
 from flydsl.graph.tracing import BY_HANDLE, JitFunction, is_array
 from flydsl.graph.trees import Tree, flatten, unflatten
 from flydsl.targets import Target
+from flydsl.torch.native_sizes import example_specs, in_symbols, of_any_length, places_of
 from flydsl.torch.operators import operator
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -47,12 +51,19 @@ def _apply(function: JitFunction, tree: Tree, arrays: Sequence[Any]) -> tuple[li
 
 
 def _describe(function: JitFunction, tree: Tree, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Tree]:
-    """The results on fake tensors. It fixes their sizes, for which the function is traced."""
-    with fg.Graph(function.name) as graph:
-        inputs = [graph.input("x", tuple(map(int, x.shape)), x.dtype) for x in tensors]
-        results, result_tree = _apply(function, tree, inputs)
-        traced = [fg.asarray(result) for result in results]
-    return [tensors[0].new_empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in traced], result_tree
+    """The results on fake tensors. It fixes the sizes of those axes that the function does not take as dynamic."""
+
+    def trace(given: Sequence[TensorSpec]) -> tuple[Function, tuple[Sequence[TensorSpec], Tree]]:
+        with fg.Graph(function.name) as graph:
+            results, result_tree = _apply(function, tree, [graph.input("x", x.shape, x.dtype) for x in given])
+            for result in results:
+                graph.output(fg.asarray(result))
+        return graph.function, (given, result_tree)
+
+    specs = example_specs(tensors)
+    traced, (given, result_tree) = trace_dynamic(trace, specs, of_any_length(places_of(function, tree, specs), specs))
+    shape_of, values = in_symbols(given, tensors), [output.value for output in traced.outputs]
+    return [tensors[0].new_empty(shape_of(x.shape), dtype=getattr(torch, x.dtype.name)) for x in values], result_tree
 
 
 def _run(position: int, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -85,8 +96,26 @@ def _pull_back(function: JitFunction, arguments: Arguments, wanted: Sequence[boo
 
 
 @functools.cache
-def _pull_back_on(target: Target | None) -> JitFunction:
-    return fg.jit(_pull_back, target=target)
+def _pull_back_on(target: Target | None, axes: tuple[tuple[str, int, Dim], ...]) -> JitFunction:
+    dynamic: dict[str, dict[int, Dim]] = {}
+    for name, axis, dim in axes:
+        dynamic.setdefault(name, {})[axis] = dim
+    return fg.jit(_pull_back, target=target, dynamic=dynamic)
+
+
+def _pull_back_axes(
+    function: JitFunction, arguments: Arguments, cotangents: Sequence[Any]
+) -> tuple[tuple[str, int, Dim], ...]:
+    """Those of the function, and all of the cotangents', which tracing then ties to the shapes of the results."""
+    if not function._dynamic:
+        return ()
+    found: list[tuple[str, Any]] = []
+    tree = flatten(arguments, "arguments", is_array, found)
+    places = places_of(function, tree, example_specs([array for _, array in found]))
+    free = [
+        (f"cotangents[{k}]", axis, Dim()) for k, x in enumerate(cotangents) if x is not None for axis in range(x.ndim)
+    ]
+    return (*((found[k][0], axis, dim) for (k, axis), dim in places.items()), *free)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -105,8 +134,9 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         arrays = (other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True))
         wanted = tuple(ctx.needs_input_grad[3:])
-        arguments = (ctx.function, unflatten(ctx.tree, arrays), wanted, cotangents)
-        gradients = iter(call(_pull_back_on(ctx.function.target), arguments, {}))
+        function, arguments = ctx.function, unflatten(ctx.tree, arrays)
+        pull_back = _pull_back_on(function.target, _pull_back_axes(function, arguments, cotangents))
+        gradients = iter(call(pull_back, (function, arguments, wanted, cotangents), {}))
         return (None, None, None, *(next(gradients) if k else None for k in wanted))
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 from flydsl.errors import Location
@@ -51,6 +52,11 @@ def is_static(node: fx.Node) -> bool:
     """Whether it gives tensors, all of known sizes and strides."""
     tensors = tensors_of(node)
     return bool(tensors) and all(isinstance(size, int) for x in tensors for size in (*x.shape, *x.stride()))
+
+
+def is_same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether that is known without a guard."""
+    return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
 def is_host_scalar(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from torch import fx, ops
 
+from flydsl.torch.formulas import example_of, has_example
 from flydsl.torch.nodes import add_call, is_cheap, is_static, name_of
 
 _ALIGNMENT, _LINE_BYTES = 16, 128
@@ -32,11 +33,11 @@ def pad_products(joint: fx.Graph) -> None:
         if is_tangent or (node.op != "output" and not backward.isdisjoint(node.all_input_nodes)):
             backward.add(node)
     for node in [node for node in joint.nodes if node.target in _PRODUCTS and node not in backward]:
-        if not all(map(is_static, (node, *node.all_input_nodes))):
+        if not all(map(is_static, node.args[:-2] + node.args[-1:])) or not has_example(node.meta["val"].shape[0]):
             continue
         result, terms = node.meta["val"], node.args[-1].meta["val"].shape[0]
         row_bytes = result.shape[1] * result.itemsize
-        large = row_bytes >= _LEAST_LINES * _LINE_BYTES and result.shape[0] >= _LEAST_GAIN * terms
+        large = row_bytes >= _LEAST_LINES * _LINE_BYTES and example_of(result.shape[0]) >= _LEAST_GAIN * terms
         if row_bytes % _ALIGNMENT and large and _is_only_saved(node, backward):
             _widen(node, -row_bytes % _LINE_BYTES // result.itemsize)
 

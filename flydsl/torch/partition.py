@@ -2,7 +2,8 @@
 
 Views and arithmetic on sizes belong to no run. Each run that needs one repeats it, so that it folds into the
 kernel's addressing. One that leaves the graph or feeds PyTorch is made by PyTorch, so that it aliases its base.
-Runs also repeat what is cheaply made from nothing, such as a causal mask.
+Runs also repeat what is cheaply made from nothing, such as a causal mask. With dynamic shapes, a run takes the value
+of each of its symbols as an argument.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from flydsl.torch.nodes import (
     tensors_of,
 )
 from flydsl.torch.report import Fallback
+from flydsl.torch.symbols import find_sources, symbols_of
 from flydsl.torch.updates import place_updates
 
 _CHECKS = ("aten._assert", "aten.sym_", "aten._local")
@@ -48,6 +50,7 @@ class Partition:
         self.graph = graph
         self.fallbacks: list[Fallback] = []
         self._refused = refused
+        self._sources = find_sources(graph)
         self._on_gpu = any(tensor.device.type != "cpu" for node in graph.nodes for tensor in tensors_of(node))
         # A repeated node is evaluated late, and by then the host scalar that it reads could have changed.
         self._updates_host = self._on_gpu and any(
@@ -103,7 +106,7 @@ class Partition:
         if node.target is operator.getitem:
             return self._roles[node.args[0]]
         if is_arithmetic(node):
-            return Role.REPEATED
+            return Role.PYTORCH if node in self._sources.values() else Role.REPEATED
         reason = self._refused.get(node) or self._objection(node)
         if reason is not None:
             if self._is_work(node):
@@ -197,6 +200,8 @@ class Partition:
         inside = set(members)
         # In the order of use, which equal layers share.
         inputs = [node for node in dict.fromkeys(operands_of(members)) if node not in inside]
+        sources = (self._sources.get(symbol) for symbol in symbols_of([*inputs, *members]))
+        inputs += [node for node in sources if node is not None and node not in inputs]
         inner = fx.Graph()
         copies = {node: inner.placeholder(node.name) for node in inputs}
         for node, placeholder in copies.items():

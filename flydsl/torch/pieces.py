@@ -8,9 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable
 
+import sympy
 from torch import fx
 
-from flydsl.torch.nodes import name_of
+from flydsl.torch.formulas import SYMBOLIC
+from flydsl.torch.nodes import name_of, tensors_of
+from flydsl.torch.symbols import numbers_of, symbols_of
 
 MOST_PRODUCTS_UNCUT = 10
 _PRODUCTS = {"aten.mm", "aten.addmm", "aten.convolution", "aten.convolution_backward"}
@@ -43,10 +46,26 @@ class _Position(int):
         return f"%{int(self)}"
 
 
+def _symbolic_inputs(piece: fx.Graph) -> Hashable:
+    """A dynamic program relies on how its sizes follow from the symbols, but not on the names of those."""
+    inputs = piece.find_nodes(op="placeholder")
+    names = {symbol: sympy.Symbol(f"n{k}", **symbol.assumptions0) for k, symbol in enumerate(symbols_of(inputs))}
+    return tuple(
+        (
+            *((x.dtype, x.device) for x in tensors_of(node)),
+            *(
+                number.node.expr.xreplace(names) if isinstance(number, SYMBOLIC) else number
+                for number in numbers_of(node)
+            ),
+        )
+        for node in (inputs if names else ())
+    )
+
+
 def signature(piece: fx.Graph) -> Hashable:
     """Equal for pieces that compute the same function of their inputs."""
     positions = {node: _Position(position) for position, node in enumerate(piece.nodes)}
-    return tuple(
+    return _symbolic_inputs(piece), tuple(
         (node.target, repr(fx.node.map_arg((node.args, node.kwargs), positions.__getitem__)))
         if node.op != "placeholder"
         else None

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from flydsl.graph.attention_nodes import MAX_FEATURES
+from flydsl.torch.nodes import is_same_shape
 
 _PRODUCTS = ("matmul", "bmm")
 _CONVERSIONS = ("to", "type", "type_as", "float", "contiguous")
@@ -101,16 +102,14 @@ def _rewrite(second: fx.Node) -> bool:
 
 def _fits(result: Any, scores: Any, steps: list[fx.Node], q: Any, k: Any, v: Any, bias: Any) -> bool:
     """Whether flash kernels would run it, and as fast as the products that it replaces."""
-
-    def same(first: Any, second: Any) -> bool:
-        return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
-
     tf32 = result.device.type != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return (
         result.dtype in (torch.float16, torch.bfloat16, *([] if tf32 else [torch.float32]))
-        and all(x.ndim in (3, 4) and same(x.shape[:-2], result.shape[:-2]) for x in (q, k, v))
+        and all(x.ndim in (3, 4) and is_same_shape(x.shape[:-2], result.shape[:-2]) for x in (q, k, v))
         and all(statically_known_true(x.shape[-1] <= MAX_FEATURES) and 0 not in x.shape for x in (q, v))
-        and all(same(_value(node).shape, scores.shape) and _value(node).device == result.device for node in steps)
+        and all(
+            is_same_shape(_value(node).shape, scores.shape) and _value(node).device == result.device for node in steps
+        )
         and all(_value(node).requires_grad == scores.requires_grad for node in steps)
         and (bias is None or (bias.ndim > 0 and bias.dtype in (result.dtype, torch.float32) and not bias.requires_grad))
     )

@@ -1,4 +1,4 @@
-"""Turns a run of ATen operators into a flydsl graph, for concrete arguments."""
+"""Turns a run of ATen operators into a flydsl graph."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ from torch._subclasses.fake_tensor import is_fake
 
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
+from flydsl.graph.dynamic import with_shape
 from flydsl.graph.ir import Function
+from flydsl.sizes import Extent
 from flydsl.torch.aten import find_lowering
+from flydsl.torch.formulas import Described, Evaluator
 from flydsl.torch.nodes import is_static, is_update, location_of
 
 
@@ -29,45 +32,66 @@ class Translation:
     refused: dict[fx.Node, str]
 
 
-def translate(run: fx.Graph, arguments: Sequence[Any]) -> Translation:
-    """PyTorch settles every dtype, shape and stride. If sizes were symbolic, it runs on fake tensors beside us."""
+def translate(
+    run: fx.Graph, arguments: Sequence[Any], evaluator: Evaluator | None = None, carried: Sequence[Extent] = ()
+) -> Translation:
+    """PyTorch settles every dtype, shape and stride, and `evaluator` puts values for its symbols into those.
+
+    Without one, a symbolic run is executed on fake tensors beside us. `carried` are the extents of further inputs.
+    """
     settled = all(is_static(node) for node in run.nodes if node.op != "output")
     fakes: dict[fx.Node, Any] = {}
     traced: dict[fx.Node, Any] = {}
     refused: dict[fx.Node, str] = {}
-    alignments = [_alignment(argument) for argument in arguments]
+    alignments = [alignment_of(argument) for argument in arguments]
     remaining = iter(zip(arguments, alignments, strict=True))
     with FakeTensorMode(), torch.no_grad(), fg.Graph("compiled") as graph:
         for node in run.nodes:
             graph.location = location_of(node)
             if node.op == "placeholder":
-                fakes[node], traced[node] = _input(graph, node.name, *next(remaining))
+                argument, alignment = next(remaining)
+                fakes[node] = evaluator(node.meta.get("val", argument)) if evaluator else _fake(argument)
+                traced[node] = _input(graph, node.name, argument, fakes[node], alignment)
             elif node.op == "output":
                 refused.update(_outputs(graph, node.args[0], fakes, traced))
             else:
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), fakes.__getitem__)
-                fake = fakes[node] = node.meta["val"] if settled else node.target(*args, **kwargs)
+                if evaluator or settled:
+                    fake = fakes[node] = evaluator(node.meta["val"]) if evaluator else node.meta["val"]
+                else:
+                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), fakes.__getitem__)
+                    fake = fakes[node] = node.target(*args, **kwargs)
                 try:
                     traced[node] = _lower(node, fake, traced)
                 except FlyError as error:
                     # Go on with a stand-in, to find every refusal in one pass.
                     refused[node], traced[node] = error.message, _stand_in(fake)
+        for extent in carried:
+            graph.input("size", (extent, 0), fg.uint8)
     return Translation(graph.function, refused)
 
 
-def _alignment(argument: Any) -> int:
+def alignment_of(argument: Any) -> int:
     if not isinstance(argument, torch.Tensor):
         return 16
     address = argument.storage_offset() * argument.itemsize if is_fake(argument) else argument.data_ptr()
     return 16 if address % argument.itemsize else math.gcd(address, 16)  # one that starts at an odd byte is copied
 
 
-def _input(graph: fg.Graph, name: str, argument: Any, alignment: int) -> tuple[Any, Any]:
+def _fake(argument: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
-        return argument, argument
-    shape, strides = tuple(argument.shape), argument.stride()
-    fake = torch.empty_strided(shape, strides, dtype=argument.dtype, device=argument.device)
-    return fake, graph.input(name, shape, argument.dtype, strides=strides, alignment=alignment)
+        return argument
+    return torch.empty_strided(argument.shape, argument.stride(), dtype=argument.dtype, device=argument.device)
+
+
+def _input(graph: fg.Graph, name: str, argument: Any, fake: Any, alignment: int) -> Any:
+    if not isinstance(argument, torch.Tensor):
+        return fake
+    shape, strides = tuple(fake.shape), fake.stride()
+    axes = zip(argument.shape, argument.stride(), strides, strict=True)
+    if any(extent > 1 and actual != getattr(stride, "example", stride) for extent, actual, stride in axes):
+        # PyTorch's own operators do not always give the strides that were traced.
+        strides = with_shape(fg.spec(tuple(argument.shape), argument.dtype, strides=argument.stride()), shape).strides
+    return graph.input(name, shape, argument.dtype, strides=strides, alignment=alignment)
 
 
 def _lower(node: fx.Node, fake: Any, traced: dict[fx.Node, Any]) -> Any:
@@ -87,7 +111,7 @@ def _lower(node: fx.Node, fake: Any, traced: dict[fx.Node, Any]) -> Any:
 def _conform(result: Any, fake: Any) -> Any:
     if fake is None:
         return None
-    if not isinstance(fake, torch.Tensor):
+    if isinstance(fake, tuple | list):
         return [_conform(*pair) for pair in zip(result, fake, strict=True)]
     if result.shape != tuple(fake.shape):
         raise ArgumentError(f"flydsl's lowering gives the shape {result.shape}, and PyTorch {tuple(fake.shape)}")
@@ -95,7 +119,7 @@ def _conform(result: Any, fake: Any) -> Any:
 
 
 def _stand_in(fake: Any) -> Any:
-    if isinstance(fake, torch.Tensor):
+    if isinstance(fake, torch.Tensor | Described):
         return fg.zeros(tuple(fake.shape), dtype=fake.dtype)
     return fake and [_stand_in(each) for each in fake]
 

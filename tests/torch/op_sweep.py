@@ -112,14 +112,14 @@ def _strides(x):
     return [stride for extent, stride in zip(x.shape, x.stride(), strict=True) if extent > 1]
 
 
-def check_sample(op, sample):
+def check_sample(op, sample, dynamic=False):
     """The outcome, a detail, and whether any program ran."""
     function, tensors = _as_function(op, sample)
     try:
         expected = _observe(function, _copies(tensors))
     except (RuntimeError, AssertionError) as error:
         return "untraceable", f"eager mode fails: {error}", False
-    compiled = aot_function(function, **aot_arguments(Options(fallback=False)))
+    compiled = aot_function(function, dynamic=dynamic, **aot_arguments(Options(fallback=False)))
     traced = []
     try:
         with attention.as_one_operator(), flydsl.torch.record() as report:
@@ -152,7 +152,7 @@ def _is_ours(error):
     return frames is not None and not isinstance(error, _NEEDS_DATA)
 
 
-def check(name, dtype, limit=None):
+def check(name, dtype, limit=None, dynamic=False):
     """Stops at the first sample that does not run or is wrong. `limit` takes so many, evenly spaced."""
     record = {"operator": name, "dtype": dtype, "outcome": "pass", "detail": "", "samples": 0, "kernels": False}
     with warnings.catch_warnings():
@@ -160,7 +160,7 @@ def check(name, dtype, limit=None):
         samples = samples_of(OPERATORS[name], dtype)
         record["of"] = len(samples)
         for sample in samples[::-1][:: math.ceil(len(samples) / limit) if limit and samples else 1]:
-            outcome, detail, ran = check_sample(OPERATORS[name], sample)
+            outcome, detail, ran = check_sample(OPERATORS[name], sample, dynamic)
             record["samples"] += 1
             record["kernels"] |= ran
             if outcome != "pass":
@@ -183,7 +183,7 @@ def _is_done(record, limit):
     return record is not None and (limit is not None or not _is_partial(record))
 
 
-def sweep(path, names, limit, gradients):
+def sweep(path, names, limit, gradients, dynamic):
     """Operators with few samples go first. Those that are named run again."""
     done = {} if names else _read(path)
     jobs, counts = [], {}
@@ -196,7 +196,7 @@ def sweep(path, names, limit, gradients):
             jobs += remaining
             counts[name] = len(samples_of(op, dtypes[0]))
     for name, dtype in sorted(jobs, key=lambda job: counts[job[0]]):
-        record = check(name, dtype, limit)
+        record = check(name, dtype, limit, dynamic)
         with path.open("a") as file:
             print(json.dumps(record), file=file)
         if record["outcome"] != "pass":
@@ -263,6 +263,7 @@ def main():
     parser.add_argument("--table", action="store_true")
     parser.add_argument("--limit", type=int, help="the most samples of each operator and dtype")
     parser.add_argument("--gradients", action="store_true", help="compare float32 gradients too")
+    parser.add_argument("--dynamic", action="store_true", help="trace every extent as a symbolic size")
     parser.add_argument("--reference", action="store_true", help="evaluate graphs with NumPy, to check only lowerings")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.operators) - set(OPERATORS):
@@ -274,7 +275,7 @@ def main():
     if arguments.table:
         print(table(arguments.results))
     else:
-        sweep(arguments.results, arguments.operators, arguments.limit, arguments.gradients)
+        sweep(arguments.results, arguments.operators, arguments.limit, arguments.gradients, arguments.dynamic)
 
 
 if __name__ == "__main__":

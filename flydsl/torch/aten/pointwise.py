@@ -21,7 +21,7 @@ _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift
     bitwise_xor ceil copysign cos cosh erf erfc exp exp2 expm1 floor floor_divide fmod hypot isinf isnan log log10
     log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum pow reciprocal relu
-    remainder rsqrt sigmoid signbit silu sin sinh sqrt tan tanh trunc
+    remainder rsqrt sigmoid signbit silu sin sinh sqrt square tan tanh trunc
 """
 _OTHER_NAME = {
     "__lshift__": "bitwise_left_shift",
@@ -38,6 +38,7 @@ _OTHER_NAME = {
     "ne": "not_equal",
     "neg": "negative",
     "round.default": "round",
+    "true_divide": "divide",
     "where.self": "where",
 }
 _E4M3_MAX = 448.0

@@ -11,8 +11,9 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.graph.creation import positions
-from flydsl.graph.manipulation import sliced
+from flydsl.graph.manipulation import sliced, walk
 from flydsl.graph.rounding import integer_range, widened
+from flydsl.sizes import most
 from flydsl.torch.aten.reductions import vector_norm
 from flydsl.torch.aten.shapes import slice_scatter
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
@@ -79,14 +80,16 @@ def index_put(
 
 @lowers("assign", namespace="flydsl")
 def assign(out: Any, x: Tensor, source: Tensor, *chain: Sequence[int]) -> Tensor:
-    places = [range(extent) for extent in x.shape]
+    places = [(0, 1, extent) for extent in x.shape]  # the first index, the step and the count
     axes = list(range(x.ndim))  # that the chain has not dropped
     for dim, start, end, step in zip(*chain, strict=True):
         axis = axes[dim] if step else axes.pop(dim)
-        places[axis] = places[axis][start:end:step] if step else places[axis][start:][:1]
-    part = fg.reshape(source.to(x.dtype), tuple(map(len, places)))
-    key = tuple(slice(each.start, each.stop, each.step) for each in places)
-    if 0 < _SMALL_PART * part.size <= x.size:
+        first, stride, extent = places[axis]
+        offset, step, count = walk(slice(start, end, step) if step else slice(start, start + 1 or None), extent)
+        places[axis] = first + offset * stride, step * stride, count
+    part = fg.reshape(source.to(x.dtype), tuple(count for *_, count in places))
+    key = tuple(slice(first, first + (count - 1) * step + 1 if count else first, step) for first, step, count in places)
+    if part.size and _SMALL_PART * most(part.size) <= most(x.size):
         return x.at[key].set(part)
     for axis in reversed(range(x.ndim)):
         part = slice_scatter(out, x[key[:axis]], part, axis, key[axis].start, key[axis].stop, key[axis].step)

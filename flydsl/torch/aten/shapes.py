@@ -9,8 +9,9 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.graph.creation import positions
-from flydsl.graph.manipulation import sliced
+from flydsl.graph.manipulation import sliced, walk
 from flydsl.graph.promotion import index_dtype
+from flydsl.sizes import Size
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 
@@ -36,7 +37,7 @@ def permute(out: Any, x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @lowers("slice.Tensor")
 def slice_(out: Any, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
-    return sliced(x, {dim % x.ndim: slice(start, end, step)})
+    return sliced(x, {dim % x.ndim: slice(start, end, int(step))})
 
 
 @lowers("select.int")
@@ -82,15 +83,14 @@ def slice_scatter(
     out: Any, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
     dim %= x.ndim
-    places, source = range(x.shape[dim])[start:end:step], source.to(x.dtype)
-    if not places:
+    first, step, count = walk(slice(start, end, int(step)), x.shape[dim])
+    source = source.to(x.dtype)
+    if not count:
         return x
     if step == 1:
-        return fg.concat(
-            [sliced(x, {dim: slice(places.start)}), source, sliced(x, {dim: slice(places.stop, None)})], dim
-        )
-    offset = fg.arange(x.shape[dim]) - places.start
-    hit = (offset >= 0) & (offset % step == 0) & (offset // step < len(places))
+        return fg.concat([sliced(x, {dim: slice(first)}), source, sliced(x, {dim: slice(first + count, None)})], dim)
+    offset = fg.arange(x.shape[dim]) - first
+    hit = (offset >= 0) & (offset % step == 0) & (offset // step < count)
     spread = fg.take(source, fg.where(hit, offset // step, 0), dim)
     return fg.where(fg.reshape(hit, (-1,) + (1,) * (x.ndim - dim - 1)), spread, x)
 
@@ -144,7 +144,7 @@ def empty(out: Any, *described_by_out: Any, **placement: Any) -> Tensor:
 
 @lowers("arange.start_step")
 def arange(out: Any, start: Any, end: Any, step: Any = 1, **placement: Any) -> Tensor:
-    if not out.dtype.is_floating_point and not all(isinstance(number, int) for number in (start, end, step)):
+    if not out.dtype.is_floating_point and not all(isinstance(number, int | Size) for number in (start, end, step)):
         raise ArgumentError("it counts in floats but gives integers")
     return fg.arange(start, end, step, dtype=out.dtype)
 

@@ -49,5 +49,5 @@ def with_an_axis(x: Tensor) -> Tensor:
 
 def per_axis(setting: Any, rank: int) -> list[int]:
     """One number, alone or in a list, stands for all the axes."""
-    numbers = [setting] if isinstance(setting, int) else list(setting)
+    numbers = list(setting) if isinstance(setting, list | tuple) else [setting]
     return numbers * rank if len(numbers) == 1 else numbers
