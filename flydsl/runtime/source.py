@@ -132,7 +132,7 @@ def _sizes(signature: Signature, inputs: Sequence[str]) -> Iterator[str]:
         of = f', of="{field}"' * (field != "shape")
         text = f'arrays.size("{inputs[position]}", {inputs[position]}, {axis}, {least(size)}, {most(size)}{of})'
         text = f"({text} {'-' if offset > 0 else '+'} {abs(offset)})" if offset else text
-        yield f"{name} = {text}{f' // {multiple}' * (multiple > 1)}"
+        yield f"{name} = {text}{f' // {multiple}' * (multiple != 1)}"
     for guard in signature.guards:
         yield f'arrays.require({guard}, "{guard}")'
 

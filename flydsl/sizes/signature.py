@@ -49,7 +49,7 @@ class Signature:
                 for axis, size in enumerate(getattr(spec, field)):
                     if isinstance(size, Size) and size.names == {name}:
                         offset, multiple = size.at({name: 0}), size.at({name: 1}) - size.at({name: 0})
-                        if multiple > 0 and same(size, self.symbols[name] * multiple + offset):
+                        if multiple and same(size, self.symbols[name] * multiple + offset):
                             return Source(position, field, axis, size, multiple, offset)
         raise ArgumentError(f"no extent or stride of an input gives the size {name}")
 

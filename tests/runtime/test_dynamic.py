@@ -256,3 +256,20 @@ def test_a_size_cannot_outlive_its_trace():
     function(np.ones(5))
     with pytest.raises(TraceError, match="earlier trace"):
         function(np.ones(50))
+
+
+@pytest.mark.parametrize("form", [lambda program, _: program, ejected, reloaded])
+def test_a_reversed_window(form, tmp_path):
+    cache = np.random.default_rng(0).integers(0, 9, (3, 200), np.int32)
+    program = fg.jit(lambda x: x + 1, dynamic={"x": [1]}).compile(cache[::-1, :70])
+    run = form(program, tmp_path)
+    for x in (cache[::-1, :99], cache[:, :150].copy()[::-1, :65]):
+        np.testing.assert_array_equal(run(x), x + 1)
+
+
+def test_variance_of_a_long_row():
+    def function(x):
+        return fg.var(x, 1)
+
+    (program,) = check_sizes(function, {"x": [1]}, columns, [8193, 16001], lambda x: x.var(1, np.float64))
+    assert "one-pass variance" in program.explain()
