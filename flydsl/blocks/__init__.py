@@ -6,7 +6,7 @@ from flydsl.blocks.dispatch import dispatch
 from flydsl.blocks.extents import Extent
 from flydsl.blocks.lanes import each, iterate
 from flydsl.blocks.look_back import LookBack, take_ticket
-from flydsl.blocks.reducers import Joint, OnlineSoftmax, Reducer
+from flydsl.blocks.reducers import Joint, Moments, OnlineSoftmax, Reducer
 from flydsl.blocks.scan import Carry, scan_layout, team_scan, warp_scan
 from flydsl.blocks.sweep import Step, Sweep, prefetch
 from flydsl.blocks.team import Team, warp_reduce
@@ -19,6 +19,7 @@ __all__ = [
     "Joint",
     "Live",
     "LookBack",
+    "Moments",
     "OnlineSoftmax",
     "Reducer",
     "Step",

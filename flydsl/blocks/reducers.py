@@ -87,6 +87,29 @@ class OnlineSoftmax(Reducer):
         return peak, total
 
 
+class Moments(Reducer):
+    """Reduces float32 triples of (count, mean, sum of squared deviations), by Chan's formula. One value is (1, x, 0).
+
+    Chunks find their joint mean first, so there is one division for all of them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(lambda left, right: self.absorb(left, [right], along=False), (fx.Float32(0.0),) * 3)
+
+    def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
+        def total(first: Value, terms: Sequence[Value]) -> Value:
+            return Reducer(_sum, self.identity[:1]).absorb((first,), [(term,) for term in terms], along)[0]
+
+        def squares(count: Value, x: Value, own: Value) -> Value:
+            deviation = x - mean
+            return fx.fma(count * deviation, deviation, own)  # in this order an empty part cannot overflow
+
+        count = total(state[0], [n for n, _, _ in chunks])
+        moved = total(state[0] * 0.0, [n * (x - state[1]) for n, x, _ in chunks])
+        mean = state[1] + moved / fx.max(count, 1.0)
+        return count, mean, total(squares(*state), [squares(*chunk) for chunk in chunks])
+
+
 def _larger(left: State, right: State) -> State:
     return (fx.max(left[0], right[0]),)
 

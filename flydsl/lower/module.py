@@ -125,10 +125,12 @@ class Module:
 
     def reducer(self, reductions: Sequence[Reduction | Prefix]) -> str:
         """A `blocks.Reducer` for the reductions or scans together."""
-        parts = ["blocks.OnlineSoftmax()" if r.combiner == "online" else self._reducer(r.combiner) for r in reductions]
+        parts = [self._reducer(r.combiner) for r in reductions]
         return parts[0] if len(parts) == 1 else f"blocks.Joint({', '.join(parts)})"
 
-    def _reducer(self, combiner: Combiner) -> str:
+    def _reducer(self, combiner: Combiner | str) -> str:
+        if isinstance(combiner, str):
+            return {"online": "blocks.OnlineSoftmax()", "moments": "blocks.Moments()"}[combiner]
         body = combiner.body
         inputs = [f"{side}[{k}]" for side in ("left", "right") for k in range(len(combiner.identity))]
         name = self.helper(f"combine_{combiner.builtin or ''}", "left, right", scalar_function(body, inputs))

@@ -49,7 +49,9 @@ def whole_warps(lanes: int, target: Target) -> int:
 
 
 def least_lanes(shape: Geometry, target: Target) -> int:
-    return min(power_above(shape.vectors), LINE_BYTES // target.access_bytes)
+    """Enough to cover a line of memory, as long as each still gets about as much as the widest vector holds."""
+    widest = max(natural_width(shape.region, target), shape.width)
+    return min(power_above(ceil_div(shape.vectors * shape.width, widest)), LINE_BYTES // target.access_bytes)
 
 
 def arrange(shape: Geometry, lanes: int, target: Target, pins: Pins, row_threads: int | None = None) -> Geometry:

@@ -20,7 +20,7 @@ from flydsl.schedule.plans import (
     RowPipeline,
 )
 from flydsl.schedule.region import Region
-from flydsl.schedule.rewrites import builtin_of, online_softmax
+from flydsl.schedule.rewrites import builtin_of, fewer_passes
 from flydsl.sizes import is_dynamic, most
 from flydsl.targets import Target
 
@@ -38,7 +38,7 @@ SHARED_SHARE = 0.5  # of a unit's shared memory, so that one block can load whil
 
 def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Region, str]:
     """The plan, the region as that plan runs it, and the reason for the plan."""
-    streamed = online_softmax(region)
+    streamed = fewer_passes(region)
     shape = vector_shape(region, target, pins)
     one_pass = len(streamed.passes) == 1 and not region.column_reductions
     kind, reason = pins.kind, ""

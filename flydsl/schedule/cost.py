@@ -14,7 +14,7 @@ from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.families import hook
 from flydsl.schedule.index import Index
 from flydsl.schedule.region import Region, Store
-from flydsl.schedule.rewrites import online_softmax
+from flydsl.schedule.rewrites import fewer_passes
 from flydsl.schedule.scalar import COL, FINAL, ROW, Apply, Call
 from flydsl.sizes import Extent, magnitude, most
 from flydsl.targets import Target
@@ -98,7 +98,7 @@ def cost(region: Region, target: Target) -> float:
     moved: float = bytes_moved(region, ROW if strided else COL)
     if is_one_scan(region):
         return LAUNCH_BYTES + max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
-    streamed = online_softmax(region)
+    streamed = fewer_passes(region)
     if len(streamed.passes) > 1:
         row_bytes = most(region.cols) * sum(load.dtype.itemsize for load in region.reread)
         on_chip = 4 * target.register_file * ON_CHIP_SHARE * target.max_cluster

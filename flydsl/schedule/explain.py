@@ -17,6 +17,9 @@ from flydsl.schedule.scheduled import Scheduled
 from flydsl.sizes import most
 from flydsl.targets import Target
 
+# For each combiner of a one-pass form: the rewrite's name, and the reduction's.
+_ONE_PASS = {"online": ("online softmax", "online max and sum"), "moments": ("one-pass variance", "moments")}
+
 
 def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
     """`resources` has a line for each kernel, if they have been compiled."""
@@ -26,8 +29,9 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
     least = min(moved, sum(buffer.nbytes for buffer in (*read, *scheduled.outputs)))
     count = f"{len(kernels)} kernel{'' if len(kernels) == 1 else 's'}"
     lines = [f"{scheduled.function.name} on {scheduled.target}: {count}, {moved:,} B moved (at least {least:,} B)"]
-    online = any(isinstance(e, Reduction) and e.combiner == "online" for kernel in kernels for e in kernel.exprs)
-    if rewrites := [*dict.fromkeys(scheduled.function.rewrites), *["online softmax"] * online]:
+    combiners = (e.combiner for kernel in kernels for e in kernel.exprs if isinstance(e, Reduction))
+    one_pass = (_ONE_PASS[combiner][0] for combiner in combiners if isinstance(combiner, str))
+    if rewrites := list(dict.fromkeys([*scheduled.function.rewrites, *one_pass])):
         lines.append(f"rewrites that move a rounding: {', '.join(rewrites)}")
 
     for group in scheduled.groups:
@@ -72,7 +76,7 @@ def _operations(kernel: Kernel) -> Iterator[str]:
         if isinstance(e, Apply):
             yield e.function
         elif isinstance(e, Reduction):
-            name = "online max and sum" if e.combiner == "online" else builtin_of(e) or "reduce"
+            name = _ONE_PASS[e.combiner][1] if isinstance(e.combiner, str) else builtin_of(e) or "reduce"
             yield f"{'column' if e.over == ROW else 'row'} {name}"
         elif isinstance(e, Prefix):
             yield f"running {e.combiner.builtin or 'combine'}"

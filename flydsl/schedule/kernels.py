@@ -48,7 +48,8 @@ class Kernel:
     def fills(self) -> tuple[tuple[Buffer, Number], ...]:
         if not isinstance(self.plan, ReductionAtomic):
             return self.scratch
-        return tuple((s.buffer, r.combiner.identity[0]) for r, (s,) in self.sinks.items() if r.combiner != "online")
+        sinks = self.sinks.items()
+        return tuple((s.buffer, r.combiner.identity[0]) for r, (s,) in sinks if not isinstance(r.combiner, str))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,4 +1,4 @@
-"""Rewrites of whole regions: the online softmax, and cutting a reduction in two for a second kernel to finish."""
+"""Rewrites of whole regions: two passes as one, and cutting a reduction in two for a second kernel to finish."""
 
 from __future__ import annotations
 
@@ -9,16 +9,31 @@ from typing import NamedTuple
 
 from flydsl import dtypes
 from flydsl.graph.ir import Number
+from flydsl.graph.rounding import round_number
 from flydsl.schedule.buffers import Buffer, dense
-from flydsl.schedule.index import Index, dot, variable
+from flydsl.schedule.index import ZERO, Index, dot, variable
 from flydsl.schedule.region import Frame, Region, Store
-from flydsl.schedule.scalar import COL, ROW, Apply, Constant, Expr, Load, Reduced, Reduction, Rewriter, results_of
+from flydsl.schedule.scalar import (
+    COL,
+    ROW,
+    Apply,
+    Constant,
+    Expr,
+    IndexValue,
+    Load,
+    Reduced,
+    Reduction,
+    Rewriter,
+    in_order,
+    results_of,
+)
+from flydsl.sizes import Extent, is_dynamic
 
 PART = "part"
 
 
 def builtin_of(reduction: Reduction) -> str | None:
-    return None if reduction.combiner == "online" else reduction.combiner.builtin
+    return None if isinstance(reduction.combiner, str) else reduction.combiner.builtin
 
 
 def _reduces(expr: Expr, function: str) -> Expr | None:
@@ -58,6 +73,50 @@ def online_softmax(region: Region) -> Region:
         mended = Apply(dtype=x.dtype, operands=(empty, _number(math.nan), new_total), function="where")
         rewriter.done |= {peak: new_peak, total: mended}
     return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
+
+
+def _is_count(expr: Expr, count: Extent) -> bool:
+    (expr,) = _applies(expr, "cast") or (expr,)
+    if isinstance(expr, IndexValue):
+        return expr.indices[0] == ZERO + count
+    return isinstance(expr, Constant) and expr.value == count
+
+
+def _is_mean(expr: Expr, x: Expr, count: Extent) -> bool:
+    if quotient := _applies(expr, "div"):
+        return _reduces(quotient[0], "add") is x and _is_count(quotient[1], count)
+    factors = _applies(expr, "mul")
+    if not factors or is_dynamic(count) or not isinstance(factors[1], Constant):
+        return False
+    return _reduces(factors[0], "add") is x and factors[1].value == round_number(1 / count, dtypes.float32)
+
+
+def _one_pass_variance(region: Region) -> Region:
+    """Finds sum((x - mean(x))²) in the pass that finds the mean."""
+    found = []
+    for total in () if region.scans else region.exprs:
+        factors = _applies(_reduces(total, "add"), "mul")
+        difference = _applies(factors[0], "sub") if factors and factors[0] is factors[1] else ()
+        if difference and _is_mean(difference[1], difference[0], region.cols):
+            found.append((difference[0], total))
+    if not found:
+        return region
+
+    rewriter = Rewriter({})
+    for plain, total in found:
+        # Measured from the row's first element, a large mean costs the running means no precision.
+        x = rewriter.expr(plain)
+        first = Rewriter({e: e for e in in_order([x]) if COL not in e.free}, {COL: ZERO}).expr(x)
+        shifted = Apply(dtype=x.dtype, operands=(x, first), function="sub")
+        operands = (_number(1.0), shifted, _number(-0.0))  # adding -0.0 takes no instruction
+        rewriter.done[total] = results_of(Reduction(dtype=x.dtype, operands=operands, combiner="moments", over=COL))[2]
+    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
+
+
+@functools.lru_cache(maxsize=4)
+def fewer_passes(region: Region) -> Region:
+    """For a row that does not stay in registers. Returns `region` itself if no two of its passes can be one."""
+    return _one_pass_variance(online_softmax(region))
 
 
 class Sink(NamedTuple):

@@ -82,10 +82,11 @@ class Load(Expr):
 class Reduction(Expr):
     """The reduction of its operands over the variable `over`. `Reduced` picks one of its results.
 
-    The "online" combiner takes (x, weight) and gives (max x, the sum of weight * exp(x - max x)).
+    The "online" combiner takes (x, weight) and gives (max x, the sum of weight * exp(x - max x)). The "moments"
+    combiner joins (count, mean, sum of squared deviations).
     """
 
-    combiner: Combiner | Literal["online"]
+    combiner: Combiner | Literal["online", "moments"]
     over: str
 
     def __post_init__(self) -> None:
@@ -94,7 +95,7 @@ class Reduction(Expr):
 
     @property
     def commutative(self) -> bool:
-        return self.combiner == "online" or self.combiner.commutative
+        return isinstance(self.combiner, str) or self.combiner.commutative
 
 
 @dataclass(eq=False, kw_only=True)

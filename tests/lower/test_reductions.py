@@ -139,3 +139,46 @@ def test_maxima_of_other_dtypes(target, dtype):
     _, (rows, columns) = run(lambda x: (fg.max(x, axis=1), fg.min(x, axis=0)), x, target=target)
     equal(rows, x.max(1))
     equal(columns, x.min(0))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("shape", "axis", "record"),
+    [
+        ((5, 9001), 1, None),
+        ((5, 9001), 1, ReductionTree(blocks=3)),
+        ((1500, 5), 0, None),
+        ((4, 5, 47, 47), (0, 2, 3), None),
+    ],
+)
+def test_variance_takes_one_pass_and_keeps_its_precision(target, shape, axis, record):
+    x = normal(*shape) + 1e5
+    rows = np.moveaxis(x, shape.index(5), 0)
+    rows[1] *= 1e20
+    rows[1] = rows[1].flat[0]
+    rows[2].flat[0] = 0
+    rows[3].flat[77] = np.inf
+
+    def fn(x):
+        deviation = x - fg.mean(x, axis, keepdims=True)
+        return fg.sum(deviation * deviation, axis).named("squares"), fg.mean(x, axis)
+
+    program, (squares, mean) = run(fn, x, target=target, schedule=record and pinned(record, "squares"))
+    assert "one-pass variance" in program.explain() and "RowPipeline" not in plans(program)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(squares, x.astype(float).var(axis) * rows[0].size, rtol=2e-6)
+    np.testing.assert_allclose(mean, x.astype(float).mean(axis), rtol=2e-6)
+
+
+def test_deviations_from_another_centre_take_two_passes(target):
+    x = normal(2, 9001) + 3
+    program, out = run(lambda x: fg.sum((x - fg.sum(x, 1, keepdims=True) / 9000) ** 2, 1), x, target=target)
+    assert "one-pass variance" not in program.explain()
+    assert_close(out, ((x - x.sum(1, float, keepdims=True) / 9000) ** 2).sum(1), terms=9001)
+
+
+def test_a_thread_takes_a_whole_row_of_a_few_elements(target):
+    x = normal(1000, 3)
+    program, out = run(lambda x: x / fg.sum(fg.abs(x), 1, keepdims=True), x, target=target)
+    assert program.kernels[0].plan.rows == program.kernels[0].plan.threads
+    assert_close(out, x / np.abs(x).sum(1, float, keepdims=True))
