@@ -22,9 +22,10 @@ import flydsl.torch
 from benchmarks import amd_gemm, host_time, offline, peers, timing, tuning
 from benchmarks.isolation import JobFailed, Worker, describe_error
 from benchmarks.results import COMPILE_HEADER, TIMING_HEADER, Results, compile_line, problem_line, summary, timing_line
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 from flydsl.runtime.arrays import target_for
 
+WORKLOADS = list(peers.BY_NAME.values())
 CORES = len(os.sched_getaffinity(0))
 
 

@@ -13,9 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flydsl.torch  # noqa: F401  (registers the backend)
 from benchmarks import workloads
+from benchmarks.awkward import AWKWARD
 from benchmarks.workloads import WORKLOADS, Workload
 
-BY_NAME = {workload.name: workload for workload in WORKLOADS}
+BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *AWKWARD)}
 INDUCTOR_MODES = {"inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 _SDPA_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
@@ -28,7 +29,7 @@ def compiled(workload: Workload, **options: Any) -> Callable[..., Any]:
 def inductor_peers(workload: Workload, level: str) -> list[str]:
     if level == "none" or workload.graph:  # Inductor would unroll the Python loop for many minutes
         return []
-    return ["inductor"] if level == "quick" or workload.family == "attention" else ["inductor", "max-autotune"]
+    return ["inductor"] if level == "quick" or workload.is_attention else ["inductor", "max-autotune"]
 
 
 def peers(workload: Workload, level: str) -> dict[str, Callable[..., Any]]:
@@ -41,7 +42,7 @@ def peers(workload: Workload, level: str) -> dict[str, Callable[..., Any]]:
     if workload.fn in (workloads.attention, workloads.causal_attention, workloads.causal_attention_backward):
         for backend in _SDPA_BACKENDS:
             found[f"sdpa-{backend.name.split('_')[0].lower()}"] = functools.partial(_with_sdpa, backend, workload.fn)
-    if workload.family == "attention":
+    if workload.is_attention:
         found["flex"] = _flex(workload)
     return found
 

@@ -77,7 +77,8 @@ def summary(rows: dict[str, Row]) -> str:
     lines = [f"{len(timed)} of {len(rows)} workloads were timed and right."]
     gains = {name: ratio for name, row in timed.items() if (ratio := speed_up(row))}
     memory_bound = {name: ratio for name, ratio in gains.items() if timed[name]["family"] in _MEMORY_BOUND}
-    headline = {name: ratio for name, ratio in gains.items() if name not in _OUTSIDE_THE_HEADLINE}
+    usual = (name for name in gains if timed[name]["family"] != "awkward")
+    headline = {name: gains[name] for name in usual if name not in _OUTSIDE_THE_HEADLINE}
     against = {
         "the best peer": gains,
         f"the best peer, for the {len(headline)} of the headline": headline,

@@ -88,7 +88,7 @@ def _floor_microseconds(workload: Workload, tensors: Sequence[torch.Tensor]) -> 
 
 
 def _exact(workload: Workload, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    if workload.family != "attention":
+    if not workload.is_attention:
         return in_float64(workload.fn, inputs)
     # One key head at a time, since all the scores in float64 would not fit.
     heads = zip(*(x.chunk(inputs[1].shape[1], 1) for x in inputs), strict=True)

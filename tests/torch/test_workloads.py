@@ -1,7 +1,10 @@
-"""The memory-bound benchmark workloads, made small, through the whole compiler."""
+"""The memory-bound and the awkward benchmark workloads, made small, through the whole compiler."""
+
+from dataclasses import replace
 
 import pytest
 
+from benchmarks.awkward import AWKWARD
 from benchmarks.workloads import WORKLOADS
 
 MEMORY_BOUND = [workload for workload in WORKLOADS if workload.family in ("elementwise", "reduction", "row")]
@@ -13,3 +16,18 @@ def test_one_program_without_fallback(matches_eager, workload, device):
     report = matches_eager(workload.fn, *workload.inputs(device, scale=4096 if flat else 256))
     assert len(report.programs) == 1
     assert not report.fallbacks
+
+
+def small(n):
+    """Equal sizes stay equal, and 32 groups still divide the channels."""
+    return n if n <= 24 else 64 if n == 320 else n % 13 + 9
+
+
+@pytest.mark.parametrize("workload", AWKWARD, ids=lambda workload: workload.name)
+def test_awkward_workloads(matches_eager, workload, device):
+    shapes = [
+        (tuple(map(small, shape)), dtype, *(extra if dtype.is_floating_point else map(small, extra)))
+        for shape, dtype, *extra in workload.shapes
+    ]
+    report = matches_eager(workload.fn, *replace(workload, shapes=shapes).inputs(device))
+    assert report.programs and not report.fallbacks
