@@ -101,6 +101,9 @@ class Fusion:
                     self._replace([], [self._build(members, ())])
         for value in self.stages.values:
             self._dissolve(value)
+        for value in reversed(self.stages.values):  # an index that became a constant can leave a value unread
+            if (group := self.owner.get(value)) and not self._stored(group.members, ()):
+                self._replace([group], [])
         self._obey()
         for group in self._in_order():
             self._grow(group)

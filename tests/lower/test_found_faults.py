@@ -67,3 +67,15 @@ def test_a_matrix_instruction_is_not_sunk_into_the_branch_of_a_masked_store():
     events = re.findall(r"v_wmma|v_cmpx|s_and_saveexec|s_or_b32 exec_lo", kernel.assembly)
     before_products = {events[at - 1] for at, event in enumerate(events) if event == "v_wmma"}
     assert before_products == {"v_wmma", "s_or_b32 exec_lo"}
+
+
+def test_a_value_that_a_computed_index_never_picks_has_no_kernel(target):
+    def fn(x):
+        zero = fg.arange(1)[None] // 6  # which is computed once, and then spread
+        index = (zero + fg.arange(3)) * 2 % 2 + 1
+        return fg.take_along_axis(fg.concat([fg.cumulative_sum(x, 1, dtype=x.dtype), x]), index, 0)
+
+    x = np.array([[3, 1, 4]], np.int32)
+    program, out = run(fn, x, target=target)
+    np.testing.assert_array_equal(out, x)
+    assert len(program.kernels) == len(program.rescheduled(program.schedule).kernels) == 1
