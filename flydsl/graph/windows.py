@@ -8,7 +8,7 @@ from typing import Any
 from flydsl.errors import ArgumentError
 from flydsl.graph import reductions
 from flydsl.graph.builder import graph_of
-from flydsl.graph.checks import as_int, as_ints, as_shape
+from flydsl.graph.checks import as_extents, as_int, as_ints, as_shape
 from flydsl.graph.combiners import worst
 from flydsl.graph.creation import positions
 from flydsl.graph.indexing import gather
@@ -23,8 +23,8 @@ from flydsl.sizes import most
 PerAxis = int | Sequence[int]
 
 
-def _positive(value: Any, rank: int, argument: str) -> tuple[int, ...]:
-    numbers = as_ints(value, argument) * (1 if isinstance(value, Sequence) else rank)
+def _positive(value: Any, rank: int, argument: str, *, dynamic: bool = False) -> tuple[int, ...]:
+    numbers = (as_extents if dynamic else as_ints)(value, argument) * (1 if isinstance(value, Sequence) else rank)
     if len(numbers) != rank or any(number < 1 for number in numbers):
         raise ArgumentError(f"{argument}: expected a positive integer, or {rank} of them, got {value!r}")
     return numbers
@@ -50,7 +50,7 @@ def _space_rank(x: Tensor) -> int:
 def _windows(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, fill: Number) -> Tensor:
     """(batch, channels, *positions, *window)."""
     rank = _space_rank(x)
-    window, stride = _positive(window, rank, "window"), _positive(stride, rank, "stride")
+    window, stride = _positive(window, rank, "window", dynamic=True), _positive(stride, rank, "stride")
     dilation = _positive(dilation, rank, "dilation")
     spans = [(extent - 1) * gap + 1 for extent, gap in zip(window, dilation, strict=True)]
     x = pad(x, [(0, 0), (0, 0), *_margins(padding, spans)], fill)
