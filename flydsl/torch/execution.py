@@ -223,5 +223,5 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 def _meta_output(output: Output, sizes: Mapping[str, int]) -> torch.Tensor:
     dtype = getattr(torch, output.value.dtype.name)
-    strides = output.strides if output.into is None else output.into.node.attrs["strides"]
+    strides: Any = output.strides if output.into is None else output.into.node.attrs["strides"]
     return torch.empty_strided(at(output.value.shape, sizes), at(strides, sizes), dtype=dtype, device="meta")

@@ -29,6 +29,16 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
     **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+}
+# Of a quotient of integers, as in `math.ceil(n / 8)`.
+_ROUNDED: dict[str, Callable[[Any, Any], Any]] = {
+    "FloorToInt": operator.floordiv,
+    "CeilToInt": lambda a, b: -(-a // b),
+    "TruncToInt": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
 }
 
 
@@ -39,6 +49,8 @@ def evaluate(expr: Any, values: Mapping[sympy.Symbol, Any]) -> Any:
         return values[expr]
     if name in _UNARY:
         return _UNARY[name](evaluate(expr.args[0], values))
+    if name in _ROUNDED and type(expr.args[0]).__name__ == "IntTrueDiv":
+        return _ROUNDED[name](*(evaluate(operand, values) for operand in expr.args[0].args))
     if name in _BINARY:
         return functools.reduce(_BINARY[name], (evaluate(operand, values) for operand in expr.args))
     number = expr.xreplace({symbol: sympy.sympify(_fixed(values[symbol])) for symbol in expr.free_symbols})

@@ -37,7 +37,7 @@ def of_any_length(places: Mapping[Place, Dim], specs: Sequence[TensorSpec]) -> d
     return {
         (k, axis): dim if dim.max else replace(dim, min=max(dim.min, 2), max=_LONGEST)
         for (k, axis), dim in places.items()
-        if specs[k].shape[axis] > 1
+        if specs[k].shape[axis] not in (0, 1)
     }
 
 

@@ -18,7 +18,7 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.graph.dynamic import with_shape
 from flydsl.graph.ir import Function
-from flydsl.sizes import Extent
+from flydsl.sizes import Extent, domain_of
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.formulas import Described, Evaluator
 from flydsl.torch.nodes import is_static, is_update, location_of
@@ -46,6 +46,7 @@ def translate(
     alignments = [alignment_of(argument) for argument in arguments]
     remaining = iter(zip(arguments, alignments, strict=True))
     with FakeTensorMode(), torch.no_grad(), fg.Graph("compiled") as graph:
+        graph.domain = domain_of(carried)  # their inputs come last
         for node in run.nodes:
             graph.location = location_of(node)
             if node.op == "placeholder":

@@ -34,7 +34,8 @@ def _assign(x: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 def _write_only_the_part(destination: fx.Node, value: fx.Node) -> None:
     """`x[a:b] = y` arrives as a new `x` that is put together from its parts, and would be written whole."""
-    base, source, levels = destination, value, []
+    levels: list[fx.Node] = []
+    base, source = destination, value
     while source.target in _VIEW_OF and not source.kwargs and (source is value or len(source.users) == 1):
         if source.args[0] is not base and not (levels and _is_part(source.args[0], base, levels[-1])):
             break
@@ -49,10 +50,10 @@ def _write_only_the_part(destination: fx.Node, value: fx.Node) -> None:
 
 def _place(node: fx.Node) -> tuple[Any, ...]:
     """The dim, start, end and step of a slice or an index, or of its scatter."""
-    given = node.args[2:] if node.target in _VIEW_OF else node.args[1:]
+    given: tuple[Any, ...] = node.args[2:] if node.target in _VIEW_OF else node.args[1:]
     if node.target in (aten.select.int, aten.select_scatter.default):
         return (*given, 0, 0)
-    dim, start, end, step = (*given, *(0, None, None, 1)[len(given) :])
+    dim, start, end, step = given + (0, None, None, 1)[len(given) :]
     return dim, 0 if start is None else start, sys.maxsize if end is None else end, step
 
 

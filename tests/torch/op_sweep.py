@@ -268,6 +268,8 @@ def main():
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.operators) - set(OPERATORS):
         parser.error(f"op_db has no {', '.join(sorted(unknown))}")
+    if arguments.reference and arguments.dynamic:
+        parser.error("the reference takes only static sizes")
     if arguments.reference:
         execution.compile_function = ReferenceProgram
     torch.set_num_threads(1)

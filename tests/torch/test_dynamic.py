@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import flydsl.graph as fg
 import flydsl.torch
 from flydsl.runtime import dispatch
+from flydsl.torch.aten import LOWERINGS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -67,6 +68,8 @@ FUNCTIONS = {
         torch.arange(len(x), device=x.device)[:, None] * x,
         x.new_full((len(x) + 1,), len(x)),
     ),
+    "rounded sizes": lambda x: x[: math.ceil(len(x) / 4)] * int(-len(x) / 2) * (len(x) > 5) + math.floor(len(x) / 3),
+    "only sizes": lambda x: x.new_full((3,), len(x)),
     "views": lambda x: x.reshape(-1)[1:-1:2].flip(0) * 2,
     "ends": lambda x: x[-1] + x[1:].sum(0) + x[: len(x) // 2].amax(0),
     "strides": lambda x: (x.t() * 2, x[None].expand(3, -1, -1).permute(1, 2, 0).cos(), x.t()[1:]),
@@ -169,6 +172,64 @@ def test_saved_logits_are_padded(machine):
     weight = torch.nn.Parameter(torch.randn(515, 4, device=machine))
     _, backward = programs(function, [[torch.randn(n, 4, device=machine), weight] for n in (12, 5)])
     assert any(spec.shape[1:] == (544,) for spec in backward.inputs.values())
+
+
+def test_a_lowering_that_refuses_dynamic_sizes_gets_static_ones(machine, monkeypatch):
+    def cosine(out, x):
+        if not isinstance(out.shape[0], int):
+            raise flydsl.ArgumentError("it needs a static length")
+        return fg.cos(x)
+
+    monkeypatch.setitem(LOWERINGS, "aten.cos", cosine)
+    made = programs(lambda x: x.cos(), [[torch.randn(n, device=machine)] for n in (5, 6, 5)])
+    assert [program.signature for program in made] == [None, None]
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_truth_value_that_depends_on_the_data(machine):
+    cases = [[torch.rand(n, device=machine) * sign] for n, sign in ((5, 1), (5, -1), (9, -1))]
+    programs(lambda x: x.cos() * (x.sum() > 0).item(), cases)
+
+
+@torch.library.custom_op("flydsl_tests::by_columns", mutates_args=())
+def by_columns(x: torch.Tensor) -> torch.Tensor:
+    return x.t().contiguous().t()
+
+
+by_columns.register_fake(torch.empty_like)
+
+
+@pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")
+def test_an_operator_that_gives_other_strides_than_it_promised(machine):
+    cases = [[torch.randn(shape, device=machine)] for shape in ((3, 5), (7, 4))]
+    assert len(programs(lambda x: by_columns(x).cumsum(1).sum(0), cases, fallback=True)) == 1
+
+
+def test_a_convolution_is_trained_on_pictures_of_any_length(machine):
+    weight = torch.nn.Parameter(torch.randn(4, 3, 3, device=machine))
+    cases = [[torch.randn(b, 3, n, device=machine), weight] for b, n in ((5, 11), (2, 15), (7, 9))]
+    assert len(programs(lambda x, weight: F.conv1d(x, weight, padding=1), cases)) == 2
+
+
+def test_repeated_heads_are_not_copied(machine):
+    def function(q, k, v):
+        k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def inputs(batch, length):
+        shapes = ((batch, heads, length, 16) for heads in (4, 2, 2))
+        return [marked(torch.randn(shape, device=machine, requires_grad=True), 0, 2) for shape in shapes]
+
+    made = programs(function, [inputs(3, 7), inputs(2, 15)], dynamic=None)
+    nodes = [node for program in made for node in program.function.nodes if node.op.startswith("attention")]
+    assert len(made) == 2 and {node.operands[1].shape[1] for node in nodes} == {2}
+
+
+def test_a_language_model_takes_any_batch_and_length(machine):
+    model = pytest.importorskip("tests.torch.test_models").gpt2(layers=1)[0].to(machine).eval()
+    cases = [[torch.randint(61, shape, device=machine)] for shape in ((2, 9), (3, 5), (5, 16))]
+    with torch.no_grad():
+        assert len(programs(lambda tokens: model(tokens).logits, cases)) == 1
 
 
 def halves(x, gain):
