@@ -124,7 +124,7 @@ def test_strided_and_misaligned_inputs_keep_eagers_output_strides(matches_eager,
     matches_eager(lambda x, y: (x * y, y.t() + 1), x, y)
 
 
-def test_symbolic_sizes_and_scalars_are_specialised(device):
+def test_symbolic_sizes_and_a_float_that_changes(device):
     def function(x, scale):
         return (x.reshape(x.shape[0] * 2, -1) * scale).sum(-1) / x.shape[0] + torch.arange(2 * len(x), device=x.device)
 

@@ -63,7 +63,7 @@ def test_cheap_values_are_recomputed(without_kernels):
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x), expected)
 
 
-def test_sizes_that_change(without_kernels):
+def test_sizes_that_change():
     def function(x, weight):
         heads = (x @ weight).unflatten(-1, (2, 8)).transpose(1, 2)
         attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True).transpose(1, 2).flatten(2)
