@@ -177,6 +177,8 @@ class Fusion:
             raise Unfusable("a scatter or a hand-written kernel runs by itself")
         if node.op == "kernel_call":
             return self._call(members)
+        if not stored:
+            raise Unfusable("none of its elements is used")
         before = tuple(self.stages.homes[value].buffer for value in self.stages.handed.get(node, ()))
 
         def home_of(value: Value) -> Home | None:
