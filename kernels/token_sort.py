@@ -89,7 +89,7 @@ def sort_tokens_kernel(
 @flyc.jit
 def launch(
     choices: fx.Tensor,
-    experts: Any,
+    experts: fx.Constexpr,
     slots: fx.Tensor,
     tokens: fx.Tensor,
     owners: fx.Tensor,
