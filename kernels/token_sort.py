@@ -7,7 +7,7 @@ which tells it where its tiles start, so no block waits for another.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
@@ -100,5 +100,5 @@ def launch(
     target, count = fx.current_target(), math.prod(shape_of(choices))
     threads = min(max(1 << ((count - 1) // 4).bit_length(), target.wave), target.max_threads)
     sort_tokens_kernel(choices, slots, tokens, owners, used, experts).launch(
-        grid=experts + 1, block=threads, stream=stream
+        grid=cast(int, experts) + 1, block=threads, stream=stream
     )
