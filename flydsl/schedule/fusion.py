@@ -98,7 +98,7 @@ class Fusion:
             if value not in self.owner:
                 members = tuple(v for v in value.node.results if v in self.position)
                 if self._stored(members, ()):
-                    self._replace([], [self._build(members, ())])
+                    self._replace([], [self._alone(members)])
         for value in self.stages.values:
             self._dissolve(value)
         for value in reversed(self.stages.values):  # an index that became a constant can leave a value unread
@@ -168,6 +168,16 @@ class Fusion:
         nothing = Region(Frame((), (), ()), ())
         call = Called(nothing, KernelCall(), "it is written by hand", node=node, operands=operands, results=results)
         return Group(members, call.reads, results, 0, [call])
+
+    def _alone(self, members: tuple[Value, ...]) -> Group:
+        """A node by itself always builds, unless a schedule has changed its loops."""
+        try:
+            return self._build(members, ())
+        except Unfusable as error:
+            if (stage := next(filter(None, map(self.directed.get, members)), None)) is None:
+                raise
+            message = f"no plan runs the loops of {stage.name} in this order: {error}"
+            raise ScheduleError(message, kind="no plan", location=stage.location) from None
 
     def _build(self, members: Sequence[Value], inside: Sequence[Group], bounded: bool = False) -> Group:
         """The best group of these members. `inside` are the groups that it would replace."""

@@ -8,7 +8,7 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 import flydsl.graph as fg
-from flydsl import ArgumentError
+from flydsl import ArgumentError, ScheduleError
 from flydsl import schedule as plans
 from tests.support.graphs import normal, pinned, run
 
@@ -79,3 +79,16 @@ def test_a_value_that_a_computed_index_never_picks_has_no_kernel(target):
     program, out = run(fn, x, target=target)
     np.testing.assert_array_equal(out, x)
     assert len(program.kernels) == len(program.rescheduled(program.schedule).kernels) == 1
+
+
+def test_an_order_that_attention_cannot_take_is_refused_at_its_line():
+    def gradient(q, k, v):
+        return fg.vjp(fg.flash_attention, q, k, v)[1](q)[1]
+
+    def schedule(s):
+        stage = s["attention_backward1"]
+        stage.reorder(*(stage.axes[k] for k in (1, 2, 0, 3)))
+
+    with pytest.raises(ScheduleError, match="in this order") as error:
+        fg.jit(gradient).compile(*[fg.spec((2, 2, 64, 16), fg.bfloat16)] * 3, schedule=schedule)
+    assert error.value.location.file == __file__
