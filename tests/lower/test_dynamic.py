@@ -67,7 +67,7 @@ def test_a_row_in_registers(sizes, target):
     ids=str,
 )
 def test_other_places_for_a_row(plan, target):
-    sizes = [513, 767, 1025, 1283, 2047]
+    sizes = [65, 127, 300] if isinstance(plan, plans.Generic) else [513, 767, 1025, 1283, 2047]  # Generic is quadratic
     check(lambda x: fg.softmax(x), {"x": [1]}, normal((2, "n")), sizes, softmax, type(plan), schedule=pinned(plan))
 
 

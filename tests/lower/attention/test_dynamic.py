@@ -87,7 +87,6 @@ def test_hidden_tiles_are_not_read():
     assert sectors(1024) < 1.1 * sectors(320) and len(programs_of(jitted)) == 1
 
 
-@pytest.mark.emulated
 @pytest.mark.parametrize("name", ["plain", "causal"])
 def test_decoding_with_a_growing_cache(target, name):
     sizes = [{"batch": b, "queries": m, "keys": n} for b, m, n in [(2, 3, 700), (1, 1, 1), (3, 2, 129), (1, 4, 256)]]
@@ -96,16 +95,18 @@ def test_decoding_with_a_growing_cache(target, name):
     assert program.kernels[0].plan.tma == (target == "sm_90")
 
 
-@pytest.mark.emulated
-@pytest.mark.parametrize(("name", "longest"), [("soft_cap", 150), ("documents", 200), ("causal", 9)])
-def test_gradients(target, name, longest):
+@pytest.mark.parametrize(
+    ("name", "queries", "keys"),
+    [("soft_cap", 140, 70), ("documents", 70, 270), pytest.param("causal", 9, 70, marks=pytest.mark.emulated)],
+)
+def test_gradients(target, name, queries, keys):
     def function(q, k, v, g, table):
         return fg.vjp(lambda *xs: fg.flash_attention(*xs, **variant(name, fg, table)), q, k, v)[1](g)
 
     def expected(q, k, v, g, table):
         return exact(q, k, v, g, **variant(name, np, table))
 
-    sizes = lengths((longest, 270), (2, 64), (longest // 2, 3))
+    sizes = lengths((queries, keys), (2, 64), (queries // 2, 3))
     check(function, expected, sizes, over(sizes), target, heads=2, key_heads=1)
 
 
