@@ -27,6 +27,7 @@ class Machine:
     emits_objects: bool
     provided: tuple[str, ...] = ()  # functions that the driver defines
     immovable: tuple[str, ...] = ()  # prefixes of intrinsics that LLVM would wrongly sink into a branch
+    options: tuple[str, ...] = ()  # LLVM's own; they persist, so a triple's machines must all set the same ones
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ def generate(
         "object": machine.emits_objects,
         "provided": machine.provided,
         "immovable": machine.immovable,
+        "options": machine.options,
         "libraries": [base64.b64encode(library).decode() for library in libraries],
         "keep_optimized": keep_optimized,
         "listing": listing,

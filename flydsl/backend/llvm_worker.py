@@ -59,7 +59,8 @@ def generate(binding: Any, request: dict[str, Any]) -> dict[str, str]:
     if missing:
         raise RuntimeError(f"nothing defines {', '.join(missing)}")
     immovable = any(name.startswith(tuple(request["immovable"])) for name in declared)
-    binding.set_option("", f"-disable-machine-sink={int(immovable)}")  # it outlasts the request, so each one sets it
+    for option in (f"-disable-machine-sink={int(immovable)}", *request["options"]):
+        binding.set_option("", option)  # it outlasts the request, so each one sets it
     reply = {"optimized": str(module) if request["keep_optimized"] else "", "object": "", "assembly": ""}
     if request["object"]:  # emitting changes the module, so each form starts from its own copy
         reply["object"] = base64.b64encode(machine.emit_object(module.clone())).decode()

@@ -92,3 +92,11 @@ def test_an_order_that_attention_cannot_take_is_refused_at_its_line():
     with pytest.raises(ScheduleError, match="in this order") as error:
         fg.jit(gradient).compile(*[fg.spec((2, 2, 64, 16), fg.bfloat16)] * 3, schedule=schedule)
     assert error.value.location.file == __file__
+
+
+@pytest.mark.emulated
+def test_a_shuffle_is_not_folded_into_a_wide_multiplication(target):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (1, 64), np.int32) | 1
+    program, out = run(lambda x: fg.prod(x.to(fg.int64), 1).to(fg.int32), x, target=target)
+    np.testing.assert_array_equal(out, x.prod(1, np.int64).astype(np.int32))
+    assert not re.search(r"v_mad\w*_[iu]64_[iu]32\w*_dpp", program.kernels[0].assembly)

@@ -26,8 +26,16 @@ class RocmBackend(BaseBackend):
     assembly_suffix = "s"
 
     def machine(self) -> llvm.Machine:
+        # Where three-operand instructions take DPP, LLVM 22 can fold a shuffle into v_mad_co_u64_u32, which does not.
+        folding = f"-amdgpu-dpp-combine={int(self.target.arch.startswith('gfx9'))}"
         return llvm.Machine(
-            "amdgcn-amd-amdhsa", self.target.arch, "", DATA_LAYOUT, emits_objects=True, immovable=IMMOVABLE
+            "amdgcn-amd-amdhsa",
+            self.target.arch,
+            "",
+            DATA_LAYOUT,
+            emits_objects=True,
+            immovable=IMMOVABLE,
+            options=(folding,),
         )
 
     def gpu_passes(self) -> Pipeline:
