@@ -79,12 +79,12 @@ def test_hidden_tiles_are_not_read():
 
     jitted = fg.jit(window, dynamic={"k": [2], "v": [2]}, target="gfx942", schedule=pinned(FlashAttention(splits=1)))
 
-    def sectors(keys):
+    def requests(keys):
         with simulator.session() as run:
             jitted(*operands(heads=1, queries=16, keys=keys)[:3])
-        return run.total.sectors
+        return run.total.global_requests
 
-    assert sectors(1024) < 1.1 * sectors(320) and len(programs_of(jitted)) == 1
+    assert requests(1024) == requests(320) and len(programs_of(jitted)) == 1
 
 
 @pytest.mark.parametrize("name", ["plain", "causal"])
