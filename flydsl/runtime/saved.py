@@ -45,8 +45,7 @@ class SavedProgram(Executable):
         found = [_read_step(entry, buffers, sizes) for entry in data["steps"]]
         launchers = [_read_launcher(entry, target) for entry in data["launchers"]]
         used = [launchers[_index(entry["launcher"], launchers)] for entry in data["steps"]]
-        for step, launcher in zip(found, used, strict=True):
-            launcher.check_ends([symbol.example for symbol in step.sizes])
+        _check_launchers(found, used)
         plan = BufferPlan(_pick(data["inputs"], buffers), _pick(data["outputs"], buffers), found, used)
         _require(all(buffer.role != "input" for buffer in (*plan.fresh, *plan.temporaries)), "an input is not listed")
         _require(len(plan.slots) == len(plan.buffers), "a buffer is listed twice")
@@ -72,8 +71,7 @@ class SavedProgram(Executable):
 def save(program: Executable, path: str | os.PathLike[str]) -> None:
     plan = program.buffers
     launchers = {launcher: index for index, launcher in enumerate(dict.fromkeys(plan.launchers))}
-    for step, launcher in zip(plan.steps, plan.launchers, strict=True):
-        launcher.check_ends([symbol.example for symbol in step.sizes])
+    _check_launchers(plan.steps, plan.launchers)
     data = {
         "flydsl": __version__,
         "name": program.name,
@@ -230,6 +228,13 @@ def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.
     captured = {str(name): object() for name in entry["captured"]}  # the functions are compiled in, and gone
     plan, symbols = record(**_decode(entry["fields"])), tuple(sizes.symbols[name] for name in entry["sizes"])
     return Step(str(entry["name"]), plan, source, reads, writes, fills, captured, sizes=symbols)
+
+
+def _check_launchers(steps: Sequence[Step], launchers: Sequence[Launcher]) -> None:
+    """Steps that share a launcher and its sizes share the check, which runs the whole host program."""
+    examples = (tuple(symbol.example for symbol in step.sizes) for step in steps)
+    for launcher, sizes in dict.fromkeys(zip(launchers, examples, strict=True)):
+        launcher.check_ends(sizes)
 
 
 def _write_launcher(launcher: Launcher) -> dict[str, Any]:

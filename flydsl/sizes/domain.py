@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import sympy
 
 from flydsl.errors import Location, TraceError, user_location
-from flydsl.sizes.queries import gcd, least, most, same, surely
+from flydsl.sizes.queries import example, gcd, least, most, same, surely
 from flydsl.sizes.size import Extent, Size
 
 Relation = Literal[">=", "==", "!="]
@@ -127,7 +127,7 @@ class Domain:
         else:
             whole = self.size(sum(c // b * term for term, c in _terms(_expr(a)) if c % b == 0 or term == 1))
         rest = a - whole * b
-        guess = getattr(rest, "example", rest) // getattr(b, "example", b)
+        guess = example(rest) // example(b)
         if surely(guess * b, rest) and surely(rest + 1, (guess + 1) * b):
             return whole + guess
         shift = min(least(rest), 0) // max(least(b), 1)

@@ -18,7 +18,7 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.graph.dynamic import with_shape
 from flydsl.graph.ir import Function
-from flydsl.sizes import Extent, domain_of
+from flydsl.sizes import Extent, domain_of, example
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.formulas import Described, Evaluator
 from flydsl.torch.nodes import is_static, is_update, location_of
@@ -89,7 +89,7 @@ def _input(graph: fg.Graph, name: str, argument: Any, fake: Any, alignment: int)
         return fake
     shape, strides = tuple(fake.shape), fake.stride()
     axes = zip(argument.shape, argument.stride(), strides, strict=True)
-    if any(extent > 1 and actual != getattr(stride, "example", stride) for extent, actual, stride in axes):
+    if any(extent > 1 and actual != example(stride) for extent, actual, stride in axes):
         # PyTorch's own operators do not always give the strides that were traced.
         strides = with_shape(fg.spec(tuple(argument.shape), argument.dtype, strides=argument.stride()), shape).strides
     return graph.input(name, shape, argument.dtype, strides=strides, alignment=alignment)
