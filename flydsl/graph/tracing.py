@@ -39,7 +39,10 @@ _serial_numbers = itertools.count()
 
 
 def _requires_grad(values: Sequence[Any]) -> bool:
-    return any(getattr(value, "requires_grad", False) for value in values)
+    for value in values:  # noqa: SIM110  (a generator would cost every call half a microsecond)
+        if getattr(value, "requires_grad", False):
+            return True
+    return False
 
 
 def is_array(value: Any) -> bool:

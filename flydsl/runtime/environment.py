@@ -21,7 +21,8 @@ def snapshot() -> Hashable:
     """The variables that decide where and how a call runs, as a cache key."""
     raw = getattr(os.environ, "_data", None)
     if raw is not None and os.supports_bytes_environ:  # twenty times faster than os.environ.get of a missing name
-        return (pinned_target.get(), *map(raw.get, _ENCODED))
+        get, (a, b, c, d, e, f) = raw.get, _ENCODED  # and this twice as fast as `map`
+        return pinned_target.get(), get(a), get(b), get(c), get(d), get(e), get(f)
     return (pinned_target.get(), *map(os.environ.get, _PER_CALL))
 
 
