@@ -14,8 +14,8 @@ import numpy as np
 from flydsl.isa.meaning import Array, Lanewise
 from flydsl.isa.table import AMD, NVIDIA, intrinsic, ptx
 
-# The larger of the two vendors' documented errors.
-ULP_ERRORS = {"exp2": 2, "log2": 2, "rcp": 1, "rsqrt": 2, "sqrt": 2}
+# The larger of the two vendors' documented errors. NVIDIA counts exp2's from the correctly rounded result.
+ULP_ERRORS = {"exp2": 2.5, "log2": 2, "rcp": 1, "rsqrt": 2, "sqrt": 2}
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 

@@ -19,7 +19,7 @@ NARROW_ULP_BOUND = 0.501
 
 ULP_BOUNDS = {
     "exp": Bound(3, 1, flushes=True),
-    "exp2": Bound(2, 1, flushes=True),
+    "exp2": Bound(2.5, 1, flushes=True),
     "expm1": Bound(2, 2.5),
     "log": Bound(2, 2),
     "log2": Bound(2, 2),
