@@ -41,13 +41,13 @@ class Pins:
             message = f"{name} would be {value}, which is dynamic; split the axis, and bind an inner part"
             raise ScheduleError(message, kind="no plan", location=location)
         if self.values.setdefault(name, value) != value:
-            message = f"{name}={value} contradicts {name}={self.values[name]} from {self.lines[name]}"
+            message = f"{name}={value} contradicts {name}={self.values[name]} from {self.lines.get(name)}"
             raise ScheduleError(f"{message}, which is for the same kernel; drop one of them", location=location)
         self.lines.setdefault(name, location)
 
     def set_kind(self, kind: type[Plan], location: Location | None) -> None:
         if self.kind not in (None, kind):
-            message = f"{kind.__name__} contradicts {self.kind.__name__} from {self.lines['plan']}"
+            message = f"{kind.__name__} contradicts {self.kind.__name__} from {self.lines.get('plan')}"
             raise ScheduleError(f"{message}, which is for the same kernel; drop one of them", location=location)
         self.kind = kind
         self.lines.setdefault("plan", location)

@@ -151,6 +151,13 @@ def test_candidates_come_from_the_records_and_keep_the_pins(target):
     rows = neighbours(lambda x: fg.softmax(x, axis=1), [(512, 4096)], lambda s: s.outputs[0].plan(RowPipeline(width=4)))
     assert {plan.residence for plan in rows} == {"registers", "shared", "streaming"}
     assert {plan.width for plan in rows} == {4} and len(set(rows)) == len(rows)
+
+    def two_warps(s):
+        columns = s.outputs[0].axes[1]
+        s.outputs[0].bind(s.outputs[0].split(columns, 64)[1], "thread")
+
+    split = neighbours(lambda x: fg.softmax(x, axis=1), [(16, 1024)], two_warps)
+    assert len(split) > 5 and {plan.threads // plan.pinned().get("rows", 1) for plan in split} == {64}
     dots = neighbours(lambda a, b: a @ b.T, [(1024, 512)] * 2, lambda s: s.find("dot").plan(MmaTile(bm=128)))
     assert {plan.bm for plan in dots} == {128} and len({plan.bn for plan in dots}) > 1
 
