@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -134,6 +135,35 @@ def _traced(
     scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else scale
     result = torch.ops.flydsl.attention(q, k, v, mask, keep, is_causal, scale, 1 / (1 - dropout_p))[0]
     return result if len(layers) == 2 else result.reshape(*layers, *result.shape[-2:])
+
+
+def _axis_order(x: torch.Tensor) -> list[int]:
+    """The axes of more than one element, from the outermost in memory."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in x.stride()]
+    return sorted((k for k, n in enumerate(x.shape) if not (isinstance(n, int) and n == 1)), key=lambda k: -strides[k])
+
+
+def _laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    if _axis_order(x) == order:
+        return x
+    order = [*(axis for axis in range(x.ndim) if axis not in order), *order]
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
+
+
+def keep_layouts(module: torch.nn.Module) -> None:
+    """Gives each result the strides of the kernel that eager mode would choose, on which a later `view` may rely."""
+    for each in module.modules():
+        if isinstance(each, torch.fx.GraphModule):
+            calls = [node for node in each.graph.nodes if node.target is F.scaled_dot_product_attention]
+            for node in (node for node in calls if "example_value" in node.meta):
+                users = list(node.users)
+                with each.graph.inserting_after(node):
+                    new = each.graph.call_function(_laid_out, (node, _axis_order(node.meta["example_value"])))
+                new.meta.update(node.meta)
+                for user in users:
+                    user.replace_input_with(node, new)
+            if calls:
+                each.recompile()
 
 
 @contextlib.contextmanager

@@ -62,6 +62,7 @@ def backend(
     """What `torch.compile(fn, backend="flydsl")` calls."""
     compiler = aot_autograd(**aot_arguments(parse_options(options, mode)))
     with floats.steady_floats_fixed(module.graph), attention.as_one_operator():
+        attention.keep_layouts(module)
         recognise_attention(module)
         return compiler(module, example_inputs)
 

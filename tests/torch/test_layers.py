@@ -80,6 +80,17 @@ def test_attention_as_kernels(device):
     check(lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=True, enable_gqa=True), *inputs, tolerance=0.02)
 
 
+@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION"])
+def test_attention_has_the_strides_of_eager_modes_kernel(matches_eager, without_kernels, backend):
+    def function(x):
+        q = x.permute(1, 2, 0, 3)
+        y = F.scaled_dot_product_attention(q, q, q)
+        return y, y.view(6, -1) if y.is_contiguous() else y.permute(2, 0, 1, 3).view(5, -1)
+
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+        matches_eager(function, torch.randn(5, 2, 3, 16))
+
+
 def test_attention_drops_the_same_weights_in_both_passes(without_kernels):
     function = torch.compile(lambda *xs: F.scaled_dot_product_attention(*xs, dropout_p=0.25), backend="flydsl")
     q, k = torch.randn(2, 2, 2, 24, 8, dtype=torch.float64)
