@@ -8,13 +8,14 @@ from flydsl.blocks.lanes import each, iterate
 from flydsl.blocks.look_back import LookBack, take_ticket
 from flydsl.blocks.reducers import Joint, Moments, OnlineSoftmax, Reducer
 from flydsl.blocks.scan import Carry, scan_layout, team_scan, warp_scan
-from flydsl.blocks.sweep import Step, Sweep, prefetch
+from flydsl.blocks.sweep import Deferred, Step, Sweep, prefetch
 from flydsl.blocks.team import Team, warp_reduce
 from flydsl.blocks.tile import Cell, Tile
 
 __all__ = [
     "Carry",
     "Cell",
+    "Deferred",
     "Extent",
     "Joint",
     "Live",

@@ -11,6 +11,7 @@ from flydsl.blocks.access import Value
 
 State = tuple[Value, ...]
 Combine = Callable[[State, State], State]
+Meet = Callable[[State, "Reducer"], State]
 
 
 def fold(values: State, combine: Combine) -> State:
@@ -45,6 +46,10 @@ class Reducer:
         total = tree(chunks, self.combine)
         return self.combine(state, fold(total, self.combine) if along else total)
 
+    def among(self, state: State, meet: Meet) -> State:
+        """The reduction of several threads' states. `meet(state, reducer)` makes one by `combine` alone."""
+        return meet(state, self)
+
 
 class Joint(Reducer):
     """Several reducers as one, whose state is theirs end to end, so that they share their barriers."""
@@ -62,6 +67,9 @@ class Joint(Reducer):
         states = (part.absorb(state[span], [chunk[span] for chunk in chunks], along) for part, span in self.parts)
         return tuple(itertools.chain.from_iterable(states))
 
+    def among(self, state: State, meet: Meet) -> State:
+        return tuple(value for part, span in self.parts for value in part.among(state[span], meet))
+
 
 class OnlineSoftmax(Reducer):
     """Reduces float32 pairs (x, weight) to max x and the sum of weight * exp(x - max x), in one pass.
@@ -71,20 +79,25 @@ class OnlineSoftmax(Reducer):
 
     def __init__(self) -> None:
         super().__init__(self._combine, (fx.Float32(-math.inf), fx.Float32(0.0)))
+        self._peak, self._total = Reducer(_larger, self.identity[:1]), Reducer(_sum, self.identity[1:])
 
     def _combine(self, left: State, right: State) -> State:
         return self.absorb(left, [right], along=False)
 
     def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
-        (peak,) = Reducer(_larger, self.identity[:1]).absorb(state[:1], [chunk[:1] for chunk in chunks], along)
+        (peak,) = self._peak.absorb(state[:1], [chunk[:1] for chunk in chunks], along)
+        first, *terms = self._terms([state, *chunks], peak)
+        return peak, *self._total.absorb(first, terms, along)
+
+    def among(self, state: State, meet: Meet) -> State:
+        (peak,) = meet(state[:1], self._peak)
+        return peak, *meet(self._terms([state], peak)[0], self._total)
+
+    @staticmethod
+    def _terms(chunks: Sequence[State], peak: Value) -> list[State]:
         base = fx.where(peak == -math.inf, fx.Float32(0.0), peak)
-
         # The product's rounding grows with the distance from the peak, but the term's share of the sum falls faster.
-        def term(x: Value, weight: Value) -> State:
-            return (weight * fx.exp2((x - base) * math.log2(math.e)),)
-
-        (total,) = Reducer(_sum, self.identity[1:]).absorb(term(*state), [term(*chunk) for chunk in chunks], along)
-        return peak, total
+        return [(weight * fx.exp2((x - base) * math.log2(math.e)),) for x, weight in chunks]
 
 
 class Moments(Reducer):
@@ -100,14 +113,24 @@ class Moments(Reducer):
         def total(first: Value, terms: Sequence[Value]) -> Value:
             return Reducer(_sum, self.identity[:1]).absorb((first,), [(term,) for term in terms], along)[0]
 
-        def squares(count: Value, x: Value, own: Value) -> Value:
-            deviation = x - mean
-            return fx.fma(count * deviation, deviation, own)  # in this order an empty part cannot overflow
-
         count = total(state[0], [n for n, _, _ in chunks])
         moved = total(state[0] * 0.0, [n * (x - state[1]) for n, x, _ in chunks])
-        mean = state[1] + moved / fx.max(count, 1.0)
-        return count, mean, total(squares(*state), [squares(*chunk) for chunk in chunks])
+        mean = state[1] + fx.quotient(moved, fx.max(count, 1.0))
+        return count, mean, total(_squares(state, mean), [_squares(chunk, mean) for chunk in chunks])
+
+    def among(self, state: State, meet: Meet) -> State:
+        def total(value: Value) -> Value:
+            return meet((value,), Reducer(_sum, self.identity[:1]))[0]
+
+        count = total(state[0])
+        mean = total(fx.quotient(state[0], fx.max(count, 1.0)) * state[1])
+        return count, mean, total(_squares(state, mean))
+
+
+def _squares(moments: State, mean: Value) -> Value:
+    """The sum of squared deviations from another mean."""
+    count, deviation = moments[0], moments[1] - mean
+    return fx.fma(count * deviation, deviation, moments[2])  # in this order an empty part cannot overflow
 
 
 def _larger(left: State, right: State) -> State:

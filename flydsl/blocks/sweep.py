@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import flydsl.expr as fx
@@ -37,6 +37,49 @@ def prefetch(pointer: Any, offset: Value, live: Live, *, align: int | None = Non
         fx.branch(live.whole, lambda: fx.prefetch(pointer + offset))
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """The arguments of a `load` that has not been made. `Sweep.keep_shared` takes it in place of a value."""
+
+    pointer: Any
+    offset: Value
+    live: Live
+    align: int | None = None
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the target can copy the whole vector into shared memory, without a register or a wait."""
+        if isinstance(self.offset, fx.Vector) or self.live.whole is False or self.align:
+            return False
+        return fx.current_target().vendor == "nvidia" and self.pointer.dtype.width >= 8 and self._bits >= 32
+
+    @property
+    def _bits(self) -> int:
+        return min(self.live.width * self.pointer.dtype.width, 128)
+
+    def start(self, destination: Any) -> None:
+        """Starts that copy, in the threads whose vector is whole."""
+        dtype = self.pointer.dtype
+        piece = self._bits // dtype.width
+        layout = fx.make_layout((piece, self.live.width // piece), (1, piece))
+        views = fx.make_view(self.pointer + self.offset, layout), fx.make_view(destination, layout)
+        fx.branch(self.live.whole, lambda: fx.copy(fx.make_copy_atom(fx.nvvm.CpAsync(self._bits), dtype), *views))
+
+    def finish(self, destination: Any) -> None:
+        """Moves the other threads' vectors, with zeros for what they lack."""
+        live = self.live
+
+        def move() -> None:
+            rest = replace(live, whole=False)
+            store(destination, 0, load(self.pointer, self.offset, rest), Live(live.width))
+
+        if live.whole is not True:
+            fx.branch(~live.whole, move)
+
+    def load(self) -> Value:
+        return load(self.pointer, self.offset, self.live, align=self.align)
+
+
 def _source(values: Sequence[Value]) -> Source:
     return lambda step: values[step.number]
 
@@ -46,6 +89,7 @@ class Sweep:
 
     `row` says which of the thread's rows exist. If it has a width, vectors hold rows, and each step is one column.
     Otherwise a vector holds `width` columns, and the row begins `shift` elements into its first vector.
+    With `head_last`, for a static length, that vector is the last to be visited, so the early steps need no masks.
     `unroll` steps make one turn of a run-time loop; with None all steps are unrolled, and the loads of `batch`
     steps, by default all, are issued together. For a run-time length the layout has the steps of the longest.
     If its stride is a run-time number too, `whole` counts the first steps in which no thread passes the end.
@@ -62,6 +106,7 @@ class Sweep:
         batch: int | None = None,
         row: Live | None = None,
         shift: Value = None,
+        head_last: bool = False,
         whole: int | None = None,
         index: Any = fx.Uint32,
     ) -> None:
@@ -73,26 +118,39 @@ class Sweep:
         self.batch = unroll or batch or self.steps
         self.first = index(fx.get_scalar(fx.crd2idx(thread, layout[0])))
         # In steps `_whole` every thread has a whole vector, and they need no masks.
+        self._spread = int(fx.cosize(layout[0]))
         if whole is None:
-            self._spread = int(fx.cosize(layout[0]))
-            beyond = self.length.least // width - self._spread
+            beyond = self.length.least // width - self._spread - head_last
             whole = 0 if beyond < 0 else min(self.steps, beyond // max(self.stride, 1) + 1)
-        self._whole = range(0 if shift is None else min(1, whole), whole)
+        self._whole = range(0 if shift is None or head_last else min(1, whole), whole)
+        self._head = int(fx.cosize(layout)) if head_last else None  # the number that stands for vector 0
 
     def step(self, number: Value, whole: bool | None = None) -> Step:
         col = self.first + number * self.stride
+        if self._head:
+            col += 1
         if number in self._whole if whole is None else whole:
             inside = Live(self.width)
         else:
+            if self._head:
+                col = fx.where(col == self._head, self.index(0), col)
             inside = Live.of(col, self.width, self.length, self.shift)
         live = self.row.where(inside.some) if self.row.width > 1 else inside.where(self.row.some)
         return Step(number, col, inside, live)
 
     def keep(self, *sources: Source) -> list[Source]:
         """Loads the whole row now, and returns sources that take it from registers. Needs `unroll=None`."""
+        return self.kept(self.fetch(*sources))
+
+    def fetch(self, *sources: Source) -> list[State]:
+        """Loads the whole row now, and returns each source's values, which a loop can carry to its next turn."""
         steps = [self.step(number) for number in range(self.steps)]
-        columns = zip(*([source(step) for source in sources] for step in steps), strict=True)
-        return list(map(_source, columns))
+        return list(zip(*([source(step) for source in sources] for step in steps), strict=True))
+
+    @staticmethod
+    def kept(fetched: Sequence[State]) -> list[Source]:
+        """Sources for what `fetch` returned."""
+        return list(map(_source, fetched))
 
     def keep_shared(self, allocator: Any, dtypes: Sequence[Any], *sources: Source) -> list[Source]:
         """Like `keep`, in shared memory. A thread reads only what it wrote, so no barrier is needed."""
@@ -102,11 +160,29 @@ class Sweep:
         def offset(step: Step) -> Value:
             return (fx.Uint32(step.number) * threads + fx.Uint32(fx.thread_idx.x)) * whole.width
 
-        def stash(step: Step, *values: Value) -> None:
-            for array, value in zip(arrays, values, strict=True):
-                store(array, offset(step), value, whole)
+        def loaded(source: Source, step: Step) -> Value:
+            value = source(step)
+            return value.load() if isinstance(value, Deferred) and not value.is_direct else value
 
-        self.run(stash, sources)
+        copied = set()
+
+        def stash(step: Step, *values: Value) -> None:
+            for k, value in enumerate(values):
+                if isinstance(value, Deferred):
+                    value.start(arrays[k] + offset(step))
+                    copied.add(k)
+                else:
+                    store(arrays[k], offset(step), value, whole)
+
+        def finish(step: Step) -> None:
+            for k in sorted(copied):
+                sources[k](step).finish(arrays[k] + offset(step))
+
+        self.run(stash, [functools.partial(loaded, source) for source in sources])
+        if copied:
+            fx.nvvm.cp_async_commit()
+            self.run(finish, [])  # these loads make their thread wait, so they come last
+            fx.nvvm.cp_async_wait()
         return [lambda step, array=array: load(array, offset(step), whole) for array in arrays]  # type: ignore[misc]
 
     def run(self, body: Body, sources: Sequence[Source]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
@@ -17,6 +18,10 @@ _READ_DIRECTLY = 4  # up to this many partial results, every thread reads them a
 
 def warp_reduce(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> State:
     """Gives `lanes` threads, `stride` apart in one warp, the reduction of their states. Both are powers of two."""
+    return reducer.among(state, partial(_butterfly, lanes=lanes, stride=stride)) if lanes > 1 else state
+
+
+def _butterfly(state: State, reducer: Reducer, lanes: int, stride: int) -> State:
     wave = fx.num_warp_threads()
     for distance in (stride << k for k in range(lanes.bit_length() - 1)):
         other = tuple(fx.shuffle_xor(value, distance, wave) for value in state)
@@ -29,16 +34,38 @@ def warp_reduce(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> 
     return state
 
 
+def _new_mbarriers(allocator: Any, count: int) -> list[Any]:
+    """Each waits for one arrival. The cluster may use them after its next barrier."""
+    first = fx.nvvm.allocate_mbarriers(allocator, count)
+    mbarriers = [first + k for k in range(count)]
+
+    def initialize() -> None:
+        for mbarrier in mbarriers:
+            fx.nvvm.mbarrier_init(mbarrier, 1)
+        fx.nvvm.fence_mbarrier_init()
+
+    fx.branch(fx.thread_idx.x == 0, initialize)
+    return mbarriers
+
+
 class Team:
     """Divides a block into `rows` teams of `lanes` threads; in a `cluster`, a team spans all of its blocks.
 
     A team's threads are neighbours unless it is `interleaved`, when neighbours belong to different teams.
     `lanes` may be a run-time number of whole warps. Every thread of the block has to call `reduce`, and every
-    call takes shared memory of its own.
+    call takes shared memory of its own. In a cluster, the first `exchanges` calls are cheaper if their states are
+    32-bit scalars: they signal through an mbarrier each, where others need a barrier with a device-wide fence.
     """
 
     def __init__(
-        self, allocator: Any, rows: int, lanes: int | Extent, *, interleaved: bool = False, cluster: int = 1
+        self,
+        allocator: Any,
+        rows: int,
+        lanes: int | Extent,
+        *,
+        interleaved: bool = False,
+        cluster: int = 1,
+        exchanges: int = 0,
     ) -> None:
         present, lanes = Extent.of(lanes), Extent.of(lanes).most
         self.allocator, self.rows, self.lanes, self.cluster = allocator, rows, lanes, cluster
@@ -60,6 +87,7 @@ class Team:
         self.warps = lanes // self.shuffled * cluster
         self.warp = self.rank * (lanes // self.shuffled) + self.lane // self.shuffled
         self._peers_running = cluster == 1
+        self._mbarriers = _new_mbarriers(allocator, exchanges) if cluster > 1 and exchanges else []
         if cluster > 1:
             fx.cluster_arrive(relaxed=True)
 
@@ -114,8 +142,11 @@ class Team:
         if not self._peers_running:
             fx.cluster_wait()  # a block's shared memory exists only once it has started
             self._peers_running = True
-        for first in range(0, self.cluster, self.shuffled):
-            peer = within + first
+        peers = [within + first for first in range(0, self.cluster, self.shuffled)]
+        if self._mbarriers and live.width == 1 and all(value.dtype.width == 32 for value in state):
+            self._send([pointer + offset for pointer in slots], state, peers)
+            return
+        for peer in peers:
             for pointer, value in zip(slots, state, strict=True):
                 there = fx.cluster_map(pointer, fx.Int32(peer % self.cluster)) if self.cluster > 1 else pointer
                 store(there, offset, value, live.where(peer < self.cluster))
@@ -124,3 +155,15 @@ class Team:
             fx.cluster_wait()
         else:
             fx.barrier()
+
+    def _send(self, places: list[Any], state: State, peers: list[Value]) -> None:
+        mbarrier, nbytes = self._mbarriers.pop(), 4 * len(state) * self.warps * self.rows
+
+        def send(peer: Value) -> None:
+            for place, value in zip(places, state, strict=True):
+                fx.nvvm.store_remote(place, value, mbarrier, peer)
+
+        fx.branch(fx.thread_idx.x == 0, lambda: fx.nvvm.mbarrier_arrive(mbarrier, expect_tx=nbytes))
+        for peer in peers:
+            fx.branch(peer < self.cluster, partial(send, peer))
+        fx.nvvm.mbarrier_wait(mbarrier, 0)

@@ -24,6 +24,7 @@ from flydsl.dsl.nvvm.synchronize import (
     named_barrier_arrive,
     setmaxnreg_dec,
     setmaxnreg_inc,
+    store_remote,
     warp_uniform,
 )
 from flydsl.dsl.nvvm.tiles import allocate_mbarriers, allocate_tile, swizzled_layout
@@ -59,6 +60,7 @@ __all__ = [
     "prefetch_descriptor",
     "setmaxnreg_dec",
     "setmaxnreg_inc",
+    "store_remote",
     "swizzled_layout",
     "warp_uniform",
     "wgmma_commit",

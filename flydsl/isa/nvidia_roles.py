@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from flydsl.isa.meaning import CLUSTER, SHARED, Array, Blocking, Bulk, Effect, Lanes
 from flydsl.isa.table import HOPPER, annotation, ptx
 
@@ -24,6 +26,20 @@ ptx(
     "mbarrier.arrive.shared::cluster.b64 _, [$0];",
     (),
     Effect(lambda lanes, pointer: lanes.mbarrier_update(CLUSTER, pointer, 1)),
+)
+
+
+def _send(lanes: Lanes, address: Array, word: Array, mbarrier: Array) -> None:
+    lanes.store(CLUSTER, address, word)
+    lanes.mbarrier_update(CLUSTER, mbarrier, 0, np.int32(-4))
+
+
+ptx(
+    "store_remote",
+    HOPPER,
+    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];",
+    (),
+    Effect(_send, data=(1,)),
 )
 # The third operand is the nanoseconds after which it traps. A wait that passes at once never reads the clock.
 _TRY = "mbarrier.try_wait.parity<scope>.shared::cta.b64 p, [$0], $1; @p bra D;"

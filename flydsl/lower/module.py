@@ -14,13 +14,14 @@ from flydsl.graph.ir import Combiner
 from flydsl.lower.spelling import number, scalar_function, tuple_of
 from flydsl.schedule.index import Division, Index
 from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.scalar import Apply, Prefix, Reduction
+from flydsl.schedule.scalar import Apply, OnePass, Prefix, Reduction
 from flydsl.sizes import Extent, Size, least, magnitude, most
 from flydsl.targets import Target
 
 # What the plans' own text uses.
 _RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row col live v part block batch shift
-    left right layout group states one_group leave carry ahead running one_part before thread first_block"""
+    left right layout group states one_group leave carry ahead running one_part before thread first_block
+    fetch fetched"""
 _NARROW_LIMIT = 1 << 31
 _SYMBOL = re.compile(r"\bs\d+\b")  # of a dynamic size
 
@@ -128,9 +129,9 @@ class Module:
         parts = [self._reducer(r.combiner) for r in reductions]
         return parts[0] if len(parts) == 1 else f"blocks.Joint({', '.join(parts)})"
 
-    def _reducer(self, combiner: Combiner | str) -> str:
-        if isinstance(combiner, str):
-            return {"online": "blocks.OnlineSoftmax()", "moments": "blocks.Moments()"}[combiner]
+    def _reducer(self, combiner: Combiner | OnePass) -> str:
+        if isinstance(combiner, OnePass):
+            return f"blocks.{combiner.reducer}()"
         body = combiner.body
         inputs = [f"{side}[{k}]" for side in ("left", "right") for k in range(len(combiner.identity))]
         name = self.helper(f"combine_{combiner.builtin or ''}", "left, right", scalar_function(body, inputs))

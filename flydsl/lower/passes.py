@@ -36,9 +36,11 @@ class Passes:
         ahead = {e for e in varying if isinstance(e, Load) and all(COL not in i.free for i in e.inputs)}
         return [e for e in wanted if e in ahead or e in self.sources]
 
-    def source(self, load: Expr, scope: Scope | None = None) -> Source:
+    def source(self, load: Expr, scope: Scope | None = None, *, deferred: bool = False) -> Source:
+        """A `deferred` one only says where a vector lies, for `Sweep.keep_shared` to copy it."""
         if load not in self.sources:
             text, is_vector = (scope or self.inner()).spell(load)
+            text = text.replace("blocks.load(", "blocks.Deferred(", 1) if deferred else text
             self.sources[load] = Source(self.module.fresh(self.outer.hint(load).replace("from_", "load_")), is_vector)
             with self.module.block(f"def {self.sources[load].name}(at):"):
                 self.module.line(f"return {text}")

@@ -9,13 +9,14 @@ from flydsl.lower.passes import Passes, Source
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.arrange import THREADS
+from flydsl.schedule.choose_rows import loaded_ahead
 from flydsl.schedule.choose_scan import REGISTERS, look_back_digits, look_back_words
-from flydsl.schedule.geometry import Geometry, ceil_div
+from flydsl.schedule.geometry import Geometry, ceil_div, in_run, whole_loads
 from flydsl.schedule.index import ZERO, variable
 from flydsl.schedule.plans import ReductionAtomic
 from flydsl.schedule.rewrites import PART, builtin_of
-from flydsl.schedule.scalar import COL, ROW, Part, Prefix, Reduced, Reduction
-from flydsl.sizes import is_dynamic, most, surely
+from flydsl.schedule.scalar import COL, ROW, Expr, Load, Part, Prefix, Reduced, Reduction
+from flydsl.sizes import is_dynamic, surely
 
 
 def expand(module: Module) -> str:
@@ -34,20 +35,21 @@ class _RowKernel:
         self.place = {ROW: variable("row", self.row_count) * self.row_width + variable(ELEMENT, self.row_width)}
         self.outer = Scope(module, [self.place], self.row_width, "live")
         self.passes = Passes(self.outer, lambda: self._step_scope("at.live"))
+        self.kept: set[Expr] = set()
         self.look_back = next((module.pointers[buffer] for buffer, _ in self.kernel.scratch), None)
 
     def _step_scope(self, live: str) -> Scope:
         g = self.geometry
         col = variable("at.col", g.vectors) * self.col_width + variable(ELEMENT, self.col_width) - g.shift
-        return Scope(self.module, [{COL: col}, self.place], g.width, live, self.outer)
+        runs = [{COL: in_run(self.region, g.run)}] if g.run else []
+        return Scope(self.module, [*runs, {COL: col}, self.place], g.width, live, self.outer)
 
     def text(self) -> str:
         g, module = self.geometry, self.module
-        sharing = g.cluster * g.parts
-        threads = g.lanes * sharing
+        threads, sharing = g.walkers, g.walkers // g.lanes
         module.reach(max((g.steps + 1) * threads * g.width, g.groups * g.rows))
 
-        options = ", interleaved=True" * g.strided + f", cluster={g.cluster}" * (g.cluster > 1)
+        options = ", interleaved=True" * g.strided + f", cluster={g.cluster}, exchanges={g.exchanges}" * (g.cluster > 1)
         module.line("shared = fx.SharedAllocator()")
         module.line(f"team = blocks.Team(shared, {g.row_threads}, {module.extent(self.lanes)}{options})")
         # A reduction that does not commute needs each thread's columns to be one run.
@@ -90,7 +92,7 @@ class _RowKernel:
             filled = self.region.cols // self.col_width
             unroll += [f"whole={sum(surely((step + 1) * self.lanes, filled) for step in range(g.steps))}"]
         arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
-        self.module.line(f"sweep = blocks.Sweep({self.module.extent(self.region.cols)}, layout, thread, {arguments})")
+        self.module.line(f"sweep = blocks.Sweep({self.module.extent(g.length)}, layout, thread, {arguments})")
 
     def _locate(self) -> None:
         """From `block` to its group of rows, its part of them, and the thread's place along a row."""
@@ -101,26 +103,24 @@ class _RowKernel:
             self.module.line(f"part, block = block // {self.groups}, block % {self.groups}")
         elif sharing != 1:
             self.module.line(f"block, part = block // {sharing}, block % {sharing}")
-        self.module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing != 1 else ''}")
+        self.module.line(f"thread = Index(team.lane){f' + part * {g.lanes}' if sharing != 1 and not g.run else ''}")
 
-    def _enter(self, group: str) -> None:
+    def _enter(self, group: str, may_overrun: bool = False) -> None:
         g, module, rows = self.geometry, self.module, self.region.rows
         module.line(f"row = {group} * {g.row_threads} + Index(team.row)" if g.row_threads > 1 else f"row = {group}")
         ragged = f".of(row, {self.row_width}, {module.extent(rows)})"
-        module.line(f"live = blocks.Live{ragged if rows % g.rows else f'({self.row_width})'}")
-        self._sweep("row=live", *([f"shift={module.index(g.shift)}"] if g.shift != ZERO else []))
+        module.line(f"live = blocks.Live{ragged if may_overrun or rows % g.rows else f'({self.row_width})'}")
+        options = [f"shift={module.index(g.shift)}"] if g.shift != ZERO else []
+        if options and self.interleaves and not is_dynamic(g.length):
+            options.append("head_last=True")
+        self._sweep("row=live", *options)
 
     def _prefetch(self) -> None:
         """Asks L2 for a later block's rows, so that its loads neither take long nor vary much."""
         g, module, distance = self.geometry, self.module, getattr(self.kernel.plan, "prefetch", None)
         if not distance:
             return
-        whole = (
-            load
-            for load in self.region.loads
-            if not load.inputs and load.free >= ({ROW, COL} if most(self.region.rows) > 1 else {COL})
-        )
-        texts = [self._step_scope("at.live").spell(load).text for load in whole]
+        texts = [self._step_scope("at.live").spell(load).text for load in whole_loads(self.region)]
         texts = [text for text in texts if text.startswith("blocks.load(")]
         with module.block("def ahead(block):"):
             self._locate()
@@ -140,6 +140,7 @@ class _RowKernel:
         self._keep()
 
         for level in range(len(region.passes)):
+            self._keep_rest(level)
             stores = [s for s in self.kernel.stores if s.placement == "element" and region.level[s.value] == level]
             if columns := [r for r in region.column_reductions if region.level[r] == level]:
                 self._accumulate(columns)
@@ -160,16 +161,31 @@ class _RowKernel:
     def _keep(self) -> None:
         """Reads what later passes need again, into registers or shared memory."""
         residence, level = self.geometry.residence, self.region.level
-        early = [load for load in self.region.reread if level[load] == 0]
+        early = [load for load in self.region.reread if level[load] == 0 and load not in self.kept]
         if residence == "streaming" or not (loads := [e for e in self.passes.loads(early) if e in early]):
             return
-        sources = [self.passes.source(load) for load in loads]
-        names = [source.name for source in sources]
-        keep = "keep("
+        self.kept.update(loads)
         if residence == "shared":
-            keep = f"keep_shared(shared, [{', '.join(type_name(load.dtype) for load in loads)}], "
-            self.passes.sources |= {e: s._replace(is_vector=True) for e, s in zip(loads, sources, strict=True)}
-        self.module.line(f"{tuple_of(names)} = sweep.{keep}{', '.join(names)})")
+            self._keep_shared(loads)
+            return
+        names = [self.passes.source(load).name for load in loads]
+        self.module.line(f"{tuple_of(names)} = sweep.keep({', '.join(names)})")
+
+    def _keep_shared(self, loads: Sequence[Expr]) -> None:
+        names = [self.passes.source(load, deferred=True).name for load in loads]
+        self.passes.sources |= {load: Source(name, is_vector=True) for load, name in zip(loads, names, strict=True)}
+        dtypes = ", ".join(type_name(load.dtype) for load in loads)
+        self.module.line(f"{tuple_of(names)} = sweep.keep_shared(shared, [{dtypes}], {', '.join(names)})")
+
+    def _keep_rest(self, level: int) -> None:
+        """Loads such as a weight's are made once too. Else all that is computed from them would be computed again."""
+        needs = self.region.needs
+        later = {e for needed in needs[level + 1 :] for e in needed} - self.kept
+        again = [e for e in needs[level] if isinstance(e, Load) and not e.inputs and e in later]
+        if again and self.geometry.residence == "registers" and not self.geometry.parked:
+            self.kept.update(again)
+            names = [self.passes.source(load).name for load in again]
+            self.module.line(f"{tuple_of(names)} = sweep.keep({', '.join(names)})")
 
     def _scan(self, scans: Sequence[Prefix]) -> None:
         """The results become sources for the later passes."""
@@ -233,15 +249,22 @@ class _RowKernel:
         self.columns = {group[0]: (module.fresh("down"), module.fresh("columns")) for group in groups}
         for group in groups:
             module.line(f"{self.columns[group[0]][0]} = {module.reducer(group)}")
-        states = tuple_of([state for _, state in self.columns.values()])
+        starts = {state: f"sweep.start({reducer})" for reducer, state in self.columns.values()}
+        if ahead := self._fetch():
+            starts["fetched"] = "fetch(block)"
+        states, empty = tuple_of(list(starts)), tuple_of(list(starts.values()))
         with module.block("def one_group(group, states):"):
             module.line(f"{states} = states")
+            if ahead:
+                module.line(f"{tuple_of(ahead)} = blocks.Sweep.kept(fetched)")
+                module.line(f"fetched = fetch(Index(group) + {g.resident})")
             self._rows("Index(group)")
-            module.line("fx.barrier()  # the next group reuses the team's shared memory")
+            # With two exchanges, the barrier of each keeps the other's slots from being written too early.
+            if region.scans or g.exchanges < 2:
+                module.line("fx.barrier()  # the next group reuses the team's shared memory")
             module.line(f"return {states}")
 
         self._sweep()
-        empty = tuple_of([f"sweep.start({reducer})" for reducer, _ in self.columns.values()])
         module.line(
             f"{states} = fx.loop(block, Index({self.groups}), Index({g.resident}), one_group, {empty}, unroll=1)"
         )
@@ -252,6 +275,19 @@ class _RowKernel:
                 names = [f"{self.columns[group[0]][1]}[at.number][{k}]" for k in range(count)]
                 self._sink(group, names, self._step_scope("at.live"), None)
         module.line("sweep.run(leave, [])")
+
+    def _fetch(self) -> list[str]:
+        """Prints the function that loads a group of rows a turn early, if any does. Returns its sources' names."""
+        g, module = self.geometry, self.module
+        if not (loads := loaded_ahead(g, module.target)):
+            return []
+        module.reach((g.groups + g.blocks) * g.rows)
+        with module.block("def fetch(group):"):
+            self._enter("group", may_overrun=True)
+            names = [self.passes.source(load).name for load in loads]
+            module.line(f"return sweep.fetch({', '.join(names)})")
+        self.kept.update(loads)
+        return names
 
     def _accumulate(self, reductions: Sequence[Reduction]) -> None:
         reducer, state = self.columns[reductions[0]]

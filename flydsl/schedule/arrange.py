@@ -76,7 +76,8 @@ def check_geometry(geometry: Geometry, target: Target, pins: Pins) -> None:
     region = geometry.region
     check_threads(geometry.threads, target, pins)
     check_unroll(geometry.unroll, geometry.width, pins)
-    for count, work in ((geometry.parts, geometry.vectors), (geometry.resident or 1, geometry.groups)):
+    vectors = geometry.vectors * (geometry.parts if geometry.run else 1)
+    for count, work in ((geometry.parts, vectors), (geometry.resident or 1, geometry.groups)):
         if count > max(work, MAX_IDLE_PARTS):
             message = f"this cuts the work into {count:,} parts, and there is enough for {work:,}"
             raise pins.refusal(message, "too big", "blocks", "turns")

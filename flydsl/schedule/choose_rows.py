@@ -7,9 +7,10 @@ from dataclasses import fields, replace
 
 from flydsl.schedule.arrange import THREADS, UNROLL, arrange, check_geometry, least_lanes, vector_shape, whole_warps
 from flydsl.schedule.cost import bytes_moved, instructions
-from flydsl.schedule.geometry import Geometry, ceil_div, power_above
+from flydsl.schedule.geometry import SPARE_REGISTERS, Geometry, ceil_div, power_above, run_length, whole_loads
 from flydsl.schedule.index import ZERO
 from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.limits import WORKING_REGISTERS, register_room
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import (
     Plan,
@@ -21,11 +22,14 @@ from flydsl.schedule.plans import (
 )
 from flydsl.schedule.region import Region
 from flydsl.schedule.rewrites import builtin_of, fewer_passes
+from flydsl.schedule.scalar import Load
 from flydsl.sizes import is_dynamic, most
 from flydsl.targets import Target
 
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
 LEAST_STEPS = 8  # for each thread, or a row is not cut among more blocks
+LEAST_RUN = 64  # vectors
+LEAST_RUN_LANES = 8
 # (most threads on a row, most registers of each that hold it): the first that takes the row is used.
 IN_BLOCK = ((256, 16), (256, 32), (256, 64))
 IN_CLUSTER = ((256, 64), (512, 64))
@@ -66,6 +70,16 @@ def finishing_kernel(region: Region, target: Target) -> Kernel:
     return Kernel(region, plan, "it joins the parts that the last kernel left")
 
 
+def loaded_ahead(geometry: Geometry, target: Target) -> list[Load]:
+    """What a resident block loads a turn early, since no other block on its compute unit loads while it computes."""
+    if not geometry.resident or geometry.resident >= geometry.groups or geometry.blocks_per_unit(target) > 1:
+        return []
+    loads = whole_loads(geometry.region)
+    words = geometry.steps * sum(ceil_div(geometry.width * load.dtype.itemsize, 4) for load in loads)
+    room = register_room(geometry.threads, target) + WORKING_REGISTERS - SPARE_REGISTERS
+    return loads if geometry.registers + words <= room else []
+
+
 def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geometry:
     """A block for a strided axis: a warp's width of rows, or fewer if that is the only way to more blocks."""
     vectors = ceil_div(most(shape.region.rows), shape.width)
@@ -81,6 +95,8 @@ def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | N
     room = target.units * target.threads_per_unit // (2 if shape.strided else 1)
     long = vectors >= 2 * LEAST_STEPS * (32 if shape.strided else THREADS)
     may_cut = kind not in (ReductionSingleBlock, ReductionWarpRows) and pins.get("blocks") != 1 and long
+    if pins.get("blocks") and may_cut and (by_runs := _by_runs(shape, target, pins)):
+        return by_runs
     if shape.strided:
         geometry = _across(shape, target, pins, may_cut)
     else:
@@ -101,11 +117,26 @@ def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | N
     return replace(geometry, unroll=pins.get("unroll", 2 * UNROLL if shape.strided else UNROLL // 2))
 
 
+def _by_runs(shape: Geometry, target: Target, pins: Pins) -> Geometry | None:
+    """A part for each contiguous run of a row, where vectors across their ends would make every load a gather."""
+    run = None if shape.strided else run_length(shape.region)
+    if not run or run % shape.width == 0 or run < LEAST_RUN * shape.width:
+        return None
+    shape = replace(shape, parts=shape.region.cols // run)
+    lanes = min(max(power_above(shape.vectors // (2 * LEAST_STEPS)), LEAST_RUN_LANES), THREADS)
+    busy = most(shape.region.rows) * shape.parts * lanes >= target.units * THREADS
+    return (
+        arrange(shape, lanes, target, pins) if pins.get("blocks", shape.parts if busy else 1) == shape.parts else None
+    )
+
+
 def _name(geometry: Geometry, target: Target, kind: type[Plan] | None) -> tuple[type[Plan], str]:
     if kind:
         return kind, ""
     if geometry.strided:
         return ReductionTree, "the reduced axis is strided"
+    if geometry.run:
+        return ReductionTree, "a row lies in runs that start within vectors, so each is a part"
     if geometry.parts > 1:
         return ReductionTree, "too few outputs to fill the device with a block for each"
     if target.wave % geometry.lanes == 0:

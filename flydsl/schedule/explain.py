@@ -12,13 +12,10 @@ from flydsl.schedule.kernels import Called, Kernel
 from flydsl.schedule.reasons import reasons
 from flydsl.schedule.recorded import Origin
 from flydsl.schedule.rewrites import builtin_of
-from flydsl.schedule.scalar import ROW, Apply, Call, Contraction, Load, Prefix, Reduction
+from flydsl.schedule.scalar import ROW, Apply, Call, Contraction, Load, OnePass, Prefix, Reduction
 from flydsl.schedule.scheduled import Scheduled
 from flydsl.sizes import most
 from flydsl.targets import Target
-
-# For each combiner of a one-pass form: the rewrite's name, and the reduction's.
-_ONE_PASS = {"online": ("online softmax", "online max and sum"), "moments": ("one-pass variance", "moments")}
 
 
 def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
@@ -30,7 +27,7 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
     count = f"{len(kernels)} kernel{'' if len(kernels) == 1 else 's'}"
     lines = [f"{scheduled.function.name} on {scheduled.target}: {count}, {moved:,} B moved (at least {least:,} B)"]
     combiners = (e.combiner for kernel in kernels for e in kernel.exprs if isinstance(e, Reduction))
-    one_pass = (_ONE_PASS[combiner][0] for combiner in combiners if isinstance(combiner, str))
+    one_pass = (combiner.rewrite for combiner in combiners if isinstance(combiner, OnePass))
     if rewrites := list(dict.fromkeys([*scheduled.function.rewrites, *one_pass])):
         lines.append(f"rewrites that move a rounding: {', '.join(rewrites)}")
 
@@ -76,7 +73,7 @@ def _operations(kernel: Kernel) -> Iterator[str]:
         if isinstance(e, Apply):
             yield e.function
         elif isinstance(e, Reduction):
-            name = _ONE_PASS[e.combiner][1] if isinstance(e.combiner, str) else builtin_of(e) or "reduce"
+            name = e.combiner.name if isinstance(e.combiner, OnePass) else builtin_of(e) or "reduce"
             yield f"{'column' if e.over == ROW else 'row'} {name}"
         elif isinstance(e, Prefix):
             yield f"running {e.combiner.builtin or 'combine'}"

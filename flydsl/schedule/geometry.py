@@ -11,11 +11,13 @@ from flydsl.schedule.cost import Access, accesses
 from flydsl.schedule.index import ZERO, Index, variable
 from flydsl.schedule.plans import Plan, Residence, RowPipeline, Scan
 from flydsl.schedule.region import Region
-from flydsl.schedule.scalar import COL, Expr, Prefix
+from flydsl.schedule.rewrites import PART
+from flydsl.schedule.scalar import COL, ROW, Expr, Load, Prefix
 from flydsl.sizes import Extent, is_dynamic, most
 from flydsl.targets import Target
 
 PEELED_VECTORS = 16  # a row with fewer vectors than this is not worth aligning
+MBARRIER_BYTES = 8
 SPARE_REGISTERS = 16  # for addresses and values in passing
 
 
@@ -39,6 +41,12 @@ def whole_accesses(region: Region) -> list[Access]:
     ]
 
 
+def whole_loads(region: Region) -> list[Load]:
+    """The loads that move along with both row and column, and whose addresses wait for nothing."""
+    varying = {ROW, COL} if most(region.rows) > 1 else {COL}
+    return [load for load in region.loads if not load.inputs and load.free >= varying]
+
+
 def natural_width(region: Region, target: Target) -> int:
     """Elements that fill the widest access for the narrowest data, and at most two such accesses for the widest."""
     if any(store.combine for store in region.stores):
@@ -47,16 +55,40 @@ def natural_width(region: Region, target: Target) -> int:
     return min(target.access_bytes // min(sizes), 2 * target.access_bytes // max(sizes))
 
 
-def peel(region: Region, width: int) -> Index:
-    """How far each row of the main input starts past an aligned address, so that its vectors can start before it."""
-    if most(region.cols) < PEELED_VECTORS * width:
-        return ZERO
+def _start(region: Region, run: Extent) -> Index | None:
+    """Where the `PART`-th `run` columns of a row start in the main input, if they are contiguous there."""
+    col = variable(COL, run)
     for access in whole_accesses(region)[:1]:
-        start = access.offset - variable(COL, region.cols)
-        regular = all(v.name != COL and not v.source for v in start.variables)
-        if regular and access.buffer.alignment >= min(16, width * access.buffer.dtype.itemsize):
-            return start % width
-    return ZERO
+        offset = access.offset
+        if run != region.cols:
+            offset = offset.substitute(lambda v: in_run(region, run) if v.name == COL else None)
+        if all(v.name != COL and not v.source for v in (offset - col).variables):
+            return offset - col
+    return None
+
+
+def in_run(region: Region, run: int) -> Index:
+    """A row's column, from the number of a run and the column within that."""
+    return variable(PART, region.cols // run) * run + variable(COL, run)
+
+
+@functools.lru_cache(maxsize=4)
+def run_length(region: Region) -> int | None:
+    """The length of the contiguous runs, if a row of the main input lies in several, as a channel of images does."""
+    if is_dynamic(region.cols) or _start(region, region.cols) is not None:
+        return None
+    extents = [region.frame.shape[axis] for axis in region.frame.col_axes]
+    runs = (math.prod(extents[k:]) for k in range(1, len(extents)))
+    return next((run for run in runs if run > 1 and _start(region, run) is not None), None)
+
+
+def peel(region: Region, width: int, run: int | None = None) -> Index:
+    """How far each row or run of the main input starts past an aligned address, so that vectors can start before it."""
+    length = run or region.cols
+    if most(length) < PEELED_VECTORS * width or (start := _start(region, length)) is None:
+        return ZERO
+    buffer = whole_accesses(region)[0].buffer
+    return start % width if buffer.alignment >= min(16, width * buffer.dtype.itemsize) else ZERO
 
 
 def _words(exprs: Iterable[Expr]) -> int:
@@ -133,13 +165,28 @@ class Geometry:
         return groups * self.cluster * (1 if self.serial else self.sharing)
 
     @property
+    def run(self) -> int | None:
+        """With as many parts as a row has contiguous runs, each part takes one. This is their length."""
+        run = run_length(self.region) if self.parts > 1 and not (self.strided or self.items) else None
+        return run if run and run * self.parts == self.region.cols else None
+
+    @property
+    def length(self) -> Extent:
+        """The columns that `walkers` threads cover together."""
+        return self.run or self.region.cols
+
+    @property
+    def walkers(self) -> int:
+        return self.lanes * self.cluster * (1 if self.run else self.parts)
+
+    @property
     def shift(self) -> Index:
         # Column sums keep one accumulator for each column, so there a thread's columns must not move with the row.
-        return ZERO if self.strided or self.region.column_reductions else peel(self.region, self.width)
+        return ZERO if self.strided or self.region.column_reductions else peel(self.region, self.width, self.run)
 
     @property
     def _vectors(self) -> Extent:
-        return self.region.cols if self.strided else ceil_div(self.region.cols + self.shift.most, self.width)
+        return self.region.cols if self.strided else ceil_div(self.length + self.shift.most, self.width)
 
     @property
     def vectors(self) -> int:
@@ -148,7 +195,7 @@ class Geometry:
 
     @property
     def steps(self) -> int:
-        return self.items or ceil_div(self.vectors, self.lanes * self.cluster * self.parts)
+        return self.items or ceil_div(self.vectors, self.walkers)
 
     @property
     def registers(self) -> int:
@@ -157,6 +204,11 @@ class Geometry:
         if self.residence == "registers":
             held += max(map(_words, self.region.carried), default=0)
         return (self.steps - self.parked) * self.width * held
+
+    @property
+    def exchanges(self) -> int:
+        """How often the threads on a row meet, if one block or one cluster has all of it."""
+        return sum(len({self.region.level[e] for e in some}) for some in (self.region.reductions, self.region.scans))
 
     def lanes_needed(self, target: Target) -> Extent:
         """A dynamic row that one block holds gets only the warps that its length needs."""
@@ -183,6 +235,7 @@ class Geometry:
         exchanges = [*self.region.reductions, *self.region.scans * (3 + int(math.log(self.parts, max(self.lanes, 2))))]
         sizes = [e.dtype.itemsize for exchange in exchanges for e in exchange.operands]
         arrays = [meeting * self.rows * size for size in sizes if meeting > 1]
+        arrays += [MBARRIER_BYTES * self.exchanges] * (self.cluster > 1)
         if self.residence == "shared":
             arrays += [self.steps * self.threads * self.width * load.dtype.itemsize for load in self.region.reread]
         scanned = [e.dtype.itemsize for scan in self.region.scans for e in scan.operands]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from flydsl.errors import Location
-from flydsl.graph.ir import Node, Number
+from flydsl.graph.ir import Combiner, Node, Number
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.plans import Plan, ReductionAtomic
 from flydsl.schedule.region import Region, Store
@@ -49,7 +49,7 @@ class Kernel:
         if not isinstance(self.plan, ReductionAtomic):
             return self.scratch
         sinks = self.sinks.items()
-        return tuple((s.buffer, r.combiner.identity[0]) for r, (s,) in sinks if not isinstance(r.combiner, str))
+        return tuple((s.buffer, r.combiner.identity[0]) for r, (s,) in sinks if isinstance(r.combiner, Combiner))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

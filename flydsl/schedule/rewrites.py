@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from flydsl import dtypes
 from flydsl.graph.ir import Number
-from flydsl.graph.rounding import round_number
+from flydsl.graph.rounding import is_narrow, round_number
 from flydsl.schedule.buffers import Buffer, dense
 from flydsl.schedule.index import ZERO, Index, dot, variable
 from flydsl.schedule.region import Frame, Region, Store
 from flydsl.schedule.scalar import (
     COL,
+    MOMENTS,
+    ONLINE,
     ROW,
     Apply,
     Constant,
@@ -33,7 +35,7 @@ PART = "part"
 
 
 def builtin_of(reduction: Reduction) -> str | None:
-    return None if isinstance(reduction.combiner, str) else reduction.combiner.builtin
+    return reduction.combiner.builtin
 
 
 def _reduces(expr: Expr, function: str) -> Expr | None:
@@ -52,6 +54,24 @@ def _number(value: Number) -> Expr:
     return Constant(dtype=dtypes.float32, value=value)
 
 
+def _apply(function: str, *operands: Expr) -> Expr:
+    return Apply(dtype=dtypes.float32, operands=operands, function=function)
+
+
+def _normalize_for_narrow(region: Region, total: Expr, rewriter: Rewriter) -> None:
+    """Where exp(x - max) / total goes straight into 16 bits or fewer, takes three instructions for it instead of nine.
+
+    The total is at least 1, so its reciprocal is safe. The exponent's rounding moves a result by at most 2^-17 of it.
+    """
+    power = _reduces(total, "add")
+    for cast in region.exprs:
+        quotient = _applies(cast, "cast") if is_narrow(cast.dtype) else ()
+        if quotient and _applies(quotient[0], "div") == (power, total):
+            exponent = _apply("mul", rewriter.expr(quotient[0].operands[0].operands[0]), _number(math.log2(math.e)))
+            share = _apply("mul", _apply("exp2", exponent), _apply("reciprocal", rewriter.done[total]))
+            rewriter.done[cast] = replace(cast, operands=(share,))
+
+
 @functools.lru_cache(maxsize=4)
 def online_softmax(region: Region) -> Region:
     """Finds max(x) and sum(exp(x - max(x))) in one pass instead of two. Returns `region` itself if it has none."""
@@ -66,12 +86,13 @@ def online_softmax(region: Region) -> Region:
 
     rewriter = Rewriter({})
     for x, peak, total in pairs:
-        both = Reduction(dtype=x.dtype, operands=(rewriter.expr(x), _number(1.0)), combiner="online", over=COL)
+        both = Reduction(dtype=x.dtype, operands=(rewriter.expr(x), _number(1.0)), combiner=ONLINE, over=COL)
         new_peak, new_total = results_of(both)
         # In a row of -inf the online form skips every element, where the plain one meets exp(-inf - -inf).
         empty = Apply(dtype=dtypes.bool_, operands=(new_peak, _number(-math.inf)), function="eq")
         mended = Apply(dtype=x.dtype, operands=(empty, _number(math.nan), new_total), function="where")
         rewriter.done |= {peak: new_peak, total: mended}
+        _normalize_for_narrow(region, total, rewriter)
     return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 
@@ -109,7 +130,7 @@ def _one_pass_variance(region: Region) -> Region:
         first = Rewriter({e: e for e in in_order([x]) if COL not in e.free}, {COL: ZERO}).expr(x)
         shifted = Apply(dtype=x.dtype, operands=(x, first), function="sub")
         operands = (_number(1.0), shifted, _number(-0.0))  # adding -0.0 takes no instruction
-        rewriter.done[total] = results_of(Reduction(dtype=x.dtype, operands=operands, combiner="moments", over=COL))[2]
+        rewriter.done[total] = results_of(Reduction(dtype=x.dtype, operands=operands, combiner=MOMENTS, over=COL))[2]
     return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from flydsl.dtypes import DType
 from flydsl.errors import Location
@@ -78,15 +78,28 @@ class Load(Expr):
         return self.indices[1:]
 
 
+@dataclass(frozen=True)
+class OnePass:
+    """A combiner that does the work of two passes. `reducer` is its class in `blocks`; `explain` shows the names."""
+
+    reducer: str
+    name: str
+    rewrite: str
+    builtin: ClassVar[None] = None
+    commutative: ClassVar[bool] = True
+
+
+# Takes (x, weight), and gives (max x, the sum of weight * exp(x - max x)).
+ONLINE = OnePass("OnlineSoftmax", "online max and sum", "online softmax")
+# Joins (count, mean, sum of squared deviations).
+MOMENTS = OnePass("Moments", "moments", "one-pass variance")
+
+
 @dataclass(eq=False, kw_only=True)
 class Reduction(Expr):
-    """The reduction of its operands over the variable `over`. `Reduced` picks one of its results.
+    """The reduction of its operands over the variable `over`. `Reduced` picks one of its results."""
 
-    The "online" combiner takes (x, weight) and gives (max x, the sum of weight * exp(x - max x)). The "moments"
-    combiner joins (count, mean, sum of squared deviations).
-    """
-
-    combiner: Combiner | Literal["online", "moments"]
+    combiner: Combiner | OnePass
     over: str
 
     def __post_init__(self) -> None:
@@ -95,7 +108,7 @@ class Reduction(Expr):
 
     @property
     def commutative(self) -> bool:
-        return isinstance(self.combiner, str) or self.combiner.commutative
+        return self.combiner.commutative
 
 
 @dataclass(eq=False, kw_only=True)

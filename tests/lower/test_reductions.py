@@ -182,3 +182,16 @@ def test_a_thread_takes_a_whole_row_of_a_few_elements(target):
     program, out = run(lambda x: x / fg.sum(fg.abs(x), 1, keepdims=True), x, target=target)
     assert program.kernels[0].plan.rows == program.kernels[0].plan.threads
     assert_close(out, x / np.abs(x).sum(1, float, keepdims=True))
+
+
+@pytest.mark.parametrize("record", [ReductionTree(blocks=9), ReductionAtomic(blocks=9, rows=1)], ids=str)
+def test_each_contiguous_run_of_a_row_is_a_part(target, record):
+    x, weight = normal(9, 3, 45, 45), normal(9, 1, 45, 1)
+
+    def fn(x, weight):
+        return fg.sum(x * weight, axis=(0, 2, 3)), fg.sum(x * x, axis=(0, 2, 3))
+
+    program, (weighted, squares) = run(fn, x, weight, target=target, schedule=pinned(record))
+    assert "Sweep(2025," in program.kernels[0].source
+    assert_close(weighted, (x.astype(float) * weight).sum((0, 2, 3)), terms=x.size // 3)
+    assert_close(squares, np.square(x.astype(float)).sum((0, 2, 3)))

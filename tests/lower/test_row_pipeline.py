@@ -94,6 +94,25 @@ def test_rows_and_columns_share_one_pass(target, rows, columns, blocks):
     assert_close(peaks, x.max(0) + 1)
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_block_with_a_compute_unit_to_itself_loads_a_turn_early(target, rows):
+    x, weight = normal(7, 2051), normal(2051)
+
+    def fn(x, weight):
+        centred = x - fg.mean(x, axis=1, keepdims=True)
+        scaled = centred * weight / fg.max(centred * weight, axis=1, keepdims=True)
+        return scaled, fg.sum(scaled, axis=0), fg.max(x, axis=0)
+
+    record = RowPipeline(threads=1024, rows=rows, blocks=2)
+    program, (scaled, sums, peaks) = run(fn, x, weight, target=target, schedule=pinned(record))
+    assert "def fetch" in program.kernels[0].source or target != "sm_90"
+    expected = (x - x.astype(float).mean(1, keepdims=True)) * weight
+    expected /= expected.max(1, keepdims=True)
+    assert_close(scaled, expected)
+    assert_close(sums, expected.sum(0), terms=7)
+    assert_close(peaks, x.max(0))
+
+
 def test_a_row_that_starts_inside_its_input(target):
     x = normal(4, 300)
     assert_close(run(lambda x: fg.softmax(x[:, 3:]), x, target=target)[1], softmax(x[:, 3:]))
@@ -109,3 +128,31 @@ def test_a_gather_at_an_index_that_the_same_kernel_found(target):
     program, out = run(fn, x, y, target=target)
     assert len(program.kernels) == 1
     np.testing.assert_array_equal(out, y - np.take_along_axis(y, x.argmax(1, keepdims=True), 1))
+
+
+def test_a_cluster_exchanges_several_times_and_wide_values():
+    x = normal(5, 700)
+
+    def fn(x):
+        centred = x - fg.max(x, axis=1, keepdims=True)
+        scaled = centred / fg.sum(centred, axis=1, keepdims=True)
+        return scaled - fg.sum(scaled.to(fg.float64), axis=1, keepdims=True).to(fg.float32)
+
+    record = RowPipeline(cluster=4, threads=64, rows=2)
+    centred = x.astype(float) - x.max(1, keepdims=True)
+    assert_close(run(fn, x, target="sm_90", schedule=pinned(record))[1], centred / centred.sum(1, keepdims=True) - 1)
+
+
+def test_rows_of_unlike_alignment_wait_in_shared_memory(target):
+    x, y, z = normal(5, 531, dtype=BF16), normal(5, 534, dtype=BF16), normal(5, 531, seed=1)
+    record = RowPipeline(residence="shared", threads=32, rows=2, unroll=1)
+    _, out = run(lambda x, y, z: fg.softmax(x + z + y[:, 3:]), x, y, z, target=target, schedule=pinned(record))
+    assert_close(out, softmax(x.astype(np.float32) + z + y[:, 3:].astype(np.float32)))
+
+
+def test_online_softmax_into_narrow_floats_keeps_small_and_special_values(target):
+    x = normal(4, 600, dtype=BF16) * 8
+    x[1, ::2], x[2], x[3, 5] = -np.inf, -np.inf, np.inf
+    _, out = run(fg.softmax, x, target=target, schedule=pinned(RowPipeline(residence="streaming")))
+    np.testing.assert_allclose(out[:2].astype(float), softmax(x[:2]), rtol=2**-8 + 2**-16, atol=0)
+    assert np.isnan(out[2:].astype(float)).all()

@@ -49,6 +49,19 @@ def mbarrier_arrive_remote(mbarrier: Any, rank: Any, *, publish: bool = True) ->
     trace.instruction(name, gpu.cluster_map(mbarrier_pointer(mbarrier), rank).ir_value())
 
 
+def store_remote(pointer: Any, value: Any, mbarrier: Any, rank: Any) -> None:
+    """Writes 32 bits to the same shared address in the block `rank`, and counts 4 bytes at its `mbarrier`.
+
+    A thread that has waited for that phase sees them. Neither side needs a fence.
+    """
+    require("store_remote", "store_remote")
+    there = gpu.cluster_map(pointer, rank)
+    if there.dtype.width != 32:
+        raise ArgumentError(f"pointer: store_remote writes 32-bit elements, not {there.dtype}")
+    word, signal = there.dtype(value).bitcast(Int32), gpu.cluster_map(mbarrier_pointer(mbarrier), rank)
+    trace.instruction("store_remote", there.ir_value(), word.ir_value(), signal.ir_value())
+
+
 def mbarrier_wait(mbarrier: Any, parity: Any, *, cluster: bool = False, timeout_ms: int | None = None) -> None:
     """Waits until the phase whose number has this parity is over. On a new mbarrier, parity 1 passes at once.
 

@@ -62,6 +62,22 @@ def test_two_blocks_exchange_through_several_phases(target):
 
 
 @hopper
+def test_remote_stores_count_at_the_other_block_s_mbarrier(target):
+    def body(x, out):
+        allocator, thread = fx.SharedAllocator(), fx.thread_idx.x
+        inbox, full = words(allocator, 64), new_mbarrier(allocator, 64)
+        cluster_barrier()
+        nvvm.store_remote(fx.get_iter(inbox) + (63 - thread), x[fx.block_idx.x, thread], full, fx.cluster_rank() ^ 1)
+        nvvm.mbarrier_arrive(full, expect_tx=4)
+        wait(full, 0)
+        out[fx.block_idx.x, thread] = inbox[thread]
+
+    x = np.random.default_rng(0).integers(0, 999, (4, 64)).astype(np.int32)
+    run(body, x, out := np.full_like(x, -1), grid=4, block=64, cluster=(2, 1, 1))
+    np.testing.assert_array_equal(out, x[[1, 0, 3, 2], ::-1])
+
+
+@hopper
 @pytest.mark.parametrize(("m", "n", "k", "pairs"), [(300, 264, 328, 3), (3, 8, 8, 1)])
 def test_the_warp_specialised_gemm(target, m, n, k, pairs):
     gemm = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "hopper_gemm.py"))["gemm"]
