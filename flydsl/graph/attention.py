@@ -14,6 +14,7 @@ from flydsl.graph import attention_gradient  # noqa: F401  (it adds to the table
 from flydsl.graph.attention_nodes import DTYPES, MAX_FEATURES
 from flydsl.graph.attention_scores import Scores, from_positions, log_sum_exp
 from flydsl.graph.builder import Graph, graph_of
+from flydsl.graph.checks import stretches
 from flydsl.graph.creation import full, ones_like, positions
 from flydsl.graph.gradients import vjp
 from flydsl.graph.ir import Node, Shape, Value
@@ -21,7 +22,7 @@ from flydsl.graph.manipulation import broadcast_to, reshape
 from flydsl.graph.nodes import VIEWS
 from flydsl.graph.promotion import as_tensor, astype
 from flydsl.graph.tensor import Tensor
-from flydsl.sizes import Real, Size, example
+from flydsl.sizes import Real, Size, example, same
 
 Callback = Callable[..., Any]
 
@@ -117,7 +118,7 @@ def attend(
 
 def _is_primal(graph: Graph, node: Node) -> bool:
     """Whether this is the alias by which `fg.vjp` follows an argument. Even a constant one has to be captured."""
-    is_alias = node.op == "reshape" and node.results[0].shape == node.operands[0].shape
+    is_alias = node.op == "reshape" and same(node.results[0].shape, node.operands[0].shape)
     return is_alias and node.results[0].dtype.is_float and node not in graph.custom_calls
 
 
@@ -178,7 +179,7 @@ def _check_options(q: Tensor, causal: Any, scale: Any, score_mod: Any, mask_mod:
 def _as_mask(mask: Tensor, shape: Shape) -> Tensor:
     if mask.dtype.is_integer:
         raise ArgumentError(f"mask: expected bools, or floats to add, not {mask.dtype}")
-    if mask.ndim > 4 or any(n not in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False)):
+    if mask.ndim > 4 or not all(map(stretches, mask.shape[::-1], shape[::-1])):
         raise ArgumentError(f"mask: shape {mask.shape} does not broadcast to (batch, heads, queries, keys), {shape}")
     return mask
 

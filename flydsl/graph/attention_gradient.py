@@ -21,7 +21,7 @@ from flydsl.graph.promotion import astype
 from flydsl.graph.rewriter import constant_of
 from flydsl.graph.simplify import simplify
 from flydsl.graph.tensor import Tensor
-from flydsl.sizes import surely
+from flydsl.sizes import same, surely
 
 _LOG2_E = math.log2(math.e)
 _SHARED_FEATURES = 128  # above this, one kernel has too few registers for the gradients of both k and v
@@ -117,7 +117,7 @@ def _kept_score(modify: Function, inputs: Sequence[Tensor], keep: Tensor) -> Ten
     for node in modify.nodes:
         (result,) = node.results
         x = known[result] if node.op == "input" else copy_node(keep.graph, node, [known[x] for x in node.operands])
-        is_masked_here = x.dtype.is_float and x.shape == keep.shape and node.op != "constant"
+        is_masked_here = x.dtype.is_float and same(x.shape, keep.shape) and node.op != "constant"
         known[result] = where(keep, x, stop_gradient(x)) if is_masked_here else x
     return known[modify.outputs[0].value]
 

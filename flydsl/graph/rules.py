@@ -13,7 +13,7 @@ from flydsl.graph.ir import Node, Value
 from flydsl.graph.nodes import operation
 from flydsl.graph.rewriter import Rewriter, Rule, constant_of, producer
 from flydsl.graph.rounding import holds, is_narrow, round_number, to_number, widened
-from flydsl.sizes import most
+from flydsl.sizes import most, same
 
 _LONGEST_FLOAT_PRODUCT = 4  # longer products gather more error than `pow` has
 _MOST_PARTS = 64  # of one concat: each may be a parameter of a kernel, and a kernel's parameters are limited
@@ -47,7 +47,7 @@ def _before_broadcast(rewriter: Rewriter, node: Node) -> Value | None:
     sources = {operand: operand.node.operands[0] for operand in varying}
     axes = zip(*(source.shape for source in sources.values()), strict=True)
     shape = tuple(max(extents, key=most) for extents in axes)
-    if shape == result.shape:
+    if same(shape, result.shape):
         return None
     operands = [
         rewriter.emit("broadcast", (sources[x],), shape, x.dtype)
@@ -144,7 +144,7 @@ def _view_of_constant(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _reshape_or_broadcast(rewriter: Rewriter, node: Node) -> Value | None:
     (x,), (result,) = node.operands, node.results
-    if x.shape == result.shape:
+    if same(x.shape, result.shape):
         return x
     inner = producer(x, node.op)
     return rewriter.emit(node.op, inner.operands, result.shape, result.dtype) if inner else None
@@ -163,7 +163,7 @@ def _transpose(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _slice(rewriter: Rewriter, node: Node) -> Value | None:
     (x,), (result,) = node.operands, node.results
-    if x.shape == result.shape and not any(node.attrs["starts"]):
+    if same(x.shape, result.shape) and not any(node.attrs["starts"]):
         return x
     inner = producer(x, "slice")
     if inner is None:
@@ -198,7 +198,7 @@ def _pad(rewriter: Rewriter, node: Node) -> Value | None:
     (x,), (result,) = node.operands, node.results
     if 0 in x.shape:
         return rewriter.constant(node.attrs["value"], result)
-    return x if x.shape == result.shape else None
+    return x if same(x.shape, result.shape) else None
 
 
 def _reduce(rewriter: Rewriter, node: Node) -> Sequence[Value] | None:

@@ -9,7 +9,7 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.graph import attention_nodes
-from flydsl.graph.checks import replaced
+from flydsl.graph.checks import replaced, stretches
 from flydsl.graph.functions import FUNCTIONS
 from flydsl.graph.ir import Combiner, Function, Node, Operand, Shape, Value
 from flydsl.graph.printer import format_node
@@ -86,7 +86,7 @@ def _transpose(node: Node, result: Value, x: Value) -> bool:
 
 
 def _broadcast(node: Node, result: Value, x: Value) -> bool:
-    return x.dtype == result.dtype and all(old in (1, new) for old, new in zip(x.shape, result.shape, strict=True))
+    return x.dtype == result.dtype and len(x.shape) == len(result.shape) and all(map(stretches, x.shape, result.shape))
 
 
 def _slice(node: Node, result: Value, x: Value) -> bool:
