@@ -19,8 +19,8 @@ _EXACT = (operator.add, operator.sub, operator.mul, operator.truediv)
 
 
 def size_value(graph: Graph, value: Size | Real, shape: Shape, dtype: DType) -> Tensor:
-    """A graph that is not given the size at run time, such as a combiner, fixes it."""
-    if isinstance(value, Size) and value.domain is graph.domain:
+    """A graph that is not given the size at run time, such as a combiner, fixes it. So does a value beyond 64 bits."""
+    if isinstance(value, Size) and value.domain is graph.domain and value.domain.fits_kernels(value):
         scalar = graph.emit("size", (), (), index_dtype(value.peak), value=value)
     elif isinstance(value, Real) and (computed := _in_float64(graph, value)) is not None:
         scalar = computed

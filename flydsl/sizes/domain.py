@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 import sympy
 
 from flydsl.errors import Location, TraceError, user_location
-from flydsl.sizes.queries import example, gcd, least, most, same, surely
+from flydsl.sizes.queries import example, gcd, least, magnitude, most, same, surely
 from flydsl.sizes.size import Extent, Size
 
 Relation = Literal[">=", "==", "!="]
+_LARGEST = (1 << 63) - 1
 
 
 class Guard(NamedTuple):
@@ -136,9 +137,11 @@ class Domain:
         factor = gcd(rest - constant, b)
         numerator = (rest - constant) // factor + constant // factor if factor > 1 else rest
         divisor = b // factor if factor > 1 else b
-        return (
-            whole + shift + (numerator if same(divisor, 1) else self.size(Quotient(_expr(numerator), _expr(divisor))))
-        )
+        if same(divisor, 1):
+            return whole + shift + numerator
+        if not (self.fits_kernels(numerator) and self.fits_kernels(divisor)):
+            return int(a) // int(b)
+        return whole + shift + self.size(Quotient(_expr(numerator), _expr(divisor)))
 
     @staticmethod
     def quotients(expr: Any) -> set[Quotient]:
@@ -174,6 +177,10 @@ class Domain:
             return least(size) >= 0
         self._guard(size if size.example >= 0 else -size - 1, ">=")
         return bool(size.example >= 0)
+
+    def fits_kernels(self, size: Extent) -> bool:
+        """Whether it is within the 64 bits that kernels compute in."""
+        return magnitude(size) <= _LARGEST or (self.decide(_LARGEST - size) and self.decide(_LARGEST + size))
 
     def is_zero(self, size: Extent) -> bool:
         if type(size) is not Size:
