@@ -151,8 +151,10 @@ class Executable(ABC):
         return next(filter(None, map(layout_problem, given, self._specs_at(self.sizes_for(given)))), None)
 
     def is_meant_for(self, specs: Sequence[TensorSpec]) -> bool:
-        """Whether it is the dynamic program that tracing on these arguments would give."""
-        if self.signature is None or isinstance(sizes := self.signature.solve(specs), str):
+        """Whether it is the program that tracing on these arguments would give."""
+        if self.signature is None:
+            return list(self.inputs.values()) == list(specs)
+        if isinstance(sizes := self.signature.solve(specs), str):
             return False
         return self._specs_at(sizes) == list(specs) and not self.signature.is_outdone(sizes)
 

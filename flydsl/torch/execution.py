@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from flydsl.abi import TensorSpec
 from flydsl.errors import user_location
 from flydsl.graph.ir import Function, Output
 from flydsl.runtime.arrays import target_for
@@ -199,7 +198,7 @@ class DynamicSegment(Segment):
             return [given[k] for k in positions] + carriers
 
         programs = compiled.programs.setdefault(symbols.constants(arguments), [])
-        program = next((program for program in programs if _is_meant_for(program, specs)), None)
+        program = next((program for program in programs if program.is_meant_for(specs)), None)
         if program is None:
             if compiled.refused is None and (translation := symbols.translate(arguments)).refused:
                 compiled.refused = self._around(translation.refused)
@@ -210,10 +209,6 @@ class DynamicSegment(Segment):
         sizes: Any = program.signature.solve(specs) if program.signature else {}
         launch = self._launcher(program, inputs(arguments), sizes)
         return lambda given: launch(inputs(given))
-
-
-def _is_meant_for(program: Program, specs: list[TensorSpec]) -> bool:
-    return program.is_meant_for(specs) if program.signature else list(program.inputs.values()) == specs
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
