@@ -225,6 +225,17 @@ def test_repeated_heads_are_not_copied(machine):
     assert len(made) == 2 and {node.operands[1].shape[1] for node in nodes} == {2}
 
 
+def test_attention_has_eager_modes_layout_which_a_view_relies_on(machine):
+    def function(x, mask):
+        q = x.transpose(1, 2)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            y = F.scaled_dot_product_attention(q, q, q, mask)
+        return y, y.view(-1, 8) * 2
+
+    cases = [[torch.randn(shape, device=machine) for shape in ((2, n, 3, 8), (n, n))] for n in (5, 7)]
+    assert len(programs(function, cases)) == 1
+
+
 def test_a_language_model_takes_any_batch_and_length(machine):
     model = pytest.importorskip("tests.torch.test_models").gpt2(layers=1)[0].to(machine).eval()
     cases = [[torch.randint(61, shape, device=machine)] for shape in ((2, 9), (3, 5), (5, 16))]
