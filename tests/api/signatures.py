@@ -14,7 +14,7 @@ from pathlib import Path
 
 SNAPSHOT = Path(__file__).with_name("signatures.json")
 
-# Every name in the `__all__` of these is public. "x.*" stands for every module below x.
+# Every name in the `__all__` of these is public, or without one, what they define. "x.*" is every module below x.
 MODULES = (
     "flydsl",
     "flydsl.autotune",
@@ -26,6 +26,9 @@ MODULES = (
     "flydsl.graph",
     "flydsl.schedule",
     "flydsl.blocks",
+    "flydsl.blocks.matmul",
+    "flydsl.torch",
+    *(f"flydsl.kernels.{name}" for name in ("attention", "comm", "common", "conv", "gemm", "mma", "moe", "norm")),
 )
 
 # Types that public calls return, which no module above names. They are recorded by name, and so are free to move.
