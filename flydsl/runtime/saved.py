@@ -25,7 +25,7 @@ from flydsl.runtime.forms import MISREAD, conformed
 from flydsl.runtime.kernel import binary_from_json, binary_to_json
 from flydsl.runtime.launcher import Launcher
 from flydsl.schedule.buffers import Buffer, row_major
-from flydsl.schedule.recorded import records
+from flydsl.schedule.plans import Plan
 from flydsl.sizes import is_dynamic, storing
 from flydsl.targets import TARGETS, Target, get_target
 from flydsl.version import __version__
@@ -214,9 +214,15 @@ def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
     }
 
 
+def _records(base: type[Plan]) -> dict[str, type[Plan]]:
+    """Also those that no schedule can name, such as the copies ahead of a dot."""
+    own = (record for record in base.__subclasses__() if record.__module__.startswith("flydsl."))
+    return {name: each for record in own for name, each in {record.__name__: record, **_records(record)}.items()}
+
+
 def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.Reader) -> Step:
-    _require(entry["plan"] in records(), f"{entry['plan']!r} is not a plan")
-    record = records()[entry["plan"]]
+    _require(entry["plan"] in (known := _records(Plan)), f"{entry['plan']!r} is not a plan")
+    record = known[entry["plan"]]
     source = conformed(entry["source"], str, "source")
     steps.register_source(source)  # for fault reports to quote; it is never run
     fills = tuple((buffers[_index(slot, buffers)], _decode(value)) for slot, value in entry["fills"])

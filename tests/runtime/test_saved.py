@@ -1,6 +1,7 @@
 """`program.save` and `flydsl.load`."""
 
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,13 @@ import numpy as np
 import pytest
 
 import flydsl
+import flydsl.graph as fg
 from flydsl import ArgumentError, TargetError
 from flydsl.runtime import saved
+from flydsl.schedule import FlashAttention, MmaTile
+from flydsl.schedule.dot import repack
+from tests.support.dots import operands
+from tests.support.graphs import BF16, normal, plans
 from tests.support.sample_programs import SAMPLES, bits, inputs, sample
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +26,23 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "program.fly"
+
+
+@pytest.mark.parametrize("plan", ["AligningCopy", "TransposingCopy", "MaskSurvey"])
+def test_kernels_that_prepare_for_another_are_saved_and_ejected(plan, path, monkeypatch):
+    monkeypatch.setattr(repack, "MIN_WORK", 0)
+    if plan == "MaskSurvey":
+        function = fg.jit(lambda q, mask: fg.flash_attention(q, q, q, mask=mask))
+        arrays, record = (normal(1, 1, 192, 16, dtype=BF16), normal(192, 192) > 0), FlashAttention(bc=64)
+    else:
+        function, record = fg.jit(lambda a, b: a @ b), MmaTile(producer_warps=4, splits=1)
+        arrays = operands(67, 73, 131, BF16 if plan == "AligningCopy" else np.int8, "tn")
+    program = function.compile(*arrays, target="sm_90", schedule=lambda s: s.outputs[0].plan(record))
+    assert plan in plans(program)
+    program.save(path)
+    path.with_suffix(".py").write_text(program.source())
+    ejected = runpy.run_path(str(path.with_suffix(".py")))["run"]
+    assert bits(flydsl.load(path)(*arrays)) == bits(program(*arrays)) == bits(ejected(*arrays))
 
 
 @pytest.mark.parametrize("name", SAMPLES)
