@@ -19,8 +19,8 @@ def test_one_program_without_fallback(matches_eager, workload, device):
 
 
 def small(n):
-    """Equal sizes stay equal, and 32 groups still divide the channels."""
-    return n if n <= 24 else 64 if n == 320 else n % 13 + 9
+    """Equal sizes stay equal, 32 groups still divide the channels, and eager attention does not pad its result."""
+    return n if n <= 24 else {320: 64, 96: 8}.get(n, n % 13 + 9)
 
 
 @pytest.mark.parametrize("workload", AWKWARD, ids=lambda workload: workload.name)
