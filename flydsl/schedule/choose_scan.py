@@ -9,6 +9,7 @@ from flydsl.schedule.arrange import LINE_BYTES, THREADS, arrange, check_geometry
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.cost import is_one_scan
 from flydsl.schedule.geometry import Geometry, ceil_div, power_above, whole_accesses
+from flydsl.schedule.index import ZERO
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import Scan
@@ -92,7 +93,9 @@ def _cut(shape: Geometry, target: Target, pins: Pins, registers: int, parked: in
         lanes = min(power_above(lanes), THREADS // across)
         geometry = arrange(shape, lanes, target, pins, THREADS // lanes)
     else:
-        lanes = whole_warps(min(max(lanes, least_lanes(shape, target)), THREADS), target)
+        # Where rows are not aligned, any vector of a thread may be a ragged end, and each pays for that.
+        least = least_lanes(shape, target) if shape.shift == ZERO else min(shape.vectors, target.wave)
+        lanes = whole_warps(min(max(lanes, least), THREADS), target)
         geometry = arrange(shape, lanes, target, pins)
     parts = parts or ceil_div(shape.vectors, geometry.lanes * most)
     items = pins.get("items", pins.get("unroll", ceil_div(shape.vectors, geometry.lanes * parts)))
