@@ -6,10 +6,14 @@ from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.schedule.geometry import ceil_div
-from flydsl.schedule.index import variable
+from flydsl.schedule.index import Division, Index, variable
 from flydsl.schedule.kernels import Kernel
+from flydsl.schedule.region import Region
 from flydsl.schedule.scalar import COL
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, is_dynamic, most
+from flydsl.targets import Target
+
+WARPS_IN_A_LINE = 4  # at least, since a warp with a vector that crosses into the next line runs both forms
 
 
 def expand(module: Module) -> str:
@@ -40,6 +44,42 @@ def _sweep(module: Module, kernel: Kernel, threads: int, block: str) -> Extent:
     module.line(f"sweep = blocks.Sweep({module.extent(length)}, layout, thread, width={width}, index=Index)")
     outer = Scope(module, [], 1, "blocks.Live()")
     place = {COL: variable("at.col", vectors) * width + variable(ELEMENT, width)}
-    passes = Passes(outer, lambda: Scope(module, [place], width, "at.live", outer))
-    module.line(f"sweep.run({passes.body(kernel.stores)})")
+    body = Passes(outer, lambda: Scope(module, [place], width, "at.live", outer)).body(kernel.stores)
+    if unroll > 1 or (size := _long_line(kernel.region, width, module.target)) is None:
+        module.line(f"sweep.run({body})")
+        return blocks
+
+    module.line(f"line, along = sweep.first * {width} // {size}, sweep.first * {width} % {size}")
+    start = variable("line", ceil_div(length, size)) * size + variable("along", size - width + 1)
+    in_line = start + variable(ELEMENT, width)
+    quick = Passes(outer, lambda: _InOneLine(module, place, in_line, width, outer)).body(kernel.stores)
+    with module.block(f"if along <= {size - width}:  # the vector lies in one line"):
+        module.line(f"sweep.run({quick})")
+    with module.block("else:"):
+        module.line(f"sweep.run({body})")
     return blocks
+
+
+def _long_line(region: Region, width: int, target: Target) -> int | None:
+    """The length of an inner axis that vectors do not divide, if few warps have a vector that crosses its end."""
+    atoms = [atom for expr in region.exprs for index in expr.indices for atom, _ in index.terms]
+    sizes = set()
+    while atoms:
+        if isinstance(atom := atoms.pop(), Division):
+            atoms += [inner for inner, _ in atom.operand.terms]
+            if atom.operand == variable(COL, region.cols) and not is_dynamic(atom.divisor) and atom.divisor % width:
+                sizes.add(atom.divisor)
+    return min(sizes) if sizes and min(sizes) >= WARPS_IN_A_LINE * target.wave * width else None
+
+
+class _InOneLine(Scope):
+    """Divides the position `in_line` instead, so that a quotient is the same for the whole vector."""
+
+    def __init__(self, module: Module, place: dict[str, Index], in_line: Index, width: int, outer: Scope) -> None:
+        super().__init__(module, [place], width, "at.live", outer)
+        self._in_line = in_line
+
+    def _place(self, index: Index) -> Index:
+        divided = Index(tuple(term for term in index.terms if isinstance(term[0], Division)))
+        placed = divided.substitute(lambda v: self._in_line if v.name == COL and not v.source else None)
+        return super()._place(index - divided + placed)

@@ -40,6 +40,20 @@ def test_broadcasts_under_each_plan(target, record):
     equal(out, (x + row) * column)
 
 
+@pytest.mark.parametrize("width", [2, 4])
+def test_long_lines_that_vectors_do_not_divide(target, width):
+    def function(x, scale, picks):
+        planes = fg.permute_dims(x[:, 1:-1], (0, 2, 1))
+        return (fg.concat([planes[:, :1], planes[:, 1:, ::-1]], 1) + fg.arange(1031)) * scale[picks][:, None]
+
+    arrays = normal(2, 1033, 3), normal(5, seed=1), np.array([4, 0, 2])
+    program, out = run(function, *arrays, target=target, schedule=pinned(ElementwiseVector(width=width, unroll=1)))
+    assert "in one line" in program.kernels[0].source
+    planes = arrays[0][:, 1:-1].transpose(0, 2, 1)
+    joined = np.concatenate([planes[:, :1], planes[:, 1:, ::-1]], 1)
+    equal(out, (joined + np.arange(1031, dtype=np.float32)) * arrays[1][arrays[2]][:, None])
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "plan"),
     [
