@@ -172,6 +172,7 @@ class _RowKernel:
         self.module.line(f"{tuple_of(names)} = sweep.keep({', '.join(names)})")
 
     def _keep_shared(self, loads: Sequence[Expr]) -> None:
+        self.passes.loads(self.region.passes[0])  # what the first pass reads once is asked for before the wait
         names = [self.passes.source(load, deferred=True).name for load in loads]
         self.passes.sources |= {load: Source(name, is_vector=True) for load, name in zip(loads, names, strict=True)}
         dtypes = ", ".join(type_name(load.dtype) for load in loads)

@@ -28,13 +28,15 @@ from flydsl.targets import Target
 
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
 LEAST_STEPS = 8  # for each thread, or a row is not cut among more blocks
-LEAST_RUN = 64  # vectors
+LEAST_RUN = 128  # vectors
 LEAST_RUN_LANES = 8
 # (most threads on a row, most registers of each that hold it): the first that takes the row is used.
 IN_BLOCK = ((256, 16), (256, 32), (256, 64))
 IN_CLUSTER = ((256, 64), (512, 64))
 IN_LARGE_BLOCK = ((512, 64), (1024, 32))
+WITH_COLUMN_SUMS = ((512, 64), (512, 80), (1024, 32))  # alone on its unit, a block gains by meeting in fewer warps
 IN_SMALL_BLOCK = (128, 64)  # for heavy arithmetic: the work that each thread repeats for the row counts then
+SHORT_WIDTH, SHORT_LANES = 4, 4  # the most of each for a short strided row
 HEAVY = 3  # instructions for each byte
 SHARED_PART = 32 << 10  # of a row, in each block of a cluster
 SHARED_SHARE = 0.5  # of a unit's shared memory, so that one block can load while another computes
@@ -95,7 +97,7 @@ def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | N
     room = target.units * target.threads_per_unit // (2 if shape.strided else 1)
     long = vectors >= 2 * LEAST_STEPS * (32 if shape.strided else THREADS)
     may_cut = kind not in (ReductionSingleBlock, ReductionWarpRows) and pins.get("blocks") != 1 and long
-    if pins.get("blocks") and may_cut and (by_runs := _by_runs(shape, target, pins)):
+    if may_cut and (by_runs := _by_runs(shape, target, pins)):
         return by_runs
     if shape.strided:
         geometry = _across(shape, target, pins, may_cut)
@@ -125,9 +127,9 @@ def _by_runs(shape: Geometry, target: Target, pins: Pins) -> Geometry | None:
     shape = replace(shape, parts=shape.region.cols // run)
     lanes = min(max(power_above(shape.vectors // (2 * LEAST_STEPS)), LEAST_RUN_LANES), THREADS)
     busy = most(shape.region.rows) * shape.parts * lanes >= target.units * THREADS
-    return (
-        arrange(shape, lanes, target, pins) if pins.get("blocks", shape.parts if busy else 1) == shape.parts else None
-    )
+    if pins.get("blocks", shape.parts if busy else 1) != shape.parts:
+        return None
+    return replace(arrange(shape, lanes, target, pins), unroll=pins.get("unroll", UNROLL // 2))
 
 
 def _name(geometry: Geometry, target: Target, kind: type[Plan] | None) -> tuple[type[Plan], str]:
@@ -144,6 +146,19 @@ def _name(geometry: Geometry, target: Target, kind: type[Plan] | None) -> tuple[
     return (ReductionSingleBlock if geometry.rows == 1 else ReductionTree), "a row is long enough for a block"
 
 
+def _short_and_strided(shape: Geometry, target: Target, pins: Pins) -> Geometry | None:
+    """Threads on a strided row meet through shared memory, once for each row of a vector, so few should share one."""
+    if not shape.strided or shape.region.scans or pins.values:
+        return None
+    width = min(shape.width, SHORT_WIDTH)
+    shape = replace(shape, width=width, rows=width, residence="registers")
+    lanes = power_above(ceil_div(shape.registers, IN_SMALL_BLOCK[1]))
+    threads = most(shape.region.rows) // width * lanes
+    if not shape.registers or lanes > SHORT_LANES or threads < target.units * target.threads_per_unit // 2:
+        return None
+    return arrange(shape, lanes, target, pins, IN_SMALL_BLOCK[0] // lanes)
+
+
 def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> tuple[Geometry, str]:
     region, wanted = shape.region, pins.get("residence")
     if region.column_reductions or region.scans:
@@ -154,6 +169,9 @@ def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> 
         wanted = "registers"
     if pins.get("blocks") and not region.column_reductions:
         raise pins.refusal("blocks is for kernels that also reduce columns; this one does not", "no plan", "blocks")
+
+    if short := _short_and_strided(shape, target, pins):
+        return short, "a short row fits the registers of a few threads"
 
     def sized(residence: str, lanes: int, cluster: int = 1) -> Geometry:
         start = replace(shape, region=region if residence == "registers" else streamed)
@@ -169,12 +187,14 @@ def _pipeline(shape: Geometry, streamed: Region, target: Target, pins: Pins) -> 
     clusters = [n for n in (2, 4, 8) if n <= target.max_cluster and not shape.strided and not region.column_reductions]
     options = [(1, *limits) for limits in IN_BLOCK]
     options += [(cluster, *limits) for limits in IN_CLUSTER for cluster in clusters]
-    options += [(1, *limits) for limits in IN_LARGE_BLOCK]
+    options += [(1, *limits) for limits in (WITH_COLUMN_SUMS if region.column_reductions else IN_LARGE_BLOCK)]
     # Shared memory holds narrow data as it is, where registers would hold it widened.
     packed = shape.width * sum(load.dtype.itemsize for load in region.reread)
     if clusters and not wanted and packed < 4 * held and shape.vectors * held > math.prod(IN_BLOCK[-1]):
         cluster = next((n for n in clusters if shape.vectors * packed <= n * SHARED_PART), clusters[-1])
-        geometry = sized("shared", THREADS, cluster)
+        geometry = sized(
+            "shared", THREADS if shape.vectors >= cluster * THREADS * LEAST_STEPS else THREADS // 2, cluster
+        )
         if geometry.shared_bytes(target) <= SHARED_SHARE * target.shared_bytes:
             return geometry, "the row is narrow data, and fits the shared memory of a cluster"
     if instructions(region) > HEAVY * bytes_moved(region):

@@ -83,6 +83,8 @@ def _rows(kernel: Kernel, target: Target) -> dict[str, str]:
     each = f"with {geometry.lanes} on a row, each takes {_count(geometry.steps, 'vector')} of it"
     if isinstance(plan, RowPipeline):
         blocks = "as many as the device holds at once, so that few partial column sums are left"
+    elif geometry.run:
+        blocks = f"one for each contiguous run of {geometry.run:,} elements"
     elif geometry.parts == 1:
         blocks = "one block for each group of rows is enough, and needs no joining"
     elif isinstance(plan, Scan):

@@ -70,6 +70,15 @@ def test_softmax_along_a_strided_axis(target, shape, axis):
     assert_close(out, softmax(x, axis))
 
 
+@pytest.mark.parametrize(("columns", "lanes"), [(5, 1), (21, 2)])
+def test_few_threads_share_a_short_strided_row(target, columns, lanes):
+    fn = fg.jit(lambda x: fg.softmax(x, axis=1))
+    (kernel,) = fn.compile(fg.spec((32, columns, 1 << 18), fg.bfloat16), target=target).kernels
+    assert kernel.plan.threads * kernel.plan.width // kernel.plan.rows == lanes
+    x = normal(3, columns, 100, dtype=BF16)
+    assert_close(run(fn, x, target=target, schedule=pinned(kernel.plan))[1], softmax(x, 1))
+
+
 def test_padding_does_not_leak_between_chained_reductions(target):
     x = np.array([[1, 2, 3]], np.float32)
     _, out = run(lambda x: fg.var(x, axis=1), x, target=target, schedule=pinned(RowPipeline(width=4)))
