@@ -16,7 +16,7 @@ from flydsl.expr import nvvm
 ROWS, DEPTH = 64, 16  # of one wgmma
 PAIR, QUAD = 2, 4  # a thread has pairs of columns, and four threads share a row
 
-Source = tuple[Matrices, int]  # with its features, padded to a multiple of DEPTH
+Source = tuple[Matrices, int, int]  # with its features, and the columns of its tiles, a multiple of DEPTH
 
 
 def _rows_of(sums: Any) -> list[Any]:
@@ -59,8 +59,9 @@ class Hopper:
     ) -> None:
         self.tiling, self.paired, self.summed, self.blocks, self.tickets = tiling, paired, summed, blocks, tickets
         allocator, self.groups = fx.SharedAllocator(static=False), tiling.tile[0] // ROWS
-        self.own = [TmaTiles(allocator, [source], (tiling.tile[0], depth), resident) for source, depth in own]
-        self.others = [TmaTiles(allocator, [source], (tiling.tile[1], depth), stages) for source, depth in others]
+        self.own = [TmaTiles(allocator, [source], (tiling.tile[0], depth), resident) for source, _, depth in own]
+        self.others = [TmaTiles(allocator, [source], (tiling.tile[1], depth), stages) for source, _, depth in others]
+        self.features = [features for _, features, _ in others]
         self.held = Ring(allocator, resident, self.groups)
         self.rings = [Ring(allocator, stages, self.groups) for _ in others]
         self.turns = Turns(allocator, self.groups) if pingpong and self.groups > 1 else None
@@ -141,7 +142,7 @@ class _Item:
     def __init__(self, kernel: Hopper, group: Value, rows: Rows, serial: Value, fill: Value) -> None:
         self.kernel, self.group, self.rows, self.serial, self.fill = kernel, group, rows, serial, fill
         self.dtype, self.columns = kernel.own[0].dtype, kernel.tiling.tile[1]
-        self.features = kernel.others[kernel.summed[0]].shape[1]
+        self.features = -(-kernel.features[kernel.summed[0]] // (PAIR * QUAD)) * PAIR * QUAD
         self.sums = [self._accumulators(self.features) for _ in kernel.summed]
         shape = fx.make_layout((ROWS * DEPTH // WARPGROUP, 1, self.columns // DEPTH))
         self.weights = [fx.make_rmem_tensor(shape, self.dtype) for _ in kernel.summed]
@@ -172,19 +173,22 @@ class _Item:
         for products, own, k, stage in zip(scores, kernel.own, kernel.paired, stages, strict=True):
             a = mma.partition_A(own.tensor)[None, None, None, self.stage]
             b = mma.partition_B(kernel.others[k].tensor)[None, None, None, stage]
-            fx.gemm(mma, products, a, b, products, accumulate=False)
+            for part in range(-(-kernel.features[k] // DEPTH)):
+                fx.gemm(mma, products, a[None, 0, part], b[None, 0, part], products, accumulate=part > 0)
         nvvm.wgmma_commit()
         return scores
 
     def _start_sums(self, step: Value) -> None:
-        kernel, mma, shape = self.kernel, self._mma(self.features, in_registers=True), (self.features, self.columns)
+        kernel = self.kernel
         stages = self._arrived(kernel.summed, step)
         nvvm.wgmma_fence(*self.sums, *self.weights)
         for total, weights, k, stage in zip(self.sums, self.weights, kernel.summed, stages, strict=True):
             tiles = kernel.others[k]
+            stored, _ = shape = tiles.shape[::-1]
             layout = tile_layout(shape, self.dtype, 1 - tiles.contiguous, shape, kernel.rings[k].stages)
-            b = mma.partition_B(fx.make_view(fx.get_iter(tiles.tensor), layout))[None, None, None, stage]
-            fx.gemm(mma, total, weights, b, total)
+            b = self._mma(stored, in_registers=True).partition_B(fx.make_view(fx.get_iter(tiles.tensor), layout))
+            wgmma = nvvm.WGMMA(ROWS, self.features, DEPTH, self.dtype, a_in_registers=True, b_rows=stored)
+            fx.gemm(fx.make_mma_atom(wgmma), total, weights, b[None, None, None, stage], total)
         nvvm.wgmma_commit()
 
     def _end_sums(self, step: Value, *earlier: Any) -> None:

@@ -162,10 +162,11 @@ class WGMMA(_TensorCore):
     """A warpgroup's asynchronous product. B is in shared memory, and so is A unless `a_in_registers`.
 
     Call `wgmma_fence` before `fx.gemm`, and `wgmma_commit` and `wgmma_wait` after it.
-    Where the field `accumulate` is false, `fx.gemm` ignores C.
+    Where the field `accumulate` is false, `fx.gemm` ignores C. B may have `b_rows` rows, of which n are read.
     """
 
     a_in_registers: bool
+    b_rows: int
 
     fields: ClassVar[Mapping[str, Any]] = {"accumulate": True}
 
@@ -179,9 +180,11 @@ class WGMMA(_TensorCore):
         *,
         elem_ty_b: Any = None,
         a_in_registers: bool = False,
+        b_rows: int | None = None,
     ) -> None:
         super().__init__(m, n, k, elem_ty_ab, elem_ty_acc, elem_ty_b)
-        vars(self).update(a_in_registers=bool(a_in_registers))
+        rows = self.n if b_rows is None else static_integer(b_rows, "b_rows", self.n, 256)
+        vars(self).update(a_in_registers=bool(a_in_registers), b_rows=rows)
         if self.a is Float64:
             raise ArgumentError("elem_ty_ab: wgmma has no Float64; use MmaSync")
         step, depth = 8 if self.a.is_float or n <= 32 else 16, 256 // self.a.width
@@ -196,12 +199,12 @@ class WGMMA(_TensorCore):
     def operand(self, which: MmaOperand) -> OperandSpec:
         if which >= MmaOperand.C or (which is MmaOperand.A and self.a_in_registers):
             return super().operand(which)
-        dtype, rows = (self.a, self.m) if which is MmaOperand.A else (self.b, self.n)
+        dtype, rows = (self.a, self.m) if which is MmaOperand.A else (self.b, self.b_rows)
         return OperandSpec(dtype, Layout((128, (rows, self.k)), (0, (1, rows))), in_shared=True)
 
     def read(self, atom: MmaAtom, which: MmaOperand, tensor: Tensor) -> Any:
         if self.operand(which).in_shared:
-            return _describe(tensor, self.m if which is MmaOperand.A else self.n, which.name.lower())
+            return _describe(tensor, self.m if which is MmaOperand.A else self.b_rows, which.name.lower())
         values = super().read(atom, which, tensor)
         return _FirstSums(values) if which is MmaOperand.C else values
 

@@ -6,7 +6,7 @@ from flydsl.lower.attention.parts import ATTENTION, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.attention.exprs import OWN, Survey
-from flydsl.schedule.attention.fitting import PADDING, WGMMA_DEPTH, lines_of, tma_bytes
+from flydsl.schedule.attention.fitting import PADDING, lines_of, stored_features, tma_bytes
 from flydsl.schedule.attention.limits import descends
 from flydsl.schedule.attention.planning import AttentionKernel
 from flydsl.schedule.attention.problem import Problem, round_up
@@ -81,13 +81,13 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
 def _with_tma(parts: Parts, problem: Problem, tiling: str) -> str:
     module, plan, host, sources = parts.module, parts.module.kernel.plan.pinned(), {}, []
     for x, view in zip((*problem.own, *problem.others), problem.views or (), strict=True):
-        atom, depth = module.fresh(f"map_{x.row}"), round_up(x.cols, WGMMA_DEPTH)
+        atom, depth = module.fresh(f"map_{x.row}"), stored_features(x)
         start = f"fx.get_iter({module.pointers[view.buffer]})" + (f" + {view.start}" if view.start else "")
         tensor = f"fx.make_view({start}, fx.make_layout({view.shape}, {view.strides}))"
         tile = (plan["br" if x.row == OWN else "bc"], depth)
         host[atom] = f"blocks.matmul.tma_atom({tensor}, {tile}{'' if view.contiguous else ', contiguous=0'})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
-        sources.append(parts.define(x.row, f"blocks.matmul.Matrices({atom}{outer}), {depth}"))
+        sources.append(parts.define(x.row, f"blocks.matmul.Matrices({atom}{outer}), {x.cols}, {depth}"))
 
     options = {"paired": problem.paired, "summed": problem.summed}
     options |= {name: plan[name] for name in ("stages", "blocks", "pingpong")}

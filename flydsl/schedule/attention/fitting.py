@@ -11,6 +11,7 @@ from flydsl.errors import ScheduleError
 from flydsl.schedule.attention.exprs import Score
 from flydsl.schedule.attention.plans import FlashAttention
 from flydsl.schedule.attention.problem import Problem, round_up
+from flydsl.schedule.dot.problem import Operand
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.pins import Pins
 from flydsl.targets import Target
@@ -18,6 +19,8 @@ from flydsl.targets import Target
 MAX_SPLITS = 64
 GROUP_ROWS, GROUP_WARPS, WGMMA_DEPTH = 64, 4, 16
 PADDING = 32  # of features, without TMA
+_LINE = 64  # features in the widest swizzle
+_LIGHT_FEATURES = 96
 _TILE_ALIGNMENT, _RING_BYTES = 1024, 16  # the second for the mbarriers of one stage
 _WGMMA_REGISTERS = {1: 200, 2: 196, 3: 128}  # that hold data, by the number of warpgroups
 _DATA_REGISTERS = 176  # without TMA, of 256
@@ -93,23 +96,30 @@ def _splits(problem: Problem, pins: Pins, shape: _Shape, slots: int) -> int:
     return int(pins.get("splits") or (min(range(1, most + 1), key=time) if items < 2 * slots else 1))
 
 
+def stored_features(x: Operand) -> int:
+    """The columns of a tile in shared memory. TMA is slow to fetch it in strips that are narrow or not aligned."""
+    is_awkward = x.along == "cols" and x.cols > _LINE // 2 and x.cols % (_LINE // 2) != 0
+    return round_up(x.cols, _LINE if is_awkward else WGMMA_DEPTH)
+
+
 def tma_bytes(problem: Problem, br: int, bc: int, stages: int, resident: int = 1) -> int:
     counts = [(x, br * resident) for x in problem.own] + [(x, bc * stages) for x in problem.others]
-    tiles = (rows * round_up(x.cols, WGMMA_DEPTH) * problem.dtype.itemsize for x, rows in counts)
+    tiles = (rows * stored_features(x) * problem.dtype.itemsize for x, rows in counts)
     return sum(round_up(size, _TILE_ALIGNMENT) for size in tiles) + (stages * len(problem.others) + 8) * _RING_BYTES
 
 
 def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
     space, features = problem.space.largest, round_up(problem.region.cols, WGMMA_DEPTH)
     # With small heads the softmax takes as long as the products, so a third warpgroup has tensor cores to use.
-    is_light = problem.gain and features <= 64 and isinstance(problem.weights[0], Score) and not problem.keep
+    is_plain = problem.gain and isinstance(problem.weights[0], Score) and not problem.keep
+    is_light = is_plain and features <= _LIGHT_FEATURES
     usual = [n for n in ((3, 2, 1) if is_light else (2, 1)) if n == 1 or space.rows > (n - 1) ** 3 * GROUP_ROWS]
     if "warps" in pins.values:
         usual = [max(pins.get("warps") // GROUP_WARPS, 1)]
     longest, shapes = round_up(space.others, WGMMA_DEPTH), []
     for br, bc in itertools.product(
         _options(pins, "br", [n * GROUP_ROWS for n in usual]),
-        _options(pins, "bc", [min(n, longest) for n in (128, 64, 32)]),
+        _options(pins, "bc", [min(n, longest) for n in ((128, 96, 64, 32) if is_light else (128, 64, 32))]),
     ):
         groups, warps = br // GROUP_ROWS, br // GROUP_ROWS * GROUP_WARPS
         if br % GROUP_ROWS or groups > 3 or pins.get("warps", warps) != warps or bc % WGMMA_DEPTH or bc > 256:

@@ -21,7 +21,7 @@ def test_other_matrix_instructions(target):
     check("plain", operands(heads=1, queries=9, keys=40, depth=16, dtype=np.float32), target)
 
 
-@pytest.mark.parametrize(("depth", "features"), [(16, 16), (80, 96), (256, 256), (20, 7)])
+@pytest.mark.parametrize(("depth", "features"), [(16, 16), (80, 96), (40, 72), (256, 256), (20, 7)])
 def test_head_sizes(target, depth, features):
     check("plain", operands(heads=1, queries=66, keys=139, depth=depth, features=features), target)
 
