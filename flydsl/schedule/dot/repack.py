@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from flydsl import dtypes
 from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
 from flydsl.schedule.choose_elementwise import choose_elementwise
 from flydsl.schedule.dot.plans import AligningCopy, TransposingCopy
@@ -14,11 +20,12 @@ from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.pins import Pins
 from flydsl.schedule.plans import ElementwiseRank2
 from flydsl.schedule.region import Frame, Region, Store
-from flydsl.schedule.scalar import BATCH, Expr, K, Load, Rewriter
-from flydsl.sizes import Extent, most
+from flydsl.schedule.scalar import BATCH, Apply, Expr, Holds, K, Load, Rewriter
+from flydsl.sizes import Extent, is_dynamic, most
 from flydsl.targets import Target
 
 MIN_WORK = 1 << 27  # multiply-adds, below which another launch cannot pay
+MAX_STACKED_BYTES = 16 << 20  # of one operand; a shared copy takes more instructions for each vector
 LINE_BYTES = 128  # long lines start on a line of the cache
 
 
@@ -26,12 +33,15 @@ def repacked(problem: Problem) -> tuple[Problem, list[Region]] | None:
     """The problem on the temporaries, and the regions that fill them. None if there is nothing to gain."""
     if problem.batch * problem.m * problem.n * problem.k < MIN_WORK:
         return None
+    stacks: dict[Hashable, list[_Lines]] = {}
+    for operand in {x.expr: x for x in problem.operands if _is_awkward(x)}.values():
+        lines = _Lines.of(operand, problem.extents.batch if BATCH in operand.expr.free else 1)
+        stacks.setdefault(lines.stack, []).append(lines)
     loads: dict[Expr, Expr] = {}
     copies = []
-    for operand in problem.operands:
-        if _is_awkward(operand) and operand.expr not in loads:
-            loads[operand.expr], copy = _copy(operand, problem.extents.batch if BATCH in operand.expr.free else 1)
-            copies.append(copy)
+    for found, copy in map(_copy, stacks.values()):
+        loads |= found
+        copies.append(copy)
     region = problem.region
     return (Problem.of(rewritten(region, region.frame, Rewriter(loads))), copies) if copies else None
 
@@ -53,19 +63,58 @@ def _is_awkward(operand: Operand) -> bool:
     return is_plain and not (operand.alignment >= ALLOCATION_ALIGNMENT and _keeps_order(operand))
 
 
-def _copy(operand: Operand, batches: Extent) -> tuple[Load, Region]:
-    """The load that replaces the operand's, and the region of the copy, which pads each line with zeros."""
-    (source,), size = operand.loads, operand.dtype.itemsize
-    extents = {operand.row: operand.rows, K: operand.cols}
-    slow, fast = (K, operand.row) if operand.along == "rows" and _keeps_order(operand) else (operand.row, K)
-    step = (LINE_BYTES if most(extents[fast]) * size >= 8 * LINE_BYTES else ALLOCATION_ALIGNMENT) // size
-    shape = (batches, extents[slow], ceil_div(extents[fast], step) * step)
-    buffer = Buffer(f"aligned {source.buffer.name}", "temporary", operand.dtype, shape, row_major(shape))
+class _Lines(NamedTuple):
+    """An operand as its copy has it: `count` lines along `fast`, each of `length` elements and padded to `pitch`."""
 
+    operand: Operand
+    batches: Extent
+    slow: str
+    fast: str
+    count: Extent
+    length: Extent
+    pitch: Extent
+
+    @staticmethod
+    def of(operand: Operand, batches: Extent) -> _Lines:
+        extents, size = {operand.row: operand.rows, K: operand.cols}, operand.dtype.itemsize
+        slow, fast = (K, operand.row) if operand.along == "rows" and _keeps_order(operand) else (operand.row, K)
+        step = (LINE_BYTES if most(extents[fast]) * size >= 8 * LINE_BYTES else ALLOCATION_ALIGNMENT) // size
+        pitch = ceil_div(extents[fast], step) * step
+        return _Lines(operand, batches, slow, fast, extents[slow], extents[fast], pitch)
+
+    @property
+    def stack(self) -> Hashable:
+        """Those with the same share a temporary, one under another, which saves small copies a launch."""
+        x, extents = self.operand, (self.batches, self.count, self.pitch)
+        is_small = not is_dynamic(*extents) and math.prod(extents) * x.dtype.itemsize <= MAX_STACKED_BYTES
+        return (x.dtype, self.batches, self.pitch) if is_small and x.alignment and _keeps_order(x) else x
+
+
+def _copy(stack: Sequence[_Lines]) -> tuple[dict[Expr, Expr], Region]:
+    """The loads that replace the operands', and the region of the copy, which pads each line with zeros."""
+    dtype, edges = stack[0].operand.dtype, [0, *itertools.accumulate(lines.count for lines in stack)]
+    shape = (stack[0].batches, edges[-1], stack[0].pitch)
+    names = " and ".join(lines.operand.loads[0].buffer.name for lines in stack)
+    buffer = Buffer(f"aligned {names}", "temporary", dtype, shape, row_major(shape))
     frame = Frame(shape, (), (0, 1, 2))
-    place = dict(zip((BATCH, slow, fast), frame.coordinates, strict=True))
-    indices = (source.offset.substitute(lambda v: place.get(v.name)), *(within(place[fast], 0, extents[fast]) or ()))
-    value = Load(dtype=operand.dtype, indices=indices, buffer=source.buffer)
-    copy = Region(frame, (Store(buffer, dot(frame.coordinates, buffer.strides), value, "element"),))
-    at = (variable(BATCH, batches), variable(slow, extents[slow]), variable(fast, extents[fast]))
-    return Load(dtype=operand.dtype, indices=(dot(at, buffer.strides),), buffer=buffer), copy
+    batch, line, position = frame.coordinates
+
+    loads: dict[Expr, Expr] = {}
+    values: list[Expr] = []
+    for lines, (start, stop) in zip(stack, itertools.pairwise(edges), strict=True):
+        (source,), place = lines.operand.loads, {BATCH: batch, lines.slow: line - start, lines.fast: position}
+        inside = (within(line, start, stop) or ()) if len(stack) > 1 else ()
+        offset = source.offset.substitute(lambda v, place=place: place.get(v.name))  # type: ignore[misc]
+        indices = (offset, *inside, *(within(position, 0, lines.length) or ()))
+        value: Expr = Load(dtype=dtype, indices=indices, buffer=source.buffer)
+        if values:
+            is_mine = Holds(dtype=dtypes.bool_, indices=inside)
+            value = Apply(dtype=dtype, operands=(is_mine, value, values[-1]), function="where")
+        values.append(value)
+        at = (
+            variable(BATCH, lines.batches),
+            variable(lines.slow, lines.count) + start,
+            variable(lines.fast, lines.length),
+        )
+        loads[lines.operand.expr] = Load(dtype=dtype, indices=(dot(at, buffer.strides),), buffer=buffer)
+    return loads, Region(frame, (Store(buffer, dot(frame.coordinates, buffer.strides), values[-1], "element"),))

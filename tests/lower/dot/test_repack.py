@@ -6,7 +6,7 @@ import pytest
 import flydsl.graph as fg
 from flydsl.lower import lower
 from flydsl.schedule import MmaTile
-from flydsl.schedule.dot import repack
+from flydsl.schedule.dot import planning, repack
 from flydsl.targets import TARGETS
 from tests.support.dots import check_product, operands
 from tests.support.graphs import BF16, plans
@@ -29,6 +29,15 @@ def test_results(monkeypatch, dtype, order):
     a, b = operands(67, 73, 131, dtype, order, batch=(2,))
     program = check_product(a, np.broadcast_to(b[0], b.shape), "sm_90", MmaTile(producer_warps=4, splits=1))
     assert plans(program)[2:] == ["MmaTile"]
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_small_operands_with_equal_lines_share_one_copy(monkeypatch, target):
+    monkeypatch.setattr(repack, "MIN_WORK", 0)
+    monkeypatch.setattr(planning, "COPY_MARGIN", 0)
+    monkeypatch.setattr(planning, "cost", lambda region, target: 0)
+    a, b = operands(67, 73, 131, BF16, "nt", batch=(2,))
+    assert plans(check_product(a, b, target, MmaTile(splits=1))) == ["AligningCopy", "MmaTile"]
 
 
 def test_a_recorded_schedule_pins_the_dot_and_not_the_copy():
