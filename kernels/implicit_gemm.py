@@ -120,17 +120,17 @@ def _box_atom(tensor: Any, box: tuple[int, ...]) -> Any:
 
 
 class _BoxMatrices:
-    """Stands in for `Matrices`. `first(row, column)` gives the tensor's coordinates of a tile's corner."""
+    """Stands in for `Matrices`. `first(group, row, column)` gives the tensor's coordinates of a tile's corner."""
 
     contiguous = 1
 
-    def __init__(self, atom: Any, box: tuple[int, ...], first: Callable[[Any, Any], Sequence[Any]]) -> None:
+    def __init__(self, atom: Any, box: tuple[int, ...], first: Callable[[Any, Any, Any], Sequence[Any]]) -> None:
         self.atom, self.dtype, self.box, self.first = atom, atom.op.dtype, box, first
 
     def tile(self, batch: Any, corner: tuple[Any, Any], shape: tuple[int, int], split: Any = 0) -> Any:
         rank = len(self.box)
         fastest_first = fx.select(fx.make_identity_layout((*self.box, DEPTH)), [*reversed(range(rank)), rank])
-        return fx.make_view(fx.make_coord(*map(fx.Int32, self.first(*corner))), fx.group(fastest_first, 0, rank))
+        return fx.make_view(fx.make_coord(*map(fx.Int32, self.first(batch, *corner))), fx.group(fastest_first, 0, rank))
 
 
 class _PhasedTiles:
@@ -164,20 +164,27 @@ def _phases(x: Any, stride: tuple[int, ...]) -> list[Any]:
 def conv_wgmma_kernel(
     atoms: Any, bias: Any, out: fx.Tensor, tiling: Any, boxes: Any, taps: Any, window: Any, activation: Any
 ) -> None:
+    """Each group is a product of the batch."""
     (_, m, n, k), (_, bn, _) = tiling.shape, tiling.tile
     channels = k // math.prod(taps)
 
-    def in_x(row: Any, column: Any) -> list[Any]:
+    def in_x(group: Any, row: Any, column: Any) -> list[Any]:
         *tap, channel = _digits(fx.Uint32(column), (*taps, channels))
-        return [*window.in_phase(boxes.pixel(row), tap)[1], channel]
+        return [*window.in_phase(boxes.pixel(row), tap)[1], group * channels + channel]
+
+    def in_weight(group: Any, row: Any, column: Any) -> list[Any]:
+        return [group * n + row, *divmod(fx.Uint32(column), channels)]
+
+    def in_out(group: Any, row: Any, column: Any) -> list[Any]:
+        return [*boxes.pixel(row), group * n + column]
 
     def phase(step: Any) -> Any:
         return window.in_phase([0] * len(boxes.box), _digits(fx.Uint32(step) // (channels // DEPTH), taps))[0]
 
     lefts: list[Any] = [_BoxMatrices(atom, boxes.box, in_x) for atom in atoms[0]]
-    right: Any = _BoxMatrices(atoms[1], (bn, 1), lambda row, column: [row, *divmod(fx.Uint32(column), channels)])
-    outlet: Any = _BoxMatrices(atoms[2], boxes.part(BAND), lambda row, column: [*boxes.pixel(row), column])
-    shared, finish = fx.SharedAllocator(static=False), finish_by_hand(bias, activation, out, 2)
+    right: Any = _BoxMatrices(atoms[1], (bn, 1), in_weight)
+    outlet: Any = _BoxMatrices(atoms[2], boxes.part(BAND), in_out)
+    shared, finish = fx.SharedAllocator(static=False), finish_by_hand(bias, activation, out, 2, n)
     epilogue = mma.FragmentEpilogue(
         shared, finish, [outlet], shape=(m, n), bn=bn, warps=4 * tiling.consumers, is_ragged=(False, n % bn != 0)
     )
@@ -194,8 +201,10 @@ def launch(
     target, pixels, (n, *taps, channels) = fx.current_target(), shape_of(out)[:-1], shape_of(weight)
     groups, count = shape_of(x)[-1] // channels, math.prod(taps)
     has_phases = all(step <= extent for step, extent in zip(window.stride, shape_of(x)[1:-1], strict=True))
-    has_boxes = has_phases and math.prod(window.stride) <= MAX_PHASES and channels >= _FEWEST_CHANNELS and groups == 1
-    if target.matrix != "wgmma" or not has_boxes:
+    has_boxes = has_phases and math.prod(window.stride) <= MAX_PHASES and channels >= _FEWEST_CHANNELS
+    # Neither a step nor a tile may reach into the next group.
+    tiles = [(bm, bn) for bm, bn in _HOPPER_TILES if groups == 1 or channels % DEPTH == n // groups % bn == 0]
+    if target.matrix != "wgmma" or not has_boxes or not tiles:
         bm, bn, bk = mma.register_tile(128)
         tile = bm, min(bn, max(1 << (n // groups - 1).bit_length(), 32)), bk
         tiling = mma.Tiling((groups, math.prod(pixels), n // groups, count * channels), tile, group=8)
@@ -204,9 +213,9 @@ def launch(
         )
         return
 
-    cuts, k = {bm: _Boxes.fewest(pixels, bm) for bm, _ in _HOPPER_TILES}, count * -(-channels // DEPTH) * DEPTH
+    cuts, k = {bm: _Boxes.fewest(pixels, bm) for bm, _ in tiles}, count * -(-channels // DEPTH) * DEPTH
     hopper = mma.quickest_tiling(
-        [((1, math.prod(cuts[bm].counts) * bm, n, k), (bm, bn, DEPTH)) for bm, bn in _HOPPER_TILES]
+        [((groups, math.prod(cuts[bm].counts) * bm, n // groups, k), (bm, bn, DEPTH)) for bm, bn in tiles]
     )
     boxes, bn = cuts[hopper.tile[0]], hopper.tile[1]
     filters = fx.make_view(weight.iter, fx.make_layout((n, count, channels), (count * channels, channels, 1)))

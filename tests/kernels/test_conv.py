@@ -32,6 +32,7 @@ def test_conv2d_with_channels_last(target):
         ((1, 35, 7, 5), (5, 35, 3, 3), {"stride": 2, "padding": 3, "dilation": (2, 1)}),
         ((1, 3, 1, 9), (8, 3, 3, 3), {"stride": 2, "padding": 1}),
         ((2, 48, 5, 4), (72, 16, 3, 2), {"groups": 3, "padding": 1}),
+        ((1, 128, 4, 5), (128, 64, 2, 1), {"groups": 2, "padding": 1}),
     ],
 )
 def test_the_hand_written_kernels(target, shape, filters, geometry):
