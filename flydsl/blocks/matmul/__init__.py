@@ -8,6 +8,7 @@ from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, outlet_atom
 from flydsl.blocks.matmul.matrix_units import mma_tile
 from flydsl.blocks.matmul.operands import Operand, Source, Spot, Strided
 from flydsl.blocks.matmul.ring import Ring, Turns, specialize
+from flydsl.blocks.matmul.shifted_rows import Rows
 from flydsl.blocks.matmul.tile_order import TileOrder
 from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.matmul.tma_tiles import Matrices, TmaTiles, tma_atom
@@ -26,6 +27,7 @@ __all__ = [
     "Partial",
     "Place",
     "Ring",
+    "Rows",
     "Sharing",
     "Source",
     "Spot",

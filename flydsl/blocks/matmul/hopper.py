@@ -56,6 +56,12 @@ class HopperTiling:
         return self._steps.most
 
     @property
+    def last_terms(self) -> int:
+        """The most terms that a last step has."""
+        k, bk = Extent.of(self.shape[3]), self.tile[2]
+        return (k.most - 1) % bk + 1 if k.is_static and self.splits == 1 else bk
+
+    @property
     def consumers(self) -> int:
         return self.groups * self.turns
 
@@ -169,10 +175,11 @@ class HopperProduct:
             stage = self.ring.wait(first + k)
             return left[None, None, None, stage if held is None else held + k], right[None, None, None, stage]
 
-        def step(k: Value) -> None:
+        def step(k: Value, terms: int = t.tile[2]) -> None:
             a, b = landed(k)
             nvvm.wgmma_fence(sums)
-            fx.gemm(self.mma, sums, a, b, sums, accumulate=True)
+            for part in self._slices(terms):
+                fx.gemm(self.mma, sums, a[None, None, part], b[None, None, part], sums, accumulate=True)
             nvvm.wgmma_commit()
             nvvm.wgmma_wait(pending, sums)
             self.ring.release(first + k - pending, k >= pending)
@@ -189,6 +196,9 @@ class HopperProduct:
             self.turns.take(group, fx.Int32(fx.Uint32(number) // t.turns))
         if self.adds_steps:
             fx.loop(0, t.steps, 1, added_step, scales(fx.Int32(0)), unroll=1)
+        elif self._slices(t.last_terms) != self._slices(t.tile[2]):
+            _repeat(t.steps - 1, step)
+            step(fx.Int32(t.steps - 1), t.last_terms)
         else:
             _repeat(t.steps, step)
         if self.turns:
@@ -198,13 +208,17 @@ class HopperProduct:
             self.ring.release(first + t.steps - 1)
         return sums
 
+    def _slices(self, terms: int) -> range:
+        """The instructions along K that cover so many terms."""
+        return range(-(-terms * self.left.dtype.width // DEPTH_BITS))
+
     def _add_step(self, totals: Any, a: Any, b: Any, fill: Value, factors: Sequence[Value]) -> None:
         """The repeats of the rows take turns at one set of registers, so that tiles can be as large as in 16 bits."""
         rows = ROWS * self.tiling.groups
         sums, repeats = self.mma.make_fragment_C(fx.make_layout((rows, self.right.rows))), self.left.rows // rows
         for repeat in range(repeats):
             nvvm.wgmma_fence(sums)
-            for k in range(self.tiling.tile[2] * self.left.dtype.width // DEPTH_BITS):
+            for k in self._slices(self.tiling.tile[2]):
                 fx.gemm(self.mma, sums, a[None, repeat, k], b[None, 0, k], sums, accumulate=k > 0)
             nvvm.wgmma_commit()
             nvvm.wgmma_wait(0, sums)

@@ -9,19 +9,21 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, splat
 from flydsl.blocks.extents import Extent
+from flydsl.blocks.matmul import shifted_rows
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial
 from flydsl.blocks.matmul.operands import Source, Spot
+from flydsl.blocks.matmul.shifted_rows import BAND, PAIR, QUAD, WARP, Rows, ShiftedBand
 from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices, tile_layout, tma_atom
 from flydsl.blocks.reducers import State
 from flydsl.blocks.team import warp_reduce
 from flydsl.expr import nvvm
 
-BAND, PAIR, QUAD = 16, 2, 4
 CHUNK = 64  # the most columns that are finished at a time
 
 Cell = tuple[int, int]  # which of the thread's rows, and which of its pairs
@@ -57,9 +59,14 @@ class Patch:
             for band in range(len(bands))
         ]
         self._sources, self._room = owner.epilogue.sources, owner.room
+        self._dealt: dict[Source, list[Value]] = {}
+        self._claimed = 0  # of the room, by such sources that were not dealt
+        for source in self._sources:
+            if source.varies == (False, True) and self._room > 0:
+                self._deal(source, index(tile) * (owner.bn // PAIR) + index(lane), n, owner.is_ragged[1])
         uses = [(cell, key) for _, cells in self.chunks for cell in cells for key in self._keys(cell)]
         self._last_use = {key: cell for cell, key in uses}
-        self._wanted = deque(self._last_use)
+        self._wanted = deque(key for key in self._last_use if key[0] not in self._dealt)
         self._loaded: dict[tuple[Source, int | None, int | None], Value] = {}
         self.prefetch()
 
@@ -69,6 +76,19 @@ class Patch:
         col, live = (zero, Live(PAIR)) if j is None else (self.cols[j], self.col_live[j])
         row, live = (zero, live) if i is None else (self.rows[i], live.where(self.row_exists[i]))
         return Spot(self.batch, row, col, live, self.split)
+
+    def _deal(self, source: Source, first: Value, n: Extent, is_ragged: bool) -> None:
+        """Eight lanes want each pair of a source that is the same in all rows. If room is short, one holds it."""
+        pairs = len(self.cols) * QUAD
+        cols = [first + k for k in range(0, pairs, WARP)]
+        lives = [Live.of(col, PAIR, n) if is_ragged or pairs % WARP else Live(PAIR) for col in cols]
+        spots = (replace(self.at(None, None), col=col, live=live) for col, live in zip(cols, lives, strict=True))
+        first_load = source.read(next(spots))
+        if _registers(first_load) * len(self.cols) > self._room - self._claimed:
+            self._dealt[source] = [first_load, *map(source.read, spots)]
+            self._room -= _registers(first_load) * len(cols)
+        else:
+            self._claimed += _registers(first_load) * len(self.cols)
 
     def _keys(self, cell: Cell) -> list[tuple[Source, int | None, int | None]]:
         return [(s, cell[0] if s.varies[0] else None, cell[1] if s.varies[1] else None) for s in self._sources]
@@ -87,6 +107,11 @@ class Patch:
     def inputs(self, cell: Cell) -> list[Value]:
         """Cells have to ask in the order of `chunks`."""
         keys = self._keys(cell)
+        for key in keys:
+            if key[0] in self._dealt and key not in self._loaded:
+                load, place = divmod(cell[1] * QUAD, WARP)
+                self._loaded[key] = fx.shuffle_idx(self._dealt[key[0]][load], fx.lane_id() % QUAD + place, WARP)
+                self._room -= _registers(self._loaded[key])
         while any(key not in self._loaded for key in keys):
             self._load_next()
         self._room += sum(_registers(self._loaded[key]) for key in keys if self._last_use[key] == cell)
@@ -100,8 +125,9 @@ def _registers(value: Value) -> int:
 class FragmentEpilogue:
     """Runs an `Epilogue` of width 2 for `warps` warps, on tiles of a result of `shape` that are `bn` wide.
 
-    A store with an entry in `outlets` goes through shared memory and TMA, and one with None straight to memory.
-    Each warp has `buffers` buffers there; with two, TMA reads one while the warp fills the other.
+    A store whose entry in `outlets` is None goes straight to memory, and the others through shared memory: by TMA to
+    `Matrices`, and in wide stores to `Rows`. For TMA each warp has `buffers` buffers; with two, TMA reads one while the
+    warp fills the other.
     A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows.
     `is_ragged` says whether tiles reach past the last row, and past the last column.
     """
@@ -110,7 +136,7 @@ class FragmentEpilogue:
         self,
         allocator: Any,
         epilogue: Epilogue,
-        outlets: Sequence[Matrices | None],
+        outlets: Sequence[Matrices | Rows | None],
         *,
         shape: tuple[int | Extent, int | Extent],
         bn: int,
@@ -123,7 +149,10 @@ class FragmentEpilogue:
         self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, tuple(map(Extent.of, shape)), bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
         self.buffers = buffers
-        if any(outlets):
+        self._uses_tma = any(outlet and not isinstance(outlet, Rows) for outlet in outlets)
+        if any(isinstance(outlet, Rows) for outlet in outlets):
+            self._shifting = shifted_rows.allocate(allocator, warps)
+        if self._uses_tma:
             layout = nvvm.swizzled_layout((BAND, SWIZZLE_BYTES), fx.Uint8, stages=buffers * warps)
             self._staging = fx.get_iter(nvvm.allocate_tile(allocator, layout, fx.Uint8))
 
@@ -141,6 +170,12 @@ class FragmentEpilogue:
         e, states, sent = self.epilogue, list(states), itertools.count()
         stored = len(e.stores)
         reduced = stored + (len(e.along_rows.reducer.identity) if e.along_rows else 0)
+        shifted = {
+            (number, band): self._shifted(outlet, patch, first, warp)
+            for number, outlet in enumerate(self.outlets)
+            if isinstance(outlet, Rows)
+            for band, first in enumerate(patch.bands)
+        }
         for band, cells in patch.chunks:
             results = {}
             for i, j in cells:
@@ -155,8 +190,12 @@ class FragmentEpilogue:
                     continue
                 count = _piece(outlet.dtype, self.bn)[1] // QUAD
                 for piece in (cells[k : k + count] for k in range(0, len(cells), count)):
-                    corner = patch.bands[band], patch.column + piece[0][1] * PAIR * QUAD
-                    self._send(outlet, patch, corner, [results[cell][number] for cell in piece], warp, next(sent))
+                    pairs = [results[cell][number] for cell in piece]
+                    if isinstance(outlet, Rows):
+                        shifted[number, band].send(pairs)
+                    else:
+                        corner = patch.bands[band], patch.column + piece[0][1] * PAIR * QUAD
+                        self._send(outlet, patch, corner, pairs, warp, next(sent))
             patch.prefetch()  # only now, because a fence waits for every load before it
             if along := e.along_rows:
                 for row in (2 * band, 2 * band + 1):
@@ -167,6 +206,18 @@ class FragmentEpilogue:
             if e.down_columns:
                 self._reduce_band(e.down_columns, patch, band, {cell: results[cell][reduced:] for cell in cells})
         return states
+
+    def _shifted(self, outlet: Rows, patch: Patch, first: Value, warp: Value) -> ShiftedBand:
+        (m, n), index = self.shape, self.index
+
+        def row(k: Value) -> Spot:
+            number = index(first) + index(k)
+            live = Live().where(number < m.value if self.is_ragged[0] else True)
+            return Spot(patch.batch, number, index(0), live, patch.split)
+
+        length = fx.min(n.to(fx.Int32) - fx.Int32(patch.column), self.bn) if self.is_ragged[1] else self.bn
+        columns = _piece(outlet.dtype, self.bn)[1]
+        return ShiftedBand(outlet, self._shifting, warp, row, index(patch.column), length, columns)
 
     def _send(
         self,
@@ -226,7 +277,7 @@ class FragmentEpilogue:
 
     def drain(self) -> None:
         """Call it last: TMA must have read the buffers before the block ends."""
-        if any(self.outlets):
+        if self._uses_tma:
             fx.branch(fx.lane_id() == 0, lambda: nvvm.bulk_wait(0, read=True))
 
 

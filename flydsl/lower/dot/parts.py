@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
+from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.dot.problem import Along, Operand, Problem
 from flydsl.schedule.dot.split import SPLIT
 from flydsl.schedule.geometry import ceil_div, power_above
@@ -130,14 +131,22 @@ class Parts:
             arguments.append(f"down_columns={self._partial(region.column_reductions, width)}")
         return self.define("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
 
+    def rows(self, buffer: Buffer, start: Index) -> str:
+        """A `blocks.matmul.Rows` of the result."""
+        place = self._result_place(1)
+        first = self.module.index(start.substitute(lambda v: place.get(v.name)))
+        return self.define("rows", f"{MATMUL}.Rows({self.module.pointers[buffer]}, lambda at: {first})")
+
     def _result_scope(self, width: int) -> Scope:
+        return Scope(self.module, [self._result_place(width)], width, "at.live")
+
+    def _result_place(self, width: int) -> dict[str, Index]:
         p = self.problem.extents
-        place = {
+        return {
             ROW: variable("at.batch", p.batch) * p.m + variable("at.row", p.m),
             COL: _vectors("at.col", p.n, width),
             SPLIT: variable("at.split", self.fields["splits"]),
         }
-        return Scope(self.module, [place], width, "at.live")
 
     def _sources(
         self, loads: Sequence[Load], scope: Callable[[], Scope], row: str, col: str

@@ -6,8 +6,9 @@ from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
 from flydsl.schedule.dot.plans import MmaTile
-from flydsl.schedule.dot.tma import TmaView, operand_view, store_view
+from flydsl.schedule.dot.tma import TmaView, operand_view, shifted_start, store_view
 from flydsl.schedule.dot.wgmma_shape import WARPGROUP, Shape
+from flydsl.schedule.region import Store
 from flydsl.sizes import gcd
 
 
@@ -34,8 +35,14 @@ def expand(module: Module) -> str:
         hint, rows, cluster = ("a", shape.bm, 1) if operand is problem.a else ("b", shape.bn, shape.cluster)
         options = ", contiguous=0" * (not view.contiguous) + f", cluster={cluster}" * (cluster > 1)
         operands.append(matrices(hint, view, "tma_atom", f"{(rows, shape.bk)}{options}"))
-    views = [store_view(problem, store) for store in module.kernel.stores]
-    outlets = [matrices("c", view, "outlet_atom", str(shape.bn)) if view else "None" for view in views]
+
+    def outlet(store: Store) -> str:
+        if view := store_view(problem, store):
+            return matrices("c", view, "outlet_atom", str(shape.bn))
+        start = shifted_start(problem, store)
+        return "None" if start is None else parts.rows(store.buffer, start)
+
+    outlets = list(map(outlet, module.kernel.stores))
 
     counts = {"groups": shape.groups, "band": plan["group"]}
     counts |= {name: plan[name] for name in ("turns", "cluster", "splits", "sweep")}

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.dot.problem import Operand, Problem
 from flydsl.schedule.dot.split import SPLIT
-from flydsl.schedule.index import Index, Variable
+from flydsl.schedule.index import Index, Variable, variable
 from flydsl.schedule.region import Store
 from flydsl.schedule.scalar import BATCH, COL, ROW, K, M
 from flydsl.sizes import Extent, gcd, least, most
 
 ALIGNMENT = 16
 MAX_OUTER = 3
+MIN_SHIFTED_BYTES = 64
 MAX_EXTENT = (1 << 31) - (1 << 16)  # coordinates are signed, and tiles reach past the end
 MAX_STRIDE_BYTES = 1 << 40
 
@@ -59,6 +60,15 @@ def operand_view(operand: Operand) -> TmaView | None:
         return None
     view = _view(operand.direct.buffer, operand.loads[0].offset, {operand.row: operand.rows, K: operand.cols})
     return view if view and (view.contiguous or operand.dtype.bits == 16) else None
+
+
+def shifted_start(problem: Problem, store: Store) -> Index | None:
+    """Where each row starts, for a store of long contiguous rows that TMA cannot write."""
+    dtype, start = store.buffer.dtype, store.offset - variable(COL, problem.extents.n)
+    is_wide = dtype.kind != "bool" and dtype.bits >= 8 and problem.n * dtype.itemsize >= MIN_SHIFTED_BYTES
+    if store.placement != "element" or not is_wide or any(v.name == COL or v.source for v in start.variables):
+        return None
+    return None if store_view(problem, store) else start
 
 
 def store_view(problem: Problem, store: Store) -> TmaView | None:

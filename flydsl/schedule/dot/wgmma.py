@@ -26,7 +26,7 @@ from flydsl.schedule.dot.wgmma_shape import (
 )
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.pins import Pins
-from flydsl.schedule.scalar import COL, ROW
+from flydsl.schedule.scalar import COL, ROW, Load
 from flydsl.sizes import gcd, is_dynamic, most
 from flydsl.targets import Target
 
@@ -42,7 +42,7 @@ BYTES_PER_CYCLE = 2940  # the whole card's memory, which is the cost model's uni
 OPERAND_BYTES_PER_CYCLE = 4096  # multiply-adds times the bytes of an element
 CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 70, 128
 INSTRUCTIONS_PER_CYCLE = 90
-LOAD_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 400, 2000
+LOAD_LATENCY, INPUT_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 1200, 400, 2000
 SHALLOW_RING = 1.08  # what fewer than four stages cost
 ADDING_ALONE = 1.5  # the tensor cores idle while a lone warpgroup adds a step's sums; counted from cycles, not timed
 LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more if their warpgroups alternate
@@ -168,7 +168,8 @@ class _Estimates:
         self.moved = bytes_moved(region) * share + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
         self.lines = _lines_touched(problem.a), max(map(_lines_touched, problem.bs))
-        each = (e for e in problem.epilogue if {ROW, COL} <= e.free)
+        each = [e for e in problem.epilogue if {ROW, COL} <= e.free]
+        self.input_bytes = sum(e.dtype.itemsize for e in each if isinstance(e, Load))
         self.instructions = 1.5 + instructions(each) + 3 * len(region.column_reductions)
 
     def cost(self, plan: MmaTile) -> float:
@@ -192,6 +193,9 @@ class _Estimates:
 
         work, nbytes = (self.instructions, self.element_bytes) if s.splits == 1 else (2 * count, partial_bytes)
         epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)
+        if s.splits == 1 and self.input_bytes:  # it waits for each further roomful of its inputs
+            registers = s.bm * s.bn * self.input_bytes / (4 * WARPGROUP * s.groups)
+            epilogue += max(registers / s.room(problem) - 1, 0) * INPUT_LATENCY
         if s.spare_registers(problem) < 0:
             epilogue += loop / 2  # it may spill
         average = s.runs(problem) * s.sweep * s.cluster / self.target.units

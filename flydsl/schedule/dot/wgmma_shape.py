@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.problem import Problem
-from flydsl.schedule.dot.tma import store_view
+from flydsl.schedule.dot.tma import ALIGNMENT, shifted_start, store_view
 from flydsl.schedule.geometry import ceil_div
+from flydsl.sizes import gcd
 from flydsl.targets import Target
 
 WARPGROUP, GROUP_WARPS = 128, 4
 ROWS, MAX_COLUMNS, COLUMN_STEP = 64, 256, 32  # of one instruction
 BUFFER_BYTES = 2048  # a warp that stores by TMA has one or two such buffers
+SHIFTING_BYTES = 2560  # for each warp that stores rows which are not aligned
 BARRIER_BYTES = 1024
 REGISTERS = {1: 248, 2: 232, 3: 160}  # of each thread that multiplies, by the number of its warpgroups
 WORKING_REGISTERS, LOOP_REGISTERS = 64, 32  # beside the sums: in the epilogue, and in the main loop
@@ -28,6 +30,11 @@ def adds_steps(problem: Problem) -> bool:
 @functools.lru_cache(maxsize=4)
 def _stores_by_tma(problem: Problem) -> bool:
     return any(store_view(problem, store) for store in problem.region.stores)
+
+
+@functools.lru_cache(maxsize=4)
+def _shifts_rows(problem: Problem) -> bool:
+    return any(shifted_start(problem, store) is not None for store in problem.region.stores)
 
 
 @dataclass(frozen=True)
@@ -92,9 +99,12 @@ class Shape:
 
     def fixed_bytes(self, problem: Problem, buffers: int = 1) -> int:
         """Of shared memory, beside the stages."""
-        by_tma = self.splits > 1 or _stores_by_tma(problem)
+        by_tma, shifts = _stores_by_tma(problem), _shifts_rows(problem)
+        if self.splits > 1:  # which stores only sums
+            shifts = gcd(problem.extents.n) * problem.accumulator.itemsize % ALIGNMENT != 0
+            by_tma = not shifts
         held = self.resident * self.steps(problem) * self.bm * self.bk * problem.a.dtype.itemsize
-        return BARRIER_BYTES + held + (self.warps * buffers * BUFFER_BYTES if by_tma else 0)
+        return BARRIER_BYTES + held + self.warps * (buffers * BUFFER_BYTES * by_tma + SHIFTING_BYTES * shifts)
 
     def buffers(self, problem: Problem, stages: int, target: Target) -> int:
         return 2 if self.fixed_bytes(problem, 2) + stages * self.stage_bytes(problem) <= target.shared_bytes else 1

@@ -100,6 +100,16 @@ def test_other_types(target, left, right, result):
     np.testing.assert_array_equal(compiled(product, a, b, target=target, **SMALL)(a, b), wide(a) @ wide(b).T)
 
 
+def test_inputs_for_each_column_are_dealt_to_lanes_when_registers_are_short(target):
+    def scaled(a, b, scale, flags):
+        return fg.where(flags, fg.matmul(a, b.T, out_dtype=fg.float32).named("acc") * scale, 1)
+
+    a, b, scale = whole(40, 32, dtype=E4M3), whole(136, 32, dtype=E4M3), normal(136, dtype=np.float32)
+    program = compiled(scaled, a, b, scale, scale > 0, target=target, **SMALL | {"bm": 128, "bn": 96, "turns": 2})
+    assert "shfl.sync.idx" in program.kernels[0].assembly
+    assert_near(program(a, b, scale, scale > 0), np.where(scale > 0, wide(a) @ wide(b).T * scale, 1), 0)
+
+
 def test_a_warpgroup_adds_the_fp8_steps_of_two_bands_in_turn(target):
     a, b = whole(200, 272, dtype=E4M3), whole(40, 272, dtype=E4M3)
     program = compiled(linear, a, b, target=target, **SMALL | {"bm": 256, "warps_m": 8})
@@ -119,6 +129,19 @@ def test_an_epilogue_with_inputs_and_outputs_of_every_kind(target, n):
     assert len(program.kernels) == 1
     for actual, expected in zip(program(*arrays), (y, y, y.clip(-100, 100), y > 0), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(("n", "bn", "splits"), [(67, 64, 1), (95, 96, 1), (83, 32, 2)])
+def test_rows_that_start_anywhere_are_stored_in_wide_vectors(target, n, bn, splits):
+    def products(a, b):
+        y = (a @ b.mT).named("acc")
+        return y, y.to(fg.int8), y.to(fg.float64)
+
+    a, b = whole(2, 35, 72), whole(2, n, 72)
+    program = compiled(products, a, b, target=target, **SMALL | {"bn": bn, "splits": splits})
+    assert re.search(r"st\.global\.(v4\..32|v2\..64)", program.kernels[0].assembly)
+    for actual in program(a, b):
+        np.testing.assert_array_equal(actual, wide(a) @ wide(b).swapaxes(1, 2))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
