@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
-import os
 import pickle
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +19,11 @@ import flydsl.torch
 from benchmarks import amd_gemm, host_time, offline, peers, timing, tuning
 from benchmarks.isolation import JobFailed, Worker, describe_error
 from benchmarks.results import COMPILE_HEADER, TIMING_HEADER, Results, compile_line, problem_line, summary, timing_line
+from benchmarks.sharing import CORES, JOBS, positive, side_by_side
 from benchmarks.workloads import Workload
 from flydsl.runtime.arrays import target_for
 
 WORKLOADS = list(peers.BY_NAME.values())
-CORES = len(os.sched_getaffinity(0))
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -38,6 +35,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--tune", type=float, default=tuning.SECONDS, metavar="SECONDS", help="0: no tuning report")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="DIR")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for one workload")
+    parser.add_argument("--jobs", type=positive, default=JOBS, help="the workloads that compile side by side")
     arguments = parser.parse_args(argv)
     wanted = {name for item in arguments.only for name in item.split(",")}
     known = [*dict.fromkeys(workload.family for workload in WORKLOADS), *peers.BY_NAME]
@@ -51,7 +49,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def trace(workload: Workload, target: str, results: Results) -> list[bytes] | None:
     """A workload's graphs, from tensors without data. None if it does not compile."""
-    row = results.workloads[workload.name] = {"family": workload.family, "status": "ok"}
+    row = results.workloads[workload.name]
     inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, *_ in workload.shapes]
     torch._dynamo.reset()
     try:
@@ -72,63 +70,31 @@ def trace(workload: Workload, target: str, results: Results) -> list[bytes] | No
     return None
 
 
-def warm_peers(names: Sequence[str], level: str, cache: Path) -> None:
-    # A matrix multiplication's tuning is cached with its kernel, so it must not share the GPU.
-    jobs = [
-        (name, peer)
-        for name in names
-        for peer in peers.inductor_peers(peers.BY_NAME[name], level)
-        if peer == "inductor" or not peers.BY_NAME[name].flops
-    ]
-    if len(jobs) < 3:
-        return
-    start, context = time.perf_counter(), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(CORES, len(jobs), 16), context, peers.compile_serially) as pool:
-        slowest_first = sorted(jobs, key=lambda job: job[1] == "inductor")
-        futures = {job: pool.submit(peers.warm, *job) for job in slowest_first}
-    for (name, peer), future in futures.items():
-        if error := future.exception():
-            print(f"warming {peer} for {name} failed: {describe_error(error)}", file=sys.stderr)
-    peers.forget_tuning(cache)
-    print(f"warmed Inductor's caches in {time.perf_counter() - start:.0f} s", file=sys.stderr)
-
-
-def time_on_gpu(names: Sequence[str], arguments: argparse.Namespace, results: Results) -> None:
-    cache = (Path("build") / "inductor-cache").absolute()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    warm_peers(names, arguments.peers, cache)
-    worker = Worker()
-    try:
-        results.machine.update(worker.call(timing.describe_gpu, seconds=arguments.timeout))
-        results.say(f"\n{results.machine['gpu']}, copy {results.machine['copy_tb_per_s']:.2f} TB/s\n{TIMING_HEADER}")
-        for name in names:
-            row = results.workloads[name]
-            try:
-                row.update(worker.call(timing.measure, name, arguments.peers, seconds=arguments.timeout))
-            except JobFailed as failure:
-                row.update(status="failed", reason=str(failure))
-            results.say(timing_line(name, row))
-    finally:
-        worker.close()
+def time_on_gpu(workloads: Sequence[Workload], arguments: argparse.Namespace, results: Results) -> None:
+    results.machine["gpu"] = torch.cuda.get_device_name()
+    results.say(f"\n{results.machine['gpu']}\n{TIMING_HEADER}")
+    # Those with products take longest to compile, so they start first.
+    cases = {each.name: (each.name, arguments.peers) for each in sorted(workloads, key=lambda each: not each.flops)}
+    for name, found in side_by_side(timing.measure, cases, arguments.jobs, arguments.timeout):
+        row = results.workloads[name]
+        row.update({"status": "failed", "reason": str(found)} if isinstance(found, JobFailed) else found)
+        results.say(timing_line(name, row))
     results.say(summary(results.workloads))
 
 
 def report_calls_and_tuning(names: Sequence[str], arguments: argparse.Namespace, results: Results) -> None:
-    worker = Worker()
-    try:
-        try:
-            results.host_time = worker.call(host_time.measure, seconds=arguments.timeout)
-            results.say(f"\n{host_time.report(results.host_time)}")
-        except JobFailed as failure:
-            results.host_time = {"reason": str(failure)}
-            results.say(f"\nMeasuring the host time failed: {failure}")
-        if arguments.tune and (tuned := [name for name in tuning.NAMES if name in names]):
-            results.say(f"\n{arguments.tune:g} s of tuning\n{tuning.HEADER}")
-            for name in tuned:
-                results.tuning[name] = tuning.measure_in(worker, name, arguments.tune)
-                results.say(tuning.line(name, results.tuning[name]))
-    finally:
-        worker.close()
+    ((_, times),) = side_by_side(host_time.measure, {"": ()}, 1, arguments.timeout)
+    if isinstance(times, JobFailed):
+        results.host_time = {"reason": str(times)}
+        results.say(f"\nMeasuring the host time failed: {times}")
+    else:
+        results.host_time = times
+        results.say(f"\n{host_time.report(times)}")
+    if arguments.tune and (tuned := [name for name in tuning.NAMES if name in names]):
+        results.say(f"\n{arguments.tune:g} s of tuning\n{tuning.HEADER}")
+        for name, row in tuning.measure_all(tuned, arguments.tune):
+            results.tuning[name] = row
+            results.say(tuning.line(name, row))
 
 
 def in_new_process(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -169,15 +135,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     has_gpu = torch.cuda.is_available()
     target = target_for([torch.empty(1, device="cuda")]).name if has_gpu else amd_gemm.TARGETS[0]
     results = Results(arguments.output, {"flydsl": flydsl.__version__, "torch": torch.__version__, "cores": CORES})
-    traced = {workload.name: trace(workload, target, results) for workload in arguments.workloads}
-    graphs = {name: functions for name, functions in traced.items() if functions is not None}
+    results.workloads = {each.name: {"family": each.family, "status": "ok"} for each in arguments.workloads}
     if has_gpu:
-        time_on_gpu(list(graphs), arguments, results)
-        if not arguments.timing_only:
-            report_calls_and_tuning(list(graphs), arguments, results)
+        time_on_gpu(arguments.workloads, arguments, results)
     else:
         results.say("There is no GPU here, so no kernel is timed.")
     if not arguments.timing_only:
+        traced = {workload.name: trace(workload, target, results) for workload in arguments.workloads}
+        graphs = {name: functions for name, functions in traced.items() if functions is not None}
+        if has_gpu:
+            report_calls_and_tuning(list(graphs), arguments, results)
         report_offline(graphs, list(dict.fromkeys([*amd_gemm.TARGETS, target])), arguments.timeout, results)
     print(f"\nSaved results.json, table.txt and chart.svg in {arguments.output}")
     return 0 if results.all_well else 1

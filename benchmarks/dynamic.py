@@ -14,7 +14,8 @@ import torch
 
 import flydsl.graph as fg
 from benchmarks import timing
-from benchmarks.isolation import JobFailed, Worker
+from benchmarks.isolation import JobFailed
+from benchmarks.sharing import JOBS, side_by_side
 
 LENGTHS = (2501, 3072, 4096)
 GOAL = 0.9  # of the static program's speed
@@ -66,8 +67,7 @@ def measure(name: str, lengths: Sequence[int]) -> list[dict[str, Any]]:
         contenders = {kind: timing.capture(function, inputs) for kind, function in functions.items()}
         times = timing.median_microseconds(contenders)
         (result,), (expected,) = contenders["dynamic"].outputs, contenders["static"].outputs
-        result.fill_(float("nan"))
-        contenders["dynamic"].graph.replay()
+        contenders["dynamic"].replay_poisoned()
         rows.append(times | {"length": length, "right": agree(result, expected)})
     return rows
 
@@ -81,19 +81,14 @@ def line(name: str, row: dict[str, Any]) -> str:
 def report(names: Sequence[str] = tuple(CASES), lengths: Sequence[int] = LENGTHS) -> bool:
     """Prints a line for each case and length. Returns whether all ran, and were right."""
     print(f"Dynamic sizes on {torch.cuda.get_device_name()}\n{HEADER}", flush=True)
-    worker, all_well = Worker(), True
-    try:
-        for name in names:
-            try:
-                rows = worker.call(measure, name, lengths, seconds=60)
-            except JobFailed as failure:
-                rows, all_well = [], False
-                print(f"{name:<18}failed: {failure}", flush=True)
-            for row in rows:
-                print(line(name, row), flush=True)
-                all_well &= row["right"]
-    finally:
-        worker.close()
+    all_well = True
+    for name, rows in side_by_side(measure, {name: (name, lengths) for name in names}, JOBS, 120):
+        if isinstance(rows, JobFailed):
+            all_well = False
+            print(f"{name:<18}failed: {rows}", flush=True)
+        else:
+            all_well &= all(row["right"] for row in rows)
+            print("\n".join(line(name, row) for row in rows), flush=True)
     return all_well
 
 

@@ -5,26 +5,21 @@ from __future__ import annotations
 import argparse
 import gc
 import math
-import os
-import queue
 import sys
-import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import peers, timing
 from benchmarks.accuracy import as_tuple
-from benchmarks.isolation import JobFailed, Worker, describe_error
+from benchmarks.isolation import JobFailed, describe_error
 from benchmarks.library_cases import CASES, Case, Function
+from benchmarks.sharing import JOBS, alone, positive, side_by_side
 
 TOLERANCE = 0.02  # for `difference` from the first peer, which rounds too
-MAX_WORKERS = 16
 HEADER = "| Case | flydsl | Peers | Floor | Best peer / flydsl | Floor / flydsl | Error | |\n" + "|---" * 8 + "|"
 
 
@@ -67,41 +62,6 @@ def _under_inductor(case: Case, mode: str) -> Function:
     return torch.compile(next(iter(case.peers.values())), mode=peers.INDUCTOR_MODES[mode], dynamic=False)
 
 
-@torch.no_grad()
-def warm(name: str, small: bool, mode: str | None) -> None:
-    """Fills the caches on disk: Inductor's or, without a `mode`, ours and the driver's. None of our kernels runs."""
-    peers.compile_serially()
-    case = make(name, small)
-    if mode:
-        _under_inductor(case, mode)(*case.inputs)
-    else:
-        for kernel in case.ours.compile(*case.inputs, **case.options).kernels:
-            _ = kernel.resources
-
-
-def warm_all(jobs: Sequence[tuple[str, str | None]], small: bool, seconds: float) -> dict[Any, str]:
-    """Compiles on every core, for about `seconds` at most. Gives the reason for each job that failed."""
-    waiting, failures, deadline = queue.SimpleQueue[Any](), {}, time.monotonic() + seconds
-    count = min(len(os.sched_getaffinity(0)), MAX_WORKERS, len(jobs))
-    for job in (*jobs, *[None] * count):
-        waiting.put(job)
-
-    def serve(_: int) -> None:
-        worker = Worker()
-        for name, mode in iter(waiting.get, None):
-            try:
-                if (left := round(deadline - time.monotonic())) <= 0:
-                    raise JobFailed("no time was left")
-                worker.call(warm, name, small, mode, seconds=left)
-            except JobFailed as failure:
-                failures[name, mode] = str(failure)
-        worker.close()
-
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(serve, range(count)))
-    return failures
-
-
 def _agreeing(rivals: dict[str, Function], inputs: Sequence[torch.Tensor], expected: Any, row: Row) -> list[str]:
     names = []
     for name, peer in rivals.items():
@@ -123,7 +83,8 @@ def measure(name: str, small: bool, mode: str | None) -> Row:
     torch.backends.cudnn.benchmark = True
     case, row = make(name, small), Row()
     ours, rivals = partial(case.ours, **case.options), dict(case.peers)
-    expected = next(iter(rivals.values()))(*case.inputs)
+    with alone():  # cuDNN times its algorithms in the first call
+        expected = next(iter(rivals.values()))(*case.inputs)
     if mode:
         rivals[mode] = _under_inductor(case, mode)
     names = _agreeing(rivals, case.inputs, expected, row)
@@ -143,10 +104,9 @@ def measure(name: str, small: bool, mode: str | None) -> Row:
             row.is_spoiled = True
     row.peers = timing.median_microseconds(contenders)
     row.ours = row.peers.pop("flydsl")
-    for output in captured.outputs:  # the very replay that was timed is checked, with its outputs poisoned
-        output.view(getattr(torch, f"int{8 * output.itemsize}")).fill_(-1)
-    captured.graph.replay()
-    row.error = difference(captured.outputs, expected)
+    with alone():
+        captured.replay_poisoned()  # the very replay that was timed is checked
+        row.error = difference(captured.outputs, expected)
     return row
 
 
@@ -170,7 +130,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--inductor", choices=("none", *peers.INDUCTOR_MODES), default="inductor", help="as a peer")
     parser.add_argument("--small", action="store_true", help="tiny shapes, which the simulator can check")
     parser.add_argument("--seconds", type=float, default=600, help="for the whole run; later cases are left out")
-    parser.add_argument("--timeout", type=float, default=45, metavar="SECONDS", help="for one case")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for one case")
+    parser.add_argument("--jobs", type=positive, default=JOBS, help="the cases that compile side by side")
     options = parser.parse_args(argv)
     if unknown := [start for start in options.names if not any(name.startswith(start) for name in CASES)]:
         parser.error(f"no case begins with {' or '.join(unknown)}")
@@ -182,38 +143,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Gives 1 if a case was wrong, failed or was left out. A missed goal is only reported."""
-    options, start = parse(argv), time.monotonic()
-    failures: dict[Any, str] = {}
-    modes = {name: options.inductor for name in options.names if CASES[name].compiled and options.inductor != "none"}
-    if has_gpu():
-        cache = (Path("build") / "inductor-cache").absolute()
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-        # The tuning of a product is cached with its kernel, so it must not share the GPU.
-        jobs = [(name, mode) for name, mode in modes.items() if mode == "inductor"]
-        failures = warm_all([*jobs, *((name, None) for name in options.names)], options.small, options.seconds / 3)
-        peers.forget_tuning(cache)
-        print(f"compiled in {time.monotonic() - start:.0f} s", file=sys.stderr)
+    options, all_well = parse(argv), True
     machine = f"{torch.cuda.get_device_name()}; microseconds" if has_gpu() else "The simulator, so nothing is timed"
     print(f"PyTorch {torch.__version__}. {machine}.\n\n{HEADER}", flush=True)
-
-    worker, all_well = Worker(), True
-    try:
-        for name in options.names:
-            problem, left = failures.get((name, options.inductor)), options.seconds - (time.monotonic() - start)
-            mode = modes.get(name) if has_gpu() and not problem else None
-            try:
-                if left <= 0:
-                    raise JobFailed("no time was left")
-                row = worker.call(measure, name, options.small, mode, seconds=options.timeout)
-            except JobFailed as failure:
-                row = Row(notes=[f"FAILED: {failure}"])
-            if row.is_spoiled:
-                worker.close()
-            row.notes += [f"{options.inductor} failed: {problem[:120]}"] if problem else []
-            all_well &= row.error <= TOLERANCE
-            print(line(name, row), flush=True)
-    finally:
-        worker.close()
+    mode = options.inductor if has_gpu() and options.inductor != "none" else None
+    cases = {name: (name, options.small, mode if CASES[name].compiled else None) for name in options.names}
+    limits = options.jobs, options.timeout, options.seconds
+    for name, found in side_by_side(measure, cases, *limits, is_spoiled=lambda row: row.is_spoiled):
+        row = Row(notes=[f"FAILED: {found}"]) if isinstance(found, JobFailed) else found
+        all_well &= row.error <= TOLERANCE
+        print(line(name, row), flush=True)
     return 0 if all_well else 1
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,24 +67,3 @@ def _flex(workload: Workload) -> Callable[..., Any]:
     compiled = torch.compile(flex_attention, dynamic=False)
     forward = functools.partial(compiled, score_mod=score_mod, block_mask=mask, enable_gqa=True)
     return functools.partial(workloads.with_gradients, forward) if workload.graph else forward
-
-
-def warm(name: str, peer: str) -> None:
-    """Fills Inductor's caches on disk. It runs in a worker process, beside others."""
-    workload = BY_NAME[name]
-    torch._dynamo.reset()
-    with torch.no_grad():
-        torch.compile(workload.fn, mode=INDUCTOR_MODES[peer], dynamic=False)(*workload.inputs("cuda"))
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-
-
-def compile_serially() -> None:
-    """There is a worker for each core already."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-
-
-def forget_tuning(cache: Path) -> None:
-    """Choices timed while other workers shared the GPU would be unfair to Inductor; its kernels stay cached."""
-    for choice in cache.rglob("*.best_config"):
-        choice.unlink(missing_ok=True)

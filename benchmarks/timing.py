@@ -15,11 +15,13 @@ import flydsl.torch
 from benchmarks import peers
 from benchmarks.accuracy import as_tuple, error_over_bar, in_float64
 from benchmarks.isolation import describe_error
+from benchmarks.sharing import alone
 from benchmarks.workloads import Workload
 from flydsl.runtime.program import Program
 
 SAMPLES = 25
 FLUSH_BYTES = 128 << 20
+HEAD_START = 100  # flushes that the GPU has to get through, while the host queues the first samples
 FLOAT32_FLOPS = 67e12  # of Hopper's vector units
 
 
@@ -27,22 +29,30 @@ class Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     outputs: tuple[torch.Tensor, ...]
 
+    def replay_poisoned(self) -> None:
+        for output in self.outputs:
+            output.view(getattr(torch, f"int{8 * output.itemsize}")).fill_(-1)  # NaN in every float
+        self.graph.replay()
+
 
 def capture(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Captured:
-    for _ in range(2):
+    function(*inputs)  # which compiles, and so does not keep others from the GPU
+    with alone():
         function(*inputs)
-    torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = function(*inputs)
     return Captured(graph, as_tuple(outputs))
 
 
+@alone()
 def median_microseconds(contenders: dict[str, Captured]) -> dict[str, float]:
     """The contenders take turns, and the host runs ahead, so that neither drift nor launch time favours one."""
     flush = torch.zeros(FLUSH_BYTES // 4, device="cuda")
     events: dict[str, list[Any]] = {name: [] for name in contenders}
     warm_up = 3
+    for _ in range(HEAD_START):
+        flush.sum()
     for _ in range(warm_up + SAMPLES):
         for name, captured in contenders.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -75,10 +85,6 @@ def matrix_flops() -> float:
     return 2 * 8192**3 / _seconds(torch.nn.functional.linear, a, b)
 
 
-def describe_gpu() -> dict[str, Any]:
-    return {"gpu": torch.cuda.get_device_name(), "copy_tb_per_s": copy_bandwidth() / 1e12}
-
-
 def _floor_microseconds(workload: Workload, tensors: Sequence[torch.Tensor]) -> float:
     seconds = sum(tensor.nbytes for tensor in tensors) / copy_bandwidth()
     if workload.flops:
@@ -95,13 +101,13 @@ def _exact(workload: Workload, inputs: Sequence[torch.Tensor]) -> tuple[torch.Te
     return tuple(torch.cat(parts, 1) for parts in zip(*(in_float64(workload.fn, head) for head in heads), strict=True))
 
 
-def _checked(workload: Workload, inputs: Sequence[torch.Tensor], captured: Captured) -> float:
+@alone()
+def checked(workload: Workload, inputs: Sequence[torch.Tensor], captured: Captured) -> float:
     """Checks the very replay that was timed, with its outputs poisoned first."""
-    for output in captured.outputs:
-        bits = output.view(getattr(torch, f"int{8 * output.itemsize}"))
-        bits.fill_(-1)  # NaN in every float
-    captured.graph.replay()
-    return error_over_bar(captured.outputs, workload.fn(*inputs), _exact(workload, inputs))
+    captured.replay_poisoned()
+    ratio = error_over_bar(captured.outputs, workload.fn(*inputs), _exact(workload, inputs))
+    torch.cuda.empty_cache()
+    return ratio
 
 
 @torch.no_grad()
@@ -126,13 +132,14 @@ def measure(name: str, level: str) -> dict[str, Any]:
     times = median_microseconds(contenders)
     captured = contenders["flydsl"]
     contenders.clear()
-    ratio = _checked(workload, inputs, captured)
+    ratio = checked(workload, inputs, captured)
     return {
         "status": "ok" if ratio <= 1 else "wrong",
         "microseconds": times.pop("flydsl"),
         "peers": times,
         "failed_peers": failed_peers,
         "floor": _floor_microseconds(workload, [*inputs, *captured.outputs]),
+        "copy_tb_per_s": copy_bandwidth() / 1e12,
         "error_over_bar": ratio if math.isfinite(ratio) else None,
         "kernels": [f"{kernel.name}: {kernel.plan}" for program in programs for kernel in program.kernels],
     }

@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -18,11 +18,13 @@ import torch
 
 import flydsl.torch
 from benchmarks import peers, timing
-from benchmarks.isolation import JobFailed, Worker
+from benchmarks.isolation import JobFailed
+from benchmarks.sharing import CORES, side_by_side
 from flydsl.schedule.recorded import spelled
 
 NAMES = ("softmax_8k", "column_sum", "gemm_ragged")  # unless others are asked for
 SECONDS = 30
+CORES_EACH = 5  # for the tuner's threads
 NOISE = 0.02  # two timings of one kernel can differ by this much
 HEADER = f"{'workload':<25}{'default µs':>11}{'tuned µs':>10}{'speed-up':>9}{'timed':>7}{'rejected':>9}{'took s':>7}"
 
@@ -47,7 +49,7 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
     times = timing.median_microseconds(contenders)
     changed = any(program.tuning.microseconds < program.tuning.default_microseconds for program in programs)
     lost = changed and times["tuned"] > times["default"] * (1 + NOISE)
-    right = timing._checked(workload, inputs, contenders["tuned"]) <= 1
+    right = timing.checked(workload, inputs, contenders["tuned"]) <= 1
     return times | {
         "status": "wrong" if not right else "lost" if lost else "ok",
         "seconds": took,
@@ -67,11 +69,10 @@ def line(name: str, row: dict[str, Any]) -> str:
     return "\n    ".join([text, *notes])
 
 
-def measure_in(worker: Worker, name: str, seconds: float) -> dict[str, Any]:
-    try:
-        return worker.call(measure, name, seconds, seconds=2 * seconds + 60)
-    except JobFailed as failure:
-        return {"status": "failed", "reason": str(failure)}
+def measure_all(names: Sequence[str], seconds: float) -> Iterator[tuple[str, dict[str, Any]]]:
+    jobs = max(CORES // CORES_EACH, 1)
+    for name, row in side_by_side(measure, {name: (name, seconds) for name in names}, jobs, 2 * seconds + 60):
+        yield name, {"status": "failed", "reason": str(row)} if isinstance(row, JobFailed) else row
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -85,14 +86,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("There is no GPU here, so nothing is tuned.")
         return 0
     print(f"{arguments.seconds:g} s of tuning on {torch.cuda.get_device_name()}\n{HEADER}", flush=True)
-    worker, all_well = Worker(), True
-    try:
-        for name in arguments.names:
-            row = measure_in(worker, name, arguments.seconds)
-            print(line(name, row), flush=True)
-            all_well &= row["status"] == "ok"
-    finally:
-        worker.close()
+    all_well = True
+    for name, row in measure_all(arguments.names, arguments.seconds):
+        print(line(name, row), flush=True)
+        all_well &= row["status"] == "ok"
     return 0 if all_well else 1
 
 

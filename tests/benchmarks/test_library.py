@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import library, timing
-from benchmarks.isolation import JobFailed
+from benchmarks.isolation import JobFailed, Worker
 from benchmarks.library import TOLERANCE, Row, difference, line
 from benchmarks.library_cases import CASES
 
@@ -50,24 +50,21 @@ def test_the_timed_replay_is_checked_and_bad_peers_are_left_out(target, writes, 
     assert row.floor == pytest.approx(2 * case.inputs[0].nbytes / 1e3)
 
 
-def test_a_failure_loses_only_its_own_case(monkeypatch, capsys, tmp_path):
+def test_a_failure_loses_only_its_own_case(monkeypatch, capsys):
     measured = {}
 
-    def call(self, function, name, small, mode, seconds):
-        if (function, name) == (library.measure, "moe_4096") or (function is library.warm and mode and "256" in name):
+    def call(self, run, function, arguments, has_company, seconds):
+        name, _, mode = arguments
+        if name == "moe_4096":
             raise JobFailed("no result in 1 s")
-        if function is library.measure:
-            measured[name] = mode
-            return Row(error=0)
+        measured[name] = mode
+        return Row(error=0)
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(library.Worker, "call", call)
+    monkeypatch.setattr(Worker, "call", call)
     monkeypatch.setattr(library, "has_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
-    assert library.main([]) == 1
-    assert list(measured) == list(CASES)[1:]
-    assert (measured["moe_256"], measured["softmax"], measured["linear"]) == (None, "inductor", None)
-    output = capsys.readouterr().out
-    assert output.count("FAILED: no result") == output.count("inductor failed: no result") == 1
+    assert library.main(["--jobs", "3"]) == 1
+    assert set(measured) == set(CASES) - {"moe_4096"}
+    assert (measured["softmax"], measured["linear"]) == ("inductor", None)
+    assert capsys.readouterr().out.count("FAILED: no result") == 1
     assert library.main(["softmax"]) == 0 and library.main(["softmax", "--seconds", "0"]) == 1

@@ -1,8 +1,11 @@
 """The benchmark's own machinery: it must catch a wrong result, survive a failure, and save what it has."""
 
+import contextlib
+import fcntl
 import json
 import math
 import os
+import tempfile
 import time
 from xml.etree import ElementTree
 
@@ -14,6 +17,7 @@ from benchmarks.__main__ import main
 from benchmarks.accuracy import error_over_bar, in_float64
 from benchmarks.isolation import JobFailed, Worker
 from benchmarks.results import Results, summary, timing_line
+from benchmarks.sharing import alone
 from benchmarks.workloads import Workload, gated_recurrence, gated_recurrence_graph, rmsnorm
 
 
@@ -43,6 +47,20 @@ def test_a_worker_is_replaced_after_each_kind_of_failure():
         assert worker.call(abs, -3, seconds=60) == 3
     finally:
         worker.close()
+
+
+def test_a_block_that_is_alone_shuts_others_out_until_its_outermost_end(tmp_path, monkeypatch):
+    def is_free():
+        with next(tmp_path.iterdir()).open() as file, contextlib.suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(KeyError), alone():
+        with alone():
+            assert not is_free()
+        assert not is_free()
+        raise KeyError
+    assert is_free()
 
 
 def test_access_widths():
