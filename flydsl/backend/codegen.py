@@ -56,7 +56,9 @@ class BaseBackend(ABC):
     def finish(self, kernel: KernelIR, generated: llvm.Generated) -> Binary: ...
 
     def pipeline(self, kernel: KernelIR, debug_info: bool = False) -> Pipeline:
-        passes = Pipeline().convert_scf_to_cf().convert_vector_to_llvm().convert_nvvm_to_llvm().convert_to_llvm()
+        # Lowering vectors merges blocks that are alike, and register tensors that meet in one block stay in memory.
+        # So it comes while there are no blocks yet.
+        passes = Pipeline().convert_vector_to_llvm().convert_scf_to_cf().convert_nvvm_to_llvm().convert_to_llvm()
         # The vendors' passes refuse plain LLVM intrinsics such as floor, so they run only where they have work.
         if _GPU_OPERATION.search(kernel.text):
             passes += self.gpu_passes()

@@ -1,3 +1,5 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -52,6 +54,13 @@ def test_long_lines_that_vectors_do_not_divide(target, width):
     planes = arrays[0][:, 1:-1].transpose(0, 2, 1)
     joined = np.concatenate([planes[:, :1], planes[:, 1:, ::-1]], 1)
     equal(out, (joined + np.arange(1031, dtype=np.float32)) * arrays[1][arrays[2]][:, None])
+
+
+def test_the_two_forms_of_a_stencil_stay_in_registers(target):
+    stencil = fg.jit(lambda u: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, 2:])
+    (kernel,) = stencil.compile(fg.spec((8191, 8191), fg.float32), target=target).kernels
+    assert "in one line" in kernel.source
+    assert not re.search(r"\.local |scratch_store", kernel.assembly)
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_every_stage_is_dumped(target, suffix, tmp_path, monkeypatch):
     launched = compile_afresh()
     files = sorted(next((tmp_path / "all").iterdir()).iterdir())
     stages = [file.name[3:] for file in files]
-    assert stages[:3] == ["host.mlir", "traced.mlir", "convert-scf-to-cf.mlir"]
+    assert stages[:3] == ["host.mlir", "traced.mlir", "convert-vector-to-llvm.mlir"]
     assert stages[-3:] == ["translated.ll", "optimized.ll", f"assembly.{suffix}"]
     assert (files[1].read_text(), files[-1].read_text()) == (launched.ir, launched.assembly)
 
