@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, join, load, shared_array, splat, store
@@ -66,12 +67,14 @@ def team_scan(
     exclusive: Sequence[bool],
     carry: Callable[[State], State] | None = None,
     parked: int = 0,
+    places: Sequence[Sequence[Any]] = (),
 ) -> list[Callable[[], State]]:
     """Scans a thread's chunks, one for each step of `scan_layout`. Returns a function for each, that gives its result.
 
     With `along`, a vector's elements follow each other in one scan. `exclusive` has a flag for each place in a state.
     `carry` takes the reduction of the team's chunks and returns that of everything before them. While it waits, the
-    first `parked` chunks stay in shared memory, so that a block can hold more than its registers.
+    first `parked` chunks stay in shared memory, so that a block can hold more than its registers. `places` is their
+    `parking`, if the caller has made it.
     """
     combine, striped = reducer.combine, team.stride == 1
     so_far = reducer.identity
@@ -84,7 +87,11 @@ def team_scan(
         so_far = combine(so_far, total)
         columns = zip(zip(*states, strict=True), exclusive, chunk, strict=True)
         local = tuple(splat(join(c[:-1] if flag else c[1:]), _width(like)) for c, flag, like in columns)
-        held.append(_park(team, local) if number < parked else partial(tuple, local))
+        if number < parked:
+            places = places or parking(team, reducer, _width(local[0]), parked)
+            held.append(_park(places[number], local))
+        else:
+            held.append(partial(tuple, local))
 
     before, warp_total = warp_scan(so_far, reducer, 1 if striped else team.shuffled, team.stride)
     start, team_total = team.prefix(warp_total, reducer)
@@ -99,11 +106,15 @@ def _width(value: Value) -> int:
     return len(value) if isinstance(value, fx.Vector) else 1
 
 
-def _park(team: Team, state: State) -> Callable[[], State]:
-    """A thread reads back only what it wrote, so no barrier is needed."""
-    whole, threads = Live(_width(state[0])), team.rows * team.lanes
-    arrays = [shared_array(team.allocator, value.dtype, threads * whole.width) for value in state]
-    offset = fx.Uint32(fx.thread_idx.x) * whole.width
-    for array, value in zip(arrays, state, strict=True):
-        store(array, offset, value, whole)
-    return lambda: tuple(load(array, offset, whole) for array in arrays)
+def parking(team: Team, reducer: Reducer, width: int, count: int) -> list[list[Any]]:
+    """This thread's shared memory for `count` states of vectors. No other thread uses it, so it needs no barrier."""
+    size, offset = team.rows * team.lanes * width, fx.Uint32(fx.thread_idx.x) * width
+    arrays = [shared_array(team.allocator, value.dtype, count * size) + offset for value in reducer.identity]
+    return [[array + number * size for array in arrays] for number in range(count)]
+
+
+def _park(pointers: Sequence[Any], state: State) -> Callable[[], State]:
+    whole = Live(_width(state[0]))
+    for pointer, value in zip(pointers, state, strict=True):
+        store(pointer, 0, value, whole)
+    return lambda: tuple(load(pointer, 0, whole) for pointer in pointers)

@@ -12,7 +12,7 @@ import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
 from flydsl.blocks.extents import Extent
 from flydsl.blocks.reducers import Reducer, State
-from flydsl.blocks.scan import team_scan
+from flydsl.blocks.scan import parking, team_scan
 from flydsl.blocks.team import Team
 
 
@@ -39,7 +39,7 @@ def prefetch(pointer: Any, offset: Value, live: Live, *, align: int | None = Non
 
 @dataclass(frozen=True)
 class Deferred:
-    """The arguments of a `load` that has not been made. `Sweep.keep_shared` takes it in place of a value."""
+    """The arguments of a `load` that has not been made. `Sweep.keep_shared` and `scan` take it for a value."""
 
     pointer: Any
     offset: Value
@@ -212,12 +212,47 @@ class Sweep:
         carry: Callable[[State], State] | None = None,
         parked: int = 0,
     ) -> list[Source]:
-        """Scans the tuples that `body` gives, and returns a source for each place in them. Needs `scan_layout`."""
+        """Scans the tuples that `body` gives, and returns a source for each place in them. Needs `scan_layout`.
+
+        The results of the first `parked` steps wait for `carry` in shared memory. Sources may then be `Deferred`.
+        """
+        width = self.width * self.row.width
+        places = parking(team, reducer, width, parked) if parked else []
+        sources = self._copied_ahead(sources, places) if parked else sources
         batches = (self._terms(body, sources, steps, reducer) for steps in self._batches(0, self.steps))
         chunks = itertools.chain.from_iterable(batches)
-        results = team_scan(team, chunks, reducer, self.width > 1, exclusive, carry, parked)
-        results, width = list(map(functools.cache, results)), self.width * self.row.width
+        results = team_scan(team, chunks, reducer, self.width > 1, exclusive, carry, parked, places)
+        results = list(map(functools.cache, results))
         return [lambda step, k=k: splat(results[step.number]()[k], width) for k in range(len(exclusive))]  # type: ignore[misc]
+
+    def _copied_ahead(self, sources: Sequence[Source], places: Sequence[Sequence[Any]]) -> list[Source]:
+        """Copies vectors straight to the `places` that their results will take, so that all are in flight at once."""
+        steps, whole = [self.step(number) for number in range(self.steps)], Live(self.width * self.row.width)
+        known: dict[tuple[int, int], Value] = {(k, 0): source(steps[0]) for k, source in enumerate(sources)}
+        free, copies = dict(enumerate(places[0])), {}
+        for k, source in enumerate(sources):
+            if not (isinstance(first := known[k, 0], Deferred) and first.is_direct):
+                continue
+            dtype = first.pointer.dtype
+            if (room := next((r for r, at in free.items() if at.dtype.width >= dtype.width), None)) is not None:
+                del free[room]
+                for step, place in zip(steps, places, strict=False):
+                    copies[k, step.number] = deferred, destination = source(step), fx.recast_iter(dtype, place[room])
+                    deferred.start(destination)
+                known |= {(k, step.number): source(step).load() for step in steps[len(places) :]}
+        if copies:
+            fx.nvvm.cp_async_commit()
+            for deferred, destination in copies.values():
+                deferred.finish(destination)
+            fx.nvvm.cp_async_wait()
+
+        def value(k: int, step: Step) -> Value:
+            if (k, step.number) in copies:
+                return load(copies[k, step.number][1], 0, whole)
+            found = known[k, step.number] if (k, step.number) in known else sources[k](step)
+            return found.load() if isinstance(found, Deferred) else found
+
+        return [functools.partial(value, k) for k in range(len(sources))]
 
     def _terms(self, body: Body, sources: Sequence[Source], steps: list[Step], reducer: Reducer) -> list[State]:
         """What `body` gives, with the identity past the row's ends."""

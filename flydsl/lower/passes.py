@@ -37,7 +37,7 @@ class Passes:
         return [e for e in wanted if e in ahead or e in self.sources]
 
     def source(self, load: Expr, scope: Scope | None = None, *, deferred: bool = False) -> Source:
-        """A `deferred` one only says where a vector lies, for `Sweep.keep_shared` to copy it."""
+        """A `deferred` one only says where a vector lies, for a `Sweep` to copy it to shared memory."""
         if load not in self.sources:
             text, is_vector = (scope or self.inner()).spell(load)
             text = text.replace("blocks.load(", "blocks.Deferred(", 1) if deferred else text

@@ -191,7 +191,13 @@ class _RowKernel:
     def _scan(self, scans: Sequence[Prefix]) -> None:
         """The results become sources for the later passes."""
         g, module = self.geometry, self.module
-        body, reducer = self.passes.body([], [e for scan in scans for e in scan.operands]), module.fresh("reducer")
+        terms = [e for scan in scans for e in scan.operands]
+        deferred = [load for load in self.passes.loads(terms) if load not in self.passes.sources] if g.parked else []
+        for load in deferred:
+            self.passes.source(load, deferred=True)
+        body, reducer = self.passes.body([], terms), module.fresh("reducer")
+        for load in deferred:
+            del self.passes.sources[load]
         module.line(f"{reducer} = {module.reducer(scans)}")
         arguments = f"{body}, {reducer}, team, {[scan.exclusive for scan in scans for _ in scan.operands]}"
         if self.look_back:

@@ -21,6 +21,7 @@ BUSY = 2  # with this many groups of rows for each compute unit, no row is share
 PREFETCH = 1  # blocks; the point is to start loading while the block waits for its number
 LONG = 4  # rounds of blocks, from which larger parts cost no parallelism
 PARKING_SHARE = 0.92  # of a compute unit's shared memory
+PARKED_TOGETHER = 4  # vectors; an odd one out makes the assembler spill
 STATE_WORDS = 2  # a vector of states across a strided axis; each word costs many registers in the look-back
 
 
@@ -110,7 +111,8 @@ def _parked(geometry: Geometry, target: Target) -> int:
     if geometry.strided or geometry.region.reread or geometry.blocks < 4 * LONG * target.units:
         return 0
     each = replace(geometry, parked=1).shared_bytes(target) - geometry.shared_bytes(target)
-    return int(PARKING_SHARE * target.shared_bytes) // (geometry.blocks_per_unit(target) * each)
+    fit = int(PARKING_SHARE * target.shared_bytes) // (geometry.blocks_per_unit(target) * each)
+    return fit - fit % PARKED_TOGETHER
 
 
 def _vector_bytes(shape: Geometry) -> int:

@@ -69,6 +69,19 @@ def test_a_recurrence_keeps_its_order(target, record):
         equal(states[:, k], state)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_inputs_are_copied_to_where_their_sums_are_parked(target, dtype):
+    x, weights = integers(3, 1501, dtype=dtype), integers(3, 1501, dtype=np.int16)
+
+    def function(x, weights):
+        return fg.scan(x.to(fg.int32) * weights, lambda a, b: a + b, 1, init=0)
+
+    record = Scan(threads=32, rows=1, items=5, parked=3, width=4)
+    program, out = run(function, x, weights, target=target, schedule=pinned(record))
+    assert ("cp.async" in program.kernels[0].assembly) == target.startswith("sm_")
+    equal(out, np.cumsum(x.astype(np.int32) * weights, 1, dtype=np.int32))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize(("reverse", "exclusive"), [(True, False), (False, True), (True, True)])
 def test_reversed_and_exclusive_scans_are_one_kernel(target, axis, reverse, exclusive):
