@@ -60,11 +60,15 @@ def staged_loads(region: Region, axes: tuple[int, int] | None, rows: int) -> lis
 
 
 def _vector(region: Region, target: Target, pins: Pins) -> Plan:
-    width = pins.get("width", min(natural_width(region, target), power_above(region.cols)))
+    # An access with gaps takes its elements singly, and each touches the more lines the wider the vectors are.
+    whole = whole_accesses(region)
+    narrowest = min((access.buffer.dtype.itemsize for access in whole if not access.waste(COL)), default=1)
+    natural = min(natural_width(region, target), target.access_bytes // narrowest)
+    width = pins.get("width", min(natural, power_above(region.cols)))
     vectors = ceil_div(most(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
-    reads = [access.buffer for access in whole_accesses(region) if access.buffer in region.reads]
-    in_flight = width * sum(buffer.dtype.itemsize for buffer in reads)
+    reads = [access for access in whole if access.buffer in region.reads]
+    in_flight = width * sum(access.buffer.dtype.itemsize * access.gap(COL) for access in reads)
     unroll = min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
     fills_device = vectors >= unroll * target.units * target.threads_per_unit
     heavy = instructions(region) > HEAVY_INSTRUCTIONS * most(region.cols)

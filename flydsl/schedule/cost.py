@@ -37,10 +37,13 @@ class Access:
     def nbytes(self) -> int:
         return min(most(self.count) * self.buffer.dtype.itemsize, self.buffer.nbytes)
 
+    def gap(self, along: str) -> int:
+        """The elements that memory moves for each that is wanted, as far as they share a sector."""
+        return max(min(magnitude(self.offset.step(along)), SECTOR_BYTES // self.buffer.dtype.itemsize), 1)
+
     def waste(self, along: str) -> int:
-        """The bytes between those that neighbouring threads want, as far as they share a sector."""
-        gap = min(magnitude(self.offset.step(along)), SECTOR_BYTES // self.buffer.dtype.itemsize)
-        return self.nbytes * max(gap - 1, 0)
+        """The bytes between those that neighbouring threads want."""
+        return self.nbytes * (self.gap(along) - 1)
 
 
 def _written(region: Region, store: Store) -> Access:

@@ -7,6 +7,7 @@ from flydsl.schedule.dot.plans import DotPlan
 from flydsl.schedule.geometry import Geometry, ceil_div, natural_width, whole_accesses
 from flydsl.schedule.kernels import Kernel
 from flydsl.schedule.plans import SWEEPING, ElementwiseRank2, ElementwiseVector, RowPipeline, Scan
+from flydsl.schedule.scalar import COL
 from flydsl.sizes import most
 from flydsl.targets import Target
 
@@ -44,6 +45,8 @@ def _width(kernel: Kernel, target: Target) -> str:
     if any(store.combine for store in region.stores):
         return "an atomic takes one element"
     if width != natural_width(region, target):
+        if isinstance(kernel.plan, ElementwiseVector) and any(a.waste(COL) for a in whole_accesses(region)):
+            return "an input has gaps, and wider vectors would spread each of its loads over more lines"
         return "a wider vector would not divide the axis that it runs along"
     dtypes = sorted((access.buffer.dtype for access in whole_accesses(region)), key=lambda dtype: dtype.itemsize)
     if not dtypes:

@@ -56,6 +56,12 @@ def test_long_lines_that_vectors_do_not_divide(target, width):
     equal(out, (joined + np.arange(1031, dtype=np.float32)) * arrays[1][arrays[2]][:, None])
 
 
+def test_an_input_with_gaps_does_not_widen_the_vectors(target):
+    program, out = run(lambda x: x[::3].to(fg.float16), x := np.arange(3003).astype(np.uint8), target=target)
+    assert program.kernels[0].plan.width == 8 and "has gaps" in str(program.explain())
+    equal(out, x[::3].astype(np.float16))
+
+
 def test_the_two_forms_of_a_stencil_stay_in_registers(target):
     stencil = fg.jit(lambda u: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, 2:])
     (kernel,) = stencil.compile(fg.spec((8191, 8191), fg.float32), target=target).kernels
