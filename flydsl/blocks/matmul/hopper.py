@@ -142,13 +142,25 @@ class HopperProduct:
         warp = nvvm.warp_uniform(fx.Uint32(fx.thread_idx.x) // fx.num_warp_threads())
         first_row = fx.Uint32(in_tile) * ROWS + warp % 4 * 16
 
+        def bands(row: Value) -> list[Value]:
+            return [row * bm + first_row + k for k in range(0, bm, ROWS * t.groups)]
+
+        def ask(serial: Value, tile: Value) -> None:
+            if epilogue.early:
+                ends, tile = divmod(fx.Uint32(tile) + 1, t.sweep)
+                serial += fx.Int32(ends) * t.turns
+            layer, row, run = t.order.place(serial)
+            place = layer // t.splits, bands(row), run * t.sweep + fx.Uint32(tile)
+            fx.branch(serial < t.order.count, lambda: epilogue.ask(*place))
+
         def run_of_tiles(serial: Value, layer: Value, row: Value, run: Value) -> None:
-            batch, split = divmod(layer, t.splits)
-            rows = [row * bm + first_row + k for k in range(0, bm, ROWS * t.groups)]
+            (batch, split), rows = divmod(layer, t.splits), bands(row)
             held = self.held.wait(serial) * t.steps if self.held else None
 
             def one_tile(tile: Value, states: Any) -> Any:
                 patch = epilogue.patch(batch, split, rows, run * t.sweep + fx.Uint32(tile))
+                if epilogue.inputs:
+                    ask(serial, tile)
                 sums = self._multiply(group, in_tile, serial * t.sweep + tile, held, patch)
                 if self.adds_steps:
                     patch.prefetch(self.right.rows // 4)  # into half of the registers that a step's sums had

@@ -10,6 +10,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
@@ -18,7 +19,7 @@ from flydsl.blocks.extents import Extent
 from flydsl.blocks.matmul import shifted_rows
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial
 from flydsl.blocks.matmul.operands import Source, Spot
-from flydsl.blocks.matmul.shifted_rows import BAND, PAIR, QUAD, WARP, Rows, ShiftedBand
+from flydsl.blocks.matmul.shifted_rows import BAND, PAIR, QUAD, SECTOR_BYTES, WARP, Rows, ShiftedBand
 from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices, tile_layout, tma_atom
 from flydsl.blocks.reducers import State
 from flydsl.blocks.team import warp_reduce
@@ -130,6 +131,7 @@ class FragmentEpilogue:
     warp fills the other.
     A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows.
     `is_ragged` says whether tiles reach past the last row, and past the last column.
+    L2 is asked for a tile's part of the `inputs` before its main loop or, if `early`, a whole tile sooner.
     """
 
     def __init__(
@@ -145,10 +147,12 @@ class FragmentEpilogue:
         room: int = 32,
         buffers: int = 2,
         index: Any = fx.Uint32,
+        inputs: Sequence[Rows] = (),
+        early: bool = False,
     ) -> None:
         self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, tuple(map(Extent.of, shape)), bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
-        self.buffers = buffers
+        self.buffers, self.inputs, self.early = buffers, inputs, early
         self._uses_tma = any(outlet and not isinstance(outlet, Rows) for outlet in outlets)
         if any(isinstance(outlet, Rows) for outlet in outlets):
             self._shifting = shifted_rows.allocate(allocator, warps)
@@ -159,6 +163,19 @@ class FragmentEpilogue:
     def patch(self, batch: Value, split: Value, bands: Sequence[Value], tile: Value) -> Patch:
         """Call it before the main loop, with the first row of each of the warp's bands and the tile's number in N."""
         return Patch(self, batch, split, bands, tile)
+
+    def ask(self, batch: Value, bands: Sequence[Value], tile: Value) -> None:
+        """Starts to bring the warp's part of the `inputs` into L2. The arguments are those of `patch`."""
+        (m, n), index = self.shape, self.index
+        for rows, band in itertools.product(self.inputs, bands):
+            step = SECTOR_BYTES * 8 // rows.dtype.width
+            across = self.bn // step
+            for first in range(0, BAND * across, WARP):
+                down, sector = divmod(fx.Uint32(fx.lane_id()) + first, across)
+                row, col = index(band) + index(down), index(tile) * self.bn + index(sector) * step
+                start = rows.start(Spot(index(batch), row, index(0), Live()))
+                inside = (down < BAND) & (row < m.value) & (col < n.value)
+                fx.branch(inside, partial(fx.prefetch, rows.pointer + (start + col)))
 
     def start(self, bands: int) -> list[State]:
         """The state of the row reduction in each of the thread's rows."""

@@ -39,7 +39,9 @@ class TileOrder:
         runs = (self._stacks * self.layers * self.across).to(fx.Uint32)
         return fx.Int32((runs + teams - 1 - team) // teams)
 
-    def _place(self, number: Value) -> tuple[Value, Value, Value]:
+    def place(self, serial: Value) -> tuple[Value, Value, Value]:
+        """The layer, row and column of one of this block's tiles."""
+        number = fx.Uint32(fx.block_idx.x) // self.cluster + fx.Uint32(serial) * (self.blocks // self.cluster)
         band = max(self.band // self.cluster, 1)
         place = Tiling((self.layers, self._stacks, self.across, 1), (1, 1, 1), group=band).place(number)
         return place.batch, place.row * self.cluster + fx.Uint32(fx.block_idx.x) % self.cluster, place.col
@@ -49,10 +51,9 @@ class TileOrder:
 
         `serial` counts all of the block's tiles from 0, and the other three are `Uint32`.
         """
-        teams, team = self.blocks // self.cluster, fx.Uint32(fx.block_idx.x) // self.cluster
 
         def one(serial: Value, nothing: tuple[()]) -> tuple[()]:
-            body(serial, *self._place(team + fx.Uint32(serial) * teams))
+            body(serial, *self.place(serial))
             return nothing
 
         fx.loop(fx.Int32(first), self.count, every, one, (), unroll=1)

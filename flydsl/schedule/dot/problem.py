@@ -187,6 +187,11 @@ class Problem:
         roots = (root for store in self.region.stores for root in store.roots)
         return in_order(roots, self.region.products.__contains__)
 
+    @cached_property
+    def whole_inputs(self) -> list[Load]:
+        """The epilogue's loads that change with both the row and the column."""
+        return [e for e in self.epilogue if isinstance(e, Load) and {ROW, COL} <= e.free]
+
     def strided(self, access: Load | Store) -> Strided | None:
         """How a load or a store of the epilogue lies over (batch, m, n)."""
         if isinstance(access, Load) and access.guards:

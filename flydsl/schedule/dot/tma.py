@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from flydsl.dtypes import DType
 from flydsl.schedule.buffers import Buffer
 from flydsl.schedule.dot.problem import Operand, Problem
 from flydsl.schedule.dot.split import SPLIT
@@ -14,7 +15,7 @@ from flydsl.sizes import Extent, gcd, least, most
 
 ALIGNMENT = 16
 MAX_OUTER = 3
-MIN_SHIFTED_BYTES = 64
+MIN_ROW_BYTES = 64
 MAX_EXTENT = (1 << 31) - (1 << 16)  # coordinates are signed, and tiles reach past the end
 MAX_STRIDE_BYTES = 1 << 40
 
@@ -62,13 +63,17 @@ def operand_view(operand: Operand) -> TmaView | None:
     return view if view and (view.contiguous or operand.dtype.bits == 16) else None
 
 
+def row_start(problem: Problem, dtype: DType, offset: Index) -> Index | None:
+    """Where each row starts, if `offset` is that of each element of the result and its rows are long and contiguous."""
+    start = offset - variable(COL, problem.extents.n)
+    is_wide = dtype.kind != "bool" and dtype.bits >= 8 and problem.n * dtype.itemsize >= MIN_ROW_BYTES
+    return start if is_wide and not any(v.name == COL or v.source for v in start.variables) else None
+
+
 def shifted_start(problem: Problem, store: Store) -> Index | None:
-    """Where each row starts, for a store of long contiguous rows that TMA cannot write."""
-    dtype, start = store.buffer.dtype, store.offset - variable(COL, problem.extents.n)
-    is_wide = dtype.kind != "bool" and dtype.bits >= 8 and problem.n * dtype.itemsize >= MIN_SHIFTED_BYTES
-    if store.placement != "element" or not is_wide or any(v.name == COL or v.source for v in start.variables):
-        return None
-    return None if store_view(problem, store) else start
+    """The `row_start` of a store that TMA cannot write."""
+    is_other = store.placement != "element" or store_view(problem, store)
+    return None if is_other else row_start(problem, store.buffer.dtype, store.offset)
 
 
 def store_view(problem: Problem, store: Store) -> TmaView | None:

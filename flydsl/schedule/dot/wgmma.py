@@ -20,13 +20,14 @@ from flydsl.schedule.dot.wgmma_shape import (
     MAX_COLUMNS,
     REGISTERS,
     ROWS,
+    SHORT_STEPS,
     WARPGROUP,
     Shape,
     adds_steps,
 )
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.pins import Pins
-from flydsl.schedule.scalar import COL, ROW, Load
+from flydsl.schedule.scalar import COL, ROW
 from flydsl.sizes import gcd, is_dynamic, most
 from flydsl.targets import Target
 
@@ -34,6 +35,7 @@ DEPTH_BYTES, LINE_BYTES = 32, 128  # along K: of one instruction, and of a step 
 MAX_STAGES, MAX_DEPTH, MAX_ROWS = 8, 256, 256
 BAND_ROWS = 2048
 MIN_WORKING_REGISTERS = 40
+SHORT_ROOM = 32  # registers; L1 has no place for more inputs at once, and a short loop does not hide a second batch
 _KINDS = ({"float16"}, {"bfloat16"}, {"float32"}, {"float8_e4m3fn", "float8_e5m2"}, {"int8", "uint8"})
 _TEAMS = ((128, 2, 1), (256, 2, 1), (192, 3, 1), (128, 1, 2), (64, 1, 2), (64, 1, 1))  # bm, warpgroups on it, turns
 
@@ -43,6 +45,8 @@ OPERAND_BYTES_PER_CYCLE = 4096  # multiply-adds times the bytes of an element
 CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 70, 128
 INSTRUCTIONS_PER_CYCLE = 90
 LOAD_LATENCY, INPUT_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 1200, 400, 2000
+SECOND_LINE = 1.5  # the cost of the other line that a fetch touches if it is not aligned
+SHARED_LINES = 0.25  # what a result's bytes cost extra, if tiles end within lines of the cache
 SHALLOW_RING = 1.08  # what fewer than four stages cost
 ADDING_ALONE = 1.5  # the tensor cores idle while a lone warpgroup adds a step's sums; counted from cycles, not timed
 LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more if their warpgroups alternate
@@ -80,7 +84,8 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
     def choices(name: str, *values: int) -> tuple[int, ...]:
         return (pins.values[name],) if name in pins.values else values
 
-    count, bk = len(problem.bs), pins.get("bk", LINE_BYTES // problem.a.dtype.itemsize)
+    line = LINE_BYTES // problem.a.dtype.itemsize
+    count, bk = len(problem.bs), pins.get("bk", line if 2 * problem.k > line else line // 2)
     widths = range(COLUMN_STEP, min(MAX_COLUMNS // count, problem.n + COLUMN_STEP - 1) + 1, COLUMN_STEP)
     widths_wanted = choices("bn", *([pins.get("atom")[1] // count or 1] if "atom" in pins.values else widths))
     for (bm, warps, turns), bn in itertools.product(dict.fromkeys(_teams(pins)), widths_wanted):
@@ -89,8 +94,9 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
         clusters = choices("cluster", *((1, 2) if paired else (1,)))
         for cluster, splits in itertools.product(clusters, split_choices(problem, target, pins, (bm, bn, bk))):
             shape = Shape(bm, bn, bk, warps, turns, cluster, splits, pins.get("sweep", 1))
-            is_short = shape.steps(problem) <= MAX_STAGES // 2 and turns == 1 and across > 1
-            for resident in choices("resident", *([2] if is_short else [])):
+            is_short = shape.steps(problem) <= SHORT_STEPS and turns == 1 and across > 1
+            # Beside a whole input, A costs little, and memory is faster if neighbouring tiles run together.
+            for resident in choices("resident", *([2] if is_short and not problem.whole_inputs else [])):
                 for sweep in choices("sweep", *{ceil_div(across, runs) for runs in (1, 2, 4, 8)}):
                     yield replace(shape, sweep=sweep, resident=resident)
             if "resident" not in pins.values:
@@ -153,9 +159,9 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
 
 
 def _lines_touched(operand: Operand) -> float:
-    """How many lines of the cache hold a line's worth of a row, on average."""
+    """What a line's worth of a row costs to fetch on average, in whole lines of the cache."""
     pitch = max(operand.direct.strides, key=most) * operand.dtype.itemsize if operand.direct else 0
-    return 2 - gcd(pitch, LINE_BYTES) / LINE_BYTES
+    return 1 + SECOND_LINE * (1 - gcd(pitch, LINE_BYTES) / LINE_BYTES)
 
 
 class _Estimates:
@@ -167,9 +173,10 @@ class _Estimates:
         self.scattered = sum(access.waste(COL) for access in whole) * share
         self.moved = bytes_moved(region) * share + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
+        self.narrowest = min((access.buffer.dtype.itemsize for access in whole), default=LINE_BYTES)
         self.lines = _lines_touched(problem.a), max(map(_lines_touched, problem.bs))
         each = [e for e in problem.epilogue if {ROW, COL} <= e.free]
-        self.input_bytes = sum(e.dtype.itemsize for e in each if isinstance(e, Load))
+        self.input_bytes = sum(load.dtype.itemsize for load in problem.whole_inputs)
         self.instructions = 1.5 + instructions(each) + 3 * len(region.column_reductions)
 
     def cost(self, plan: MmaTile) -> float:
@@ -195,7 +202,8 @@ class _Estimates:
         epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)
         if s.splits == 1 and self.input_bytes:  # it waits for each further roomful of its inputs
             registers = s.bm * s.bn * self.input_bytes / (4 * WARPGROUP * s.groups)
-            epilogue += max(registers / s.room(problem) - 1, 0) * INPUT_LATENCY
+            room = min(s.room(problem), SHORT_ROOM) if steps <= SHORT_STEPS else s.room(problem)
+            epilogue += max(registers / room - 1, 0) * INPUT_LATENCY
         if s.spare_registers(problem) < 0:
             epilogue += loop / 2  # it may spill
         average = s.runs(problem) * s.sweep * s.cluster / self.target.units
@@ -206,12 +214,14 @@ class _Estimates:
             cycles = (tiles - 1) * (max(loop, epilogue) + EPILOGUE_SHARE * epilogue) + loop + 1.3 * epilogue
         cycles += LOAD_LATENCY + CLUSTER_LATENCY * (s.cluster > 1)
 
-        total = LAUNCH_BYTES + max(cycles * BYTES_PER_CYCLE, self.moved) + self.scattered
+        shares_lines = s.splits == 1 and s.bn < problem.n and s.bn * self.narrowest % LINE_BYTES != 0
+        moved = self.moved + shares_lines * SHARED_LINES * self.points * self.element_bytes
+        total = LAUNCH_BYTES + max(cycles * BYTES_PER_CYCLE, moved) + self.scattered
         if s.splits > 1:  # the second kernel waits for the first to drain, and then for its own loads
             adding = self.points * (self.instructions / INSTRUCTIONS_PER_CYCLE) / self.target.units * BYTES_PER_CYCLE
             total += 3 * LAUNCH_BYTES + adding + self.points * 2 * s.splits * partial_bytes
         # Memory and multiplication never overlap perfectly.
-        return total + min(cycles * BYTES_PER_CYCLE, self.moved) / 4
+        return total + min(cycles * BYTES_PER_CYCLE, moved) / 4
 
 
 def _elements(problem: Problem) -> int:

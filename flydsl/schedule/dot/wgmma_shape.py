@@ -20,6 +20,7 @@ BARRIER_BYTES = 1024
 REGISTERS = {1: 248, 2: 232, 3: 160}  # of each thread that multiplies, by the number of its warpgroups
 WORKING_REGISTERS, LOOP_REGISTERS = 64, 32  # beside the sums: in the epilogue, and in the main loop
 MAX_PREFETCHED = 48
+SHORT_STEPS = 4  # a main loop of so few takes less time than a load from memory
 
 
 def adds_steps(problem: Problem) -> bool:

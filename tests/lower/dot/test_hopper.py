@@ -131,6 +131,14 @@ def test_an_epilogue_with_inputs_and_outputs_of_every_kind(target, n):
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize(("k", "fields"), [(24, {"turns": 2}), (24, {"sweep": 2}), (328, {"bn": 256})])
+def test_inputs_that_the_loop_cannot_hide_are_asked_of_the_cache(target, k, fields):
+    a, b, base = whole(2, 70, k), whole(2, 264, k), whole(2, 70, 264)
+    program = compiled(lambda a, b, base: (a @ b.mT).named("acc") + base, a, b, base, target=target, **SMALL | fields)
+    assert "prefetch.global.L2" in program.kernels[0].assembly
+    np.testing.assert_array_equal(program(a, b, base), wide(a) @ wide(b).swapaxes(1, 2) + wide(base))
+
+
 @pytest.mark.parametrize(("n", "bn", "splits"), [(67, 64, 1), (95, 96, 1), (83, 32, 2)])
 def test_rows_that_start_anywhere_are_stored_in_wide_vectors(target, n, bn, splits):
     def products(a, b):
