@@ -94,11 +94,7 @@ class Fusion:
 
     def run(self) -> list[Group]:
         """The groups, each after those that it reads."""
-        for value in reversed(self.stages.values):
-            if value not in self.owner:
-                members = tuple(v for v in value.node.results if v in self.position)
-                if self._stored(members, ()):
-                    self._replace([], [self._alone(members)])
+        self._produce()
         for value in self.stages.values:
             self._dissolve(value)
         for value in reversed(self.stages.values):  # an index that became a constant can leave a value unread
@@ -109,10 +105,22 @@ class Fusion:
             self._grow(group)
         return self._in_order()
 
+    def _produce(self) -> None:
+        """Makes a group for each stage that is needed and has none."""
+        for value in reversed(self.stages.values):
+            if value not in self.owner and value not in self.dissolved:
+                members = tuple(v for v in value.node.results if v in self.position)
+                if self._stored(members, ()):
+                    self._replace([], [self._alone(members)])
+
     # The graph of groups
 
     def _producers(self, group: Group) -> list[Group]:
         return list(dict.fromkeys(self.owner[self.value_in[b]] for b in group.reads if b in self.value_in))
+
+    def _reads_a_dropped_stage(self, group: Group) -> bool:
+        """A load that one kernel's loops showed to be idle, such as one in the padding, can come back in another's."""
+        return any(buffer in self.value_in and self.value_in[buffer] not in self.owner for buffer in group.reads)
 
     def _consumers(self, group: Group) -> list[Group]:
         return list(dict.fromkeys(g for buffer in group.writes for g in self.readers[buffer]))
@@ -227,6 +235,8 @@ class Fusion:
         # A stencil of a stencil multiplies the loads. They hit the cache, so the cost in bytes does not show it.
         if _loads(group) > max(MAX_REPEATED_LOADS, sum(map(_loads, [*old, *dissolved]))):
             raise Unfusable("one kernel for both would load the same data too many times")
+        if self._reads_a_dropped_stage(group):
+            raise Unfusable("one kernel for both would need a value that is otherwise unused")
         if len(group.reads) + len(group.writes) > MAX_BUFFERS:
             raise Unfusable("one kernel for both would be too large")
         if isinstance(group.kernels, ScheduleError) and not any(isinstance(g.kernels, ScheduleError) for g in old):
@@ -288,12 +298,15 @@ class Fusion:
                 groups += [consumer for group in groups for consumer in self._consumers(group)]
             if len(groups := self._with_all_between(groups)) > 1:
                 try:
-                    self._merge(groups, self._build([value for group in groups for value in group.members], groups))
+                    merged = self._build([value for group in groups for value in group.members], groups)
                 except Unfusable as error:
                     message = f"no plan computes {stage.name} where the schedule puts it: {error}"
                     raise ScheduleError(
                         message, kind="no plan", location=how.location if how else stage.location
                     ) from None
+                self._merge(groups, merged)
+                if self._reads_a_dropped_stage(merged):
+                    self._produce()
                 places = [self.position[value] for group in groups for value in group.members]
                 first, last = min(places), max(places)
                 self.reach[first:last] = [max(reach, last) for reach in self.reach[first:last]]

@@ -100,3 +100,23 @@ def test_a_shuffle_is_not_folded_into_a_wide_multiplication(target):
     program, out = run(lambda x: fg.prod(x.to(fg.int64), 1).to(fg.int32), x, target=target)
     np.testing.assert_array_equal(out, x.prod(1, np.int64).astype(np.int32))
     assert not re.search(r"v_mad\w*_[iu]64_[iu]32\w*_dpp", program.kernels[0].assembly)
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_stage_that_only_padding_reads_stays_dropped_or_comes_back(forced):
+    def fn(x):
+        padded = fg.pad(fg.cumulative_sum(x, 2, dtype=x.dtype), ((4, 8), (4, 0), (1, 3), (1, 8)), 1)
+        ones = fg.reshape(padded, (-1,))[:14400].named("ones")
+        thrice = fg.concat([x, x, x])
+        return fg.concat([thrice, fg.reshape(ones, thrice.shape), thrice[:, 1:]], 1).named("out")
+
+    def schedule(s):
+        if forced:
+            s["ones"].compute_at("out", s["out"].axes[-1])
+        else:
+            s.kernel("ones")
+
+    x = np.random.default_rng(0).integers(-9, 9, (5, 2, 12, 40), np.int32)
+    thrice = np.concatenate([x, x, x])
+    expected = np.concatenate([thrice, np.ones_like(thrice), thrice[:, 1:]], 1)
+    np.testing.assert_array_equal(run(fn, x, target="gfx942", schedule=schedule)[1], expected)

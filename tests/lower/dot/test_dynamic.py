@@ -83,7 +83,7 @@ def test_vector_units(target):
 @pytest.mark.parametrize(("order", "multiple"), [("nt", 8), ("nn", 1)])
 def test_few_rows(target, order, multiple):
     sizes = [(multiple, multiple, multiple), (16, 32, 256), (8, 56, 264), (24, 40, 600)]
-    check_products("mnk", sizes, MmaTile(**FEW_ROWS | {"splits": 2}), order, multiple=multiple)
+    check_products("mnk", sizes, MmaTile(**FEW_ROWS | {"splits": 2}), order, multiple=multiple, b=1)
 
 
 @hopper
