@@ -126,8 +126,8 @@ def alu(program, inst):
         elif f"src{i}_sel" in mods:
             low, n = _sdwa_field(mods[f"src{i}_sel"])
             a = integer(a >> low, "i" if op.sext else "u", n).a
-        elif not packed and not mix and not op.half:
-            a = a >> (8 * mods.get("byte_sel", 0) + 16 * select[i])
+        elif not packed and not mix and not op.half and (low := 8 * mods.get("byte_sel", 0) + 16 * select[i]):
+            a = a >> low
         if op.abs or op.neg:
             sign = I64(1) << (63 if kind.endswith("64") else 15 if kind.endswith("16") else 31)
             a = (a & ~sign if op.abs else a) ^ (sign if op.neg else 0)

@@ -33,6 +33,7 @@ class Operand:
         if m := re.fullmatch(r"(sext|lit|lit64)\((.*)\)", text):
             self.sext, text = m[1] == "sext", m[2]
         self.text, self.file, self.index, self.count = text, None, 0, 1
+        self._constants = {}
         if m := re.fullmatch(r"(v|a|s|ttmp)(?:(\d+)(\.[lh])?|\[(\d+):(\d+)\])", text):
             first = int(m[2] or m[4])
             self.file, self.high = "v" if m[1] in "va" else "s", m[3] == ".h"
@@ -41,6 +42,11 @@ class Operand:
             self.file, (self.index, self.count) = "s", SPECIAL[text]
 
     def constant(self, kind):
+        if kind not in self._constants:
+            self._constants[kind] = self._parse_constant(kind)
+        return self._constants[kind]
+
+    def _parse_constant(self, kind):
         if not re.match(r"-?\d", self.text):
             raise Unsupported(f"operand {self.text}")
         if "." in self.text:

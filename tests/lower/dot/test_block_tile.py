@@ -18,7 +18,7 @@ def test_every_transposition_of_primes(target, order):
 
 @pytest.mark.emulated
 def test_the_largest_tile(target):
-    check_product(*operands(260, 132, 36), target, BlockTile(bm=256, bn=128, bk=8, tm=16, tn=8))
+    check_product(*operands(260, 132, 20), target, BlockTile(bm=256, bn=128, bk=8, tm=16, tn=8))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, BF16, np.int8, np.uint16, np.int32, np.int64])

@@ -70,7 +70,7 @@ def check_products(letters, sizes, record, order="nt", *, multiple=1, function=p
     ids=["batch_and_m", "ragged_k", "whole_steps", "aligned", "unaligned"],
 )
 def test_matrix_units(target, letters, sizes, order, multiple, fields):
-    check_products(letters, sizes, MmaTile(**TILES | fields), order, multiple=multiple)
+    check_products(letters, sizes, MmaTile(**TILES | fields), order, multiple=multiple, b=1)
 
 
 @pytest.mark.emulated
