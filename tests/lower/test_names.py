@@ -53,6 +53,22 @@ def test_values_named_like_each_word_of_the_kernel(target, name):
     np.testing.assert_array_equal(program(X), jitted.reference(X))
 
 
+def test_scalars_named_like_each_word_of_a_kernel_with_two_forms(target):
+    arrays = X.reshape(-1)[:1031], X[:3, :1], X[0, 0:1]
+
+    def compile_with(labels):
+        def function(x, scale, first):
+            return sum(((first + k).named(label) for k, label in enumerate(labels, 1)), x * scale)
+
+        jitted = fg.jit(function, target=target)
+        return jitted, jitted.compile(*arrays)
+
+    (kernel,) = compile_with(["a"])[1].kernels
+    assert "in one line" in kernel.source
+    jitted, program = compile_with(sorted(set(re.findall(r"(?<![.\w])[A-Za-z_]\w*", kernel.source))))
+    np.testing.assert_array_equal(program(*arrays), jitted.reference(*arrays))
+
+
 def test_names_that_are_not_identifiers(target):
     jitted, program = compiled(
         "pipeline", ["größe", "1st", "a\"b'\\", "#{x}", " ", "a.b", "a b", "名", "x" * 500], target
