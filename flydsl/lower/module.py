@@ -21,7 +21,7 @@ from flydsl.targets import Target
 # What the plans' own text uses.
 _RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row col live v part block batch shift
     left right layout group states one_group leave carry ahead running one_part before thread first_block
-    fetch fetched line along"""
+    fetch fetched line along value state split first last"""
 _NARROW_LIMIT = 1 << 31
 _SYMBOL = re.compile(r"\bs\d+\b")  # of a dynamic size
 

@@ -1,5 +1,6 @@
 """Runs a case and compares it with the reference evaluator; shrinks one that fails."""
 
+import ast
 import contextlib
 from unittest import mock
 
@@ -10,6 +11,7 @@ from flydsl.graph.printer import format_function
 from flydsl.graph.reference import evaluate
 from flydsl.graph.simplify import simplify
 from flydsl.lower import lower
+from flydsl.lower.module import Module
 from flydsl.runtime.program import compile_function
 from tests.support.random_programs.inexact import tolerances
 from tests.support.random_programs.schedules import random_schedule
@@ -41,6 +43,17 @@ def _compare(actual, expected, result, what):
         _close(actual, expected, what, result.inexact)
     else:
         _same(actual, expected, what)
+
+
+def _text_with_safe_names(module, *arguments, print_text=Module.text, **options):
+    """A name that a kernel binds, and that was neither reserved nor fresh, could also be given to a user's value."""
+    text = print_text(module, *arguments, **options)
+    (kernel,) = (node for node in ast.parse(text).body if getattr(node, "name", None) == module.name)
+    bound = {node.id for node in ast.walk(kernel) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    bound |= {node.name for node in ast.walk(kernel) if isinstance(node, ast.FunctionDef)}
+    bound |= {node.arg for node in ast.walk(kernel) if isinstance(node, ast.arg)}
+    assert not bound - module._taken - module._symbols.keys()
+    return text
 
 
 @contextlib.contextmanager
@@ -105,7 +118,7 @@ def check(case, target, log=None):
     log = [] if log is None else log
     function, arrays, memories = case.build()
     _, old_arrays, old_memories = case.build()
-    with _limits_of(case):
+    with _limits_of(case), mock.patch.object(Module, "text", _text_with_safe_names):
         program = _compiled(case, function, target, log)
         actual = program.run(list(arrays))
         _check_values(case, function, program.lowered.scheduled.function, old_arrays, actual)
