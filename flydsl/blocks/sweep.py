@@ -89,7 +89,8 @@ class Sweep:
 
     `row` says which of the thread's rows exist. If it has a width, vectors hold rows, and each step is one column.
     Otherwise a vector holds `width` columns, and the row begins `shift` elements into its first vector.
-    With `head_last`, for a static length, that vector is the last to be visited, so the early steps need no masks.
+    With `head_last` that vector is the last to be visited, so the early steps need no masks; a run-time length then
+    needs `whole`.
     `unroll` steps make one turn of a run-time loop; with None all steps are unrolled, and the loads of `batch`
     steps, by default all, are issued together. For a run-time length the layout has the steps of the longest.
     If its stride is a run-time number too, `whole` counts the first steps in which no thread passes the end.
@@ -119,20 +120,22 @@ class Sweep:
         self.first = index(fx.get_scalar(fx.crd2idx(thread, layout[0])))
         # In steps `_whole` every thread has a whole vector, and they need no masks.
         self._spread = int(fx.cosize(layout[0]))
+        self._head = None  # the number that stands for vector 0
+        if head_last:
+            self._head = int(fx.cosize(layout)) if whole is None else self.steps * self.stride
         if whole is None:
             beyond = self.length.least // width - self._spread - head_last
             whole = 0 if beyond < 0 else min(self.steps, beyond // max(self.stride, 1) + 1)
         self._whole = range(0 if shift is None or head_last else min(1, whole), whole)
-        self._head = int(fx.cosize(layout)) if head_last else None  # the number that stands for vector 0
 
     def step(self, number: Value, whole: bool | None = None) -> Step:
         col = self.first + number * self.stride
-        if self._head:
+        if self._head is not None:
             col += 1
         if number in self._whole if whole is None else whole:
             inside = Live(self.width)
         else:
-            if self._head:
+            if self._head is not None:
                 col = fx.where(col == self._head, self.index(0), col)
             inside = Live.of(col, self.width, self.length, self.shift)
         live = self.row.where(inside.some) if self.row.width > 1 else inside.where(self.row.some)

@@ -30,6 +30,7 @@ class _RowKernel:
         self.row_width, self.col_width = (g.width, 1) if g.strided else (1, g.width)
         self.lanes = g.lanes_needed(module.target)
         self.interleaves = self.region.commutative and not self.region.scans
+        self.head_last = g.shift != ZERO and self.interleaves and (is_dynamic(self.lanes) or not is_dynamic(g.length))
         self.groups = ceil_div(self.region.rows, g.rows)
         self.row_count = ceil_div(self.region.rows, self.row_width)
         self.place = {ROW: variable("row", self.row_count) * self.row_width + variable(ELEMENT, self.row_width)}
@@ -89,7 +90,7 @@ class _RowKernel:
         unroll = [] if g.residence == "registers" else [f"unroll={g.unroll}"]
         unroll += [f"batch={g.steps - g.parked}"] if g.parked else []
         if is_dynamic(self.lanes) and self.interleaves:
-            filled = self.region.cols // self.col_width
+            filled = self.region.cols // self.col_width - self.head_last
             unroll += [f"whole={sum(surely((step + 1) * self.lanes, filled) for step in range(g.steps))}"]
         arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
         self.module.line(f"sweep = blocks.Sweep({self.module.extent(g.length)}, layout, thread, {arguments})")
@@ -111,7 +112,7 @@ class _RowKernel:
         ragged = f".of(row, {self.row_width}, {module.extent(rows)})"
         module.line(f"live = blocks.Live{ragged if may_overrun or rows % g.rows else f'({self.row_width})'}")
         options = [f"shift={module.index(g.shift)}"] if g.shift != ZERO else []
-        if options and self.interleaves and not is_dynamic(g.length):
+        if self.head_last:
             options.append("head_last=True")
         self._sweep("row=live", *options)
 
