@@ -64,7 +64,7 @@ def choose_scan(region: Region, target: Target, pins: Pins) -> Kernel | None:
         blocks=blocks,
         threads=geometry.threads,
         items=geometry.items,
-        parked=parked or None,
+        parked=pins.get("parked", parked or None),
         turns=turns,
         rows=geometry.rows,
         width=geometry.width,

@@ -11,6 +11,7 @@ Residence = Literal["registers", "shared", "streaming"]
 VectorAxis = Literal["columns", "rows"]
 
 _CHOICES = {"residence": ("registers", "shared", "streaming"), "vector_axis": ("columns", "rows")}
+_OFF_AT_ZERO = ("prefetch", "parked")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Plan:
             elif name == "axes":
                 valid = isinstance(value, tuple) and len(value) == 2 and all(type(axis) is int for axis in value)
                 expected = "a pair of axis numbers"
+            elif name in _OFF_AT_ZERO:
+                valid, expected = type(value) is int and value >= 0, "a positive integer, or 0 for none"
             else:
                 valid, expected = type(value) is int and value > 0, "a positive integer"
             if not valid:

@@ -44,7 +44,7 @@ RECORDS = [
     RowPipeline(),
     Scan(threads=192, rows=2),
     Scan(threads=64, rows=1, items=2, width=2, prefetch=3),
-    Scan(threads=128, rows=1, items=1, width=1, blocks=1),
+    Scan(threads=128, rows=1, items=1, width=1, blocks=1, parked=0, prefetch=0),
     Scan(threads=32, rows=2, turns=5, vector_axis="rows"),
     Scan(threads=32, rows=1, items=5, parked=3, width=2),
     Scan(threads=8, rows=2, items=3, width=2),
@@ -67,6 +67,15 @@ def test_a_recurrence_keeps_its_order(target, record):
     for k in range(a.shape[1]):
         state = state * a[:, k] + b[:, k]
         equal(states[:, k], state)
+
+
+@pytest.mark.parametrize(("field", "text"), [("prefetch", "blocks.prefetch("), ("parked", "parked=")])
+def test_zero_turns_off_what_a_long_scan_has_by_default(field, text):
+    long, x = fg.jit(lambda x: running_sum(x).named("out")), np.empty(1 << 26, np.int32)
+    assert text in long.compile(x, target="sm_90").source()
+    program = long.compile(x, target="sm_90", schedule=pinned(Scan(**{field: 0})))
+    assert text not in program.source()
+    assert text not in long.compile(x, target="sm_90", schedule=program.schedule).source()
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
