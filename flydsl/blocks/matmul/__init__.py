@@ -5,6 +5,7 @@ from flydsl.blocks.matmul.few_rows import LaneMap, few_rows
 from flydsl.blocks.matmul.gathering import GatheredRows, GatheringProduct
 from flydsl.blocks.matmul.hopper import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, outlet_atom
+from flydsl.blocks.matmul.inlets import Inlets
 from flydsl.blocks.matmul.matrix_units import mma_tile
 from flydsl.blocks.matmul.operands import Operand, Source, Spot, Strided
 from flydsl.blocks.matmul.ring import Ring, Turns, specialize
@@ -21,6 +22,7 @@ __all__ = [
     "GatheringProduct",
     "HopperProduct",
     "HopperTiling",
+    "Inlets",
     "LaneMap",
     "Matrices",
     "Operand",

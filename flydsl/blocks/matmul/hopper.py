@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Value, join
 from flydsl.blocks.extents import Extent
 from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, Patch
+from flydsl.blocks.matmul.inlets import Inlets
 from flydsl.blocks.matmul.ring import WARPGROUP, Ring, Turns, specialize
 from flydsl.blocks.matmul.tile_order import TileOrder
 from flydsl.blocks.matmul.tma_tiles import Matrices, TmaTiles
@@ -110,9 +112,10 @@ class HopperProduct:
     def run(self, epilogue: FragmentEpilogue) -> None:
         """The whole kernel."""
         t = self.tiling
-        specialize(self._produce, lambda group: self._consume(group, epilogue), t.consumers, t.cluster)
+        produce, consume = partial(self._produce, epilogue.inlets), partial(self._consume, epilogue=epilogue)
+        specialize(produce, consume, t.consumers, t.cluster)
 
-    def _produce(self) -> None:
+    def _produce(self, inlets: Inlets | None) -> None:
         t = self.tiling
         self.left.prefetch_descriptors()
         self.right.prefetch_descriptors()
@@ -130,7 +133,12 @@ class HopperProduct:
                     self.left.load(self.ring.stage(fill), batch, row, split * t.steps + k, landed)
                 self.right.load(self.ring.stage(fill), batch, run * t.sweep + tile, split * t.steps + k, landed)
 
-            _repeat(t.sweep, lambda tile: _repeat(t.steps, lambda k: step(tile, k)))
+            def one_tile(tile: Value) -> None:
+                if inlets:
+                    inlets.load(serial * t.sweep + tile, batch, row, run * t.sweep + tile)
+                _repeat(t.steps, partial(step, tile))
+
+            _repeat(t.sweep, one_tile)
 
         t.order.run(run_of_tiles)
         if t.cluster > 1:
@@ -158,10 +166,11 @@ class HopperProduct:
             held = self.held.wait(serial) * t.steps if self.held else None
 
             def one_tile(tile: Value, states: Any) -> Any:
-                patch = epilogue.patch(batch, split, rows, run * t.sweep + fx.Uint32(tile))
+                number = serial * t.sweep + tile
+                patch = epilogue.patch(batch, split, rows, run * t.sweep + fx.Uint32(tile), number)
                 if epilogue.inputs:
                     ask(serial, tile)
-                sums = self._multiply(group, in_tile, serial * t.sweep + tile, held, patch)
+                sums = self._multiply(group, in_tile, number, held, patch)
                 if self.adds_steps:
                     patch.prefetch(self.right.rows // 4)  # into half of the registers that a step's sums had
                 return epilogue.run(patch, self._by_product(sums, len(rows)), states, warp - 4)

@@ -18,9 +18,10 @@ from flydsl.blocks.access import Live, Value, splat
 from flydsl.blocks.extents import Extent
 from flydsl.blocks.matmul import shifted_rows
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial
+from flydsl.blocks.matmul.inlets import PIECE, Inlets
 from flydsl.blocks.matmul.operands import Source, Spot
 from flydsl.blocks.matmul.shifted_rows import BAND, PAIR, QUAD, SECTOR_BYTES, WARP, Rows, ShiftedBand
-from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices, tile_layout, tma_atom
+from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices, band_copy, tile_layout, tma_atom
 from flydsl.blocks.reducers import State
 from flydsl.blocks.team import warp_reduce
 from flydsl.expr import nvvm
@@ -43,8 +44,10 @@ class Patch:
     """A warp's part of one tile. It loads the epilogue's inputs ahead of their use, as far as `room` registers go."""
 
     def __init__(
-        self, owner: FragmentEpilogue, batch: Value, split: Value, bands: Sequence[Value], tile: Value
+        self, owner: FragmentEpilogue, batch: Value, split: Value, bands: Sequence[Value], tile: Value, fill: Value
     ) -> None:
+        self.fill, self._inlets = fill, owner.inlets
+        self._staged = owner.inlets.tiles if owner.inlets else {}
         (m, n), index, lane = owner.shape, owner.index, fx.Uint32(fx.lane_id())
         self.batch, self.split, self.bands, self.column = index(batch), index(split), bands, tile * owner.bn
         self.rows = [index(band) + index(lane // QUAD) + down for band in bands for down in (0, BAND // 2)]
@@ -67,7 +70,7 @@ class Patch:
                 self._deal(source, index(tile) * (owner.bn // PAIR) + index(lane), n, owner.is_ragged[1])
         uses = [(cell, key) for _, cells in self.chunks for cell in cells for key in self._keys(cell)]
         self._last_use = {key: cell for cell, key in uses}
-        self._wanted = deque(key for key in self._last_use if key[0] not in self._dealt)
+        self._wanted = deque(key for key in self._last_use if key[0] not in self._dealt and key[0] not in self._staged)
         self._loaded: dict[tuple[Source, int | None, int | None], Value] = {}
         self.prefetch()
 
@@ -99,6 +102,12 @@ class Patch:
         self._loaded[key] = source.read(self.at(i, j))
         self._room -= _registers(self._loaded[key])
 
+    def _read_piece(self, inlets: Inlets, source: Source, cell: Cell) -> None:
+        band, piece = cell[0] // 2, cell[1] * PAIR * QUAD // PIECE
+        for k, pair in enumerate(inlets.read(source, self.fill, self.bands[band], piece)):
+            self._loaded[source, 2 * band + k % 2, piece * PIECE // (PAIR * QUAD) + k // 2] = pair
+            self._room -= _registers(pair)
+
     def prefetch(self, freed: int = 0) -> None:
         """`freed` more registers have come free."""
         self._room += freed
@@ -113,6 +122,8 @@ class Patch:
                 load, place = divmod(cell[1] * QUAD, WARP)
                 self._loaded[key] = fx.shuffle_idx(self._dealt[key[0]][load], fx.lane_id() % QUAD + place, WARP)
                 self._room -= _registers(self._loaded[key])
+            elif self._inlets and key[0] in self._staged and key not in self._loaded:
+                self._read_piece(self._inlets, key[0], cell)
         while any(key not in self._loaded for key in keys):
             self._load_next()
         self._room += sum(_registers(self._loaded[key]) for key in keys if self._last_use[key] == cell)
@@ -132,6 +143,7 @@ class FragmentEpilogue:
     A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows.
     `is_ragged` says whether tiles reach past the last row, and past the last column.
     L2 is asked for a tile's part of the `inputs` before its main loop or, if `early`, a whole tile sooner.
+    The sources in `inlets` are read from shared memory, which `HopperProduct` fills.
     """
 
     def __init__(
@@ -149,10 +161,11 @@ class FragmentEpilogue:
         index: Any = fx.Uint32,
         inputs: Sequence[Rows] = (),
         early: bool = False,
+        inlets: Inlets | None = None,
     ) -> None:
         self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, tuple(map(Extent.of, shape)), bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
-        self.buffers, self.inputs, self.early = buffers, inputs, early
+        self.buffers, self.inputs, self.early, self.inlets = buffers, inputs, early, inlets
         self._uses_tma = any(outlet and not isinstance(outlet, Rows) for outlet in outlets)
         if any(isinstance(outlet, Rows) for outlet in outlets):
             self._shifting = shifted_rows.allocate(allocator, warps)
@@ -160,9 +173,12 @@ class FragmentEpilogue:
             layout = nvvm.swizzled_layout((BAND, SWIZZLE_BYTES), fx.Uint8, stages=buffers * warps)
             self._staging = fx.get_iter(nvvm.allocate_tile(allocator, layout, fx.Uint8))
 
-    def patch(self, batch: Value, split: Value, bands: Sequence[Value], tile: Value) -> Patch:
-        """Call it before the main loop, with the first row of each of the warp's bands and the tile's number in N."""
-        return Patch(self, batch, split, bands, tile)
+    def patch(self, batch: Value, split: Value, bands: Sequence[Value], tile: Value, fill: Value = 0) -> Patch:
+        """Call it before the main loop, with the first row of each of the warp's bands and the tile's number in N.
+
+        `fill` is the tile's number in the `inlets`.
+        """
+        return Patch(self, batch, split, bands, tile, fill)
 
     def ask(self, batch: Value, bands: Sequence[Value], tile: Value) -> None:
         """Starts to bring the warp's part of the `inputs` into L2. The arguments are those of `patch`."""
@@ -193,6 +209,8 @@ class FragmentEpilogue:
             if isinstance(outlet, Rows)
             for band, first in enumerate(patch.bands)
         }
+        if self.inlets:
+            self.inlets.ring.wait(patch.fill)
         for band, cells in patch.chunks:
             results = {}
             for i, j in cells:
@@ -222,6 +240,8 @@ class FragmentEpilogue:
                     states[row] = along.reducer.absorb(states[row], terms, along=True)
             if e.down_columns:
                 self._reduce_band(e.down_columns, patch, band, {cell: results[cell][reduced:] for cell in cells})
+        if self.inlets:
+            self.inlets.ring.release_in_warp(patch.fill)
         return states
 
     def _shifted(self, outlet: Rows, patch: Patch, first: Value, warp: Value) -> ShiftedBand:
@@ -255,11 +275,7 @@ class FragmentEpilogue:
             fx.branch(leads, lambda: nvvm.bulk_wait(min(sent, self.buffers - 1), read=True))
             fx.wave_barrier()
 
-        like_sums = fx.make_mma_atom(nvvm.MmaSync(BAND, 8, 16, fx.Float16))
-        mma = fx.make_tiled_mma(like_sums, fx.make_layout((1, 1, 1)), (BAND, 16, 16))
-        operation = nvvm.StMatrix(4) if dtype.width == 16 else fx.UniversalCopy(PAIR * dtype.width)
-        copy = fx.make_tiled_copy_C(fx.make_copy_atom(operation, dtype), mma).get_slice(fx.lane_id())
-        registers = fx.make_fragment_like(mma.make_fragment_C(fx.make_layout(shape)), dtype)
+        copy, registers = band_copy(nvvm.StMatrix, dtype, shape[1])
         for k, pair in enumerate(pairs):
             fx.make_view(fx.get_iter(registers) + k * PAIR, fx.make_layout(PAIR)).store(pair)
         fx.copy(copy, copy.retile(registers), copy.partition_D(buffer))

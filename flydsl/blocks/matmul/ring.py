@@ -74,6 +74,12 @@ class Ring:
         else:
             fx.branch((thread < self.cluster) & when, lambda: nvvm.mbarrier_arrive_remote(empty, thread, publish=False))
 
+    def release_in_warp(self, fill: Value) -> None:
+        """In a whole warp that has read the fill with its own loads. `readers` then counts warps, in one block."""
+        nvvm.fence_proxy_async()
+        fx.wave_barrier()
+        fx.branch(fx.lane_id() == 0, lambda: nvvm.mbarrier_arrive(self._empty + self.stage(fill)))
+
 
 class Turns:
     """Lets `groups` warpgroups use the tensor cores one after another, so that the others can do something else."""

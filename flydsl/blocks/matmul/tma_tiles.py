@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Value
+from flydsl.blocks.matmul.shifted_rows import BAND, PAIR
 from flydsl.expr import nvvm
 
 SWIZZLE_BYTES = 128
@@ -38,6 +39,18 @@ def tile_layout(shape: tuple[int, int], dtype: Any, contiguous: int, like: tuple
     """A tile with the widest swizzle that one of the shape `like` can have."""
     swizzle = math.gcd(like[contiguous] * dtype.width // 8, SWIZZLE_BYTES)
     return nvvm.swizzled_layout(shape, dtype, contiguous=contiguous, swizzle=swizzle, stages=stages)
+
+
+def band_copy(matrices: Any, dtype: Any, columns: int) -> tuple[Any, Any]:
+    """How a warp moves a band between shared memory and registers that lie like its sums; and such registers.
+
+    `matrices` is `nvvm.LdMatrix` or `nvvm.StMatrix`, which serve for 16-bit elements.
+    """
+    like_sums = fx.make_mma_atom(nvvm.MmaSync(BAND, 8, 16, fx.Float16))
+    mma = fx.make_tiled_mma(like_sums, fx.make_layout((1, 1, 1)), (BAND, 16, 16))
+    operation = matrices(4) if dtype.width == 16 else fx.UniversalCopy(PAIR * dtype.width)
+    copy = fx.make_tiled_copy_C(fx.make_copy_atom(operation, dtype), mma).get_slice(fx.lane_id())
+    return copy, fx.make_fragment_like(mma.make_fragment_C(fx.make_layout((BAND, columns))), dtype)
 
 
 def _share(shape: tuple[int, int], contiguous: int, cluster: int) -> tuple[int, int]:

@@ -103,12 +103,20 @@ class Parts:
         aligned = (n // narrowest for n in (16, 8, 4) if narrowest <= n <= width * narrowest and operand.is_aligned(n))
         return next(aligned, width)
 
+    @property
+    def _results(self) -> list[Expr]:
+        region = self.kernel.region
+        reductions = [r for r in (*region.reductions, *region.column_reductions) if r in self.kernel.sinks]
+        return [*(store.value for store in self.kernel.stores), *(e for r in reductions for e in r.operands)]
+
+    @property
+    def epilogue_loads(self) -> list[Load]:
+        """What the epilogue's sources read, in their order."""
+        return early_loads(self._results, self.kernel.region.products)
+
     def epilogue(self, width: int) -> str:
         """A `blocks.matmul.Epilogue`. Its stores are `kernel.stores`, and its sums have the accumulator's dtype."""
-        module, region = self.module, self.kernel.region
-        reductions = [r for r in (*region.reductions, *region.column_reductions) if r in self.kernel.sinks]
-        results = [*(store.value for store in self.kernel.stores), *(e for r in reductions for e in r.operands)]
-        loads = early_loads(results, region.products)
+        module, region, results, loads = self.module, self.kernel.region, self._results, self.epilogue_loads
         sources, scope, parameters = self._sources(loads, lambda: self._result_scope(width), ROW, COL)
 
         sums, compute = [module.fresh(p.label or "sums") for p in region.products], module.fresh("finish")

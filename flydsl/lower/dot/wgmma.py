@@ -7,7 +7,7 @@ from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.problem import Problem
-from flydsl.schedule.dot.tma import TmaView, operand_view, row_start, shifted_start, store_view
+from flydsl.schedule.dot.tma import TmaView, input_views, operand_view, row_start, shifted_start, store_view
 from flydsl.schedule.dot.wgmma_shape import SHORT_STEPS, WARPGROUP, Shape
 from flydsl.schedule.index import Index
 from flydsl.schedule.region import Store
@@ -64,7 +64,17 @@ def expand(module: Module) -> str:
         f"warps={shape.warps}, is_ragged={ragged}, room={shape.room(problem)}, "
         f"buffers={shape.buffers(problem, plan['stages'], module.target)}, index=Index"
     )
-    if inputs := [parts.rows(load.buffer, start) for load, start in _asked_for(problem, shape)]:
+    views = input_views(problem) if shape.input_stages else {}
+    tile = (shape.bm, shape.bn)
+    if staged := [
+        f"{epilogue}.sources[{number}]: {matrices('d', views[load], 'tma_atom', str(tile))}"
+        for number, load in enumerate(parts.epilogue_loads)
+        if load in views
+    ]:
+        ring = f"{tile}, stages={shape.input_stages}, warps={shape.warps_m}"
+        inlets = parts.define("inlets", f"{MATMUL}.Inlets(shared, {{{', '.join(staged)}}}, {ring})")
+        arguments += f", inlets={inlets}"
+    if inputs := [parts.rows(load.buffer, start) for load, start in _asked_for(problem, shape) if load not in views]:
         arguments += f", inputs=[{', '.join(inputs)}], early={shape.steps(problem) <= SHORT_STEPS}"
     finish = parts.define("fragments", f"{MATMUL}.FragmentEpilogue({arguments})")
     module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {operands[0]}, [{', '.join(operands[1:])}]).run({finish})")
@@ -74,9 +84,9 @@ def expand(module: Module) -> str:
 
 def _asked_for(problem: Problem, shape: Shape) -> list[tuple[Load, Index]]:
     """The epilogue's inputs that L2 is to fetch early, because a short loop or too few registers cannot hide them."""
-    loads = [load for load in problem.whole_inputs if not load.inputs]
-    registers = shape.bm * shape.bn * sum(load.dtype.itemsize for load in loads) // (4 * WARPGROUP * shape.groups)
-    if shape.splits > 1 or (shape.steps(problem) > SHORT_STEPS and registers <= shape.room(problem)):
+    is_hidden = shape.steps(problem) > SHORT_STEPS and shape.input_registers(problem) <= shape.room(problem)
+    if shape.splits > 1 or is_hidden:
         return []
+    loads = [load for load in problem.whole_inputs if not load.inputs]
     starts = ((load, row_start(problem, load.dtype, load.offset)) for load in loads if not load.guards)
     return [(load, start) for load, start in starts if start is not None]

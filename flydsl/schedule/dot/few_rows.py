@@ -30,7 +30,7 @@ UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can
 STREAMING_SHARE = 0.95  # reads alone, with no barrier between them, are faster than the cost model's copy
 PAGE_BYTES = 12  # each piece of a line of B takes as long as this many more bytes, so long pieces are better
 _SIZES = {"bm", "bn", "bk", "warps_m", "warps_n", "stages", "atom"}
-_OTHERS = {"turns", "sweep", "resident"}
+_OTHERS = {"turns", "sweep", "resident", "input_stages"}
 _WARPS = ((2, 4), (1, 8), (1, 4), (4, 2), (1, 1))  # that share the columns, and the terms
 
 

@@ -19,7 +19,7 @@ def _expected(name: str, value: Any) -> str | None:
     if name == "atom":
         valid = isinstance(value, tuple) and len(value) == 3 and all(type(n) is int and n > 0 for n in value)
         return None if valid else "an instruction's (m, n, k)"
-    if name == "producer_warps":
+    if name in ("producer_warps", "input_stages"):
         return None if type(value) is int and value >= 0 else "an integer that is not negative"
     return None if type(value) is int and value > 0 else "a positive integer"
 
@@ -73,10 +73,11 @@ class MmaTile(DotPlan):
 
     With `wgmma`, `turns` sets of those warps each take whole tiles, so that one multiplies while another finishes. A
     block takes runs of `sweep` tiles along N, and may keep the A of `resident` runs in shared memory, with all its K.
+    The whole matrices that the epilogue reads wait there too, for `input_stages` tiles; with 0, threads load them.
     For few rows, `warps_k` sets of warps share each step's terms, and `stages` steps wait in registers.
     """
 
-    OPTIONAL: ClassVar[tuple[str, ...]] = (*DotPlan.OPTIONAL, "turns", "sweep", "resident", "warps_k")
+    OPTIONAL: ClassVar[tuple[str, ...]] = (*DotPlan.OPTIONAL, "turns", "sweep", "resident", "warps_k", "input_stages")
 
     warps_m: int | None = None
     warps_n: int | None = None
@@ -87,6 +88,7 @@ class MmaTile(DotPlan):
     sweep: int | None = None
     resident: int | None = None
     warps_k: int | None = None
+    input_stages: int | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from flydsl.schedule.dot.problem import Operand, Problem
 from flydsl.schedule.dot.split import SPLIT
 from flydsl.schedule.index import Index, Variable, variable
 from flydsl.schedule.region import Store
-from flydsl.schedule.scalar import BATCH, COL, ROW, K, M
+from flydsl.schedule.scalar import BATCH, COL, ROW, K, Load, M
 from flydsl.sizes import Extent, gcd, least, most
 
 ALIGNMENT = 16
@@ -78,9 +78,18 @@ def shifted_start(problem: Problem, store: Store) -> Index | None:
 
 def store_view(problem: Problem, store: Store) -> TmaView | None:
     """For a store of every element, in rows of whole 16-byte pieces."""
-    dtype, (_, m, n, _) = store.buffer.dtype, problem.extents
-    if store.placement != "element" or dtype.kind == "bool" or gcd(n) * dtype.itemsize % ALIGNMENT:
+    if store.placement != "element" or gcd(problem.extents.n) * store.buffer.dtype.itemsize % ALIGNMENT:
         return None
-    offset = store.offset.substitute(lambda v: problem.row if v.name == ROW else None)
-    view = _view(store.buffer, offset, {M: m, COL: n})
-    return view if view and view.contiguous else None
+    return _result_view(problem, store.buffer, store.offset)
+
+
+def input_views(problem: Problem) -> dict[Load, TmaView]:
+    """For those of the epilogue's whole inputs that TMA can read."""
+    plain = (load for load in problem.whole_inputs if not load.inputs and not load.guards)
+    return {load: view for load in plain if (view := _result_view(problem, load.buffer, load.offset))}
+
+
+def _result_view(problem: Problem, buffer: Buffer, offset: Index) -> TmaView | None:
+    _, m, n, _ = problem.extents
+    view = _view(buffer, offset.substitute(lambda v: problem.row if v.name == ROW else None), {M: m, COL: n})
+    return view if view and view.contiguous and buffer.dtype.kind != "bool" and buffer.dtype.bits >= 8 else None

@@ -24,6 +24,7 @@ from flydsl.schedule.dot.wgmma_shape import (
     WARPGROUP,
     Shape,
     adds_steps,
+    stageable_bytes,
 )
 from flydsl.schedule.geometry import ceil_div
 from flydsl.schedule.pins import Pins
@@ -94,6 +95,7 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
         clusters = choices("cluster", *((1, 2) if paired else (1,)))
         for cluster, splits in itertools.product(clusters, split_choices(problem, target, pins, (bm, bn, bk))):
             shape = Shape(bm, bn, bk, warps, turns, cluster, splits, pins.get("sweep", 1))
+            shape = replace(shape, input_stages=pins.get("input_stages", 0))
             is_short = shape.steps(problem) <= SHORT_STEPS and turns == 1 and across > 1
             # Beside a whole input, A costs little, and memory is faster if neighbouring tiles run together.
             for resident in choices("resident", *([2] if is_short and not problem.whole_inputs else [])):
@@ -115,6 +117,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
         fit = (target.shared_bytes - fixed) // shape.stage_bytes(problem)
         chosen: dict[str, Any] = vars(shape) | {
             "resident": shape.resident or None,
+            "input_stages": shape.input_stages or None,
             "stages": min(max(fit, 2), MAX_STAGES, fills),
             "group": max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1),
             "blocks": teams * shape.cluster,
@@ -140,6 +143,8 @@ def _rules(problem: Problem, target: Target, plan: MmaTile, s: Shape) -> Iterato
     yield s.cluster in (1, 2, 4), f"a cluster has 1, 2 or 4 blocks, not {s.cluster}", ("cluster",)
     view = operand_view(problem.bs[0]) if s.cluster > 1 and s.bk % (8 * s.cluster) else None
     yield not view or view.contiguous == 1, f"each block fetches 8 terms or more of B, so bk={s.bk} is too few", ("bk",)
+    can_stage = not s.input_stages or (s.splits == 1 and stageable_bytes(problem) > 0)
+    yield can_stage, "input_stages need an epilogue that reads a whole, aligned matrix, and no splits", ("input_stages",)
     yield (plan.blocks or 0) % s.cluster == 0, f"{plan.blocks} blocks are not whole clusters", ("blocks", "cluster")
     yield s.runs(problem) * s.sweep * s.steps(problem) < 1 << 31, "it counts up to 2**31 steps", ("bm", "bn")
 
@@ -176,7 +181,6 @@ class _Estimates:
         self.narrowest = min((access.buffer.dtype.itemsize for access in whole), default=LINE_BYTES)
         self.lines = _lines_touched(problem.a), max(map(_lines_touched, problem.bs))
         each = [e for e in problem.epilogue if {ROW, COL} <= e.free]
-        self.input_bytes = sum(load.dtype.itemsize for load in problem.whole_inputs)
         self.instructions = 1.5 + instructions(each) + 3 * len(region.column_reductions)
 
     def cost(self, plan: MmaTile) -> float:
@@ -200,8 +204,7 @@ class _Estimates:
 
         work, nbytes = (self.instructions, self.element_bytes) if s.splits == 1 else (2 * count, partial_bytes)
         epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)
-        if s.splits == 1 and self.input_bytes:  # it waits for each further roomful of its inputs
-            registers = s.bm * s.bn * self.input_bytes / (4 * WARPGROUP * s.groups)
+        if s.splits == 1 and (registers := s.input_registers(problem)):  # it waits for each further roomful of them
             room = min(s.room(problem), SHORT_ROOM) if steps <= SHORT_STEPS else s.room(problem)
             epilogue += max(registers / room - 1, 0) * INPUT_LATENCY
         if s.spare_registers(problem) < 0:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from flydsl.schedule.dot.plans import MmaTile
 from flydsl.schedule.dot.problem import Problem
-from flydsl.schedule.dot.tma import ALIGNMENT, shifted_start, store_view
+from flydsl.schedule.dot.tma import ALIGNMENT, input_views, shifted_start, store_view
 from flydsl.schedule.geometry import ceil_div
 from flydsl.sizes import gcd
 from flydsl.targets import Target
@@ -38,6 +38,12 @@ def _shifts_rows(problem: Problem) -> bool:
     return any(shifted_start(problem, store) is not None for store in problem.region.stores)
 
 
+@functools.lru_cache(maxsize=4)
+def stageable_bytes(problem: Problem) -> int:
+    """For each element of the result: of the epilogue's inputs that can wait in shared memory."""
+    return sum(load.dtype.itemsize for load in input_views(problem))
+
+
 @dataclass(frozen=True)
 class Shape:
     """The fields are those of `MmaTile`."""
@@ -51,6 +57,7 @@ class Shape:
     splits: int = 1
     sweep: int = 1
     resident: int = 0
+    input_stages: int = 0
 
     @staticmethod
     def of(plan: MmaTile) -> Shape:
@@ -94,6 +101,12 @@ class Shape:
         """The registers that hold the epilogue's inputs ahead of their use."""
         return max(min(self.spare_registers(problem), MAX_PREFETCHED), 8)
 
+    def input_registers(self, problem: Problem) -> int:
+        """A thread's share of the whole inputs that it loads itself."""
+        each = sum(load.dtype.itemsize for load in problem.whole_inputs)
+        each -= stageable_bytes(problem) if self.input_stages else 0
+        return self.bm * self.bn * each // (4 * WARPGROUP * self.groups)
+
     def stage_bytes(self, problem: Problem) -> int:
         rows = self.bn * len(problem.bs) + (0 if self.resident else self.bm)
         return rows * self.bk * problem.a.dtype.itemsize
@@ -105,6 +118,7 @@ class Shape:
             shifts = gcd(problem.extents.n) * problem.accumulator.itemsize % ALIGNMENT != 0
             by_tma = not shifts
         held = self.resident * self.steps(problem) * self.bm * self.bk * problem.a.dtype.itemsize
+        held += self.input_stages * self.bm * self.bn * stageable_bytes(problem)
         return BARRIER_BYTES + held + self.warps * (buffers * BUFFER_BYTES * by_tma + SHIFTING_BYTES * shifts)
 
     def buffers(self, problem: Problem, stages: int, target: Target) -> int:

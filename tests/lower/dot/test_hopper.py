@@ -139,6 +139,29 @@ def test_inputs_that_the_loop_cannot_hide_are_asked_of_the_cache(target, k, fiel
     np.testing.assert_array_equal(program(a, b, base), wide(a) @ wide(b).swapaxes(1, 2) + wide(base))
 
 
+@pytest.mark.parametrize(
+    ("k", "fields"),
+    [
+        (24, {"input_stages": 1}),
+        (24, {"input_stages": 3, "turns": 2, "bn": 96, "blocks": 1}),
+        (24, {"input_stages": 1, "turns": 3, "bn": 32}),
+        (72, {"input_stages": 2, "bm": 128, "warps_m": 8, "cluster": 2, "resident": 2, "sweep": 2}),
+        (328, {"input_stages": 1, "bm": 128, "bn": 128, "stages": 2}),
+    ],
+)
+def test_whole_inputs_wait_in_shared_memory(target, k, fields):
+    def fused(a, b, base, shared, steps, odd, bias):
+        return fg.matmul(a, b.mT, out_dtype=fg.float32).named("acc") + base + 3 * shared + steps * odd + bias
+
+    a, b, base, shared = whole(2, 150, k), whole(2, 264, k), whole(2, 150, 264), whole(150, 264, dtype=np.float32)
+    steps, odd = whole(2, 150, 288, dtype=np.int8)[..., 16:280], whole(2, 150, 265)[..., 1:]
+    arrays = a, b, base, shared, steps, odd, whole(264)
+    program = compiled(fused, *arrays, target=target, **SMALL | fields)
+    assert "ldmatrix" in program.kernels[0].assembly and program.source().count(".sources[") == 3
+    a, b, base, shared, steps, odd, bias = map(wide, arrays)
+    np.testing.assert_array_equal(program(*arrays), a @ b.swapaxes(1, 2) + base + 3 * shared + steps * odd + bias)
+
+
 @pytest.mark.parametrize(("n", "bn", "splits"), [(67, 64, 1), (95, 96, 1), (83, 32, 2)])
 def test_rows_that_start_anywhere_are_stored_in_wide_vectors(target, n, bn, splits):
     def products(a, b):
@@ -199,6 +222,7 @@ def test_a_column_reduction_over_a_batch(target):
         ({"bn": 40}, "bn is a multiple of 32, not 40"),
         ({"cluster": 2, "blocks": 3}, "3 blocks are not whole clusters"),
         ({"turns": 2, "resident": 1}, "turns exclude"),
+        ({"input_stages": 2}, "need an epilogue that reads a whole, aligned matrix"),
     ],
 )
 def test_refusals(target, fields, message):

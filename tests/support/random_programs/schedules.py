@@ -27,7 +27,7 @@ _FIELDS = {
     **dict.fromkeys(("warps_m", "warps_n", "tm", "tn"), (1, 2, 2, 4)),
     **dict.fromkeys(("stages", "splits", "group"), (1, 2, 3)),
     **dict.fromkeys(("cache_a", "cache_b"), ("swizzled", "shared", "registers")),
-    **dict.fromkeys(("sweep", "resident", "warps_k"), (1, 2)),
+    **dict.fromkeys(("sweep", "resident", "warps_k", "input_stages"), (1, 2)),
     **dict.fromkeys(("tma", "pingpong"), (False, True)),
     "producer_warps": (0, 4),
 }
