@@ -60,11 +60,11 @@ def arrange(shape: Geometry, lanes: int, target: Target, pins: Pins, row_threads
     threads, rows = pins.get("threads"), pins.get("rows")
     across = rows and rows // each
     along = pins.get("lanes") or (pins.get("warps") and pins.get("warps") * target.wave)
+    needed = power_above(ceil_div(shape.region.rows, each))
     if threads and not along:
-        along = threads // (across or math.gcd(threads, row_threads or max(threads // lanes, 1)))
+        along = threads // (across or math.gcd(threads, min(row_threads or max(threads // lanes, 1), needed)))
     along = along or min(lanes, max(target.max_threads // (across or 1), 1))
     if not across:
-        needed = power_above(ceil_div(shape.region.rows, each))
         across = threads // along if threads else min(row_threads or THREADS, max(THREADS // along, 1), needed)
     if not along or not across or (threads and threads != along * across):
         raise pins.refusal(f"{threads} threads do not divide among these rows and warps", "illegal", "threads")

@@ -78,6 +78,13 @@ def test_zero_turns_off_what_a_long_scan_has_by_default(field, text):
     assert text not in long.compile(x, target="sm_90", schedule=program.schedule).source()
 
 
+def test_pinned_threads_all_work_on_a_single_row(target):
+    x = integers(40000)
+    program, out = run(running_sum, x, target=target, schedule=pinned(Scan(threads=512)))
+    assert [(kernel.plan.threads, kernel.plan.rows) for kernel in program.kernels] == [(512, 1)]
+    equal(out, np.cumsum(x))
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
 def test_inputs_are_copied_to_where_their_sums_are_parked(target, dtype):
     x, weights = integers(3, 1501, dtype=dtype), integers(3, 1501, dtype=np.int16)
