@@ -141,6 +141,7 @@ def _dot(kernel: Kernel, target: Target) -> dict[str, str]:
         else "a second kernel to add up parts would cost more than it saves",
         "group": "tiles that run together then share their operands in the cache",
         "blocks": "resident blocks take the tiles in turn",
+        "input_stages": "so few steps cannot hide the loads of the epilogue, so TMA fetches its inputs tiles ahead",
         "atom": f"an instruction that {target} has for these dtypes",
     }
 

@@ -49,10 +49,12 @@ class GatheringProduct(HopperProduct):
         super().__init__(allocator, tiling, left, rights)  # type: ignore[arg-type]
 
     def run(self, epilogue: FragmentEpilogue) -> None:
+        if epilogue.inlets:
+            raise ArgumentError("epilogue: gathering fills no inlets; let the epilogue load its own inputs")
         t = self.tiling
-        specialize(self._produce, lambda group: self._consume(group, epilogue), t.consumers, producers=WARPGROUP)
+        specialize(self._gather, lambda group: self._consume(group, epilogue), t.consumers, producers=WARPGROUP)
 
-    def _produce(self) -> None:
+    def _gather(self) -> None:
         t, lane, each = self.tiling, fx.Uint32(fx.lane_id()), self.tiling.tile[0] // WARP
         warp = nvvm.warp_uniform(fx.Uint32(fx.thread_idx.x) // WARP)
         fx.branch(fx.thread_idx.x == 0, self.right.prefetch_descriptors)

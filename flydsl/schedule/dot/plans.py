@@ -19,7 +19,7 @@ def _expected(name: str, value: Any) -> str | None:
     if name == "atom":
         valid = isinstance(value, tuple) and len(value) == 3 and all(type(n) is int and n > 0 for n in value)
         return None if valid else "an instruction's (m, n, k)"
-    if name in ("producer_warps", "input_stages"):
+    if name in ("producer_warps", "resident", "input_stages"):
         return None if type(value) is int and value >= 0 else "an integer that is not negative"
     return None if type(value) is int and value > 0 else "a positive integer"
 

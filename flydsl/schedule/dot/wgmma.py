@@ -33,7 +33,7 @@ from flydsl.sizes import gcd, is_dynamic, most
 from flydsl.targets import Target
 
 DEPTH_BYTES, LINE_BYTES = 32, 128  # along K: of one instruction, and of a step unless it is pinned
-MAX_STAGES, MAX_DEPTH, MAX_ROWS = 8, 256, 256
+MAX_STAGES, MAX_INPUT_STAGES, MAX_DEPTH, MAX_ROWS = 8, 4, 256, 256
 BAND_ROWS = 2048
 MIN_WORKING_REGISTERS = 40
 SHORT_ROOM = 32  # registers; L1 has no place for more inputs at once, and a short loop does not hide a second batch
@@ -81,6 +81,12 @@ def _teams(pins: Pins) -> Iterator[tuple[int, int, int]]:
         yield pins.get("bm", bm // groups * warps // GROUP_WARPS), warps, pins.get("turns", turns)
 
 
+def _may_keep_a(problem: Problem, shape: Shape) -> bool:
+    """Beside a whole input, A costs little, and memory is faster if neighbouring tiles run together."""
+    is_short = shape.steps(problem) <= SHORT_STEPS
+    return is_short and shape.turns == 1 and problem.n > shape.bn and not problem.whole_inputs
+
+
 def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
     def choices(name: str, *values: int) -> tuple[int, ...]:
         return (pins.values[name],) if name in pins.values else values
@@ -95,18 +101,27 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
         clusters = choices("cluster", *((1, 2) if paired else (1,)))
         for cluster, splits in itertools.product(clusters, split_choices(problem, target, pins, (bm, bn, bk))):
             shape = Shape(bm, bn, bk, warps, turns, cluster, splits, pins.get("sweep", 1))
-            shape = replace(shape, input_stages=pins.get("input_stages", 0))
-            is_short = shape.steps(problem) <= SHORT_STEPS and turns == 1 and across > 1
-            # Beside a whole input, A costs little, and memory is faster if neighbouring tiles run together.
-            for resident in choices("resident", *([2] if is_short and not problem.whole_inputs else [])):
+            if resident := pins.get("resident", 2 * _may_keep_a(problem, shape)):
                 for sweep in choices("sweep", *{ceil_div(across, runs) for runs in (1, 2, 4, 8)}):
                     yield replace(shape, sweep=sweep, resident=resident)
-            if "resident" not in pins.values:
+            if not pins.get("resident"):
                 yield shape
+
+
+def _input_stages(problem: Problem, target: Target, shape: Shape, stages: int) -> int:
+    """A short loop cannot hide the epilogue's loads, and leaves shared memory for them beside its own `stages`."""
+    tile_bytes = shape.bm * shape.bn * stageable_bytes(problem)
+    if not tile_bytes or shape.splits > 1 or shape.steps(problem) > SHORT_STEPS:
+        return 0
+    room = target.shared_bytes - shape.fixed_bytes(problem, buffers=2) - stages * shape.stage_bytes(problem)
+    fit = min(room // tile_bytes, MAX_INPUT_STAGES)
+    return fit if fit > 1 else 0
 
 
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTile]:
     for shape in _shapes(problem, target, pins):
+        staged = _input_stages(problem, target, shape, max(pins.get("stages", 0), SHORT_STEPS))
+        shape = replace(shape, input_stages=pins.get("input_stages", staged))
         runs = shape.runs(problem)
         waves = ceil_div(runs, teams := max(target.units // shape.cluster, 1))
         # More would end no sooner, and take power. With fewer tiles they may save a wave.
@@ -116,7 +131,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
         fixed = shape.fixed_bytes(problem, buffers=1 if shape.turns > 1 else 2)
         fit = (target.shared_bytes - fixed) // shape.stage_bytes(problem)
         chosen: dict[str, Any] = vars(shape) | {
-            "resident": shape.resident or None,
+            "resident": shape.resident or (0 if _may_keep_a(problem, shape) else None),  # None would leave it open
             "input_stages": shape.input_stages or None,
             "stages": min(max(fit, 2), MAX_STAGES, fills),
             "group": max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1),
@@ -144,7 +159,7 @@ def _rules(problem: Problem, target: Target, plan: MmaTile, s: Shape) -> Iterato
     view = operand_view(problem.bs[0]) if s.cluster > 1 and s.bk % (8 * s.cluster) else None
     yield not view or view.contiguous == 1, f"each block fetches 8 terms or more of B, so bk={s.bk} is too few", ("bk",)
     can_stage = not s.input_stages or (s.splits == 1 and stageable_bytes(problem) > 0)
-    yield can_stage, "input_stages need an epilogue that reads a whole, aligned matrix, and no splits", ("input_stages",)
+    yield can_stage, "input_stages need an epilogue that reads a whole, aligned matrix, unsplit", ("input_stages",)
     yield (plan.blocks or 0) % s.cluster == 0, f"{plan.blocks} blocks are not whole clusters", ("blocks", "cluster")
     yield s.runs(problem) * s.sweep * s.steps(problem) < 1 << 31, "it counts up to 2**31 steps", ("bm", "bn")
 

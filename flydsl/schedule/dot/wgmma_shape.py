@@ -118,7 +118,8 @@ class Shape:
             shifts = gcd(problem.extents.n) * problem.accumulator.itemsize % ALIGNMENT != 0
             by_tma = not shifts
         held = self.resident * self.steps(problem) * self.bm * self.bk * problem.a.dtype.itemsize
-        held += self.input_stages * self.bm * self.bn * stageable_bytes(problem)
+        if self.input_stages:  # the tiles after its barriers are aligned again
+            held += self.input_stages * self.bm * self.bn * stageable_bytes(problem) + BARRIER_BYTES
         return BARRIER_BYTES + held + self.warps * (buffers * BUFFER_BYTES * by_tma + SHIFTING_BYTES * shifts)
 
     def buffers(self, problem: Problem, stages: int, target: Target) -> int:

@@ -134,7 +134,8 @@ def test_an_epilogue_with_inputs_and_outputs_of_every_kind(target, n):
 @pytest.mark.parametrize(("k", "fields"), [(24, {"turns": 2}), (24, {"sweep": 2}), (328, {"bn": 256})])
 def test_inputs_that_the_loop_cannot_hide_are_asked_of_the_cache(target, k, fields):
     a, b, base = whole(2, 70, k), whole(2, 264, k), whole(2, 70, 264)
-    program = compiled(lambda a, b, base: (a @ b.mT).named("acc") + base, a, b, base, target=target, **SMALL | fields)
+    fields = SMALL | fields | {"input_stages": 0}
+    program = compiled(lambda a, b, base: (a @ b.mT).named("acc") + base, a, b, base, target=target, **fields)
     assert "prefetch.global.L2" in program.kernels[0].assembly
     np.testing.assert_array_equal(program(a, b, base), wide(a) @ wide(b).swapaxes(1, 2) + wide(base))
 
@@ -160,6 +161,18 @@ def test_whole_inputs_wait_in_shared_memory(target, k, fields):
     assert "ldmatrix" in program.kernels[0].assembly and program.source().count(".sources[") == 3
     a, b, base, shared, steps, odd, bias = map(wide, arrays)
     np.testing.assert_array_equal(program(*arrays), a @ b.swapaxes(1, 2) + base + 3 * shared + steps * odd + bias)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_the_schedule_of_a_short_loop_gives_its_plan_again(target, adds):
+    def function(a, b, base):
+        return linear(a, b) + base if adds else linear(a, b)
+
+    specs = [fg.spec(shape, fg.bfloat16) for shape in [(782, 64), (272, 64), (782, 272)]]
+    program = compiled(function, *specs, target=target)
+    assert bool(program.kernels[0].plan.input_stages) == adds
+    again = fg.jit(function).compile(*specs, target=target, schedule=program.schedule)
+    assert again.kernels[0].plan == program.kernels[0].plan
 
 
 @pytest.mark.parametrize(("n", "bn", "splits"), [(67, 64, 1), (95, 96, 1), (83, 32, 2)])
