@@ -11,7 +11,7 @@ A total travels in 64-bit words, each 32 bits of data under a flag, so that no f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import and_
@@ -36,10 +36,16 @@ class Span:
     most: int
 
 
-def take_ticket(allocator: Any, counter: Any) -> Value:
-    """Numbers the blocks in the order in which they start, so that a block only waits for ones that are running."""
-    slot = shared_array(allocator, fx.Uint64, 1)
-    fx.branch(fx.thread_idx.x == 0, lambda: slot.store(fx.atomic_add(counter, 1, syncscope="agent")))
+def take_ticket(allocator: Any, counter: Any, meanwhile: Callable[[], object] | None = None) -> Value:
+    """Numbers the blocks in the order in which they start, so that a block only waits for ones that are running.
+
+    `meanwhile()` runs after the number has been asked for, and before it is needed.
+    """
+    slot, leads = shared_array(allocator, fx.Uint64, 1), fx.thread_idx.x == 0
+    ticket = fx.branch(leads, lambda: fx.atomic_add(counter, 1, syncscope="agent"), lambda: counter.dtype(0))
+    if meanwhile:
+        meanwhile()
+    fx.branch(leads, lambda: slot.store(ticket))
     fx.barrier()
     return slot.load()
 
@@ -82,17 +88,18 @@ class LookBack:
         self.counts, self.radix, self.width = counts, radix, width
 
     def __call__(self, total: State) -> State:
-        radix, team = self.radix, self.team
-        firsts = [0, *itertools.accumulate(self.counts)]
+        self.publish(total)
+        return self.before()
 
-        def earlier(part: Value) -> list[Span]:
-            """For each digit, the earlier runs that share the part's higher digits."""
-            numbers = [part // radix**digit for digit in range(len(self.counts))]
-            return [
-                Span(first + n - n % radix, n % radix, radix - 1) for first, n in zip(firsts, numbers, strict=False)
-            ]
+    def _earlier(self, part: Value) -> list[Span]:
+        """For each digit, the earlier runs that share the part's higher digits."""
+        radix, firsts = self.radix, [0, *itertools.accumulate(self.counts)]
+        numbers = [part // radix**digit for digit in range(len(self.counts))]
+        return [Span(first + n - n % radix, n % radix, radix - 1) for first, n in zip(firsts, numbers, strict=False)]
 
-        spans = earlier(self.part)
+    def publish(self, total: State) -> None:
+        """Gives the part's total to the later parts."""
+        radix, team, spans = self.radix, self.team, self._earlier(self.part)
 
         def publish(digit: int, total: State) -> None:
             fx.branch(team.leads, partial(self._publish, spans[digit].first + spans[digit].count, total))
@@ -103,11 +110,15 @@ class LookBack:
                 )
 
         publish(0, total)
-        if len(spans) == 1 or self.team.stride > 1:
-            return self._gather(spans[::-1])
+
+    def before(self) -> State:
+        """Waits for the reduction of all the earlier parts."""
+        radix = self.radix
+        if len(self.counts) == 1 or self.team.stride > 1:
+            return self._gather(self._earlier(self.part)[::-1])
         # The last run's total is two exchanges away, so its parts' own totals are read instead.
         start = (fx.max(self.part // radix, 1) - 1) * radix
-        return self._gather([*earlier(start)[:0:-1], Span(start, self.part - start, 2 * radix - 1)])
+        return self._gather([*self._earlier(start)[:0:-1], Span(start, self.part - start, 2 * radix - 1)])
 
     def _publish(self, slot: Value, total: State) -> None:
         words = _words(total, self.width)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, join, load, shared_array, splat, store
+from flydsl.blocks.look_back import LookBack
 from flydsl.blocks.reducers import Reducer, State
-from flydsl.blocks.team import Team
+from flydsl.blocks.team import Team, warp_reduce
+from flydsl.errors import ArgumentError
 
 
 def _choose(condition: Value, chosen: State, otherwise: State) -> State:
@@ -77,22 +80,8 @@ def team_scan(
     `parking`, if the caller has made it.
     """
     combine, striped = reducer.combine, team.stride == 1
-    so_far = reducer.identity
-    held: list[Callable[[], State]] = []
-    for number, chunk in enumerate(chunks):
-        run = list(itertools.accumulate(zip(*chunk, strict=True) if along else [chunk], combine))
-        before, total = warp_scan(run[-1], reducer, team.shuffled if striped else 1)
-        states = [combine(so_far, before) if striped and team.shuffled > 1 else so_far]
-        states += [combine(states[0], state) for state in run]
-        so_far = combine(so_far, total)
-        columns = zip(zip(*states, strict=True), exclusive, chunk, strict=True)
-        local = tuple(splat(join(c[:-1] if flag else c[1:]), _width(like)) for c, flag, like in columns)
-        if number < parked:
-            places = places or parking(team, reducer, _width(local[0]), parked)
-            held.append(_park(places[number], local))
-        else:
-            held.append(partial(tuple, local))
-
+    hold = _Holder(team, reducer, parked, places)
+    held, so_far = _scan_in_warp(team, chunks, reducer, along, exclusive, hold)
     before, warp_total = warp_scan(so_far, reducer, 1 if striped else team.shuffled, team.stride)
     start, team_total = team.prefix(warp_total, reducer)
     if not striped:
@@ -100,6 +89,70 @@ def team_scan(
     if carry:
         start = combine(carry(team_total), start)
     return [partial(lambda local: combine(start, local()), local) for local in held]
+
+
+def team_scan_total_first(
+    team: Team,
+    chunks: Iterable[State],
+    reducer: Reducer,
+    along: bool,
+    exclusive: Sequence[bool],
+    carry: LookBack,
+    parked: int = 0,
+    places: Sequence[Sequence[Any]] = (),
+) -> list[Callable[[], State]]:
+    """As `team_scan`, for a reducer that commutes and a team that is not interleaved.
+
+    A total is quicker to make than a scan. The team publishes its own first, and scans while the others' arrive.
+    """
+    if not reducer.commutative or team.stride > 1:
+        raise ArgumentError("total_first needs a reducer that commutes, and a team that is not interleaved")
+    hold, own, terms = _Holder(team, reducer, parked, places), reducer.identity, []
+    for number, chunk in enumerate(chunks):
+        own = reducer.absorb(own, [chunk], along)
+        terms.append(hold(number, chunk))
+    start, team_total = team.prefix(warp_reduce(own, reducer, team.shuffled), reducer)
+    carry.publish(team_total)
+    held, _ = _scan_in_warp(team, (chunk() for chunk in terms), reducer, along, exclusive, hold)
+    start = reducer.combine(carry.before(), start)
+    return [partial(lambda local: reducer.combine(start, local()), local) for local in held]
+
+
+def _scan_in_warp(
+    team: Team, chunks: Iterable[State], reducer: Reducer, along: bool, exclusive: Sequence[bool], hold: _Holder
+) -> tuple[list[Callable[[], State]], State]:
+    """The scan of the warp's run, and its total. In an interleaved team, those of the thread's run."""
+    combine, lanes = reducer.combine, team.shuffled if team.stride == 1 else 1
+    so_far, held = reducer.identity, []
+    for number, chunk in enumerate(chunks):
+        run = list(itertools.accumulate(zip(*chunk, strict=True) if along else [chunk], combine))
+        before, total = warp_scan(run[-1], reducer, lanes)
+        states = [combine(so_far, before) if lanes > 1 else so_far]
+        states += [combine(states[0], state) for state in run]
+        so_far = combine(so_far, total)
+        columns = zip(zip(*states, strict=True), exclusive, chunk, strict=True)
+        local = tuple(splat(join(c[:-1] if flag else c[1:]), _width(like)) for c, flag, like in columns)
+        held.append(hold(number, local))
+    return held, so_far
+
+
+@dataclass
+class _Holder:
+    """Keeps a state for each step, the first `parked` of them in shared memory."""
+
+    team: Team
+    reducer: Reducer
+    parked: int
+    places: Sequence[Sequence[Any]]
+
+    def __call__(self, number: int, state: State) -> Callable[[], State]:
+        if number >= self.parked:
+            return lambda: state
+        whole = Live(_width(state[0]))
+        self.places = self.places or parking(self.team, self.reducer, whole.width, self.parked)
+        for pointer, value in zip(self.places[number], state, strict=True):
+            store(pointer, 0, value, whole)
+        return lambda: tuple(load(pointer, 0, whole) for pointer in self.places[number])
 
 
 def _width(value: Value) -> int:
@@ -111,10 +164,3 @@ def parking(team: Team, reducer: Reducer, width: int, count: int) -> list[list[A
     size, offset = team.rows * team.lanes * width, fx.Uint32(fx.thread_idx.x) * width
     arrays = [shared_array(team.allocator, value.dtype, count * size) + offset for value in reducer.identity]
     return [[array + number * size for array in arrays] for number in range(count)]
-
-
-def _park(pointers: Sequence[Any], state: State) -> Callable[[], State]:
-    whole = Live(_width(state[0]))
-    for pointer, value in zip(pointers, state, strict=True):
-        store(pointer, 0, value, whole)
-    return lambda: tuple(load(pointer, 0, whole) for pointer in pointers)

@@ -12,7 +12,7 @@ import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
 from flydsl.blocks.extents import Extent
 from flydsl.blocks.reducers import Reducer, State
-from flydsl.blocks.scan import parking, team_scan
+from flydsl.blocks.scan import parking, team_scan, team_scan_total_first
 from flydsl.blocks.team import Team
 
 
@@ -214,17 +214,20 @@ class Sweep:
         exclusive: Sequence[bool],
         carry: Callable[[State], State] | None = None,
         parked: int = 0,
+        total_first: bool = False,
     ) -> list[Source]:
         """Scans the tuples that `body` gives, and returns a source for each place in them. Needs `scan_layout`.
 
         The results of the first `parked` steps wait for `carry` in shared memory. Sources may then be `Deferred`.
+        With `total_first`, `carry` is a `LookBack`, and gets the team's total before the scan is made.
         """
         width = self.width * self.row.width
         places = parking(team, reducer, width, parked) if parked else []
         sources = self._copied_ahead(sources, places) if parked else sources
         batches = (self._terms(body, sources, steps, reducer) for steps in self._batches(0, self.steps))
         chunks = itertools.chain.from_iterable(batches)
-        results = team_scan(team, chunks, reducer, self.width > 1, exclusive, carry, parked, places)
+        scan: Callable[..., list[Callable[[], State]]] = team_scan_total_first if total_first else team_scan
+        results = scan(team, chunks, reducer, self.width > 1, exclusive, carry, parked, places)
         results = list(map(functools.cache, results))
         return [lambda step, k=k: splat(results[step.number]()[k], width) for k in range(len(exclusive))]  # type: ignore[misc]
 

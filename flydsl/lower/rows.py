@@ -57,9 +57,13 @@ class _RowKernel:
         strides = (1, self.lanes * sharing) if self.region.commutative else (g.steps, 1)
         layout = f"fx.make_layout({(threads, g.steps)}, {strides})"
         module.line(f"layout = {f'blocks.scan_layout(team, {g.steps}, {sharing})' if self.region.scans else layout}")
-        self._prefetch()
-        block = f"blocks.take_ticket(shared, {self.look_back})" if self.look_back else "fx.block_idx.x"
-        module.line(f"block = Index({block})")
+        prefetch = self._prefetch()
+        if self.look_back:
+            module.line(f"block = Index(blocks.take_ticket({', '.join(['shared', self.look_back, *prefetch])}))")
+        else:
+            for name in prefetch:
+                module.line(f"{name}()")
+            module.line("block = Index(fx.block_idx.x)")
         self._locate()
 
         if g.resident:
@@ -116,11 +120,11 @@ class _RowKernel:
             options.append("head_last=True")
         self._sweep("row=live", *options)
 
-    def _prefetch(self) -> None:
-        """Asks L2 for a later block's rows, so that its loads neither take long nor vary much."""
+    def _prefetch(self) -> list[str]:
+        """The function, if any, that asks L2 for a later block's rows, so that its loads are short and vary little."""
         g, module, distance = self.geometry, self.module, getattr(self.kernel.plan, "prefetch", None)
         if not distance:
-            return
+            return []
         texts = [self._step_scope("at.live").spell(load).text for load in whole_loads(self.region)]
         texts = [text for text in texts if text.startswith("blocks.load(")]
         with module.block("def ahead(block):"):
@@ -131,8 +135,10 @@ class _RowKernel:
         within = f"fx.block_idx.x < {g.launched - distance}"
         if not surely(distance, g.launched):
             within = f"Index(fx.block_idx.x) + {distance} < {g.launched}"
-        with module.block(f"if {within}:"):
+        name = module.fresh("prefetch")
+        with module.block(f"def {name}():"), module.block(f"if {within}:"):
             module.line(f"ahead(Index(fx.block_idx.x) + {distance})")
+        return [name]
 
     def _rows(self, group: str) -> None:
         """Everything that the block does for one group of rows."""
@@ -212,6 +218,8 @@ class _RowKernel:
             arguments += ", carry"
         if g.parked:
             arguments += f", parked={g.parked}"
+        if self.look_back and not g.strided and all(scan.combiner.commutative for scan in scans):
+            arguments += ", total_first=True"
         names = {(scan, k): module.fresh("scanned") for scan in scans for k in range(len(scan.operands))}
         module.line(f"{tuple_of(list(names.values()))} = sweep.scan({arguments})")
         for part in self.region.exprs:
