@@ -78,6 +78,25 @@ def test_zero_turns_off_what_a_long_scan_has_by_default(field, text):
     assert text not in long.compile(x, target="sm_90", schedule=program.schedule).source()
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("parked", [0, 3])
+@pytest.mark.parametrize("threads", [16, 128])
+def test_only_a_scan_that_commutes_publishes_its_total_first(target, threads, parked):
+    x = integers(3, 9001)
+
+    def latest_odd(x):
+        return fg.scan(x * (x & 1), lambda a, b: fg.where(b != 0, b, a), 1, init=0)
+
+    schedule = pinned(Scan(threads=threads, rows=1, items=5, parked=parked, width=4))
+    program, out = run(lambda x: running_sum(x * 3, exclusive=True), x, target=target, schedule=schedule)
+    assert "total_first" in program.source()
+    equal(out, np.cumsum(x * 3, 1) - x * 3)
+    program, out = run(latest_odd, x, target=target, schedule=schedule)
+    assert "total_first" not in program.source()
+    latest = np.maximum.accumulate(np.arange(9001) * (x & 1), 1)
+    equal(out, np.take_along_axis(x * (x & 1), latest, 1))
+
+
 def test_pinned_threads_all_work_on_a_single_row(target):
     x = integers(40000)
     program, out = run(running_sum, x, target=target, schedule=pinned(Scan(threads=512)))

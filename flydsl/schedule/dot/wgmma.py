@@ -45,6 +45,7 @@ _TEAMS = ((128, 2, 1), (256, 2, 1), (192, 3, 1), (128, 1, 2), (64, 1, 2), (64, 1
 BYTES_PER_CYCLE = 2940  # the whole card's memory, which is the cost model's unit
 OPERAND_BYTES_PER_CYCLE = 4096  # multiply-adds times the bytes of an element
 CACHE_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE = 70, 128
+NARROW_BYTES_PER_CYCLE = 32  # loaded by threads a pair of elements at a time, where TMA could have staged them
 INSTRUCTIONS_PER_CYCLE = 90
 LOAD_LATENCY, INPUT_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 1200, 400, 2000
 SECOND_LINE = 1.5  # the cost of the other line that a fetch touches if it is not aligned
@@ -223,6 +224,8 @@ class _Estimates:
         if s.splits == 1 and (registers := s.input_registers(problem)):  # it waits for each further roomful of them
             room = min(s.room(problem), SHORT_ROOM) if steps <= SHORT_STEPS else s.room(problem)
             epilogue += max(registers / room - 1, 0) * INPUT_LATENCY
+            if steps <= MAX_STAGED_STEPS and stageable_bytes(problem) and not s.input_stages:
+                epilogue += s.bm * s.bn * stageable_bytes(problem) / NARROW_BYTES_PER_CYCLE
         if s.spare_registers(problem) < 0:
             epilogue += loop / 2  # it may spill
         average = s.runs(problem) * s.sweep * s.cluster / self.target.units
