@@ -34,7 +34,8 @@ from flydsl.targets import Target
 
 DEPTH_BYTES, LINE_BYTES = 32, 128  # along K: of one instruction, and of a step unless it is pinned
 MAX_STAGES, MAX_INPUT_STAGES, MAX_DEPTH, MAX_ROWS = 8, 4, 256, 256
-MAX_STAGED_STEPS = 16  # staging gains 2 to 12% up to here, about nothing at twice as many, and then loses
+MAX_STAGED_STEPS = 16  # of the main loop; at twice as many, staging the inputs gains nothing, and beyond it loses
+FEW_INPUT_REGISTERS = 8  # so small a tile's inputs arrive sooner without TMA
 BAND_ROWS = 2048
 MIN_WORKING_REGISTERS = 40
 SHORT_ROOM = 32  # registers; L1 has no place for more inputs at once, and a short loop does not hide a second batch
@@ -114,6 +115,8 @@ def _input_stages(problem: Problem, target: Target, shape: Shape, stages: int) -
     """As many as fit beside the loop's own `stages`. A long loop hides the epilogue's loads, and needs the memory."""
     tile_bytes = shape.bm * shape.bn * stageable_bytes(problem)
     if not tile_bytes or shape.splits > 1 or (steps := shape.steps(problem)) > MAX_STAGED_STEPS:
+        return 0
+    if steps > SHORT_STEPS and shape.input_registers(problem) <= FEW_INPUT_REGISTERS:
         return 0
     room = target.shared_bytes - shape.fixed_bytes(problem, buffers=2) - stages * shape.stage_bytes(problem)
     fit = min(room // tile_bytes, MAX_INPUT_STAGES if steps <= SHORT_STEPS else 2)
