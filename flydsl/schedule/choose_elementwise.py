@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from flydsl.schedule.buffers import dense
 from flydsl.schedule.cost import instructions
 from flydsl.schedule.geometry import ceil_div, natural_width, power_above, whole_accesses
@@ -15,6 +17,7 @@ from flydsl.targets import Target
 
 THREADS = 256
 BYTES_IN_FLIGHT = 16  # for each thread
+STENCIL_READS, STENCIL_WIDTH = 3, 2
 TILE = 64
 LEAST_TILED_EXTENT = 8
 HEAVY_INSTRUCTIONS = 100  # for each element; beyond this, unrolling only makes the code longer
@@ -59,17 +62,28 @@ def staged_loads(region: Region, axes: tuple[int, int] | None, rows: int) -> lis
     return [load for load in region.loads if axes and rows > 1 and _crosses(region, load, *axes)]
 
 
+def is_stencil(region: Region) -> bool:
+    """Whether a buffer is read at several shifts, some odd. Wide vectors would come in pieces, and saturate L1."""
+    shifts = defaultdict(list)
+    for access in whole_accesses(region):
+        if access.offset.step(COL) == 1:
+            shifts[access.buffer].append(access.offset.constant)
+    many = (each for each in shifts.values() if len(each) >= STENCIL_READS)
+    return any(gcd(2, *(shift - each[0] for shift in each)) == 1 for each in many)
+
+
 def _vector(region: Region, target: Target, pins: Pins) -> Plan:
     # An access with gaps takes its elements singly, and each touches the more lines the wider the vectors are.
     whole = whole_accesses(region)
     narrowest = min((access.buffer.dtype.itemsize for access in whole if not access.waste(COL)), default=1)
     natural = min(natural_width(region, target), target.access_bytes // narrowest)
-    width = pins.get("width", min(natural, power_above(region.cols)))
+    shifts = natural > STENCIL_WIDTH and is_stencil(region)
+    width = pins.get("width", min(STENCIL_WIDTH if shifts else natural, power_above(region.cols)))
     vectors = ceil_div(most(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
     reads = [access for access in whole if access.buffer in region.reads]
     in_flight = width * sum(access.buffer.dtype.itemsize * access.gap(COL) for access in reads)
-    unroll = min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
+    unroll = 4 if shifts else min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
     fills_device = vectors >= unroll * target.units * target.threads_per_unit
     heavy = instructions(region) > HEAVY_INSTRUCTIONS * most(region.cols)
     unroll = pins.get("unroll", unroll if fills_device and not heavy else 1)

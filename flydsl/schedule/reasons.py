@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flydsl.schedule.attention.plans import FlashAttention
+from flydsl.schedule.choose_elementwise import is_stencil
 from flydsl.schedule.dot.plans import DotPlan
 from flydsl.schedule.geometry import Geometry, ceil_div, natural_width, whole_accesses
 from flydsl.schedule.kernels import Kernel
@@ -47,6 +48,8 @@ def _width(kernel: Kernel, target: Target) -> str:
     if width != natural_width(region, target):
         if isinstance(kernel.plan, ElementwiseVector) and any(a.waste(COL) for a in whole_accesses(region)):
             return "an input has gaps, and wider vectors would spread each of its loads over more lines"
+        if isinstance(kernel.plan, ElementwiseVector) and is_stencil(region):
+            return "an input is read at odd shifts, where wider vectors would come in many pieces"
         return "a wider vector would not divide the axis that it runs along"
     dtypes = sorted((access.buffer.dtype for access in whole_accesses(region)), key=lambda dtype: dtype.itemsize)
     if not dtypes:

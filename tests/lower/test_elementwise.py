@@ -56,6 +56,16 @@ def test_long_lines_that_vectors_do_not_divide(target, width):
     equal(out, (joined + np.arange(1031, dtype=np.float32)) * arrays[1][arrays[2]][:, None])
 
 
+@pytest.mark.parametrize(("shift", "width"), [(1, 2), (4, 4)])
+def test_a_stencil_with_odd_shifts_gets_narrow_vectors(target, shift, width):
+    def curvature(x):
+        return x[:, : -2 * shift] + x[:, 2 * shift :] - x[:, shift:-shift]
+
+    program, out = run(curvature, x := normal(5, 420), target=target)
+    assert program.kernels[0].plan.width == width and ("odd shifts" in str(program.explain())) == (shift == 1)
+    equal(out, curvature(x))
+
+
 def test_an_input_with_gaps_does_not_widen_the_vectors(target):
     program, out = run(lambda x: x[::3].to(fg.float16), x := np.arange(3003).astype(np.uint8), target=target)
     assert program.kernels[0].plan.width == 8 and "has gaps" in str(program.explain())
