@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.access import Live, Value, join, load, shared_array, splat, store
 from flydsl.blocks.look_back import LookBack
-from flydsl.blocks.reducers import Reducer, State
+from flydsl.blocks.reducers import Reducer, State, fold, tree
 from flydsl.blocks.team import Team, warp_reduce
 from flydsl.errors import ArgumentError
 
@@ -107,15 +107,40 @@ def team_scan_total_first(
     """
     if not reducer.commutative or team.stride > 1:
         raise ArgumentError("total_first needs a reducer that commutes, and a team that is not interleaved")
-    hold, own, terms = _Holder(team, reducer, parked, places), reducer.identity, []
-    for number, chunk in enumerate(chunks):
-        own = reducer.absorb(own, [chunk], along)
-        terms.append(hold(number, chunk))
-    start, team_total = team.prefix(warp_reduce(own, reducer, team.shuffled), reducer)
+    hold, terms = _Holder(team, reducer, parked, places), []
+
+    def totals() -> Iterator[State]:
+        for number, chunk in enumerate(chunks):
+            terms.append(hold(number, chunk))
+            yield fold(chunk, reducer.combine) if along else chunk
+
+    start, team_total = team.prefix(_run_total(totals(), reducer, team.shuffled), reducer)
     carry.publish(team_total)
     held, _ = _scan_in_warp(team, (chunk() for chunk in terms), reducer, along, exclusive, hold)
     start = reducer.combine(carry.before(), start)
     return [partial(lambda local: reducer.combine(start, local()), local) for local in held]
+
+
+def _run_total(steps: Iterable[State], reducer: Reducer, lanes: int) -> State:
+    """The reduction of a warp's run, from each lane's state at each step, in little more than a shuffle a step.
+
+    Only neighbouring stretches are combined, as in a scan: every 32nd factor alone could overflow where no prefix does.
+    A state of `span` steps is spread over that many lanes: each has one step, reduced over those lanes.
+    """
+    pending: list[tuple[int, State]] = []
+
+    def finished(span: int, state: State) -> State:
+        return warp_reduce(warp_reduce(state, reducer, lanes // span, span), reducer, span)
+
+    for state in steps:
+        span = 1
+        while pending and pending[-1][0] == span < lanes:
+            earlier, takes_later = pending.pop()[1], (fx.lane_id() & span) != 0
+            given = _choose(takes_later, earlier, state)
+            taken = tuple(fx.shuffle_xor(value, span, fx.num_warp_threads()) for value in given)
+            span, state = 2 * span, reducer.combine(_choose(takes_later, state, earlier), taken)
+        pending.append((span, state))
+    return tree([finished(*each) for each in pending], reducer.combine)
 
 
 def _scan_in_warp(

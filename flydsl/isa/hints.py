@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from flydsl.isa.meaning import Effect
-from flydsl.isa.table import AMD, GFX12, NVIDIA, intrinsic
+from flydsl.isa.table import AMD, GFX12, HOPPER, NVIDIA, intrinsic, ptx
 
 _NOTHING = Effect(lambda lanes, *operands: None)
 
-intrinsic("prefetch", NVIDIA, "llvm.nvvm.prefetch.global.L2", (), _NOTHING)
+intrinsic("prefetch", HOPPER, "llvm.nvvm.prefetch.global.L2", (), _NOTHING)
+ptx("prefetch", NVIDIA - HOPPER, "prefetch.global.L2 [$0];", (), _NOTHING)  # LLVM selects the intrinsic only on sm_90
 intrinsic("sleep", NVIDIA, "llvm.nvvm.nanosleep", (), _NOTHING)  # in nanoseconds
 intrinsic("sleep", AMD, "llvm.amdgcn.s.sleep", (), _NOTHING)  # in steps of 64 clocks
 intrinsic("sched_barrier", AMD, "llvm.amdgcn.sched.barrier", (), _NOTHING)

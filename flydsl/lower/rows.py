@@ -218,8 +218,8 @@ class _RowKernel:
             arguments += ", carry"
         if g.parked:
             arguments += f", parked={g.parked}"
-        if self.look_back and not g.strided and all(scan.combiner.commutative for scan in scans):
-            arguments += ", total_first=True"
+        if self.look_back and not g.strided and all(scan.combiner.builtin for scan in scans):
+            arguments += ", total_first=True"  # which combines more often, and so is for cheap combiners
         names = {(scan, k): module.fresh("scanned") for scan in scans for k in range(len(scan.operands))}
         module.line(f"{tuple_of(list(names.values()))} = sweep.scan({arguments})")
         for part in self.region.exprs:

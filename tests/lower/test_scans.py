@@ -4,6 +4,7 @@ import pytest
 import flydsl.graph as fg
 from flydsl.backend import simulator
 from flydsl.schedule import Generic, RowPipeline, Scan
+from flydsl.targets import TARGETS
 from tests.support.graphs import BF16, assert_close, normal, pinned, plans, run, softmax
 
 equal = np.testing.assert_array_equal
@@ -81,7 +82,7 @@ def test_zero_turns_off_what_a_long_scan_has_by_default(field, text):
 @pytest.mark.emulated
 @pytest.mark.parametrize("parked", [0, 3])
 @pytest.mark.parametrize("threads", [16, 128])
-def test_only_a_scan_that_commutes_publishes_its_total_first(target, threads, parked):
+def test_only_a_plain_scan_publishes_its_total_first(target, threads, parked):
     x = integers(3, 9001)
 
     def latest_odd(x):
@@ -95,6 +96,22 @@ def test_only_a_scan_that_commutes_publishes_its_total_first(target, threads, pa
     assert "total_first" not in program.source()
     latest = np.maximum.accumulate(np.arange(9001) * (x & 1), 1)
     equal(out, np.take_along_axis(x * (x & 1), latest, 1))
+
+
+@pytest.mark.parametrize("period", [4, 32])
+@pytest.mark.parametrize("record", [Scan(), Scan(threads=4, rows=1, items=11, width=4)], ids=["default", "few lanes"])
+def test_a_product_overflows_only_where_a_stretch_of_its_factors_does(target, record, period):
+    exponents = np.where(np.arange(20000) // period % 2, -1, 1) * (64 // period)
+    x = np.exp2(exponents).astype(np.float32)
+    program, out = run(lambda x: fg.cumulative_prod(x, 0), x, target=target, schedule=pinned(record))
+    assert "total_first" in program.source()
+    equal(out, np.exp2(exponents.cumsum()))
+
+
+@pytest.mark.parametrize("target", list(TARGETS), indirect=True)
+def test_a_long_scan_compiles_for_every_target(target):
+    program = fg.jit(running_sum).compile(fg.spec((1 << 26,), fg.float32), target=target)
+    assert ("prefetch.global.L2" in program.kernels[0].assembly) == target.startswith("sm_")
 
 
 def test_pinned_threads_all_work_on_a_single_row(target):
