@@ -29,11 +29,12 @@ def pack(scheduled: Scheduled) -> Scheduled:
         writes = [scheduled.memory(buffer) for kernel in group.kernels for buffer in kernel.writes]
         after = max([-1, *(last_written[b] for b in reads + writes), *(last_read[b] for b in writes)])
         place = len(launches)
-        if _can_pack(group):
+        if _is_small(group):
             # Moving up would keep a large temporary alive for longer.
             stays = any(buffer.role == "temporary" and buffer.nbytes > LAUNCH_BYTES for buffer in writes)
             near = (at for at in packs[-LOOK_BACK:] if at > after and (not stays or at == len(launches) - 1))
-            place = next((at for at in near if _has_room([*launches[at], group])), place)
+            place = next((at for at in near if _can_share([*launches[at], group])), place)
+            # A pinned kernel counts too, or pinning one that is alone would change what the others join.
             packs += [place] * (place == len(launches))
         launches += [[]] * (place == len(launches))
         launches[place].append(group)
@@ -42,15 +43,15 @@ def pack(scheduled: Scheduled) -> Scheduled:
     return replace(scheduled, groups=tuple(groups[0] if len(groups) == 1 else _join(groups) for groups in launches))
 
 
-def _can_pack(group: Fused) -> bool:
+def _is_small(group: Fused) -> bool:
     kernel, *others = group.kernels
-    alone = not (others or kernel.pinned)
-    return alone and isinstance(kernel.plan, ElementwiseVector) and bytes_moved(kernel.region) <= MAX_BYTES
+    return not others and isinstance(kernel.plan, ElementwiseVector) and bytes_moved(kernel.region) <= MAX_BYTES
 
 
-def _has_room(groups: list[Fused]) -> bool:
+def _can_share(groups: list[Fused]) -> bool:
     arguments = sum(len(group.kernels[0].reads) + len(group.kernels[0].writes) for group in groups)
-    return len(groups) <= MAX_MEMBERS and arguments <= MAX_ARGUMENTS
+    is_pinned = any(group.kernels[0].pinned for group in groups)
+    return not is_pinned and len(groups) <= MAX_MEMBERS and arguments <= MAX_ARGUMENTS
 
 
 def _join(groups: list[Fused]) -> Fused:

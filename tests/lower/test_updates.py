@@ -128,3 +128,16 @@ def test_the_steps_of_many_parameters_share_launches(target):
     equal(counts, np.arange(1, 6))
     for weight, wanted in zip(weights, expected, strict=True):
         equal(weight, wanted)
+
+
+def test_a_recorded_schedule_packs_the_same_kernels(target):
+    def function(x, y, z, places):
+        first = y * 2
+        for k in range(12):  # more launches than a kernel looks back over for a pack
+            x = x.at[places].add(x[:2] + k)
+        return first, x, z * 3
+
+    arrays = normal(9), normal(5), normal(7), np.array([1, 0], np.int32)
+    program = fg.jit(function).compile(*arrays, target=target)
+    assert "ElementwisePack" in plans(program)
+    assert plans(fg.jit(function).compile(*arrays, target=target, schedule=program.schedule)) == plans(program)
