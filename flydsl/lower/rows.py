@@ -59,10 +59,11 @@ class _RowKernel:
         module.line(f"layout = {f'blocks.scan_layout(team, {g.steps}, {sharing})' if self.region.scans else layout}")
         prefetch = self._prefetch()
         if self.look_back:
-            module.line(f"block = Index(blocks.take_ticket({', '.join(['shared', self.look_back, *prefetch])}))")
+            meanwhile = f", {prefetch}" if prefetch else ""
+            module.line(f"block = Index(blocks.take_ticket(shared, {self.look_back}{meanwhile}))")
         else:
-            for name in prefetch:
-                module.line(f"{name}()")
+            if prefetch:
+                module.line(f"{prefetch}()")
             module.line("block = Index(fx.block_idx.x)")
         self._locate()
 
@@ -120,11 +121,11 @@ class _RowKernel:
             options.append("head_last=True")
         self._sweep("row=live", *options)
 
-    def _prefetch(self) -> list[str]:
+    def _prefetch(self) -> str | None:
         """The function, if any, that asks L2 for a later block's rows, so that its loads are short and vary little."""
         g, module, distance = self.geometry, self.module, getattr(self.kernel.plan, "prefetch", None)
         if not distance:
-            return []
+            return None
         texts = [self._step_scope("at.live").spell(load).text for load in whole_loads(self.region)]
         texts = [text for text in texts if text.startswith("blocks.load(")]
         with module.block("def ahead(block):"):
@@ -138,7 +139,7 @@ class _RowKernel:
         name = module.fresh("prefetch")
         with module.block(f"def {name}():"), module.block(f"if {within}:"):
             module.line(f"ahead(Index(fx.block_idx.x) + {distance})")
-        return [name]
+        return name
 
     def _rows(self, group: str) -> None:
         """Everything that the block does for one group of rows."""

@@ -77,13 +77,13 @@ def _vector(region: Region, target: Target, pins: Pins) -> Plan:
     whole = whole_accesses(region)
     narrowest = min((access.buffer.dtype.itemsize for access in whole if not access.waste(COL)), default=1)
     natural = min(natural_width(region, target), target.access_bytes // narrowest)
-    shifts = natural > STENCIL_WIDTH and is_stencil(region)
-    width = pins.get("width", min(STENCIL_WIDTH if shifts else natural, power_above(region.cols)))
+    is_narrowed = natural > STENCIL_WIDTH and is_stencil(region)
+    width = pins.get("width", min(STENCIL_WIDTH if is_narrowed else natural, power_above(region.cols)))
     vectors = ceil_div(most(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
     reads = [access for access in whole if access.buffer in region.reads]
     in_flight = width * sum(access.buffer.dtype.itemsize * access.gap(COL) for access in reads)
-    unroll = 4 if shifts else min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
+    unroll = 4 if is_narrowed else min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
     fills_device = vectors >= unroll * target.units * target.threads_per_unit
     heavy = instructions(region) > HEAVY_INSTRUCTIONS * most(region.cols)
     unroll = pins.get("unroll", unroll if fills_device and not heavy else 1)

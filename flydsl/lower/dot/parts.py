@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Scope
@@ -103,13 +104,13 @@ class Parts:
         aligned = (n // narrowest for n in (16, 8, 4) if narrowest <= n <= width * narrowest and operand.is_aligned(n))
         return next(aligned, width)
 
-    @property
+    @cached_property
     def _results(self) -> list[Expr]:
         region = self.kernel.region
         reductions = [r for r in (*region.reductions, *region.column_reductions) if r in self.kernel.sinks]
         return [*(store.value for store in self.kernel.stores), *(e for r in reductions for e in r.operands)]
 
-    @property
+    @cached_property
     def epilogue_loads(self) -> list[Load]:
         """What the epilogue's sources read, in their order."""
         return early_loads(self._results, self.kernel.region.products)

@@ -87,6 +87,5 @@ def _asked_for(problem: Problem, shape: Shape) -> list[tuple[Load, Index]]:
     is_hidden = shape.steps(problem) > SHORT_STEPS and shape.input_registers(problem) <= shape.room(problem)
     if shape.splits > 1 or is_hidden:
         return []
-    loads = [load for load in problem.whole_inputs if not load.inputs]
-    starts = ((load, row_start(problem, load.dtype, load.offset)) for load in loads if not load.guards)
+    starts = ((load, row_start(problem, load.dtype, load.offset)) for load in problem.plain_inputs)
     return [(load, start) for load, start in starts if start is not None]

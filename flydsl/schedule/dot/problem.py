@@ -192,6 +192,11 @@ class Problem:
         """The epilogue's loads that change with both the row and the column."""
         return [e for e in self.epilogue if isinstance(e, Load) and {ROW, COL} <= e.free]
 
+    @property
+    def plain_inputs(self) -> list[Load]:
+        """The whole inputs that have no guard and whose addresses need no other value, so that they can be fetched."""
+        return [load for load in self.whole_inputs if not load.inputs and not load.guards]
+
     def strided(self, access: Load | Store) -> Strided | None:
         """How a load or a store of the epilogue lies over (batch, m, n)."""
         if isinstance(access, Load) and access.guards:

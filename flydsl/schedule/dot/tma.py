@@ -85,8 +85,7 @@ def store_view(problem: Problem, store: Store) -> TmaView | None:
 
 def input_views(problem: Problem) -> dict[Load, TmaView]:
     """For those of the epilogue's whole inputs that TMA can read."""
-    plain = (load for load in problem.whole_inputs if not load.inputs and not load.guards)
-    return {load: view for load in plain if (view := _result_view(problem, load.buffer, load.offset))}
+    return {load: view for load in problem.plain_inputs if (view := _result_view(problem, load.buffer, load.offset))}
 
 
 def _result_view(problem: Problem, buffer: Buffer, offset: Index) -> TmaView | None:

@@ -104,7 +104,7 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
         clusters = choices("cluster", *((1, 2) if paired else (1,)))
         for cluster, splits in itertools.product(clusters, split_choices(problem, target, pins, (bm, bn, bk))):
             shape = Shape(bm, bn, bk, warps, turns, cluster, splits, pins.get("sweep", 1))
-            if resident := pins.get("resident", 2 * _may_keep_a(problem, shape)):
+            if resident := pins.get("resident", 2 if _may_keep_a(problem, shape) else 0):
                 for sweep in choices("sweep", *{ceil_div(across, runs) for runs in (1, 2, 4, 8)}):
                     yield replace(shape, sweep=sweep, resident=resident)
             if not pins.get("resident"):
@@ -125,6 +125,7 @@ def _input_stages(problem: Problem, target: Target, shape: Shape, stages: int) -
 
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTile]:
     for shape in _shapes(problem, target, pins):
+        # Never for fewer stages, or the recorded plan of an unstaged kernel could come back staged.
         staged = _input_stages(problem, target, shape, max(pins.get("stages", 0), SHORT_STEPS))
         shape = replace(shape, input_stages=pins.get("input_stages", staged))
         runs = shape.runs(problem)
