@@ -20,7 +20,7 @@ import flydsl.torch
 from benchmarks import peers, timing
 from benchmarks.isolation import JobFailed
 from benchmarks.sharing import CORES, side_by_side
-from flydsl.schedule.recorded import spelled
+from flydsl.schedule.language.recorded import spelled
 
 NAMES = ("softmax_8k", "column_sum", "gemm_ragged")  # unless others are asked for
 SECONDS = 30

@@ -10,13 +10,13 @@ from flydsl.graph.simplify import simplify
 from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_call, rows
 from flydsl.lower.module import Module
 from flydsl.lower.steps import Lowered, Step
-from flydsl.schedule import plans
-from flydsl.schedule.dot.plans import AligningCopy, TransposingCopy
-from flydsl.schedule.families import hook
-from flydsl.schedule.in_place import write_in_place
-from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.packing import pack
-from flydsl.schedule.scheduled import Scheduled, ScheduleFunction, schedule_function
+from flydsl.schedule.fusion.in_place import write_in_place
+from flydsl.schedule.fusion.packing import pack
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.pipeline import Scheduled, ScheduleFunction, schedule_function
+from flydsl.schedule.plans import records as plans
+from flydsl.schedule.plans.dot.records import AligningCopy, TransposingCopy
+from flydsl.schedule.plans.families import hook
 from flydsl.schedule.validate import validate
 from flydsl.targets import Target
 

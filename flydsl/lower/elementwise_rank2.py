@@ -8,12 +8,12 @@ from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import type_name
-from flydsl.schedule.buffers import dense
-from flydsl.schedule.choose_elementwise import staged_loads
-from flydsl.schedule.geometry import ceil_div
-from flydsl.schedule.index import Index, dot, unflatten, variable
-from flydsl.schedule.region import Frame
-from flydsl.schedule.scalar import COL
+from flydsl.schedule.ir.buffers import dense
+from flydsl.schedule.ir.index import Index, dot, unflatten, variable
+from flydsl.schedule.ir.region import Frame
+from flydsl.schedule.ir.scalar import COL
+from flydsl.schedule.plans.elementwise import staged_loads
+from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import gcd
 
 

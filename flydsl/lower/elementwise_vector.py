@@ -5,11 +5,11 @@ from __future__ import annotations
 from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes
 from flydsl.lower.scope import ELEMENT, Scope
-from flydsl.schedule.geometry import ceil_div
-from flydsl.schedule.index import Division, Index, variable
-from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.region import Region
-from flydsl.schedule.scalar import COL
+from flydsl.schedule.ir.index import Division, Index, variable
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.scalar import COL
+from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, is_dynamic, most
 from flydsl.targets import Target
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from flydsl.lower.module import Module
 from flydsl.lower.scope import Scope
 from flydsl.lower.spelling import tuple_of
-from flydsl.schedule.geometry import ceil_div
-from flydsl.schedule.region import Store
-from flydsl.schedule.scalar import Expr, Prefix, Reduced, Reduction, in_order
+from flydsl.schedule.ir.region import Store
+from flydsl.schedule.ir.scalar import Expr, Prefix, Reduced, Reduction, in_order
+from flydsl.schedule.plans.rows.geometry import ceil_div
 
 _LIVE = "blocks.Live()"
 

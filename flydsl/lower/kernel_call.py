@@ -7,8 +7,8 @@ import inspect
 from flydsl.graph.ir import Operand
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
-from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.kernels import Called
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.kernels import Called
 from flydsl.sizes import Extent, Size, is_dynamic, most
 
 

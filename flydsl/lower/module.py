@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from flydsl.errors import Location
 from flydsl.graph.ir import Combiner
 from flydsl.lower.spelling import number, scalar_function, tuple_of
-from flydsl.schedule.index import Division, Index
-from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.scalar import Apply, OnePass, Prefix, Reduction
+from flydsl.schedule.ir.index import Division, Index
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.scalar import Apply, OnePass, Prefix, Reduction
 from flydsl.sizes import Extent, Size, least, magnitude, most
 from flydsl.targets import Target
 

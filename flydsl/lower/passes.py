@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from flydsl.lower.scope import Scope
 from flydsl.lower.spelling import tuple_of
-from flydsl.schedule.region import Store
-from flydsl.schedule.scalar import COL, Expr, Load, in_order
+from flydsl.schedule.ir.region import Store
+from flydsl.schedule.ir.scalar import COL, Expr, Load, in_order
 
 
 class Source(NamedTuple):

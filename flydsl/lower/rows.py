@@ -8,14 +8,14 @@ from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes, Source
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
-from flydsl.schedule.arrange import THREADS
-from flydsl.schedule.choose_rows import loaded_ahead
-from flydsl.schedule.choose_scan import REGISTERS, look_back_digits, look_back_words
-from flydsl.schedule.geometry import Geometry, ceil_div, in_run, whole_loads
-from flydsl.schedule.index import ZERO, variable
-from flydsl.schedule.plans import ReductionAtomic
-from flydsl.schedule.rewrites import PART, builtin_of
-from flydsl.schedule.scalar import COL, ROW, Expr, Load, Part, Prefix, Reduced, Reduction
+from flydsl.schedule.fusion.rewrites import PART, builtin_of
+from flydsl.schedule.ir.index import ZERO, variable
+from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Part, Prefix, Reduced, Reduction
+from flydsl.schedule.plans.records import ReductionAtomic
+from flydsl.schedule.plans.rows.arrange import THREADS
+from flydsl.schedule.plans.rows.choose_rows import loaded_ahead
+from flydsl.schedule.plans.rows.choose_scan import REGISTERS, look_back_digits, look_back_words
+from flydsl.schedule.plans.rows.geometry import Geometry, ceil_div, in_run, whole_loads
 from flydsl.sizes import is_dynamic, surely
 
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from flydsl.graph.ir import Node
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import application, number, scalar_function, tuple_of, type_name
-from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.guards import Guards
-from flydsl.schedule.index import Index, Variable, variable
-from flydsl.schedule.region import Store
-from flydsl.schedule.scalar import Apply, Call, Checked, Constant, Expr, Holds, IndexValue, Load, Part, in_order
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.guards import Guards
+from flydsl.schedule.ir.index import Index, Variable, variable
+from flydsl.schedule.ir.region import Store
+from flydsl.schedule.ir.scalar import Apply, Call, Checked, Constant, Expr, Holds, IndexValue, Load, Part, in_order
 
 ELEMENT = "v"  # the variable that counts along a vector
 _ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}

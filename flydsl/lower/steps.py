@@ -10,9 +10,9 @@ from flydsl.graph.ir import Number
 from flydsl.sizes import Extent
 
 if TYPE_CHECKING:
-    from flydsl.schedule.buffers import Buffer
-    from flydsl.schedule.plans import Plan
-    from flydsl.schedule.scheduled import Scheduled
+    from flydsl.schedule.ir.buffers import Buffer
+    from flydsl.schedule.pipeline import Scheduled
+    from flydsl.schedule.plans.records import Plan
 
 
 @dataclass(frozen=True)

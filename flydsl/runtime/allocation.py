@@ -15,7 +15,7 @@ from flydsl.runtime import arrays, environment, memory, placement
 from flydsl.runtime.adapters import TensorArgument, dtype_of
 from flydsl.runtime.executable import check_type, layout_problem
 from flydsl.runtime.execution import POISON, fill_memory
-from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, row_major
+from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, row_major
 from flydsl.targets import Target, get_target
 
 _constants: dict[Hashable, TensorArgument] = {}  # for good, since a captured graph may read them

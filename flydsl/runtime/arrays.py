@@ -15,7 +15,7 @@ from flydsl.backend.device import Gpu, gpus
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError, DeviceError
 from flydsl.runtime import dlpack, environment, placement
-from flydsl.schedule.buffers import ALLOCATION_ALIGNMENT, row_major
+from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, row_major
 from flydsl.targets import Target
 
 _BINDINGS = {"nvidia": "cuda-bindings", "amd": "hip-python"}

@@ -24,7 +24,7 @@ from flydsl.sizes import at, is_dynamic
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
-    from flydsl.schedule.buffers import Buffer
+    from flydsl.schedule.ir.buffers import Buffer
 
 POISON = b"\xff"
 

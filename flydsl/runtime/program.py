@@ -21,7 +21,7 @@ from flydsl.targets import Target, get_target
 
 if TYPE_CHECKING:
     from flydsl.runtime.tuner import Report
-    from flydsl.schedule.recorded import RecordedSchedule
+    from flydsl.schedule.language.recorded import RecordedSchedule
 
 __all__ = ["Bind", "Pack", "Program", "compile_function"]
 
@@ -66,7 +66,7 @@ class Program(Executable):
         super().__init__(function.name, [value.name for value in function.inputs], target, buffers, bind, pack)
 
     def explain(self) -> str:
-        from flydsl.schedule.explain import explain
+        from flydsl.schedule.report.explain import explain
 
         used = ["; ".join(str(kernel.resources) for kernel in group) for group in self._kernels_of_steps]
         heading = "dynamic sizes; the bytes and reasons above are for the largest\n"
@@ -76,13 +76,13 @@ class Program(Executable):
     @property
     def schedule(self) -> RecordedSchedule:
         """A schedule that gives the same kernels and plans again. It prints as Python, and saves as JSON."""
-        from flydsl.schedule.recorded import record
+        from flydsl.schedule.language.recorded import record
 
         return record(self.lowered.scheduled)
 
     def svg(self) -> str:
         """The graph, coloured by kernel."""
-        from flydsl.schedule.picture import picture
+        from flydsl.schedule.report.picture import picture
 
         return picture(self.lowered.scheduled)
 

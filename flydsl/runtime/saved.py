@@ -24,8 +24,8 @@ from flydsl.runtime.execution import BufferPlan, literal_bytes
 from flydsl.runtime.forms import MISREAD, conformed
 from flydsl.runtime.kernel import binary_from_json, binary_to_json
 from flydsl.runtime.launcher import Launcher
-from flydsl.schedule.buffers import Buffer, row_major
-from flydsl.schedule.plans import Plan
+from flydsl.schedule.ir.buffers import Buffer, row_major
+from flydsl.schedule.plans.records import Plan
 from flydsl.sizes import is_dynamic, storing
 from flydsl.targets import TARGETS, Target, get_target
 from flydsl.version import __version__

@@ -12,9 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from flydsl.runtime.trials import Timer, Trial
-from flydsl.schedule.candidates import Candidate, Space
-from flydsl.schedule.plans import Plan
-from flydsl.schedule.recorded import spelled
+from flydsl.schedule.language.recorded import spelled
+from flydsl.schedule.plans.candidates import Candidate, Space
+from flydsl.schedule.plans.records import Plan
 
 BATCH = 8  # candidates that are compiled together, and then timed in turns with the default
 PROMISING = 1.15  # the neighbours of a plan are tried if it takes at most this multiple of the best time

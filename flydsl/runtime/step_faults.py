@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flydsl.errors import KernelFault, user_location
-from flydsl.schedule.plans import KernelCall
+from flydsl.schedule.plans.records import KernelCall
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
-    from flydsl.schedule.buffers import Buffer
+    from flydsl.schedule.ir.buffers import Buffer
 
 
 def relocate(fault: KernelFault, step: Step) -> None:

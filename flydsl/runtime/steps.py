@@ -21,7 +21,7 @@ from flydsl.targets import Target
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
-    from flydsl.schedule.buffers import Buffer
+    from flydsl.schedule.ir.buffers import Buffer
 
 
 def launcher_for(step: Step, target: Target) -> Launcher:

@@ -20,7 +20,7 @@ from flydsl.targets import Target
 
 if TYPE_CHECKING:
     from flydsl.lower.steps import Step
-    from flydsl.schedule.buffers import Buffer
+    from flydsl.schedule.ir.buffers import Buffer
 
 FLUSH_BYTES = {"nvidia": 256 << 20, "amd": 512 << 20}  # at least twice the largest cache
 SAMPLED = 1 << 16  # elements, from which a result's magnitude is taken

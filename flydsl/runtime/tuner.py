@@ -22,11 +22,11 @@ from flydsl.runtime.forms import conformed, record_of
 from flydsl.runtime.program import Program
 from flydsl.runtime.search import Search, Tally, rounds_for, wins
 from flydsl.runtime.trials import Storage, Timer, Trial
-from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.candidates import Candidate, Space
-from flydsl.schedule.plans import Plan
-from flydsl.schedule.recorded import RecordedSchedule, choice_of, record
-from flydsl.schedule.scheduled import Fused
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.language.recorded import RecordedSchedule, choice_of, record
+from flydsl.schedule.pipeline import Fused
+from flydsl.schedule.plans.candidates import Candidate, Space
+from flydsl.schedule.plans.records import Plan
 
 DEFAULT_SECONDS = 30
 FORMAT = 1

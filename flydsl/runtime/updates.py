@@ -12,7 +12,7 @@ from flydsl.errors import ArgumentError
 from flydsl.runtime.arrays import Array, span, view
 
 if TYPE_CHECKING:
-    from flydsl.schedule.buffers import Buffer
+    from flydsl.schedule.ir.buffers import Buffer
 
 
 class Updates:

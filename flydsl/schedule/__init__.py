@@ -1,10 +1,11 @@
 """Schedules, and the plan records that they pin."""
 
-from flydsl.schedule.attention.plans import FlashAttention
-from flydsl.schedule.catalogue import Schedule
-from flydsl.schedule.directives import Axis, Stage, Tile
-from flydsl.schedule.dot.plans import BlockTile, MmaTile
-from flydsl.schedule.plans import (
+from flydsl.schedule.language.catalogue import Schedule
+from flydsl.schedule.language.directives import Axis, Stage, Tile
+from flydsl.schedule.language.recorded import RecordedSchedule, load
+from flydsl.schedule.plans.attention.records import FlashAttention
+from flydsl.schedule.plans.dot.records import BlockTile, MmaTile
+from flydsl.schedule.plans.records import (
     ElementwisePack,
     ElementwiseRank2,
     ElementwiseVector,
@@ -18,7 +19,6 @@ from flydsl.schedule.plans import (
     RowPipeline,
     Scan,
 )
-from flydsl.schedule.recorded import RecordedSchedule, load
 
 __all__ = [
     "Axis",

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import fields
 
 from flydsl.errors import CompileError
-from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.geometry import Geometry
-from flydsl.schedule.index import Index
-from flydsl.schedule.kernels import Kernel
-from flydsl.schedule.plans import SWEEPING, ReductionAtomic
-from flydsl.schedule.scalar import COL, FINAL, ROW, Load
-from flydsl.schedule.scheduled import Scheduled
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.index import Index
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.scalar import COL, FINAL, ROW, Load
+from flydsl.schedule.pipeline import Scheduled
+from flydsl.schedule.plans.records import SWEEPING, ReductionAtomic
+from flydsl.schedule.plans.rows.geometry import Geometry
 from flydsl.sizes import least, most
 from flydsl.targets import Target
 

@@ -8,7 +8,7 @@ import pytest
 import flydsl.graph as fg
 from flydsl import TraceError
 from flydsl.lower import lower
-from flydsl.schedule.builder import Builder
+from flydsl.schedule.fusion.builder import Builder
 from flydsl.targets import get_target
 
 X = np.random.default_rng(0).integers(0, 99, (16, 96), dtype=np.int32)

@@ -19,7 +19,7 @@ from flydsl import ArgumentError, CompileError, ScheduleError, TargetError
 from flydsl.lower import lower
 from flydsl.runtime import cache, kernel, saved, steps, trials, tuner
 from flydsl.schedule import RecordedSchedule, ReductionTree, Scan
-from flydsl.schedule.recorded import record
+from flydsl.schedule.language.recorded import record
 from flydsl.targets import TARGETS
 from tests.support.sample_programs import SAMPLES, inputs, reverse_kernel, sample
 

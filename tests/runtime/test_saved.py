@@ -15,7 +15,7 @@ import flydsl.graph as fg
 from flydsl import ArgumentError, TargetError
 from flydsl.runtime import saved
 from flydsl.schedule import FlashAttention, MmaTile
-from flydsl.schedule.dot import repack
+from flydsl.schedule.plans.dot import repack
 from tests.support.dots import operands
 from tests.support.graphs import BF16, normal, plans
 from tests.support.sample_programs import SAMPLES, bits, inputs, sample

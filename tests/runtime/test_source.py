@@ -11,7 +11,7 @@ from flydsl import ArgumentError
 from flydsl.lower import lower
 from flydsl.runtime import source
 from flydsl.schedule import MmaTile
-from flydsl.schedule.recorded import records
+from flydsl.schedule.language.recorded import records
 from flydsl.targets import TARGETS
 from tests.support.device_arrays import from_device, to_device
 from tests.support.graphs import BF16, normal

@@ -15,7 +15,7 @@ from flydsl.backend.nvidia import device as nvidia
 from flydsl.lower import lower
 from flydsl.runtime import cache, search, trials, tuner
 from flydsl.schedule import ElementwiseVector, MmaTile, ReductionWarpRows, RowPipeline
-from flydsl.schedule.candidates import Candidate, Space
+from flydsl.schedule.plans.candidates import Candidate, Space
 from flydsl.targets import TARGETS
 from tests.support.graphs import BF16, normal
 

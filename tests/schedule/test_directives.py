@@ -13,8 +13,8 @@ from flydsl.schedule import (
     ReductionWarpRows,
     RowPipeline,
 )
-from flydsl.schedule.pins import Pins
-from flydsl.schedule.planning import plan_kernels
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.planning import plan_kernels
 from tests.support.graphs import BF16, assert_close, normal, plans, run
 
 
@@ -261,7 +261,7 @@ def test_a_schedule_that_would_not_run_says_so():
 
 def test_a_planner_that_dropped_a_pin_would_be_caught(monkeypatch):
     monkeypatch.setattr(
-        "flydsl.schedule.fusion.plan_kernels", lambda region, target, _: plan_kernels(region, target, Pins())
+        "flydsl.schedule.fusion.grouping.plan_kernels", lambda region, target, _: plan_kernels(region, target, Pins())
     )
     with pytest.raises(
         ScheduleError, match=r"test_directives.py:\d+: no RowPipeline .* width=1; the nearest has width=4"

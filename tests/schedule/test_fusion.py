@@ -4,7 +4,7 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl.lower import lower
-from flydsl.schedule.explain import explain
+from flydsl.schedule.report.explain import explain
 from flydsl.targets import get_target
 
 N = 8192

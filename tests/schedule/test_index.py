@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from flydsl.schedule.buffers import row_major
-from flydsl.schedule.index import ZERO, Division, dot, recombine, reshape, unflatten, variable
+from flydsl.schedule.ir.buffers import row_major
+from flydsl.schedule.ir.index import ZERO, Division, dot, recombine, reshape, unflatten, variable
 
 EXTENTS = {"a": 7, "b": 12, "c": 4}
 POINTS = [dict(zip(EXTENTS, point, strict=True)) for point in itertools.product(*map(range, EXTENTS.values()))]

@@ -11,9 +11,9 @@ from examples.add_rmsnorm import add_rmsnorm, two_rows_a_block, unfused
 from flydsl import ArgumentError, ScheduleError
 from flydsl.graph.ir import Function
 from flydsl.lower import lower
-from flydsl.schedule.explain import explain
-from flydsl.schedule.picture import picture
-from flydsl.schedule.recorded import RecordedSchedule, record
+from flydsl.schedule.language.recorded import RecordedSchedule, record
+from flydsl.schedule.report.explain import explain
+from flydsl.schedule.report.picture import picture
 from flydsl.targets import TARGETS
 from tests.support.random_programs.cases import random_case
 from tests.support.sample_programs import SAMPLES, inputs

@@ -4,7 +4,7 @@ import numpy as np
 
 from flydsl import dtypes
 from flydsl.runtime import arrays, memory
-from flydsl.schedule.buffers import row_major
+from flydsl.schedule.ir.buffers import row_major
 
 
 def to_device(gpu, array):

@@ -137,7 +137,7 @@ def check(seed, target):
     dynamic = {name: [k for k, a in enumerate(each) if a in ranges] for name, each in (("x", axes), ("y", others))}
     schedule = random_schedule(seed, []) if rng.random() < 0.4 else None
     function = fg.jit(_function(seed), dynamic=dynamic, target=target, schedule=schedule)
-    launches = mock.patch("flydsl.schedule.cost.LAUNCH_BYTES", rng.choice([0, 4 << 20]))
+    launches = mock.patch("flydsl.schedule.fusion.cost.LAUNCH_BYTES", rng.choice([0, 4 << 20]))
     with launches, mock.patch.object(Domain, "fix", Domain.fix if schedule else _refuse_to_fix):
         for pick in rng.sample([min, max, lambda ends: rng.randint(*ends), lambda ends: rng.randint(*ends)], 4):
             sizes = {name: pick(ends) for name, ends in ranges.items()}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from flydsl.lower.attention.parts import ATTENTION, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
-from flydsl.schedule.attention.exprs import OWN, Survey
-from flydsl.schedule.attention.fitting import PADDING, lines_of, stored_features, tma_bytes
-from flydsl.schedule.attention.limits import descends
-from flydsl.schedule.attention.planning import AttentionKernel
-from flydsl.schedule.attention.problem import Problem, round_up
-from flydsl.schedule.buffers import Buffer
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.plans.attention.exprs import OWN, Survey
+from flydsl.schedule.plans.attention.fitting import PADDING, lines_of, stored_features, tma_bytes
+from flydsl.schedule.plans.attention.limits import descends
+from flydsl.schedule.plans.attention.planning import AttentionKernel
+from flydsl.schedule.plans.attention.problem import Problem, round_up
 from flydsl.sizes import gcd, most
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read

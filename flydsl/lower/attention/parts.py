@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Printed, Scope
 from flydsl.lower.spelling import number, tuple_of
-from flydsl.schedule.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
-from flydsl.schedule.attention.limits import FIRST, LAST, Limit
-from flydsl.schedule.attention.problem import Problem
-from flydsl.schedule.dot.problem import Operand
-from flydsl.schedule.geometry import ceil_div
-from flydsl.schedule.index import Index, variable
-from flydsl.schedule.scalar import BATCH, COL, ROW, Apply, Constant, Expr, Load, in_order
+from flydsl.schedule.ir.index import Index, variable
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Constant, Expr, Load, in_order
+from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
+from flydsl.schedule.plans.attention.limits import FIRST, LAST, Limit
+from flydsl.schedule.plans.attention.problem import Problem
+from flydsl.schedule.plans.dot.problem import Operand
+from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, gcd, most
 
 ATTENTION = "blocks.attention"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 
 from flydsl.lower.module import Module
-from flydsl.schedule.dot.engine import DotKernel
+from flydsl.schedule.plans.dot.engine import DotKernel
 
 
 def expand(module: Module) -> str:

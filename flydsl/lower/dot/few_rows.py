@@ -8,9 +8,9 @@ from typing import cast
 from flydsl.lower.dot.mma_tile import operation_text
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
-from flydsl.schedule.dot.few_rows import Lanes
-from flydsl.schedule.dot.plans import MmaTile
-from flydsl.schedule.geometry import ceil_div
+from flydsl.schedule.plans.dot.few_rows import Lanes
+from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import most
 
 

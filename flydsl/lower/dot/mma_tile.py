@@ -7,9 +7,9 @@ from typing import cast
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import type_name
-from flydsl.schedule.dot.atoms import Atom
-from flydsl.schedule.dot.mma_tile import atom_of
-from flydsl.schedule.dot.plans import MmaTile
+from flydsl.schedule.plans.dot.atoms import Atom
+from flydsl.schedule.plans.dot.mma_tile import atom_of
+from flydsl.schedule.plans.dot.records import MmaTile
 
 
 def expand(module: Module) -> str:

@@ -9,13 +9,13 @@ from functools import cached_property
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
-from flydsl.schedule.buffers import Buffer
-from flydsl.schedule.dot.problem import Along, Operand, Problem
-from flydsl.schedule.dot.split import SPLIT
-from flydsl.schedule.geometry import ceil_div, power_above
-from flydsl.schedule.index import Index, variable
-from flydsl.schedule.rewrites import PART
-from flydsl.schedule.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
+from flydsl.schedule.fusion.rewrites import PART
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.index import Index, variable
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
+from flydsl.schedule.plans.dot.problem import Along, Operand, Problem
+from flydsl.schedule.plans.dot.split import SPLIT
+from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.sizes import Extent
 
 MATMUL = "blocks.matmul"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
-from flydsl.schedule.dot.plans import MmaTile
-from flydsl.schedule.dot.problem import Problem
-from flydsl.schedule.dot.tma import TmaView, input_views, operand_view, row_start, shifted_start, store_view
-from flydsl.schedule.dot.wgmma_shape import SHORT_STEPS, WARPGROUP, Shape
-from flydsl.schedule.index import Index
-from flydsl.schedule.region import Store
-from flydsl.schedule.scalar import Load
+from flydsl.schedule.ir.index import Index
+from flydsl.schedule.ir.region import Store
+from flydsl.schedule.ir.scalar import Load
+from flydsl.schedule.plans.dot.problem import Problem
+from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.dot.tma import TmaView, input_views, operand_view, row_start, shifted_start, store_view
+from flydsl.schedule.plans.dot.wgmma_shape import SHORT_STEPS, WARPGROUP, Shape
 from flydsl.sizes import gcd
 
 

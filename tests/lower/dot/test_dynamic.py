@@ -9,8 +9,8 @@ import flydsl.graph as fg
 from benchmarks.amd_code import main_loop
 from flydsl.lower import lower
 from flydsl.schedule import BlockTile, MmaTile
-from flydsl.schedule.candidates import Candidate, Space
-from flydsl.schedule.dot import repack
+from flydsl.schedule.plans.candidates import Candidate, Space
+from flydsl.schedule.plans.dot import repack
 from flydsl.targets import TARGETS
 from tests.support.dots import operands, wide
 from tests.support.dynamic import check_sizes, programs_of

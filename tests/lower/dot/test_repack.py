@@ -6,7 +6,7 @@ import pytest
 import flydsl.graph as fg
 from flydsl.lower import lower
 from flydsl.schedule import MmaTile
-from flydsl.schedule.dot import planning, repack
+from flydsl.schedule.plans.dot import planning, repack
 from flydsl.targets import TARGETS
 from tests.support.dots import check_product, operands
 from tests.support.graphs import BF16, plans

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import flydsl.graph as fg
 from flydsl.runtime.arrays import describe
-from flydsl.schedule.buffers import dense
+from flydsl.schedule.ir.buffers import dense
 from tests.support.random_programs import inexact, operations
 from tests.support.random_programs.arrays import DTYPES, MOST_ELEMENTS, random_array, random_shape
 from tests.support.random_programs.operands import Source, like

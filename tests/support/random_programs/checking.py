@@ -60,7 +60,7 @@ def _text_with_safe_names(module, *arguments, print_text=Module.text, **options)
 def _limits_of(case):
     with contextlib.ExitStack() as patches:
         if case.launch_bytes is not None:
-            patches.enter_context(mock.patch("flydsl.schedule.cost.LAUNCH_BYTES", case.launch_bytes))
+            patches.enter_context(mock.patch("flydsl.schedule.fusion.cost.LAUNCH_BYTES", case.launch_bytes))
             patches.enter_context(mock.patch("flydsl.lower.elementwise_vector.WARPS_IN_A_LINE", 1 / 32))
         if case.wide:
             patches.enter_context(mock.patch("flydsl.lower.module._NARROW_LIMIT", 0))

@@ -1,0 +1,1 @@
+"""From a graph to regions: which values are stored, and which are computed together."""

@@ -1,0 +1,355 @@
+"""Turns graph values into a region's scalar expressions, folding every view into the loads' indices.
+
+The builder asks for a value at given coordinates and recomputes whatever is not in memory, so any group of
+values that builds at all builds correctly. Whether the result is fast is the cost model's question.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from flydsl import dtypes
+from flydsl.graph.ir import Number, Value
+from flydsl.schedule.ir.buffers import Buffer, slowest_first
+from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
+from flydsl.schedule.ir.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
+from flydsl.schedule.ir.index_values import as_index, fold_index
+from flydsl.schedule.ir.region import Frame, Placement, Region, Store
+from flydsl.schedule.ir.scalar import (
+    BATCH,
+    COL,
+    FINAL,
+    ROW,
+    Apply,
+    Call,
+    Checked,
+    Constant,
+    Contraction,
+    Expr,
+    Holds,
+    IndexValue,
+    K,
+    Load,
+    M,
+    N,
+    Part,
+    Prefix,
+    Product,
+    Reduced,
+    Reduction,
+    in_order,
+)
+from flydsl.schedule.plans.families import ATTENTION_OPS, hook
+from flydsl.sizes import Size, most, surely
+
+MAX_EXPRS = 400
+MAX_INDEX_WEIGHT = 100
+
+Coordinates = tuple[Index, ...]
+Request = tuple[Value, Coordinates, Guards]
+Building = Generator[Request, Expr, Expr]
+E = TypeVar("E", bound=Expr)
+
+
+class Unfusable(Exception):
+    """These values cannot share a kernel; the message says why."""
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a value lies in memory. The strides are for the value's shape, which may differ from the buffer's."""
+
+    buffer: Buffer
+    strides: tuple[int, ...]
+
+    def offset(self, coordinates: Coordinates) -> Index:
+        return dot(coordinates, self.strides) + self.buffer.origin
+
+
+def _depends_on(coordinates: Iterable[Index]) -> set[str]:
+    return {name for c in coordinates for v in c.variables for name in (v.source.free if v.source else [v.name])}
+
+
+class Builder:
+    """`home_of` says where to load a value from, or None to compute it. A `bounded` one gives up on large regions."""
+
+    def __init__(self, frame: Frame, home_of: Callable[[Value], Home | None], bounded: bool = False) -> None:
+        self.bounded = bounded
+        self.frame = frame
+        self.home_of = home_of
+        self.stores: list[Store] = []
+        self.aliases: dict[Value, Value | Expr] = {}  # what the inputs of a nested function stand for
+        self._built: dict[Request, Expr] = {}
+        self._shared: dict[Any, Any] = {}
+        self._gathers: dict[Expr, str] = {}
+        self._needed: set[Expr] = set()  # by the stores so far
+
+    def region(self) -> Region:
+        return Region(self.frame, tuple(self.stores))
+
+    def store(self, value: Value, home: Home) -> None:
+        """Adds a store of `value`, laid over the frame in the way that needs the least new loading."""
+        options: list[tuple[int, int, Store]] = []
+        problem = f"{value.name} has another size than the kernel's other results"
+        for placement, coordinates in self._placements(value, home, lambda: not options):
+            try:
+                expr = self._run(self._compute(value, coordinates, ()))
+            except Unfusable as error:
+                problem = str(error)
+                continue
+            if (FINAL in expr.free) != (placement == "column") or (placement == "column" and ROW in expr.free):
+                continue
+            new = sum(isinstance(e, Load | Reduction) for e in in_order([expr], self._needed.__contains__))
+            options.append((new, len(options), Store(home.buffer, home.offset(coordinates), expr, placement)))
+            if not new:
+                break
+        if not options:
+            raise Unfusable(problem)
+        self.stores.append(min(options)[-1])
+        self._needed.update(in_order(self.stores[-1].roots, self._needed.__contains__))
+
+    def _placements(
+        self, value: Value, home: Home, failed: Callable[[], bool]
+    ) -> Iterable[tuple[Placement, Coordinates]]:
+        frame, size, order = self.frame, math.prod(value.shape), slowest_first(home.strides)
+        row, col = variable(ROW, frame.rows), variable(COL, frame.cols)
+        if size == frame.rows * frame.cols:
+            yield "element", reshape(frame.coordinates, frame.shape, value.shape)
+            yield "element", unflatten(row * frame.cols + col, value.shape, order)
+            if failed():  # the result of a reversed scan fits only this way round
+                mirror = {COL: col * -1 + (frame.cols - 1)}
+                mirrored = [c.substitute(lambda v: mirror.get(v.name)) for c in frame.coordinates]
+                yield "element", reshape(mirrored, frame.shape, value.shape)
+        if size == frame.rows != frame.rows * frame.cols:
+            yield "row", reshape(*frame.part(ROW), value.shape)
+            yield "row", unflatten(row, value.shape, order)
+        if size == frame.cols and frame.rows != 1:
+            yield "column", reshape(*frame.part(COL), value.shape)
+
+    def _run(self, building: Generator[Request, Expr, Any]) -> Any:
+        """Drives the generators with a stack of its own, since a graph can be deeper than Python's."""
+        stack: list[tuple[Request | None, Generator[Request, Expr, Any]]] = [(None, building)]
+        result: Any = None
+        while stack:
+            try:
+                request = stack[-1][1].send(result)
+            except StopIteration as stop:
+                result = stop.value
+                if finished := stack.pop()[0]:
+                    self._built[finished] = result
+                continue
+            result = self._built.get(request) or self._load(*request)
+            if self.bounded and len(self._shared) > MAX_EXPRS:
+                raise Unfusable("one kernel for both would be too large")
+            if result is None:
+                stack.append((request, self._compute(*request)))
+        return result
+
+    def make(self, kind: type[E], **fields: Any) -> E:
+        """An expression, or the equal one that the region already has."""
+        # The text of a constant tells 0.0 from -0.0 and makes NaN equal to itself.
+        key = (kind, *(repr(value) if name == "value" else value for name, value in fields.items()))
+        if (expr := self._shared.get(key)) is None:
+            expr = self._shared[key] = kind(**fields)
+        return expr
+
+    def _number(self, number: Number | Size, dtype: dtypes.DType) -> Expr:
+        if isinstance(number, Size):
+            return self.make(IndexValue, dtype=dtype, indices=(ZERO + number,))
+        return self.make(Constant, dtype=dtype, value=number)
+
+    def _select(self, guards: Guards, chosen: Expr, otherwise: Expr) -> Expr:
+        if not guards:
+            return chosen
+        condition = self.make(Holds, dtype=dtypes.bool_, indices=guards)
+        return self.make(Apply, dtype=chosen.dtype, operands=(condition, chosen, otherwise), function="where")
+
+    def _load(self, value: Value, at: Coordinates, guards: Guards) -> Expr | None:
+        if 0 in value.shape:  # only a position that is masked off, or a gather that is out of range, asks
+            return self._number(0, value.dtype)
+        if (home := self.home_of(value)) is None:
+            return None
+        return self.make(Load, dtype=value.dtype, indices=(home.offset(at), *guards), buffer=home.buffer)
+
+    def _compute(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        """The coordinates are in range wherever the guards hold."""
+        if value.node.op in ATTENTION_OPS:
+            expr = yield from hook("attention", "build")(self, value, at, guards)
+        else:
+            expr = yield from getattr(self, f"_{value.node.op}")(value, at, guards)
+        if value.named and expr.label is None:
+            expr.label = value.name
+        return expr
+
+    def _all(
+        self, values: Sequence[Value], at: Coordinates, guards: Guards
+    ) -> Generator[Request, Expr, tuple[Expr, ...]]:
+        exprs = []
+        for value in values:
+            exprs.append((yield value, at, guards))
+        return tuple(exprs)
+
+    def _input(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        alias = self.aliases[value]
+        return alias if isinstance(alias, Expr) else (yield alias, at, guards)
+
+    def _constant(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        yield from ()
+        return self._number(value.node.attrs["value"], value.dtype)
+
+    def _iota(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        yield from ()
+        return self.make(IndexValue, dtype=value.dtype, indices=(at[value.node.attrs["axis"]],))
+
+    _size = _constant
+
+    def _elementwise(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        operands = yield from self._all(value.node.operands, at, guards)
+        function = value.node.attrs["function"]
+        if (index := fold_index(function, operands, value.dtype)) is not None:
+            return self.make(IndexValue, dtype=value.dtype, indices=(index,))
+        return self.make(Apply, dtype=value.dtype, operands=operands, function=function)
+
+    def _iterate(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        operands = yield from self._all(value.node.operands, at, guards)
+        call = self.make(Call, dtype=value.node.results[0].dtype, operands=operands, indices=guards, node=value.node)
+        return self.make(Part, dtype=value.dtype, operands=(call,), position=value.position)
+
+    _custom = _iterate
+
+    def _reshape(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        (x,) = value.node.operands
+        moved = reshape(at, value.shape, x.shape)
+        if self.bounded and sum(coordinate.weight for coordinate in moved) > MAX_INDEX_WEIGHT:
+            raise Unfusable("the index arithmetic of one kernel for both would be too long")
+        return (yield x, moved, guards)
+
+    def _transpose(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        axes = value.node.attrs["axes"]
+        return (yield value.node.operands[0], tuple(at[axes.index(axis)] for axis in range(len(at))), guards)
+
+    def _broadcast(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        (x,) = value.node.operands
+        return (yield x, tuple(ZERO if extent == 1 else c for c, extent in zip(at, x.shape, strict=True)), guards)
+
+    def _slice(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        attrs = value.node.attrs
+        moved = tuple(c * step + start for c, start, step in zip(at, attrs["starts"], attrs["steps"], strict=True))
+        return (yield value.node.operands[0], moved, guards)
+
+    def _concat(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        axis, operands = value.node.attrs["axis"], value.node.operands
+        edges = [0, *itertools.accumulate(x.shape[axis] for x in operands)]
+        result = None
+        for x, (start, stop) in zip(operands, itertools.pairwise(edges), strict=True):
+            inside = within(at[axis], start, stop)
+            if inside is not None and (narrowed := together(guards, inside)) is not None:
+                moved = (*at[:axis], at[axis] - start, *at[axis + 1 :])
+                piece = yield x, moved, narrowed
+                result = piece if result is None else self._select(inside, piece, result)
+        return result or self._number(0, value.dtype)
+
+    def _pad(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        (x,), before = value.node.operands, value.node.attrs["before"]
+        padding = self._number(value.node.attrs["value"], value.dtype)
+        moved = tuple(c - start for c, start in zip(at, before, strict=True))
+        inside = in_bounds(moved, x.shape)
+        if inside is None or (narrowed := together(guards, inside)) is None:
+            return padding
+        return self._select(inside, (yield x, moved, narrowed), padding)
+
+    def _gather(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        x, *indices = value.node.operands
+        exprs = yield from self._all(indices, at, guards)
+        moved = tuple(self._coordinate(e, n, guards, value) for e, n in zip(exprs, x.shape, strict=True))
+        return (yield x, moved, guards)
+
+    def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value) -> Index:
+        """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""
+        if (known := as_index(index)) is not None:
+            known += extent if known.least < 0 else 0
+            if known.least >= 0 and surely(known.bounds[1] + 1, extent):
+                return known
+        checked = self.make(Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent)
+        checked.origin = checked.origin or user.node.location
+        name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
+        # An extent of 1 would drop the variable, and its check.
+        return variable(name, 2 if most(extent) < 2 else extent, checked)
+
+    def scatter(self, value: Value, home: Home) -> None:
+        """Adds the store of a scatter's updates, whose shape the frame has."""
+        _, *operands = value.node.operands
+        update, *indices = self._run(self._all(operands, self.frame.coordinates, ()))
+        at = tuple(self._coordinate(index, n, (), value) for index, n in zip(indices, value.shape, strict=True))
+        valid = None
+        for checked in (v.source for c in at for v in c.variables if isinstance(v.source, Checked)):
+            (index,) = checked.operands
+            wide = self.make(Apply, dtype=dtypes.int64, operands=(index,), function="cast")
+            for function, bound in (("ge", -checked.extent), ("lt", checked.extent)):
+                test = self.make(
+                    Apply, dtype=dtypes.bool_, operands=(wide, self._number(bound, dtypes.int64)), function=function
+                )
+                valid = self.make(Apply, dtype=dtypes.bool_, operands=(valid, test), function="and") if valid else test
+        self.stores.append(
+            Store(home.buffer, home.offset(at), update, "element", True, value.node.attrs["combine"], valid)
+        )
+
+    def _dot(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        row, col = variable(ROW, self.frame.rows), variable(COL, self.frame.cols)
+        for first, second in ((0, 1), (1, 0)):
+            a, b = value.node.operands[first], value.node.operands[second]
+            (batches, m, k), n = a.shape, b.shape[1]
+            placed = recombine(at[0] * m + at[1 + first]), at[1 + second]
+            if (batches * m, n) == (self.frame.rows, self.frame.cols) and placed == (row, col):
+                break
+        else:
+            raise Unfusable(f"{value.name} is not read once, element for element, by the kernel's results")
+        batch, depth = variable(BATCH, batches), variable(K, k)
+        operands = (yield a, (batch, variable(M, m), depth), ()), (yield b, (batch, variable(N, n), depth), ())
+        if any(isinstance(e, Reduction | Contraction | Prefix) for e in in_order(operands)):
+            raise Unfusable(f"an operand of {value.name} has to be complete before the product starts")
+        shape = (batches, m, n, k)
+        return self.make(Product, dtype=value.dtype, operands=operands, shape=shape, tf32=value.node.attrs["tf32"])
+
+    def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        attrs = value.node.attrs
+        along, others = at[attrs["axis"]], (c for axis, c in enumerate(at) if axis != attrs["axis"])
+        whole = value.shape[attrs["axis"]] == self.frame.cols and along == variable(COL, self.frame.cols)
+        if not whole or not _depends_on(others) <= {ROW} or (inside := in_bounds(at, value.shape)) is None:
+            raise Unfusable(f"{value.name} does not scan along the kernel's rows")
+        operands = yield from self._all(value.node.operands, at, inside)
+        if any(FINAL in e.free for e in operands):
+            raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
+        options = {name: attrs[name] for name in ("combiner", "exclusive")}
+        prefix = self.make(Prefix, dtype=operands[0].dtype, operands=operands, **options)
+        return self.make(Part, dtype=value.dtype, operands=(prefix,), position=value.position)
+
+    def _reduce(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        node, frame = value.node, self.frame
+        axes, combiner, shape = node.attrs["axes"], node.attrs["combiner"], node.operands[0].shape
+        extents = tuple(shape[axis] for axis in axes)
+        length, needs = math.prod(extents), _depends_on(at)
+        if length == frame.cols and needs <= {ROW}:
+            over = COL
+        elif length == frame.rows != 1 and needs == {COL} and combiner.commutative:
+            over = ROW
+        else:
+            raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows and columns")
+
+        along, frame_extents = frame.part(over)
+        if frame_extents != extents or not combiner.commutative:
+            along = unflatten(variable(over, length), extents)
+        kept, reduced = iter(at), iter(along)
+        inner = tuple(next(reduced) if axis in axes else next(kept) for axis in range(len(shape)))
+        # The caller's guards may vary along the reduced axis, so they are made anew from the coordinates.
+        if (inside := in_bounds(at, value.shape)) is None:
+            return self._number(0, value.dtype)
+        operands = yield from self._all(node.operands, inner, inside)
+        if any(FINAL in e.free for e in operands):
+            raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
+        reduction = self.make(Reduction, dtype=operands[0].dtype, operands=operands, combiner=combiner, over=over)
+        return self.make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)

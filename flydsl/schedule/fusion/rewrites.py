@@ -1,0 +1,188 @@
+"""Rewrites of whole regions: two passes as one, and cutting a reduction in two for a second kernel to finish."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from flydsl import dtypes
+from flydsl.graph.ir import Number
+from flydsl.graph.rounding import is_narrow, round_number
+from flydsl.schedule.ir.buffers import Buffer, dense
+from flydsl.schedule.ir.index import ZERO, Index, dot, variable
+from flydsl.schedule.ir.region import Frame, Region, Store
+from flydsl.schedule.ir.scalar import (
+    COL,
+    MOMENTS,
+    ONLINE,
+    ROW,
+    Apply,
+    Constant,
+    Expr,
+    IndexValue,
+    Load,
+    Reduced,
+    Reduction,
+    Rewriter,
+    in_order,
+    results_of,
+)
+from flydsl.sizes import Extent, is_dynamic
+
+PART = "part"
+
+
+def builtin_of(reduction: Reduction) -> str | None:
+    return reduction.combiner.builtin
+
+
+def _reduces(expr: Expr, function: str) -> Expr | None:
+    """The operand, if `expr` is the row reduction of one float32 value with this function."""
+    if not isinstance(expr, Reduced) or expr.dtype != dtypes.float32:
+        return None
+    reduction = expr.reduction
+    return reduction.operands[0] if reduction.over == COL and builtin_of(reduction) == function else None
+
+
+def _applies(expr: Expr | None, function: str) -> tuple[Expr, ...]:
+    return expr.operands if isinstance(expr, Apply) and expr.function == function else ()
+
+
+def _number(value: Number) -> Expr:
+    return Constant(dtype=dtypes.float32, value=value)
+
+
+def _apply(function: str, *operands: Expr) -> Expr:
+    return Apply(dtype=dtypes.float32, operands=operands, function=function)
+
+
+def _normalize_for_narrow(region: Region, total: Expr, rewriter: Rewriter) -> None:
+    """Where exp(x - max) / total goes straight into 16 bits or fewer, takes three instructions for it instead of nine.
+
+    The total is at least 1, so its reciprocal is safe. The exponent's rounding moves a result by at most 2^-17 of it.
+    """
+    power = _reduces(total, "add")
+    for cast in region.exprs:
+        quotient = _applies(cast, "cast") if is_narrow(cast.dtype) else ()
+        if quotient and _applies(quotient[0], "div") == (power, total):
+            exponent = _apply("mul", rewriter.expr(quotient[0].operands[0].operands[0]), _number(math.log2(math.e)))
+            share = _apply("mul", _apply("exp2", exponent), _apply("reciprocal", rewriter.done[total]))
+            rewriter.done[cast] = replace(cast, operands=(share,))
+
+
+@functools.lru_cache(maxsize=4)
+def online_softmax(region: Region) -> Region:
+    """Finds max(x) and sum(exp(x - max(x))) in one pass instead of two. Returns `region` itself if it has none."""
+    pairs = []
+    for total in region.exprs:
+        shifted = _applies(_reduces(total, "add"), "exp")
+        difference = _applies(shifted[0], "sub") if shifted else ()
+        if difference and _reduces(difference[1], "maximum") is difference[0]:
+            pairs.append((*difference, total))
+    if not pairs:
+        return region
+
+    rewriter = Rewriter({})
+    for x, peak, total in pairs:
+        both = Reduction(dtype=x.dtype, operands=(rewriter.expr(x), _number(1.0)), combiner=ONLINE, over=COL)
+        new_peak, new_total = results_of(both)
+        # In a row of -inf the online form skips every element, where the plain one meets exp(-inf - -inf).
+        empty = Apply(dtype=dtypes.bool_, operands=(new_peak, _number(-math.inf)), function="eq")
+        mended = Apply(dtype=x.dtype, operands=(empty, _number(math.nan), new_total), function="where")
+        rewriter.done |= {peak: new_peak, total: mended}
+        _normalize_for_narrow(region, total, rewriter)
+    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
+
+
+def _is_count(expr: Expr, count: Extent) -> bool:
+    (expr,) = _applies(expr, "cast") or (expr,)
+    if isinstance(expr, IndexValue):
+        return expr.indices[0] == ZERO + count
+    return isinstance(expr, Constant) and expr.value == count
+
+
+def _is_mean(expr: Expr, x: Expr, count: Extent) -> bool:
+    if quotient := _applies(expr, "div"):
+        return _reduces(quotient[0], "add") is x and _is_count(quotient[1], count)
+    factors = _applies(expr, "mul")
+    if not factors or is_dynamic(count) or not isinstance(factors[1], Constant):
+        return False
+    return _reduces(factors[0], "add") is x and factors[1].value == round_number(1 / count, dtypes.float32)
+
+
+def _one_pass_variance(region: Region) -> Region:
+    """Finds sum((x - mean(x))²) in the pass that finds the mean."""
+    found = []
+    for total in () if region.scans else region.exprs:
+        factors = _applies(_reduces(total, "add"), "mul")
+        difference = _applies(factors[0], "sub") if factors and factors[0] is factors[1] else ()
+        if difference and _is_mean(difference[1], difference[0], region.cols):
+            found.append((difference[0], total))
+    if not found:
+        return region
+
+    rewriter = Rewriter({})
+    for plain, total in found:
+        # Measured from the row's first element, a large mean costs the running means no precision.
+        x = rewriter.expr(plain)
+        first = Rewriter({e: e for e in in_order([x]) if COL not in e.free}, {COL: ZERO}).expr(x)
+        shifted = Apply(dtype=x.dtype, operands=(x, first), function="sub")
+        operands = (_number(1.0), shifted, _number(-0.0))  # adding -0.0 takes no instruction
+        rewriter.done[total] = results_of(Reduction(dtype=x.dtype, operands=operands, combiner=MOMENTS, over=COL))[2]
+    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
+
+
+@functools.lru_cache(maxsize=4)
+def fewer_passes(region: Region) -> Region:
+    """For a row that does not stay in registers. Returns `region` itself if no two of its passes can be one."""
+    return _one_pass_variance(online_softmax(region))
+
+
+class Sink(NamedTuple):
+    """Where a kernel leaves its share of one result of a reduction. The offset may use the variable `PART`."""
+
+    buffer: Buffer
+    offset: Index
+
+
+Sinks = dict[Reduction, tuple[Sink, ...]]
+
+
+def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[Sinks, Region]:
+    """Moves the end of the reductions over `over`, and the stores that wait for them, into a region of their own."""
+    kept, count = (ROW, region.rows) if over == COL else (COL, region.cols)
+    row = variable(ROW, count)
+    shape = (count, parts)
+    strides = dense(shape, (0, 1) if parts_fastest else (1, 0))
+    written, read = (
+        dot((variable(kept, count), variable(PART, parts)), strides),
+        dot((row, variable(COL, parts)), strides),
+    )
+
+    sinks: Sinks = {}
+    replacements: dict[Expr, Expr] = {}
+    for reduction in region.reductions if over == COL else region.column_reductions:
+        buffers = [Buffer("partials", "temporary", operand.dtype, shape, strides) for operand in reduction.operands]
+        sinks[reduction] = tuple(Sink(buffer, written) for buffer in buffers)
+        loads = tuple(Load(dtype=buffer.dtype, indices=(read,), buffer=buffer) for buffer in buffers)
+        replacements[reduction] = replace(reduction, operands=loads, over=COL)
+
+    rewriter = Rewriter(replacements, {kept: row})
+    waiting = [store for store in region.stores if store.placement == ("row" if over == COL else "column")]
+    stores = (Store(s.buffer, rewriter.index(s.offset), rewriter.expr(s.value), "row") for s in waiting)
+    return sinks, Region(Frame(shape, (0,), (1,)), tuple(stores))
+
+
+def _is_dense(buffer: Buffer) -> bool:
+    return sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True)) == buffer.size - 1
+
+
+def direct_sinks(region: Region) -> Sinks | None:
+    """The row stores themselves as sinks, if each is the bare result of a reduction of its own."""
+    stores = [store for store in region.stores if store.placement == "row"]
+    if not all(_is_dense(store.buffer) for store in stores):  # a sink is filled as one run of memory
+        return None
+    sinks: Sinks = {s.value.reduction: (Sink(s.buffer, s.offset),) for s in stores if isinstance(s.value, Reduced)}
+    return sinks if len(sinks) == len(stores) == len(region.reductions) else None

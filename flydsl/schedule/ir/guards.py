@@ -1,0 +1,41 @@
+"""Guards: conditions on coordinates, each an index that must not be negative."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from flydsl.schedule.ir.index import Index
+from flydsl.sizes import most, surely
+
+Guards = tuple[Index, ...]
+
+
+@lru_cache(maxsize=4096)
+def within(coordinate: Index, start: int, stop: int) -> Guards | None:
+    """Guards for start <= coordinate < stop, or None if that never holds."""
+    conditions = (coordinate - start, coordinate * -1 + (stop - 1))
+    if surely(stop, start) or any(condition.most < 0 for condition in conditions):
+        return None
+    return tuple(condition for condition in conditions if condition.least < 0)
+
+
+@lru_cache(maxsize=4096)
+def together(first: Guards, second: Guards) -> Guards | None:
+    """The tightest of both sets of guards, or None if they contradict each other."""
+    if any((a + b).most < 0 for a in first for b in second):
+        return None
+    kept: list[Index] = []
+    for guard in sorted(first + second, key=lambda guard: most(guard.constant)):
+        if not any(other.terms == guard.terms and surely(other.constant, guard.constant) for other in kept):
+            kept.append(guard)
+    return tuple(sorted(kept, key=str))
+
+
+def in_bounds(coordinates: Sequence[Index], shape: Sequence[int]) -> Guards | None:
+    guards: Guards = ()
+    for coordinate, extent in zip(coordinates, shape, strict=True):
+        if (inside := within(coordinate, 0, extent)) is None:
+            return None
+        guards += inside
+    return guards

@@ -1,0 +1,108 @@
+"""From a graph and a schedule function to kernels with complete plans."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from flydsl.errors import ArgumentError, ScheduleError
+from flydsl.graph.ir import Function, Node, Value
+from flydsl.schedule.fusion.grouping import Fusion
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.language.catalogue import Schedule
+from flydsl.schedule.language.honoured import check_pins, check_placements
+from flydsl.schedule.language.pins import Pins, read_pins
+from flydsl.sizes import domain_of
+from flydsl.targets import Target
+
+if TYPE_CHECKING:
+    from flydsl.sizes.domain import Domain
+
+ScheduleFunction = Callable[[Schedule], object]
+
+
+def main_kernel(kernels: Sequence[Kernel]) -> Kernel:
+    """The one whose plan a schedule pins. Others may prepare for it, or finish its work."""
+    working = [kernel for kernel in kernels if not kernel.plan.PREPARES]
+    return next((kernel for kernel in working if kernel.region.products), working[0])
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Stages that run together, and for each value that they read from another kernel, why that one is apart."""
+
+    members: tuple[Value, ...]
+    kernels: tuple[Kernel, ...]
+    boundaries: dict[Value, str]
+    region: Region | None = None  # what was planned, with `pins`; a hand-written launcher has none
+    pins: Pins = field(default_factory=Pins)
+    reordered: bool = False
+
+    @property
+    def main(self) -> Kernel:
+        return main_kernel(self.kernels)
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    function: Function
+    target: Target
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    groups: tuple[Fused, ...]
+    storage: dict[Buffer, Buffer] = field(default_factory=dict)  # buffers that lie in another's memory
+    fused: tuple[Fused, ...] = ()  # the groups as fusion left them, before any was packed or wrote in place
+
+    @cached_property
+    def nodes(self) -> set[Node]:
+        return set(self.function.nodes)
+
+    @cached_property
+    def domain(self) -> Domain | None:
+        return domain_of(extent for buffer in self.inputs for extent in buffer.shape)
+
+    def memory(self, buffer: Buffer) -> Buffer:
+        while buffer in self.storage:
+            buffer = self.storage[buffer]
+        return buffer
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for group in self.groups for kernel in group.kernels]
+
+
+def schedule_function(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Scheduled:
+    directives = Schedule(function, target)
+    if schedule is not None:
+        if not callable(schedule):
+            raise ArgumentError(f"schedule: expected a function that takes the stages, not {schedule!r}")
+        result = schedule(directives)
+        if inspect.isgenerator(result) or inspect.iscoroutine(result):
+            result.close()
+            raise ArgumentError("schedule: a generator or coroutine would never run its directives")
+    directed = directives.directed()
+    fusion = Fusion(function, target, directed)
+    groups = []
+    for group in fusion.run():
+        if isinstance(group.kernels, ScheduleError):
+            raise group.kernels
+        read = [fusion.value_in[buffer] for buffer in group.reads if buffer in fusion.value_in]
+        reasons = {v: group.apart.get(v) or fusion.owner[v].apart.get(group.members[0], "it is shared") for v in read}
+        mine = [fusion.directed[value] for value in group.members if value in fusion.directed]
+        region = group.region
+        pins = read_pins(region, mine, target) if region else Pins()
+        if pins.lines:
+            check_pins(main_kernel(group.kernels), pins)
+        reordered = any(stage.order or (stage.apart and stage.apart.arguments["order"]) for stage in mine)
+        groups.append(Fused(group.members, tuple(group.kernels), reasons, region, pins, reordered))
+    stages = fusion.stages
+    check_placements(directed, stages.homes, {value: group.kernels for group in groups for value in group.members})
+    scattered = {handed[0]: node.results[0] for node, handed in stages.handed.items() if node.op == "scatter"}
+    storage = {stages.homes[start].buffer: stages.homes[result].buffer for start, result in scattered.items()}
+    fused = tuple(groups)
+    return Scheduled(function, target, tuple(stages.inputs), tuple(stages.outputs), fused, storage, fused)

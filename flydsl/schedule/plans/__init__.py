@@ -1,0 +1,1 @@
+"""The plans, and the heuristics that complete them."""

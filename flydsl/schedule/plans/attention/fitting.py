@@ -1,0 +1,170 @@
+"""Completes a `FlashAttention` record: the largest tiles that leave no register or byte of shared memory wanting."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from flydsl import sizes
+from flydsl.errors import ScheduleError
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.attention.exprs import Score
+from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.records import FlashAttention
+from flydsl.schedule.plans.dot.problem import Operand
+from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.targets import Target
+
+MAX_SPLITS = 64
+GROUP_ROWS, GROUP_WARPS, WGMMA_DEPTH = 64, 4, 16
+PADDING = 32  # of features, without TMA
+_LINE = 64  # features in the widest swizzle
+_LIGHT_FEATURES = 96
+_TILE_ALIGNMENT, _RING_BYTES = 1024, 16  # the second for the mbarriers of one stage
+_WGMMA_REGISTERS = {1: 200, 2: 196, 3: 128}  # that hold data, by the number of warpgroups
+_DATA_REGISTERS = 176  # without TMA, of 256
+_MOST_REGISTERS = 1.5  # times those: a pinned tile may spill, but not without end
+
+
+class _Shape(NamedTuple):
+    br: int
+    bc: int
+    warps: int
+    stages: int
+    crowding: float  # its registers, over those that it may have
+    shared_bytes: int
+
+
+def choose(problem: Problem, target: Target, pins: Pins) -> tuple[FlashAttention, str]:
+    obstacle = _why_not_tma(problem, target)
+    needs_tma = pins.get("tma") or pins.values.keys() & {"blocks", "pingpong"}
+    if needs_tma and (obstacle or pins.get("tma") is False):
+        message = f"tma, blocks and pingpong need TMA, but {obstacle or 'tma=False was given'}"
+        raise pins.refusal(message, "no plan", "tma", "blocks", "pingpong")
+    if not obstacle and pins.get("tma") is not False:
+        try:
+            return _with_tma(problem, target, pins), "TMA can read its matrices"
+        except ScheduleError:
+            if needs_tma:
+                raise
+            obstacle = "wgmma has no such tiles"
+    shape = _fitting(_register_shapes(problem, target, pins), target, pins)
+    splits = _splits(problem, pins, shape, target.units * max(8 // shape.warps, 1))
+    plan = FlashAttention(br=shape.br, bc=shape.bc, warps=shape.warps, stages=shape.stages, splits=splits, tma=False)
+    return plan, obstacle if obstacle and target.matrix == "wgmma" else "it holds attention"
+
+
+def _why_not_tma(problem: Problem, target: Target) -> str | None:
+    if target.matrix != "wgmma":
+        return f"{target} has no TMA"
+    if problem.dtype.bits != 16:
+        return f"wgmma cannot multiply {problem.dtype} exactly"
+    return None if problem.views else "a matrix is computed, or is not made of rows that are aligned to 16 bytes"
+
+
+def _options(pins: Pins, name: str, usual: Sequence[int]) -> Sequence[int]:
+    return [pins.get(name)] if name in pins.values else list(dict.fromkeys(usual))
+
+
+def _fitting(shapes: Sequence[_Shape], target: Target, pins: Pins) -> _Shape:
+    """The first that fits; else the one that spills least."""
+    roomy = [shape for shape in shapes if shape.shared_bytes <= target.shared_bytes]
+    if not roomy:
+        least = min(shape.shared_bytes for shape in shapes)
+        message = f"this needs {least:,} B of shared memory; {target} has {target.shared_bytes:,} B. Lower bc or stages"
+        raise pins.refusal(message, "too big", "stages", "bc", "br")
+    best = min(roomy, key=lambda shape: max(shape.crowding, 1))
+    if best.crowding > _MOST_REGISTERS and pins.values.keys() & {"br", "bc", "warps"}:
+        message = f"tiles of {best.br} x {best.bc} need far more registers than {best.warps} warps have"
+        raise pins.refusal(f"{message}; lower br or bc, or add warps", "too big", "br", "bc", "warps")
+    return best
+
+
+def _splits(problem: Problem, pins: Pins, shape: _Shape, slots: int) -> int:
+    space = problem.space.largest
+    items, steps = sizes.most(problem.items(shape.br)), ceil_div(space.others, shape.bc)
+    most = min(steps, MAX_SPLITS)
+    if pins.get("splits", 1) > most:
+        message = f"{pins.get('splits')} splits are too many for {steps} steps of {shape.bc}; {most} is the most"
+        raise pins.refusal(message, "too big", "splits")
+
+    def time(splits: int) -> float:
+        """In steps. Starting and ending a walk takes about two, and a second kernel four."""
+        return ceil_div(items * splits, slots) * (ceil_div(steps, splits) * space.repeats + 2) + 4 * (splits > 1)
+
+    return int(pins.get("splits") or (min(range(1, most + 1), key=time) if items < 2 * slots else 1))
+
+
+def stored_features(x: Operand) -> int:
+    """The columns of a tile in shared memory. TMA is slow to fetch it in strips that are narrow or not aligned."""
+    is_awkward = x.along == "cols" and x.cols > _LINE // 2 and x.cols % (_LINE // 2) != 0
+    return round_up(x.cols, _LINE if is_awkward else WGMMA_DEPTH)
+
+
+def tma_bytes(problem: Problem, br: int, bc: int, stages: int, resident: int = 1) -> int:
+    counts = [(x, br * resident) for x in problem.own] + [(x, bc * stages) for x in problem.others]
+    tiles = (rows * stored_features(x) * problem.dtype.itemsize for x, rows in counts)
+    return sum(round_up(size, _TILE_ALIGNMENT) for size in tiles) + (stages * len(problem.others) + 8) * _RING_BYTES
+
+
+def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
+    space, features = problem.space.largest, round_up(problem.region.cols, WGMMA_DEPTH)
+    # With small heads the softmax takes as long as the products, so a third warpgroup has tensor cores to use.
+    is_plain = problem.gain and isinstance(problem.weights[0], Score) and not problem.keep
+    is_light = is_plain and features <= _LIGHT_FEATURES
+    usual = [n for n in ((3, 2, 1) if is_light else (2, 1)) if n == 1 or space.rows > (n - 1) ** 3 * GROUP_ROWS]
+    if "warps" in pins.values:
+        usual = [max(pins.get("warps") // GROUP_WARPS, 1)]
+    longest, shapes = round_up(space.others, WGMMA_DEPTH), []
+    for br, bc in itertools.product(
+        _options(pins, "br", [n * GROUP_ROWS for n in usual]),
+        _options(pins, "bc", [min(n, longest) for n in ((128, 96, 64, 32) if is_light else (128, 64, 32))]),
+    ):
+        groups, warps = br // GROUP_ROWS, br // GROUP_ROWS * GROUP_WARPS
+        if br % GROUP_ROWS or groups > 3 or pins.get("warps", warps) != warps or bc % WGMMA_DEPTH or bc > 256:
+            message = "with TMA, br is 64, 128 or 192, with 4 warps for each 64, and bc is a multiple of 16 up to 256"
+            raise pins.refusal(message, "no plan", "br", "bc", "warps")
+        registers = len(problem.sums) * features // 2 + len(problem.own) * bc // 2 + (bc // 4 if problem.gain else 0)
+        for stages in _options(pins, "stages", (2,) if problem.gain and groups > 1 and features > 64 else (3, 2)):
+            shared = tma_bytes(problem, br, bc, stages)
+            shapes.append(_Shape(br, bc, warps, stages, registers / _WGMMA_REGISTERS[groups], shared))
+    shape = _fitting(shapes, target, pins)
+    splits = _splits(problem, pins, shape, target.units)
+    items = sizes.most(problem.items(shape.br, splits))
+    fields: dict[str, Any] = {name: getattr(shape, name) for name in ("br", "bc", "warps", "stages")}
+    pingpong = pins.get("pingpong", len(problem.sums) == 1 and shape.br > GROUP_ROWS and shape.stages > 1)
+    if pingpong and shape.stages == 1:
+        raise pins.refusal("warpgroups can take turns only with 2 stages or more", "no plan", "pingpong", "stages")
+    blocks = pins.get("blocks", min(target.units, items))
+    return FlashAttention(**fields, splits=splits, tma=True, blocks=blocks, pingpong=pingpong)
+
+
+def lines_of(problem: Problem, target: Target) -> int:
+    """How many of a wave's lanes have different rows, without TMA."""
+    return 16 if target.matrix == "mfma" or (target.matrix == "wmma" and problem.dtype.bits == 16) else 8
+
+
+def _register_shapes(problem: Problem, target: Target, pins: Pins) -> list[_Shape]:
+    space, size, lines = problem.space.largest, problem.dtype.itemsize, lines_of(problem, target)
+    least, step = lines if size == 4 else 16, 64 // size
+    depth = sum(round_up(x.cols, PADDING) for x in problem.own)
+    features = len(problem.sums) * round_up(problem.region.cols, PADDING)
+    copies = 2 if target.name == "gfx1100" and size == 2 else 1
+    usual = 4 if space.rows > 2 * least else 2
+    if "br" in pins.values:
+        usual = next((n for n in (4, 2) if pins.get("br") % (n * least) == 0), 1)
+    warps, shapes = pins.get("warps", usual), []
+    heights = [n * least * warps for n in (2, 1) if n == 1 or space.rows > least * warps]
+    lengths = [min(n * step, round_up(space.others, step)) for n in (2, 1)]
+    for br, bc in itertools.product(_options(pins, "br", heights), _options(pins, "bc", lengths)):
+        if br % (warps * least) or bc % step or warps * target.wave > target.max_threads:
+            message = f"on {target}, br is a multiple of {least} for each of up to {target.max_threads // target.wave}"
+            raise pins.refusal(f"{message} warps, and bc a multiple of {step}", "no plan", "br", "bc", "warps")
+        tile = bc * (depth + features) * size
+        in_row = depth * size / 4 * copies + features + len(problem.own) * bc
+        registers = (in_row * br + tile / 4) / (warps * target.wave)
+        # Two stages save a barrier, but are not worth a resident block.
+        for stages in _options(pins, "stages", (2, 1) if 4 * tile <= target.shared_bytes else (1,)):
+            shapes.append(_Shape(br, bc, warps, stages, registers / _DATA_REGISTERS, tile * stages))
+    return shapes

@@ -1,0 +1,97 @@
+"""Turns a region with attention into kernels: a survey of its mask, attention itself, and the ends of split walks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from flydsl import dtypes
+from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES, accesses, bytes_moved
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.scalar import COL, Load, in_order
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.attention.exprs import OTHER, Weighted
+from flydsl.schedule.plans.attention.fitting import choose
+from flydsl.schedule.plans.attention.limits import Limit, limits_of
+from flydsl.schedule.plans.attention.problem import Problem
+from flydsl.schedule.plans.attention.records import FlashAttention
+from flydsl.schedule.plans.attention.split import split_region
+from flydsl.schedule.plans.attention.tile_lists import TileLists, tile_lists
+from flydsl.schedule.plans.dot.engine import instructions
+from flydsl.schedule.plans.planning import plan_kernels
+from flydsl.sizes import is_dynamic, most
+from flydsl.targets import Target
+
+_RATES = {True: 80, False: 30}  # multiply-adds in the time that memory takes for a byte, with TMA and without
+_CACHE_SPEEDUP = 2.5
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttentionKernel(Kernel):
+    lists: TileLists | None
+    limits: tuple[Limit, ...] | None = None
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        loaded = dict.fromkeys(e.buffer for e in self.exprs if isinstance(e, Load))
+        return (*loaded, *([self.lists.buffer] if self.lists else []))
+
+
+def plan_attention(region: Region, target: Target, pins: Pins) -> list[Kernel]:
+    """Raises ScheduleError if no engine runs the region as pinned."""
+    if why := _obstacle(region, pins):
+        raise pins.refusal(why, "no plan", "plan")
+    problem, later = Problem.of(region), []
+    plan, reason = choose(problem, target, pins)
+    fields = plan.pinned()
+    if fields["splits"] > 1:
+        region, rest = split_region(problem, fields["splits"])
+        later = [kernel for each in rest for kernel in plan_kernels(each, target, Pins())]
+    by_key = problem.sums[0].node.attrs.get("of", "q") != "q"
+    keep, tile = problem.keep, (fields["br"], fields["bc"])
+    limits = limits_of(keep) if keep and is_dynamic(*problem.space.shape[2:]) else None
+    lists = tile_lists(keep, problem.space, tile, target, by_key) if keep and not limits else None
+    # Walks of unequal lengths go to whichever block is free.
+    items = most(problem.items(fields["br"], fields["splits"]))
+    draws = (lists or limits) and items > fields.get("blocks", items)
+    scratch = ((Buffer("tickets", "temporary", dtypes.int32, (1,), (1,)), 0),) if draws else ()
+    kernel = AttentionKernel(region, plan, reason, pins.lines, scratch=scratch, lists=lists, limits=limits)
+    return [*([lists.survey] if lists and lists.survey else []), kernel, *later]
+
+
+def _obstacle(region: Region, pins: Pins) -> str | None:
+    if pins.kind not in (None, FlashAttention):
+        return f"{pins.kind.__name__} cannot hold attention; use FlashAttention"
+    if len({e.node for e in region.contractions if isinstance(e, Weighted)}) > 1:
+        return "a kernel holds one attention"
+    if region.reductions or region.column_reductions or region.scans:
+        return "attention's kernel can end only in elementwise work"
+    if any(store.scatters or store.placement == "column" for store in region.stores):
+        return "attention's kernel stores only its own elements and rows"
+    return None
+
+
+def attention_cost(region: Region, target: Target) -> float:
+    """Whatever is computed from other rows is computed again for each tile of own rows."""
+    if _obstacle(region, Pins()):
+        return math.inf
+    problem = Problem.of(region)
+    space, plan = problem.space.largest, choose(problem, target, Pins())[0].pinned()
+    own = most(problem.layers) * space.rows
+    scores = most(problem.items(plan["br"])) * plan["br"] * space.others * space.repeats
+    depth = sum(x.cols for x in problem.own) + len(problem.sums) * region.cols
+    work = own * sum(instructions(x.exprs) * x.cols for x in problem.own)
+    work += scores / plan["br"] * sum(instructions(x.exprs) * x.cols for x in problem.others)
+    weighing = in_order([*problem.weights, problem.sums[0].operands[0]])
+    work += scores * instructions(e for e in weighing if OTHER in e.free)
+    work += own * region.cols * instructions(in_order((s.value for s in region.stores), problem.sums.__contains__))
+    fetched = scores / plan["br"] * sum(x.cols * load.dtype.itemsize for x in problem.others for load in x.loads)
+    fetched += scores * sum(e.dtype.itemsize for e in weighing if isinstance(e, Load) and OTHER in e.free)
+    scattered = sum(access.waste(COL) for access in accesses(region) if access.count == region.rows * region.cols)
+    time = scores * depth / _RATES[plan["tma"]] + work * BYTES_PER_INSTRUCTION + fetched / _CACHE_SPEEDUP
+    if target.matrix == "wgmma" and not plan["tma"]:
+        time += 2 * LAUNCH_BYTES  # however small it is, a kernel that prepares an operand for TMA pays
+    return LAUNCH_BYTES + float(time) + bytes_moved(region) + scattered

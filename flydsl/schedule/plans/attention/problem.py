@@ -1,0 +1,91 @@
+"""A region with attention, as the engines see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from flydsl.dtypes import DType
+from flydsl.schedule.ir.index import unflatten, variable
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.scalar import BATCH, Constant, Expr, Load, Rewriter
+from flydsl.schedule.plans.attention.exprs import HEAD, OTHER, OWN, REPEAT, Space, Weighted
+from flydsl.schedule.plans.dot.problem import Operand
+from flydsl.schedule.plans.dot.tma import TmaView, operand_view
+from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.sizes import Extent
+
+
+def round_up(number: int, step: int) -> int:
+    return ceil_div(number, step) * step
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`own[k]` is multiplied by `others[paired[k]]`, and `sums[k]` adds up `others[summed[k]]`."""
+
+    region: Region
+    sums: tuple[Weighted, ...]
+    own: tuple[Operand, ...]
+    others: tuple[Operand, ...]
+    paired: tuple[int, ...]
+    summed: tuple[int, ...]
+
+    @staticmethod
+    def of(region: Region) -> Problem:
+        sums = tuple(e for e in region.contractions if isinstance(e, Weighted))
+        widest = max(sums, key=lambda e: len(e.depths))
+        space, matrices, depths = widest.space, widest.operands[3:], widest.depths
+        own = tuple(Operand(x, OWN, space.rows, n) for x, n in zip(matrices[::2], depths, strict=True))
+        others = list(zip(matrices[1::2], depths, strict=True))
+        summed: list[int] = []
+        for e in sums:
+            matrix = (e.operands[2], region.cols)
+            # A softmax's values come a step later than its keys, so the two never share a tile.
+            shared = [k for k, other in enumerate(others) if other == matrix and not e.gain and k not in summed]
+            summed.append(shared[0] if shared else len(others))
+            others += [] if shared else [matrix]
+        operands = tuple(Operand(x, OTHER, space.others, n) for x, n in others)
+        return Problem(region, sums, own, operands, tuple(range(len(own))), tuple(summed))
+
+    @property
+    def space(self) -> Space:
+        return self.sums[0].space
+
+    @property
+    def dtype(self) -> DType:
+        return self.own[0].dtype
+
+    @property
+    def gain(self) -> float | None:
+        return self.sums[0].gain
+
+    @property
+    def keep(self) -> Expr | None:
+        keep = self.sums[0].operands[0]
+        return None if isinstance(keep, Constant) and keep.value else keep
+
+    @property
+    def weights(self) -> list[Expr]:
+        return [e.operands[1] for e in self.sums]
+
+    @property
+    def layers(self) -> Extent:
+        return self.space.batches * self.space.heads
+
+    def items(self, br: int, splits: int = 1) -> Extent:
+        """The walks, each of which is one block's."""
+        return self.layers * ceil_div(self.space.rows, br) * splits
+
+    @cached_property
+    def views(self) -> list[TmaView] | None:
+        """Of the own and then the other matrices, if TMA can read them all. Their `batch` counts repeats of heads."""
+        space = self.space
+        outer = unflatten(variable(BATCH, self.layers * space.repeats), (space.batches, space.heads, space.repeats))
+        rewriter, views = Rewriter({}, dict(zip((BATCH, HEAD, REPEAT), outer, strict=True))), []
+        for x in (*self.own, *self.others):
+            view = isinstance(x.expr, Load) and operand_view(Operand(rewriter.expr(x.expr), x.row, x.rows, x.cols))
+            if not view:
+                return None
+            views.append(view)
+        return views

@@ -1,0 +1,225 @@
+"""Plans `MmaTile` for a dot with few rows, where all that counts is to keep enough of B's loads in flight."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES, bytes_moved
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.dot.atoms import Atom, atoms_for
+from flydsl.schedule.plans.dot.engine import CACHE_SPEEDUP, Engine, Offer, check_splits, instructions, split_choices
+from flydsl.schedule.plans.dot.fitting import Flaw, Search, resource_flaw
+from flydsl.schedule.plans.dot.problem import Along, Operand, Problem
+from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.limits import WORKING_REGISTERS, register_room
+from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
+from flydsl.targets import Target
+
+MAX_ROWS, ATOM_ROWS = 32, 16
+RUN_BYTES = 32  # of each lane, so that the lanes of a row take a whole line of the cache
+MAX_SLOTS, MAX_WARPS, MAX_RESIDENT = 8, 16, 8
+SAFE_REGISTERS = 136  # the compilers need many more than the data does, and beyond this they may spill
+PADDING = 8
+BYTES_IN_FLIGHT = 40 << 10  # with this much on its way to each unit, memory is busy
+AMPLE_BYTES_IN_FLIGHT = 64 << 10  # loads come in bursts, so up to this much still helps
+UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can draw
+STREAMING_SHARE = 0.95  # reads alone, with no barrier between them, are faster than the cost model's copy
+PAGE_BYTES = 12  # each piece of a line of B takes as long as this many more bytes, so long pieces are better
+_SIZES = {"bm", "bn", "bk", "warps_m", "warps_n", "stages", "atom"}
+_OTHERS = {"turns", "sweep", "resident", "input_stages"}
+_WARPS = ((2, 4), (1, 8), (1, 4), (4, 2), (1, 1))  # that share the columns, and the terms
+
+
+def _item_size(operand: Operand) -> int:
+    """Of the narrowest matrix that it reads."""
+    return min((load.dtype.itemsize for load in operand.loads if len(load.free) > 1), default=operand.dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """What each lane holds under a plan."""
+
+    problem: Problem
+    target: Target
+    atom: Atom
+    plan: MmaTile
+
+    @staticmethod
+    def of(problem: Problem, target: Target, plan: MmaTile) -> Lanes:
+        return Lanes(problem, target, next(a for a in _atoms(problem, target) if a.shape == plan.atom), plan)
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return self.plan.warps_n or 1, self.plan.warps_k or 1
+
+    @property
+    def threads(self) -> int:
+        return self.warps[0] * self.warps[1] * self.target.wave
+
+    @property
+    def terms(self) -> int:
+        """Of each step, in each of its rows."""
+        return self.plan.tile[2] // (self.warps[1] * _groups(self.atom, self.target))
+
+    @property
+    def run(self) -> int:
+        """A lane's neighbouring terms. The first load from a row then fetches a whole line for the later ones."""
+        b = self.problem.bs[0]
+        return min(self.terms, RUN_BYTES // _item_size(b)) if b.along == "cols" else 1
+
+    def slots(self, operand: Operand) -> int:
+        """Its rows."""
+        rows = self.plan.tile[0] if operand is self.problem.a else self.plan.tile[1] // self.warps[0]
+        return rows // self.atom.shape[1]
+
+    def along(self, operand: Operand) -> Along:
+        return "cols" if operand is self.problem.a else operand.along
+
+    def width(self, operand: Operand) -> int:
+        widest = self.target.access_bytes // _item_size(operand)
+        return min(widest, self.terms if self.along(operand) == "cols" else self.slots(operand))
+
+    @property
+    def epilogue_width(self) -> int:
+        return min(4, self.plan.tile[0] * self.plan.tile[1] // self.threads)
+
+    def step_bytes(self, operand: Operand) -> int:
+        sizes = [load.dtype.itemsize for load in operand.loads if len(load.free) > 1]
+        return self.slots(operand) * self.terms * sum(sizes)
+
+    @property
+    def registers(self) -> int:
+        (bm, bn, _), problem = self.plan.tile, self.problem
+        sums = len(problem.bs) * bm * bn // (self.warps[0] * self.target.wave)
+        waiting = (self.plan.stages or 1) * sum(map(self.step_bytes, problem.operands)) // 4
+        computed = sum(self.slots(x) * self.terms * x.dtype.itemsize for x in problem.operands if not x.direct) // 4
+        return sums + waiting + computed + 2 * sum(map(self.slots, problem.operands))
+
+    @property
+    def blocks_per_unit(self) -> int:
+        by_registers = self.target.register_file // (self.threads * (self.registers * 9 // 8 + WORKING_REGISTERS))
+        return max(min(by_registers, self.target.threads_per_unit // self.threads, MAX_RESIDENT), 1)
+
+
+def _groups(atom: Atom, target: Target) -> int:
+    """How many lanes share a row of an operand."""
+    return target.wave // (atom.shape[1] * atom.repeats)
+
+
+def _atoms(problem: Problem, target: Target) -> list[Atom]:
+    atoms = atoms_for(problem, target) if problem.accumulator.bits == 32 else []
+    return [atom for atom in atoms if atom.shape[0] == ATOM_ROWS and "Scale" not in atom.family]
+
+
+def _applies(problem: Problem, pins: Pins) -> bool:
+    caches = {pins.get("cache_a"), pins.get("cache_b")}
+    if pins.values.keys() & _OTHERS or pins.get("producer_warps") or pins.get("cluster", 1) > 1:
+        return False
+    if not caches <= {None, "registers"} or pins.get("warps_m", 1) > 1:
+        return False
+    is_asked_for = "warps_k" in pins.values or "registers" in caches
+    # Every warp reads all of A. With more rows, shared memory does that better, if B can be copied straight into it.
+    most = ATOM_ROWS if all(b.direct for b in problem.bs) else MAX_ROWS
+    return is_asked_for or (problem.m <= most and not pins.values.keys() & _SIZES)
+
+
+def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Iterator[MmaTile]:
+    b, (_, columns, depth), groups = problem.bs[0], atom.shape, _groups(atom, target)
+    vector = target.access_bytes // _item_size(b)
+    if b.along == "rows":
+        terms = max(depth // groups, min(8, target.access_bytes // _item_size(problem.a)))
+        all_slots = [min(vector, MAX_SLOTS), min(vector, MAX_SLOTS) // 2]
+    else:
+        terms = max(depth // groups, vector, RUN_BYTES // max(map(_item_size, problem.operands)))
+        all_slots = [4, 2, 1]
+    bm = pins.get("bm", min(max(power_above(problem.m), ATOM_ROWS), MAX_ROWS))
+    for (across, deep), slots, stages in itertools.product(_WARPS, all_slots, (4, 2, 1)):
+        across, deep = pins.get("warps_n", across), pins.get("warps_k", deep)
+        tile = bm, pins.get("bn", across * slots * columns), pins.get("bk", deep * groups * terms)
+        for splits in split_choices(problem, target, pins, tile):
+            chosen: dict[str, Any] = dict(zip(("bm", "bn", "bk"), tile, strict=True)) | {
+                "stages": min(stages, ceil_div(problem.k, tile[2] * splits)),
+                "splits": splits,
+                "warps_n": across,
+                "warps_k": deep,
+                "producer_warps": 0,
+            }
+            chosen.update(group=1, warps_m=1, cluster=1, atom=atom.shape)
+            yield MmaTile(**(chosen | pins.values))
+
+
+def _flaw(problem: Problem, target: Target, atom: Atom, plan: MmaTile) -> Flaw | None:
+    lanes, fields, (bm, bn, bk) = Lanes(problem, target, atom, plan), plan.pinned(), plan.tile
+    for name in ("bm", "bn", "bk", "warps_n", "warps_k"):
+        if fields[name] != power_above(fields[name]):
+            return Flaw(f"with operands in registers, {name} is a power of two, not {fields[name]}", "no plan", (name,))
+    least = (ATOM_ROWS, lanes.warps[0] * atom.shape[1], lanes.warps[1] * atom.shape[2])
+    if any(size < low for size, low in zip(plan.tile, least, strict=True)):
+        message = f"these warps need a tile of at least {' x '.join(map(str, least))}, not {bm} x {bn} x {bk}"
+        return Flaw(message, "illegal", ("bm", "bn", "bk", "warps_k"))
+    if lanes.threads > (most := min(bm * bn, MAX_WARPS * target.wave)):
+        message = f"a tile of {bm} x {bn} has work for {most // target.wave} warps, not {lanes.threads // target.wave}"
+        return Flaw(message, "too big", ("warps_k", "warps_n"))
+    shared = 4 * len(problem.bs) * lanes.warps[1] * bm * (bn + PADDING)
+    return resource_flaw(target, lanes.threads, shared, lanes.registers, register_room(lanes.threads, target))
+
+
+def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTile) -> tuple[float, float]:
+    """The cost as other engines count it, and what is added to tell this engine's own plans apart."""
+    lanes, (bm, bn, bk) = Lanes(problem, target, atom, plan), plan.tile
+    splits, stages = plan.splits or 1, plan.stages or 1
+    blocks = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn) * splits
+    steps = ceil_div(problem.k, bk * splits * stages) * stages
+    threads = lanes.threads // atom.repeats
+    a_bytes, b_bytes = (threads * sum(map(lanes.step_bytes, side)) for side in ([problem.a], problem.bs))
+    in_flight = min(blocks / target.units, lanes.blocks_per_unit) * stages * max(b_bytes, 1)
+    reading = blocks * steps * b_bytes * max(BYTES_IN_FLIGHT / in_flight, 1)
+
+    padded = ceil_div(blocks, target.units) * target.units * steps
+    work = sum(instructions(x.exprs) * lanes.slots(x) for x in problem.operands) * lanes.terms * lanes.threads
+    computing = padded * (bm * bn * bk * len(problem.bs) / atom.rate + work * BYTES_PER_INSTRUCTION)
+    # Warps that differ in their columns find A in the first-level cache.
+    traffic = padded * (b_bytes + a_bytes * min(problem.m / bm, 1) * (1 + 3 / lanes.warps[0]) / 4) / UNIT_SPEEDUP
+    points = problem.points
+    total = LAUNCH_BYTES + max(moved, reading, computing, traffic) * STREAMING_SHARE
+    total += points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
+    if splits > 1:
+        total += LAUNCH_BYTES + 8 * splits * points * len(problem.bs) / CACHE_SPEEDUP
+
+    # The blocks of the last wave, if they are few, cannot keep memory busy.
+    last = blocks % (target.units * lanes.blocks_per_unit) if blocks > target.units * lanes.blocks_per_unit else 0
+    tail = steps * max(BYTES_IN_FLIGHT * target.units / stages - last * b_bytes, 0) if last else 0
+    line = b_bytes * atom.repeats / (bn if problem.bs[0].along == "cols" else bk)
+    shortfall = max(AMPLE_BYTES_IN_FLIGHT / in_flight - 1, 0) / 3
+    ramp = stages / (2 * steps)  # a block's first loads overlap nothing of its own
+    risk = total * max(lanes.registers / SAFE_REGISTERS - 1, 0) * 4
+    return total, traffic / 20 + reading * (ramp + PAGE_BYTES / max(line, 1) + shortfall) + tail / 2 + risk
+
+
+def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
+    atoms = [atom for atom in _atoms(problem, target) if pins.get("atom", atom.shape) == atom.shape]
+    if not atoms or not _applies(problem, pins):
+        return None
+    if target.name == "gfx1100" and any(
+        operand.expr.dtype.name.endswith("fnuz") for operand in (problem.a, *problem.bs)
+    ):
+        return None  # LLVM 22 crashes on this engine's software conversion of these types there
+    atom = atoms[0]
+    search = Search(partial(_candidates, problem, target, atom), partial(_flaw, problem, target, atom))
+    plans = search.fitting(pins)
+    enough = [plan for plan in plans if ceil_div(problem.k, plan.tile[2]) >= (plan.splits or 1)]
+    cost = partial(_cost, problem, target, atom, bytes_moved(problem.region))
+    costs = {plan: cost(plan) for plan in enough or plans[-1:]}
+    plan = min(costs, key=lambda plan: sum(costs[plan]))
+    bm, bn, bk = plan.tile
+    check_splits(problem, pins, plan.splits or 1, bk)
+    warps = Lanes(problem, target, atom, plan).threads // target.wave
+    parts = problem.parts(bm, bn, warps)
+    return Offer(plan, min(costs.values())[0], "with so few rows, B streams through the registers", parts)
+
+
+ENGINE = Engine("few_rows", MmaTile, _offer)

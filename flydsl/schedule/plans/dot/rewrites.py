@@ -1,0 +1,35 @@
+"""Pieces for putting other expressions in the place of a region's products."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from flydsl.dtypes import DType
+from flydsl.schedule.ir.index import variable
+from flydsl.schedule.ir.region import Frame, Region
+from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Rewriter
+
+
+def cast(expr: Expr, dtype: DType) -> Expr:
+    return expr if expr.dtype == dtype else Apply(dtype=dtype, operands=(expr,), function="cast")
+
+
+def total(terms: list[Expr]) -> Expr:
+    if len(terms) == 1:
+        return terms[0]
+    halves = total(terms[: len(terms) // 2]), total(terms[len(terms) // 2 :])
+    return Apply(dtype=terms[0].dtype, operands=halves, function="add")
+
+
+def rewritten(region: Region, frame: Frame, rewriter: Rewriter) -> Region:
+    stores = (replace(s, value=rewriter.expr(s.value), offset=rewriter.index(s.offset)) for s in region.stores)
+    return Region(frame, tuple(stores))
+
+
+def flattened(region: Region) -> Region:
+    """A region without reductions has one row."""
+    if not region.is_elementwise:
+        return region
+    frame, flat = region.frame, variable(COL, region.rows * region.cols)
+    rewriter = Rewriter({}, {ROW: flat // region.cols, COL: flat % region.cols})
+    return rewritten(region, Frame(frame.shape, (), frame.row_axes + frame.col_axes), rewriter)

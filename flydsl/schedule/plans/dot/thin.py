@@ -1,0 +1,44 @@
+"""Dots that reuse too little to be worth tiles, written as the reductions or the elementwise sums that they are."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from flydsl.dtypes import DType
+from flydsl.graph.combiners import builtin_combiner
+from flydsl.schedule.ir.index import Index, variable
+from flydsl.schedule.ir.region import Frame, Region
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Expr, K, M, N, Product, Reduction, Rewriter, results_of
+from flydsl.schedule.plans.dot.problem import Problem
+from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, total
+from flydsl.sizes import is_dynamic
+
+MAX_TERMS = 16  # that one thread unrolls
+MAX_ELEMENTS = 256  # of one matrix of the result
+
+
+def without_products(problem: Problem) -> Region | None:
+    """An equal region for a matrix times a vector, or for a batch of tiny matrices. None for any other dot."""
+    region, dtype = problem.region, problem.accumulator
+    if region.reductions or region.column_reductions:
+        return None
+    row, (_, m, _, terms) = variable(ROW, region.rows), problem.extents
+    place = {BATCH: row // m, M: row % m, N: variable(COL, region.cols)}
+    sums: dict[Expr, Expr] = {}
+    if not is_dynamic(terms) and terms <= MAX_TERMS and min(problem.m * problem.n / MAX_ELEMENTS, problem.n) <= 1:
+        rewriters = [Rewriter({}, place | {K: Index((), k)}) for k in range(terms)]
+        for product in region.products:
+            sums[product] = cast(total([_term(product, rewriter, dtype) for rewriter in rewriters]), product.dtype)
+        return flattened(rewritten(region, region.frame, Rewriter(sums)))
+    if problem.n > 1:
+        return None
+    rewriter, add = Rewriter({}, place | {K: variable(COL, terms)}), builtin_combiner("add", dtype, 0)
+    for product in region.products:
+        reduction = Reduction(dtype=dtype, operands=(_term(product, rewriter, dtype),), combiner=add, over=COL)
+        sums[product] = cast(results_of(reduction)[0], product.dtype)
+    stores = rewritten(region, region.frame, Rewriter(sums)).stores
+    return Region(Frame((region.rows, terms), (0,), (1,)), tuple(replace(s, placement="row") for s in stores))
+
+
+def _term(product: Product, rewriter: Rewriter, dtype: DType) -> Expr:
+    return Apply(dtype=dtype, operands=tuple(cast(rewriter.expr(x), dtype) for x in product.operands), function="mul")

@@ -1,0 +1,94 @@
+"""Which matrices TMA can read and write, and how to describe them to it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from flydsl.dtypes import DType
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.index import Index, Variable, variable
+from flydsl.schedule.ir.region import Store
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M
+from flydsl.schedule.plans.dot.problem import Operand, Problem
+from flydsl.schedule.plans.dot.split import SPLIT
+from flydsl.sizes import Extent, gcd, least, most
+
+ALIGNMENT = 16
+MAX_OUTER = 3
+MIN_ROW_BYTES = 64
+MAX_EXTENT = (1 << 31) - (1 << 16)  # coordinates are signed, and tiles reach past the end
+MAX_STRIDE_BYTES = 1 << 40
+
+
+class TmaView(NamedTuple):
+    """A tensor of (outer modes..., rows, columns), `start` elements from the buffer's element 0.
+
+    `outer` has the coordinates of the outer modes, and `contiguous` is 0 or 1 for rows or columns.
+    """
+
+    buffer: Buffer
+    start: Extent
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
+    outer: tuple[Index, ...]
+    contiguous: int
+
+
+def _view(buffer: Buffer, offset: Index, extents: dict[str, Extent]) -> TmaView | None:
+    """`extents` names the variables of the rows and of the columns."""
+    inner = {a.name: scale for a, scale in offset.terms if isinstance(a, Variable) and a.name in extents}
+    rest = [(a, scale) for a, scale in offset.terms if not (isinstance(a, Variable) and a.name in extents)]
+    outer = tuple(Index(((atom, 1),)) for atom, _ in rest)
+    if len(outer) > MAX_OUTER or any(v.name not in (BATCH, SPLIT) for index in outer for v in index.variables):
+        return None
+    shape = (*(index.bounds[1] + 1 for index in outer), *extents.values())
+    strides = [*(scale for _, scale in rest), *(inner.get(name, 0) for name in extents)]
+    units = [mode for mode in (-1, -2) if strides[mode] == 1] or [mode for mode in (-1, -2) if shape[mode] == 1]
+    if not units or max(map(most, shape)) > MAX_EXTENT or min(map(least, shape)) < 1:
+        return None
+    size, start, fastest = buffer.dtype.itemsize, offset.constant - buffer.origin, len(shape) + units[0]
+    gaps = [stride * size for mode, stride in enumerate(strides) if mode != fastest and most(shape[mode]) > 1]
+    if gcd(buffer.alignment, start * size, *gaps) % ALIGNMENT:
+        return None
+    if not all(least(gap) > 0 and most(gap) < MAX_STRIDE_BYTES for gap in gaps):
+        return None
+    return TmaView(buffer, start, shape, tuple(strides), outer, 2 + units[0])
+
+
+def operand_view(operand: Operand) -> TmaView | None:
+    """`wgmma` transposes only 16-bit elements, so others must be contiguous along K."""
+    if operand.direct is None:
+        return None
+    view = _view(operand.direct.buffer, operand.loads[0].offset, {operand.row: operand.rows, K: operand.cols})
+    return view if view and (view.contiguous or operand.dtype.bits == 16) else None
+
+
+def row_start(problem: Problem, dtype: DType, offset: Index) -> Index | None:
+    """Where each row starts, if `offset` is that of each element of the result and its rows are long and contiguous."""
+    start = offset - variable(COL, problem.extents.n)
+    is_wide = dtype.kind != "bool" and dtype.bits >= 8 and problem.n * dtype.itemsize >= MIN_ROW_BYTES
+    return start if is_wide and not any(v.name == COL or v.source for v in start.variables) else None
+
+
+def shifted_start(problem: Problem, store: Store) -> Index | None:
+    """The `row_start` of a store that TMA cannot write."""
+    is_other = store.placement != "element" or store_view(problem, store)
+    return None if is_other else row_start(problem, store.buffer.dtype, store.offset)
+
+
+def store_view(problem: Problem, store: Store) -> TmaView | None:
+    """For a store of every element, in rows of whole 16-byte pieces."""
+    if store.placement != "element" or gcd(problem.extents.n) * store.buffer.dtype.itemsize % ALIGNMENT:
+        return None
+    return _result_view(problem, store.buffer, store.offset)
+
+
+def input_views(problem: Problem) -> dict[Load, TmaView]:
+    """For those of the epilogue's whole inputs that TMA can read."""
+    return {load: view for load in problem.plain_inputs if (view := _result_view(problem, load.buffer, load.offset))}
+
+
+def _result_view(problem: Problem, buffer: Buffer, offset: Index) -> TmaView | None:
+    _, m, n, _ = problem.extents
+    view = _view(buffer, offset.substitute(lambda v: problem.row if v.name == ROW else None), {M: m, COL: n})
+    return view if view and view.contiguous and buffer.dtype.kind != "bool" and buffer.dtype.bits >= 8 else None

@@ -1,0 +1,137 @@
+"""Completes the plan of a region without reductions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from flydsl.schedule.fusion.cost import instructions
+from flydsl.schedule.ir.buffers import dense
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.scalar import COL, Load
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
+from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector, Plan
+from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, power_above, whole_accesses
+from flydsl.sizes import gcd, magnitude, most
+from flydsl.targets import Target
+
+THREADS = 256
+BYTES_IN_FLIGHT = 16  # for each thread
+STENCIL_READS, STENCIL_WIDTH = 3, 2
+TILE = 64
+LEAST_TILED_EXTENT = 8
+HEAVY_INSTRUCTIONS = 100  # for each element; beyond this, unrolling only makes the code longer
+
+
+def choose_elementwise(region: Region, target: Target, pins: Pins) -> tuple[Plan, str]:
+    crossed = _crossing_axis(region)
+    if pins.kind is ElementwiseRank2 or (pins.kind is None and crossed is not None):
+        return _rank2(region, target, pins, crossed), "an input is contiguous along another axis than the output"
+    return _vector(region, target, pins), "every output element needs only its own inputs"
+
+
+def _axis_step(region: Region, load: Load, axis: int) -> int:
+    frame = region.frame
+    return load.offset.step(COL, dense(frame.shape, frame.col_axes)[axis]) if most(frame.shape[axis]) > 1 else 0
+
+
+def _fastest_axis(region: Region) -> int | None:
+    return next((axis for axis in reversed(region.frame.col_axes) if most(region.frame.shape[axis]) > 1), None)
+
+
+def _crosses(region: Region, load: Load, row_axis: int, col_axis: int) -> bool:
+    direct = not any(v.source for index in load.indices for v in index.variables)
+    return direct and _axis_step(region, load, row_axis) == 1 and magnitude(_axis_step(region, load, col_axis)) > 1
+
+
+def _crossing_axis(region: Region) -> int | None:
+    """The axis along which the most bytes of transposed input are contiguous."""
+    fastest, shape = _fastest_axis(region), tuple(map(most, region.frame.shape))
+    if fastest is None or shape[fastest] < LEAST_TILED_EXTENT:
+        return None
+    crossing = {
+        axis: sum(load.buffer.nbytes for load in region.loads if _crosses(region, load, axis, fastest))
+        for axis, extent in enumerate(shape)
+        if extent >= LEAST_TILED_EXTENT and axis != fastest
+    }
+    return max((axis for axis in crossing if crossing[axis]), key=crossing.__getitem__, default=None)
+
+
+def staged_loads(region: Region, axes: tuple[int, int] | None, rows: int) -> list[Load]:
+    """The loads that go through shared memory, for tiles of `rows` rows over `axes`."""
+    return [load for load in region.loads if axes and rows > 1 and _crosses(region, load, *axes)]
+
+
+def is_stencil(region: Region) -> bool:
+    """Whether a buffer is read at several shifts, some odd. Wide vectors would come in pieces, and saturate L1."""
+    shifts = defaultdict(list)
+    for access in whole_accesses(region):
+        if access.offset.step(COL) == 1:
+            shifts[access.buffer].append(access.offset.constant)
+    many = (each for each in shifts.values() if len(each) >= STENCIL_READS)
+    return any(gcd(2, *(shift - each[0] for shift in each)) == 1 for each in many)
+
+
+def _vector(region: Region, target: Target, pins: Pins) -> Plan:
+    # An access with gaps takes its elements singly, and each touches the more lines the wider the vectors are.
+    whole = whole_accesses(region)
+    narrowest = min((access.buffer.dtype.itemsize for access in whole if not access.waste(COL)), default=1)
+    natural = min(natural_width(region, target), target.access_bytes // narrowest)
+    is_narrowed = natural > STENCIL_WIDTH and is_stencil(region)
+    width = pins.get("width", min(STENCIL_WIDTH if is_narrowed else natural, power_above(region.cols)))
+    vectors = ceil_div(most(region.cols), width)
+    threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
+    reads = [access for access in whole if access.buffer in region.reads]
+    in_flight = width * sum(access.buffer.dtype.itemsize * access.gap(COL) for access in reads)
+    unroll = 4 if is_narrowed else min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
+    fills_device = vectors >= unroll * target.units * target.threads_per_unit
+    heavy = instructions(region) > HEAVY_INSTRUCTIONS * most(region.cols)
+    unroll = pins.get("unroll", unroll if fills_device and not heavy else 1)
+    check_width(width, target, pins)
+    check_threads(threads, target, pins)
+    check_unroll(unroll, width, pins)
+    return ElementwiseVector(threads=threads, width=width, unroll=unroll)
+
+
+def _rank2(region: Region, target: Target, pins: Pins, crossed: int | None) -> Plan:
+    shape, fastest = region.frame.shape, _fastest_axis(region)
+    axes = pins.get("axes")
+    others = [axis for axis in region.frame.col_axes if axis != fastest]
+    if axes is None and fastest is not None and others:
+        axes = (others[-1] if crossed is None else crossed, fastest)
+    if axes and (axes[0] == axes[1] or not all(0 <= axis < len(shape) for axis in axes)):
+        raise pins.refusal(f"axes={axes} are not two different axes of {list(shape)}", "illegal", "axes")
+    height, length = (shape[axes[0]], shape[axes[1]]) if axes else (1, region.cols)
+
+    natural = gcd(natural_width(region, target), length)
+    threads_x, threads_y, cols, rows = (pins.get(name) for name in ("threads_x", "threads_y", "cols", "rows"))
+    width = pins.get("width", gcd(natural, (cols or natural) // (threads_x if cols and threads_x else 1)))
+    span = width * (threads_x or 1)
+    longest = max(TILE, 8 * width) if most(height) > 1 and rows != 1 else THREADS * width
+    cols = cols or ceil_div(min(longest, power_above(length)), span) * span
+    threads_x = threads_x or _divisor_below(max(cols // width, 1), max(THREADS // (threads_y or 1), 1))
+    rows = rows or ceil_div(min(TILE, power_above(height)), threads_y or 1) * (threads_y or 1)
+    threads_y = threads_y or _divisor_below(rows, max(THREADS // threads_x, 1))
+    if cols % (threads_x * width) or rows % threads_y:
+        message = f"{threads_y} x {threads_x} threads with vectors of {width} do not divide a tile of {rows} x {cols}"
+        raise pins.refusal(message, "illegal", "threads_x", "threads_y", "width")
+    check_width(width, target, pins)
+    check_threads(threads_x * threads_y, target, pins)
+    if (each := rows * cols // (threads_x * threads_y)) > MAX_UNROLLED:
+        message = f"a tile of {rows} x {cols} gives each thread {each} elements, and {MAX_UNROLLED} is the most"
+        raise pins.refusal(f"{message}; use a smaller tile or more threads", "too big", "rows", "cols")
+
+    plan = ElementwiseRank2(rows=rows, cols=cols, threads_x=threads_x, threads_y=threads_y, width=width, axes=axes)
+    needed = rows * cols * sum(load.dtype.itemsize for load in staged_loads(region, axes, rows))
+    if needed > target.shared_bytes // 2 and not pins.values.keys() & {"rows", "threads_y"} and rows > 1:
+        return _rank2(region, target, Pins(pins.kind, {**pins.values, "rows": _fitting(rows, needed, target)}), crossed)
+    check_shared(needed, target, pins, f"a tile of {_fitting(rows, needed, target)} x {cols} fits")
+    return plan
+
+
+def _fitting(rows: int, needed: int, target: Target) -> int:
+    return max(1, rows // power_above(ceil_div(2 * needed, target.shared_bytes)))
+
+
+def _divisor_below(n: int, limit: int) -> int:
+    return next(d for d in range(min(n, limit), 0, -1) if n % d == 0)

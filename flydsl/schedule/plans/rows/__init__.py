@@ -1,0 +1,1 @@
+"""Plans that sweep along rows: reductions, row pipelines and scans."""

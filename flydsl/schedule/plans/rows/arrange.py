@@ -1,0 +1,95 @@
+"""Places a block's threads over rows and columns, for the plans that sweep along rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from flydsl.schedule.fusion.cost import is_strided
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.limits import (
+    MAX_IDLE_PARTS,
+    check_shared,
+    check_threads,
+    check_unroll,
+    check_width,
+    register_room,
+)
+from flydsl.schedule.plans.records import ReductionSingleBlock, ReductionWarpRows
+from flydsl.schedule.plans.rows.geometry import PEELED_VECTORS, Geometry, ceil_div, natural_width, power_above
+from flydsl.sizes import gcd, most
+from flydsl.targets import Target
+
+THREADS = 256
+UNROLL = 4
+LINE_BYTES = 128  # neighbouring threads should cover at least this much
+
+
+def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
+    """The vector's axis and width, with one thread for everything."""
+    along_rows_only = pins.kind in (ReductionSingleBlock, ReductionWarpRows) or region.column_reductions
+    strided = pins.get("vector_axis", "rows" if is_strided(region) and not along_rows_only else "columns") == "rows"
+    if strided and along_rows_only:
+        raise pins.refusal("this kernel's vectors have to run along its rows' columns", "no plan", "vector_axis")
+    width = natural_width(region, target)
+    if strided:
+        width = gcd(width, region.rows, pins.get("rows", 0))
+    elif most(region.cols) < PEELED_VECTORS * width:
+        width = gcd(width, region.cols)
+    width = pins.get("width", width)
+    check_width(width, target, pins)
+    if strided and pins.get("rows", width) % width:
+        raise pins.refusal(f"vectors of {width} do not divide {pins.get('rows')} rows", "illegal", "rows")
+    return Geometry(region, strided, width, rows=width if strided else 1, lanes=1, unroll=UNROLL)
+
+
+def whole_warps(lanes: int, target: Target) -> int:
+    return power_above(lanes) if lanes <= target.wave else ceil_div(lanes, target.wave) * target.wave
+
+
+def least_lanes(shape: Geometry, target: Target) -> int:
+    """Enough to cover a line of memory, as long as each still gets about as much as the widest vector holds."""
+    widest = max(natural_width(shape.region, target), shape.width)
+    return min(power_above(ceil_div(shape.vectors * shape.width, widest)), LINE_BYTES // target.access_bytes)
+
+
+def arrange(shape: Geometry, lanes: int, target: Target, pins: Pins, row_threads: int | None = None) -> Geometry:
+    """Settles a block's rows and lanes: from the pins where they say, else from the wishes given."""
+    each = shape.width if shape.strided else 1
+    threads, rows = pins.get("threads"), pins.get("rows")
+    across = rows and rows // each
+    along = pins.get("lanes") or (pins.get("warps") and pins.get("warps") * target.wave)
+    needed = power_above(ceil_div(shape.region.rows, each))
+    if threads and not along:
+        along = threads // (across or math.gcd(threads, min(row_threads or max(threads // lanes, 1), needed)))
+    along = along or min(lanes, max(target.max_threads // (across or 1), 1))
+    if not across:
+        across = threads // along if threads else min(row_threads or THREADS, max(THREADS // along, 1), needed)
+    if not along or not across or (threads and threads != along * across):
+        raise pins.refusal(f"{threads} threads do not divide among these rows and warps", "illegal", "threads")
+    geometry = replace(shape, rows=across * each, lanes=along)
+    return replace(geometry, unroll=pins.get("unroll", UNROLL))
+
+
+def check_geometry(geometry: Geometry, target: Target, pins: Pins) -> None:
+    region = geometry.region
+    check_threads(geometry.threads, target, pins)
+    check_unroll(geometry.unroll, geometry.width, pins)
+    vectors = geometry.vectors * (geometry.parts if geometry.run else 1)
+    for count, work in ((geometry.parts, vectors), (geometry.resident or 1, geometry.groups)):
+        if count > max(work, MAX_IDLE_PARTS):
+            message = f"this cuts the work into {count:,} parts, and there is enough for {work:,}"
+            raise pins.refusal(message, "too big", "blocks", "turns")
+    if geometry.cluster > target.max_cluster:
+        most = f"{target.max_cluster} is the most" if target.max_cluster > 1 else "it has no clusters"
+        raise pins.refusal(
+            f"a cluster of {geometry.cluster} blocks is too big for {target}: {most}", "too big", "cluster"
+        )
+    if geometry.cluster > 1 and region.column_reductions:
+        raise pins.refusal("no plan reduces columns in a cluster", "no plan", "cluster")
+    if geometry.registers > (room := register_room(geometry.threads, target)):
+        message = f"a row of {region.cols:,} takes {geometry.registers:,} registers in each of {geometry.lanes} threads"
+        message += f"; {target} has {room} to spare. Use more threads, or residence='shared' or 'streaming'"
+        raise pins.refusal(message, "too big", "residence", "threads", "lanes")
+    check_shared(geometry.shared_bytes(target), target, pins, "use fewer rows a block or residence='streaming'")

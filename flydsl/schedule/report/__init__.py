@@ -1,0 +1,1 @@
+"""What a program says about itself: `explain()` and the picture of its graph."""

@@ -1,0 +1,115 @@
+"""The text of `program.explain()`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from flydsl.errors import Location
+from flydsl.schedule.fusion.cost import Access
+from flydsl.schedule.fusion.rewrites import builtin_of
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.kernels import Called, Kernel
+from flydsl.schedule.ir.scalar import ROW, Apply, Call, Contraction, Load, OnePass, Prefix, Reduction
+from flydsl.schedule.language.recorded import Origin
+from flydsl.schedule.pipeline import Scheduled
+from flydsl.schedule.report.reasons import reasons
+from flydsl.sizes import most
+from flydsl.targets import Target
+
+
+def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
+    """`resources` has a line for each kernel, if they have been compiled."""
+    kernels = scheduled.kernels
+    moved = sum(map(_bytes_moved, kernels))
+    read = {buffer for kernel in kernels for buffer in kernel.reads if buffer.role in ("input", "literal")}
+    least = min(moved, sum(buffer.nbytes for buffer in (*read, *scheduled.outputs)))
+    count = f"{len(kernels)} kernel{'' if len(kernels) == 1 else 's'}"
+    lines = [f"{scheduled.function.name} on {scheduled.target}: {count}, {moved:,} B moved (at least {least:,} B)"]
+    combiners = (e.combiner for kernel in kernels for e in kernel.exprs if isinstance(e, Reduction))
+    one_pass = (combiner.rewrite for combiner in combiners if isinstance(combiner, OnePass))
+    if rewrites := list(dict.fromkeys([*scheduled.function.rewrites, *one_pass])):
+        lines.append(f"rewrites that move a rounding: {', '.join(rewrites)}")
+
+    for group in scheduled.groups:
+        for kernel in group.kernels:
+            number = kernels.index(kernel)
+            rows = [*_describe(kernel), *_fields(kernel, scheduled.target)]
+            if kernel is group.main:
+                names = [value.name for value in group.members if value.node in scheduled.nodes]
+                names += [e.label for e in kernel.exprs if e.label and e.label not in names]
+                rows[1:1] = [("stages", ", ".join(dict.fromkeys(names)))] if names else []
+                rows += [("not fused", f"{value.name}: {reason}") for value, reason in group.boundaries.items()]
+            if number < len(resources):
+                rows.append(("resources", resources[number]))
+            why = _pinned(kernel.pinned["plan"]) if "plan" in kernel.pinned else f"chosen: {kernel.reason}"
+            lines += ["", f"kernel {number}: {type(kernel.plan).__name__} ({why})"]
+            lines += [f"  {title:<10} {text}" for title, text in rows]
+    return "\n".join(lines)
+
+
+def _bytes_moved(kernel: Kernel) -> int:
+    if kernel.parts:
+        return sum(map(_bytes_moved, kernel.parts))
+    if isinstance(kernel, Called):
+        return sum(buffer.nbytes for buffer in (*kernel.reads, *kernel.writes))
+    read: Counter[Buffer] = Counter()
+    for load in (e for e in kernel.exprs if isinstance(e, Load)):
+        read[load.buffer] += Access(load.buffer, load.offset, kernel.region.points(load.free)).nbytes
+    total = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in read.items())
+    if getattr(kernel.plan, "residence", None) == "streaming":
+        total += (len(kernel.region.passes) - 1) * sum(load.buffer.nbytes for load in kernel.region.reread)
+    points = most(kernel.region.rows * kernel.region.cols)
+    scattered = {store.buffer: points * store.buffer.dtype.itemsize for store in kernel.stores if store.scatters}
+    return total + sum(scattered.get(buffer, buffer.nbytes) for buffer in kernel.writes)
+
+
+def _listed(buffers: Iterable[Buffer]) -> str:
+    return ", ".join(f"{buffer.name} {buffer.dtype}{list(buffer.shape)}" for buffer in buffers) or "nothing"
+
+
+def _operations(kernel: Kernel) -> Iterator[str]:
+    for e in kernel.exprs:
+        if isinstance(e, Apply):
+            yield e.function
+        elif isinstance(e, Reduction):
+            name = e.combiner.name if isinstance(e.combiner, OnePass) else builtin_of(e) or "reduce"
+            yield f"{'column' if e.over == ROW else 'row'} {name}"
+        elif isinstance(e, Prefix):
+            yield f"running {e.combiner.builtin or 'combine'}"
+        elif isinstance(e, Contraction):
+            yield e.family
+        elif isinstance(e, Call):
+            yield getattr(e.node.attrs.get("function"), "__name__", e.node.op)
+    yield from (f"scatter {store.combine or ''}".strip() for store in kernel.stores if store.scatters)
+
+
+def _describe(kernel: Kernel) -> Iterator[tuple[str, str]]:
+    region = kernel.region
+    if isinstance(kernel, Called):
+        yield "calls", getattr(kernel.node.attrs["function"], "__name__", "a launcher")
+    else:
+        elements = " + ".join(f"{part.region.cols:,}" for part in kernel.parts or [kernel])
+        yield "space", f"{elements} elements" if region.is_elementwise else f"{region.rows:,} rows of {region.cols:,}"
+        counts = Counter(_operations(kernel))
+        yield "ops", ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
+    yield "reads", _listed(kernel.reads)
+    yield "writes", _listed(kernel.writes)
+    yield "bytes", f"{_bytes_moved(kernel):,}"
+
+
+def _pinned(location: Location | None) -> str:
+    return f"pinned {'by' if isinstance(location, Origin) else 'at'} {location}"
+
+
+def _fields(kernel: Kernel, target: Target) -> Iterator[tuple[str, str]]:
+    pinned, why = dict(kernel.pinned), reasons(kernel, target)
+    for alias, names in {"lanes": ("threads", "warps"), "unroll": ("items",)}.items():
+        if alias in pinned:
+            pinned = dict.fromkeys(names, pinned[alias]) | pinned
+    by_origin: dict[str, list[str]] = {}
+    for name, value in kernel.plan.pinned().items():
+        origin = _pinned(pinned[name]) if name in pinned else f"chosen: {why[name]}"
+        by_origin.setdefault(origin, []).append(f"{name}={value}")
+    for k, (origin, settings) in enumerate(by_origin.items()):
+        yield "" if k else "plan", f"{', '.join(settings)} ({origin})"
