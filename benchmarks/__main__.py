@@ -21,7 +21,7 @@ from benchmarks.isolation import JobFailed, Worker, describe_error
 from benchmarks.results import COMPILE_HEADER, TIMING_HEADER, Results, compile_line, problem_line, summary, timing_line
 from benchmarks.sharing import CORES, JOBS, positive, side_by_side
 from benchmarks.workloads import Workload
-from flydsl.runtime.arrays import target_for
+from flydsl.runtime.arrays.description import target_for
 
 WORKLOADS = list(peers.BY_NAME.values())
 

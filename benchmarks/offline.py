@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.amd_code import access_widths, main_loop
 
-_IMPORTS = ("mlir.ir", "mlir.passmanager", "flydsl.expr", "flydsl.compiler", "flydsl.lower", "flydsl.runtime.program")
+_IMPORTS = ("mlir.ir", "mlir.passmanager", "flydsl.expr", "flydsl.compiler", "flydsl.lower", "flydsl.runtime.program.program")
 SOFTMAX, PRODUCT = "512x1024 float32 softmax", "512x512x512 bfloat16 product"
 
 
@@ -26,7 +26,7 @@ def cold_compile(pickled_functions: Sequence[bytes], target: str, cache: str) ->
     """From a workload's graphs to binaries. The graphs come pickled, because loading them imports flydsl."""
     os.environ["FLYDSL_RUNTIME_CACHE_DIR"] = cache
     imports = _import_seconds(target)
-    from flydsl.runtime.program import compile_function
+    from flydsl.runtime.program.program import compile_function
 
     functions = [pickle.loads(data) for data in pickled_functions]
     start, cpu_start = time.perf_counter(), time.process_time()

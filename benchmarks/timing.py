@@ -17,7 +17,7 @@ from benchmarks.accuracy import as_tuple, error_over_bar, in_float64
 from benchmarks.isolation import describe_error
 from benchmarks.sharing import alone
 from benchmarks.workloads import Workload
-from flydsl.runtime.program import Program
+from flydsl.runtime.program.program import Program
 
 SAMPLES = 25
 FLUSH_BYTES = 128 << 20

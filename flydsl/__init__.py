@@ -17,7 +17,7 @@ from flydsl.errors import (
 from flydsl.version import __version__
 
 if TYPE_CHECKING:
-    from flydsl.runtime.saved import SavedProgram
+    from flydsl.runtime.export.saved import SavedProgram
 
 __all__ = [
     "ArgumentError",
@@ -37,6 +37,6 @@ __all__ = [
 
 def load(path: str | PathLike[str], *, target: str | None = None) -> "SavedProgram":
     """Reads what `program.save` wrote, and refuses it if `target` is given and is not its own."""
-    from flydsl.runtime import saved
+    from flydsl.runtime.export import saved
 
     return saved.load(path, target)

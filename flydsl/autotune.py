@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flydsl.runtime.tuning import Autotuner
+    from flydsl.runtime.tuning.autotuner import Autotuner
 
 __all__ = ["Config", "autotune"]
 
@@ -73,7 +73,7 @@ def autotune(
     With no GPU and no `do_bench(launch, warmup=, rep=)`, nothing is timed: the call uses
     `default`, or else the first configuration, and warns that it did.
     """
-    from flydsl.runtime.tuning import Autotuner
+    from flydsl.runtime.tuning.autotuner import Autotuner
 
     names = [
         (given,) if isinstance(given, str) else tuple(given or ()) for given in (key, reset_to_zero, restore_value)

@@ -38,7 +38,7 @@ def _value(text: str) -> Any:
 
 def _program(options: argparse.Namespace) -> Any:
     import flydsl.graph as fg
-    from flydsl.runtime.executable import Executable
+    from flydsl.runtime.program.executable import Executable
     from flydsl.schedule import load as load_schedule
 
     file, _, name = options.function.rpartition(":")
@@ -163,7 +163,7 @@ def _doctor(options: argparse.Namespace) -> None:
 
 def _counting() -> Any:
     from flydsl import dtypes
-    from flydsl.runtime import memory
+    from flydsl.runtime.arrays import memory
 
     array, _ = memory.allocator("numpy", None, dtypes.int32, (5,), (1,))()
     array[:] = range(5)

@@ -3,9 +3,9 @@
 from flydsl.compiler.backends import BaseBackend, GPUTarget, compile_backend_name, get_backend, register_backend
 from flydsl.dsl.kernel import kernel
 from flydsl.dsl.launcher import jit
-from flydsl.runtime.adapters import JitArgumentRegistry, from_c_void_p, from_dlpack, from_torch_tensor
-from flydsl.runtime.allocation import Arrays
-from flydsl.runtime.compiled import Compile, CompiledFunction
+from flydsl.runtime.arrays.allocation import Arrays
+from flydsl.runtime.launch.adapters import JitArgumentRegistry, from_c_void_p, from_dlpack, from_torch_tensor
+from flydsl.runtime.launch.compiled import Compile, CompiledFunction
 
 compile = Compile()
 

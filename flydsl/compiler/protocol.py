@@ -11,8 +11,8 @@ from flydsl.dsl import trace, values
 from flydsl.dsl.numeric import as_numeric_type
 from flydsl.dsl.storage import dsl_align_of, dsl_size_of, peek_from_ptr, poke_into_ptr
 from flydsl.dsl.values import construct_from_ir_values, extract_to_ir_values
-from flydsl.runtime.arguments import Arguments, bind_by_value
-from flydsl.runtime.host_arithmetic import bitcast
+from flydsl.runtime.launch.arguments import Arguments, bind_by_value
+from flydsl.runtime.launch.host_arithmetic import bitcast
 
 __all__ = [
     "DslType",

@@ -34,7 +34,7 @@ class JitFunction(TracedFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.active() is not None:
             return self.run(self.bind(args, kwargs))
-        from flydsl.runtime import jit_call
+        from flydsl.runtime.launch import jit_call
 
         return jit_call.call(self, args, kwargs)
 

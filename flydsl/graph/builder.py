@@ -24,7 +24,7 @@ from flydsl.targets import Target
 
 if TYPE_CHECKING:
     from flydsl.graph.custom_gradients import CustomCall
-    from flydsl.runtime.program import Program
+    from flydsl.runtime.program.program import Program
     from flydsl.sizes.domain import Domain
 
 Schedule = Callable[[Any], Any]
@@ -156,7 +156,7 @@ class Graph:
         return tensor
 
     def compile(self, *, target: str | Target | None = None, schedule: Schedule | None = None) -> Program:
-        from flydsl.runtime.program import compile_function
+        from flydsl.runtime.program.program import compile_function
 
         return compile_function(self.function, target, schedule)
 

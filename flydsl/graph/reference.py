@@ -138,7 +138,7 @@ def _custom(node: Node, result: Value, *operands: Array) -> Array:
 
 
 def _kernel_call(node: Node, operands: Sequence[Array]) -> list[Array]:
-    from flydsl.runtime.adapters import from_dlpack
+    from flydsl.runtime.launch.adapters import from_dlpack
 
     def static(array: Array) -> Any:
         """As a program passes it: with its layout and its alignment known."""

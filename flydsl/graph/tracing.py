@@ -26,8 +26,8 @@ from flydsl.graph.trees import Tree, flatten, unflatten
 from flydsl.targets import Target, get_target
 
 if TYPE_CHECKING:
-    from flydsl.runtime.dispatch import Dispatcher
-    from flydsl.runtime.program import Program
+    from flydsl.runtime.program.dispatch import Dispatcher
+    from flydsl.runtime.program.program import Program
 
 Pack = Callable[[Sequence[Any]], Any]
 Structure = tuple[tuple[str, Tree], ...]  # of a call: each parameter with its argument's tree
@@ -71,7 +71,7 @@ def _without_inputs(out: Any, arguments: dict[str, Any]) -> Any:
 def _describe(array: Any, name: str) -> TensorSpec:
     if isinstance(array, TensorSpec):
         return array
-    from flydsl.runtime.arrays import describe
+    from flydsl.runtime.arrays.description import describe
 
     return describe(array, name)
 
@@ -147,8 +147,8 @@ class JitFunction:
         self, /, *args: Any, target: str | Target | None = None, schedule: Schedule | None = None, **kwargs: Any
     ) -> Program:
         """The program for these arrays or specs. It needs no GPU."""
-        from flydsl.runtime.arrays import target_for
-        from flydsl.runtime.program import compile_function
+        from flydsl.runtime.arrays.description import target_for
+        from flydsl.runtime.program.program import compile_function
 
         structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
         function, pack = self._trace(list(map(_describe, arrays, names)), structure)
@@ -166,7 +166,7 @@ class JitFunction:
 
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:
-        from flydsl.runtime.dispatch import Dispatcher
+        from flydsl.runtime.program.dispatch import Dispatcher
 
         return Dispatcher(self._trace, schedule=self.schedule, target=self.target, watch=self.function)
 

@@ -16,7 +16,7 @@ from typing import Any
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.files import write_atomically
 from flydsl.runtime import environment
-from flydsl.runtime.forms import MISREAD
+from flydsl.runtime.export.forms import MISREAD
 
 KINDS = ("binaries", "launchers", "tuning")
 DEFAULT_MIB = 1024

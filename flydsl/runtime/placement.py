@@ -14,7 +14,7 @@ from flydsl.runtime import environment
 from flydsl.targets import TARGETS, Target
 
 if TYPE_CHECKING:
-    from flydsl.runtime.arrays import Array
+    from flydsl.runtime.arrays.description import Array
 
 FALLBACK_TARGET = "gfx942"
 VENDORS = ("amd", "nvidia")

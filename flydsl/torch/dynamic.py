@@ -19,7 +19,7 @@ from flydsl.dtypes import as_dtype
 from flydsl.graph.builder import spec
 from flydsl.graph.dynamic import Dim, trace_dynamic
 from flydsl.graph.ir import Function
-from flydsl.runtime.arrays import canonical_spec
+from flydsl.runtime.arrays.description import canonical_spec
 from flydsl.torch.formulas import Evaluator
 from flydsl.torch.nodes import tensors_of
 from flydsl.torch.symbols import symbol_of, symbols_in, symbols_of

@@ -12,9 +12,9 @@ from torch import fx
 
 from flydsl.errors import user_location
 from flydsl.graph.ir import Function, Output
-from flydsl.runtime.arrays import target_for
-from flydsl.runtime.executable import MAX_PREPARED
-from flydsl.runtime.program import Program, compile_function
+from flydsl.runtime.arrays.description import target_for
+from flydsl.runtime.program.executable import MAX_PREPARED
+from flydsl.runtime.program.program import Program, compile_function
 from flydsl.sizes import at
 from flydsl.targets import Target
 from flydsl.torch import pieces, report
@@ -135,7 +135,7 @@ class Segment:
         device = self._device
         program = compile_function(function, self._target(), self._options.schedule, lazy=True)
         if self._options.tune and device.type != "meta":
-            from flydsl.runtime.tuner import tune
+            from flydsl.runtime.tuning.tuner import tune
 
             seconds = None if self._options.tune is True else self._options.tune
             tensors = [_aligned(x).to(device) for x in arguments if isinstance(x, torch.Tensor)]

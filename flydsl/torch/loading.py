@@ -13,9 +13,10 @@ from typing import Self
 import torch
 
 from flydsl.errors import TargetError
-from flydsl.runtime import arrays, placement
-from flydsl.runtime.kernel import Kernel
-from flydsl.runtime.program import Program
+from flydsl.runtime import placement
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.launch.kernel import Kernel
+from flydsl.runtime.program.program import Program
 
 MOST_THREADS = 8  # each keeps an LLVM process, and one planner cannot feed more
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from flydsl.errors import CompileError, Location
 
 if TYPE_CHECKING:
-    from flydsl.runtime.program import Program
+    from flydsl.runtime.program.program import Program
 
 
 class FallbackWarning(UserWarning):

@@ -35,10 +35,10 @@ MODULES = (
 RETURNED = (
     "flydsl.dsl.kernel:PendingLaunch",
     "flydsl.dsl.launcher:JitFunction",
-    "flydsl.runtime.adapters:TensorArgument",
-    "flydsl.runtime.adapters:PointerArgument",
-    "flydsl.runtime.program:Program",
-    "flydsl.runtime.tuning:Autotuner",
+    "flydsl.runtime.launch.adapters:TensorArgument",
+    "flydsl.runtime.launch.adapters:PointerArgument",
+    "flydsl.runtime.program.program:Program",
+    "flydsl.runtime.tuning.autotuner:Autotuner",
 )
 
 _KINDS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}

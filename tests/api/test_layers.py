@@ -78,8 +78,8 @@ def test_imports_point_down():
         ("blocks/a.py", "from flydsl.dsl.trace import op", 1),
         ("blocks/a.py", "def f():\n from flydsl import graph, errors, lower", 2),
         ("blocks/b/a.py", "from ...dsl import trace", 1),
-        ("dsl/a.py", "import flydsl.runtime.host", 1),
-        ("dsl/a.py", "def f():\n import flydsl.runtime.host", 0),
+        ("dsl/a.py", "import flydsl.runtime.launch.host", 1),
+        ("dsl/a.py", "def f():\n import flydsl.runtime.launch.host", 0),
     ],
 )
 def test_a_wrong_import_is_noticed(path, source, count):

@@ -9,7 +9,7 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import ArgumentError, KernelFault, dtypes
-from flydsl.runtime import arrays
+from flydsl.runtime.arrays import description as arrays
 from tests.support.launchers import axpy, count_traces, store
 
 RANDOM = np.random.default_rng(0)

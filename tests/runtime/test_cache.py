@@ -13,7 +13,8 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import ArgumentError, CompileError, TargetError
 from flydsl.backend import llvm
-from flydsl.runtime import cache, device, kernel
+from flydsl.runtime import cache, device
+from flydsl.runtime.launch import kernel
 from tests.support.launchers import axpy, store
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import ArgumentError, DeviceError, dtypes
-from flydsl.runtime import memory
+from flydsl.runtime.arrays import memory
 from tests.support.device_arrays import from_device, to_device
 from tests.support.launchers import axpy
 

@@ -11,7 +11,8 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 import flydsl.graph as fg
 from flydsl import ArgumentError, ScheduleError, TraceError
-from flydsl.runtime import executable, trials
+from flydsl.runtime.program import executable
+from flydsl.runtime.tuning import trials
 from flydsl.schedule import ElementwiseVector
 from tests.support.dynamic import check_sizes, programs_of
 

@@ -17,7 +17,11 @@ import flydsl.expr as fx
 import flydsl.graph as fg
 from flydsl import ArgumentError, CompileError, ScheduleError, TargetError
 from flydsl.lower import lower
-from flydsl.runtime import cache, kernel, saved, steps, trials, tuner
+from flydsl.runtime import cache
+from flydsl.runtime.export import saved
+from flydsl.runtime.launch import kernel
+from flydsl.runtime.program import steps
+from flydsl.runtime.tuning import trials, tuner
 from flydsl.schedule import RecordedSchedule, ReductionTree, Scan
 from flydsl.schedule.language.recorded import record
 from flydsl.targets import TARGETS
@@ -90,7 +94,7 @@ def often(x, out):
 
 
 def test_a_saved_launcher_cannot_loop_for_ever(tmp_path, monkeypatch):
-    monkeypatch.setattr("flydsl.runtime.launcher.MAX_STORED_TURNS", 100)
+    monkeypatch.setattr("flydsl.runtime.launch.launcher.MAX_STORED_TURNS", 100)
     x, path = fg.spec((40,), fg.float32), tmp_path / "program.fly"
     program = fg.jit(lambda y: fg.kernel_call(often, y, out=x)).compile(x)
     body = body_of(program, path)
@@ -98,7 +102,7 @@ def test_a_saved_launcher_cannot_loop_for_ever(tmp_path, monkeypatch):
     path.write_bytes(saved.seal(body.replace(b'"value": 77', b'"value": 2147483647')))
     with pytest.raises(ArgumentError, match="loops take at most 100 turns"):
         flydsl.load(path)
-    monkeypatch.setattr("flydsl.runtime.launcher.MAX_STORED_TURNS", 50)
+    monkeypatch.setattr("flydsl.runtime.launch.launcher.MAX_STORED_TURNS", 50)
     with pytest.raises(CompileError, match="loops take at most 50 turns"):
         program.save(path)
 

@@ -10,7 +10,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import CompileError, abi, dtypes
 from flydsl.dsl.launcher import trace
-from flydsl.runtime.launcher import Launcher
+from flydsl.runtime.launch.launcher import Launcher
 from flydsl.targets import TARGETS
 from tests.support.launchers import axpy, store
 

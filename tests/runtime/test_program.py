@@ -12,8 +12,9 @@ import flydsl.graph as fg
 from flydsl import ArgumentError, TargetError
 from flydsl.backend import llvm
 from flydsl.lower import lower
-from flydsl.runtime import execution, placement, steps
-from flydsl.runtime.program import compile_function
+from flydsl.runtime import placement
+from flydsl.runtime.program import execution, steps
+from flydsl.runtime.program.program import compile_function
 from tests.support.device_arrays import from_device, to_device
 from tests.support.launchers import count_traces
 

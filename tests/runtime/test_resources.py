@@ -19,7 +19,7 @@ import flydsl.graph as fg
 from flydsl import DeviceError
 from flydsl.backend import device as devices
 from flydsl.backend.nvidia import device as nvidia
-from flydsl.runtime import arrays
+from flydsl.runtime.arrays import description as arrays
 from tests.support.device_arrays import to_device
 from tests.support.fake_cuda import FakeDriver
 from tests.support.launchers import axpy

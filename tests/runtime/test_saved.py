@@ -13,7 +13,7 @@ import pytest
 import flydsl
 import flydsl.graph as fg
 from flydsl import ArgumentError, TargetError
-from flydsl.runtime import saved
+from flydsl.runtime.export import saved
 from flydsl.schedule import FlashAttention, MmaTile
 from flydsl.schedule.plans.dot import repack
 from tests.support.dots import operands

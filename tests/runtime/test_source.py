@@ -9,7 +9,7 @@ import pytest
 import flydsl.graph as fg
 from flydsl import ArgumentError
 from flydsl.lower import lower
-from flydsl.runtime import source
+from flydsl.runtime.export import source
 from flydsl.schedule import MmaTile
 from flydsl.schedule.language.recorded import records
 from flydsl.targets import TARGETS

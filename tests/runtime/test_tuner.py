@@ -13,7 +13,8 @@ import flydsl.graph as fg
 from flydsl import ArgumentError, dtypes
 from flydsl.backend.nvidia import device as nvidia
 from flydsl.lower import lower
-from flydsl.runtime import cache, search, trials, tuner
+from flydsl.runtime import cache
+from flydsl.runtime.tuning import search, trials, tuner
 from flydsl.schedule import ElementwiseVector, MmaTile, ReductionWarpRows, RowPipeline
 from flydsl.schedule.plans.candidates import Candidate, Space
 from flydsl.targets import TARGETS

@@ -3,7 +3,8 @@
 import numpy as np
 
 from flydsl import dtypes
-from flydsl.runtime import arrays, memory
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.arrays import memory
 from flydsl.schedule.ir.buffers import row_major
 
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import flydsl.graph as fg
 import flydsl.torch
-from flydsl.runtime import dispatch
+from flydsl.runtime.program import dispatch
 from flydsl.torch.aten import LOWERINGS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

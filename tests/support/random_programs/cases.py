@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import flydsl.graph as fg
-from flydsl.runtime.arrays import describe
+from flydsl.runtime.arrays.description import describe
 from flydsl.schedule.ir.buffers import dense
 from tests.support.random_programs import inexact, operations
 from tests.support.random_programs.arrays import DTYPES, MOST_ELEMENTS, random_array, random_shape

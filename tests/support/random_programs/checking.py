@@ -12,7 +12,7 @@ from flydsl.graph.reference import evaluate
 from flydsl.graph.simplify import simplify
 from flydsl.lower import lower
 from flydsl.lower.module import Module
-from flydsl.runtime.program import compile_function
+from flydsl.runtime.program.program import compile_function
 from tests.support.random_programs.inexact import tolerances
 from tests.support.random_programs.schedules import random_schedule
 

@@ -16,10 +16,12 @@ from flydsl.autotune import Config, Options
 from flydsl.backend.device import Gpu
 from flydsl.dsl.launcher import JitFunction
 from flydsl.errors import ArgumentError, CompileError, TargetError, user_location
-from flydsl.runtime import arrays, cache, environment, memory, placement
-from flydsl.runtime.adapters import PointerArgument, TensorArgument
-from flydsl.runtime.arguments import constant_key
-from flydsl.runtime.jit_call import caller_of, with_hints
+from flydsl.runtime import cache, environment, placement
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.arrays import memory
+from flydsl.runtime.launch.adapters import PointerArgument, TensorArgument
+from flydsl.runtime.launch.arguments import constant_key
+from flydsl.runtime.launch.jit_call import caller_of, with_hints
 
 _log = logging.getLogger("flydsl")
 

@@ -15,8 +15,8 @@ import numpy as np
 from flydsl.backend.device import Gpu
 from flydsl.dtypes import DType
 from flydsl.errors import DeviceError
-from flydsl.runtime import dlpack
-from flydsl.runtime.arrays import Array, span
+from flydsl.runtime.arrays import dlpack
+from flydsl.runtime.arrays.description import Array, span
 from flydsl.runtime.placement import Place
 
 ALIGNMENT = 256  # of every block; a copy of an array keeps its address modulo this

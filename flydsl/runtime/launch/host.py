@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from flydsl.isa.nvidia_tensor_map import TensorMap
-from flydsl.runtime import host_arithmetic
+from flydsl.runtime.launch import host_arithmetic
 
 HostProgram = dict[str, Any]
 Statement = dict[str, Any]

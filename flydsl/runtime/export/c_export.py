@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from flydsl.abi import ArgumentSpec, ConstantSpec, Dynamic, GroupSpec, PointerSpec, StreamSpec, TensorSpec
 from flydsl.errors import ArgumentError, CompileError
-from flydsl.runtime.host import HostProgram, Statement
-from flydsl.runtime.host_arithmetic import TYPES
-from flydsl.runtime.launcher import Launcher
+from flydsl.runtime.launch.host import HostProgram, Statement
+from flydsl.runtime.launch.host_arithmetic import TYPES
+from flydsl.runtime.launch.launcher import Launcher
 from flydsl.targets import Target
 
 _C_TYPES = {"i1": "int8_t", "f32": "float", "f64": "double"} | {f"i{bits}": f"int{bits}_t" for bits in (8, 16, 32, 64)}

@@ -13,9 +13,9 @@ from flydsl.abi import ArgumentSpec, ScalarSpec, StreamSpec, TensorSpec
 from flydsl.backend import registry
 from flydsl.errors import CompileError
 from flydsl.runtime import cache, dump
-from flydsl.runtime.adapters import beyond_4gib
-from flydsl.runtime.arrays import span
-from flydsl.runtime.launcher import Launcher
+from flydsl.runtime.arrays.description import span
+from flydsl.runtime.launch.adapters import beyond_4gib
+from flydsl.runtime.launch.launcher import Launcher
 from flydsl.sizes import most
 from flydsl.targets import Target
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from flydsl.abi import TensorSpec
 from flydsl.graph.ir import Function
-from flydsl.runtime import arrays, placement
-from flydsl.runtime.executable import MAX_PREPARED, Pack, single_or_tuple
-from flydsl.runtime.execution import Execution
-from flydsl.runtime.guards import Guards
-from flydsl.runtime.program import Program, compile_function
+from flydsl.runtime import placement
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.launch.guards import Guards
+from flydsl.runtime.program.executable import MAX_PREPARED, Pack, single_or_tuple
+from flydsl.runtime.program.execution import Execution
+from flydsl.runtime.program.program import Program, compile_function
 from flydsl.targets import Target, get_target
 
 Trace = Callable[[tuple[TensorSpec, ...], Any], tuple[Function, Pack | None]]

@@ -17,11 +17,13 @@ from typing import Any
 from flydsl.backend.device import Gpu
 from flydsl.errors import ArgumentError, ScheduleError, user_location
 from flydsl.lower import expand
-from flydsl.runtime import cache, environment, memory, placement, trials
-from flydsl.runtime.forms import conformed, record_of
-from flydsl.runtime.program import Program
-from flydsl.runtime.search import Search, Tally, rounds_for, wins
-from flydsl.runtime.trials import Storage, Timer, Trial
+from flydsl.runtime import cache, environment, placement
+from flydsl.runtime.arrays import memory
+from flydsl.runtime.export.forms import conformed, record_of
+from flydsl.runtime.program.program import Program
+from flydsl.runtime.tuning import trials
+from flydsl.runtime.tuning.search import Search, Tally, rounds_for, wins
+from flydsl.runtime.tuning.trials import Storage, Timer, Trial
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.language.recorded import RecordedSchedule, choice_of, record
 from flydsl.schedule.pipeline import Fused

@@ -12,8 +12,9 @@ from flydsl.abi import Dynamic, PointerSpec, TensorSpec
 from flydsl.backend.device import gpus
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError, BoundsError
-from flydsl.runtime import arrays, placement
-from flydsl.runtime.arrays import Array
+from flydsl.runtime import placement
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.arrays.description import Array
 
 INT32_MAX = 2**31 - 1
 GENERIC, GLOBAL = 0, 1

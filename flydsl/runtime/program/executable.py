@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
-from flydsl.runtime import arrays, placement
-from flydsl.runtime.arrays import Array
-from flydsl.runtime.execution import BufferPlan, Execution
-from flydsl.runtime.launcher import LaunchedKernel
+from flydsl.runtime import placement
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.arrays.description import Array
+from flydsl.runtime.launch.launcher import LaunchedKernel
+from flydsl.runtime.program.execution import BufferPlan, Execution
 from flydsl.sizes import at, domain_of
 from flydsl.sizes.signature import Signature
 from flydsl.targets import Target
@@ -108,13 +109,13 @@ class Executable(ABC):
 
     def source(self) -> str:
         """An editable Python module of `@flyc.kernel` code whose `run(*inputs)` does the same."""
-        from flydsl.runtime.source import module_text
+        from flydsl.runtime.export.source import module_text
 
         return module_text(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the binaries and plans to one file, which `flydsl.load` reads."""
-        from flydsl.runtime.saved import save
+        from flydsl.runtime.export.saved import save
 
         save(self, path)
 

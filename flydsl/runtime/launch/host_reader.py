@@ -9,8 +9,8 @@ from mlir import ir
 
 from flydsl.backend.pipeline import Pipeline, parse, reused_context
 from flydsl.errors import CompileError, Location
-from flydsl.runtime.host import HostProgram, Statement
-from flydsl.runtime.host_arithmetic import FLOAT_PREDICATES, INTEGER_PREDICATES, OPERATIONS, TYPES
+from flydsl.runtime.launch.host import HostProgram, Statement
+from flydsl.runtime.launch.host_arithmetic import FLOAT_PREDICATES, INTEGER_PREDICATES, OPERATIONS, TYPES
 
 _STRUCTURE = ("scf.if", "scf.for", "scf.while", "scf.yield", "scf.condition", "func.return")
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from flydsl import dtypes
 from flydsl.backend.device import Gpu
-from flydsl.runtime import dlpack, memory, steps
-from flydsl.runtime.arrays import span
-from flydsl.runtime.execution import POISON, BufferPlan, Execution, fill_memory
+from flydsl.runtime.arrays import dlpack, memory
+from flydsl.runtime.arrays.description import span
 from flydsl.runtime.placement import Place
+from flydsl.runtime.program import steps
+from flydsl.runtime.program.execution import POISON, BufferPlan, Execution, fill_memory
 from flydsl.targets import Target
 
 if TYPE_CHECKING:

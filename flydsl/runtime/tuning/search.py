@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from flydsl.runtime.trials import Timer, Trial
+from flydsl.runtime.tuning.trials import Timer, Trial
 from flydsl.schedule.language.recorded import spelled
 from flydsl.schedule.plans.candidates import Candidate, Space
 from flydsl.schedule.plans.records import Plan

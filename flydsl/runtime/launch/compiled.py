@@ -10,10 +10,11 @@ from typing import Any
 from flydsl.abi import ConstantSpec
 from flydsl.errors import ArgumentError, DeviceError
 from flydsl.files import write_atomically
-from flydsl.runtime import c_export, placement
-from flydsl.runtime.arguments import Arguments
-from flydsl.runtime.jit_call import Caller, Specialisation, caller_of, with_hints
-from flydsl.runtime.launcher import LaunchedKernel
+from flydsl.runtime import placement
+from flydsl.runtime.export import c_export
+from flydsl.runtime.launch.arguments import Arguments
+from flydsl.runtime.launch.jit_call import Caller, Specialisation, caller_of, with_hints
+from flydsl.runtime.launch.launcher import LaunchedKernel
 
 
 class CompiledFunction:

@@ -12,15 +12,16 @@ from flydsl.backend import llvm
 from flydsl.errors import FlyError
 from flydsl.graph.dynamic import with_shape
 from flydsl.graph.ir import Function, Value
-from flydsl.runtime import placement, steps
-from flydsl.runtime.arrays import Array
-from flydsl.runtime.executable import Bind, Executable, Pack
-from flydsl.runtime.execution import BufferPlan
+from flydsl.runtime import placement
+from flydsl.runtime.arrays.description import Array
+from flydsl.runtime.program import steps
+from flydsl.runtime.program.executable import Bind, Executable, Pack
+from flydsl.runtime.program.execution import BufferPlan
 from flydsl.runtime.tracebacks import hide_own_frames
 from flydsl.targets import Target, get_target
 
 if TYPE_CHECKING:
-    from flydsl.runtime.tuner import Report
+    from flydsl.runtime.tuning.tuner import Report
     from flydsl.schedule.language.recorded import RecordedSchedule
 
 __all__ = ["Bind", "Pack", "Program", "compile_function"]
@@ -90,7 +91,7 @@ class Program(Executable):
 
     def tune(self, /, *args: Any, seconds: float | None = None, **kwargs: Any) -> Program:
         """The fastest program that a search of about `seconds` finds on the GPU, for arguments like these."""
-        from flydsl.runtime.tuner import tune
+        from flydsl.runtime.tuning.tuner import tune
 
         return tune(self, self._bind(args, kwargs), seconds)
 

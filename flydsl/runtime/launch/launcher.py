@@ -16,9 +16,9 @@ from flydsl.backend.resources import Resources, resources
 from flydsl.backend.simulated import Region
 from flydsl.errors import CompileError
 from flydsl.runtime import dump
-from flydsl.runtime.forms import conformed, record_of
-from flydsl.runtime.host import HostProgram, python_factory, show
-from flydsl.runtime.kernel import Kernel, kernel_for
+from flydsl.runtime.export.forms import conformed, record_of
+from flydsl.runtime.launch.host import HostProgram, python_factory, show
+from flydsl.runtime.launch.kernel import Kernel, kernel_for
 from flydsl.targets import Target
 
 MAX_STORED_TURNS = 100_000
@@ -87,7 +87,7 @@ class Launcher:
 
     @classmethod
     def from_ir(cls, ir: LauncherIR, source: str | None = None) -> Launcher:
-        from flydsl.runtime.host_reader import read_host
+        from flydsl.runtime.launch.host_reader import read_host
 
         launcher = cls(read_host(ir.host), map(kernel_for, ir.kernels))
         if dump.wanted():

@@ -17,13 +17,13 @@ from flydsl import dtypes
 from flydsl.errors import ArgumentError, CompileError, FlyError, TargetError
 from flydsl.files import write_atomically
 from flydsl.lower.steps import Step
-from flydsl.runtime import steps
-from flydsl.runtime.arrays import span
-from flydsl.runtime.executable import Executable, OutputSlot
-from flydsl.runtime.execution import BufferPlan, literal_bytes
-from flydsl.runtime.forms import MISREAD, conformed
-from flydsl.runtime.kernel import binary_from_json, binary_to_json
-from flydsl.runtime.launcher import Launcher
+from flydsl.runtime.arrays.description import span
+from flydsl.runtime.export.forms import MISREAD, conformed
+from flydsl.runtime.launch.kernel import binary_from_json, binary_to_json
+from flydsl.runtime.launch.launcher import Launcher
+from flydsl.runtime.program import steps
+from flydsl.runtime.program.executable import Executable, OutputSlot
+from flydsl.runtime.program.execution import BufferPlan, literal_bytes
 from flydsl.schedule.ir.buffers import Buffer, row_major
 from flydsl.schedule.plans.records import Plan
 from flydsl.sizes import is_dynamic, storing

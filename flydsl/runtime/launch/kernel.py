@@ -20,7 +20,7 @@ from flydsl.backend.resources import Usage
 from flydsl.backend.simulated import SimulatedKernel
 from flydsl.errors import CompileError
 from flydsl.runtime import cache, dump, environment, placement
-from flydsl.runtime.forms import conformed, record_of
+from flydsl.runtime.export.forms import conformed, record_of
 
 _log = logging.getLogger("flydsl")
 _loaded: dict[Hashable, LoadedKernel] = {}  # for good: modules are never unloaded, so none is loaded twice

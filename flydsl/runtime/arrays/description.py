@@ -14,7 +14,8 @@ from flydsl.abi import TensorSpec
 from flydsl.backend.device import Gpu, gpus
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError, DeviceError
-from flydsl.runtime import dlpack, environment, placement
+from flydsl.runtime import environment, placement
+from flydsl.runtime.arrays import dlpack
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, row_major
 from flydsl.targets import Target
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flydsl.errors import ArgumentError
-from flydsl.runtime.arrays import Array, span, view
+from flydsl.runtime.arrays.description import Array, span, view
 
 if TYPE_CHECKING:
     from flydsl.schedule.ir.buffers import Buffer

@@ -15,11 +15,13 @@ from flydsl import dtypes
 from flydsl.backend.device import Gpu
 from flydsl.backend.simulated import Region
 from flydsl.errors import KernelFault
-from flydsl.runtime import dlpack, environment, memory, step_faults
-from flydsl.runtime.arrays import span, view
-from flydsl.runtime.launcher import Launcher
+from flydsl.runtime import environment
+from flydsl.runtime.arrays import dlpack, memory
+from flydsl.runtime.arrays.description import span, view
+from flydsl.runtime.launch.launcher import Launcher
 from flydsl.runtime.placement import Place
-from flydsl.runtime.updates import Updates
+from flydsl.runtime.program import step_faults
+from flydsl.runtime.program.updates import Updates
 from flydsl.sizes import at, is_dynamic
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flydsl.errors import ArgumentError
-from flydsl.runtime.executable import Executable, OutputSlot
-from flydsl.runtime.execution import literal_bytes
+from flydsl.runtime.program.executable import Executable, OutputSlot
+from flydsl.runtime.program.execution import literal_bytes
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
 from flydsl.sizes import is_dynamic, least, most
 from flydsl.sizes.signature import Signature

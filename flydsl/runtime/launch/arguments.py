@@ -22,9 +22,10 @@ from flydsl.dsl.numeric import Numeric, as_numeric_type
 from flydsl.dsl.typing import Constexpr, Stream
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError
-from flydsl.runtime import adapters, arrays
-from flydsl.runtime.adapters import JitArgumentRegistry, PointerArgument, TensorArgument
-from flydsl.runtime.arrays import Array
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.arrays.description import Array
+from flydsl.runtime.launch import adapters
+from flydsl.runtime.launch.adapters import JitArgumentRegistry, PointerArgument, TensorArgument
 
 _ATOMS = frozenset((type(None), bool, int, str, bytes))
 _STREAM = StreamSpec()

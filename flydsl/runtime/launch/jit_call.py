@@ -15,11 +15,12 @@ from typing import Any
 from flydsl.backend import llvm
 from flydsl.backend.simulated import Region
 from flydsl.errors import ArgumentError, FlyError
-from flydsl.runtime import environment, memory, placement
-from flydsl.runtime.arguments import Arguments, Binder, bind_constant, binder_for, constant_key
-from flydsl.runtime.arrays import Array
-from flydsl.runtime.guards import Guards
-from flydsl.runtime.launcher import Launcher
+from flydsl.runtime import environment, placement
+from flydsl.runtime.arrays import memory
+from flydsl.runtime.arrays.description import Array
+from flydsl.runtime.launch.arguments import Arguments, Binder, bind_constant, binder_for, constant_key
+from flydsl.runtime.launch.guards import Guards
+from flydsl.runtime.launch.launcher import Launcher
 from flydsl.runtime.tracebacks import hide_own_frames
 from flydsl.targets import Target
 

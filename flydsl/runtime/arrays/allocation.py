@@ -11,10 +11,12 @@ import numpy as np
 
 from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
-from flydsl.runtime import arrays, environment, memory, placement
-from flydsl.runtime.adapters import TensorArgument, dtype_of
-from flydsl.runtime.executable import check_type, layout_problem
-from flydsl.runtime.execution import POISON, fill_memory
+from flydsl.runtime import environment, placement
+from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.arrays import memory
+from flydsl.runtime.launch.adapters import TensorArgument, dtype_of
+from flydsl.runtime.program.executable import check_type, layout_problem
+from flydsl.runtime.program.execution import POISON, fill_memory
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, row_major
 from flydsl.targets import Target, get_target
 

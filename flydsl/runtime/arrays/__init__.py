@@ -1,0 +1,1 @@
+"""Arrays of any library: their description, their memory and their allocation."""

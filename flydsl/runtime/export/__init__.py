@@ -1,0 +1,1 @@
+"""Programs as files: saved, as Python source, and as C."""

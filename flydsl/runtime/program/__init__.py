@@ -1,0 +1,1 @@
+"""A compiled graph, and how its steps run."""
