@@ -109,7 +109,7 @@ class JitFunction:
         """Runs the compiled function or, while another one is being traced, becomes part of that."""
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():  # first, because Dynamo traces these lines
-            from flydsl.torch.native import call_in_graph
+            from flydsl.torch.native.calls import call_in_graph
 
             return call_in_graph(self, args, kwargs)
         if is_tracing():
@@ -126,7 +126,7 @@ class JitFunction:
             return self.function(*args, **kwargs)
         structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
         if recording and _requires_grad(arrays):
-            from flydsl.torch.native import call
+            from flydsl.torch.native.calls import call
 
             return call(self, args, kwargs)
         return self._dispatcher(arrays, structure, names, None if kwargs else args)

@@ -10,15 +10,16 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from flydsl.torch import attention, floats, replay
-from flydsl.torch.decompositions import decompositions
-from flydsl.torch.execution import Runner
-from flydsl.torch.heads import share_heads
-from flydsl.torch.masks import simplify_masks
 from flydsl.torch.options import Options, parse_options
-from flydsl.torch.padding import pad_products
-from flydsl.torch.plain_attention import recognise_attention
-from flydsl.torch.seeds import draw_seeds
+from flydsl.torch.passes import attention, floats
+from flydsl.torch.passes.decompositions import decompositions
+from flydsl.torch.passes.heads import share_heads
+from flydsl.torch.passes.masks import simplify_masks
+from flydsl.torch.passes.padding import pad_products
+from flydsl.torch.passes.plain_attention import recognise_attention
+from flydsl.torch.passes.seeds import draw_seeds
+from flydsl.torch.run import replay
+from flydsl.torch.run.execution import Runner
 
 
 def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ import torch
 
 import flydsl.torch
 from benchmarks.accuracy import as_tuple, error_over_bar, in_float64
-from flydsl.torch import execution
+from flydsl.torch.run import execution
 from tests.torch.reference_program import ReferenceProgram
 
 

@@ -24,9 +24,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import flydsl.torch
 from benchmarks.accuracy import error_over_bar
-from flydsl.torch import attention, execution
 from flydsl.torch.compiler import aot_arguments
 from flydsl.torch.options import Options
+from flydsl.torch.passes import attention
+from flydsl.torch.run import execution
 from tests.torch.reference_program import ReferenceProgram
 
 DTYPES = ("float32", "bfloat16", "int64")

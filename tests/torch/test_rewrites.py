@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import flydsl.torch
-from flydsl.torch import execution
+from flydsl.torch.run import execution
 from tests.torch.test_layers import check
 
 

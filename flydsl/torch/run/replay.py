@@ -14,8 +14,8 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
-from flydsl.torch.nodes import is_update, tensors_of
 from flydsl.torch.report import ReplayWarning
+from flydsl.torch.translate.nodes import is_update, tensors_of
 
 Phase = Literal["inference", "forward", "backward"]
 Boxed = Callable[[list[Any]], Any]

@@ -17,9 +17,11 @@ import torch
 from torch import fx
 
 from flydsl.dtypes import BY_NAME
-from flydsl.torch import pieces
 from flydsl.torch.aten import find_lowering
-from flydsl.torch.nodes import (
+from flydsl.torch.passes.updates import place_updates
+from flydsl.torch.report import Fallback
+from flydsl.torch.translate import pieces
+from flydsl.torch.translate.nodes import (
     is_arithmetic,
     is_cheap,
     is_host_scalar,
@@ -29,9 +31,7 @@ from flydsl.torch.nodes import (
     operands_of,
     tensors_of,
 )
-from flydsl.torch.report import Fallback
-from flydsl.torch.symbols import find_sources, symbols_of
-from flydsl.torch.updates import place_updates
+from flydsl.torch.translate.symbols import find_sources, symbols_of
 
 _CHECKS = ("aten._assert", "aten.sym_", "aten._local")
 _NOT_KERNELS = ("_c10d_functional", "c10d", "flydsl.", "profiler.", "aten.copy_.")

@@ -20,8 +20,8 @@ from flydsl.graph.dynamic import with_shape
 from flydsl.graph.ir import Function
 from flydsl.sizes import Extent, domain_of, example
 from flydsl.torch.aten import find_lowering
-from flydsl.torch.formulas import Described, Evaluator
-from flydsl.torch.nodes import is_static, is_update, location_of
+from flydsl.torch.translate.formulas import Described, Evaluator
+from flydsl.torch.translate.nodes import is_static, is_update, location_of
 
 
 @dataclass(frozen=True)

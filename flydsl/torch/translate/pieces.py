@@ -11,9 +11,9 @@ from collections.abc import Container, Hashable
 import sympy
 from torch import fx
 
-from flydsl.torch.formulas import SYMBOLIC
-from flydsl.torch.nodes import name_of, tensors_of
-from flydsl.torch.symbols import numbers_of, symbols_of
+from flydsl.torch.translate.formulas import SYMBOLIC
+from flydsl.torch.translate.nodes import name_of, tensors_of
+from flydsl.torch.translate.symbols import numbers_of, symbols_of
 
 MOST_PRODUCTS_UNCUT = 10
 _PRODUCTS = {"aten.mm", "aten.addmm", "aten.convolution", "aten.convolution_backward"}

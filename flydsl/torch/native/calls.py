@@ -22,8 +22,8 @@ from flydsl.graph.ir import Function
 from flydsl.graph.tracing import BY_HANDLE, JitFunction, is_array
 from flydsl.graph.trees import Tree, flatten, unflatten
 from flydsl.targets import Target
-from flydsl.torch.native_sizes import example_specs, in_symbols, of_any_length, places_of
-from flydsl.torch.operators import operator
+from flydsl.torch.native.sizes import example_specs, in_symbols, of_any_length, places_of
+from flydsl.torch.passes.operators import operator
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from flydsl.torch.attention import FIRST_ARGUMENT
-from flydsl.torch.nodes import is_same_shape, name_of
+from flydsl.torch.passes.attention import FIRST_ARGUMENT
+from flydsl.torch.translate.nodes import is_same_shape, name_of
 
 _SAME_ORDER = ("aten.view", "aten._unsafe_view", "aten.clone", "aten.alias")
 

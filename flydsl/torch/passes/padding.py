@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from torch import fx, ops
 
-from flydsl.torch.formulas import example_of, has_example
-from flydsl.torch.nodes import add_call, is_cheap, is_static, name_of
+from flydsl.torch.translate.formulas import example_of, has_example
+from flydsl.torch.translate.nodes import add_call, is_cheap, is_static, name_of
 
 _ALIGNMENT, _LINE_BYTES = 16, 128
 _LEAST_LINES = 16  # in a row, so that padding adds little

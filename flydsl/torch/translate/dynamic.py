@@ -20,10 +20,10 @@ from flydsl.graph.builder import spec
 from flydsl.graph.dynamic import Dim, trace_dynamic
 from flydsl.graph.ir import Function
 from flydsl.runtime.arrays.description import canonical_spec
-from flydsl.torch.formulas import Evaluator
-from flydsl.torch.nodes import tensors_of
-from flydsl.torch.symbols import symbol_of, symbols_in, symbols_of
-from flydsl.torch.translate import Translation, alignment_of, translate
+from flydsl.torch.translate.formulas import Evaluator
+from flydsl.torch.translate.graphs import Translation, alignment_of, translate
+from flydsl.torch.translate.nodes import tensors_of
+from flydsl.torch.translate.symbols import symbol_of, symbols_in, symbols_of
 
 _LARGEST = 1 << 40  # a number beyond this is no size, and is compiled in
 

@@ -14,8 +14,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flydsl.torch.aten import find_lowering
-from flydsl.torch.attention import FIRST_ARGUMENT
-from flydsl.torch.nodes import is_static, name_of, tensors_of
+from flydsl.torch.passes.attention import FIRST_ARGUMENT
+from flydsl.torch.translate.nodes import is_static, name_of, tensors_of
 
 _MOST_ELEMENTS = 1 << 28
 _MASK, _CAUSAL = 3, 5  # among the arguments of the forward operator

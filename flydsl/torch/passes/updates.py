@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from flydsl.torch.aten import find_lowering
-from flydsl.torch.nodes import is_arithmetic, is_update, is_view, tensors_of
-from flydsl.torch.operators import operator
+from flydsl.torch.passes.operators import operator
+from flydsl.torch.translate.nodes import is_arithmetic, is_update, is_view, tensors_of
 
 aten = torch.ops.aten
 _VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}

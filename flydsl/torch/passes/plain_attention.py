@@ -14,7 +14,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from flydsl.graph.attention_nodes import MAX_FEATURES
-from flydsl.torch.nodes import is_same_shape
+from flydsl.torch.translate.nodes import is_same_shape
 
 _PRODUCTS = ("matmul", "bmm")
 _CONVERSIONS = ("to", "type", "type_as", "float", "contiguous")

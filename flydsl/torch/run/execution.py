@@ -17,13 +17,14 @@ from flydsl.runtime.program.executable import MAX_PREPARED
 from flydsl.runtime.program.program import Program, compile_function
 from flydsl.sizes import at
 from flydsl.targets import Target
-from flydsl.torch import pieces, report
-from flydsl.torch.dynamic import Symbols
-from flydsl.torch.loading import Loader
-from flydsl.torch.nodes import is_static, tensors_of
+from flydsl.torch import report
 from flydsl.torch.options import Options
-from flydsl.torch.partition import Partition
-from flydsl.torch.translate import translate
+from flydsl.torch.run.loading import Loader
+from flydsl.torch.translate import pieces
+from flydsl.torch.translate.dynamic import Symbols
+from flydsl.torch.translate.graphs import translate
+from flydsl.torch.translate.nodes import is_static, tensors_of
+from flydsl.torch.translate.partition import Partition
 
 Launch = Callable[[Sequence[Any]], Any]
 

@@ -14,7 +14,7 @@ from torch import fx
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 
-from flydsl.torch.symbols import symbol_of
+from flydsl.torch.translate.symbols import symbol_of
 
 _values: dict[tuple[int, str], set[str]] = {}  # by Dynamo's frame and the input's name
 _asked: set[str] = set()  # the symbols that Dynamo is to leave out of the graph that it is tracing

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from flydsl.torch import operators
-from flydsl.torch.nodes import add_call, tensors_of
+from flydsl.torch.passes import operators
+from flydsl.torch.translate.nodes import add_call, tensors_of
 
 aten = torch.ops.aten
 _IS_NORMAL = {aten.rand.default: False, aten.randn.default: True}

@@ -10,8 +10,8 @@ import sympy
 import torch
 from torch import fx
 
-from flydsl.torch.formulas import SYMBOLIC, evaluate
-from flydsl.torch.nodes import is_arithmetic, tensors_of
+from flydsl.torch.translate.formulas import SYMBOLIC, evaluate
+from flydsl.torch.translate.nodes import is_arithmetic, tensors_of
 
 aten = torch.ops.aten
 Sources = dict[sympy.Symbol, fx.Node]

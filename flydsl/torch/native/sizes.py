@@ -15,7 +15,7 @@ from flydsl.graph.tracing import JitFunction, _flatten_arguments
 from flydsl.graph.trees import Tree, unflatten
 from flydsl.sizes import at, domain_of
 from flydsl.sizes.signature import Signature
-from flydsl.torch.formulas import example_of
+from flydsl.torch.translate.formulas import example_of
 
 _LONGEST = 1 << 40
 

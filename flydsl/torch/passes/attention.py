@@ -16,7 +16,7 @@ from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from flydsl.torch.operators import LIBRARY, operator
+from flydsl.torch.passes.operators import LIBRARY, operator
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

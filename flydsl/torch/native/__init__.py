@@ -1,0 +1,1 @@
+"""`@fg.jit` functions as PyTorch operators."""

@@ -1,0 +1,1 @@
+"""Rewrites of Dynamo's and ATen's graphs, before they are translated."""

@@ -1,0 +1,1 @@
+"""Running a translated graph."""

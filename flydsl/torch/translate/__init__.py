@@ -1,0 +1,1 @@
+"""From an ATen graph to flydsl graphs, with PyTorch's operators between them."""
