@@ -23,11 +23,12 @@ from flydsl.dtypes import (
     uint64,
 )
 from flydsl.dtypes import bool_ as bool
-from flydsl.graph import random
-from flydsl.graph.attention import flash_attention
-from flydsl.graph.builder import Graph, spec
-from flydsl.graph.checks import broadcast_shapes
-from flydsl.graph.composites import (
+from flydsl.graph.autodiff.custom_gradients import custom_vjp, stop_gradient
+from flydsl.graph.autodiff.gradients import grad, value_and_grad, vjp
+from flydsl.graph.ops import random
+from flydsl.graph.ops.attention import flash_attention
+from flydsl.graph.ops.checks import broadcast_shapes
+from flydsl.graph.ops.composites import (
     cross_entropy,
     gelu,
     layer_norm,
@@ -40,7 +41,7 @@ from flydsl.graph.composites import (
     softmax,
     softplus,
 )
-from flydsl.graph.creation import (
+from flydsl.graph.ops.creation import (
     arange,
     asarray,
     eye,
@@ -55,9 +56,7 @@ from flydsl.graph.creation import (
     zeros,
     zeros_like,
 )
-from flydsl.graph.custom_gradients import custom_vjp, stop_gradient
-from flydsl.graph.dynamic import Dim
-from flydsl.graph.elementwise import (
+from flydsl.graph.ops.elementwise import (
     abs,
     acos,
     acosh,
@@ -130,11 +129,10 @@ from flydsl.graph.elementwise import (
     trunc_divide,
     where,
 )
-from flydsl.graph.gradients import grad, value_and_grad, vjp
-from flydsl.graph.handwritten import apply, kernel_call, per_target
-from flydsl.graph.indexing import take, take_along_axis
-from flydsl.graph.loops import iterate
-from flydsl.graph.manipulation import (
+from flydsl.graph.ops.handwritten import apply, kernel_call, per_target
+from flydsl.graph.ops.indexing import take, take_along_axis
+from flydsl.graph.ops.loops import iterate
+from flydsl.graph.ops.manipulation import (
     broadcast_arrays,
     broadcast_to,
     concat,
@@ -153,11 +151,25 @@ from flydsl.graph.manipulation import (
     tile,
     unstack,
 )
-from flydsl.graph.products import dot_general, einsum, matmul, tensordot, vecdot
-from flydsl.graph.promotion import astype, bitcast, result_type
-from flydsl.graph.random import dropout
-from flydsl.graph.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, reduce, std, sum, var
-from flydsl.graph.scans import (
+from flydsl.graph.ops.products import dot_general, einsum, matmul, tensordot, vecdot
+from flydsl.graph.ops.promotion import astype, bitcast, result_type
+from flydsl.graph.ops.random import dropout
+from flydsl.graph.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    max,
+    mean,
+    min,
+    prod,
+    reduce,
+    std,
+    sum,
+    var,
+)
+from flydsl.graph.ops.scans import (
     cummax,
     cummin,
     cumulative_prod,
@@ -167,10 +179,12 @@ from flydsl.graph.scans import (
     scan,
     segmented_scan,
 )
-from flydsl.graph.scatters import put_along_axis, scatter
-from flydsl.graph.tensor import Tensor
-from flydsl.graph.tracing import JitFunction, jit
-from flydsl.graph.windows import avg_pool, conv, max_pool
+from flydsl.graph.ops.scatters import put_along_axis, scatter
+from flydsl.graph.ops.windows import avg_pool, conv, max_pool
+from flydsl.graph.tracing.builder import Graph, spec
+from flydsl.graph.tracing.dynamic import Dim
+from flydsl.graph.tracing.jit import JitFunction, jit
+from flydsl.graph.tracing.tensor import Tensor
 
 newaxis = None
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flydsl.graph.ir import Combiner, Function, Node, Output
-from flydsl.graph.nodes import operation
+from flydsl.graph.ir.core import Combiner, Function, Node, Output
+from flydsl.graph.ir.nodes import operation
 
 
 def format_function(function: Function) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from flydsl.graph.alternatives import for_target
-from flydsl.graph.ir import Function
-from flydsl.graph.simplify import simplify
+from flydsl.graph.ir.core import Function
+from flydsl.graph.ops.alternatives import for_target
+from flydsl.graph.passes.simplify import simplify
 from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_call, rows
 from flydsl.lower.module import Module
 from flydsl.lower.steps import Lowered, Step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 
-from flydsl.graph.ir import Operand
+from flydsl.graph.ir.core import Operand
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
 from flydsl.schedule.ir.buffers import Buffer

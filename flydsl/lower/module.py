@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from flydsl.errors import Location
-from flydsl.graph.ir import Combiner
+from flydsl.graph.ir.core import Combiner
 from flydsl.lower.spelling import number, scalar_function, tuple_of
 from flydsl.schedule.ir.index import Division, Index
 from flydsl.schedule.ir.kernels import Kernel

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from flydsl.graph.ir import Node
+from flydsl.graph.ir.core import Node
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import application, number, scalar_function, tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer

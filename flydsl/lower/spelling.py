@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.graph.ir import Function, Number
+from flydsl.graph.ir.core import Function, Number
 
 _OPERATORS = {
     "neg": "-{}",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from flydsl.errors import Location
-from flydsl.graph.ir import Number
+from flydsl.graph.ir.core import Number
 from flydsl.sizes import Extent
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from flydsl.errors import ArgumentError, ScheduleError
-from flydsl.graph.ir import Function, Node, Value
+from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.schedule.fusion.grouping import Fusion
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Kernel

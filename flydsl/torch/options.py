@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from flydsl.errors import ArgumentError
-from flydsl.graph.builder import Schedule
+from flydsl.graph.tracing.builder import Schedule
 from flydsl.targets import Target, get_target
 
 _MODES = {

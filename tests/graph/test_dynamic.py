@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
-from flydsl.graph.reference import evaluate
+from flydsl.graph.ir.reference import evaluate
 
 OPTIONS = {
     "causal": lambda x: {"causal": True},

@@ -10,9 +10,9 @@ import torch
 
 import flydsl.graph as fg
 from flydsl import dtypes
-from flydsl.graph.functions import apply_function
-from flydsl.graph.reference import to_numpy
-from flydsl.graph.rounding import holds
+from flydsl.graph.ir.functions import apply_function
+from flydsl.graph.ir.reference import to_numpy
+from flydsl.graph.ir.rounding import holds
 
 SPECIALS = np.array([0.0, -0.0, 0.1, -0.75, 1.0, 2.5, -7.0, 1e30, np.inf, -np.inf, np.nan], np.float32)
 TORCH_DTYPES = ["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]

@@ -6,10 +6,10 @@ import pytest
 import flydsl
 import flydsl.expr as fx
 import flydsl.graph as fg
-from flydsl.graph.derivatives import DERIVATIVES
-from flydsl.graph.functions import FUNCTIONS
-from flydsl.graph.reference import evaluate
-from flydsl.graph.simplify import simplify
+from flydsl.graph.autodiff.derivatives import DERIVATIVES
+from flydsl.graph.ir.functions import FUNCTIONS
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.simplify import simplify
 from tests.graph import test_shapes
 
 RANDOM = np.random.default_rng(0)

@@ -7,9 +7,9 @@ import flydsl
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 import flydsl.graph as fg
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.printer import format_function
-from flydsl.graph.reference import evaluate
-from flydsl.graph.simplify import simplify
 
 X = np.random.default_rng(0).standard_normal(32, np.float32)
 

@@ -5,7 +5,7 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl import ArgumentError, TargetError, dtypes
-from flydsl.graph.rounding import cast_array, is_narrow
+from flydsl.graph.ir.rounding import cast_array, is_narrow
 from tests.graph.test_shapes import CASES, INDEX, X
 
 SPECIALS = [0.0, -0.0, 1, -1, 0.5, -2.5, 3, 7, 8, 31, 64, 127, -128, 300, 7e4, -3e9, np.inf, -np.inf, np.nan]

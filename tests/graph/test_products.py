@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import flydsl.graph as fg
-from flydsl.graph.reference import evaluate
-from flydsl.graph.simplify import simplify
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.simplify import simplify
 
 
 def random(*shapes):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import flydsl.graph as fg
-from flydsl.graph.reference import evaluate
-from flydsl.graph.simplify import simplify
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.simplify import simplify
 
 X = np.random.default_rng(0).standard_normal((3, 11, 4))
 

@@ -8,9 +8,9 @@ import pytest
 import flydsl
 import flydsl.graph as fg
 from flydsl import dtypes
-from flydsl.graph.reference import evaluate
-from flydsl.graph.rounding import cast_array
-from flydsl.graph.simplify import simplify
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.ir.rounding import cast_array
+from flydsl.graph.passes.simplify import simplify
 
 RANDOM = np.random.default_rng(0)
 X, INDEX = RANDOM.standard_normal((4, 5, 6)), np.array([[0, -1, 2], [3, 3, -4]])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
-from flydsl.graph.reference import evaluate
-from flydsl.graph.simplify import simplify
-from flydsl.graph.verify import verify
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.ir.verify import verify
+from flydsl.graph.passes.simplify import simplify
 
 X = np.random.default_rng(0).standard_normal((4, 5, 6)).astype(np.float32)
 INDEX = np.array([[0, -1, 2], [3, 3, -4]], np.int16)

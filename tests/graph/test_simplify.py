@@ -7,12 +7,12 @@ import pytest
 import flydsl
 import flydsl.graph as fg
 from flydsl import dtypes
-from flydsl.graph.nodes import operation
+from flydsl.graph.ir.nodes import operation
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.ir.rounding import cast_array
+from flydsl.graph.ir.verify import verify
+from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.printer import format_function
-from flydsl.graph.reference import evaluate
-from flydsl.graph.rounding import cast_array
-from flydsl.graph.simplify import simplify
-from flydsl.graph.verify import verify
 
 F32 = fg.spec((4, 8), fg.float32)
 VALUES = np.array([0.0, -0.0, 1, -1, 0.3, 127, 128, -129, 255, 257, 1e-40, 7e4, -3e9, 2e19, np.inf, np.nan])

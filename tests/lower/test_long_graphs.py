@@ -70,7 +70,7 @@ def test_ten_thousand_nodes():
 
 
 def test_a_graph_past_the_limit_is_refused_as_it_gets_there(monkeypatch):
-    monkeypatch.setattr("flydsl.graph.builder.MAX_NODES", 1000)
+    monkeypatch.setattr("flydsl.graph.tracing.builder.MAX_NODES", 1000)
     with pytest.raises(TraceError, match=r"test_long_graphs.py:\d+: function has more than 1,000 nodes"):
         fg.jit(CHAINS["residual"]).trace(X, 10**12)
 

@@ -4,9 +4,9 @@ import zlib
 
 import pytest
 
-from flydsl.graph import verify
-from flydsl.graph.functions import FUNCTIONS
-from flydsl.graph.nodes import operation
+from flydsl.graph.ir import verify
+from flydsl.graph.ir.functions import FUNCTIONS
+from flydsl.graph.ir.nodes import operation
 from flydsl.lower import spelling
 from tests.support.random_programs.cases import OPERATIONS, Case, Input, Result, Step, random_case
 from tests.support.random_programs.checking import check, describe, failure, shrink

@@ -9,7 +9,7 @@ import flydsl.graph as fg
 import flydsl.schedule
 from examples.add_rmsnorm import add_rmsnorm, two_rows_a_block, unfused
 from flydsl import ArgumentError, ScheduleError
-from flydsl.graph.ir import Function
+from flydsl.graph.ir.core import Function
 from flydsl.lower import lower
 from flydsl.schedule.language.recorded import RecordedSchedule, record
 from flydsl.schedule.report.explain import explain

@@ -2,8 +2,8 @@
 
 import torch
 
-from flydsl.graph.reference import evaluate, to_numpy
-from flydsl.graph.simplify import simplify
+from flydsl.graph.ir.reference import evaluate, to_numpy
+from flydsl.graph.passes.simplify import simplify
 
 
 class ReferenceProgram:

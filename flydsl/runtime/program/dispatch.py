@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from flydsl.abi import TensorSpec
-from flydsl.graph.ir import Function
+from flydsl.graph.ir.core import Function
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.launch.guards import Guards

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from flydsl.abi import TensorSpec
 from flydsl.backend import llvm
 from flydsl.errors import FlyError
-from flydsl.graph.dynamic import with_shape
-from flydsl.graph.ir import Function, Value
+from flydsl.graph.ir.core import Function, Value
+from flydsl.graph.tracing.dynamic import with_shape
 from flydsl.runtime import placement
 from flydsl.runtime.arrays.description import Array
 from flydsl.runtime.program import steps

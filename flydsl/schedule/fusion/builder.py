@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from flydsl import dtypes
-from flydsl.graph.ir import Number, Value
+from flydsl.graph.ir.core import Number, Value
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
 from flydsl.schedule.ir.index import ZERO, Index, dot, recombine, reshape, unflatten, variable

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from flydsl.graph.ir import Function, Node, Value
+from flydsl.graph.ir.core import Function, Node, Value
 
 
 def copy_of(value: Value, name: str) -> Value:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from flydsl.graph.functions import FUNCTIONS
+from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.schedule.fusion.rewrites import fewer_passes
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Index

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from flydsl.errors import ScheduleError
-from flydsl.graph.ir import Function, Value
+from flydsl.graph.ir.core import Function, Value
 from flydsl.schedule.fusion.builder import Builder, Home, Unfusable
 from flydsl.schedule.fusion.cost import cost
 from flydsl.schedule.fusion.stages import ANCHORS, find_stages, is_anchor

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from flydsl import dtypes
-from flydsl.graph.ir import Number
-from flydsl.graph.rounding import is_narrow, round_number
+from flydsl.graph.ir.core import Number
+from flydsl.graph.ir.rounding import is_narrow, round_number
 from flydsl.schedule.ir.buffers import Buffer, dense
 from flydsl.schedule.ir.index import ZERO, Index, dot, variable
 from flydsl.schedule.ir.region import Frame, Region, Store

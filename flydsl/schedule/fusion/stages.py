@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from flydsl.graph.ir import Function, Node, Value
-from flydsl.graph.nodes import operation
+from flydsl.graph.ir.core import Function, Node, Value
+from flydsl.graph.ir.nodes import operation
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.fusion.copies import Copier
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first

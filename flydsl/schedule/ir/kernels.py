@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from flydsl.errors import Location
-from flydsl.graph.ir import Combiner, Node, Number
+from flydsl.graph.ir.core import Combiner, Node, Number
 from flydsl.schedule.fusion.rewrites import Sinks
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.region import Region, Store

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from flydsl.dtypes import DType
 from flydsl.errors import Location
-from flydsl.graph.ir import Combiner, Node, Number
+from flydsl.graph.ir.core import Combiner, Node, Number
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.guards import Guards
 from flydsl.schedule.ir.index import Index, Variable, variable

@@ -6,8 +6,8 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from flydsl.errors import Location, ScheduleError, user_location
-from flydsl.graph.ir import Function, Value
-from flydsl.graph.nodes import operation
+from flydsl.graph.ir.core import Function, Value
+from flydsl.graph.ir.nodes import operation
 from flydsl.schedule.fusion.copies import copy_of, original_name
 from flydsl.schedule.fusion.stages import is_anchor
 from flydsl.schedule.language.directives import Placed, Setting, Stage, checked_record

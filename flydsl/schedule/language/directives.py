@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from flydsl.dtypes import DType
 from flydsl.errors import Location, ScheduleError, user_location
-from flydsl.graph.ir import Node, Value
-from flydsl.graph.nodes import operation
+from flydsl.graph.ir.core import Node, Value
+from flydsl.graph.ir.nodes import operation
 from flydsl.schedule.language.axes import LEVELS, Axis, Tile
 from flydsl.schedule.plans.records import Plan, ReductionAtomic, ReductionTree
 

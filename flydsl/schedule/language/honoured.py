@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flydsl.errors import ScheduleError
-from flydsl.graph.ir import Value
+from flydsl.graph.ir.core import Value
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.directives import Stage

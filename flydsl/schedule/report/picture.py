@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from flydsl.graph.ir import Value
-from flydsl.graph.nodes import operation
+from flydsl.graph.ir.core import Value
+from flydsl.graph.ir.nodes import operation
 from flydsl.schedule.pipeline import Scheduled
 
 COLOURS = ("#a6cee3", "#fdbf6f", "#b2df8a", "#cab2d6", "#fb9a99", "#fff099", "#8dd3c7", "#f5c6e0", "#d9c29c")

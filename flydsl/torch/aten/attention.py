@@ -7,10 +7,10 @@ from typing import Any
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
-from flydsl.graph.attention import attend
-from flydsl.graph.attention_gradient import Backward
-from flydsl.graph.attention_nodes import DTYPES, MAX_FEATURES
-from flydsl.graph.rounding import widened
+from flydsl.graph.autodiff.attention_gradient import Backward
+from flydsl.graph.ir.attention_nodes import DTYPES, MAX_FEATURES
+from flydsl.graph.ir.rounding import widened
+from flydsl.graph.ops.attention import attend
 from flydsl.torch.aten.products import product
 from flydsl.torch.aten.table import lowers, shape_of
 

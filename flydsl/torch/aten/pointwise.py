@@ -13,8 +13,8 @@ import flydsl.graph as fg
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.graph.elementwise import in_float32
-from flydsl.graph.rounding import widened
+from flydsl.graph.ir.rounding import widened
+from flydsl.graph.ops.elementwise import in_float32
 from flydsl.torch.aten.table import Lowering, lowers, shape_of
 
 _SAME_NAME = """

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
-from flydsl.graph.rounding import integer_range, widened
+from flydsl.graph.ir.rounding import integer_range, widened
 from flydsl.torch.aten.scatters import accumulated
 from flydsl.torch.aten.table import lowers, per_axis, shape_of
 

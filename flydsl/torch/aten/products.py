@@ -10,7 +10,7 @@ import torch
 import flydsl.graph as fg
 from flydsl.dtypes import as_dtype
 from flydsl.graph import Tensor
-from flydsl.graph.rounding import widened
+from flydsl.graph.ir.rounding import widened
 from flydsl.torch.aten.table import Lowering, lowers
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.dtypes import as_dtype
 from flydsl.graph import Tensor
-from flydsl.graph.reductions import extremum
-from flydsl.graph.rounding import widened
+from flydsl.graph.ir.rounding import widened
+from flydsl.graph.ops.reductions import extremum
 from flydsl.torch.aten.table import Lowering, axes_of, lowers
 
 

@@ -10,9 +10,9 @@ import torch
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.graph.creation import positions
-from flydsl.graph.manipulation import sliced, walk
-from flydsl.graph.rounding import integer_range, widened
+from flydsl.graph.ir.rounding import integer_range, widened
+from flydsl.graph.ops.creation import positions
+from flydsl.graph.ops.manipulation import sliced, walk
 from flydsl.sizes import most
 from flydsl.torch.aten.reductions import vector_norm
 from flydsl.torch.aten.shapes import slice_scatter

@@ -8,9 +8,9 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.graph.creation import positions
-from flydsl.graph.manipulation import sliced, walk
-from flydsl.graph.promotion import index_dtype
+from flydsl.graph.ops.creation import positions
+from flydsl.graph.ops.manipulation import sliced, walk
+from flydsl.graph.ops.promotion import index_dtype
 from flydsl.sizes import Size
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 

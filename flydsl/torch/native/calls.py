@@ -17,10 +17,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import flydsl.graph as fg
 from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
-from flydsl.graph.dynamic import Dim, trace_dynamic
-from flydsl.graph.ir import Function
-from flydsl.graph.tracing import BY_HANDLE, JitFunction, is_array
-from flydsl.graph.trees import Tree, flatten, unflatten
+from flydsl.graph.ir.core import Function
+from flydsl.graph.tracing.dynamic import Dim, trace_dynamic
+from flydsl.graph.tracing.jit import BY_HANDLE, JitFunction, is_array
+from flydsl.graph.tracing.trees import Tree, flatten, unflatten
 from flydsl.targets import Target
 from flydsl.torch.native.sizes import example_specs, in_symbols, of_any_length, places_of
 from flydsl.torch.passes.operators import operator

@@ -10,9 +10,9 @@ import torch
 
 import flydsl.graph as fg
 from flydsl.abi import TensorSpec
-from flydsl.graph.dynamic import Dim, Place, dynamic_places
-from flydsl.graph.tracing import JitFunction, _flatten_arguments
-from flydsl.graph.trees import Tree, unflatten
+from flydsl.graph.tracing.dynamic import Dim, Place, dynamic_places
+from flydsl.graph.tracing.jit import JitFunction, _flatten_arguments
+from flydsl.graph.tracing.trees import Tree, unflatten
 from flydsl.sizes import at, domain_of
 from flydsl.sizes.signature import Signature
 from flydsl.torch.translate.formulas import example_of

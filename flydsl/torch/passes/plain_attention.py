@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from flydsl.graph.attention_nodes import MAX_FEATURES
+from flydsl.graph.ir.attention_nodes import MAX_FEATURES
 from flydsl.torch.translate.nodes import is_same_shape
 
 _PRODUCTS = ("matmul", "bmm")

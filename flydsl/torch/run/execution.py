@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from flydsl.errors import user_location
-from flydsl.graph.ir import Function, Output
+from flydsl.graph.ir.core import Function, Output
 from flydsl.runtime.arrays.description import target_for
 from flydsl.runtime.program.executable import MAX_PREPARED
 from flydsl.runtime.program.program import Program, compile_function

@@ -16,9 +16,9 @@ from torch import fx
 from flydsl import dtypes, sizes
 from flydsl.abi import TensorSpec
 from flydsl.dtypes import as_dtype
-from flydsl.graph.builder import spec
-from flydsl.graph.dynamic import Dim, trace_dynamic
-from flydsl.graph.ir import Function
+from flydsl.graph.ir.core import Function
+from flydsl.graph.tracing.builder import spec
+from flydsl.graph.tracing.dynamic import Dim, trace_dynamic
 from flydsl.runtime.arrays.description import canonical_spec
 from flydsl.torch.translate.formulas import Evaluator
 from flydsl.torch.translate.graphs import Translation, alignment_of, translate

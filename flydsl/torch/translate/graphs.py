@@ -16,8 +16,8 @@ from torch._subclasses.fake_tensor import is_fake
 
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
-from flydsl.graph.dynamic import with_shape
-from flydsl.graph.ir import Function
+from flydsl.graph.ir.core import Function
+from flydsl.graph.tracing.dynamic import with_shape
 from flydsl.sizes import Extent, domain_of, example
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.translate.formulas import Described, Evaluator

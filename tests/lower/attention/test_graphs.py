@@ -7,8 +7,8 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, TraceError
-from flydsl.graph.reference import evaluate
-from flydsl.graph.simplify import simplify
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.simplify import simplify
 from tests.support.attention import assert_accurate, documents, exact, operands, variant
 from tests.support.graphs import BF16, normal, plans, run
 

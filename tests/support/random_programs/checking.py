@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 
 from flydsl.errors import ScheduleError
+from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.printer import format_function
-from flydsl.graph.reference import evaluate
-from flydsl.graph.simplify import simplify
 from flydsl.lower import lower
 from flydsl.lower.module import Module
 from flydsl.runtime.program.program import compile_function

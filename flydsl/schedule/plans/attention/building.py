@@ -6,7 +6,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from flydsl import dtypes
-from flydsl.graph.ir import Function, Node, Value
+from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.schedule.fusion.builder import Builder, Building, Coordinates, Request, Unfusable
 from flydsl.schedule.ir.guards import Guards
 from flydsl.schedule.ir.index import ZERO, Index, recombine, variable

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from flydsl.graph.ir import Node
+from flydsl.graph.ir.core import Node
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.scalar import BATCH, ROW, Contraction, Expr, K
 from flydsl.sizes import Extent, most

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flydsl.graph.rounding import Array, integer_range
+from flydsl.graph.ir.rounding import Array, integer_range
 from flydsl.schedule.ir.index import Index, Variable
 from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Holds, IndexValue, in_order
 from flydsl.sizes import is_dynamic

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, TypeVar
 
-from flydsl.graph.functions import FUNCTIONS
+from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, CALL_INSTRUCTIONS, LAUNCH_BYTES, accesses, bytes_moved
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import COL, Apply, Call, Expr, Load

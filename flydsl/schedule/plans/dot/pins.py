@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from flydsl.errors import ScheduleError
-from flydsl.graph.ir import Value
+from flydsl.graph.ir.core import Value
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.language.directives import Axis, Setting, Stage
 from flydsl.schedule.language.pins import Pins

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from flydsl.dtypes import DType
-from flydsl.graph.combiners import builtin_combiner
+from flydsl.graph.ops.combiners import builtin_combiner
 from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.region import Frame, Region
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Expr, K, M, N, Product, Reduction, Rewriter, results_of

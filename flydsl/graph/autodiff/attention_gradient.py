@@ -1,0 +1,143 @@
+"""The gradient of attention: nodes that compute the weights again, from each row's peak and total."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from flydsl import dtypes
+from flydsl.errors import TraceError
+from flydsl.graph.autodiff.backward import ADJOINTS, Cotangents
+from flydsl.graph.autodiff.custom_gradients import stop_gradient
+from flydsl.graph.autodiff.gradients import vjp
+from flydsl.graph.ir.core import Function, Node
+from flydsl.graph.ops import reductions
+from flydsl.graph.ops.attention_scores import copy_node, is_causal, is_masked, is_plain, replay
+from flydsl.graph.ops.elementwise import apply, clip, exp2, isnan, where
+from flydsl.graph.ops.manipulation import expand_dims, reshape
+from flydsl.graph.ops.products import dot_general
+from flydsl.graph.ops.promotion import astype
+from flydsl.graph.passes.rewriter import constant_of
+from flydsl.graph.passes.simplify import simplify
+from flydsl.graph.tracing.builder import Graph
+from flydsl.graph.tracing.tensor import Tensor
+from flydsl.sizes import same, surely
+
+_LOG2_E = math.log2(math.e)
+_SHARED_FEATURES = 128  # above this, one kernel has too few registers for the gradients of both k and v
+
+
+class Backward:
+    """For an attention `node`, its `results` (mean, peak, total) and the cotangents of the mean and the total."""
+
+    def __init__(
+        self, node: Node, graph: Graph, results: Sequence[Tensor], g: Tensor, g_total: Tensor | None = None
+    ) -> None:
+        self.node, self.graph = node, graph
+        self.modify: Function = node.attrs["modify"]
+        self.q, self.k, self.v, *self.captured = (Tensor(graph, x) for x in node.operands)
+        (mean, peak, total), dtype = results, self.q.dtype
+        self.g = astype(g, dtype)
+        # A NaN in a key that counts has already made its rows' totals NaN, and any other must not meet a 0 weight.
+        if is_causal(self.modify) and surely(self.k.shape[2], self.q.shape[2]):  # nothing is padding
+            self.k = where(isnan(self.k), 0, self.k)
+        elif is_masked(self.modify):
+            self.k = _finite(self.k)
+            if self.captured:  # the mask may hide whole queries too
+                self.q, self.g = _finite(self.q), where(expand_dims(total == 0, -1), 0, self.g)
+
+        def wide(x: Tensor) -> Tensor:
+            return astype(astype(x, dtype), dtypes.float32)
+
+        delta = reductions.sum(wide(mean) * wide(self.g), -1)
+        if g_total is not None and constant_of(g_total.value) != 0:
+            delta = delta - g_total * total
+        self.exponent = node.attrs["gain"] * _LOG2_E
+        shift = -apply("log2", total)
+        # Folding the peak into the shift saves a load for each score, but a huge bias would then swallow the total.
+        peaks = [where(total == 0, 0, peak)]
+        if is_plain(self.modify) and dtype.bits == 16:
+            shift, peaks = shift - peak * self.exponent, []
+        self.rows = [expand_dims(x, -1) for x in (delta, where(total == 0, -math.inf, shift), *peaks)]
+
+    def _weights(self, score: Tensor, rows: Sequence[Tensor]) -> Tensor:
+        _, shift, *peaks = rows
+        return exp2(apply("fma", score - peaks[0] if peaks else score, self.exponent, shift))
+
+    def of_operands(self) -> list[Tensor]:
+        """The cotangents of q, k and v, in float32."""
+        together = self.k.shape[3] == self.v.shape[3] <= _SHARED_FEATURES
+        return [x for letters in (("q", "kv") if together else "qkv") for x in self._sums(letters)]
+
+    def _sums(self, letters: str) -> list[Tensor]:
+        factor, captured = constant_of(self.modify.outputs[2].value), [*self.captured, *self.rows]
+        with Graph("weigh") as graph:
+            product, change = (graph.input(name, self.modify.inputs[0].shape, dtypes.float32) for name in "sg")
+            inputs = [graph.input(f"captured{k}", x.shape, x.dtype) for k, x in enumerate(captured)]
+            rows = inputs[len(self.captured) :]
+            score, keep, slope = replay(self.modify, [product, *inputs[: len(self.captured)]])
+            weights = self._weights(score, rows)
+            of_scores = weights * (change - rows[0])
+            if factor is None:
+                of_scores = of_scores * slope
+            for output in (keep, *(weights if letter == "v" else of_scores for letter in letters)):
+                graph.output(output)
+        attrs = {"weigh": simplify(graph.function, contract=False), "of": letters}
+        types = [(getattr(self, letter).shape, dtypes.float32) for letter in letters]
+        node = self.graph.emit_node("attention_backward", [self.q, self.k, self.v, self.g, *captured], types, attrs)
+        sums = [Tensor(self.graph, result) for result in node.results]
+        return [x if factor is None or letter == "v" else x * factor for letter, x in zip(letters, sums, strict=True)]
+
+    def of_captured(self) -> Sequence[Tensor]:
+        """The cotangents of the captured tensors. These do put the scores in memory."""
+        if self.node.attrs["custom_rules"]:
+            message = (
+                "a captured tensor has no gradient if score_mod takes one through a custom gradient, such as relu, "
+                "sigmoid or stop_gradient; apply that outside score_mod, or write it with where, exp or tanh"
+            )
+            raise TraceError(message, location=self.node.location)
+        product, change = _all_products(self.q, self.k), _all_products(self.g, self.v)
+        keep = replay(self.modify, [product, *self.captured])[1]
+        score, pull_back = vjp(lambda *xs: _kept_score(self.modify, [product, *xs], keep), *self.captured)
+        of_scores = self._weights(score, self.rows) * (change - self.rows[0])
+        return pull_back(where(keep, of_scores * self.node.attrs["gain"], 0))
+
+
+def _finite(x: Tensor) -> Tensor:
+    """An infinity stays as large as it can, so that a score of -inf that no mask hides still has no weight."""
+    import ml_dtypes  # which is slow to import
+
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    return where(isnan(x), 0, clip(x, -largest, largest))
+
+
+def _kept_score(modify: Function, inputs: Sequence[Tensor], keep: Tensor) -> Tensor:
+    """The score, with each step's gradient masked, so that a hidden NaN in a derivative reaches no sum over scores."""
+    known = dict(zip(modify.inputs, inputs, strict=True))
+    for node in modify.nodes:
+        (result,) = node.results
+        x = known[result] if node.op == "input" else copy_node(keep.graph, node, [known[x] for x in node.operands])
+        is_masked_here = x.dtype.is_float and same(x.shape, keep.shape) and node.op != "constant"
+        known[result] = where(keep, x, stop_gradient(x)) if is_masked_here else x
+    return known[modify.outputs[0].value]
+
+
+def _all_products(a: Tensor, b: Tensor) -> Tensor:
+    grouped = reshape(a, (*b.shape[:2], -1, a.shape[3]))
+    products = dot_general(grouped, b, ((3,), (3,)), ((0, 1), (0, 1)), out_dtype=dtypes.float32)
+    return reshape(products, (*a.shape[:3], b.shape[2]))
+
+
+def _adjoint(
+    node: Node, operands: list[Tensor], results: list[Tensor], cotangents: list[Tensor], wanted: list[bool]
+) -> Cotangents:
+    # The peak cancels in the log-sum-exp, which is its only use, so it counts as a constant.
+    backward = Backward(node, results[0].graph, results, cotangents[0], cotangents[2])
+    return [*backward.of_operands(), *(backward.of_captured() if any(wanted[3:]) else ())]
+
+
+def _refuse(node: Node, *unused: object) -> Cotangents:
+    raise TraceError("flash_attention has no second derivative; write it with dots for that", location=node.location)
+
+
+ADJOINTS.update(attention=_adjoint, attention_backward=_refuse)

@@ -1,0 +1,1 @@
+"""The tensor IR: its nodes, what they mean, and what makes them valid."""

@@ -1,0 +1,1 @@
+"""Rewrites that every graph goes through before it is scheduled."""

@@ -1,0 +1,145 @@
+"""The traced tensor. Its operators and methods are the functions of `flydsl.graph`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import flydsl.graph as fg
+from flydsl.dtypes import DType
+from flydsl.errors import ArgumentError, TraceError
+from flydsl.graph.ir.core import Shape, Value
+from flydsl.sizes import Extent
+
+if TYPE_CHECKING:
+    from flydsl.graph.ops.scatters import At
+    from flydsl.graph.tracing.builder import Graph
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: getattr(fg, name)(*args, **kwargs)
+
+
+def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
+    return _method(name), lambda self, other: getattr(fg, name)(other, self)
+
+
+def _unpacked(values: tuple[Any, ...]) -> Any:
+    """Methods take `(2, 3)` as one argument or as two."""
+    return values[0] if len(values) == 1 else values
+
+
+class Tensor:
+    """A value of a graph: it has a shape and a dtype, but no data. It cannot be changed in place."""
+
+    __slots__ = ("graph", "value")
+    __array_ufunc__ = None  # so that NumPy leaves `array + tensor` to us
+
+    def __init__(self, graph: Graph, value: Value) -> None:
+        self.graph = graph
+        self.value = value
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Extent:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return fg.permute_dims(self, range(self.ndim - 1, -1, -1))
+
+    @property
+    def mT(self) -> Tensor:
+        return fg.matrix_transpose(self)
+
+    @property
+    def at(self) -> At:
+        """`x.at[key].set(updates)`, `.add`, `.max` and `.min` give an updated copy."""
+        from flydsl.graph.ops.scatters import At
+
+        return At(self)
+
+    def named(self, name: str) -> Tensor:
+        """Gives this value the name by which schedules and `explain()` know it."""
+        return self.graph.give_name(self, name)
+
+    def to(self, dtype: Any) -> Tensor:
+        return fg.astype(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return fg.reshape(self, _unpacked(shape))
+
+    def permute(self, *axes: Any) -> Tensor:
+        return fg.permute_dims(self, _unpacked(axes))
+
+    astype = to
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin, any, all = map(_method, ("max", "min", "argmax", "argmin", "any", "all"))
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("pow")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operators("bitwise_right_shift")
+    __lt__ = _method("less")
+    __le__ = _method("less_equal")
+    __gt__ = _method("greater")
+    __ge__ = _method("greater_equal")
+    __eq__ = _method("equal")  # type: ignore[assignment]
+    __ne__ = _method("not_equal")  # type: ignore[assignment]
+    __neg__ = _method("negative")
+    __pos__ = _method("positive")
+    __abs__ = _method("abs")
+    __invert__ = _method("bitwise_invert")
+    __hash__ = object.__hash__
+
+    def __getitem__(self, key: Any) -> Tensor:
+        from flydsl.graph.ops.indexing import subscript
+
+        return subscript(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TraceError("a traced tensor cannot be changed in place; use x = x.at[key].set(value)")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentError("a tensor of rank 0 has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(f"{self!r} has no data while tracing, so Python cannot branch on it; use fg.where, & and |")
+
+    def _refuse_data(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TraceError(f"{self!r} has no data while tracing; use fg functions on it, or return it")
+
+    __array__ = __float__ = __int__ = __index__ = item = _refuse_data
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return fg
+
+    def __repr__(self) -> str:
+        name = f"{self.value.name}: " if self.value.name else ""
+        return f"Tensor({name}{self.dtype}{list(self.shape)})"
