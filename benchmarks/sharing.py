@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks.isolation import JobFailed, Worker
-from flydsl.backend import replay
+from flydsl.backend.devices import replay
 
 CORES = len(os.sched_getaffinity(0))
 JOBS = min(max(CORES - 2, 1), 14)  # more could fill the GPU's memory

@@ -116,7 +116,7 @@ def _compile(options: argparse.Namespace) -> None:
 
 
 def _opt(options: argparse.Namespace) -> None:
-    from flydsl.backend.pipeline import Pipeline
+    from flydsl.backend.codegen.pipeline import Pipeline
 
     text = sys.stdin.read() if options.file == "-" else Path(options.file).read_text(errors="replace")
     whole = [re.fullmatch(r"builtin\.module\((.*)\)", passes.strip(), re.DOTALL) for passes in options.passes]
@@ -128,7 +128,7 @@ def _opt(options: argparse.Namespace) -> None:
 
 def _doctor(options: argparse.Namespace) -> None:
     import flydsl.graph as fg
-    from flydsl.backend.device import gpus
+    from flydsl.backend.devices.device import gpus
     from flydsl.backend.nvidia.ptxas import find_ptxas
     from flydsl.runtime import cache, placement
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from flydsl.backend import registry
-from flydsl.backend.codegen import BaseBackend, GPUTarget
-from flydsl.backend.registry import register_backend
+from flydsl.backend.codegen import registry
+from flydsl.backend.codegen.binaries import BaseBackend, GPUTarget
+from flydsl.backend.codegen.registry import register_backend
 from flydsl.runtime.placement import default_target
 from flydsl.targets import TARGETS
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from flydsl.backend.device import Gpu, gpus
+from flydsl.backend.devices.device import Gpu, gpus
 from flydsl.errors import ArgumentError, TargetError
 from flydsl.runtime import environment
 from flydsl.targets import TARGETS, Target

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from flydsl.backend.device import gpus
+from flydsl.backend.devices.device import gpus
 from tests.amd_emulator.runner import ARCHITECTURES, ROOT, run_emulated
 
 # Collecting only these files saves each run the import of all the others.

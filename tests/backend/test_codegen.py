@@ -8,10 +8,10 @@ import pytest
 from flydsl import CompileError, TargetError
 from flydsl.abi import KernelIR
 from flydsl.backend.amd import elf, linker
+from flydsl.backend.codegen.pipeline import Pipeline
+from flydsl.backend.codegen.registry import get_backend
+from flydsl.backend.codegen.resources import Usage, resources
 from flydsl.backend.nvidia import ptxas
-from flydsl.backend.pipeline import Pipeline
-from flydsl.backend.registry import get_backend
-from flydsl.backend.resources import Usage, resources
 from flydsl.targets import TARGETS
 
 every_target = pytest.mark.parametrize("target", TARGETS)

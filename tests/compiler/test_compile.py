@@ -11,7 +11,7 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import ArgumentError, TargetError
-from flydsl.backend import pipeline, registry
+from flydsl.backend.codegen import pipeline, registry
 from flydsl.backend.nvidia.ptxas import find_ptxas
 from flydsl.compiler import protocol
 from flydsl.compiler.kernel_function import CompilationContext

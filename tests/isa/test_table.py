@@ -10,7 +10,7 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import isa
-from flydsl.backend.device import gpus
+from flydsl.backend.devices.device import gpus
 from flydsl.errors import TargetError
 from flydsl.isa import table
 from flydsl.targets import TARGETS

@@ -12,7 +12,7 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import ArgumentError, CompileError, TargetError
-from flydsl.backend import llvm
+from flydsl.backend.codegen import llvm
 from flydsl.runtime import cache, device
 from flydsl.runtime.launch import kernel
 from tests.support.launchers import axpy, store

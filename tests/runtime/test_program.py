@@ -10,7 +10,7 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl import ArgumentError, TargetError
-from flydsl.backend import llvm
+from flydsl.backend.codegen import llvm
 from flydsl.lower import lower
 from flydsl.runtime import placement
 from flydsl.runtime.program import execution, steps

@@ -17,7 +17,7 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl import DeviceError
-from flydsl.backend import device as devices
+from flydsl.backend.devices import device as devices
 from flydsl.backend.nvidia import device as nvidia
 from flydsl.runtime.arrays import description as arrays
 from tests.support.device_arrays import to_device

@@ -7,7 +7,7 @@ import numpy as np
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
-from flydsl.backend.device import gpus
+from flydsl.backend.devices.device import gpus
 from flydsl.dsl import trace
 from flydsl.dsl.numeric import SCALAR_TYPES
 

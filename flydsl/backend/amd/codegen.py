@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from flydsl.abi import KernelIR
-from flydsl.backend import llvm
 from flydsl.backend.amd.elf import SHT_NOTE, contents, read_sections
 from flydsl.backend.amd.linker import link
-from flydsl.backend.codegen import BaseBackend, Binary
-from flydsl.backend.pipeline import Pipeline
-from flydsl.backend.resources import Usage
+from flydsl.backend.codegen import llvm
+from flydsl.backend.codegen.binaries import BaseBackend, Binary
+from flydsl.backend.codegen.pipeline import Pipeline
+from flydsl.backend.codegen.resources import Usage
 from flydsl.errors import CompileError
 
 DATA_LAYOUT = (

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flydsl.abi import KernelIR
-from flydsl.backend import replay
-from flydsl.backend.device import DEFAULT_STREAM, Geometry, Gpu, LoadedKernel
+from flydsl.backend.devices import replay
+from flydsl.backend.devices.device import DEFAULT_STREAM, Geometry, Gpu, LoadedKernel
 from flydsl.errors import DeviceError
 from flydsl.targets import TARGETS
 

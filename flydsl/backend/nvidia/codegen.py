@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from flydsl.abi import KernelIR
-from flydsl.backend import llvm
-from flydsl.backend.codegen import BaseBackend, Binary
-from flydsl.backend.pipeline import Pipeline
-from flydsl.backend.resources import Usage
+from flydsl.backend.codegen import llvm
+from flydsl.backend.codegen.binaries import BaseBackend, Binary
+from flydsl.backend.codegen.pipeline import Pipeline
+from flydsl.backend.codegen.resources import Usage
 
 DATA_LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
 CHIPS = {"sm_80": ("sm_80", "+ptx80"), "sm_90": ("sm_90a", "+ptx85")}  # wgmma and TMA need the "a" form

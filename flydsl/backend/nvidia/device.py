@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flydsl.abi import KernelIR
-from flydsl.backend import replay
-from flydsl.backend.device import Geometry, Gpu, LoadedKernel
+from flydsl.backend.codegen.resources import Usage
+from flydsl.backend.devices import replay
+from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel
 from flydsl.backend.nvidia import tensor_maps
-from flydsl.backend.resources import Usage
 from flydsl.errors import DeviceError
 from flydsl.targets import TARGETS, Target
 

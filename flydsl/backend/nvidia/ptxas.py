@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from flydsl.backend.resources import Usage
+from flydsl.backend.codegen.resources import Usage
 from flydsl.errors import CompileError
 
 _IN_WHEELS = ("nvidia/cu13/bin", "nvidia/cuda_nvcc/bin", "triton/backends/nvidia/bin")

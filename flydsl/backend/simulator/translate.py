@@ -8,7 +8,7 @@ import numpy as np
 from mlir import ir
 
 from flydsl.abi import KernelIR
-from flydsl.backend.pipeline import reused_context
+from flydsl.backend.codegen.pipeline import reused_context
 from flydsl.backend.simulator import instructions, memory_ops  # noqa: F401 (they register handlers)
 from flydsl.backend.simulator.arithmetic import INTEGER_COMPARISONS
 from flydsl.backend.simulator.builder import HANDLERS, Builder, handles

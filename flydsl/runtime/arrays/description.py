@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from flydsl.abi import TensorSpec
-from flydsl.backend.device import Gpu, gpus
+from flydsl.backend.devices.device import Gpu, gpus
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError, DeviceError
 from flydsl.runtime import environment, placement

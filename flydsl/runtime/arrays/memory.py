@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from flydsl.backend.device import Gpu
+from flydsl.backend.devices.device import Gpu
 from flydsl.dtypes import DType
 from flydsl.errors import DeviceError
 from flydsl.runtime.arrays import dlpack

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from flydsl import dtypes
 from flydsl.abi import Dynamic, PointerSpec, TensorSpec
-from flydsl.backend.device import gpus
+from flydsl.backend.devices.device import gpus
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError, BoundsError
 from flydsl.runtime import placement

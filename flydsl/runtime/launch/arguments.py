@@ -17,7 +17,7 @@ import numpy as np
 
 from flydsl import dtypes
 from flydsl.abi import ArgumentSpec, ConstantSpec, Dynamic, GroupSpec, ScalarSpec, StreamSpec, TensorSpec
-from flydsl.backend.device import DEFAULT_STREAM
+from flydsl.backend.devices.device import DEFAULT_STREAM
 from flydsl.dsl.numeric import Numeric, as_numeric_type
 from flydsl.dsl.typing import Constexpr, Stream
 from flydsl.dtypes import DType

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlir import ir
 
-from flydsl.backend.pipeline import Pipeline, parse, reused_context
+from flydsl.backend.codegen.pipeline import Pipeline, parse, reused_context
 from flydsl.errors import CompileError, Location
 from flydsl.runtime.launch.host import HostProgram, Statement
 from flydsl.runtime.launch.host_arithmetic import FLOAT_PREDICATES, INTEGER_PREDICATES, OPERATIONS, TYPES

@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flydsl.backend import llvm
-from flydsl.backend.simulated import Region
+from flydsl.backend.codegen import llvm
+from flydsl.backend.devices.simulated import Region
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays import memory

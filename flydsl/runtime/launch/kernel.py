@@ -13,11 +13,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from flydsl.abi import KernelIR
-from flydsl.backend import registry
-from flydsl.backend.codegen import BaseBackend, Binary, GPUTarget
-from flydsl.backend.device import Gpu, LoadedKernel
-from flydsl.backend.resources import Usage
-from flydsl.backend.simulated import SimulatedKernel
+from flydsl.backend.codegen import registry
+from flydsl.backend.codegen.binaries import BaseBackend, Binary, GPUTarget
+from flydsl.backend.codegen.resources import Usage
+from flydsl.backend.devices.device import Gpu, LoadedKernel
+from flydsl.backend.devices.simulated import SimulatedKernel
 from flydsl.errors import CompileError
 from flydsl.runtime import cache, dump, environment, placement
 from flydsl.runtime.export.forms import conformed, record_of
@@ -121,7 +121,7 @@ class Kernel:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for kernels that differ only in their name and their source lines."""
-        from flydsl.backend.pipeline import new_context, parse
+        from flydsl.backend.codegen.pipeline import new_context, parse
 
         with new_context():
             text = str(parse(self.ir.text)).replace(self.ir.name, "")

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from flydsl.abi import Dim3, KernelIR, LauncherIR
-from flydsl.backend.codegen import Binary
-from flydsl.backend.device import ArgumentBlock, Geometry, Gpu, check_geometry
-from flydsl.backend.resources import Resources, resources
-from flydsl.backend.simulated import Region
+from flydsl.backend.codegen.binaries import Binary
+from flydsl.backend.codegen.resources import Resources, resources
+from flydsl.backend.devices.device import ArgumentBlock, Geometry, Gpu, check_geometry
+from flydsl.backend.devices.simulated import Region
 from flydsl.errors import CompileError
 from flydsl.runtime import dump
 from flydsl.runtime.export.forms import conformed, record_of

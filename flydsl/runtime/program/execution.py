@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from flydsl import dtypes
-from flydsl.backend.device import Gpu
-from flydsl.backend.simulated import Region
+from flydsl.backend.devices.device import Gpu
+from flydsl.backend.devices.simulated import Region
 from flydsl.errors import KernelFault
 from flydsl.runtime import environment
 from flydsl.runtime.arrays import dlpack, memory

@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import TensorSpec
-from flydsl.backend import llvm
+from flydsl.backend.codegen import llvm
 from flydsl.errors import FlyError
 from flydsl.graph.ir.core import Function, Value
 from flydsl.graph.tracing.dynamic import with_shape

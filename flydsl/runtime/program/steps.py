@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from flydsl import dtypes
 from flydsl.abi import ArgumentSpec, ScalarSpec, StreamSpec, TensorSpec
-from flydsl.backend import registry
+from flydsl.backend.codegen import registry
 from flydsl.errors import CompileError
 from flydsl.runtime import cache, dump
 from flydsl.runtime.arrays.description import span

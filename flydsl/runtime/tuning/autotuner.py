@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from flydsl.autotune import Config, Options
-from flydsl.backend.device import Gpu
+from flydsl.backend.devices.device import Gpu
 from flydsl.dsl.launcher import JitFunction
 from flydsl.errors import ArgumentError, CompileError, TargetError, user_location
 from flydsl.runtime import cache, environment, placement

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from flydsl import dtypes
-from flydsl.backend.device import Gpu
+from flydsl.backend.devices.device import Gpu
 from flydsl.runtime.arrays import dlpack, memory
 from flydsl.runtime.arrays.description import span
 from flydsl.runtime.placement import Place

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flydsl.backend.device import Gpu
+from flydsl.backend.devices.device import Gpu
 from flydsl.errors import ArgumentError, ScheduleError, user_location
 from flydsl.lower import expand
 from flydsl.runtime import cache, environment, placement

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from flydsl.backend.amd.codegen import RocmBackend
-from flydsl.backend.codegen import BaseBackend, GPUTarget
+from flydsl.backend.codegen.binaries import BaseBackend, GPUTarget
 from flydsl.backend.nvidia.codegen import CudaBackend
 from flydsl.errors import ArgumentError, TargetError
 from flydsl.targets import get_target

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flydsl.abi import KernelIR
-from flydsl.backend.device import Geometry, check_geometry
+from flydsl.backend.devices.device import Geometry, check_geometry
 from flydsl.errors import TargetError, user_location
 
 LARGE_JOB_THREADS = 1 << 20

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flydsl.abi import KernelIR
-from flydsl.backend.replay import Work
+from flydsl.backend.devices.replay import Work
 from flydsl.errors import ArgumentError, TargetError
 from flydsl.targets import Target
 

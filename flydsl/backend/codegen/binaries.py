@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from flydsl.abi import KernelIR
-from flydsl.backend import llvm
-from flydsl.backend.pipeline import Observer, Pipeline, parse, reused_context
-from flydsl.backend.resources import Usage
+from flydsl.backend.codegen import llvm
+from flydsl.backend.codegen.pipeline import Observer, Pipeline, parse, reused_context
+from flydsl.backend.codegen.resources import Usage
 from flydsl.errors import CompileError, TargetError
 from flydsl.targets import TARGETS, get_target
 

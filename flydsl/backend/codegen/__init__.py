@@ -1,0 +1,1 @@
+"""From a kernel's MLIR to a binary."""
