@@ -31,8 +31,8 @@ from flydsl.blocks.matmul import (
     specialize,
     tma_atom,
 )
-from flydsl.blocks.matmul.pipeline import Pipeline
-from flydsl.blocks.matmul.staging import Staged
+from flydsl.blocks.mma.pipeline import Pipeline
+from flydsl.blocks.mma.staging import Staged
 
 __all__ = [
     "Epilogue",

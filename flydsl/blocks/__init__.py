@@ -1,16 +1,16 @@
 """Pieces of kernels that the plans are made of, and that hand-written kernels can use too."""
 
 from flydsl.blocks import attention, matmul
-from flydsl.blocks.access import Live, checked_index, counting, load, load_one, shared_array, store, update
-from flydsl.blocks.dispatch import dispatch
-from flydsl.blocks.extents import Extent
-from flydsl.blocks.lanes import each, iterate
-from flydsl.blocks.look_back import LookBack, take_ticket
-from flydsl.blocks.reducers import Joint, Moments, OnlineSoftmax, Reducer
-from flydsl.blocks.scan import Carry, scan_layout, team_scan, warp_scan
-from flydsl.blocks.sweep import Deferred, Step, Sweep, prefetch
-from flydsl.blocks.team import Team, warp_reduce
-from flydsl.blocks.tile import Cell, Tile
+from flydsl.blocks.loops.dispatch import dispatch
+from flydsl.blocks.loops.lanes import each, iterate
+from flydsl.blocks.loops.sweep import Deferred, Step, Sweep, prefetch
+from flydsl.blocks.loops.tile import Cell, Tile
+from flydsl.blocks.memory.access import Live, checked_index, counting, load, load_one, shared_array, store, update
+from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.reduce.look_back import LookBack, take_ticket
+from flydsl.blocks.reduce.reducers import Joint, Moments, OnlineSoftmax, Reducer
+from flydsl.blocks.reduce.scan import Carry, scan_layout, team_scan, warp_scan
+from flydsl.blocks.reduce.team import Team, warp_reduce
 
 __all__ = [
     "Carry",

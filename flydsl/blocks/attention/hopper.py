@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, join, shared_array
 from flydsl.blocks.attention.rows import Results, Rows, Rule, Seat, Strip, span
 from flydsl.blocks.attention.tiling import Tiling, Walk
-from flydsl.blocks.matmul.ring import WARPGROUP, Ring, Turns, specialize
-from flydsl.blocks.matmul.tma_tiles import Matrices, TmaTiles, tile_layout
+from flydsl.blocks.memory.access import Value, join, shared_array
+from flydsl.blocks.mma.ring import WARPGROUP, Ring, Turns, specialize
+from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles, tile_layout
 from flydsl.expr import nvvm
 
 ROWS, DEPTH = 64, 16  # of one wgmma

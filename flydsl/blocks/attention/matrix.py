@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Truth, Value, splat
 from flydsl.blocks.attention.tiling import Spot
+from flydsl.blocks.memory.access import Live, Truth, Value, splat
 
 PADDING = 32  # features are padded with zeros to a multiple of this
 

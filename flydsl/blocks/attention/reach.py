@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value
+from flydsl.blocks.memory.access import Value
 
 
 class Limit(NamedTuple):

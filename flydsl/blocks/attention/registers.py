@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Truth, Value, element, join, shared_array, store
 from flydsl.blocks.attention.matrix import Matrix
 from flydsl.blocks.attention.rows import Results, Rows, Rule, Strip
 from flydsl.blocks.attention.tiling import Spot, Tiling, Walk
 from flydsl.blocks.attention.waves import Wave
+from flydsl.blocks.memory.access import Live, Truth, Value, element, join, shared_array, store
 
 
 class _Tiles:

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, both, element, join, splat
 from flydsl.blocks.attention.matrix import Matrix, product_of_rows
 from flydsl.blocks.attention.tiling import Spot, Walk
+from flydsl.blocks.memory.access import Live, Value, both, element, join, splat
 
 Strip = list[Value]  # a vector for each of the thread's rows
 _HUGE = 2.0**24

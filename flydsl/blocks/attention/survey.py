@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, element, shared_array
 from flydsl.blocks.attention.rows import Rule
 from flydsl.blocks.attention.tiling import HEADER, Lists, Tiling
-from flydsl.blocks.extents import Extent
+from flydsl.blocks.memory.access import Live, Value, element, shared_array
+from flydsl.blocks.memory.extents import Extent
 
 _KEPT, _HIDDEN = 1, 2
 _PARTIAL, _FULL, _EMPTY = range(3)  # in the order of a list

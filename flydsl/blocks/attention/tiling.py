@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value
 from flydsl.blocks.attention.reach import Limit, Reach
-from flydsl.blocks.extents import Extent
+from flydsl.blocks.memory.access import Live, Value
+from flydsl.blocks.memory.extents import Extent
 
 HEADER = 2
 

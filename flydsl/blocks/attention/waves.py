@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, join, load
 from flydsl.blocks.attention.rows import Seat, Strip, span
+from flydsl.blocks.memory.access import Live, Value, join, load
 
 # What each group's lines are XORed with in shared memory, so that neither reads nor writes meet in a bank.
 # The keys are the lines that span the banks, and the groups.

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, splat
-from flydsl.blocks.matmul.operands import Source, Spot
 from flydsl.blocks.matmul.tiling import Place, Tiling
-from flydsl.blocks.reducers import Reducer, State
-from flydsl.blocks.team import warp_reduce
+from flydsl.blocks.memory.access import Live, Value, splat
+from flydsl.blocks.mma.operands import Source, Spot
+from flydsl.blocks.reduce.reducers import Reducer, State
+from flydsl.blocks.reduce.team import warp_reduce
 
 
 class Sharing(NamedTuple):

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, join
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
-from flydsl.blocks.matmul.loaders import best_loader
-from flydsl.blocks.matmul.operands import Along, Operand
-from flydsl.blocks.matmul.pipeline import Phase, Pipeline
-from flydsl.blocks.matmul.staging import CHUNK_BITS, Staged
 from flydsl.blocks.matmul.tiling import Place, Tiling
+from flydsl.blocks.memory.access import Value, join
+from flydsl.blocks.mma.loaders import best_loader
+from flydsl.blocks.mma.operands import Along, Operand
+from flydsl.blocks.mma.pipeline import Phase, Pipeline
+from flydsl.blocks.mma.staging import CHUNK_BITS, Staged
 
 _HALF_TF32_ULP = 1 << 12
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value
-from flydsl.blocks.extents import Extent
+from flydsl.blocks.memory.access import Value
+from flydsl.blocks.memory.extents import Extent
 
 
 @dataclass(frozen=True)

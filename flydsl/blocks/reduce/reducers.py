@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value
+from flydsl.blocks.memory.access import Value
 
 State = tuple[Value, ...]
 Combine = Callable[[State, State], State]

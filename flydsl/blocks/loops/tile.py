@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, join, load, shared_array, store
-from flydsl.blocks.extents import Extent
+from flydsl.blocks.memory.access import Live, Value, join, load, shared_array, store
+from flydsl.blocks.memory.extents import Extent
 
 
 @dataclass(frozen=True)

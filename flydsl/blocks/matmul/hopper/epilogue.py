@@ -14,16 +14,16 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, splat
-from flydsl.blocks.extents import Extent
-from flydsl.blocks.matmul import shifted_rows
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial
-from flydsl.blocks.matmul.inlets import PIECE, Inlets
-from flydsl.blocks.matmul.operands import Source, Spot
-from flydsl.blocks.matmul.shifted_rows import BAND, PAIR, QUAD, SECTOR_BYTES, WARP, Rows, ShiftedBand
-from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices, band_copy, tile_layout, tma_atom
-from flydsl.blocks.reducers import State
-from flydsl.blocks.team import warp_reduce
+from flydsl.blocks.matmul.hopper import shifted_rows
+from flydsl.blocks.matmul.hopper.inlets import PIECE, Inlets
+from flydsl.blocks.matmul.hopper.shifted_rows import BAND, PAIR, QUAD, SECTOR_BYTES, WARP, Rows, ShiftedBand
+from flydsl.blocks.memory.access import Live, Value, splat
+from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.mma.operands import Source, Spot
+from flydsl.blocks.mma.tma_tiles import SWIZZLE_BYTES, Matrices, band_copy, tile_layout, tma_atom
+from flydsl.blocks.reduce.reducers import State
+from flydsl.blocks.reduce.team import warp_reduce
 from flydsl.expr import nvvm
 
 CHUNK = 64  # the most columns that are finished at a time

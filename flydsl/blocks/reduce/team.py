@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, load, shared_array, store
-from flydsl.blocks.extents import Extent
-from flydsl.blocks.reducers import Reducer, State, tree
+from flydsl.blocks.memory.access import Live, Value, load, shared_array, store
+from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.reduce.reducers import Reducer, State, tree
 from flydsl.errors import ArgumentError
 
 _READ_DIRECTLY = 4  # up to this many partial results, every thread reads them all

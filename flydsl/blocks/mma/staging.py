@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, shared_array
-from flydsl.blocks.matmul.operands import Along, Operand
+from flydsl.blocks.memory.access import Value, shared_array
+from flydsl.blocks.mma.operands import Along, Operand
 
 CHUNK_BITS = 128  # what one thread moves at once, and a swizzle keeps together
 

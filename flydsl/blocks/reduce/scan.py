@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, join, load, shared_array, splat, store
-from flydsl.blocks.look_back import LookBack
-from flydsl.blocks.reducers import Reducer, State, fold, tree
-from flydsl.blocks.team import Team, warp_reduce
+from flydsl.blocks.memory.access import Live, Value, join, load, shared_array, splat, store
+from flydsl.blocks.reduce.look_back import LookBack
+from flydsl.blocks.reduce.reducers import Reducer, State, fold, tree
+from flydsl.blocks.reduce.team import Team, warp_reduce
 from flydsl.errors import ArgumentError
 
 

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, join
-from flydsl.blocks.extents import Extent
-from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue, Patch
-from flydsl.blocks.matmul.inlets import Inlets
-from flydsl.blocks.matmul.ring import WARPGROUP, Ring, Turns, specialize
-from flydsl.blocks.matmul.tile_order import TileOrder
-from flydsl.blocks.matmul.tma_tiles import Matrices, TmaTiles
+from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, Patch
+from flydsl.blocks.matmul.hopper.inlets import Inlets
+from flydsl.blocks.matmul.hopper.tile_order import TileOrder
+from flydsl.blocks.memory.access import Value, join
+from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.mma.ring import WARPGROUP, Ring, Turns, specialize
+from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles
 from flydsl.expr import nvvm
 
 ROWS = 64  # of one wgmma

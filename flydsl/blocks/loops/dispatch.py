@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value
+from flydsl.blocks.memory.access import Value
 
 
 def dispatch(block: Value, jobs: Sequence[Callable[[Value], None]], counts: Sequence[int]) -> None:

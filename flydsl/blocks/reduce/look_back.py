@@ -18,9 +18,9 @@ from operator import and_
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value, element, join, shared_array, splat
-from flydsl.blocks.reducers import Reducer, State, tree
-from flydsl.blocks.team import Team
+from flydsl.blocks.memory.access import Value, element, join, shared_array, splat
+from flydsl.blocks.reduce.reducers import Reducer, State, tree
+from flydsl.blocks.reduce.team import Team
 
 PATIENCE = 100  # nanoseconds between two looks at a total that is not there yet
 _FLAG = 1 << 32

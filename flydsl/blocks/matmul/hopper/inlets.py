@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value
-from flydsl.blocks.matmul.operands import Source
-from flydsl.blocks.matmul.ring import Ring
-from flydsl.blocks.matmul.shifted_rows import BAND, PAIR
-from flydsl.blocks.matmul.tma_tiles import Matrices, TmaTiles, band_copy
+from flydsl.blocks.matmul.hopper.shifted_rows import BAND, PAIR
+from flydsl.blocks.memory.access import Value
+from flydsl.blocks.mma.operands import Source
+from flydsl.blocks.mma.ring import Ring
+from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles, band_copy
 from flydsl.expr import nvvm
 
 PIECE = 32  # columns that a warp reads at a time

@@ -9,8 +9,8 @@ from numbers import Real
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, element, join
-from flydsl.blocks.reducers import State
+from flydsl.blocks.memory.access import Live, Value, element, join
+from flydsl.blocks.reduce.reducers import State
 from flydsl.errors import Location, TraceError
 
 

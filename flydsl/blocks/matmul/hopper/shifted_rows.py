@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, both, load, shared_array, store
-from flydsl.blocks.matmul.operands import Spot
+from flydsl.blocks.memory.access import Live, Value, both, load, shared_array, store
+from flydsl.blocks.mma.operands import Spot
 
 BAND, PAIR, QUAD, WARP = 16, 2, 4, 32
 VECTOR_BYTES, PIECE_BYTES = 16, 128

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, element
-from flydsl.blocks.matmul.hopper import HopperProduct, HopperTiling
-from flydsl.blocks.matmul.hopper_epilogue import FragmentEpilogue
-from flydsl.blocks.matmul.ring import WARPGROUP, specialize
-from flydsl.blocks.matmul.tma_tiles import SWIZZLE_BYTES, Matrices
+from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue
+from flydsl.blocks.matmul.hopper.product import HopperProduct, HopperTiling
+from flydsl.blocks.memory.access import Live, Value, element
+from flydsl.blocks.mma.ring import WARPGROUP, specialize
+from flydsl.blocks.mma.tma_tiles import SWIZZLE_BYTES, Matrices
 from flydsl.errors import ArgumentError
 from flydsl.expr import nvvm
 

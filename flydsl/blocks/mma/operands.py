@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from flydsl.blocks.access import Live, Value, load, splat
-from flydsl.blocks.extents import Extent
+from flydsl.blocks.memory.access import Live, Value, load, splat
+from flydsl.blocks.memory.extents import Extent
 
 Along = Literal["rows", "cols"]
 

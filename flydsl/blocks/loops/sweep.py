@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Live, Value, load, shared_array, splat, store
-from flydsl.blocks.extents import Extent
-from flydsl.blocks.reducers import Reducer, State
-from flydsl.blocks.scan import parking, team_scan, team_scan_total_first
-from flydsl.blocks.team import Team
+from flydsl.blocks.memory.access import Live, Value, load, shared_array, splat, store
+from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.reduce.reducers import Reducer, State
+from flydsl.blocks.reduce.scan import parking, team_scan, team_scan_total_first
+from flydsl.blocks.reduce.team import Team
 
 
 @dataclass(frozen=True)

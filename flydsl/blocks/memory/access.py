@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.extents import Extent
+from flydsl.blocks.memory.extents import Extent
 
 Value = Any  # a scalar when the width is 1, else a Vector
 Truth = Any  # a Python bool, or a Boolean known at run time

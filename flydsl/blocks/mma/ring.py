@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.access import Value
+from flydsl.blocks.memory.access import Value
 from flydsl.expr import nvvm
 
 WARPGROUP = 128

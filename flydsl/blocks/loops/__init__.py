@@ -1,0 +1,1 @@
+"""How threads walk over their elements."""

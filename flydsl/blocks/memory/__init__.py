@@ -1,0 +1,1 @@
+"""Masked loads and stores, and the extents that bound them."""

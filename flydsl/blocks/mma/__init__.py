@@ -1,0 +1,1 @@
+"""What the matrix engines share: staged tiles, their loaders and their pipelines."""

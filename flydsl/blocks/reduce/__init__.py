@@ -1,0 +1,1 @@
+"""Reductions and scans among threads and blocks."""
