@@ -5,7 +5,8 @@ import torch.nn.functional as F
 
 from flydsl import ArgumentError, KernelFault
 from flydsl.backend import simulator
-from flydsl.kernels import collectives, comm
+from flydsl.kernels import comm
+from flydsl.kernels.comm import collectives
 from tests.support.library import close, randint, randn, wide
 
 each_size = pytest.mark.parametrize(("target", "ranks"), [("gfx1100", 2), ("gfx942", 4), ("sm_90", 8)])

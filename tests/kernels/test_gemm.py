@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from flydsl import ArgumentError
-from flydsl.kernels import block_scaled_gemm, gemm
+from flydsl.kernels import gemm
+from flydsl.kernels.gemm import block_scaled as block_scaled_gemm
 from tests.support.graphs import plans
 from tests.support.library import close, e4m3, randint, randn, wide
 

@@ -8,8 +8,8 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.kernels import paged_attention
 from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, no_gradient, one_of, optional
+from flydsl.kernels.attention import paged as paged_attention
 
 MAX_FEATURES = 256
 _BLOCKS = 1024  # that decoding aims at: enough to keep any card's memory busy

@@ -8,9 +8,11 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.kernels import block_scaled_gemm, int4_gemm, preshuffled_gemm
 from flydsl.kernels._checks import FLOATS, FP8, HALVES, dtype_of, expect, in_reach, multiple, no_gradient, optional
 from flydsl.kernels._epilogue import finish
+from flydsl.kernels.gemm import block_scaled as block_scaled_gemm
+from flydsl.kernels.gemm import int4 as int4_gemm
+from flydsl.kernels.gemm import preshuffled as preshuffled_gemm
 
 NIBBLES = int4_gemm.NIBBLES
 _FEW_ROWS = 32  # up to these, a product is as fast as its weight can be read

@@ -9,10 +9,10 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.kernels import implicit_gemm, sliding_filter
 from flydsl.kernels._checks import FLOATS, HALVES, expect, in_reach, multiple, optional
 from flydsl.kernels._epilogue import finish
 from flydsl.kernels.common import VECTOR_BYTES
+from flydsl.kernels.conv import implicit_gemm, sliding_filter
 from flydsl.targets import TARGETS
 
 PerAxis = int | Sequence[int]

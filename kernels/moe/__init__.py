@@ -8,9 +8,9 @@ import numpy as np
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
-from flydsl.kernels import grouped_gemm, token_sort
 from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, no_gradient, one_of
 from flydsl.kernels._epilogue import ACTIVATIONS
+from flydsl.kernels.moe import grouped_gemm, token_sort
 
 TILE_ROWS = (64, 128)
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import flydsl.compiler as flyc
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError
-from flydsl.kernels import collectives
 from flydsl.kernels._checks import FLOATS, FP8, count, expect, multiple
+from flydsl.kernels.comm import collectives
 from flydsl.kernels.common import VECTOR_BYTES
 
 if TYPE_CHECKING:
