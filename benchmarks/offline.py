@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.amd_code import access_widths, main_loop
 
-_IMPORTS = ("mlir.ir", "mlir.passmanager", "flydsl.expr", "flydsl.compiler", "flydsl.lower", "flydsl.runtime.program.program")
+_IMPORTS = ("mlir.ir", "mlir.passmanager", "flydsl.expr", "flydsl.compiler", "flydsl.runtime.program.program")
 SOFTMAX, PRODUCT = "512x1024 float32 softmax", "512x512x512 bfloat16 product"
 
 

@@ -9,12 +9,12 @@ import flydsl.expr as fx
 from flydsl.blocks.attention.rows import Results, Rows, Rule, Seat, Strip, span
 from flydsl.blocks.attention.tiling import Tiling, Walk
 from flydsl.blocks.memory.access import Value, join, shared_array
+from flydsl.blocks.mma.fragments import PAIR, QUAD
 from flydsl.blocks.mma.ring import WARPGROUP, Ring, Turns, specialize
 from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles, tile_layout
 from flydsl.expr import nvvm
 
 ROWS, DEPTH = 64, 16  # of one wgmma
-PAIR, QUAD = 2, 4  # a thread has pairs of columns, and four threads share a row
 
 Source = tuple[Matrices, int, int]  # with its features, and the columns of its tiles, a multiple of DEPTH
 

@@ -9,10 +9,10 @@ from flydsl.blocks.matmul.hopper.product import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper.shifted_rows import Rows
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
 from flydsl.blocks.matmul.matrix_units import mma_tile
-from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.matmul.vector_units import block_tile
 from flydsl.blocks.mma.operands import Operand, Source, Spot, Strided
 from flydsl.blocks.mma.ring import Ring, Turns, specialize
+from flydsl.blocks.mma.tiling import Place, Tiling
 from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles, tma_atom
 
 __all__ = [

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.memory.access import Live, Value, splat
 from flydsl.blocks.mma.operands import Source, Spot
+from flydsl.blocks.mma.tiling import Place, Tiling
 from flydsl.blocks.reduce.reducers import Reducer, State
 from flydsl.blocks.reduce.team import warp_reduce
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
-from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.memory.access import Live, Value, element, load, shared_array, store
 from flydsl.blocks.mma.operands import Operand, Spot
+from flydsl.blocks.mma.tiling import Place, Tiling
 from flydsl.blocks.reduce.reducers import tree
 
 PADDING = 8  # elements after each row of partial sums, against bank conflicts

@@ -9,12 +9,12 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
-from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.memory.access import Value, join
 from flydsl.blocks.mma.loaders import best_loader
 from flydsl.blocks.mma.operands import Along, Operand
 from flydsl.blocks.mma.pipeline import Phase, Pipeline
 from flydsl.blocks.mma.staging import CHUNK_BITS, Staged
+from flydsl.blocks.mma.tiling import Place, Tiling
 
 _HALF_TF32_ULP = 1 << 12
 

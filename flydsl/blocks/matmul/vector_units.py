@@ -8,12 +8,12 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
-from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.memory.access import Live, Value, element, load, splat
 from flydsl.blocks.mma.loaders import Loader
 from flydsl.blocks.mma.operands import Operand
 from flydsl.blocks.mma.pipeline import Phase, Pipeline
 from flydsl.blocks.mma.staging import Staged
+from flydsl.blocks.mma.tiling import Place, Tiling
 
 NEAR = (2, 8)  # neighbouring threads down and across: in pairs, they read the same words of both operands
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.memory.access import Live, Truth, Value, element, join, store
 from flydsl.blocks.mma.operands import Along, Operand, Spot, Strided
 from flydsl.blocks.mma.staging import CHUNK_BITS, Staged
+from flydsl.blocks.mma.tiling import Place, Tiling
 from flydsl.errors import ArgumentError
 
 

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import flydsl.expr as fx
-from flydsl.blocks.matmul.tiling import Place, Tiling
 from flydsl.blocks.memory.access import Value
 from flydsl.blocks.mma.loaders import Copier, Loader
+from flydsl.blocks.mma.tiling import Place, Tiling
 
 
 class Phase(NamedTuple):

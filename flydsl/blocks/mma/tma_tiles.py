@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
-from flydsl.blocks.matmul.hopper.shifted_rows import BAND, PAIR
 from flydsl.blocks.memory.access import Value
+from flydsl.blocks.mma.fragments import BAND, PAIR
 from flydsl.expr import nvvm
 
 SWIZZLE_BYTES = 128

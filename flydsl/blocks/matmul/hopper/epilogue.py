@@ -17,9 +17,10 @@ import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial
 from flydsl.blocks.matmul.hopper import shifted_rows
 from flydsl.blocks.matmul.hopper.inlets import PIECE, Inlets
-from flydsl.blocks.matmul.hopper.shifted_rows import BAND, PAIR, QUAD, SECTOR_BYTES, WARP, Rows, ShiftedBand
+from flydsl.blocks.matmul.hopper.shifted_rows import SECTOR_BYTES, Rows, ShiftedBand
 from flydsl.blocks.memory.access import Live, Value, splat
 from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.mma.fragments import BAND, PAIR, QUAD, WARP
 from flydsl.blocks.mma.operands import Source, Spot
 from flydsl.blocks.mma.tma_tiles import SWIZZLE_BYTES, Matrices, band_copy, tile_layout, tma_atom
 from flydsl.blocks.reduce.reducers import State

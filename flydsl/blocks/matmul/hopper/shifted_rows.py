@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Live, Value, both, load, shared_array, store
+from flydsl.blocks.mma.fragments import BAND, PAIR, QUAD, WARP
 from flydsl.blocks.mma.operands import Spot
 
-BAND, PAIR, QUAD, WARP = 16, 2, 4, 32
 VECTOR_BYTES, PIECE_BYTES = 16, 128
 SECTOR_BYTES = 32  # the alignment that is sought, since memory is slow to take parts of sectors
 

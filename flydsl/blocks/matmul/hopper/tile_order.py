@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.matmul.tiling import Tiling
 from flydsl.blocks.memory.access import Value
 from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.mma.tiling import Tiling
 
 
 @dataclass(frozen=True)
