@@ -28,7 +28,7 @@ WORKLOADS = list(peers.BY_NAME.values())
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="workloads or families")
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="workloads, families or suites")
     parser.add_argument("--peers", choices=("all", "quick", "none"), default="all", help="none: only the floor")
     parser.add_argument("--quick", action="store_true", help="leave out Inductor's max-autotune")
     parser.add_argument("--timing-only", action="store_true", help="leave out every report but the kernels' times")
@@ -38,10 +38,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--jobs", type=positive, default=JOBS, help="the workloads that compile side by side")
     arguments = parser.parse_args(argv)
     wanted = {name for item in arguments.only for name in item.split(",")}
-    known = [*dict.fromkeys(workload.family for workload in WORKLOADS), *peers.BY_NAME]
+    known = list(dict.fromkeys([*peers.SUITES, *(workload.family for workload in WORKLOADS), *peers.BY_NAME]))
     if unknown := wanted.difference(known):
         parser.error(f"--only: unknown {', '.join(sorted(unknown))}; use {', '.join(known)}")
-    arguments.workloads = [each for each in WORKLOADS if not wanted or wanted & {each.name, each.family}]
+    labels = {each.name: {each.name, each.family, peers.SUITE_OF.get(each.name)} for each in WORKLOADS}
+    arguments.workloads = [each for each in WORKLOADS if not wanted or wanted & labels[each.name]]
     if arguments.quick and arguments.peers == "all":
         arguments.peers = "quick"
     return arguments
@@ -135,7 +136,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     has_gpu = torch.cuda.is_available()
     target = target_for([torch.empty(1, device="cuda")]).name if has_gpu else amd_gemm.TARGETS[0]
     results = Results(arguments.output, {"flydsl": flydsl.__version__, "torch": torch.__version__, "cores": CORES})
-    results.workloads = {each.name: {"family": each.family, "status": "ok"} for each in arguments.workloads}
+    for each in arguments.workloads:
+        results.workloads[each.name] = {"suite": peers.SUITE_OF.get(each.name), "family": each.family, "status": "ok"}
     if has_gpu:
         time_on_gpu(arguments.workloads, arguments, results)
     else:

@@ -10,11 +10,19 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flydsl.torch  # noqa: F401  (registers the backend)
-from benchmarks import workloads
+from benchmarks import chains, corners, windows, workloads
 from benchmarks.awkward import AWKWARD
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Step, Workload
 
-BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *AWKWARD)}
+SUITES = {
+    "core": WORKLOADS,
+    "awkward": AWKWARD,
+    "windows": windows.WORKLOADS,
+    "chains": chains.WORKLOADS,
+    "corners": corners.WORKLOADS,
+}
+BY_NAME = {workload.name: workload for suite in SUITES.values() for workload in suite}
+SUITE_OF = {workload.name: name for name, suite in SUITES.items() for workload in suite}
 INDUCTOR_MODES = {"inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 _SDPA_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
@@ -40,7 +48,7 @@ def peers(workload: Workload, level: str) -> dict[str, Callable[..., Any]]:
     if workload.fn in (workloads.attention, workloads.causal_attention, workloads.causal_attention_backward):
         for backend in _SDPA_BACKENDS:
             found[f"sdpa-{backend.name.split('_')[0].lower()}"] = functools.partial(_with_sdpa, backend, workload.fn)
-    if workload.is_attention:
+    if workload.is_attention and not isinstance(workload, Step):
         found["flex"] = _flex(workload)
     return found
 

@@ -76,13 +76,17 @@ def summary(rows: dict[str, Row]) -> str:
     timed = {name: row for name, row in rows.items() if row["status"] == "ok" and "microseconds" in row}
     lines = [f"{len(timed)} of {len(rows)} workloads were timed and right."]
     gains = {name: ratio for name, row in timed.items() if (ratio := speed_up(row))}
-    memory_bound = {name: ratio for name, ratio in gains.items() if timed[name]["family"] in _MEMORY_BOUND}
-    usual = (name for name in gains if timed[name]["family"] != "awkward")
-    headline = {name: gains[name] for name in usual if name not in _OUTSIDE_THE_HEADLINE}
+    suites: dict[str, dict[str, float]] = {}
+    for name, ratio in gains.items():
+        suites.setdefault(timed[name].get("suite") or "core", {})[name] = ratio
+    core = suites.pop("core", {})
+    memory_bound = {name: ratio for name, ratio in core.items() if timed[name]["family"] in _MEMORY_BOUND}
+    headline = {name: ratio for name, ratio in core.items() if name not in _OUTSIDE_THE_HEADLINE}
     against = {
         "the best peer": gains,
         f"the best peer, for the {len(headline)} of the headline": headline,
         f"the best peer, for {len(memory_bound)} elementwise, reduction and row workloads": memory_bound,
+        **{f"the best peer, for {len(ratios)} of the suite `{suite}`": ratios for suite, ratios in suites.items()},
         "the floor": {name: row["floor"] / row["microseconds"] for name, row in timed.items()},
     }
     for rival, ratios in against.items():

@@ -93,26 +93,31 @@ def _floor_microseconds(workload: Workload, tensors: Sequence[torch.Tensor]) -> 
     return 1e6 * seconds
 
 
+def _eager(workload: Workload) -> Callable[..., Any]:
+    return lambda *inputs: workload.bind(workload.fn, inputs)()
+
+
 def _exact(workload: Workload, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     if not workload.is_attention:
-        return in_float64(workload.fn, inputs)
+        return in_float64(_eager(workload), inputs)
     # One key head at a time, since all the scores in float64 would not fit.
     heads = zip(*(x.chunk(inputs[1].shape[1], 1) for x in inputs), strict=True)
-    return tuple(torch.cat(parts, 1) for parts in zip(*(in_float64(workload.fn, head) for head in heads), strict=True))
+    exact = (in_float64(_eager(workload), head) for head in heads)
+    return tuple(torch.cat(parts, 1) for parts in zip(*exact, strict=True))
 
 
 @alone()
 def checked(workload: Workload, inputs: Sequence[torch.Tensor], captured: Captured) -> float:
     """Checks the very replay that was timed, with its outputs poisoned first."""
     captured.replay_poisoned()
-    ratio = error_over_bar(captured.outputs, workload.fn(*inputs), _exact(workload, inputs))
+    ratio = error_over_bar(captured.outputs, _eager(workload)(*inputs), _exact(workload, inputs))
     torch.cuda.empty_cache()
     return ratio
 
 
 @torch.no_grad()
-def measure(name: str, level: str) -> dict[str, Any]:
-    workload = peers.BY_NAME[name]
+def measure(workload: Workload | str, level: str) -> dict[str, Any]:
+    workload = peers.BY_NAME[workload] if isinstance(workload, str) else workload
     torch._dynamo.reset()
     gc.collect()
     torch.cuda.empty_cache()
@@ -120,13 +125,13 @@ def measure(name: str, level: str) -> dict[str, Any]:
     inputs = workload.inputs("cuda")
     ours = workload.graph.compile(*inputs) if workload.graph else peers.compiled(workload)
     with flydsl.torch.record() as report:
-        contenders = {"flydsl": capture(ours, inputs)}
+        contenders = {"flydsl": capture(workload.bind(ours, inputs), ())}
     programs = [ours] if isinstance(ours, Program) else report.programs
     rivals = peers.peers(workload, level)
     failed_peers = {}
     for peer, function in rivals.items():
         try:
-            contenders[peer] = capture(function, inputs)
+            contenders[peer] = capture(workload.bind(function, inputs), ())
         except Exception as error:  # such as an SDPA backend that does not take these shapes
             failed_peers[peer] = describe_error(error)
     times = median_microseconds(contenders)
