@@ -9,6 +9,7 @@ import numpy as np
 
 from flydsl.backend.simulator.batch import Batch
 from flydsl.backend.simulator.clocks import Clocks, merge_into
+from flydsl.backend.simulator.program import Step
 from flydsl.isa.meaning import Array
 
 
@@ -22,17 +23,26 @@ class Barrier:
         self.entitled = np.zeros(batch.shape, bool)  # arrived, and not yet passed
         self.threads: int | None = None
         self.site = 0
+        # Waves that have met at different barrier instructions are staggered, as in a ping-pong schedule.
+        self.instruction = np.zeros(self.groups, np.int64)  # that of the latest arrival
+        self.staggered = np.zeros(self.groups, bool)
         if clocks:
             self.gathered = np.zeros((self.groups, clocks.width), np.int32)
             self.released = self.gathered.copy()
             self.waves_in_group = len(clocks.knows) // self.groups
 
-    def arrive(self, mask: Array, threads: int | None, ordered: bool, site: int) -> None:
+    def arrive(self, mask: Array, threads: int | None, ordered: bool, step: Step) -> None:
+        site = step.site
         if self.clocks and (again := self.arrived & mask).any():
             message = "this thread arrives at a barrier again before it has opened"
             self.batch.fail("divergent barrier", site, self.batch.first(again), message)
         if not self.clocks and not self.cluster:
             mask = self.batch.whole_waves(mask)  # as the hardware counts
+        if self.clocks and self.batch.target.vendor == "amd":
+            coming = np.broadcast_to(mask, self.batch.shape).reshape(self.groups, -1).any(axis=1)
+            waiting = self.arrived.reshape(self.groups, -1).any(axis=1)
+            self.staggered |= coming & waiting & (self.instruction != id(step))
+            self.instruction[coming] = id(step)
         self.arrived |= mask
         self.entitled |= mask
         self.threads, self.site = threads, site
@@ -50,7 +60,8 @@ class Barrier:
             opens = arrived.reshape(self.groups, -1, batch.wave).any(axis=2).sum(axis=1) * batch.wave >= self.threads
         if self.clocks:
             whole_block = self.threads is None and not self.cluster
-            if whole_block and (missing := opens[:, None] & batch.exists & ~arrived).any():
+            # AMD's barrier stops counting a wave that has ended, so the leading waves of a stagger may end first.
+            if whole_block and (missing := (opens & ~self.staggered)[:, None] & batch.exists & ~arrived).any():
                 message = "other threads of the block wait at this barrier, but this one exits without reaching it"
                 batch.fail("divergent barrier", self.site, batch.first(missing), message)
             self.released[opens] = self.gathered[opens]

@@ -210,7 +210,7 @@ class ActiveLanes:
             if name not in self.barriers:
                 self.barriers[name] = Barrier(self.batch, self.clocks, cluster)
             count = None if threads is None else self.batch.at(threads, self.batch.first(mask))
-            self.barriers[name].arrive(mask, count, ordered, self.step.site)
+            self.barriers[name].arrive(mask, count, ordered, self.step)
 
     def passed(self, barrier: Hashable) -> Array:
         through = np.zeros(self.batch.shape, bool)

@@ -342,6 +342,36 @@ def test_a_barrier_that_some_threads_skip(target, limit):
     assert (fault.block, fault.thread) == ((2, 0, 0), (limit, 0, 0))
 
 
+def ping_pong(barriers_per_turn):
+    """The second wave runs one barrier behind the first, and reads what the first wrote in the same turn."""
+
+    @flyc.kernel
+    def kernel(x: fx.Tensor, out: fx.Tensor):
+        wave, lane, slots = fx.thread_idx.x // 64, fx.thread_idx.x % 64, shared(64)
+        if wave == 1:
+            fx.barrier()
+        for turn in range(3):
+            if wave == 0:
+                slots[lane] = x[turn * 64 + lane]
+            else:
+                out[turn * 64 + lane] = slots[63 - lane]
+            for _ in fx.range_constexpr(barriers_per_turn):
+                fx.barrier()
+
+    return kernel
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "sm_90"])
+def test_waves_one_barrier_apart_may_end_first_on_amd(target):
+    x, out = numbers(192), poisoned(192)
+    if target == "sm_90":
+        assert fault_of(ping_pong(2), x, out, block=128).kind == "divergent barrier"
+        return
+    launch(ping_pong(2), x, out, block=128)
+    np.testing.assert_array_equal(out, x.reshape(3, 64)[:, ::-1].ravel())
+    assert fault_of(ping_pong(1), x, out, block=128).kind == "race"
+
+
 def copy_and_reverse(pending, synchronize):
     @flyc.kernel
     def kernel(x: fx.Tensor, out: fx.Tensor):
