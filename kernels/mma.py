@@ -72,14 +72,14 @@ def half_operation(dtype: Any, depth: int = 32) -> Any:
     target = fx.current_target()
     if target.vendor == "nvidia":
         return fx.nvvm.MmaSync(16, 8, 16, dtype)
-    k = 32 if target.name == "gfx1250" or (target.name == "gfx950" and depth % 32 == 0) else 16
+    k = 32 if target.isa == "gfx1250" or (target.isa == "gfx950" and depth % 32 == 0) else 16
     return (fx.rocdl.MFMA if target.matrix == "mfma" else fx.rocdl.WMMA)(16, 16, k, dtype)
 
 
 def sum_width() -> int:
     """The widest epilogue that `mma_tile` can run after `half_operation`."""
     target = fx.current_target()
-    return 1 if target.name == "gfx1100" else {"mfma": 4, "wmma": 8}.get(target.matrix, 2)
+    return 1 if target.isa == "gfx1100" else {"mfma": 4, "wmma": 8}.get(target.matrix, 2)
 
 
 def register_tile(rows: int, products: int = 1) -> tuple[int, int, int]:

@@ -82,7 +82,7 @@ class Extern:
             raise ArgumentError(f"{self.symbol} is declared both as {declared[self.symbol]} and as {signature}")
 
     def _library(self, target: Target) -> Library:
-        for key in (target.name, target.vendor, ""):
+        for key in (*target.lineage, target.vendor, ""):
             if key in self._libraries:
                 return self._libraries[key]
         raise TargetError(f"{self.symbol} has bitcode for {', '.join(self._libraries)}, and none for {target}")

@@ -128,6 +128,10 @@ def _mfma() -> Iterator[MatrixInstruction]:
             yield _describe(target, f"mfma_f32_{shape}_{kind}", _MFMA, f"mfma.f32.{shape}{suffix}")
         if side == 16:
             yield _describe(target, "mfma_f64_16x16x4_f64", _MFMA, "mfma.f64.16x16x4f64")
+        if target == "gfx90a":
+            shape = f"{side}x{side}x{4 * 64 // side}"
+            yield _describe(target, f"mfma_i32_{shape}_i8", _MFMA, f"mfma.i32.{shape}i8")
+            continue
         eight, sixteen, thirty_two = (f"{side}x{side}x{values * 64 // side}" for values in (8, 16, 32))
         names = [f"mfma_i32_{eight}_i8", *(f"mfma_f32_{eight}_{pair}" for pair in _FP8_PAIRS)]
         if target == "gfx942":

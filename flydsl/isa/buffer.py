@@ -18,7 +18,7 @@ NONTEMPORAL = 2
 WORD = 4
 
 # Word 3 of a raw descriptor: a format that marks it as bound, and on RDNA the choice of the check on bytes.
-_FLAGS = {"gfx942": 0x27000, "gfx950": 0x27000, "gfx1100": 0x31027000, "gfx1201": 0x31027000, "gfx1250": 0}
+_FLAGS = dict.fromkeys(CDNA, 0x27000) | {"gfx1100": 0x31027000, "gfx1201": 0x31027000, "gfx1250": 0}
 
 intrinsic(
     "make_buffer_rsrc",
@@ -32,12 +32,12 @@ intrinsic(
 @composite("buffer_descriptor", AMD)
 def _descriptor(target: Target, base: ir.Value, nbytes: ir.Value) -> list[ir.Value]:
     """From a global pointer and an i64 count of bytes below 2**32."""
-    return emit("make_buffer_rsrc", target, base, build.constant(0, "i16"), nbytes, build.constant(_FLAGS[target.name]))
+    return emit("make_buffer_rsrc", target, base, build.constant(0, "i16"), nbytes, build.constant(_FLAGS[target.isa]))
 
 
 def cache_bits(target: Target, modifier: int) -> int:
     """gfx12 numbers its cache policies differently."""
-    return 1 if modifier == NONTEMPORAL and target.name in GFX12 else modifier
+    return 1 if modifier == NONTEMPORAL and target.isa in GFX12 else modifier
 
 
 def _places(descriptor: Array, offset: Array, soffset: Array, size: int) -> list[tuple[Array, Array]]:
@@ -107,4 +107,4 @@ def has_buffer_atomic(target: Target, operation: str, type: str) -> bool:
     """`operation` is named as in `llvm.atomicrmw`. Emitting one that the chip lacks would end the process."""
     if operation in _INTEGER_ATOMICS:
         return type in ("i32", "i64")
-    return target.name in _FLOAT_ATOMICS.get((operation, type), ())
+    return target.isa in _FLOAT_ATOMICS.get((operation, type), ())

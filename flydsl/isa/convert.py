@@ -16,7 +16,7 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.isa import build
 from flydsl.isa.meaning import Array, Lanewise, vector
-from flydsl.isa.table import AMD, HOPPER, NVIDIA, Instruction, composite, define, emit, intrinsic, ptx
+from flydsl.isa.table import AMD, NVIDIA, NVIDIA_FP8, Instruction, composite, define, emit, intrinsic, ptx
 from flydsl.targets import TARGETS, Target
 
 if TYPE_CHECKING:
@@ -94,13 +94,13 @@ def _define_nvidia(dtype: DType, mnemonic: str, overflows: str, limit: float) ->
         lines.append(f"abs.f32 size, ${position + 1}; setp.{overflows}.f32 over, size, {threshold};")
         lines.append(f"@over add.u32 word, word, {1 << 8 * position};")
     text = " ".join(["{", *lines, "mov.b32 $0, word;", "}"])
-    ptx(f"pack_{dtype}", HOPPER, text, ("i32",), Lanewise(functools.partial(_pack_on_nvidia, dtype)))
+    ptx(f"pack_{dtype}", NVIDIA_FP8, text, ("i32",), Lanewise(functools.partial(_pack_on_nvidia, dtype)))
 
     widen = f"widen_{dtype}_pair"
     meaning = Lanewise(functools.partial(_unpack_pair, dtype))
-    intrinsic(widen, HOPPER, f"llvm.nvvm.{mnemonic}x2.to.f16x2.rn", ("vector<2xf16>",), meaning)
+    intrinsic(widen, NVIDIA_FP8, f"llvm.nvvm.{mnemonic}x2.to.f16x2.rn", ("vector<2xf16>",), meaning)
 
-    @composite(f"unpack_{dtype}", HOPPER)
+    @composite(f"unpack_{dtype}", NVIDIA_FP8)
     def unpack(target: Target, word: ir.Value) -> list[Any]:
         from mlir.dialects import arith
 

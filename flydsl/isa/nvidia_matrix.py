@@ -17,7 +17,7 @@ from flydsl.isa.meaning import Array, Bulk, Effect, Wavewide, as_tf32
 from flydsl.isa.nvidia_copies import register_list, swizzled
 from flydsl.isa.nvidia_engine import Data, Engine
 from flydsl.isa.nvidia_roles import WARPGROUP
-from flydsl.isa.table import HOPPER, NVIDIA, Instruction, define, ptx
+from flydsl.isa.table import HOPPER, NVIDIA, NVIDIA_FP8, Instruction, define, ptx
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ for _k in 4, 8, 16:
 for _first, _second in np.ndindex(2, 2):
     for _k in 16, 32:
         _define_mma_sync(16, _k, ("s8", "u8")[_first], ("s8", "u8")[_second], "s32", NVIDIA)
-    _define_mma_sync(16, 32, ("e4m3", "e5m2")[_first], ("e4m3", "e5m2")[_second], "f32", HOPPER)
+    _define_mma_sync(16, 32, ("e4m3", "e5m2")[_first], ("e4m3", "e5m2")[_second], "f32", NVIDIA_FP8)
 
 
 def _shared_operand(engine: Engine, groups: Array, descriptor: Any, rows: int, name: str, mn_major: bool) -> Data:

@@ -82,7 +82,7 @@ def _shuffle(target: Target, value: ir.Value, offset: ir.Value, mode: str, width
 
 def _xor_by_constant(target: Target, value: ir.Value, distance: int) -> list[ir.Value]:
     """DPP stays in the registers; a swizzle at least needs no address."""
-    control = _ROW_XOR + distance if target.name in RDNA and 3 < distance < 16 else _XOR_CONTROLS.get(distance)
+    control = _ROW_XOR + distance if target.isa in RDNA and 3 < distance < 16 else _XOR_CONTROLS.get(distance)
     if control is None:
         return emit("ds_swizzle", target, value, build.constant(distance << 10 | 31))
     zero, everywhere = build.constant(0), build.constant(15)

@@ -30,14 +30,16 @@ from flydsl.targets import TARGETS, Target
 if TYPE_CHECKING:
     from mlir import ir
 
-ALL = frozenset(TARGETS)
-AMD = frozenset(name for name, target in TARGETS.items() if target.vendor == "amd")
+# These name instruction sets, so a target is looked up in them by its `isa`.
+ALL = frozenset(target.isa for target in TARGETS.values())
+AMD = frozenset(name for name in ALL if TARGETS[name].vendor == "amd")
 NVIDIA = ALL - AMD
-CDNA = frozenset(name for name, target in TARGETS.items() if target.matrix == "mfma")
+CDNA = frozenset(name for name in ALL if TARGETS[name].matrix == "mfma")
 RDNA = AMD - CDNA
 GFX950 = frozenset({"gfx950"})
 GFX12 = frozenset({"gfx1201", "gfx1250"})
 HOPPER = frozenset({"sm_90"})
+NVIDIA_FP8 = frozenset({"sm_89", "sm_90"})
 
 Emitter = Callable[..., "list[ir.Value]"]
 Form = Literal["intrinsic", "assembly", "call", "annotation"]
@@ -146,21 +148,21 @@ def _load() -> None:
 
 def entries(target: Target) -> list[Instruction]:
     _load()
-    return [entry for (_, name), entry in _by_name.items() if name == target.name]
+    return [entry for (_, name), entry in _by_name.items() if name == target.isa]
 
 
 def has(name: str, target: Target) -> bool:
     _load()
-    return (name, target.name) in _by_name
+    return (name, target.isa) in _by_name
 
 
 def emit(name: str, target: Target, /, *operands: ir.Value, **immediates: Any) -> list[ir.Value]:
     """Emits one entry at the current insertion point."""
     if not has(name, target):
-        others = [other for other in TARGETS if (name, other) in _by_name]
+        others = [other.name for other in TARGETS.values() if has(name, other)]
         hint = f"it needs {' or '.join(others)}" if others else "no target has it"
         raise TargetError(f"{target} has no {name} instruction; {hint}")
-    return _by_name[name, target.name].emitter(target, *operands, **immediates)
+    return _by_name[name, target.isa].emitter(target, *operands, **immediates)
 
 
 @functools.cache

@@ -34,7 +34,7 @@ _EXPANDERS: dict[type[plans.Plan], Callable[[Module], str]] = {
 
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
-    scheduled = schedule_function(simplify(for_target(function, target.name)), target, schedule)
+    scheduled = schedule_function(simplify(for_target(function, target.lineage)), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
     steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)

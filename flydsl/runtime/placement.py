@@ -57,8 +57,7 @@ def choose_target(arrays: Sequence[Array]) -> Target:
 
 
 def _runs(gpu: Gpu, target: Target) -> bool:
-    portable_ptx = target.name == "sm_80" and gpu.target is not None and gpu.target.vendor == "nvidia"
-    return gpu.target == target or portable_ptx
+    return gpu.target is not None and gpu.target.runs(target)
 
 
 def matching_gpu(target: Target) -> Gpu | None:

@@ -55,7 +55,7 @@ class _Product:
     """A wave's sums. The weight is the instruction's first operand, so a lane holds four neighbouring columns."""
 
     def __init__(self, dtype: Any) -> None:
-        self.dtype, self.calls = dtype, 1 if fx.current_target().name == "gfx950" else 2
+        self.dtype, self.calls = dtype, 1 if fx.current_target().isa == "gfx950" else 2
         self.sums = fx.make_rmem_tensor((4, ACROSS, DOWN), fx.Float32)
         self.sums.fill(0)
 
@@ -181,7 +181,7 @@ def preshuffled_gemm_kernel(
 
 def _launch(x: Any, weight: Any, scales: list[Any], out: Any, dtype: Any, stream: Any) -> None:
     target, supported = fx.current_target(), ("gfx950",) if scales else ("gfx942", "gfx950")
-    if target.name not in supported:
+    if target.isa not in supported:
         raise TargetError(f"this product runs on {' and '.join(supported)}, not on {target}")
     (m, n), words = shape_of(out), shape_of(x)[1] * x.dtype.width // 32
     tiling = Tiling((1, m, n, words), (TILE, TILE, STEP), group=8, chiplets=8)

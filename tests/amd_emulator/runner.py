@@ -7,11 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from flydsl.targets import TARGETS
 from tests.amd_emulator.stub_library import shared_library
 
 ROOT = Path(__file__).resolve().parents[2]
-ARCHITECTURES = tuple(name for name, target in TARGETS.items() if target.vendor == "amd")
+ARCHITECTURES = ("gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250")
 
 
 class Run(NamedTuple):

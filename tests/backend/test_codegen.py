@@ -13,8 +13,9 @@ from flydsl.backend.codegen.registry import get_backend
 from flydsl.backend.codegen.resources import Usage, resources
 from flydsl.backend.nvidia import ptxas
 from flydsl.targets import TARGETS
+from tests.support.targets import ISAS
 
-every_target = pytest.mark.parametrize("target", TARGETS)
+every_target = pytest.mark.parametrize("target", ISAS)
 needs_ptxas = pytest.mark.skipif(ptxas.find_ptxas() is None, reason="needs ptxas")
 
 MULTIPLY_THEN_ADD = """

@@ -15,9 +15,10 @@ from flydsl.errors import TargetError
 from flydsl.isa import table
 from flydsl.targets import TARGETS
 from tests.support.raw_kernels import instruction, launch, shared
+from tests.support.targets import ISAS
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ISAS)
 def test_every_entry_is_found_again_by_its_spelling(name):
     entries = [entry for entry in table.entries(TARGETS[name]) if entry.form]
     assert len(entries) > 10

@@ -4,8 +4,8 @@ import pytest
 import flydsl.graph as fg
 from flydsl.backend import simulator
 from flydsl.schedule import Generic, RowPipeline, Scan
-from flydsl.targets import TARGETS
 from tests.support.graphs import BF16, assert_close, normal, pinned, plans, run, softmax
+from tests.support.targets import ISAS
 
 equal = np.testing.assert_array_equal
 
@@ -108,7 +108,7 @@ def test_a_product_overflows_only_where_a_stretch_of_its_factors_does(target, re
     equal(out, np.exp2(exponents.cumsum()))
 
 
-@pytest.mark.parametrize("target", list(TARGETS), indirect=True)
+@pytest.mark.parametrize("target", ISAS, indirect=True)
 def test_a_long_scan_compiles_for_every_target(target):
     program = fg.jit(running_sum).compile(fg.spec((1 << 26,), fg.float32), target=target)
     assert ("prefetch.global.L2" in program.kernels[0].assembly) == target.startswith("sm_")

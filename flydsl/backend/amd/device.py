@@ -12,7 +12,7 @@ from flydsl.abi import KernelIR
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import DEFAULT_STREAM, Geometry, Gpu, LoadedKernel
 from flydsl.errors import DeviceError
-from flydsl.targets import TARGETS
+from flydsl.targets import target_of_chip
 
 
 @functools.cache
@@ -63,7 +63,7 @@ class HipGpu(Gpu):
             _call("hipGetDeviceProperties", properties, ordinal)
         self.name = _text(properties.name)
         self.architecture = _text(properties.gcnArchName).split(":")[0]
-        self.target = TARGETS.get(self.architecture)
+        self.target = target_of_chip(self.architecture)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from flydsl.backend.codegen import llvm
 from flydsl.backend.codegen.pipeline import Observer, Pipeline, parse, reused_context
 from flydsl.backend.codegen.resources import Usage
 from flydsl.errors import CompileError, TargetError
-from flydsl.targets import TARGETS, get_target
+from flydsl.targets import target_of_chip
 
 _GPU_OPERATION = re.compile(r"^\s*(%\S+ = )?gpu\.(?!module)", re.MULTILINE)
 
@@ -43,7 +43,8 @@ class BaseBackend(ABC):
 
     @classmethod
     def supports_target(cls, target: GPUTarget) -> bool:
-        return target.arch in TARGETS and get_target(target.arch).vendor == cls.vendor
+        known = target_of_chip(target.arch)
+        return known is not None and known.vendor == cls.vendor
 
     @abstractmethod
     def machine(self) -> llvm.Machine: ...

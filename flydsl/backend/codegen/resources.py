@@ -32,13 +32,17 @@ class _Rules(NamedTuple):
 
 
 _RULES = {
+    "gfx90a": _Rules(8, scalar_file=800),
     "gfx942": _Rules(8, scalar_file=800),
     "gfx950": _Rules(8, scalar_file=800),
     "gfx1100": _Rules(24, full_blocks=2),
     "gfx1201": _Rules(24, full_blocks=2),
     "gfx1250": _Rules(16),
     "sm_80": _Rules(8, reserved_shared=1024),
+    "sm_86": _Rules(8, reserved_shared=1024, max_blocks=16),
+    "sm_89": _Rules(8, reserved_shared=1024, max_blocks=24),
     "sm_90": _Rules(8, reserved_shared=1024),
+    "sm_100": _Rules(8, reserved_shared=1024),
 }
 _NAMES = {"amd": ("VGPR", "SGPR", "LDS"), "nvidia": ("registers", "", "shared memory")}
 
@@ -76,7 +80,9 @@ def _round_up(value: int, step: int) -> int:
 
 
 def _block_limits(target: Target, usage: Usage, registers: int, waves: int, shared_bytes: int) -> dict[str, int]:
-    rules = _RULES[target.name]
+    rules = _RULES.get(target.name) or _RULES[target.isa]
+    if target.isa == "gfx1100":  # the step is a 64th of a SIMD's file, which is smaller on some chips
+        rules = rules._replace(register_step=target.register_file // (64 * SIMDS_PER_UNIT * target.wave))
     vector, scalar, shared = _NAMES[target.vendor]
     limits = {"threads": target.threads_per_unit // (waves * target.wave), "blocks": rules.max_blocks}
     per_lane = target.register_file // (SIMDS_PER_UNIT * target.wave)

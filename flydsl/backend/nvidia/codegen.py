@@ -9,7 +9,8 @@ from flydsl.backend.codegen.pipeline import Pipeline
 from flydsl.backend.codegen.resources import Usage
 
 DATA_LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
-CHIPS = {"sm_80": ("sm_80", "+ptx80"), "sm_90": ("sm_90a", "+ptx85")}  # wgmma and TMA need the "a" form
+CHIPS = {"sm_90": ("sm_90a", "+ptx85")}  # wgmma and TMA need the "a" form
+CHIPS |= {f"sm_{n}": (f"sm_{n}", f"+ptx{v}") for n, v in ((80, 80), (86, 80), (89, 84), (100, 86), (120, 87))}
 
 
 class CudaBackend(BaseBackend):

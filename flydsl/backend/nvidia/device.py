@@ -15,7 +15,7 @@ from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel
 from flydsl.backend.nvidia import tensor_maps
 from flydsl.errors import DeviceError
-from flydsl.targets import TARGETS, Target
+from flydsl.targets import target_of_chip
 
 
 @functools.cache
@@ -47,13 +47,6 @@ def discover() -> list[Gpu]:
         return []
 
 
-def _target(major: int, minor: int) -> Target | None:
-    """PTX for sm_90 uses features of that one chip; PTX for sm_80 runs on every later one."""
-    if (major, minor) == (9, 0):
-        return TARGETS["sm_90"]
-    return TARGETS["sm_80"] if major >= 8 else None
-
-
 class CudaGpu(Gpu):
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -61,7 +54,7 @@ class CudaGpu(Gpu):
         self.name = _call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
         major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
         self.architecture = f"sm_{major}{minor}"
-        self.target = _target(major, minor)
+        self.target = target_of_chip(self.architecture)
 
     def attribute(self, name: str) -> int:
         which = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -16,6 +16,7 @@ _SECTOR_BYTES = {"nvidia": 32, "amd": 64}
 _ADDRESS_BITS = 48
 # These chips serve a 16-byte read in fours of lanes that are not neighbours: the pass of each four among 32 lanes.
 _WIDE_READ_PASSES = {
+    "gfx90a": (0, 1, 2, 3, 1, 0, 3, 2),
     "gfx942": (0, 1, 2, 3, 1, 0, 3, 2),
     "gfx950": (0, 1, 1, 0, 1, 0, 0, 1),
     "gfx1100": (0, 1, 2, 3, 1, 0, 3, 2),
@@ -41,7 +42,7 @@ def _distinct(groups: Array, units: Array) -> Array:
 
 def _passes(target: Target, lanes: Array, words: int, is_read: bool) -> Array:
     """A label for each lane, equal for those that are served together: as many as could fill the banks."""
-    if is_read and words == 4 and (fours := _WIDE_READ_PASSES.get(target.name)):
+    if is_read and words == 4 and (fours := _WIDE_READ_PASSES.get(target.isa)):
         return lanes // 32 * len(fours) + np.take(fours, lanes % 32 // 4)
     return lanes // min(target.wave, max(1, target.banks >> (words - 1).bit_length()))
 

@@ -53,7 +53,7 @@ def _call(builder: Builder, node: Node) -> None:
     notes = {} if text is None else ast.literal_eval(text.value)
     if ANNOTATION in notes:
         form, spelling = "annotation", notes.pop(ANNOTATION)
-    found = table.recognize(form, spelling, builder.target.name)
+    found = table.recognize(form, spelling, builder.target.isa)
     if found is None:
         if form == "intrinsic" and translate_arithmetic(builder, node, spelling):
             return

@@ -23,7 +23,7 @@ _SWIZZLES = {(8, 4): 0x6420, (16, 4): 0x84C0, (8, 2): 0x40, (16, 2): 0x80}
 def _operation(dtype: Any) -> Any:
     """None where only the vector units multiply exactly."""
     target = fx.current_target()
-    depth = 32 if target.name in ("gfx950", "gfx1250") else 16
+    depth = 32 if target.isa in ("gfx950", "gfx1250") else 16
     if target.matrix == "mfma":
         return fx.rocdl.MFMA(16, 16, 4 if dtype.width == 32 else depth, dtype)
     if dtype.width == 32:
@@ -42,7 +42,7 @@ class Wave:
         self.lines = 16 if self.own_is_b else 8
         self.groups = self.size // self.lines
         self.results, self.chunk = self.lines // self.groups, self.groups * self.width
-        self.is_doubled = self.own_is_b and target.name == "gfx1100"  # each group needs the others' operands too
+        self.is_doubled = self.own_is_b and target.isa == "gfx1100"  # each group needs the others' operands too
         self.together = 1 if self.own_is_b or self.operation is None else 2  # a thread's rows in one call
         self.rows = rows // self.lines
         self._swizzle = _SWIZZLES[min(target.banks // 4, self.lines), self.groups]

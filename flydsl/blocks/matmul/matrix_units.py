@@ -98,7 +98,7 @@ class _Unit:
         """K, unless the target can transpose this type as it reads."""
         if self.warps[side] & (self.warps[side] - 1):
             return "cols"  # such a count of warps does not divide the strips in which lines are cut
-        has_read = not self.is_amd or (self.target.name == "gfx950" and self.extents[0] == 16 and self.depth == 32)
+        has_read = not self.is_amd or (self.target.isa == "gfx950" and self.extents[0] == 16 and self.depth == 32)
         widths = (16,) if self.is_amd else (16, 64)
         return operand.along if has_read and self.dtype(side).width in widths else "cols"
 
@@ -157,7 +157,7 @@ class _Products:
         self.unit, self.staged, self.slices = unit, staged, unit.tile[2] // unit.depth
         self.sides = [0, *[1] * (len(staged) - 1)]
         self.readers = [unit.reader(side, tiles.along) for side, tiles in zip(self.sides, staged, strict=True)]
-        self.reads_ahead = unit.target.name != "gfx1100"  # whose two half-waves each hold all of a fragment
+        self.reads_ahead = unit.target.isa != "gfx1100"  # whose two half-waves each hold all of a fragment
         self.sums = [unit.accumulator() for _ in staged[1:]]
 
     def zeros(self) -> Any:

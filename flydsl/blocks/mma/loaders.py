@@ -226,7 +226,7 @@ def best_loader(operand: Operand, staged: Staged, tiling: Tiling, side: int, thr
     if span * operand.dtype.width // 8 >= 1 << 31:
         return Loader
     is_even = bits == CHUNK_BITS and staged.size % (threads * operand.width) == 0
-    return LdsCopier if target.name == "gfx950" and is_plain_copy and is_even else BufferLoader
+    return LdsCopier if target.isa == "gfx950" and is_plain_copy and is_even else BufferLoader
 
 
 def _memory(operand: Operand) -> Strided:

@@ -19,7 +19,7 @@ from flydsl.isa.table import CDNA, GFX950
 
 def _require(operation: CopyOp, targets: frozenset[str]) -> None:
     target = trace.current().target
-    if target.name not in targets:
+    if target.isa not in targets:
         raise TargetError(f"{target} has no {operation} atom; it needs {' or '.join(sorted(targets))}")
 
 

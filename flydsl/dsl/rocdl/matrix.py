@@ -135,15 +135,15 @@ class _AmdMatrixOp(MmaOp):
         return f"it has no AMD matrix instruction for these inputs{hint}" if target else "none reads these inputs"
 
     def check(self, target: Target) -> None:
-        if target.name not in self._entries():
+        if target.isa not in self._entries():
             needed = " or ".join(self._entries())
-            raise TargetError(f"{target} has no {self} atom, which needs {needed}; {self._alternatives(target.name)}")
+            raise TargetError(f"{target} has no {self} atom, which needs {needed}; {self._alternatives(target.isa)}")
 
     def _entry(self) -> MatrixInstruction:
         entries = self._entries()
         if trace.active() is not None:
             self.check(trace.current_target())
-            return entries[trace.current_target().name]
+            return entries[trace.current_target().isa]
         if len({entry.unit for entry in entries.values()}) > 1:
             raise TargetError(f"{self} is laid out differently on {' and '.join(entries)}; outside a trace, give arch=")
         return next(iter(entries.values()))
@@ -215,7 +215,7 @@ class WMMA(_AmdMatrixOp):
     ) -> None:
         options = {"format_a": sign_a, "format_b": sign_b, "clamp": clamp or None}
         constants = {name: int(bool(value)) for name, value in options.items() if value is not None}
-        self._describe("wmma", (m, n, k), elem_ty_ab, elem_ty_acc, arch and get_target(arch, "arch").name, **constants)
+        self._describe("wmma", (m, n, k), elem_ty_ab, elem_ty_acc, arch and get_target(arch, "arch").isa, **constants)
         if self.types[0].is_float and any(constants.values()):
             raise ArgumentError(f"sign_a, sign_b, clamp: they are for integers, and {self} multiplies floats")
 

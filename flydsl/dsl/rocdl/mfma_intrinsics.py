@@ -37,9 +37,9 @@ def _intrinsic(name: str, entries: dict[str, MatrixInstruction]) -> Callable[...
     def intrinsic(result_type: Any, operands: Sequence[Any]) -> Vector:
         """`operands` are the intrinsic's; constants left off the end are zero. The result has the type of `c`."""
         target = trace.current_kernel(name).target
-        if target.name not in entries:
+        if target.isa not in entries:
             raise TargetError(f"{target} has no {name} instruction; it needs {' or '.join(entries)}")
-        entry = entries[target.name]
+        entry = entries[target.isa]
         names = [parameter for parameter, _ in entry.parameters]
         if not isinstance(operands, list | tuple) or not 3 <= len(operands) <= len(names):
             raise ArgumentError(f"operands: {name} takes the list [{', '.join(names)}], not {operands!r}")

@@ -108,7 +108,7 @@ class TDM(CopyOp):
 
     def copy(self, atom: CopyAtom, src: Tensor, dst: Tensor, pred: Any) -> None:
         target = trace.current_target()
-        if target.name not in GFX1250:
+        if target.isa not in GFX1250:
             raise TargetError(f"{target} has no TDM atom; it needs gfx1250")
         loading = dst.address_space is AddressSpace.Shared
         far, near = (src, dst) if loading else (dst, src)

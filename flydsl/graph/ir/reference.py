@@ -44,7 +44,7 @@ def evaluate(function: Function, *arrays: Any) -> list[Array]:
             raise ArgumentError(
                 f"{value.name}: expected {value.dtype}{list(value.shape)}, got {array.dtype}{list(array.shape)}"
             )
-    return [np.array(output, order="C") for output in _run(for_target(function, None), inputs)]
+    return [np.array(output, order="C") for output in _run(for_target(function, ()), inputs)]
 
 
 def _run(function: Function, inputs: Sequence[Array]) -> list[Array]:

@@ -19,10 +19,10 @@ class Choice:
         return default
 
 
-def for_target(function: Function, target: str | None) -> Function:
-    """Without the values that only other targets need. None keeps the defaults."""
+def for_target(function: Function, lineage: tuple[str, ...]) -> Function:
+    """Keeps, of each choice, the value for the first target in `lineage` that has one, or else the default."""
     chosen = {
-        node: node.operands[choice.targets.index(target) + 1 if target in choice.targets else 0]
+        node: node.operands[next((choice.targets.index(name) + 1 for name in lineage if name in choice.targets), 0)]
         for node in function.nodes
         if isinstance(choice := node.attrs.get("function"), Choice)
     }

@@ -52,7 +52,7 @@ class Parts:
         return "" if all(wanted) else f", swizzle={wanted}"
 
     def tiling(self) -> str:
-        options = self.fields | {"chiplets": _CHIPLETS.get(self.module.target.name, 1)}
+        options = self.fields | {"chiplets": _CHIPLETS.get(self.module.target.isa, 1)}
         given = [f"{name}={options[name]}" for name in ("splits", "group", "chiplets") if options[name] > 1]
         given += [f"blocks={options['blocks']}"] if "blocks" in options else []
         arguments = ", ".join([self.module.extent(*self.problem.extents), str(self.tile), *given, "index=Index"])

@@ -14,8 +14,8 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import ArgumentError, KernelFault, TraceError
 from flydsl.expr import const_expr, range_constexpr
-from flydsl.targets import TARGETS
 from tests.support.one_kernel import compiled, run, traced
+from tests.support.targets import ISAS
 
 THREADS = 24
 PROGRAMS = []
@@ -300,7 +300,7 @@ def test_each_thread_gets_what_python_computes(function, target):
     assert on_device(function) == [function(t) for t in range(THREADS)]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 def test_all_the_programs_compile(target):
     helpers = [flyc.jit(function) for function in PROGRAMS]
 

@@ -16,6 +16,7 @@ from flydsl.compiler import protocol
 from flydsl.dsl.launcher import trace
 from flydsl.targets import TARGETS
 from tests.support.one_kernel import run
+from tests.support.targets import ISAS
 
 SPEC = TensorSpec(dtypes.int32, (64,), (1,), 16)
 
@@ -164,7 +165,7 @@ def test_a_kernel_defined_in_its_launcher_must_be_given_its_values():
         launch(out, 7, True)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 def test_block_and_occupancy_requests_reach_the_code(target):
     def assembly(**options):
         return flyc.get_backend(arch=target).compile(launched(target, block=256, **options)).assembly

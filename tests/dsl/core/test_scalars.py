@@ -10,8 +10,8 @@ import pytest
 
 import flydsl.expr as fx
 from flydsl import ArgumentError, TraceError
-from flydsl.targets import TARGETS
 from tests.support.one_kernel import compiled, run, traced
+from tests.support.targets import ISAS
 
 COUNT = 64
 INTEGERS = [fx.Int8, fx.Uint8, fx.Int16, fx.Uint16, fx.Int32, fx.Uint32, fx.Int64, fx.Uint64]
@@ -133,7 +133,7 @@ def test_shortcuts_for_a_static_operand_change_nothing(dtype, target):
             np.testing.assert_array_equal(result, [numpy(a, b), numpy(b, a)], f"{function.__name__}, {constant!r}")
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 @pytest.mark.parametrize("dtypes", [(fx.Int8, fx.Uint32, fx.Int64), FLOATS], ids=["integers", "floats"])
 def test_every_operator_compiles(dtypes, target):
     def body(*tensors):

@@ -8,6 +8,7 @@ from flydsl.dtypes import as_dtype
 from flydsl.expr import gpu
 from flydsl.targets import TARGETS
 from tests.support.one_kernel import compiled, random, run, traced
+from tests.support.targets import ISAS
 
 
 @pytest.mark.parametrize("static", [True, False])
@@ -67,7 +68,7 @@ def test_shuffles_move_any_type(dtype, target):
     assert out.tobytes() == x[np.array(sources)].tobytes()
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 def test_thread_operations_compile(target):
     def body(*tensors):
         for x in tensors:

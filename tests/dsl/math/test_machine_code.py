@@ -13,6 +13,7 @@ from flydsl.dsl.numeric import SCALAR_TYPES
 from flydsl.targets import TARGETS
 from tests.support.elementwise import assert_same, random_bits, run_all, special_values, ulp_errors, with_neighbours
 from tests.support.one_kernel import compiled
+from tests.support.targets import ISAS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 FLOATS = [fx.Float16, fx.BFloat16, fx.Float32, fx.Float64]
@@ -28,7 +29,7 @@ def check_self_contained(assembly, target):
         ptxas.assemble(assembly, "the kernel")  # raises for faulty PTX, where ptxas is installed
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 def test_every_function_compiles_without_a_library(target):
     names = sorted(set(fx.math.__all__) - {*INTEGER_FUNCTIONS, "fpowi", "sincos"})
 
@@ -51,7 +52,7 @@ def test_every_function_compiles_without_a_library(target):
     check_self_contained(assembly, target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 def test_every_type_converts_without_a_library(target):
     def body(data):
         for row, dtype in enumerate(SCALAR_TYPES):

@@ -7,8 +7,8 @@ import pytest
 
 import flydsl.expr as fx
 from flydsl import ArgumentError
-from flydsl.targets import TARGETS
 from tests.support.one_kernel import compiled, random, run, traced
+from tests.support.targets import ISAS
 
 Order = fx.AtomicOrdering
 REFERENCES = {
@@ -150,7 +150,7 @@ def test_atomic_copy_atoms(target, name, reference):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ISAS)
 def test_an_addition_is_one_instruction_where_the_chip_has_one(name, dtype):
     def body(x):
         fx.atomic_add(x.iter + fx.thread_idx.x, 3)
@@ -161,7 +161,7 @@ def test_an_addition_is_one_instruction_where_the_chip_has_one(name, dtype):
     assert ("cmpswap" if is_missing else "add") in found[0]
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ISAS)
 def test_every_scope_ordering_and_type_compiles(name):
     scopes = [value for key, value in vars(fx.rocdl.SyncScope).items() if key[0] != "_"] + ["", "singlethread"]
 

@@ -11,8 +11,8 @@ import flydsl.expr as fx
 from flydsl import ArgumentError, KernelFault
 from flydsl.backend.nvidia import ptxas
 from flydsl.dtypes import BY_NAME
-from flydsl.targets import TARGETS
 from tests.support.one_kernel import compiled, random, run, traced
+from tests.support.targets import ISAS
 
 L = fx.make_layout
 
@@ -83,10 +83,11 @@ def test_a_predicated_copy_is_one_wide_access_without_scratch(name, dtype):
     assert accesses == [wanted.format(verb) for verb in (("ld", "st") if name == "sm_90" else ("load", "store"))]
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ISAS)
 def test_cache_policies_reach_the_instructions(name):
     assembly = compiled(guarded_copy(128, "streaming", 5), name, "float32", "float32").assembly
-    patterns = {"gfx9": " nt", "gfx11": " slc", "gfx12": "_NT", "sm": r"ld.global.nc.L1::no_allocate|st.global.cs"}
+    patterns = {"gfx90a": " slc", "gfx9": " nt", "gfx11": " slc", "gfx12": "_NT"}
+    patterns["sm"] = r"ld.global.nc.L1::no_allocate|st.global.cs"
     assert len(re.findall(next(text for prefix, text in patterns.items() if name.startswith(prefix)), assembly)) == 2
 
 

@@ -10,8 +10,8 @@ import flydsl.expr as fx
 from flydsl import ArgumentError, TargetError, TraceError
 from flydsl.dsl.storage import dsl_align_of, dsl_size_of
 from flydsl.errors import BoundsError
-from flydsl.targets import TARGETS
 from tests.support.one_kernel import compiled, random, run, traced
+from tests.support.targets import ISAS
 
 
 @fx.struct
@@ -136,7 +136,7 @@ def test_more_than_48_kib_beside_dynamic_memory(target):
     assert out.tolist() == [sum(range(2048)), 2 * sum(range(12800)), 3 * sum(range(256))]
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ISAS)
 def test_only_nvidia_moves_large_allocations_to_dynamic_memory(name):
     usage = compiled(large_and_dynamic, name, "int32", block=256, smem=1024).usage
     assert usage.static_shared_bytes == (8 if name.startswith("sm") else 58) * 1024

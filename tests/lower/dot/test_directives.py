@@ -12,6 +12,7 @@ from flydsl.schedule import BlockTile, MmaTile, RowPipeline
 from flydsl.targets import TARGETS
 from tests.support.dots import operands, wide
 from tests.support.graphs import BF16
+from tests.support.targets import ISAS
 
 
 @fg.jit
@@ -37,7 +38,7 @@ def same_as_a_record(s):
     s["acc"].plan(MmaTile(bm=128, bn=128, bk=32, warps_m=2, warps_n=2, stages=2))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 def test_directives_and_a_record_resolve_to_one_plan(target):
     plan = plan_of(big_tiles, target)
     assert plan == plan_of(same_as_a_record, target)

@@ -9,9 +9,9 @@ import pytest
 import flydsl.graph as fg
 from flydsl.backend import simulator
 from flydsl.schedule import MmaTile
-from flydsl.targets import TARGETS
 from tests.support.dots import ORDERS, check_product, matrix, native_fp8, operands, wide
 from tests.support.graphs import BF16, pinned, plans, run
+from tests.support.targets import ISAS
 
 
 def skip_if_not_emulated():
@@ -35,7 +35,7 @@ def test_primes(target, order):
     check_product(*operands(67, 37, 101, np.float16, order), target, tile(bm=32, bn=32, bk=32))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ISAS)
 def test_every_target(target):
     check_product(*operands(40, 72, 136, np.float16, "nn", batch=(2,)), target, tile(bk=64))
 

@@ -150,7 +150,7 @@ def _register_shapes(problem: Problem, target: Target, pins: Pins) -> list[_Shap
     least, step = lines if size == 4 else 16, 64 // size
     depth = sum(round_up(x.cols, PADDING) for x in problem.own)
     features = len(problem.sums) * round_up(problem.region.cols, PADDING)
-    copies = 2 if target.name == "gfx1100" and size == 2 else 1
+    copies = 2 if target.isa == "gfx1100" and size == 2 else 1
     usual = 4 if space.rows > 2 * least else 2
     if "br" in pins.values:
         usual = next((n for n in (4, 2) if pins.get("br") % (n * least) == 0), 1)

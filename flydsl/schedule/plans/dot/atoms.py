@@ -11,7 +11,8 @@ from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.targets import Target
 
 # Multiply-adds of 16-bit floats in the time that memory takes for a byte, as a good kernel reaches them.
-_RATES = {"gfx942": 70, "gfx950": 90, "gfx1100": 50, "gfx1201": 110, "gfx1250": 120, "sm_80": 70, "sm_90": 55}
+_RATES = {"gfx90a": 45, "gfx942": 70, "gfx950": 90, "gfx1100": 50, "gfx1201": 110, "gfx1250": 120}
+_RATES |= {"sm_80": 70, "sm_89": 70, "sm_90": 55}
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,13 @@ def atoms_for(problem: Problem, target: Target) -> list[Atom]:
 @functools.cache
 def _atoms(types: tuple[DType, DType], sums: DType, tf32: bool, target: Target) -> tuple[Atom, ...]:
     (a, b), size = types, types[0].itemsize
-    rate = _RATES[target.name] * 2 / size
+    rate = _RATES[target.isa] * 2 / size
     if target.vendor == "nvidia":
         if a == b == dtypes.float64:
-            return (Atom("nvvm.MmaSync", (8 if target.name == "sm_80" else 16, 8, 4), types, 2, rate / 2),)
+            return (Atom("nvvm.MmaSync", (16 if target.isa == "sm_90" else 8, 8, 4), types, 2, rate / 2),)
         bytes_fit = size == b.itemsize == 1 and a.is_float == b.is_float and "bool" not in (a.kind, b.kind)
-        fp8_fits = target.fp8 is not None and "fnuz" not in a.name + b.name
+        # Ada's FP8 `mma.sync` keeps only about 14 bits of its sum, and Blackwell's has not been measured.
+        fp8_fits = target.isa == "sm_90" and "fnuz" not in a.name + b.name
         floats_fit = a == b and a.is_float and (size == 2 or (size == 4 and tf32))
         fits = floats_fit or (bytes_fit and (fp8_fits or not a.is_float))
         return (Atom("nvvm.MmaSync", (16, 8, 32 // size), types, 2, rate),) if fits and sums.bits == 32 else ()
@@ -62,12 +64,12 @@ def _atoms(types: tuple[DType, DType], sums: DType, tf32: bool, target: Target) 
     for entry in INSTRUCTIONS:
         # The instruction's first operand is b.
         fits = b.name in entry.a_types and a.name in entry.b_types and entry.c_type == sums.name
-        if entry.target != target.name or not fits or entry.name.startswith("wmma_scale"):
+        if entry.target != target.isa or not fits or entry.name.startswith("wmma_scale"):
             continue
         if (is_tf32 := entry.family == "xf32") and not tf32:
             continue
         family = "rocdl.cdna4.MFMAScale" if "scale" in entry.name else f"rocdl.{target.matrix.upper()}"
-        repeats = 2 if target.name == "gfx1100" else 1
+        repeats = 2 if target.isa == "gfx1100" else 1
         width = 1 if repeats == 2 or size == 8 else 4 if target.matrix == "mfma" else 8
         shape = (entry.side, entry.side, entry.depth)
         found.append(

@@ -204,7 +204,7 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     atoms = [atom for atom in _atoms(problem, target) if pins.get("atom", atom.shape) == atom.shape]
     if not atoms or not _applies(problem, pins):
         return None
-    if target.name == "gfx1100" and any(
+    if target.isa == "gfx1100" and any(
         operand.expr.dtype.name.endswith("fnuz") for operand in (problem.a, *problem.bs)
     ):
         return None  # LLVM 22 crashes on this engine's software conversion of these types there

@@ -36,12 +36,14 @@ _NVIDIA = (
     (128, 64, 128, 2, 2, 3),
 )
 _SHAPES = {
+    "gfx90a": ((256, 128, 128, 4, 2, 1), (128, 128, 128, 2, 2, 1), (128, 64, 128, 2, 2, 1)),
     "gfx942": ((256, 128, 128, 4, 2, 1), (128, 128, 128, 2, 2, 1), (128, 64, 128, 2, 2, 1)),
     "gfx950": ((256, 256, 128, 2, 4, 2), (256, 128, 128, 4, 2, 2), (128, 128, 128, 2, 2, 2), (128, 64, 128, 2, 2, 2)),
     "gfx1100": _RDNA,
     "gfx1201": _RDNA,
     "gfx1250": ((256, 256, 128, 4, 4, 2), (128, 128, 128, 2, 2, 2), *_RDNA),
     "sm_80": _NVIDIA,
+    "sm_89": _NVIDIA,
     "sm_90": _NVIDIA,
 }
 
@@ -65,7 +67,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
     atoms = [atom for atom in atoms_for(problem, target) if pins.get("atom", atom.shape) == atom.shape]
     atom = next((atom for atom in atoms if pins.get("bk", 0) % atom.shape[2] == 0), atoms[0])
     size = atom.types[0].itemsize
-    for bm, bn, nbytes, warps_m, warps_n, stages in dict.fromkeys((*_SHAPES[target.name], *_SMALL)):
+    for bm, bn, nbytes, warps_m, warps_n, stages in dict.fromkeys((*_SHAPES[target.isa], *_SMALL)):
         bm, warps_m = _side(pins, "m", problem.m, bm, warps_m, atom.shape[0])
         bn, warps_n = _side(
             pins, "n", problem.n, bn // power_above(len(problem.bs)) or 1, warps_n, max(atom.shape[1], 16)
@@ -87,7 +89,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
 
 def _is_copied(operand: Operand, atom: Atom, target: Target, plan: MmaTile) -> bool:
     """Whether it reaches shared memory without passing through registers."""
-    can_copy = plan.stages != 1 and (target.vendor == "nvidia" or target.name == "gfx950")
+    can_copy = plan.stages != 1 and (target.vendor == "nvidia" or target.isa == "gfx950")
     transposable = (2, 8) if target.vendor == "nvidia" else (2,)
     keeps_form = operand.dtype in atom.types and (operand.along == "cols" or operand.dtype.itemsize in transposable)
     return can_copy and keeps_form and operand.is_aligned(4 if target.vendor == "nvidia" else 16)
