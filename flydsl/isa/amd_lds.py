@@ -43,14 +43,15 @@ def _into_lds(lanes: Lanes, pointer: Array, words: Array, later: bool) -> None:
     lanes.store(SHARED, address, words, align=WORD, asynchronous=_QUEUE if later else None)
 
 
-def _buffer_to_lds(
-    lanes: Lanes, descriptor: Array, pointer: Array, size: Array, offset: Array, soffset: Array, *_: Array, later: bool
-) -> None:
-    _into_lds(lanes, pointer, read(lanes, descriptor, offset, soffset, int(size)), later)
+def _buffer_to_lds(lanes: Lanes, descriptor: Array, pointer: Array, *operands: Array, later: bool = False) -> None:
+    size, offset, soffset, immediate, _ = operands  # the immediate offset moves both addresses
+    _into_lds(lanes, pointer + immediate, read(lanes, descriptor, offset + immediate, soffset, int(size)), later)
 
 
-def _global_to_lds(lanes: Lanes, source: Array, pointer: Array, size: Array, *_: Array, later: bool) -> None:
-    _into_lds(lanes, pointer, lanes.load(GLOBAL, source, np.int32, int(size) // WORD, align=WORD), later)
+def _global_to_lds(lanes: Lanes, source: Array, pointer: Array, *operands: Array, later: bool = False) -> None:
+    size, immediate, _ = operands
+    words = lanes.load(GLOBAL, source + immediate, np.int32, int(size) // WORD, align=WORD)
+    _into_lds(lanes, pointer + immediate, words, later)
 
 
 intrinsic("buffer_load_lds", CDNA, f"{BUFFER}.load.lds", (), Effect(_buffer_to_lds))

@@ -11,9 +11,8 @@ import math
 import numpy as np
 
 from flydsl.isa.meaning import GLOBAL, SHARED, Array, Effect, Lanes, unsigned
-from flydsl.isa.table import intrinsic
+from flydsl.isa.table import GFX1250, intrinsic
 
-GFX1250 = frozenset({"gfx1250"})
 GROUP_WORDS = (4, 8, 4, 4)
 AXES = 5
 

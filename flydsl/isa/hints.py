@@ -14,5 +14,8 @@ intrinsic("sleep", AMD, "llvm.amdgcn.s.sleep", (), _NOTHING)  # in steps of 64 c
 intrinsic("sched_barrier", AMD, "llvm.amdgcn.sched.barrier", (), _NOTHING)
 intrinsic("sched_group_barrier", AMD, "llvm.amdgcn.sched.group.barrier", (), _NOTHING)
 intrinsic("s_waitcnt", AMD - GFX12, "llvm.amdgcn.s.waitcnt", (), _NOTHING)
-for _counter in "loadcnt", "dscnt":
+intrinsic("s_setprio", AMD, "llvm.amdgcn.s.setprio", (), _NOTHING)
+intrinsic("s_nop", AMD, "llvm.amdgcn.s.nop", (), _NOTHING)
+intrinsic("iglp_opt", AMD, "llvm.amdgcn.iglp.opt", (), _NOTHING)
+for _counter in "loadcnt", "storecnt", "dscnt":
     intrinsic(f"s_wait_{_counter}", GFX12, f"llvm.amdgcn.s.wait.{_counter}", (), _NOTHING)

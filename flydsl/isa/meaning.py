@@ -38,11 +38,14 @@ class Permute:
     """Copies operand number `data` between the lanes of a wave.
 
     `function(lane, *operands)` gives the lane that each lane reads. Reading a lane that is switched off gives an
-    undefined value.
+    undefined value. In place of a lane it may give KEEP, for the lane's own operand 0, or ZERO.
     """
 
     function: Callable[..., Any]
     data: int = 0
+
+
+KEEP, ZERO = -(2**31), -(2**31) + 1
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from flydsl.errors import ArgumentError
 from flydsl.isa import build
-from flydsl.isa.meaning import Array, Permute
+from flydsl.isa.meaning import KEEP, ZERO, Array, Permute
 from flydsl.isa.table import ALL, AMD, NVIDIA, RDNA, composite, emit, intrinsic
 from flydsl.targets import Target
 
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _PTX_MODES = {"xor": "bfly", "up": "up", "down": "down", "idx": "idx"}
 # DPP controls. Those below 0x100 permute each four lanes; the others work on rows of sixteen.
-_ROW_ROTATE_RIGHT, _ROW_MIRROR, _ROW_HALF_MIRROR, _ROW_XOR = 0x120, 0x140, 0x141, 0x160
+_ROW_SHIFT_LEFT, _ROW_SHIFT_RIGHT, _ROW_ROTATE_RIGHT = 0x100, 0x110, 0x120
+_ROW_MIRROR, _ROW_HALF_MIRROR, _ROW_SHARE, _ROW_XOR = 0x140, 0x141, 0x150, 0x160
 _XOR_CONTROLS = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: _ROW_HALF_MIRROR, 8: _ROW_ROTATE_RIGHT + 8, 15: _ROW_MIRROR}
 
 
@@ -40,17 +41,38 @@ def _shfl(mode: str) -> Permute:
     return Permute(source, data=1)
 
 
+def _dpp_pattern(lane: Array, control: int) -> Array:
+    """The lane that each lane reads, or -1 where the pattern has none."""
+    row, column, kind, amount = lane & ~15, lane & 15, control & ~15, control & 15
+    if control < 0x100:
+        return lane & ~3 | (control >> 2 * (lane & 3)) & 3
+    if kind in (_ROW_SHIFT_LEFT, _ROW_SHIFT_RIGHT):
+        shifted = column + (amount if kind == _ROW_SHIFT_LEFT else -amount)
+        return np.where(shifted >> 4 == 0, row | shifted, -1)
+    patterns = {
+        _ROW_ROTATE_RIGHT + amount: row | (lane - amount) & 15,
+        _ROW_SHARE + amount: row | amount,
+        _ROW_XOR + amount: lane ^ amount,
+        _ROW_MIRROR: lane ^ 15,
+        _ROW_HALF_MIRROR: lane ^ 7,
+        # Only CDNA has these: the whole wave shifted or rotated by one, and the broadcasts of lanes 15 and 31.
+        0x130: np.where(lane < 63, lane + 1, -1),
+        0x134: (lane + 1) & 63,
+        0x138: lane - 1,
+        0x13C: (lane - 1) & 63,
+        0x142: row - 1,
+        0x143: np.where(lane >= 32, 31, -1),
+    }
+    if control not in patterns:
+        raise NotImplementedError(f"DPP control {control:#x}")
+    return patterns[control]
+
+
 def _dpp_source(lane: Array, old: Array, value: Array, control: Array, rows: Array, banks: Array, zero: Array) -> Array:
-    if rows == banks == 15:
-        if control < 0x100:
-            return lane & ~3 | (control >> 2 * (lane & 3)) & 3
-        if control & ~15 == _ROW_ROTATE_RIGHT:
-            return lane & ~15 | (lane - control) & 15
-        if control & ~15 == _ROW_XOR:
-            return lane ^ (control & 15)
-        if control in (_ROW_MIRROR, _ROW_HALF_MIRROR):
-            return lane ^ (15 if control == _ROW_MIRROR else 7)
-    raise NotImplementedError(f"DPP control {control:#x} with row mask {rows} and bank mask {banks}")
+    """The masks pick the rows of sixteen lanes, and the fours within each row, that are written."""
+    source = _dpp_pattern(lane, int(control))
+    is_written = (rows >> (lane >> 4)) & (banks >> (lane >> 2 & 3)) & 1 != 0
+    return np.where(is_written, np.where(source < 0, ZERO if zero else KEEP, source), KEEP)
 
 
 def _swizzle_source(lane: Array, value: Array, pattern: Array) -> Array:

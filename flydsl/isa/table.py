@@ -38,6 +38,7 @@ CDNA = frozenset(name for name in ALL if TARGETS[name].matrix == "mfma")
 RDNA = AMD - CDNA
 GFX950 = frozenset({"gfx950"})
 GFX12 = frozenset({"gfx1201", "gfx1250"})
+GFX1250 = frozenset({"gfx1250"})
 HOPPER = frozenset({"sm_90"})
 NVIDIA_FP8 = frozenset({"sm_89", "sm_90"})
 

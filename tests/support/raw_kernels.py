@@ -29,7 +29,7 @@ def shared(count, dtype=fx.Int32):
 
 def instruction(name, *operands, **immediates):
     """One entry of the instruction table, on pointers and 32-bit integers."""
-    values = [(x if isinstance(x, fx.Pointer) else fx.Int32(x)).ir_value() for x in operands]
+    values = [(x if isinstance(x, fx.Pointer | fx.Boolean) else fx.Int32(x)).ir_value() for x in operands]
     return [fx.Int32(result) for result in trace.instruction(name, *values, **immediates)]
 
 

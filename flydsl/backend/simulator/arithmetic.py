@@ -154,7 +154,7 @@ FUNCTIONS = _table(
         "ssub.sat": _saturating(subtract=True),
         "uadd.sat": _as_unsigned(lambda a, b: a + np.minimum(b, ~a)),
         "usub.sat": _as_unsigned(lambda a, b: a - np.minimum(a, b)),
-        "freeze canonicalize": lambda value: value,
+        "freeze canonicalize expect": lambda value, *_: value,
     }
 )
 

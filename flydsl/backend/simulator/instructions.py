@@ -14,7 +14,7 @@ import numpy as np
 
 from flydsl.backend.simulator.builder import Builder, handles
 from flydsl.backend.simulator.engines import run_bulk
-from flydsl.backend.simulator.pure_ops import translate_arithmetic
+from flydsl.backend.simulator.pure_ops import OVERLOAD, translate_arithmetic
 from flydsl.backend.simulator.reader import Node
 from flydsl.backend.simulator.values import (
     BUFFER_DESCRIPTOR,
@@ -24,6 +24,7 @@ from flydsl.backend.simulator.values import (
     Type,
     Unsupported,
     bare,
+    choose,
     collapse,
     origin_of,
     origins,
@@ -33,7 +34,7 @@ from flydsl.backend.simulator.values import (
 )
 from flydsl.isa import table
 from flydsl.isa.build import ANNOTATION, NOTES
-from flydsl.isa.meaning import Array, Blocking, Bulk, Effect, Lanewise, Permute, Wavewide, unsigned, vector
+from flydsl.isa.meaning import KEEP, ZERO, Array, Blocking, Bulk, Effect, Lanewise, Permute, Wavewide, unsigned, vector
 
 if TYPE_CHECKING:
     from flydsl.backend.simulator.lanes import ActiveLanes
@@ -54,6 +55,8 @@ def _call(builder: Builder, node: Node) -> None:
     if ANNOTATION in notes:
         form, spelling = "annotation", notes.pop(ANNOTATION)
     found = table.recognize(form, spelling, builder.target.isa)
+    if found is None and form == "intrinsic":  # raw MLIR may name the types of an overloaded one
+        found = table.recognize(form, OVERLOAD.sub("", spelling), builder.target.isa)
     if found is None:
         if form == "intrinsic" and translate_arithmetic(builder, node, spelling):
             return
@@ -141,7 +144,8 @@ def _with_undefined(operand: Array, ones: bool) -> Array:
 
 def _run_permute(meaning: Permute, lanes: ActiveLanes, *operands: Array) -> list[Array]:
     batch, data = lanes.batch, operands[meaning.data]
-    source = (batch.thread - batch.lane) + (meaning.function(batch.lane, *map(bare, operands)) & (batch.wave - 1))
+    wanted = meaning.function(batch.lane, *map(bare, operands))
+    source = (batch.thread - batch.lane) + (wanted & (batch.wave - 1))
 
     def read(value: Array) -> Array:
         if value.ndim == 0 or value.shape[1] == 1:
@@ -151,14 +155,18 @@ def _run_permute(meaning: Permute, lanes: ActiveLanes, *operands: Array) -> list
     if lanes.sanitizer:
         lanes.sanitizer.meet_wave(lanes.mask, lanes.step.site)
     result = read(bare(data))
-    origin = spread(result, [operand for number, operand in enumerate(operands) if number != meaning.data])
+    kept = 0 if (wanted == KEEP).any() else meaning.data
+    origin = spread(result, [operand for number, operand in enumerate(operands) if number not in (meaning.data, kept)])
     if type(data) is Tainted:
         origin = read(data.origin) if origin is None else np.maximum(origin, read(data.origin))
     if not lanes.full and (absent := lanes.mask & ~read(lanes.mask)).any():
         result = np.where(absent, lanes.step.types[0].garbage(), result)
         if lanes.sanitizer:
             origin = np.where(absent, origin_of(Cause.ABSENT_LANE, lanes.step.site), 0 if origin is None else origin)
-    return [taint(result, None if origin is None else origin.astype(np.int32, copy=False))]
+    moved = taint(result, None if origin is None else origin.astype(np.int32, copy=False))
+    if (wanted <= ZERO).any():
+        moved = choose(wanted == KEEP, operands[0], choose(wanted == ZERO, np.zeros_like(result), moved))
+    return [moved]
 
 
 _RUNNERS: dict[type, Callable[..., list[Array]]] = {

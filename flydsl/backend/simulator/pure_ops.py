@@ -17,7 +17,7 @@ from flydsl.backend.simulator.registers import CONSTANTS
 from flydsl.backend.simulator.values import Unsupported, bare, origins, spread
 from flydsl.isa.meaning import Array, reinterpret, vector
 
-_OVERLOAD = re.compile(r"(\.(v\d+)?(i|f|bf)\d+)+$")
+OVERLOAD = re.compile(r"(\.(v\d+)?(i|f|bf|p)\d+)+$")
 
 
 def moves(function: Function, data: int | None = None) -> TaintRule:
@@ -61,7 +61,7 @@ def translate_arithmetic(builder: Builder, node: Node, name: str) -> bool:
     if dialect not in ("arith", "llvm") or not node.outputs:
         return False
     if node.name == "llvm.call_intrinsic":
-        name = "intr." + _OVERLOAD.sub("", name)
+        name = "intr." + OVERLOAD.sub("", name)
     if name != "intr.trunc":  # plain `trunc` narrows an integer
         name = name.removeprefix("intr.")
     if _translate_odd(builder, node, name):

@@ -1,12 +1,11 @@
-"""Wait counts, scheduling hints, scopes, and reading one lane."""
+"""Wait counts, the bare barrier, scheduling hints and scopes."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from flydsl.dsl import arithmetic, atomics, trace
-from flydsl.dsl.numeric import Int16, Int32, integer_type
-from flydsl.dsl.pointer import loaded_type
+from flydsl.dsl import atomics, trace
+from flydsl.dsl.numeric import Int16, Int32, Numeric
 from flydsl.errors import ArgumentError
 from flydsl.isa import has
 
@@ -28,11 +27,11 @@ def _static(value: Any, argument: str, most: int) -> int:
     return int(value)
 
 
-def _hint(name: str, **operands: Any) -> None:
+def _hint(name: str, dtype: type[Numeric] = Int32, /, **operands: Any) -> None:
     """A hint never changes a result, so a target without it can ignore it."""
-    numbers = [_static(value, argument, 2**31 - 1) for argument, value in operands.items()]
+    numbers = [_static(value, argument, 2 ** (dtype.width - 1) - 1) for argument, value in operands.items()]
     if has(name, trace.current_kernel(name).target):
-        trace.instruction(name, *(Int32(number).ir_value() for number in numbers))
+        trace.instruction(name, *(dtype(number).ir_value() for number in numbers))
 
 
 def sched_barrier(mask: int) -> None:
@@ -85,18 +84,22 @@ def s_waitcnt(
     trace.instruction("s_waitcnt", Int32(_static(bitfield, "bitfield", 0xFFFF)).ir_value())
 
 
-def readfirstlane(res: Any, src: Any) -> Any:
-    """`src` as the wave's first active lane has it, in the type `res`. The compiler then knows it to be uniform."""
-    trace.current_kernel("readfirstlane")
-    dtype, _ = loaded_type(res)
-    value = arithmetic.as_operand(src, "src")
-    value = value if value.dtype.ir_name == dtype.ir_name and trace.is_ir_type(res) else value.to(dtype)
-    if value.dtype.width > 64:
-        raise ArgumentError(f"src: {value.dtype} is wider than 64 bits")
+def s_setprio(priority: int) -> None:
+    """Raises or lowers this wave's claim on its SIMD. The hardware reads two bits: 0 is the default and 3 the most."""
+    _hint("s_setprio", Int16, priority=priority)
 
-    def read(scalar: Any) -> Any:
-        bits = integer_type(scalar.dtype.width)
-        word = scalar.bitcast(bits).to(integer_type(max(bits.width, 32)))
-        return word.with_value(*trace.instruction("readfirstlane", word.ir_value())).to(bits).bitcast(scalar.dtype)
 
-    return arithmetic.map_lanes(read, value)
+def s_nop(count: int) -> None:
+    """Idles for `count + 1` wait states."""
+    _hint("s_nop", Int16, count=count)
+
+
+def iglp_opt(variant: int) -> None:
+    """Picks one of LLVM's own patterns for interleaving the enclosing loop's MFMA and LDS instructions."""
+    _hint("iglp_opt", variant=variant)
+
+
+def s_barrier() -> None:
+    """Waits for the block's waves with no fence, so loads stay in flight. `s_waitcnt` must cover what others read."""
+    trace.current_kernel("s_barrier")
+    trace.instruction("s_barrier")

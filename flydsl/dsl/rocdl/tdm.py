@@ -19,7 +19,8 @@ from flydsl.dsl.pointer import AddressSpace, Pointer, as_offset, ptrtoint
 from flydsl.dsl.tensor import Tensor, as_tensor
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, TargetError
-from flydsl.isa.amd_tensor_copy import AXES, FIELDS, GFX1250, GROUP_WORDS
+from flydsl.isa.amd_tensor_copy import AXES, FIELDS, GROUP_WORDS
+from flydsl.isa.table import GFX1250
 
 _LONGEST_TILE = 2**16 - 1
 _TENSOR_DESCRIPTOR = 2  # the value of the field "type"
