@@ -4,6 +4,7 @@ from flydsl.compiler.backends import BaseBackend, GPUTarget, compile_backend_nam
 from flydsl.dsl.kernel import kernel
 from flydsl.dsl.launcher import jit
 from flydsl.runtime.arrays.allocation import Arrays
+from flydsl.runtime.export.checked import Input, Output, checked
 from flydsl.runtime.launch.adapters import JitArgumentRegistry, from_c_void_p, from_dlpack, from_torch_tensor
 from flydsl.runtime.launch.compiled import Compile, CompiledFunction
 
@@ -14,7 +15,10 @@ __all__ = [
     "BaseBackend",
     "CompiledFunction",
     "GPUTarget",
+    "Input",
     "JitArgumentRegistry",
+    "Output",
+    "checked",
     "compile",
     "compile_backend_name",
     "from_c_void_p",

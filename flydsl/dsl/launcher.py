@@ -51,7 +51,7 @@ class Launcher:
         self.hints = hints
         self.kernels: list[abi.KernelIR] = []
         self.unlaunched: dict[PendingLaunch, Location | None] = {}
-        self._prints = self._tensor_maps = 0
+        self._prints = self._tensor_maps = self._requirements = 0
 
     def launch(self, kernel: abi.KernelIR, operands: Sequence[ir.Value]) -> None:
         self._call(f"launch_{len(self.kernels)}", operands, "")
@@ -60,6 +60,11 @@ class Launcher:
     def printf(self, format: str, operands: Sequence[ir.Value]) -> None:
         self._call(f"printf_{self._prints}", operands, f"attributes {{format = {quoted(format)}}}")
         self._prints += 1
+
+    def require(self, condition: ir.Value, message: str) -> None:
+        """Has a call raise `ArgumentError` where the condition is false."""
+        self._call(f"require_{self._requirements}", [condition], f"attributes {{format = {quoted(message)}}}")
+        self._requirements += 1
 
     def tensor_map(self, numbers: Sequence[ir.Value]) -> ir.Value:
         """A TMA descriptor, from the arguments of `TensorMap.of`."""

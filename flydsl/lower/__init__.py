@@ -47,4 +47,7 @@ def expand(kernel: Kernel, scheduled: Scheduled) -> Step:
     source = (hook(family, "expand", "lower") if family else _EXPANDERS[type(kernel.plan)])(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
-    return Step(module.name, kernel.plan, source, reads, writes, fills, module.captured, module.origins, module.sizes)
+    updates = tuple(scheduled.memory(store.buffer) for store in kernel.stores if store.scatters)
+    return Step(
+        module.name, kernel.plan, source, reads, writes, fills, module.captured, module.origins, module.sizes, updates
+    )

@@ -33,6 +33,7 @@ class Step:
     captured: dict[str, object] = field(default_factory=dict)  # the user's functions that the source calls
     origins: dict[str, Location] = field(default_factory=dict)  # the user's line for pieces of the source that can fail
     sizes: tuple[Extent, ...] = ()  # symbols, or in one call their values
+    updates: tuple[Buffer, ...] = ()  # those of `writes` that it changes only in places
 
 
 @dataclass(frozen=True)

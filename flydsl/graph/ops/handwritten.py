@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from flydsl.abi import TensorSpec
-from flydsl.dtypes import as_dtype
+from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError
 from flydsl.graph.autodiff.custom_gradients import Backward, custom_vjp
-from flydsl.graph.ir.core import Operand
+from flydsl.graph.ir.core import Operand, Shape
 from flydsl.graph.ir.nodes import row_major_strides
 from flydsl.graph.ops.alternatives import Choice
 from flydsl.graph.ops.checks import as_shape
@@ -48,11 +48,23 @@ def kernel_call(
     for spec, shape in zip(specs, shapes, strict=True):
         if spec.strides != row_major_strides(shape):
             raise ArgumentError(f"out: results are row-major, so they cannot have the strides {spec.strides}")
+    if hasattr(jit_function, "in_graph"):  # a `flyc.checked` launcher says what it needs
+        with graph_of(*inputs):
+            results = jit_function.in_graph(inputs, specs)
+    else:
+        types = [(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
+        results = emit_call(jit_function, inputs, types, static)
+    return tuple(results) if isinstance(out, tuple | list) else results[0]
+
+
+def emit_call(
+    jit_function: Any, inputs: Sequence[Any], types: Sequence[tuple[Shape, DType]], static: bool = False
+) -> list[Tensor]:
     signature = inspect.signature(jit_function)
     try:
-        signature.bind(*inputs, *specs, **({"stream": None} if "stream" in signature.parameters else {}))
+        signature.bind(*inputs, *types, **({"stream": None} if "stream" in signature.parameters else {}))
     except TypeError as error:
-        given = f"{len(inputs)} inputs and {len(specs)} outputs"
+        given = f"{len(inputs)} inputs and {len(types)} outputs"
         raise ArgumentError(f"{jit_function.__name__} cannot take {given}: {error}") from None
 
     graph = graph_of(*inputs)
@@ -66,11 +78,9 @@ def kernel_call(
             value = value if isinstance(value, Size) and not static else _fixed(value)
             arguments.append(value.item() if isinstance(value, np.generic) else value)
     if static:
-        _fixed([*shapes, *(x.shape for x in operands)])
-    types = [(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
+        _fixed([*(shape for shape, _ in types), *(x.shape for x in operands)])
     node = graph.emit_node("kernel_call", operands, types, {"function": jit_function, "arguments": tuple(arguments)})
-    results = tuple(Tensor(graph, value) for value in node.results)
-    return results if isinstance(out, tuple | list) else results[0]
+    return [Tensor(graph, value) for value in node.results]
 
 
 def _fixed(value: Any) -> Any:

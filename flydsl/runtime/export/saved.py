@@ -42,7 +42,8 @@ class SavedProgram(Executable):
     def __init__(self, data: dict[str, Any], target: Target) -> None:
         sizes = storing.Reader(data["sizes"])
         buffers = [_read_buffer(entry, sizes) for entry in data["buffers"]]
-        found = [_read_step(entry, buffers, sizes) for entry in data["steps"]]
+        filled = {buffer for buffer in buffers if buffer.role == "input"}
+        found = [_read_step(entry, buffers, sizes, filled) for entry in data["steps"]]
         launchers = [_read_launcher(entry, target) for entry in data["launchers"]]
         used = [launchers[_index(entry["launcher"], launchers)] for entry in data["steps"]]
         _check_launchers(found, used)
@@ -209,6 +210,7 @@ def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
         "reads": [plan.slots[buffer] for buffer in step.reads],
         "writes": [plan.slots[buffer] for buffer in step.writes],
         "fills": [[plan.slots[buffer], _encode(value)] for buffer, value in step.fills],
+        "updates": [plan.slots[buffer] for buffer in step.updates],
         "captured": list(step.captured),
         "sizes": list(map(str, step.sizes)),
     }
@@ -220,7 +222,7 @@ def _records(base: type[Plan]) -> dict[str, type[Plan]]:
     return {name: each for record in own for name, each in {record.__name__: record, **_records(record)}.items()}
 
 
-def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.Reader) -> Step:
+def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.Reader, filled: set[Buffer]) -> Step:
     _require(entry["plan"] in (known := _records(Plan)), f"{entry['plan']!r} is not a plan")
     record = known[entry["plan"]]
     source = conformed(entry["source"], str, "source")
@@ -233,7 +235,11 @@ def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.
         _require(buffer.size * buffer.dtype.itemsize <= room, "a fill runs past its buffer")
     captured = {str(name): object() for name in entry["captured"]}  # the functions are compiled in, and gone
     plan, symbols = record(**_decode(entry["fields"])), tuple(sizes.symbols[name] for name in entry["sizes"])
-    return Step(str(entry["name"]), plan, source, reads, writes, fills, captured, sizes=symbols)
+    # Where a file does not list them, any array may be updated that already holds something.
+    updates = _pick(entry["updates"], buffers) if "updates" in entry else tuple(x for x in writes if x in filled)
+    _require(set(updates) <= set(writes), "a step updates a buffer that it does not write")
+    filled.update(writes)
+    return Step(str(entry["name"]), plan, source, reads, writes, fills, captured, sizes=symbols, updates=updates)
 
 
 def _check_launchers(steps: Sequence[Step], launchers: Sequence[Launcher]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import itertools
 import keyword
-import math
 import re
 import sys
 import textwrap
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flydsl.errors import ArgumentError
+from flydsl.runtime.export.launchers import Interface, number
 from flydsl.runtime.program.executable import Executable, OutputSlot
 from flydsl.runtime.program.execution import literal_bytes
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from flydsl.lower.steps import Step
 
 MAX_LISTED = 1024  # a larger constant is written as its bytes
-_RESERVED = ("run", "arrays", "flyc", "fx", "blocks", "bytes", "float")
+_RESERVED = ("run", "arrays", "flyc", "fx", "blocks", "bytes", "float", "stream")
 
 
 def _fresh(wish: str, taken: Container[str]) -> str:
@@ -77,13 +77,14 @@ class _Module:
         )
         self._captured: dict[int, str] = {}
         self._launchers: dict[tuple[str, tuple[int, ...]], str] = {}
+        self._checked: dict[tuple[str, str], str] = {}
 
     def add(self, step: Step) -> str:
         """Returns the name of the step's jit function."""
         key = (step.source, tuple(map(id, step.captured.values())))
         if key not in self._launchers:
             names = {name: self._capture(value) for name, value in step.captured.items()}
-            names["launch"] = self._launchers[key] = self.name(f"launch_{step.name}")
+            names["launch"] = self._launchers[key] = self.name(f"unchecked_{step.name}")
             own = {name for name, _ in _statements(step.source) if name in self.definitions}
             while True:  # renaming one definition changes the text of those that use it
                 statements = list(_statements(_renamed(step.source, names)))
@@ -94,6 +95,26 @@ class _Module:
             self.imports |= dict.fromkeys(text for name, text in statements if name is None)
             self.definitions |= {name: text for name, text in statements if name is not None}
         return self._launchers[key]
+
+    def add_checked(self, step: Step, interface: Interface, inner: str, constants: Mapping[Buffer, str]) -> str:
+        """Returns the name of a checked launcher around `inner`. Steps share one that differs only in its names."""
+
+        def text(wishes: Iterable[str]) -> tuple[str, str]:
+            names: list[str] = []
+            for wish in wishes:
+                names.append(_fresh(wish, {*_RESERVED, inner, *names, *constants.values(), *interface.symbols}))
+            reads = dict(zip(interface.inputs, names, strict=False))
+            return interface.text(
+                inner, reads, dict(zip(interface.outputs, names[len(reads) :], strict=True)), constants
+            )
+
+        wishes = [buffer.name for buffer in interface.inputs]
+        wishes += [f"new_{x.name}" if x in interface.inputs else x.name for x in interface.outputs]
+        if (key := text("x" * len(wishes))) not in self._checked:
+            name = self._checked[key] = self.name(f"launch_{step.name}")
+            decorator, rest = text(wishes)
+            self.definitions[name] = f"{decorator}\ndef {name}{rest}"
+        return self._checked[key]
 
     def name(self, wish: str) -> str:
         name = _fresh(wish, self._words)
@@ -111,10 +132,6 @@ class _Module:
             else:
                 self.definitions[name] = f"# Define `{name}` here: the graph calls it, and it cannot be imported."
         return self._captured[id(function)]
-
-
-def _number(value: Any) -> str:
-    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 def _layout(buffer: Buffer) -> str:
@@ -160,15 +177,20 @@ def _result(shape: Any, outputs: list[str]) -> str:
         items = ", ".join(_result(item, outputs) for item in shape)
         return f"[{items}]" if isinstance(shape, list) else f"({items}{',' if len(shape) == 1 else ''})"
     if type(shape) in (bool, int, float, str, type(None)):
-        return _number(shape)
+        return number(shape)
     raise ArgumentError(f"the program returns {shape!r}, which cannot be written as source; return arrays and numbers")
 
 
 def module_text(program: Executable) -> str:
     plan = program.buffers
     module = _Module(plan.steps)
-    launchers = [module.add(step) for step in plan.steps]
     constants = {buffer: module.name(buffer.name.upper()) for buffer in plan.literals}
+    needed = {*plan.outputs, *(buffer for step in plan.steps for buffer in (*step.reads, *step.updates))}
+    interfaces = [Interface(program, step, needed) for step in plan.steps]
+    launchers = [
+        module.add_checked(step, interface, module.add(step), constants)
+        for step, interface in zip(plan.steps, interfaces, strict=True)
+    ]
     symbols = program.signature.symbols if program.signature else {}
     taken, variables = {*_RESERVED, *launchers, *constants.values(), *symbols}, {}
     for buffer in plan.buffers:
@@ -185,19 +207,15 @@ def module_text(program: Executable) -> str:
         for item in plan.inputs
     ]
     made = set(plan.inputs)
-    for step, launcher in zip(plan.steps, launchers, strict=True):
-        used = dict.fromkeys((*step.reads, *step.writes, *(buffer for buffer, _ in step.fills)))
-        body += [new(buffer) for buffer in used if buffer not in made]
+    for interface, launcher in zip(interfaces, launchers, strict=True):
+        used = (*interface.inputs, *interface.outputs)
+        body += [new(buffer) for buffer in dict.fromkeys(used) if buffer not in made]
         made.update(used)
-        body += [f"arrays.fill({variables[buffer]}, {_number(value)})" for buffer, value in step.fills]
-        arguments = [*map(str, step.sizes), *(variables[buffer] for buffer in (*step.reads, *step.writes))]
-        body.append(f"{launcher}({', '.join(arguments)})")
+        body.append(f"{launcher}({', '.join([*interface.passed, *(variables[buffer] for buffer in used)])})")
     body += [new(buffer) for buffer in plan.outputs if buffer not in made]
     body.append(f"return {_result(program.result_shape(), [variables[buffer] for buffer in plan.outputs])}")
 
-    heading = (
-        f'"""{_fresh(program.name, ())}, for {program.target}. The kernels assume the layouts that `run` checks."""'
-    )
+    heading = f'"""{_fresh(program.name, ())}, for {program.target}. Each `launch_` function checks its arrays."""'
     run = [
         f"def run({', '.join(variables[buffer] for buffer in plan.inputs)}):",
         f'    with flyc.Arrays(target="{program.target}") as arrays:',
@@ -205,8 +223,8 @@ def module_text(program: Executable) -> str:
     ]
     parts = [
         heading + "\n\n" + "\n".join(module.imports),
-        *dict.fromkeys(module.definitions.values()),
         *(f"{name} = {_constant(buffer)}" for buffer, name in constants.items()),
+        *dict.fromkeys(module.definitions.values()),
         "\n".join(run),
     ]
     return "\n\n\n".join(parts) + "\n"

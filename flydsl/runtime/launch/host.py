@@ -1,8 +1,8 @@
 """A launcher's host program as plain data, and the Python function that is made from it.
 
 A block is `{"arguments", "statements"}`. A statement is `{"op", "operands", "results", "types", "blocks"}`, with
-`"value"` for a constant, `"kernel"` for a launch and `"format"` for a print. Values are numbered, and only numbers
-reach the generated text.
+`"value"` for a constant, `"kernel"` for a launch and `"format"` for a print or a requirement. Values are numbered,
+and only numbers reach the generated text.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from flydsl.errors import ArgumentError
 from flydsl.isa.nvidia_tensor_map import TensorMap
 from flydsl.runtime.launch import host_arithmetic
 
@@ -96,6 +97,9 @@ class _Writer:
             self.line(depth, f"{self.name(results[0])} = {self.captured(TensorMap.of)}({self.names(operands)})")
         elif op == "print":
             self.line(depth, f"show({self.captured(statement['format'])}, {self.names(operands)})")
+        elif op == "require":
+            error = f"{self.captured(ArgumentError)}({self.captured(statement['format'])})"
+            self.line(depth, f"if not {self.name(operands[0])}: raise {error}")
         elif op == "scf.if":
             for heading, block in zip((f"if {self.name(operands[0])}:", "else:"), blocks, strict=False):
                 self.line(depth, heading)

@@ -37,7 +37,7 @@ def _location(operation: Any) -> Location | None:
 
 class _Reader:
     def __init__(self, formats: dict[str, str]) -> None:
-        self._formats = formats  # of the functions that print
+        self._formats = formats  # of the functions that print or raise
         self._numbers: dict[Any, int] = {}
 
     def _define(self, values: Any) -> list[int]:
@@ -59,7 +59,8 @@ class _Reader:
         if name == "func.call":
             callee = ir.FlatSymbolRefAttr(attributes["callee"]).value
             if callee in self._formats:
-                return statement | {"op": "print", "format": self._formats[callee]}
+                op = "require" if callee.startswith("require_") else "print"
+                return statement | {"op": op, "format": self._formats[callee]}
             if callee.startswith("tensor_map_"):
                 return statement | {"op": "tensor_map"}
             return statement | {"op": "launch", "kernel": int(callee.removeprefix("launch_"))}
