@@ -10,6 +10,7 @@ from flydsl.dsl.nvvm.copies import (
     cp_async_commit,
     cp_async_wait,
 )
+from flydsl.dsl.nvvm.im2col import im2col_load, make_im2col_atom
 from flydsl.dsl.nvvm.mma import WGMMA, MmaSync, wgmma_commit, wgmma_fence, wgmma_wait
 from flydsl.dsl.nvvm.synchronize import (
     elect_one,
@@ -49,6 +50,8 @@ __all__ = [
     "elect_one",
     "fence_mbarrier_init",
     "fence_proxy_async",
+    "im2col_load",
+    "make_im2col_atom",
     "make_tma_atom",
     "mbarrier_arrive",
     "mbarrier_arrive_remote",

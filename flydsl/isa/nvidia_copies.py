@@ -11,7 +11,7 @@ import numpy as np
 from flydsl.dtypes import as_dtype
 from flydsl.isa.meaning import GLOBAL, SHARED, Array, Bulk, Effect, Lanes, vector
 from flydsl.isa.nvidia_engine import Data, Engine
-from flydsl.isa.nvidia_tensor_map import MAX_RANK, NAN_TYPES, TensorMap
+from flydsl.isa.nvidia_tensor_map import IM2COL_BITS, MAX_RANK, NAN_TYPES, TensorMap
 from flydsl.isa.table import HOPPER, NVIDIA, ptx
 
 _BULK = "cp.async.bulk"
@@ -96,30 +96,63 @@ def _ranks(mask: int | None) -> list[int | None]:
     return [None] if mask is None else [rank for rank in range(16) if mask >> rank & 1]
 
 
-def _box(engine: Engine, lane: int, start: int, descriptor: int, origin: Sequence[int]) -> tuple[Any, ...]:
-    """The map; each element's global address and whether it is inside the tensor; each row's shared address."""
+def _tensor_map(engine: Engine, lane: int, start: int, descriptor: int, origin: Sequence[int]) -> TensorMap:
     tensor = TensorMap.decode(engine.read_global(lane, np.array([descriptor]), "V128").tobytes())
     if len(origin) != len(tensor.box):
         engine.fail("failed check", lane, f"has {len(origin)} coordinates, but its tensor has {len(tensor.box)} modes")
     if origin[0] * tensor.itemsize % 16:
         engine.fail("misaligned access", lane, f"starts at element {origin[0]} of a row, which is not on 16 bytes")
     engine.align(np.array([lane]), np.array([start]), 128)
+    return tensor
+
+
+def _shared_rows(tensor: TensorMap, start: int, elements: int) -> Array:
+    return swizzled(start + np.arange(0, elements * tensor.itemsize, 16), tensor.swizzle)
+
+
+def _box(engine: Engine, lane: int, start: int, descriptor: int, origin: Sequence[int]) -> tuple[Any, ...]:
+    """The map; each element's global address and whether it is inside the tensor; each row's shared address."""
+    tensor = _tensor_map(engine, lane, start, descriptor, origin)
     addresses, inside = np.array([tensor.address]), np.array([True])
     for first, size, extent, stride in zip(origin, tensor.box, tensor.extents, tensor.strides, strict=True):
         index = np.arange(first, first + size)[:, None]
         addresses, inside = (addresses + index * stride).ravel(), (inside & (index >= 0) & (index < extent)).ravel()
-    rows = swizzled(start + np.arange(0, len(addresses) * tensor.itemsize, 16), tensor.swizzle)
-    return tensor, addresses, inside, rows
+    return tensor, addresses, inside, _shared_rows(tensor, start, len(addresses))
+
+
+def _filled(engine: Engine, lane: int, tensor: TensorMap, addresses: Array, inside: Array) -> Array:
+    dtype = as_dtype(NAN_TYPES[tensor.nan_type - 1]).numpy if tensor.nan_type else f"u{tensor.itemsize}"
+    values = np.full(len(addresses), np.nan if tensor.nan_type else 0, dtype)
+    values[inside] = engine.read_global(lane, addresses[inside], dtype)
+    return values
 
 
 def _load_tensor(multicast: bool, engine: Engine, *operands: Any) -> None:
     for lane, start, descriptor, mbarrier, *rest in _issues(engine, operands):
         tensor, addresses, inside, rows = _box(engine, lane, start, descriptor, rest[multicast:])
-        dtype = as_dtype(NAN_TYPES[tensor.nan_type - 1]).numpy if tensor.nan_type else f"u{tensor.itemsize}"
-        values = np.full(len(addresses), np.nan if tensor.nan_type else 0, dtype)
-        values[inside] = engine.read_global(lane, addresses[inside], dtype)
+        values = _filled(engine, lane, tensor, addresses, inside)
         for rank in _ranks(rest[0] if multicast else None):
             engine.deliver(lane, rank, rows, values, mbarrier)
+
+
+def _load_im2col(rank: int, engine: Engine, *operands: Any) -> None:
+    """Positions count on from the first, along the fastest spatial axis and then over the others and the images."""
+    for lane, start, descriptor, mbarrier, *rest in _issues(engine, operands):
+        (channel, *corner, image), offsets = rest[:rank], [offset & 0xFFFF for offset in rest[rank:]]
+        tensor = _tensor_map(engine, lane, start, descriptor, rest[:rank])
+        indices, carried = [np.arange(channel, channel + tensor.box[0])], np.arange(tensor.pixels)[:, None]
+        for axis, (first, offset) in enumerate(zip(corner, offsets, strict=True)):
+            lower, upper, step = tensor.walk[3 * axis : 3 * axis + 3]
+            positions = range(lower, tensor.extents[1 + axis] + upper, step)
+            if first not in positions or offset >> IM2COL_BITS[rank - 2]:
+                engine.fail("out of bounds", lane, f"cannot start at {first} of {positions} with the offset {offset}")
+            carried, number = np.divmod(carried + positions.index(first), len(positions))
+            indices.append(lower + number * step + offset)
+        addresses, inside = np.array(tensor.address), np.array(True)
+        for index, extent, stride in zip([*indices, image + carried], tensor.extents, tensor.strides, strict=True):
+            addresses, inside = addresses + index * stride, inside & (index >= 0) & (index < extent)
+        values = _filled(engine, lane, tensor, addresses.ravel(), inside.ravel())
+        engine.deliver(lane, None, _shared_rows(tensor, start, len(values)), values, mbarrier)
 
 
 def _store_tensor(engine: Engine, *operands: Any) -> None:
@@ -164,6 +197,12 @@ for _rank in range(1, MAX_RANK + 1):
         ("store", f"{_TO_GLOBAL} [$1, {register_list(2, _rank)}], [$0];", _store_tensor),
     ):
         ptx(f"tma_{_name}.{_rank}d", HOPPER, f"{_BULK}.tensor.{_rank}d.{_text}", (), Bulk(_function))
+
+# After the coordinates comes a 16-bit offset for each spatial axis.
+for _rank in range(3, MAX_RANK + 1):
+    _text = f"[$0], [$1, {register_list(3, _rank)}], [$2], {register_list(3 + _rank, _rank - 2)};"
+    _form = f"{_BULK}.tensor.{_rank}d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+    ptx(f"tma_im2col.{_rank}d", HOPPER, f"{_form} {_text}", (), Bulk(partial(_load_im2col, _rank)))
 
 ptx("bulk_load", HOPPER, f"{_BULK}.{_INTO_SHARED} [$0], [$1], $2, [$3];", (), Bulk(_load_bytes))
 ptx("bulk_multicast", HOPPER, f"{_BULK}.{_MULTICAST} [$0], [$1], $2, [$3], $4;", (), Bulk(_load_bytes))

@@ -11,11 +11,18 @@ IR_TYPE = "!llvm.array<128 x i8>"
 MAX_RANK, MAX_BOX = 5, 256
 # Only NaN filling depends on the type; everything else travels as unsigned integers.
 NAN_TYPES = ("float16", "bfloat16", "float32", "float64")
-_ENCODING = struct.Struct("<qBBBB5q5q5H26x")
+_ENCODING = struct.Struct("<qBBBB5q5q5HH9h6x")
+MAX_TRAVERSAL_STRIDE = 8
+IM2COL_BITS = {1: 16, 2: 8, 3: 5}  # of a corner and of a tap's offset, by the number of spatial axes
 
 
 class TensorMap(NamedTuple):
-    """Dimension 0 is the contiguous one. Strides count bytes."""
+    """Dimension 0 is the contiguous one. Strides count bytes.
+
+    With `pixels` it is in im2col mode: its dimensions are the channels, the spatial axes and the images, and a load
+    takes `box[0]` channels of that many pixels. `walk` has three numbers for each spatial axis: the first position,
+    how far past the tensor's end the positions stop, and their stride.
+    """
 
     address: int
     itemsize: int
@@ -24,11 +31,17 @@ class TensorMap(NamedTuple):
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    pixels: int = 0
+    walk: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, *numbers: int) -> TensorMap:
-        """From the four scalars, then each dimension's extent, stride and box."""
-        return cls(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4::3], numbers[5::3], numbers[6::3])
+        """From the four scalars, then each dimension's extent, stride and box; for im2col, `walk` and `pixels`."""
+        rest = numbers[4:]
+        pixels = rest[-1] if len(rest) % 3 else 0
+        end = len(rest) // 6 * 3 + 3 if pixels else len(rest)  # two dimensions are not spatial
+        dimensions = rest[0:end:3], rest[1:end:3], rest[2:end:3]
+        return cls(numbers[0], numbers[1], numbers[2], numbers[3], *dimensions, pixels, rest[end:-1])
 
     def checked(self) -> TensorMap:
         """Refuses what the hardware cannot describe. The stride of a dimension of one element is never used."""
@@ -49,10 +62,12 @@ class TensorMap(NamedTuple):
     def __bytes__(self) -> bytes:
         valid, padding = self.checked(), (0,) * (MAX_RANK - len(self.box))
         columns = (*valid.extents, *padding, *valid.strides, *padding, *valid.box, *padding)
-        return _ENCODING.pack(*valid[:4], len(valid.box), *columns)
+        return _ENCODING.pack(*valid[:4], len(valid.box), *columns, valid.pixels, *(*valid.walk, *[0] * 9)[:9])
 
     @classmethod
     def decode(cls, data: bytes) -> TensorMap:
         address, itemsize, swizzle, nan_type, rank, *columns = _ENCODING.unpack(data)
         extents, strides, box = (tuple(columns[start : start + rank]) for start in (0, MAX_RANK, 2 * MAX_RANK))
-        return cls(address, itemsize, swizzle, nan_type, extents, strides, box)
+        pixels, *walk = columns[3 * MAX_RANK :]
+        used = tuple(walk[: 3 * (rank - 2)]) if pixels else ()
+        return cls(address, itemsize, swizzle, nan_type, extents, strides, box, pixels, used)

@@ -28,19 +28,25 @@ def _encode(valid: TensorMap) -> bytes:
     dtype = NAN_TYPES[valid.nan_type - 1] if valid.nan_type else _PLAIN_TYPES[valid.itemsize]
     swizzle = f"{valid.swizzle}B" if valid.swizzle else "NONE"
     fill = "NAN_REQUEST_ZERO_FMA" if valid.nan_type else "NONE"
-    status, encoded = driver.cuTensorMapEncodeTiled(
+    if valid.pixels:
+        name, steps = "cuTensorMapEncodeIm2col", (1, *valid.walk[2::3], 1)
+        box: list[object] = [list(valid.walk[0::3]), list(valid.walk[1::3]), valid.box[0], valid.pixels]
+    else:
+        name, steps = "cuTensorMapEncodeTiled", (1,) * len(valid.box)
+        box = [[driver.cuuint32_t(extent) for extent in valid.box]]
+    status, encoded = getattr(driver, name)(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
         len(valid.box),
         valid.address,
         [driver.cuuint64_t(extent) for extent in valid.extents],
         [driver.cuuint64_t(stride) for stride in valid.strides[1:] or (16,)],  # never a null array
-        [driver.cuuint32_t(extent) for extent in valid.box],
-        [driver.cuuint32_t(1) for _ in valid.box],
+        *box,
+        [driver.cuuint32_t(step) for step in steps],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         getattr(driver.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
     )
     if int(status):
-        raise DeviceError(f"cuTensorMapEncodeTiled failed with {getattr(status, 'name', status)} for {valid}")
+        raise DeviceError(f"{name} failed with {getattr(status, 'name', status)} for {valid}")
     return ctypes.string_at(encoded.getPtr(), 128)

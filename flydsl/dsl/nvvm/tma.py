@@ -82,7 +82,7 @@ class TMA(CopyOp):
         if loads == isinstance(dst, CoordinateTensor):
             raise ArgumentError(f"src, dst: one must be a tile of make_tma_atom's coordinates, but found {src}, {dst}")
         (place, place_name), (memory, memory_name) = ((dst, "dst"), (src, "src"))[:: -1 if loads else 1]
-        tile, descriptor = SharedTile.of(memory, memory_name), _descriptor(atom)
+        tile, descriptor = SharedTile.of(memory, memory_name), descriptor_of(atom)
         if memory.dtype is not self.dtype or tile.width != self.width:
             raise ArgumentError(f"{memory_name}: {memory} lacks the element type or the swizzle of the atom's tile")
         kind, signals = _signals(atom, loads)
@@ -90,7 +90,7 @@ class TMA(CopyOp):
         calls = []
         for offset, steps in self._boxes(tile, _coordinates(place, self.modes, place_name), f"{src} and {dst}"):
             start = (tile.base + tile.origin + offset).ir_value()
-            corner = [_coordinate(leaves.add(first[mode], step)) for mode, step in zip(self.modes, steps, strict=True)]
+            corner = [coordinate(leaves.add(first[mode], step)) for mode, step in zip(self.modes, steps, strict=True)]
             calls.append((start, descriptor, *signals, *corner))
         when(_condition(pred), lambda: [trace.instruction(f"tma_{kind}.{len(self.box)}d", *call) for call in calls])
 
@@ -107,11 +107,11 @@ class TMA(CopyOp):
         raise ArgumentError(f"src, dst: {both} are not the same whole boxes of {self}, each starting on 128 bytes")
 
 
-def _coordinate(value: Any) -> ir.Value:
+def coordinate(value: Any) -> ir.Value:
     return integer(value, "a TMA coordinate", -(2**31), 2**31 - 1).ir_value()
 
 
-def _descriptor(atom: CopyAtom) -> ir.Value:
+def descriptor_of(atom: CopyAtom) -> ir.Value:
     descriptor = atom.state.get("descriptor")
     if descriptor is None:
         raise ArgumentError(f"copy_atom: expected the atom that fx.nvvm.make_tma_atom gives, but found {atom}")
@@ -182,7 +182,7 @@ def make_tma_atom(tensor: Any, tile_layout: Any, *, modes: Any = None, fill: Any
 
 def prefetch_descriptor(atom: Any) -> None:
     """Starts fetching a TMA atom's descriptor, so that its first copy need not wait for it."""
-    execute("prefetch_descriptor", "tma_prefetch", _descriptor(as_atom(atom, "atom")))
+    execute("prefetch_descriptor", "tma_prefetch", descriptor_of(as_atom(atom, "atom")))
 
 
 @dataclass(frozen=True, repr=False)
