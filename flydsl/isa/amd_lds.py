@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mlir import ir
 
 _QUEUE = "asyncmark"
-_ALL_LOADS = 0x0F70  # CDNA's encoding of vmcnt(0)
+_ALL_LOADS, _MOST_LOADS = 0x0F70, 63  # CDNA's encoding of vmcnt(0), and the largest count
 
 
 def _gather_lanes(lanes: Lanes, value: Array, source: Array) -> Array:
@@ -63,10 +63,11 @@ annotation("retire_asyncmarks", GFX950, Effect(lambda lanes, count: lanes.wait(_
 
 
 @composite("wait_asyncmark", GFX950)
-def _wait_asyncmark(target: Target, count: int) -> list[ir.Value]:
-    """LLVM 22 cannot count marks, so the hardware waits for every load. The simulator holds a kernel to `count`."""
+def _wait_asyncmark(target: Target, count: int, loads: int = 0) -> list[ir.Value]:
+    """LLVM 22 cannot count marks, so the hardware counts `loads`. The simulator holds a kernel to `count`."""
+    high, low = divmod(min(loads, _MOST_LOADS), 16)
     emit("retire_asyncmarks", target, count=count)
-    return emit("s_waitcnt", target, build.constant(_ALL_LOADS))
+    return emit("s_waitcnt", target, build.constant(_ALL_LOADS | high << 14 | low))
 
 
 def _transposing(bits: int) -> Effect:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from flydsl.isa import build
 from flydsl.isa.meaning import CLUSTER, SHARED, Array, Blocking, Effect, Lanes
-from flydsl.isa.table import AMD, HOPPER, NVIDIA, composite, emit, intrinsic, ptx
+from flydsl.isa.table import AMD, CDNA, GFX12, HOPPER, NVIDIA, composite, emit, intrinsic, ptx
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -43,7 +43,18 @@ def _fenced(name: str, target: Target, scope: str) -> list[ir.Value]:
     return []
 
 
-composite("barrier", AMD)(lambda target: _fenced("s_barrier", target, "workgroup"))
+@composite("s_barrier.after_writes", AMD)
+def _barrier_after_writes(target: Target) -> list[ir.Value]:
+    """At the head of a loop, LLVM 22 drops a fence's waits if only the way round the loop needs them. These stay."""
+    if target.isa in GFX12:
+        for counter in "storecnt", "dscnt":
+            emit(f"s_wait_{counter}", target, build.constant(0, "i16"))
+    else:
+        emit("s_waitcnt", target, build.constant(0xC07F if target.isa in CDNA else 0xFC07))  # lgkmcnt(0)
+    return emit("s_barrier", target)
+
+
+composite("barrier", AMD)(lambda target: _fenced("s_barrier.after_writes", target, "workgroup"))
 composite("barrier", NVIDIA)(lambda target: emit("bar.sync", target, build.constant(0)))
 composite("wave_barrier", AMD)(lambda target: _fenced("wave_barrier.unfenced", target, "wavefront"))
 composite("wave_barrier", NVIDIA)(lambda target: emit("bar.warp.sync", target, build.constant(-1)))

@@ -60,7 +60,7 @@ def reverse(x, out):
 def test_each_wait_of_a_trip_through_lds_is_needed(arch):
     image = compiled(reverse, arch, "int32", "int32", block=THREADS).image
     np.testing.assert_array_equal(execute(arch, image), X[:THREADS][::-1])
-    scalar, vector, barrier, lds = faults(arch, image, r"s_wait(cnt |_(km|load|ds)cnt)", lambda word: S_NOP)
+    scalar, vector, barrier, lds = faults(arch, image, r"s_wait(cnt |_.*(km|load|ds)cnt)", lambda word: S_NOP)
     assert "to come from `s_load" in scalar
     assert "to come from `global_load" in vector
     assert re.search("before a barrier: another wave's `ds_(write|store)", barrier)
@@ -114,3 +114,19 @@ def test_lds_is_overwritten_while_another_wave_still_reads_it():
     image = compiled(body, "gfx942", "int32", "int32", block=THREADS).image
     np.testing.assert_array_equal(execute("gfx942", image), np.arange(THREADS) ^ 64)
     assert any("still reads" in str(message) for message in faults("gfx942", image, "s_waitcnt", lambda word: S_NOP))
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_a_barrier_at_the_head_of_a_loop_waits_for_the_last_turns_writes(arch):
+    def body(x, out):
+        t, shared = fx.thread_idx.x, fx.SharedAllocator().allocate(fx.Array[fx.Int32, 2 * THREADS]).peek()
+        shared[t] = t
+        fx.barrier()
+        for turn in range(shared[3]):
+            fx.barrier()
+            shared[(turn + 1) % 2 * THREADS + t] = shared[turn % 2 * THREADS + (t ^ 64)] + 1
+        fx.barrier()
+        out[t] = shared[THREADS + t]
+
+    image = compiled(body, arch, "int32", "int32", block=THREADS).image
+    np.testing.assert_array_equal(execute(arch, image), (np.arange(THREADS) ^ 64) + 3)

@@ -99,12 +99,17 @@ def asyncmark() -> None:
     trace.instruction("asyncmark")
 
 
-def wait_asyncmark(count: int = 0) -> None:
-    """Waits until at most the `count` newest groups are unfinished."""
+def wait_asyncmark(count: int = 0, *, loads: int = 0) -> None:
+    """Waits until at most the `count` newest groups are unfinished.
+
+    The hardware counts instructions and not groups. It leaves `loads` of them in flight, so every wave must have
+    issued at least that many since the groups that it waits for.
+    """
     trace.current_kernel("wait_asyncmark")
-    if not isinstance(count, int) or count < 0:
-        raise ArgumentError(f"count: {count!r} is not a static, non-negative integer")
-    trace.instruction("wait_asyncmark", count=int(count))
+    for name, number in (("count", count), ("loads", loads)):
+        if not isinstance(number, int) or number < 0:
+            raise ArgumentError(f"{name}: {number!r} is not a static, non-negative integer")
+    trace.instruction("wait_asyncmark", count=int(count), loads=int(loads))
 
 
 @dataclass(frozen=True, repr=False)
