@@ -5,8 +5,9 @@ from flydsl.blocks.loops.dispatch import dispatch
 from flydsl.blocks.loops.lanes import each, iterate
 from flydsl.blocks.loops.sweep import Deferred, Step, Sweep, prefetch
 from flydsl.blocks.loops.tile import Cell, Tile
-from flydsl.blocks.memory.access import Live, checked_index, counting, load, load_one, shared_array, store, update
+from flydsl.blocks.memory.access import Live, counting, load, load_one, shared_array, store, update
 from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.memory.indices import Check, checked_index, clamped_index
 from flydsl.blocks.reduce.look_back import LookBack, take_ticket
 from flydsl.blocks.reduce.reducers import Joint, Moments, OnlineSoftmax, Reducer
 from flydsl.blocks.reduce.scan import Carry, scan_layout, team_scan, warp_scan
@@ -15,6 +16,7 @@ from flydsl.blocks.reduce.team import Team, warp_reduce
 __all__ = [
     "Carry",
     "Cell",
+    "Check",
     "Deferred",
     "Extent",
     "Joint",
@@ -29,6 +31,7 @@ __all__ = [
     "Tile",
     "attention",
     "checked_index",
+    "clamped_index",
     "counting",
     "dispatch",
     "each",

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from flydsl.dsl import arithmetic, trace
+from flydsl.dsl import arithmetic, control, trace
 from flydsl.dsl.numeric import Index, Int32, Uint32, as_numeric, integer_type
 from flydsl.dsl.pointer import AddressSpace, as_pointer
 from flydsl.dsl.vector import Vector
@@ -126,6 +126,15 @@ def check(condition: Any, message: str) -> None:
         trace.instruction("check", condition.ir_value(), message=str(message))
     elif condition.is_static() and len(current.scopes) == 1:
         raise TraceError(f"check failed: {message}")
+
+
+def device_assert(condition: Any, message: str) -> None:
+    """Stops the kernel wherever `condition` is false, on a GPU too. The process cannot use that GPU afterwards."""
+    trace.current_kernel("device_assert")
+    condition = arithmetic.truth(condition)
+    if isinstance(condition, Vector):
+        condition = condition.reduce("min")
+    control.branch(~condition, lambda: _execute("assertion_failure", message=str(message)))
 
 
 def _shuffle(mode: str, value: Any, offset: Any, width: Any) -> Any:

@@ -1,18 +1,20 @@
-"""`check` and `printf`.
+"""`check`, `assertion_failure` and `printf`.
 
 `printf` takes a C format and i32, i64, f32 or f64 operands. On AMD hardware printing needs the device library's host
-calls, so for AMD targets only the simulator prints.
+calls, so for AMD targets only the simulator prints, and a failed assertion is a trap without its message.
 """
 
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flydsl.errors import Location, user_location
 from flydsl.isa import build
 from flydsl.isa.meaning import GENERIC, Array, Effect, Lanes, unsigned
 from flydsl.isa.table import ALL, AMD, NVIDIA, Instruction, annotation, composite, define, emit, intrinsic
@@ -76,15 +78,22 @@ def _declare(name: str, text: str) -> None:
         module.regions[0].blocks[0].append(parsed.body.operations[0])
 
 
+def _string(text: str) -> ir.Value:
+    """The address of a C string."""
+    from mlir.dialects import llvm
+
+    data = text.encode() + b"\0"
+    symbol = f"string_{hashlib.sha256(data).hexdigest()[:16]}"
+    escaped = "".join(f"\\{byte:02X}" for byte in data)
+    _declare(symbol, f'llvm.mlir.global internal constant @{symbol}("{escaped}") {{addr_space = 0 : i32}}')
+    return llvm.mlir_addressof(build.types(["!llvm.ptr"])[0], symbol)
+
+
 def _printf_nvidia(target: Target, *operands: ir.Value, format: str) -> list[ir.Value]:
     """The driver supplies vprintf, which takes the format and a struct of the arguments."""
     from mlir import ir
     from mlir.dialects import arith, llvm
 
-    data = format.encode() + b"\0"
-    symbol = f"format_{hashlib.sha256(data).hexdigest()[:16]}"
-    escaped = "".join(f"\\{byte:02X}" for byte in data)
-    _declare(symbol, f'llvm.mlir.global internal constant @{symbol}("{escaped}") {{addr_space = 0 : i32}}')
     _declare("vprintf", "llvm.func @vprintf(!llvm.ptr, !llvm.ptr) -> i32")
 
     pointer, f32, f64, i8, i32 = build.types(["!llvm.ptr", "f32", "f64", "i8", "i32"])
@@ -98,7 +107,7 @@ def _printf_nvidia(target: Target, *operands: ir.Value, format: str) -> list[ir.
         arguments = llvm.alloca(pointer, build.constant(max(end, 8)), i8, alignment=8)
     for value, offset in zip(values, offsets, strict=True):
         llvm.store(value, llvm.getelementptr(pointer, arguments, [], [offset], i8, llvm.GEPNoWrapFlags.inbounds))
-    llvm.call(i32, [llvm.mlir_addressof(pointer, symbol), arguments], [], [], callee="vprintf")
+    llvm.call(i32, [_string(format), arguments], [], [], callee="vprintf")
     return []
 
 
@@ -119,3 +128,42 @@ def _vprintf(lanes: Lanes, text: Array, arguments: Array) -> Any:
 
 annotation("printf", AMD, Effect(_print))
 define(Instruction("printf", NVIDIA, _printf_nvidia, "call", "vprintf", Effect(_vprintf)))
+
+
+def _uses_wgmma(kernel: ir.Operation) -> bool:
+    from mlir import ir
+
+    found = []
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name == "llvm.inline_asm" and "wgmma" in operation.attributes["asm_string"].value:
+            found.append(operation)
+        return ir.WalkResult.INTERRUPT if found else ir.WalkResult.ADVANCE
+
+    kernel.walk(visit)
+    return bool(found)
+
+
+def _assertion_failure_nvidia(target: Target, *, message: str) -> list[ir.Value]:
+    """The driver supplies __assertfail(message, file, line, function, bytes in a character), and prints the four."""
+    from mlir import ir
+    from mlir.dialects import llvm
+
+    if _uses_wgmma(_ancestor("llvm.func")):  # one call anywhere in such a kernel makes ptxas serialise every wgmma
+        return emit("trap", target, message=message)
+    _declare("__assertfail", "llvm.func @__assertfail(!llvm.ptr, !llvm.ptr, i32, !llvm.ptr, i64)")
+    file, line = user_location() or Location("flydsl", 0)
+    kernel = _ancestor("llvm.func").attributes["sym_name"].value
+    place = _string(os.path.basename(file)), build.constant(line), _string(kernel)
+    call = llvm.CallOp(None, [_string(message), *place, build.constant(1, "i64")], [], [], callee="__assertfail")
+    call.attributes[build.NOTES] = ir.StringAttr.get(repr({"message": message}))
+    return []
+
+
+def _fail(lanes: Lanes, *operands: Array, message: str) -> None:
+    lanes.fault(np.True_, message)
+
+
+intrinsic("trap", ALL, "llvm.trap", (), Effect(_fail))
+composite("assertion_failure", AMD)(lambda target, message: emit("trap", target, message=message))
+define(Instruction("assertion_failure", NVIDIA, _assertion_failure_nvidia, "call", "__assertfail", Effect(_fail)))

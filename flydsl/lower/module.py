@@ -44,6 +44,7 @@ class Module:
         self._largest = 0
         self.captured: dict[str, object] = {}  # the user's functions, by the names that the text calls them
         self.origins: dict[str, Location] = {}
+        self._checks: dict[str, str] = {}  # the name of each `blocks.Check`, by its message
         for buffer, name in self.pointers.items():
             self.line(f"{name} = fx.get_iter({name})" + (f" - {buffer.origin}" if buffer.origin else ""))
 
@@ -117,6 +118,15 @@ class Module:
         self.captured[name] = value
         return name
 
+    def check(self, message: str, origin: Location | None) -> str:
+        """The name of a `blocks.Check`, which the kernel asserts when it ends."""
+        message = f"{origin}: {message}" if origin else message
+        if message not in self._checks:
+            name = self._checks[message] = self.fresh("in_range")
+            if origin:
+                self.origins[f"{name}.report("] = origin
+        return self._checks[message]
+
     def helper(self, hint: str, parameters: str, lines: Sequence[str]) -> str:
         """The name of a module-level function with this body."""
         code = f"({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
@@ -149,7 +159,9 @@ class Module:
     ) -> str:
         """The whole module. `host` has further kernel parameters, each with the launcher's text for it."""
         host = host or {}
-        body = "\n".join(self._lines).rstrip() + "\n"
+        body = "".join(f"    {name} = blocks.Check()\n" for name in self._checks.values())
+        body += "\n".join(self._lines).rstrip() + "\n"
+        body += "".join(f"    {name}.report({message!r})\n" for message, name in self._checks.items())
         used = self._used(body)
         body = "".join(f"    {name} = Index({name})\n" for name in used) + body
         typed = [*(f"{name}: fx.Int64" for name in used), *(f"{name}: fx.Tensor" for name in self.pointers.values())]

@@ -91,12 +91,12 @@ class Scope:
             )
             return Printed(f"blocks.each({self._callee(expr.node)}, {arguments})", is_vector)
         if isinstance(expr, Checked):
-            live, _ = self._narrowed(expr.indices)
+            given = f"{operands[0].text}, {self.module.extent(expr.extent)}"
             self.module.reach(expr.extent)
-            text = f"blocks.checked_index({operands[0].text}, {self.module.extent(expr.extent)}, {live}, Index)"
-            if expr.origin:
-                self.module.origins[text] = expr.origin
-            return Printed(text, is_vector)
+            if expr.message is None:
+                return Printed(f"blocks.clamped_index({given}, Index)", is_vector)
+            live, check = self._narrowed(expr.indices)[0], self.module.check(expr.message, expr.origin)
+            return Printed(f"blocks.checked_index({given}, {live}, Index, {check})", is_vector)
         if isinstance(expr, Load):
             pointer, offset = self.module.pointers[expr.buffer], self._place(expr.offset)
             live, varies = self._narrowed(expr.guards)

@@ -44,7 +44,7 @@ CASES = {
     **{f"{name} along": lambda x, y, f=getattr(fg, name): f(x, axis=1) for name in ALONG_AN_AXIS.split()},  # noqa: B008
     **{name: lambda x, y, f=f: f(fg, x, INDEX).to(x.dtype) * y[0, 0, 0] for name, f in test_shapes.CASES.items()},
     "others": lambda x, y: fg.fma(fg.acosh(x + 1), y, fg.where(x > y, x, fg.gelu(y, "tanh"))),
-    "cross entropy": lambda x, y: fg.cross_entropy(x[:2, :3], INDEX),
+    "cross entropy": lambda x, y: fg.cross_entropy(x[:2, :3], INDEX % 6),
     "matmul": lambda x, y: x @ y[0].T + fg.einsum("bij,bkj->bik", x, y),
     "conv": lambda x, y: fg.max_pool(fg.conv(x, y[:, :, :3], y[:, 0, 0], padding=1), 2),
     "tuple reduce": lambda x, y: fg.stack(fg.reduce((x, y), online_softmax, (-fg.inf, 0), (0, 2))),

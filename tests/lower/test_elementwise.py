@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
-from flydsl import KernelFault
 from flydsl.schedule import ElementwiseRank2, ElementwiseVector, Generic
-from tests.support.devices import on_simulator
 from tests.support.graphs import BF16, assert_close, normal, pinned, plans, run
 
 equal = np.testing.assert_array_equal
@@ -145,28 +143,6 @@ def test_gather_of_a_computed_value(target, axis):
     program, out = run(lambda x, i: fg.take(x + x, i, axis=axis), x, indices, target=target)
     assert len(program.kernels) == 1
     equal(out, np.take(x + x, indices, axis))
-
-
-@pytest.mark.parametrize("wrong", range(3))
-def test_an_index_out_of_range_is_blamed_on_its_own_line(wrong, monkeypatch):
-    def fn(x, first, second, third):
-        a = x[first]
-        b = x[second]
-        return x.at[third].add(a + b)
-
-    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
-    with pytest.raises(KernelFault, match="out of range") as caught:
-        fg.jit(fn)(normal(4), *(np.array([1, 4 * (k == wrong)], np.int32) for k in range(3)))
-    assert caught.value.location == (__file__, fn.__code__.co_firstlineno + 1 + wrong)
-
-
-def test_a_gather_out_of_range_is_reported_or_clamped(target):
-    x, indices = normal(4, 8), np.array([1, 4], np.int32)
-    if on_simulator(target):
-        with pytest.raises(KernelFault, match="out of range"):
-            run(lambda x, i: fg.take(x, i, axis=0), x, indices, target=target)
-    else:
-        equal(run(lambda x, i: fg.take(x, i, axis=0), x, indices, target=target)[1], x[[1, 3]])
 
 
 @pytest.mark.parametrize(

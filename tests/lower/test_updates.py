@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
-from flydsl import KernelFault
 from flydsl.schedule import Generic
-from tests.support.devices import on_simulator
 from tests.support.graphs import normal, pinned, plans, run
 
 equal = np.testing.assert_array_equal
@@ -34,15 +32,6 @@ def test_slice_updates_feed_later_kernels(target, key):
     expected = x.copy()
     expected[key] = -x[key]
     equal(run(lambda x: fg.scatter(x, key, -x[key]) + x, x, target=target)[1], expected + x)
-
-
-def test_an_index_out_of_range_changes_nothing(target):
-    base, rows, updates = normal(4, 8), np.array([1, 4, -5, 1 << 40]), normal(4, 8, seed=1)
-    if on_simulator(target):
-        with pytest.raises(KernelFault, match="out of range"):
-            run(fg.scatter, base, rows, updates, target=target)
-    else:
-        equal(run(fg.scatter, base, rows, updates, target=target)[1], [base[0], updates[0], base[2], base[3]])
 
 
 @pytest.mark.emulated

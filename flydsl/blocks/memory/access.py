@@ -158,24 +158,6 @@ def update(atomic: Callable[..., Any], pointer: Any, offset: Value, value: Value
         fx.branch(element(live.mask, k), partial(one, k))
 
 
-def checked_index(index: Value, extent: int | Extent, live: Live, dtype: Any) -> Value:
-    """A gather's index as `dtype`: a negative one counts from the end, and one out of range is clamped.
-
-    On the simulator an index out of range is an error.
-    """
-    axis = Extent.of(extent)
-    signed = fx.Int64 if index.dtype.width > 32 or axis.most >= 1 << 31 else fx.Int32
-    wide, count = index.to(signed), axis.value if axis.is_static else axis.value.to(signed)
-    wide = fx.where(wide < 0, wide + count, wide)
-    valid = (wide >= 0) & (wide < count)
-    which = f"an axis of {count}" if axis.is_static else "its axis"
-    for k in range(live.width if isinstance(valid, fx.Vector) or isinstance(live.mask, fx.Vector) else 1):
-        used = element(live.mask, k)
-        message = f"the index of a gather or a scatter is out of range for {which}"
-        fx.check(element(valid, k) if used is True else element(valid, k) | ~used, message)
-    return fx.min(fx.max(wide, 0), count - 1).to(dtype)
-
-
 def shared_array(allocator: Any, dtype: Any, size: int) -> Any:
     """A pointer to `size` elements of shared memory, aligned for the widest access."""
     return allocator.allocate(fx.Array[dtype, size, fx.current_target().access_bytes]).peek().ptr  # type: ignore[misc]

@@ -16,7 +16,6 @@ from flydsl.graph.ops import reductions
 from flydsl.graph.ops.checks import replaced
 from flydsl.graph.ops.creation import full_like, ones_like, positions, zeros_like
 from flydsl.graph.ops.elementwise import isnan, where
-from flydsl.graph.ops.indexing import gather
 from flydsl.graph.ops.loops import inline, iterate
 from flydsl.graph.ops.manipulation import (
     broadcast_to,
@@ -32,7 +31,7 @@ from flydsl.graph.ops.manipulation import (
 from flydsl.graph.ops.products import dot_general
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.scans import cumulative_sum, emit_scan, scan, shifted
-from flydsl.graph.ops.scatters import scatter_at
+from flydsl.graph.ops.scatters import Places, scatter_at
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import same
 
@@ -94,13 +93,14 @@ def _concat(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors
 
 
 def _gather(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]) -> Cotangents:
-    return [scatter_at(zeros_like(operands[0]), operands[1:], cotangents[0], "add")]
+    return [scatter_at(zeros_like(operands[0]), Places(operands[1:], results[0].shape), cotangents[0], "add")]
 
 
 def _scatter(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]) -> Cotangents:
     (_, updates, *indices), (g,) = operands, cotangents
-    kept = g if node.attrs["combine"] == "add" else scatter_at(g, indices, zeros_like(updates), None)
-    return [kept, gather(g, indices, updates.shape)]
+    places = Places(indices, updates.shape, node.attrs["drops"])
+    kept = g if node.attrs["combine"] == "add" else scatter_at(g, places, zeros_like(updates), None)
+    return [kept, places.read(g)]
 
 
 def _dot(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]) -> Cotangents:

@@ -14,21 +14,22 @@
 | `slice` | x | `starts`, `steps` (any sign): result index i reads `starts + i * steps` |
 | `concat` | 2 or more | `axis` |
 | `pad` | x | `before` (for each axis, not negative), `value` |
-| `gather` | x, an index for each axis of x | none; see below |
+| `gather` | x, an index for each axis of x | optionally `message`; see below |
 | `reduce` | n of one shape | `axes` (sorted, dropped from the shape), `combiner`; it has n results |
 | `scan` | n of one shape | `axis`, `combiner`, `exclusive`; it has n results |
 | `dot` | a of (B, M, K), b of (B, N, K) | `tf32`; the result is (B, M, N), in the accumulator's dtype |
 | `attention`, `attention_backward` | q, k, v and more | see `flydsl.graph.ir.attention_nodes` |
-| `scatter` | base, updates, an index for each axis of base | `combine`: None, "add", "maximum" or "minimum" |
+| `scatter` | base, updates, an index for each axis of base | `combine`: None, "add", "maximum" or "minimum"; `drops` |
 | `iterate` | n carried and m read-only, of one shape | `step`, `until`, `max_steps`; it has n results |
 | `custom` | 1 or more, of the result's shape | `function`: a plain or `@flyc.jit` function of `fx` scalars |
 | `kernel_call` | any | `function`: a `@flyc.jit` launcher; `arguments`; it has a result for each of its outputs |
 
 The indices of a `gather` are integer values of the result's shape, and `result[i] = x[index_0[i], index_1[i], ...]`.
-An axis that passes through has an `iota` for its index. A negative index counts from the end.
+An axis that passes through has an `iota` for its index. A negative index counts from the end. One that is out of range
+is an error at run time, which `message` may describe.
 
 The indices of a `scatter` have the shape of its updates, and mean the same. With `combine` its dtype is an integer of
-32 or 64 bits, or for "add" also float32 or float64.
+32 or 64 bits, or for "add" also float32 or float64. If it `drops`, an update that is out of range is left out.
 
 The operands of a `dot` share a dtype, unless both are 8-bit floats. It accumulates in float32, float64, int32 or int64.
 The `step` of an `iterate` is a `Function` of n + m rank-0 inputs with n outputs, made of `elementwise` and `constant`

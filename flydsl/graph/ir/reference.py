@@ -94,7 +94,7 @@ def _check_indices(node: Node, x: Array, indices: Sequence[Array]) -> None:
         outside = index[(index < -extent) | (index >= extent)]
         if outside.size:
             message = f"index {outside[0]} is out of range for axis {axis}, which has {extent} elements"
-            raise BoundsError(message, location=node.location)
+            raise BoundsError(node.attrs.get("message", message), location=node.location)
 
 
 def _gather(node: Node, result: Value, x: Array, *indices: Array) -> Array:
@@ -103,6 +103,11 @@ def _gather(node: Node, result: Value, x: Array, *indices: Array) -> Array:
 
 
 def _scatter(node: Node, result: Value, base: Array, updates: Array, *indices: Array) -> Array:
+    if node.attrs["drops"]:
+        inside = np.ones(updates.shape, bool)
+        for index, extent in zip(indices, base.shape, strict=True):
+            inside &= (index >= -extent) & (index < extent)
+        updates, indices = updates[inside], tuple(index[inside] for index in indices)
     _check_indices(node, base, indices)
     # A leading axis, so that a base of rank 0 can be indexed too.
     updated, places = np.array(base)[None], (np.zeros(updates.shape, int), *indices)

@@ -8,7 +8,9 @@ from typing import Any
 
 from flydsl.errors import ArgumentError
 from flydsl.graph.autodiff.custom_gradients import custom_vjp, stop_gradient
+from flydsl.graph.ir.rounding import integer_range
 from flydsl.graph.ops import reductions
+from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.checks import Axes, as_axes, as_axis, replaced
 from flydsl.graph.ops.elementwise import (
     erf,
@@ -103,14 +105,20 @@ def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return in_float32(body, x)
 
 
-def cross_entropy(logits: Any, target: Any, axis: int = -1, *, ignore_index: int | None = None) -> Tensor:
-    """The loss of each row, not reduced. `target` holds class indices; rows with `ignore_index` give 0."""
+def cross_entropy(logits: Any, target: Any, axis: int = -1, *, ignore_index: int | None = -100) -> Tensor:
+    """The loss of each row, not reduced. `target` holds class indices; rows with `ignore_index` give 0.
+
+    Any other target that is not a class is an error, also a negative one.
+    """
     logits = as_tensor(logits, argument="logits")
     target, axis = as_tensor(target, logits.graph, "target"), as_axis(axis, logits.ndim)
     expected = replaced(logits.shape, axis)
     if target.shape != expected or not target.dtype.is_integer:
         raise ArgumentError(f"target: expected integers of shape {expected}, got {target.dtype} of {target.shape}")
-    classes = target if ignore_index is None else where(target == ignore_index, 0, target)
+    low, high = integer_range(target.dtype)
+    ignored = target == ignore_index if ignore_index is not None and low <= ignore_index <= high else None
+    classes = target if ignored is None else where(ignored, 0, target)
+    classes = require(classes >= 0, classes, "target: a negative class is out of range, unless it is ignore_index")
 
     def body(wide: Tensor) -> Tensor:
         peak = _peak(wide, axis)
@@ -118,7 +126,7 @@ def cross_entropy(logits: Any, target: Any, axis: int = -1, *, ignore_index: int
         return squeeze(_log_of_sum(wide - peak, axis) - (picked - peak), axis)
 
     loss = in_float32(body, logits)
-    return loss if ignore_index is None else where(target == ignore_index, 0, loss)
+    return loss if ignored is None else where(ignored, 0, loss)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any) -> Tensor:

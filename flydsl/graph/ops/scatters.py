@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError, BoundsError
 from flydsl.graph.autodiff.custom_gradients import custom_vjp
+from flydsl.graph.ir.core import Shape
 from flydsl.graph.ir.rounding import PRECISION, integer_range, widened
 from flydsl.graph.ops.checks import as_axis, broadcast_shapes, replaced
 from flydsl.graph.ops.creation import positions, zeros_like
 from flydsl.graph.ops.elementwise import isfinite, isnan, maximum, trunc, where
-from flydsl.graph.ops.indexing import as_index, gather, selected_indices
-from flydsl.graph.ops.manipulation import broadcast_to
+from flydsl.graph.ops.indexing import (
+    Picks,
+    ReadMode,
+    as_index,
+    check_mode,
+    gather,
+    gather_or_fill,
+    selected_indices,
+    subscript,
+    take,
+)
+from flydsl.graph.ops.manipulation import broadcast_to, reshape
 from flydsl.graph.ops.promotion import NUMBERS, as_tensor, astype, bitcast, fitting
 from flydsl.graph.tracing.builder import graph_of
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import most
 
 _COMBINES = (None, "add", "maximum", "minimum")
+WriteMode = Literal["raise", "clip", "wrap", "drop"]
+_WRITE_MODES = ("raise", "clip", "wrap", "drop")
 
 
-def _emit(base: Tensor, updates: Tensor, indices: Sequence[Tensor], combine: str | None) -> Tensor:
-    return base.graph.emit("scatter", (base, updates, *indices), base.shape, base.dtype, combine=combine)
+class Places(NamedTuple):
+    """Where updates of `shape` go: an index for each axis of the destination. It `drops` those out of range."""
+
+    indices: Sequence[Tensor]
+    shape: Shape
+    drops: bool = False
+
+    def write(self, base: Tensor, updates: Tensor, combine: str | None) -> Tensor:
+        operands = (base, updates, *self.indices)
+        return base.graph.emit("scatter", operands, base.shape, base.dtype, combine=combine, drops=self.drops)
+
+    def read(self, x: Tensor, dropped: float = 0) -> Tensor:
+        """What each update finds at its place."""
+        return (
+            gather_or_fill(x, self.indices, self.shape, dropped) if self.drops else gather(x, self.indices, self.shape)
+        )
 
 
 def _bits_dtype(dtype: DType) -> DType:
@@ -36,63 +64,83 @@ def _reordered(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> (bits.dtype.bits - 1)) & integer_range(bits.dtype)[1])
 
 
-def _float_extreme(base: Tensor, updates: Tensor, indices: Sequence[Tensor], combine: str) -> Tensor:
+def _float_extreme(base: Tensor, updates: Tensor, places: Places, combine: str) -> Tensor:
     integer = _bits_dtype(base.dtype)
     winning = integer_range(integer)[combine == "maximum"]  # whose bits are a NaN's
     keys = [where(isnan(x), winning, _reordered(bitcast(x, integer))) for x in (base, updates)]
-    return bitcast(_reordered(_emit(keys[0], keys[1], indices, combine)), base.dtype)
+    return bitcast(_reordered(places.write(keys[0], keys[1], combine)), base.dtype)
 
 
-def _repeatable_sum(base: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
+def _repeatable_sum(base: Tensor, updates: Tensor, places: Places) -> Tensor:
     """Adds in fixed point, scaled for each destination by its largest update: integer sums ignore the order."""
     dtype, integer, fraction = base.dtype, _bits_dtype(base.dtype), PRECISION[base.dtype] - 1
     finite = where(isfinite(updates), updates, 0)
     exponents = bitcast(abs(finite), integer) >> fraction
-    largest = _emit(zeros_like(base, dtype=integer), exponents, indices, "maximum")
+    largest = places.write(zeros_like(base, dtype=integer), exponents, "maximum")
     unit = bitcast(maximum(largest, 1) << fraction, dtype)
     scale = 2.0 ** (61 - most(updates.size).bit_length())  # so that no sum overflows 63 bits
-    rest, total, weight = finite / gather(unit, indices, updates.shape), zeros_like(base), 1.0
+    rest, total, weight = finite / places.read(unit, 1), zeros_like(base), 1.0
     for _ in range(dtype.bits // 32):
         whole = trunc(rest * scale)
         rest, weight = rest * scale - whole, weight / scale
-        sums = _emit(zeros_like(base, dtype=dtypes.int64), astype(whole, dtypes.int64), indices, "add")
+        sums = places.write(zeros_like(base, dtype=dtypes.int64), astype(whole, dtypes.int64), "add")
         total = total + astype(sums, dtype) * weight
     # Infinities and NaNs give the same sum in any order.
-    return _emit(base + total * unit, where(isfinite(updates), 0, updates), indices, "add")
+    return places.write(base + total * unit, where(isfinite(updates), 0, updates), "add")
 
 
-def _composite(base: Tensor, updates: Tensor, indices: Sequence[Tensor], combine: str) -> Tensor:
+def _last_updates(updates: Tensor, picks: Picks, drops: bool) -> Tensor:
+    """Each update replaced by the last one for its place, so that it does not matter which of them stays."""
+    block = broadcast_shapes(*(index.shape for index in picks.indices))
+    count = math.prod(block)
+    if most(count) < 2 or not updates.size or 0 in picks.extents:
+        return updates
+    places = Places([broadcast_to(index, block) for index in picks.indices], block, drops)
+    numbers = reshape(positions(updates.graph, (count,), 0), block)
+    last = places.read(places.write(updates.graph.constant(0, picks.extents, numbers.dtype), numbers, "maximum"))
+    flat = (*updates.shape[: picks.place], count, *updates.shape[picks.place + len(block) :])
+
+    def forward(u: Tensor) -> Tensor:
+        return take(reshape(u, flat), last, picks.place, mode="clip")
+
+    # As with any overwrite, each update gets the cotangent of its place.
+    result: Tensor = custom_vjp(forward, lambda inputs, result, cotangent: cotangent)(updates)
+    return result
+
+
+def _composite(base: Tensor, updates: Tensor, places: Places, combine: str) -> Tensor:
     """Float scatters that go through integers, which carry no gradient of their own."""
 
     def forward(x: Tensor, u: Tensor) -> Tensor:
-        return _repeatable_sum(x, u, indices) if combine == "add" else _float_extreme(x, u, indices, combine)
+        return _repeatable_sum(x, u, places) if combine == "add" else _float_extreme(x, u, places, combine)
 
     def backward(inputs: Sequence[Tensor], result: Tensor, cotangent: Tensor) -> tuple[Tensor, Tensor]:
         if combine == "add":
-            return cotangent, gather(cotangent, indices, updates.shape)
-        kept, won = inputs[0] == result, inputs[1] == gather(result, indices, updates.shape)
-        share = cotangent / _emit(astype(kept, dtypes.int32), astype(won, dtypes.int32), indices, "add")
-        return where(kept, share, 0), where(won, gather(share, indices, updates.shape), 0)
+            return cotangent, places.read(cotangent)
+        kept, won = inputs[0] == result, inputs[1] == places.read(result)
+        share = cotangent / places.write(astype(kept, dtypes.int32), astype(won, dtypes.int32), "add")
+        return where(kept, share, 0), where(won, places.read(share), 0)
 
     result: Tensor = custom_vjp(forward, backward)(base, updates)
     return result
 
 
-def scatter_at(
-    base: Tensor, indices: Sequence[Tensor], updates: Tensor, combine: str | None, repeatable: bool = False
-) -> Tensor:
-    """`indices` has a tensor in the shape of `updates` for each axis of `base`."""
+def scatter_at(base: Tensor, places: Places, updates: Tensor, combine: str | None, repeatable: bool = False) -> Tensor:
     if combine not in _COMBINES:
         raise ArgumentError(f"combine: expected one of {_COMBINES}, got {combine!r}")
     if updates.size and not base.size:
+        if places.drops:
+            return base
         raise BoundsError(f"cannot put elements into a tensor of shape {base.shape}")
     updates = astype(updates, base.dtype)
     if combine is None:
-        return _emit(base, updates, indices, None)
+        return places.write(base, updates, None)
     working = widened(base.dtype) if base.dtype.is_float or base.dtype.bits >= 32 else dtypes.int32
     wide, updates = astype(base, working), astype(updates, working)
     native = not working.is_float or (combine == "add" and not repeatable)
-    return astype((_emit if native else _composite)(wide, updates, indices, combine), base.dtype)
+    return astype(
+        places.write(wide, updates, combine) if native else _composite(wide, updates, places, combine), base.dtype
+    )
 
 
 def _updates(x: Tensor, updates: Any, shape: Sequence[int]) -> Tensor:
@@ -104,33 +152,52 @@ def _updates(x: Tensor, updates: Any, shape: Sequence[int]) -> Tensor:
     return broadcast_to(astype(tensor, x.dtype), shape)
 
 
-def scatter(x: Any, key: Any, updates: Any, *, combine: str | None = None, repeatable: bool = False) -> Tensor:
+def _scatter(x: Tensor, places: Places, picks: Picks, updates: Any, combine: str | None, repeatable: bool) -> Tensor:
+    updates = _updates(x, updates, places.shape)
+    if repeatable and combine is None:
+        updates = _last_updates(updates, picks, places.drops)
+    return scatter_at(x, places, updates, combine, repeatable)
+
+
+def scatter(
+    x: Any, key: Any, updates: Any, *, combine: str | None = None, repeatable: bool = False, mode: WriteMode = "raise"
+) -> Tensor:
     """`x` with `updates` at `x[key]`. `combine` is None to overwrite, "add", "maximum" or "minimum".
 
-    Of several updates that overwrite one element, any may stay. Float additions to one element happen in any order,
-    so their last bits can vary between runs unless `repeatable` is set.
+    Of several updates that overwrite one element, any may stay, and float additions to one element happen in any
+    order. With `repeatable`, the last update stays, and sums are the same in every run. An update that is out of range
+    goes to the nearer end with the mode "clip", counts round the axis with "wrap", and is left out with "drop".
     """
+    check_mode(mode, _WRITE_MODES)
     x = as_tensor(x, graph_of(x, updates))
-    indices, shape = selected_indices(x, key)
-    return scatter_at(x, indices, _updates(x, updates, shape), combine, repeatable)
+    indices, shape, picks = selected_indices(x, key, mode)
+    return _scatter(x, Places(indices, shape, mode == "drop"), picks, updates, combine, repeatable)
 
 
 def put_along_axis(
-    x: Any, indices: Any, updates: Any, axis: int = -1, *, combine: str | None = None, repeatable: bool = False
+    x: Any,
+    indices: Any,
+    updates: Any,
+    axis: int = -1,
+    *,
+    combine: str | None = None,
+    repeatable: bool = False,
+    mode: WriteMode = "raise",
 ) -> Tensor:
     """A scatter to the elements that `take_along_axis` reads."""
+    check_mode(mode, _WRITE_MODES)
     x = as_tensor(x, graph_of(x, indices, updates))
     axis = as_axis(axis, x.ndim)
-    index = as_index(x, axis, indices)
+    index = as_index(x, axis, indices, mode)
     if index.ndim != x.ndim:
         raise ArgumentError(f"indices: shape {index.shape} does not have the rank of x, of shape {x.shape}")
     shape = replaced(x.shape, axis, index.shape[axis])
     every = [broadcast_to(index, shape) if each == axis else positions(x.graph, shape, each) for each in range(x.ndim)]
-    return scatter_at(x, every, _updates(x, updates, shape), combine, repeatable)
+    return _scatter(x, Places(every, shape, mode == "drop"), Picks(every, x.shape, 0), updates, combine, repeatable)
 
 
 class At:
-    """`x.at[key].set(updates)` and its kin are `fg.scatter`."""
+    """`x.at[key].set(updates)` and its kin are `fg.scatter`, and `x.at[key].get()` is `x[key]` with a `mode`."""
 
     def __init__(self, tensor: Tensor, key: Any = ...) -> None:
         self._tensor, self._key = tensor, key
@@ -138,14 +205,17 @@ class At:
     def __getitem__(self, key: Any) -> At:
         return At(self._tensor, key)
 
-    def set(self, updates: Any) -> Tensor:
-        return scatter(self._tensor, self._key, updates)
+    def get(self, *, mode: ReadMode = "raise", fill_value: Any = None) -> Tensor:
+        return subscript(self._tensor, self._key, mode, fill_value)
 
-    def add(self, updates: Any, *, repeatable: bool = False) -> Tensor:
-        return scatter(self._tensor, self._key, updates, combine="add", repeatable=repeatable)
+    def set(self, updates: Any, *, repeatable: bool = False, mode: WriteMode = "raise") -> Tensor:
+        return scatter(self._tensor, self._key, updates, repeatable=repeatable, mode=mode)
 
-    def max(self, updates: Any) -> Tensor:
-        return scatter(self._tensor, self._key, updates, combine="maximum")
+    def add(self, updates: Any, *, repeatable: bool = False, mode: WriteMode = "raise") -> Tensor:
+        return scatter(self._tensor, self._key, updates, combine="add", repeatable=repeatable, mode=mode)
 
-    def min(self, updates: Any) -> Tensor:
-        return scatter(self._tensor, self._key, updates, combine="minimum")
+    def max(self, updates: Any, *, mode: WriteMode = "raise") -> Tensor:
+        return scatter(self._tensor, self._key, updates, combine="maximum", mode=mode)
+
+    def min(self, updates: Any, *, mode: WriteMode = "raise") -> Tensor:
+        return scatter(self._tensor, self._key, updates, combine="minimum", mode=mode)

@@ -10,6 +10,7 @@ import numpy as np
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ir.functions import apply_function
 from flydsl.graph.ir.nodes import operation
+from flydsl.graph.ir.ranges import is_in_range
 from flydsl.graph.ir.rounding import holds, is_narrow, round_number, to_number, widened
 from flydsl.graph.ops.checks import replaced
 from flydsl.graph.passes.rewriter import Rewriter, Rule, constant_of, producer
@@ -142,6 +143,13 @@ def _view_of_constant(rewriter: Rewriter, node: Node) -> Value | None:
     return None if number is None else rewriter.constant(number, node.results[0])
 
 
+def _gather(rewriter: Rewriter, node: Node) -> Value | None:
+    """An index that may be out of range keeps its gather, and so its check."""
+    x, *indices = node.operands
+    is_safe = constant_of(x) is not None and all(map(is_in_range, indices, x.shape))
+    return _view_of_constant(rewriter, node) if is_safe else None
+
+
 def _reshape_or_broadcast(rewriter: Rewriter, node: Node) -> Value | None:
     (x,), (result,) = node.operands, node.results
     if same(x.shape, result.shape):
@@ -236,7 +244,7 @@ RULES: dict[str, Sequence[Rule]] = {
     **dict.fromkeys(("reshape", "broadcast"), (_view_of_constant, _reshape_or_broadcast)),
     "transpose": (_view_of_constant, _transpose),
     "slice": (_view_of_constant, _slice),
-    "gather": (_view_of_constant,),
+    "gather": (_gather,),
     "concat": (_concat,),
     "pad": (_pad,),
     "reduce": (_reduce,),

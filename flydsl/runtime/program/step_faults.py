@@ -21,6 +21,7 @@ def relocate(fault: KernelFault, step: Step) -> None:
         line = linecache.getline(*fault.location)
         fault.message += f"\n    in {fault.location}: {line.strip()}"
         fault.location = next((origin for text, origin in step.origins.items() if text in line), user_location())
+        fault.message = fault.message.replace(f"{fault.location}: ", "", 1)  # an assertion's own text names the line
 
 
 class Coverage:

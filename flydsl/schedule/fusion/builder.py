@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from flydsl import dtypes
 from flydsl.graph.ir.core import Number, Value
+from flydsl.graph.ir.ranges import is_in_range
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
 from flydsl.schedule.ir.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
@@ -265,16 +266,26 @@ class Builder:
     def _gather(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         x, *indices = value.node.operands
         exprs = yield from self._all(indices, at, guards)
-        moved = tuple(self._coordinate(e, n, guards, value) for e, n in zip(exprs, x.shape, strict=True))
-        return (yield x, moved, guards)
+        moved = tuple(self._coordinate(e, x.shape[axis], guards, value, indices[axis]) for axis, e in enumerate(exprs))
+        result = yield x, moved, guards
+        # A value that is the same all along an axis does not use the index, whose check must stay all the same.
+        checks = {c: v.source for c in moved for v in c.variables if isinstance(v.source, Checked) and v.source.message}
+        used = set(in_order([result])) if checks else set()
+        return self._select(tuple(c for c, checked in checks.items() if checked not in used), result, result)
 
-    def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value) -> Index:
+    def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value, source: Value) -> Index:
         """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""
         if (known := as_index(index)) is not None:
             known += extent if known.least < 0 else 0
             if known.least >= 0 and surely(known.bounds[1] + 1, extent):
                 return known
-        checked = self.make(Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent)
+        message = None
+        if not user.node.attrs.get("drops") and not is_in_range(source, extent):
+            axis = "its axis" if isinstance(extent, Size) else f"an axis of {extent}"
+            message = user.node.attrs.get("message", f"an index is out of range for {axis}")
+        checked = self.make(
+            Checked, dtype=dtypes.uint64, operands=(index,), indices=guards, extent=extent, message=message
+        )
         checked.origin = checked.origin or user.node.location
         name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
         # An extent of 1 would drop the variable, and its check.
@@ -284,7 +295,7 @@ class Builder:
         """Adds the store of a scatter's updates, whose shape the frame has."""
         _, *operands = value.node.operands
         update, *indices = self._run(self._all(operands, self.frame.coordinates, ()))
-        at = tuple(self._coordinate(index, n, (), value) for index, n in zip(indices, value.shape, strict=True))
+        at = tuple(self._coordinate(e, value.shape[k], (), value, operands[k + 1]) for k, e in enumerate(indices))
         valid = None
         for checked in (v.source for c in at for v in c.variables if isinstance(v.source, Checked)):
             (index,) = checked.operands

@@ -60,6 +60,7 @@ class Checked(Expr):
     """A gather's index, brought into range. Its indices are the guards under which it is used."""
 
     extent: int
+    message: str | None  # of the assertion that it was in range; None if it surely was, or may be clamped
     origin: Location | None = None  # the line of the first gather or scatter that uses it
 
 

@@ -11,7 +11,9 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.graph.ir.rounding import integer_range, widened
+from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.creation import positions
+from flydsl.graph.ops.indexing import never_negative
 from flydsl.graph.ops.manipulation import sliced, walk
 from flydsl.sizes import most
 from flydsl.torch.aten.reductions import vector_norm
@@ -101,13 +103,16 @@ def _along(out: Any, x: Tensor, dim: int, index: Tensor, source: Any, reduce: st
         return x
     x, index = with_an_axis(x), with_an_axis(index)
     dim %= x.ndim
+    extent = x.shape[dim]
     if isinstance(source, Tensor):
         source = sliced(with_an_axis(source), dict(enumerate(map(slice, index.shape))))
     else:
         source = fg.full((), source, dtype=x.dtype)
     if reduce is None and index.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
         # One element of each row, as in a one-hot label. As a choice it fuses with its readers and is never stored.
+        index = require((index >= 0) & (index < extent), index, "the index of a scatter is out of range")
         return fg.reshape(fg.where(positions(x.graph, x.shape, dim) == index, source, x), shape_of(out))
+    index = never_negative(index, extent)
     key = tuple(index if axis == dim else positions(x.graph, index.shape, axis) for axis in range(x.ndim))
     return fg.reshape(_combined(x, key, source, reduce, include_self), shape_of(out))
 
@@ -129,13 +134,36 @@ def scatter_reduce(
     return _along(out, x, dim, index, source, reduce, include_self)
 
 
+def _slices(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None, include_self: bool = True
+) -> Tensor:
+    """Updates the slices of `x` along `dim` that `index` names. None of these operators counts from the end."""
+    whole = with_an_axis(x)
+    key = (*[slice(None)] * (dim % whole.ndim), never_negative(with_an_axis(index), whole.shape[dim]))
+    return fg.reshape(_combined(whole, key, with_an_axis(source), reduce, include_self), x.shape)
+
+
+@lowers("index_copy")
+def index_copy(out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _slices(x, dim, index, source, None)
+
+
+@lowers("index_add")
+def index_add(out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    return _slices(x, dim, index, source if alpha == 1 else (source * alpha).to(x.dtype), "add")
+
+
 @lowers("index_reduce")
 def index_reduce(
     out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    x = with_an_axis(x)
-    key = (*[slice(None)] * (dim % x.ndim), with_an_axis(index))
-    return fg.reshape(_combined(x, key, with_an_axis(source), reduce, include_self), shape_of(out))
+    return _slices(x, dim, index, source, reduce, include_self)
+
+
+@lowers("index_fill")
+def index_fill(out: Any, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    whole = with_an_axis(x)
+    return fg.reshape(whole.at[(*[slice(None)] * (dim % whole.ndim), index)].set(value), x.shape)
 
 
 @lowers("masked_scatter")

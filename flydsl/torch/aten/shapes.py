@@ -9,6 +9,7 @@ import flydsl.graph as fg
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.graph.ops.creation import positions
+from flydsl.graph.ops.indexing import never_negative
 from flydsl.graph.ops.manipulation import sliced, walk
 from flydsl.graph.ops.promotion import index_dtype
 from flydsl.sizes import Size
@@ -107,17 +108,18 @@ def gather(out: Any, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = Fal
         return empty(out)
     x, index = with_an_axis(x), with_an_axis(index)
     within = {axis: slice(extent) for axis, extent in enumerate(index.shape) if axis != dim % x.ndim}
-    return fg.reshape(fg.take_along_axis(sliced(x, within), index, dim), shape_of(out))
+    return fg.reshape(fg.take_along_axis(sliced(x, within), never_negative(index, x.shape[dim]), dim), shape_of(out))
 
 
 @lowers("index_select.default")
 def index_select(out: Any, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return fg.reshape(fg.take(with_an_axis(x), index, dim), shape_of(out))
+    x = with_an_axis(x)
+    return fg.reshape(fg.take(x, never_negative(index, x.shape[dim]), dim), shape_of(out))
 
 
 @lowers("embedding")
 def embedding(out: Any, weight: Tensor, indices: Tensor, *for_the_gradient: Any) -> Tensor:
-    return fg.take(weight, indices, 0)
+    return fg.take(weight, never_negative(indices, weight.shape[0]), 0)
 
 
 @lowers("index.Tensor")
