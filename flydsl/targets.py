@@ -26,10 +26,11 @@ class Target:
     threads_per_unit: int
     matrix: Literal["mfma", "wmma", "mma.sync", "wgmma"]
     fp8: Literal["fnuz", "ocp"] | None  # the flavour that the hardware converts
-    max_cluster: int = 1
+    max_cluster: int = 1  # blocks that can read each other's shared memory
     max_threads: int = 1024  # in one block
     access_bytes: int = 16  # the widest load or store of one thread
     isa: str = ""  # the target whose instructions this one has; by default, its own name
+    max_multicast: int = 1  # blocks in an AMD cluster, which share loads and a barrier but no memory
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "isa", self.isa or self.name)
@@ -69,7 +70,7 @@ TARGETS = {
         replace(_GFX1100, name="gfx1151", units=20),
         replace(_GFX1201, name="gfx1200", units=16),
         _GFX1201,
-        Target("gfx1250", "amd", 32, 320 * KIB, 64, 128 * KIB, 512, 256, 2048, "wmma", "ocp"),
+        Target("gfx1250", "amd", 32, 320 * KIB, 64, 128 * KIB, 512, 256, 2048, "wmma", "ocp", max_multicast=16),
         _SM_80,
         replace(_SM_80, name="sm_86", shared_bytes=99 * KIB, units=82, threads_per_unit=1536),
         _SM_89,

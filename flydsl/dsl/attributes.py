@@ -15,6 +15,7 @@ from flydsl.targets import Target
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 _DIALECTS = {"amd": "rocdl.", "nvidia": "nvvm."}
+_AMD_CLUSTER_EXTENT = 15
 _NVIDIA_BLOCK = (1024, 1024, 64)
 _NVIDIA_GRID = (2**31 - 1, 65535, 65535)
 
@@ -52,9 +53,12 @@ def check_block(block: Dim3, target: Target) -> None:
 
 
 def check_grid(grid: list[Numeric], cluster: Dim3, target: Target) -> None:
-    if cluster != (1, 1, 1) and not 1 <= math.prod(cluster) <= target.max_cluster:
-        allowed = f"allows {target.max_cluster} blocks in one" if target.max_cluster > 1 else "has no clusters"
+    most = max(target.max_cluster, target.max_multicast)
+    if cluster != (1, 1, 1) and not 1 <= math.prod(cluster) <= most:
+        allowed = f"allows {most} blocks in one" if most > 1 else "has no clusters"
         raise TargetError(f"cluster: {cluster} is {math.prod(cluster)} blocks; {target} {allowed}")
+    if max(cluster) > _AMD_CLUSTER_EXTENT and target.vendor == "amd":
+        raise TargetError(f"cluster: {cluster} has an extent above the {_AMD_CLUSTER_EXTENT} that {target} allows")
     for axis, extent, blocks, limit in zip("xyz", grid, cluster, _NVIDIA_GRID, strict=True):
         if extent.is_static() and extent.value % blocks:
             raise ArgumentError(f"grid: {extent.value} blocks along {axis} are not whole clusters of {blocks}")
@@ -74,12 +78,23 @@ def _spelling(name: str, value: Any) -> str:
     if hasattr(value, "__index__"):
         return f"{int(value)} : i32"
     if isinstance(value, tuple | list):
-        return _array(map(int, value))
+        if name != "passthrough" and all(hasattr(item, "__index__") for item in value):
+            return _array(map(int, value))
+        return f"[{', '.join(_spelling(name, item) for item in value)}]"
     if isinstance(value, str):
         return quoted(value)
     if isinstance(value, trace.ir.Attribute):
         return str(value)
-    raise ArgumentError(f"value_attrs: {name} is {value!r}, not a number, a string or a tuple of integers")
+    raise ArgumentError(f"value_attrs: {name} is {value!r}, not a number, a string or a list of those")
+
+
+def _check_passthrough(entries: Any) -> None:
+    def is_entry(entry: Any) -> bool:
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2
+        return all(isinstance(text, str) for text in (entry if is_pair else [entry]))
+
+    if not isinstance(entries, tuple | list) or not all(map(is_entry, entries)):
+        raise ArgumentError(f"value_attrs: passthrough is {entries!r}, not a list of names and [name, value] strings")
 
 
 def quoted(text: str) -> str:
@@ -92,14 +107,21 @@ def kernel_attributes(
 ) -> str:
     """The attribute dictionary of the kernel's function. Requests meant for the other vendor are left out."""
     given = {name: value for name, value in requested.items() if value is not None}
-    for name in ("min_blocks_per_unit", "rocdl.waves_per_eu"):
+    for name in ("min_blocks_per_unit", "max_registers", "rocdl.waves_per_eu"):
         if name in given and not (hasattr(given[name], "__index__") and given[name] >= 0):
             raise ArgumentError(f"value_attrs: {name} must be a whole number, got {given[name]!r}")
         if given.get(name) == 0:
             del given[name]
+    if "passthrough" in given and not isinstance(given["passthrough"], trace.ir.Attribute):
+        _check_passthrough(given["passthrough"])
     blocks, threads = given.pop("min_blocks_per_unit", None), math.prod(block) if block else target.max_threads
+    registers = given.pop("max_registers", None)
     derived: dict[str, Any] = {}
     if target.vendor == "amd":
+        added = [["amdgpu-num-vgpr", str(int(registers))]] if registers else []
+        added += [["amdgpu-cluster-dims", ",".join(map(str, cluster))]] if cluster != (1, 1, 1) else []
+        if added:
+            given["passthrough"] = [*given.get("passthrough", ()), *added]
         derived["rocdl.flat_work_group_size"] = f"{threads if block else 1},{threads}"
         derived["rocdl.reqd_work_group_size"] = block
         derived["rocdl.waves_per_eu"] = blocks and math.ceil(blocks * math.ceil(threads / target.wave) / _SIMDS)
@@ -107,6 +129,7 @@ def kernel_attributes(
         derived["nvvm.reqntid" if block else "nvvm.maxntid"] = block or (threads, 1, 1)
         derived["nvvm.cluster_dim"] = cluster if cluster != (1, 1, 1) else None
         derived["nvvm.minctasm"] = blocks
+        derived["nvvm.maxnreg"] = registers
     own = _DIALECTS[target.vendor]
     entries = dict.fromkeys(("gpu.kernel", f"{own}kernel", *units), "unit")
     entries |= {name: _spelling(name, value) for name, value in (derived | given).items() if value is not None}

@@ -45,7 +45,14 @@ def _signature(leaf: Any) -> Any:
 
 
 def typed(leaf: Any, other: Any = None) -> Any:
-    """A Python number takes the type of the scalar that it meets, if that type is of its kind and has room for it."""
+    """A Python number takes the type of the scalar that it meets, if that type is of its kind and has room for it.
+
+    So does an MLIR value, if it has the type of the scalar or vector that it meets.
+    """
+    if trace.is_ir_value(leaf) and isinstance(other, Operand) and str(leaf.type) == other.type_text():
+        return other.with_value(leaf)
+    if trace.is_ir_value(other) and type(leaf) in values.NUMBERS and "!" not in str(other.type):
+        return typed(leaf, arithmetic.as_operand(other)).ir_value()
     if type(leaf) not in values.NUMBERS:
         return leaf
     if type(other) in values.NUMBERS:
@@ -66,9 +73,9 @@ def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     if trace.is_ir_value(a) or trace.is_ir_value(b):
-        return trace.is_ir_value(a) and trace.is_ir_value(b) and a == b
+        return trace.is_ir_value(a) and trace.is_ir_value(b) and trace.identity(a) == trace.identity(b)
     if values.is_runtime(a) and values.is_runtime(b):
-        return a.dtype is b.dtype and a.value == b.value
+        return a.dtype is b.dtype and trace.identity(a.value) == trace.identity(b.value)
     return repr(a) == repr(b)  # unlike ==, this tells 0.0 from -0.0 and 1 from 1.0
 
 

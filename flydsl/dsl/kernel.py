@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import Dim3, KernelIR
-from flydsl.dsl import attributes, trace, values
+from flydsl.dsl import attributes, compile_hints, trace, values
 from flydsl.dsl.function import TracedFunction, module_text, open_entry
 from flydsl.dsl.numeric import Int32, Int64, Numeric, NumericMeta, as_numeric
 from flydsl.dsl.pointer import Pointer, llvm_pointer_type
-from flydsl.dsl.typing import Constexpr, Stream
+from flydsl.dsl.typing import Stream, is_constexpr
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, TargetError, TraceError, user_location
 from flydsl.isa.nvidia_tensor_map import IR_TYPE as DESCRIPTOR
@@ -104,7 +104,7 @@ class _Arguments:
 def _check_argument(name: str, value: Any, annotation: Any) -> None:
     if hasattr(value, "__dlpack__"):
         raise ArgumentError(f"{name}: a kernel cannot take a {type(value).__name__}; pass it to the jit function first")
-    if isinstance(annotation, type) and issubclass(annotation, Constexpr):
+    if is_constexpr(annotation):
         matches = not any(map(values.is_runtime, values.flatten(value)[0]))
     elif isinstance(annotation, NumericMeta) or getattr(annotation, "__module__", "").startswith("flydsl.dsl."):
         matches = not isinstance(annotation, type) or isinstance(value, annotation)
@@ -149,7 +149,7 @@ class PendingLaunch:
         known = self._known_block(block)
         if known is not None:
             attributes.check_block(known, target)
-        requested = {"rocdl.waves_per_eu": launcher.hints.get("waves_per_eu")}
+        requested = compile_hints.kernel_requests()
         for given in (self._requested, value_attrs or {}):
             requested |= {key: value for key, value in given.items() if value is not None}
         text = attributes.kernel_attributes(target, known, clusters, (*self._units, *(unit_attrs or ())), requested)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flydsl import abi
+from flydsl.dsl import compile_hints
 from flydsl.dsl import trace as tracing
 from flydsl.dsl.attributes import quoted
-from flydsl.dsl.fastmath import fastmath
 from flydsl.dsl.function import TracedFunction, module_text, open_entry
 from flydsl.dsl.numeric import Int64, as_numeric_type
 from flydsl.dsl.typing import Stream
@@ -31,9 +32,20 @@ class JitFunction(TracedFunction):
         super().__init__(function)
         self.hints: dict[str, Any] = {}
 
+    @property
+    def compile_hints(self) -> dict[str, Any]:
+        """The hints of every call. Changing them makes the next call compile again."""
+        return self.hints
+
+    @compile_hints.setter
+    def compile_hints(self, hints: Mapping[str, Any]) -> None:
+        compile_hints.check(hints)
+        self.hints = dict(hints)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.active() is not None:
-            return self.run(self.bind(args, kwargs))
+            with compile_hints.applied(self.hints) if self.hints else contextlib.nullcontext():
+                return self.run(self.bind(args, kwargs))
         from flydsl.runtime.launch import jit_call
 
         return jit_call.call(self, args, kwargs)
@@ -47,8 +59,7 @@ def jit(function: Any = None) -> Any:
 class Launcher:
     """What the trace of a jit function gathers besides its own code."""
 
-    def __init__(self, hints: Mapping[str, Any]) -> None:
-        self.hints = hints
+    def __init__(self) -> None:
         self.kernels: list[abi.KernelIR] = []
         self.unlaunched: dict[PendingLaunch, Location | None] = {}
         self._prints = self._tensor_maps = self._requirements = 0
@@ -116,22 +127,16 @@ def _bind(function: JitFunction, arguments: list[Any]) -> inspect.BoundArguments
     return function.bind(tuple(arguments[:split]), dict(zip(named, arguments[split:], strict=True)))
 
 
-def _hinted_flags(hints: Mapping[str, Any]) -> Any:
-    if hints.get("fastmath") is not None:
-        return hints["fastmath"]
-    return bool(hints.get("fast_fp_math") or hints.get("unsafe_fp_math"))
-
-
 def trace(jit_function: JitFunction, specs: Sequence[abi.ArgumentSpec], target: Target | str) -> abi.LauncherIR:
     """Traces `jit_function` for arguments like `specs`, with every kernel that it launches."""
-    target, launcher = get_target(target), Launcher(jit_function.hints)
+    target, launcher = get_target(target), Launcher()
     types = [text for spec in specs for text in _parameter_types(spec)]
     parameters = ", ".join(f"%a{number}: {text}" for number, text in enumerate(types))
     with jit_function.building(f"func.func @host({parameters}) {{ return }}") as module:
         entry = open_entry(module.body.operations[0].operation)
         host = tracing.Trace(target, module, module.body, entry, is_kernel=False)
         host.state["launcher"] = launcher
-        with host.activate(), fastmath(_hinted_flags(launcher.hints)):
+        with host.activate(), compile_hints.applied(jit_function.hints, alone=True):
             remaining = iter(entry.arguments)
             result = jit_function.run(_bind(jit_function, [_argument(spec, remaining) for spec in specs]))
             if result is not None:

@@ -91,6 +91,10 @@ class Loop:
             "Give it its final type before the loop, or unroll with fx.range_constexpr"
         )
 
+    def discard(self) -> None:
+        """Removes the unfinished loop, with all that was traced into it."""
+        self._holder.erase()
+
     def is_read(self, position: int) -> bool:
         return any(next(iter(value.uses), None) for block in self._arguments for value in block[position])
 
@@ -108,8 +112,8 @@ class Loop:
                 for index, start in enumerate(self._initial[position]):
                     leaf, arguments = self._leaves[position][index], [b[position][index] for b in self._arguments]
                     end = arguments[-1] if after is None else values.as_ir_value(typed(after.leaves[index], leaf))
-                    if end == arguments[-1]:
-                        unchanged.update(dict.fromkeys(arguments, start))
+                    if trace.identity(end) == trace.identity(arguments[-1]):
+                        unchanged.update(dict.fromkeys(map(trace.identity, arguments), start))
                     else:
                         passed.append((leaves, index, start, end))
             made = [
@@ -122,7 +126,7 @@ class Loop:
             passed.append((leaves, index, values.as_ir_value(zero_like(leaves[index])), end))
             for scope in self.scopes:
                 self._add_argument(scope, end)
-        ends = [unchanged.get(end, end) for *_, end in passed]
+        ends = [unchanged.get(trace.identity(end), end) for *_, end in passed]
         self._drop(unchanged)
         operation = self._emit([start for _, _, start, _ in passed], ends)
         move_regions(self._holder, self.scopes, operation)
@@ -135,8 +139,8 @@ class Loop:
         """A leaf that the body leaves alone is not carried, so it keeps what is known about it."""
         for scope in self.scopes:
             for number, argument in reversed(list(enumerate(scope.block.arguments))):
-                if argument in unchanged:
-                    argument.replace_all_uses_with(unchanged[argument])
+                if (start := unchanged.get(trace.identity(argument))) is not None:
+                    argument.replace_all_uses_with(start)
                     scope.block.erase_argument(number)
 
     def _emit(self, starts: list[ir.Value], ends: list[ir.Value]) -> ir.Operation:

@@ -18,7 +18,7 @@ from flydsl.dsl.layout import cosize
 from flydsl.dsl.numeric import NumericMeta, as_numeric_type
 from flydsl.dsl.pointer import Pointer, as_offset, loaded_type
 from flydsl.dsl.tensor import Tensor, make_view
-from flydsl.dsl.typing import Constexpr, VectorAlias
+from flydsl.dsl.typing import VectorAlias, is_constexpr
 from flydsl.errors import ArgumentError, BoundsError
 
 
@@ -182,7 +182,7 @@ class _Record:
 
     @classmethod
     def __dsl_align_of__(cls) -> int:
-        return max(map(dsl_align_of, cls._fields.values()), default=1)
+        return max((dsl_align_of(cls._fields[name]) for name in cls._offsets()), default=1)
 
 
 class Struct(_Record):
@@ -193,7 +193,7 @@ class Struct(_Record):
             kind, value = _unaligned(declared), getattr(self, name)
             if isinstance(kind, NumericMeta | VectorAlias) and kind.width:
                 object.__setattr__(self, name, kind(value))
-            elif isinstance(kind, type) and issubclass(kind, Constexpr):
+            elif is_constexpr(kind):
                 if arithmetic.is_operand(value) and not arithmetic.as_operand(value).is_static():
                     raise ArgumentError(f"{name}: the field is a Constexpr, but {value!r} is known only at run time")
             elif isinstance(kind, type) and issubclass(kind, Struct) and not isinstance(value, kind):
@@ -208,12 +208,15 @@ class Struct(_Record):
     def _offsets(cls) -> dict[str, int]:
         offsets, end = {}, 0
         for name, kind in cls._fields.items():
-            offsets[name] = round_up(end, dsl_align_of(kind))
-            end = offsets[name] + dsl_size_of(kind)
+            if not is_constexpr(kind):  # which has no bytes
+                offsets[name] = round_up(end, dsl_align_of(kind))
+                end = offsets[name] + dsl_size_of(kind)
         return offsets
 
     @classmethod
     def __peek_from_ptr__(cls, ptr: Pointer) -> Self:
+        if constants := cls._fields.keys() - cls._offsets().keys():
+            raise ArgumentError(f"{min(constants)}: a Constexpr field is not in memory; peek the other fields by name")
         return cls(**{name: peek_from_ptr(cls._fields[name], ptr + at) for name, at in cls._offsets().items()})
 
     @classmethod
@@ -283,6 +286,6 @@ class Storage:
 
     def __getattr__(self, name: str) -> Storage:
         kind = _unaligned(vars(self).get("_type"))
-        if name not in getattr(kind, "_fields", ()):
+        if not hasattr(kind, "_offsets") or name not in kind._offsets():
             raise AttributeError(f"the storage of {getattr(kind, '__name__', kind)} has no field {name!r}")
         return Storage(kind._fields[name], self._ptr + kind._offsets()[name])

@@ -66,6 +66,11 @@ def is_ir_value(value: object) -> bool:
     return "mlir.ir" in sys.modules and isinstance(value, ir.Value)
 
 
+def identity(value: ir.Value) -> ir.Value:
+    """`value` in a form that `==` compares by identity, whatever operators a value caster has given it."""
+    return ir.Value(value)
+
+
 def is_ir_type(value: object) -> bool:
     return "mlir.ir" in sys.modules and isinstance(value, ir.Type)
 

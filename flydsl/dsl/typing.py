@@ -98,6 +98,10 @@ class Constexpr:
         return type(f"Constexpr[{name}]", (Constexpr,), {"value_type": value_type})
 
 
+def is_constexpr(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Constexpr)
+
+
 @dataclass(frozen=True, eq=False)
 class Stream:
     """A stream to launch on: None for the caller's current one, a raw handle, or an object with `.cuda_stream`.

@@ -15,7 +15,7 @@ from flydsl.isa.meaning import Array, reinterpret
 
 Unit = Literal["mfma", "gfx1100", "gfx1201", "gfx1250"]
 
-_NARROW_BITS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4}
+_NARROW_BITS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4, "int4": 4, "uint4": 4}
 
 
 class Places(NamedTuple):
@@ -42,7 +42,7 @@ def input_places(unit: Unit, side: int, depth: int, bits: int) -> Places:
     if unit == "gfx1100":  # and again, sixteen lanes up
         return Places(row, k)
     groups = (64 if unit == "mfma" else 32) // side
-    run = 32 if bits < 8 else min(depth // groups, (64 if unit == "gfx1201" else 128) // bits)
+    run = min(depth // groups, 32 if bits < 8 else (64 if unit == "gfx1201" else 128) // bits)
     turn, group = np.divmod(k // run, groups)
     return Places(row + side * group, turn * run + k % run)
 

@@ -6,14 +6,19 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from flydsl.isa import amd_lane_maps as maps
+from flydsl.isa import build
 from flydsl.isa.amd_lane_maps import Unit
 from flydsl.isa.meaning import Array, Wavewide, as_tf32, reinterpret
-from flydsl.isa.table import CDNA, intrinsic
-from flydsl.targets import TARGETS
+from flydsl.isa.table import CDNA, composite, emit, intrinsic
+from flydsl.targets import TARGETS, Target
+
+if TYPE_CHECKING:
+    from mlir import ir
 
 # The element types of the "f8f6f4" instructions, in the order of their format codes.
 FORMATS = ("float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")
@@ -27,6 +32,8 @@ _TYPES = {
     "i32": ("int32",),
     "i8": ("int8",),
     "iu8": ("uint8", "int8"),
+    "iu4": ("uint4", "int4"),
+    "f4": FORMATS[-1:],
     "f8f6f4": FORMATS,
 }
 _FP8_TYPES = {
@@ -35,15 +42,13 @@ _FP8_TYPES = {
 }
 _FP8_PAIRS = ["_".join(pair) for pair in itertools.product(("fp8", "bf8"), repeat=2)]
 
-# An intrinsic's parameters. Any that the meaning does not read, such as a modifier or a hint, is always zero.
+# An intrinsic's parameters. Any that the meaning does not read, but for the hints to reuse, is always zero.
 _MFMA = "a b c cbsz:i32 abid:i32 blgp:i32"
 _MFMA_SCALED = "a b c format_a:i32 format_b:i32 select_a:i32 scale_a select_b:i32 scale_b"
 _INTEGER = "format_a:i1 a format_b:i1 b c"
 _REUSE = "reuse_a:i1 reuse_b:i1"
-_WMMA_SCALED = (
-    "format_a:i32 a format_b:i32 b modify_c:i16 c "
-    f"select_a:i32 scale_format_a:i32 scale_a select_b:i32 scale_format_b:i32 scale_b {_REUSE}"
-)
+_SCALES = f"select_a:i32 scale_format_a:i32 scale_a select_b:i32 scale_format_b:i32 scale_b {_REUSE}"
+_NEGATE, _ABSOLUTE = 1, 2  # the bits of modify_c
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class MatrixInstruction:
     b_types: tuple[str, ...]
     c_type: str
     parameters: tuple[tuple[str, str], ...]  # each a name, and the type of a constant or else ""
+    stacks: int = 1  # with 2, A and C have twice the rows: two squares, one after the other in each lane's registers
 
     @property
     def unit(self) -> Unit:
@@ -81,7 +87,13 @@ class MatrixInstruction:
     def multiply(self, *operands: Array, unscaled: bool = False) -> Array:
         """Sums in float64 and rounds once; the hardware's own order of rounding is not published."""
         given = {name: operand for (name, _), operand in zip(self.parameters, operands, strict=True)}
+        if self.stacks == 1:
+            return self._square(given, unscaled)
+        halves = zip(np.split(given["a"], 2), np.split(given["c"], 2), strict=True)
+        squares = [given | {"a": a, "c": c, "select_a": np.array(half)} for half, (a, c) in enumerate(halves)]
+        return np.concatenate([self._square(square, unscaled) for square in squares])
 
+    def _square(self, given: dict[str, Array], unscaled: bool) -> Array:
         def constant(name: str) -> int:
             return int(given[name].flat[0]) if name in given else 0
 
@@ -96,7 +108,10 @@ class MatrixInstruction:
 
         sums = maps.elements(given["c"], self.c_type)
         places = maps.output_places(self.unit, self.side, maps.bits_of(self.c_type))
-        total = factor("a", self.a_types) @ factor("b", self.b_types).swapaxes(1, 2) + maps.gather(sums, places)
+        addend = maps.gather(sums, places)
+        addend = np.abs(addend) if constant("modify_c") & _ABSOLUTE else addend
+        addend = -addend if constant("modify_c") & _NEGATE else addend
+        total = factor("a", self.a_types) @ factor("b", self.b_types).swapaxes(1, 2) + addend
         if self.c_type == "int32":
             total = (total.clip(-(2**31), 2**31 - 1) if constant("clamp") else total).astype(np.int64)
         return reinterpret(maps.scatter(total, places, sums), given["c"].dtype, len(sums))
@@ -105,7 +120,7 @@ class MatrixInstruction:
 def _describe(target: str, name: str, parameters: str, spelling: str = "") -> MatrixInstruction:
     """From AMD's name for it: the family, the type of C, the shape, and the types of A and B."""
     _, c, shape, *inputs = name.replace("_scale16", "").replace("_scale", "").split("_")
-    side, _, depth = map(int, shape.split("x"))
+    rows, side, depth = map(int, shape.split("x"))
     types = _TYPES | _FP8_TYPES.get(TARGETS[target].fp8 or "", {})
     return MatrixInstruction(
         name=name,
@@ -117,6 +132,7 @@ def _describe(target: str, name: str, parameters: str, spelling: str = "") -> Ma
         b_types=types[inputs[-1]],
         c_type=types[c][0],
         parameters=tuple(parameter.partition(":")[::2] for parameter in parameters.split()),
+        stacks=rows // side,
     )
 
 
@@ -147,7 +163,8 @@ def _rdna() -> Iterator[MatrixInstruction]:
         for kind in "f16", "bf16":
             yield _describe(target, f"wmma_f32_16x16x16_{kind}", "a b c")
             yield _describe(target, f"wmma_{kind}_16x16x16_{kind}", "a b c high_half:i1")
-        yield _describe(target, "wmma_i32_16x16x16_iu8", f"{_INTEGER} clamp:i1")
+        for shape in "16x16x16_iu8", "16x16x16_iu4", *["16x16x32_iu4"] * (target == "gfx1201"):
+            yield _describe(target, f"wmma_i32_{shape}", f"{_INTEGER} clamp:i1")
     yield from (_describe("gfx1201", f"wmma_f32_16x16x16_{pair}", "a b c") for pair in _FP8_PAIRS)
 
 
@@ -158,11 +175,41 @@ def _gfx1250() -> Iterator[MatrixInstruction]:
         yield _describe("gfx1250", f"wmma_{result}_16x16x{depth}_{pair}", f"a b modify_c:i16 c {_REUSE}")
     yield _describe("gfx1250", "wmma_i32_16x16x64_iu8", f"{_INTEGER} {_REUSE} clamp:i1")
     for family in "wmma_scale", "wmma_scale16":
-        yield _describe("gfx1250", f"{family}_f32_16x16x128_f8f6f4", _WMMA_SCALED)
+        formats = "format_a:i32 a format_b:i32 b"
+        yield _describe("gfx1250", f"{family}_f32_16x16x128_f8f6f4", f"{formats} modify_c:i16 c {_SCALES}")
+        yield _describe("gfx1250", f"{family}_f32_32x16x128_f4", f"a b modify_c:i16 c {_SCALES}")
+    yield _describe("gfx1250", "wmma_i32_16x16x32_iu4", f"{_INTEGER} clamp:i1")
 
 
 INSTRUCTIONS = (*_mfma(), *_rdna(), *_gfx1250())
 
+
+def _four_bits_as_bytes(target: Target, *operands: ir.Value) -> list[ir.Value]:
+    """LLVM has no 4-bit product for gfx1250. The 8-bit one gives the same sums, from widened operands and zeros."""
+    from mlir.dialects import arith, vector
+
+    def widened(is_signed: ir.Value, nibbles: ir.Value) -> ir.Value:
+        words = [vector.extract(nibbles, [], [place]) for place in range(2)]
+        words += [arith.shrui(word, build.constant(4)) for word in words]
+        words = [arith.andi(word, build.constant(0x0F0F0F0F)) for word in words]
+        if build.constant_value(is_signed):
+            signs = [arith.andi(word, build.constant(0x08080808)) for word in words]
+            words = [
+                arith.ori(word, arith.muli(sign, build.constant(0xF0 // 8)))
+                for word, sign in zip(words, signs, strict=True)
+            ]
+        return vector.from_elements(*build.types(["vector<8xi32>"]), words + [build.constant(0)] * 4)
+
+    sign_a, a, sign_b, b, c, clamp = operands
+    no = build.constant(0, "i1")
+    return emit(
+        "wmma_i32_16x16x64_iu8", target, sign_a, widened(sign_a, a), sign_b, widened(sign_b, b), c, no, no, clamp
+    )
+
+
 for _entry in INSTRUCTIONS:
+    if (_entry.target, _entry.name) == ("gfx1250", "wmma_i32_16x16x32_iu4"):
+        composite(_entry.name, [_entry.target])(_four_bits_as_bytes)
+        continue
     _like_c = _entry.parameters.index(("c", ""))
     intrinsic(_entry.name, [_entry.target], _entry.spelling, (_like_c,), Wavewide(_entry.multiply))

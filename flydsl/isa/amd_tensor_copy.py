@@ -24,8 +24,10 @@ FIELDS = {
     "shared_address": (0, 32, 32),
     "global_address": (0, 64, 57),
     "type": (0, 126, 2),
+    "workgroup_mask": (1, 0, 16),  # the blocks of the cluster that make this same load, and may be served together
     "log2_bytes": (1, 16, 2),
     "padded": (1, 20, 1),
+    "early_timeout": (1, 21, 1),  # a shared load does not wait long for the other blocks
     "pad_interval": (1, 22, 3),  # after every 8 << this many bytes,
     "pad_amount": (1, 25, 7),  # this many words and one more are skipped
     "extent_0": (1, 48, 32),
@@ -68,6 +70,9 @@ def _copy(lanes: Lanes, *operands: Array, loading: bool) -> None:
     groups = operands[:-1]
     _require_one_descriptor_a_wave(lanes, groups)
     field = functools.cache(functools.partial(_field, groups))
+    if loading and (blocks := field("workgroup_mask")).any():
+        is_left_out = (blocks != 0) & (blocks >> lanes.index("cluster_rank") & 1 == 0)
+        lanes.fault(is_left_out, "the workgroup_mask of a tensor copy leaves out the block that makes it")
     size = 1 << int(field("log2_bytes").max())
     tile = [max(int(field(f"tile_{axis}").max()), 1) for axis in range(AXES)]
     for start in range(0, math.prod(tile), lanes.target.wave):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from flydsl.isa import build
 from flydsl.isa.meaning import CLUSTER, SHARED, Array, Blocking, Effect, Lanes
-from flydsl.isa.table import AMD, CDNA, GFX12, HOPPER, NVIDIA, composite, emit, intrinsic, ptx
+from flydsl.isa.table import AMD, CDNA, GFX12, GFX1250, HOPPER, NVIDIA, composite, emit, intrinsic, ptx
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -86,6 +86,60 @@ intrinsic(
 @composite("cluster_arrive", HOPPER)
 def _cluster_arrive(target: Target, relaxed: bool = False) -> list[ir.Value]:
     return emit("cluster_arrive.relaxed" if relaxed else "cluster_arrive.release", target)
+
+
+# gfx12 splits a barrier in two. Barrier -1 is the block's, and on gfx1250 -3 is the cluster's.
+BLOCK_BARRIER, CLUSTER_BARRIER = -1, -3
+
+
+def _signal(lanes: Lanes, number: Array) -> None:
+    if number == CLUSTER_BARRIER and lanes.target.isa in GFX1250:
+        return lanes.arrive("cluster", cluster=True, for_block=True)
+    if number != BLOCK_BARRIER:
+        raise NotImplementedError(f"a signal to barrier {number}")
+    lanes.arrive(0)
+
+
+intrinsic("s_barrier_signal", GFX12, "llvm.amdgcn.s.barrier.signal", (), Effect(_signal))
+intrinsic(
+    "s_barrier_wait",
+    GFX12,
+    "llvm.amdgcn.s.barrier.wait",
+    (),
+    Blocking(lambda lanes, number: lanes.passed("cluster" if number == CLUSTER_BARRIER else 0)),
+)
+
+
+@composite("cluster_signal", GFX1250)
+def _cluster_signal(target: Target) -> list[ir.Value]:
+    """The cluster's barrier counts blocks, so the first wave of each signals for all."""
+    from mlir import ir
+    from mlir.dialects import arith, scf
+
+    first_wave = scf.IfOp(arith.cmpi(arith.CmpIPredicate.eq, *emit("wave_id", target), build.constant(0)))
+    with ir.InsertionPoint(first_wave.then_block):
+        emit("s_barrier_signal", target, build.constant(CLUSTER_BARRIER))
+        scf.YieldOp([])
+    return []
+
+
+@composite("cluster_arrive", GFX1250)
+def _cluster_arrive_amd(target: Target, relaxed: bool = False) -> list[ir.Value]:
+    from mlir.dialects import llvm
+
+    if not relaxed:
+        llvm.fence(llvm.AtomicOrdering.release, syncscope="cluster")
+    emit("s_barrier", target)
+    return emit("cluster_signal", target)
+
+
+@composite("cluster_wait", GFX1250)
+def _cluster_wait_amd(target: Target) -> list[ir.Value]:
+    from mlir.dialects import llvm
+
+    emit("s_barrier_wait", target, build.constant(CLUSTER_BARRIER, "i16"))
+    llvm.fence(llvm.AtomicOrdering.acquire, syncscope="cluster")
+    return []
 
 
 # An mbarrier is eight bytes of shared memory; each of these takes a pointer to it first.

@@ -8,7 +8,7 @@ import numpy as np
 
 from flydsl.isa import build
 from flydsl.isa.meaning import GLOBAL, Array, Effect, Lanes, Lanewise, reinterpret, unsigned, vector
-from flydsl.isa.table import AMD, CDNA, GFX12, GFX950, composite, emit, intrinsic
+from flydsl.isa.table import AMD, CDNA, GFX12, GFX950, GFX1250, composite, emit, intrinsic
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -108,3 +108,12 @@ def has_buffer_atomic(target: Target, operation: str, type: str) -> bool:
     if operation in _INTEGER_ATOMICS:
         return type in ("i32", "i64")
     return target.isa in _FLOAT_ATOMICS.get((operation, type), ())
+
+
+def _scalar_load(lanes: Lanes, words: Array, offset: Array, cache: Array) -> Array:
+    base, records = reinterpret(words, np.int64, 2)
+    return _load(lanes, vector(base & (1 << 48) - 1, records & 0xFFFFFFFF), offset, np.int32(0))
+
+
+# It takes the descriptor as four words.
+intrinsic("s_buffer_load", AMD - GFX1250, "llvm.amdgcn.s.buffer.load", ("i32",), Effect(_scalar_load))

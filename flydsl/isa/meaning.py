@@ -110,7 +110,7 @@ class Lanes(Protocol):
         """For each result, its element type and its vector length (None for a scalar)."""
 
     def index(self, name: str, axis: int = 0) -> Array:
-        """An i32: "thread_id", "block_id", "block_dim", "grid_dim", "lane_id" or "cluster_rank"."""
+        """An i32: "thread_id", "block_id", "block_dim", "grid_dim", "lane_id", "wave_id" or "cluster_rank"."""
 
     def load(
         self,
@@ -151,9 +151,18 @@ class Lanes(Protocol):
         """Retires all but each lane's `pending` newest groups."""
 
     def arrive(
-        self, barrier: Hashable, threads: int | None = None, *, cluster: bool = False, ordered: bool = True
+        self,
+        barrier: Hashable,
+        threads: int | None = None,
+        *,
+        cluster: bool = False,
+        ordered: bool = True,
+        for_block: bool = False,
     ) -> None:
-        """Counts whole waves in at a barrier that opens at `threads` arrivals, by default every running thread."""
+        """Counts whole waves in at a barrier that opens at `threads` arrivals, by default every running thread.
+
+        With `for_block`, a wave arrives on behalf of every wave of its block.
+        """
 
     def passed(self, barrier: Hashable) -> Array:
         """The lanes for which the barrier has opened since they arrived."""

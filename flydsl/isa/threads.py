@@ -9,7 +9,7 @@ import numpy as np
 
 from flydsl.isa import build
 from flydsl.isa.meaning import Array, Effect, Lanes, unsigned
-from flydsl.isa.table import ALL, AMD, HOPPER, NVIDIA, composite, emit, intrinsic
+from flydsl.isa.table import ALL, AMD, GFX12, GFX1250, HOPPER, NVIDIA, composite, emit, intrinsic
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ for _axis, _letter in enumerate("xyz"):
 
 intrinsic("lane_id", NVIDIA, "llvm.nvvm.read.ptx.sreg.laneid", ("i32",), _reads("lane_id"))
 intrinsic("cluster_rank", HOPPER, "llvm.nvvm.read.ptx.sreg.cluster.ctarank", ("i32",), _reads("cluster_rank"))
+intrinsic("cluster_rank", GFX1250, "llvm.amdgcn.cluster.workgroup.flat.id", ("i32",), _reads("cluster_rank"))
+intrinsic("wave_id", GFX12, "llvm.amdgcn.wave.id", ("i32",), _reads("wave_id"))
 
 
 @composite("thread_id", ALL)

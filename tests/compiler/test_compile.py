@@ -10,7 +10,7 @@ import pytest
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
-from flydsl import ArgumentError, TargetError
+from flydsl import ArgumentError, CompileError, TargetError
 from flydsl.backend.codegen import pipeline, registry
 from flydsl.backend.nvidia.ptxas import find_ptxas
 from flydsl.compiler import protocol
@@ -74,6 +74,63 @@ def test_hints(target):
         flyc.compile[{"faster": True}](make())
     with pytest.raises(ArgumentError, match=r"is not a @flyc.jit function"):
         flyc.compile(print, x)
+
+
+def axpy_code(function):
+    return flyc.compile(function, x := np.ones(4, np.float32), x.copy()).kernels[0]
+
+
+def fresh_axpy():
+    return flyc.jit(lambda x, y: axpy(x, y, 3.0, 4))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_hints_from_a_context_an_attribute_and_an_inlined_function(target):
+    function = fresh_axpy()
+    with CompilationContext.compile_hints({"fast_fp_math": True}):
+        assert "fma" in axpy_code(function).assembly
+    assert "fma" not in axpy_code(function).assembly
+    function.compile_hints["maxnreg"] = 40
+    limit = '"amdgpu-num-vgpr", "40"' if target == "gfx942" else "nvvm.maxnreg = 40"
+    assert limit in axpy_code(function).ir
+    assert limit in axpy_code(flyc.jit(lambda x, y: function(x, y))).ir
+    function.compile_hints["faster"] = True
+    with pytest.raises(ArgumentError, match="hints: 'faster' is not one of"):
+        axpy_code(function)
+
+
+@pytest.mark.parametrize("target", ["gfx942"])
+def test_llvm_options_reach_one_kernel_or_are_refused(target):
+    def code(options):
+        return axpy_code(flyc.compile[{"llvm_options": options}](fresh_axpy())).assembly
+
+    eager = code({"amdgpu-waitcnt-forcezero": True})
+    assert eager.count("s_waitcnt") > 2 * code({"enable-post-misched": False}).count("s_waitcnt")
+    assert eager.count("s_waitcnt") > 2 * axpy_code(flyc.jit(lambda x, y: axpy(x, y, 5.0, 4))).assembly.count(
+        "s_waitcnt"
+    )
+    with pytest.raises(CompileError, match="has no option 'go-faster'"):
+        code({"go-faster": True})
+    with pytest.raises(CompileError, match="'7' is invalid value"):
+        code({"enable-post-misched": 7})
+    with pytest.raises(CompileError, match="is refused"):
+        code({"info-output-file": "notes"})
+    with pytest.raises(ArgumentError, match="llvm_options"):
+        code({"enable-post-misched": 0.5})
+
+
+@pytest.mark.parametrize("target", ["gfx942"])
+def test_function_attributes_reach_llvm(target):
+    def code(attributes):
+        kernel = flyc.kernel(lambda x, y: y.iter.store(x[0] * x[1]))
+        return axpy_code(flyc.jit(lambda x, y: kernel(x, y, value_attrs=attributes).launch())).assembly
+
+    flushing = [["denormal-fp-math-f32", "preserve-sign,preserve-sign"], "nounwind"]
+    assert "float_denorm_mode_32 0" in code({"passthrough": flushing})
+    assert "float_denorm_mode_32 3" in code({})
+    for wrong in {"passthrough": [["a", 1]]}, {"other": [[1.5]]}:
+        with pytest.raises(ArgumentError, match="value_attrs"):
+            code(wrong)
 
 
 @flyc.jit

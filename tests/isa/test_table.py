@@ -31,7 +31,7 @@ def test_every_entry_is_found_again_by_its_spelling(name):
 
 def test_a_missing_instruction_is_refused_by_name():
     assert not isa.has("cluster_wait", TARGETS["gfx942"])
-    with pytest.raises(TargetError, match="gfx942 has no cluster_wait instruction; it needs sm_90"):
+    with pytest.raises(TargetError, match="gfx942 has no cluster_wait instruction; it needs gfx1250 or sm_90"):
         isa.emit("cluster_wait", TARGETS["gfx942"])
 
 

@@ -9,6 +9,8 @@ import pytest
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import ArgumentError, KernelFault, dtypes
+from flydsl.backend import simulator
+from flydsl.compiler import protocol
 from flydsl.runtime.arrays import description as arrays
 from tests.support.launchers import axpy, count_traces, store
 
@@ -252,3 +254,48 @@ def test_a_read_only_array_is_never_written(monkeypatch):
     with pytest.raises(KernelFault):
         axpy(np.ones(4, np.float32), frozen, 1.0, 4)
     assert not frozen.any()
+
+
+@fx.struct
+class Settings:
+    repeats: fx.Constexpr[int]
+    gain: fx.Int32
+
+
+def test_a_constexpr_field_stays_a_python_value(target):
+    @flyc.jit
+    def launch(out: fx.Tensor, settings: Settings):
+        assert type(settings.repeats) is int and not settings.gain.is_static()
+        store(out, *[settings.gain] * settings.repeats)
+
+    for repeats, gain in (1, 5), (3, 6), (3, 7):
+        launch(out := np.zeros(4, np.int32), Settings(repeats, gain))
+        assert out.tolist() == [gain] * repeats + [0] * (4 - repeats)
+    assert protocol.dsl_size_of(Settings) == 4
+
+
+@flyc.kernel
+def follow(address, hops: fx.Constexpr, out: fx.Tensor):
+    for _ in fx.range_constexpr(hops):
+        address = fx.inttoptr(fx.PointerType.get(fx.Int64), address).load()
+    out[0] = address
+
+
+@flyc.jit
+def chase(address: fx.Int64, hops: fx.Constexpr, out: fx.Tensor):
+    follow(address, hops, out).launch()
+
+
+def test_the_simulator_follows_raw_addresses(monkeypatch):
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    leaf, out = np.array([41, 42]), np.zeros(1, np.int64)
+    table = np.array([leaf.ctypes.data + 8, leaf.ctypes.data + 16])
+    chase(leaf.ctypes.data, 1, out)
+    assert out[0] == 41
+    with simulator.session(memory=[table, leaf]):
+        chase(table.ctypes.data, 2, out)
+        assert out[0] == 42
+        with pytest.raises(KernelFault, match="out of bounds"):
+            chase(leaf.ctypes.data + 12, 1, out)
+    with pytest.raises(KernelFault, match="out of bounds"):
+        chase(4096, 1, out)

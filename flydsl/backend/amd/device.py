@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from flydsl.abi import KernelIR
+from flydsl.abi import Dim3, KernelIR
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import DEFAULT_STREAM, Geometry, Gpu, LoadedKernel
 from flydsl.errors import DeviceError
@@ -142,6 +143,29 @@ class HipGpu(Gpu):
             return replay.time_replays(call, relaxed, works, before, rounds)
 
 
+class _ClusterAttribute(ctypes.Structure):
+    """A hipLaunchAttribute, whose value hip-python cannot set. The value is a union of 64 bytes."""
+
+    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_uint * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("geometry", ctypes.c_uint * 7),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_ClusterAttribute)),
+        ("count", ctypes.c_uint),
+    )
+
+
+def launch_clusters(cluster: Dim3, function: Any, *arguments: Any) -> Any:
+    """hipModuleLaunchKernel, for blocks in clusters."""
+    *geometry, stream, table, extra = arguments
+    attribute = _ClusterAttribute(int(_hip().hipLaunchAttributeID.hipLaunchAttributeClusterDimension), cluster)
+    config = _LaunchConfig(tuple(geometry), stream, ctypes.pointer(attribute), 1)
+    return _hip().hipDrvLaunchKernelEx(ctypes.addressof(config), function, table, extra)
+
+
 class HipKernel(LoadedKernel):
     gpu: HipGpu
 
@@ -151,6 +175,8 @@ class HipKernel(LoadedKernel):
         self._function = _call("hipModuleGetFunction", self.module, kernel.name.encode())
         self._current_device = _hip().hipGetDevice
         self._launch_kernel = _hip().hipModuleLaunchKernel
+        if kernel.cluster != (1, 1, 1):
+            self._launch_kernel = functools.partial(launch_clusters, kernel.cluster)
 
     def _enqueue(self, geometry: Geometry, stream: int, table: int) -> None:
         if self._current_device()[1] == self.gpu.ordinal:

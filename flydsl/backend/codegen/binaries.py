@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from flydsl.abi import KernelIR
 from flydsl.backend.codegen import llvm
@@ -79,16 +80,17 @@ class BaseBackend(ABC):
                 f"{kernel.target} has {kernel.target.shared_bytes:,} B"
             )
         llvm.warm_up()
-        text = self._translate(kernel, observer, debug_info)
+        text, options = self._translate(kernel, observer, debug_info)
         if observer is not None:
             observer("translated.ll", text)
         libraries = list(dict.fromkeys(library.bitcode for library in kernel.libraries))
-        generated = llvm.generate(text, kernel.name, self.machine(), libraries, observer is not None, listing)
+        generated = llvm.generate(text, kernel.name, self.machine(), libraries, observer is not None, listing, options)
         if observer is not None:
             observer("optimized.ll", generated.optimized)
         return self.finish(kernel, generated)
 
-    def _translate(self, kernel: KernelIR, observer: Observer | None, debug_info: bool) -> str:
+    def _translate(self, kernel: KernelIR, observer: Observer | None, debug_info: bool) -> tuple[str, list[str]]:
+        """The LLVM IR, and the options of LLVM that the kernel asks for."""
         from mlir import ir
         from mlir.dialects.llvm import translate_module_to_llvmir
 
@@ -100,6 +102,7 @@ class BaseBackend(ABC):
             show("traced", kernel.text)
             module = parse(kernel.text)
             container = module.body.operations[0].operation
+            options = _llvm_options(container)
             container.attributes["llvm.data_layout"] = ir.StringAttr.get(self.machine().data_layout)
             self.pipeline(kernel, debug_info).apply(module, show if observer else None)
             complaints: list[str] = []
@@ -110,7 +113,16 @@ class BaseBackend(ABC):
 
             with context.attach_diagnostic_handler(record):
                 try:
-                    return translate_module_to_llvmir(module.body.operations[0].operation)
+                    return translate_module_to_llvmir(module.body.operations[0].operation), options
                 except (ir.MLIRError, ValueError, RuntimeError) as error:
                     reason = complaints[0] if complaints else str(error)
                     raise CompileError(f"{kernel.name} has no LLVM form: {reason[:600]}") from error
+
+
+def _llvm_options(container: Any) -> list[str]:
+    functions = [each for each in container.regions[0].blocks[0].operations if "llvm_options" in each.attributes]
+    options = [option.value for function in functions for option in function.attributes["llvm_options"]]
+    for option in options:  # a kernel may come from a file, and some options name a file to write or a plugin to load
+        if not re.fullmatch(r"-\w[\w-]*=(true|false|-?\d+)|-(amdgpu|nvptx|misched)[\w-]*=[\w-]+", option):
+            raise CompileError(f"llvm_options: {option} is refused; only a code generator's own options take a word")
+    return options

@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import base64
 import contextlib
+import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -114,13 +116,30 @@ def _take_worker() -> _Worker:
     return _Worker()
 
 
+@functools.cache
+def _known_options() -> frozenset[str]:
+    """LLVM ignores an option that it does not know. Asked for its list, it prints that and ends the process."""
+    with contextlib.closing(_Worker()) as worker:
+        listing = worker.ask({"own_options": ["-help-list-hidden"]})["error"]
+    return frozenset(re.findall(r"(?m)^ +--?([\w-]+)", listing))
+
+
 def generate(
-    text: str, kernel: str, machine: Machine, libraries: Sequence[bytes], keep_optimized: bool, listing: bool
+    text: str,
+    kernel: str,
+    machine: Machine,
+    libraries: Sequence[bytes],
+    keep_optimized: bool,
+    listing: bool,
+    options: Sequence[str] = (),
 ) -> Generated:
     """Links `libraries` into the LLVM IR `text`, optimises it and generates code.
 
-    An object's `listing` in assembly takes a second run of the code generator.
+    An object's `listing` in assembly takes a second run of the code generator. `options` are this kernel's own.
     """
+    for name in (option[1:].partition("=")[0] for option in options):
+        if name not in _known_options():
+            raise CompileError(f"llvm_options: this LLVM has no option {name!r}")
     request = {
         "text": text,
         "kernel": kernel,
@@ -131,6 +150,7 @@ def generate(
         "provided": machine.provided,
         "immovable": machine.immovable,
         "options": machine.options,
+        "own_options": list(options),
         "libraries": [base64.b64encode(library).decode() for library in libraries],
         "keep_optimized": keep_optimized,
         "listing": listing,
@@ -141,7 +161,7 @@ def generate(
     except BaseException:
         worker.close()  # its late reply would answer the next request
         raise
-    if worker.alive:
+    if worker.alive and not options:  # LLVM cannot unset an option
         _idle.append(worker)
     else:
         worker.close()

@@ -37,6 +37,11 @@ def _hide_all_but(module: Any, kernel: str) -> None:
 
 
 def generate(binding: Any, request: dict[str, Any]) -> dict[str, str]:
+    logged = os.fstat(2).st_size
+    for option in request["own_options"]:
+        binding.set_option("LLVM", option)
+    if os.fstat(2).st_size != logged:  # of a bad value, LLVM only prints a complaint, which the parent reads
+        sys.exit(1)
     machine = binding.Target.from_triple(request["triple"]).create_target_machine(
         cpu=request["cpu"], features=request["features"], opt=3, reloc="pic", codemodel="small"
     )
@@ -59,7 +64,7 @@ def generate(binding: Any, request: dict[str, Any]) -> dict[str, str]:
     if missing:
         raise RuntimeError(f"nothing defines {', '.join(missing)}")
     immovable = any(name.startswith(tuple(request["immovable"])) for name in declared)
-    for option in (f"-disable-machine-sink={int(immovable)}", *request["options"]):
+    for option in (f"-disable-machine-sink={int(immovable)}", *request["options"], *request["own_options"]):
         binding.set_option("", option)  # it outlasts the request, so each one sets it
     reply = {"optimized": str(module) if request["keep_optimized"] else "", "object": "", "assembly": ""}
     if request["object"]:  # emitting changes the module, so each form starts from its own copy

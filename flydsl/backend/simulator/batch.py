@@ -92,7 +92,7 @@ class Batch:
             case "grid_dim":
                 value = self.launch.grid[axis]
             case _:
-                value = {"lane_id": self.lane, "cluster_rank": self.rank}[name]
+                value = {"lane_id": self.lane, "wave_id": self.thread // self.wave, "cluster_rank": self.rank}[name]
         return np.int32(np.ravel(value)[0]) if np.size(value) == 1 else np.asarray(value, np.int32)
 
     def by_wave(self, mask: Array) -> Array:

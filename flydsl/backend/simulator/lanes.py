@@ -200,7 +200,13 @@ class ActiveLanes:
                 yield number, self.mask & (barrier == number)
 
     def arrive(
-        self, barrier: Hashable, threads: int | None = None, *, cluster: bool = False, ordered: bool = True
+        self,
+        barrier: Hashable,
+        threads: int | None = None,
+        *,
+        cluster: bool = False,
+        ordered: bool = True,
+        for_block: bool = False,
     ) -> None:
         if self.sanitizer:
             self.sanitizer.require_none_missed(self.mask, self.step.site)
@@ -210,6 +216,8 @@ class ActiveLanes:
             if name not in self.barriers:
                 self.barriers[name] = Barrier(self.batch, self.clocks, cluster)
             count = None if threads is None else self.batch.at(threads, self.batch.first(mask))
+            if for_block:
+                mask = mask.any(axis=1, keepdims=True) & self.batch.exists
             self.barriers[name].arrive(mask, count, ordered, self.step)
 
     def passed(self, barrier: Hashable) -> Array:

@@ -12,10 +12,19 @@ from flydsl.backend.simulator.builder import Builder, handles
 from flydsl.backend.simulator.instructions import add_effect
 from flydsl.backend.simulator.memory import WINDOWS
 from flydsl.backend.simulator.program import Allocation, Step
-from flydsl.backend.simulator.pure_ops import moves
+from flydsl.backend.simulator.pure_ops import moves, translate_arithmetic
 from flydsl.backend.simulator.reader import Node
 from flydsl.backend.simulator.registers import address_terms
-from flydsl.backend.simulator.values import Cause, Tainted, Type, Unsupported, origin_of, size_in_memory, taint
+from flydsl.backend.simulator.values import (
+    BUFFER_DESCRIPTOR,
+    Cause,
+    Tainted,
+    Type,
+    Unsupported,
+    origin_of,
+    size_in_memory,
+    taint,
+)
 from flydsl.isa.meaning import GENERIC, PRIVATE, Array, Effect, reinterpret, vector
 
 if TYPE_CHECKING:
@@ -81,6 +90,17 @@ def _cast_space(builder: Builder, node: Node) -> None:
     shift = WINDOWS.get(old, 0) if new == GENERIC else -WINDOWS.get(new, 0) if old == GENERIC else 0
     builder.pure(lambda pointer: pointer + shift, node.inputs, result)
     builder.inherit_root(source, result)
+
+
+@handles("llvm.ptrtoint")
+def _address_bits(builder: Builder, node: Node) -> None:
+    """A buffer descriptor is kept as its base and its length, which is also how its 128 bits begin each half."""
+    if _space(builder, node.inputs[0]) != BUFFER_DESCRIPTOR:
+        translate_arithmetic(builder, node, node.name)
+    elif (type := builder.type(node.outputs[0])).bits == 128:
+        builder.pure(lambda descriptor: reinterpret(descriptor, type.dtype), node.inputs, node.outputs[0])
+    else:
+        raise Unsupported(f"a buffer descriptor as {type.bits} bits")
 
 
 @handles("llvm.getelementptr")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Session:
     random: np.random.Generator | None = None
     resident_blocks: int | None = None
     counters: Counters | None = None
+    memory: tuple[Any, ...] = ()  # arrays that kernels reach by address
 
     @property
     def lines(self) -> dict[Location | None, LineCounts]:
@@ -48,18 +50,24 @@ def current_session() -> Session:
 
 @contextlib.contextmanager
 def session(
-    *, sanitize: bool | None = None, seed: int | None = None, resident_blocks: int | None = None, count: bool = True
+    *,
+    sanitize: bool | None = None,
+    seed: int | None = None,
+    resident_blocks: int | None = None,
+    count: bool = True,
+    memory: Iterable[Any] = (),
 ) -> Iterator[Session]:
     """Steers the simulated launches inside it, and counts their bank conflicts and uncoalesced accesses.
 
     `sanitize` overrides the default. With a `seed`, blocks start in a shuffled order. `resident_blocks` limits how many
-    blocks run at once, which is otherwise what the target's usual card would hold.
+    blocks run at once, which is otherwise what the target's usual card would hold. `memory` lists arrays that are
+    no arguments, but that a jit function's kernels reach through their addresses.
     """
     for name, value, least in ("seed", seed, 0), ("resident_blocks", resident_blocks, 1):
         if value is not None and (not isinstance(value, int | np.integer) or value < least):
             raise ArgumentError(f"{name}: {value!r} is not an integer of at least {least}")
     random = None if seed is None else np.random.default_rng(seed)
-    state = Session(sanitize, random, resident_blocks, Counters() if count else None)
+    state = Session(sanitize, random, resident_blocks, Counters() if count else None, tuple(memory))
     token = _current.set(state)
     try:
         yield state

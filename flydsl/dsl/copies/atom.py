@@ -49,6 +49,7 @@ class CopyOp:
 
     def copy(self, atom: CopyAtom, src: Tensor, dst: Tensor, pred: Any) -> None:
         """Takes the elements in the order of their 1-D coordinates, one call's worth at a time."""
+        src, dst = _from_address(self, src, dst), _from_address(self, dst, src)
         calls = _count_calls(self, src, dst)
         predicates = _predicates(pred, calls, src)
         source, destination = _Side(src, calls), _Side(dst, calls)
@@ -91,6 +92,19 @@ class _Side:
     def pointer(self, call: int, part: int) -> Pointer:
         index = call * self.values + part
         return self.tensor.iter_at(index) if index or not isinstance(self.tensor.layout, Layout) else self.tensor.iter
+
+
+def _from_address(operation: CopyOp, side: Tensor, other: Tensor) -> Tensor:
+    """One element of memory is the address of a whole call, if the other side is one call's worth or an address too."""
+
+    def is_address(tensor: Tensor) -> bool:
+        return tensor.address_space is not AddressSpace.Register and tensor.static_size("a copy") == 1
+
+    values = operation.bit_size // stored_bits(side.dtype)
+    if values <= 1 or not is_address(side):
+        return side
+    is_one_call = other.static_size("a copy") * stored_bits(other.dtype) == operation.bit_size
+    return Tensor(side.iter_at(0), Layout(values, 1)) if is_one_call or is_address(other) else side
 
 
 def _count_calls(operation: CopyOp, src: Tensor, dst: Tensor) -> int:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import sys
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -56,6 +57,12 @@ class Slot:
             setattr(self.holder, self.key or "cell_contents", value)
 
     @property
+    def looks_constant(self) -> bool:
+        """Whether this is an attribute that none of its object's methods assigns, once the object is made."""
+        is_attribute = self.key is not None and not isinstance(self.holder, dict | list)
+        return is_attribute and self.key not in _reassigned_attributes(self.holder.__class__)
+
+    @property
     def is_flag(self) -> bool:
         return self.name.startswith(FLAG)
 
@@ -74,6 +81,19 @@ def _nonlocal_writes(code: CodeType) -> frozenset[str]:
     names = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "STORE_DEREF"}
     nested = [_nonlocal_writes(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return frozenset(names.union(*nested) & set(code.co_freevars))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reassigned_attributes(kind: type) -> frozenset[str]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    functions = [inspect.unwrap(member) for member in members if callable(member)]
+    return frozenset(
+        instruction.argval
+        for function in functions
+        if isinstance(function, FunctionType) and function.__name__ not in ("__init__", "__post_init__")
+        for instruction in dis.get_instructions(function)
+        if instruction.opname == "STORE_ATTR"
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -202,6 +222,14 @@ class State:
     def write(self, values: list[Any]) -> None:
         for slot, value in zip(self.slots, values, strict=True):
             slot.set(value)
+
+    def restore(self) -> None:
+        """Undoes a body, along with what its helpers cached in a dict or an object."""
+        self.check_sizes("loop")
+        for name, holder, keys in self._containers.values():
+            for key in set(_keys(holder)) - set(keys):
+                Slot(name, holder, key).set(MISSING)
+        self.write(self.initial)
 
     def check_sizes(self, statement: str) -> None:
         """A helper may add to a dict or an object, as a cache does; anything else must keep its keys."""

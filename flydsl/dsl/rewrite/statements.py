@@ -143,18 +143,38 @@ class Guard(If):
 
 
 class _Carrying(Generic[L]):
-    """Carries a statement's state through a `Loop`, after some values of the loop's own."""
+    """Carries a statement's state through a `Loop`, after some values of the loop's own.
+
+    A static scalar in an attribute that looks constant stays static. If the body changes it after all, `start_over`
+    carries it too, and the body is traced again.
+    """
 
     def __init__(self, variables: Variables, make: Callable[[list[Any]], L], own: Sequence[Any] = ()) -> None:
         self.state = State(variables)
-        self.slots = [
-            slot
-            for slot, value in zip(self.state.slots, self.state.initial, strict=True)
-            if slot.is_live and value is not MISSING and not slot.is_result
-            if slot.is_written or isinstance(value, Operand)
-        ]
+        self.slots: list[Slot] = []
+        self._assumed: dict[Slot, Any] = {}
+        for slot, value in zip(self.state.slots, self.state.initial, strict=True):
+            if not slot.is_live or value is MISSING or slot.is_result:
+                continue
+            if not slot.is_written and isinstance(value, Operand) and value.is_static() and slot.looks_constant:
+                self._assumed[slot] = value
+            elif slot.is_written or isinstance(value, Operand):
+                self.slots.append(slot)
         self._own = len(own)
-        self.loop = make([*own, *(slot.get() for slot in self.slots)])
+        self._make = lambda: make([*own, *(slot.get() for slot in self.slots)])
+        self.loop = self._make()
+
+    def start_over(self) -> bool:
+        """At the end of the body, says whether it has to be traced again, into a new `loop`."""
+        changed = [slot for slot, value in self._assumed.items() if slot.get() is not value]
+        if changed:
+            trace.current().leave(self.loop.scopes[-1])
+            self.loop.discard()
+            self.state.restore()
+            self.slots += changed
+            self._assumed = {slot: value for slot, value in self._assumed.items() if slot not in changed}
+            self.loop = self._make()
+        return bool(changed)
 
     def enter(self, scope: trace.Scope) -> list[Any]:
         """Opens the next block, and returns the loop's own values in it."""
@@ -287,19 +307,25 @@ class For:
     def _counted(self, source: _Range) -> Iterator[Any]:
         own = [] if source.init is None else [source.init]
         carrying = _Carrying(self._variables, lambda initial: CountedLoop(source.span, initial, source.attributes), own)
-        inside, loop = carrying.enter(carrying.loop.scopes[0]), carrying.loop
-        yield (loop.index(), inside[0]) if own else loop.index()
+        while True:
+            inside, loop = carrying.enter(carrying.loop.scopes[0]), carrying.loop
+            yield (loop.index(), inside[0]) if own else loop.index()
+            if not carrying.start_over():
+                break
         (self._state,) = carrying.finish([self._state] if own else []) or [[]]
 
     def _tested(self, source: _Range, stop: str) -> Iterator[Any]:
         count = source.span.count()
         carrying = _Carrying(self._variables, lambda initial: TestedLoop(initial, source.attributes), [count.dtype(0)])
-        head, body = carrying.loop.scopes
-        (iteration,) = carrying.enter(head)
-        carrying.loop.test((iteration < count) & negation(self._variables.slot(stop).get()))
-        trace.current().leave(head)
-        (iteration,) = carrying.enter(body)
-        yield source.span.at(iteration)
+        while True:
+            head, body = carrying.loop.scopes
+            (iteration,) = carrying.enter(head)
+            carrying.loop.test((iteration < count) & negation(self._variables.slot(stop).get()))
+            trace.current().leave(head)
+            (iteration,) = carrying.enter(body)
+            yield source.span.at(iteration)
+            if not carrying.start_over():
+                break
         carrying.finish([iteration + 1])
 
     def give(self, state: Any) -> None:
@@ -317,7 +343,7 @@ class While:
         self._has_begun = False
 
     def begin(self) -> bool:
-        if self._has_begun:
+        if self._has_begun and not self._carrying.start_over():
             self._carrying.finish()
             return False
         self._has_begun = True

@@ -20,6 +20,9 @@ from flydsl.isa.amd_matrix import INSTRUCTIONS, MatrixInstruction
 from flydsl.targets import Target, get_target
 
 _SCALE_OF_ONE = 127  # in E8M0
+# The 32x16x128 product: the last mode of a lane's values picks rows 0 to 15 or rows 16 to 31.
+_STACKED_A = Layout(((16, 2), (32, 2, 2)), ((1, 32 * 32), (32, 64 * 32, 16)))
+_STACKED_C = Layout(((16, 2), (8, 2)), ((32, 8), (1, 16)))
 
 
 def _dealt(side: int, groups: int, run: int, values: int, step: int) -> Layout:
@@ -81,7 +84,7 @@ def _candidates(family: str, shape: tuple[int, int, int], types: tuple[str, ...]
         entry.target: entry
         for entry in INSTRUCTIONS
         if entry.family == family
-        and (entry.side, entry.side, entry.depth) == shape
+        and (entry.side * entry.stacks, entry.side, entry.depth) == shape
         and (a in entry.a_types and b in entry.b_types and c == entry.c_type)
     }
 
@@ -149,9 +152,10 @@ class _AmdMatrixOp(MmaOp):
         return next(iter(entries.values()))
 
     def operand(self, which: MmaOperand) -> OperandSpec:
-        if which >= MmaOperand.C:
-            return OperandSpec(self.types[2], _output_layout(self._entry()))
-        return OperandSpec(self.types[which], _input_layout(self._entry(), self.types[which].width))
+        entry, dtype = self._entry(), self.types[min(which, MmaOperand.C)]
+        if entry.stacks > 1 and which != MmaOperand.B:
+            return OperandSpec(dtype, _STACKED_A if which == MmaOperand.A else _STACKED_C)
+        return OperandSpec(dtype, _output_layout(entry) if which >= MmaOperand.C else _input_layout(entry, dtype.width))
 
     def read(self, atom: MmaAtom, which: MmaOperand, tensor: Any) -> Any:
         spec = self.operand(which)
@@ -196,7 +200,7 @@ class MFMA(_AmdMatrixOp):
 class WMMA(_AmdMatrixOp):
     """The product by 32 lanes of gfx1100, gfx1201 and gfx1250. `elem_ty_ab` may be a pair.
 
-    Bytes are signed as their type says, unless `sign_a` or `sign_b` does. `clamp` saturates an integer sum.
+    Integers are signed as their type says, unless `sign_a` or `sign_b` does. `clamp` saturates an integer sum.
     `arch` names the chip, for asking about layouts outside a trace.
     """
 
@@ -277,6 +281,8 @@ class WMMAScale(_AmdMatrixOp):
     """gfx1250's product of 8-, 6- and 4-bit floats, in which each `block_size` elements along K share a power of two.
 
     Lane `row + 16 * opsel` gives all the scales of a row, as the bytes of the field `scale_a` or `scale_b`.
+    FP4 also has the shape 32x16x128. `mod_c` adds -C for 1, |C| for 2 and -|C| for 3. `reuse_a` and `reuse_b` tell the
+    hardware that the next product has the same operand.
     """
 
     fields: ClassVar[Mapping[str, Any]] = {"scale_a": None, "scale_b": None}
@@ -292,13 +298,21 @@ class WMMAScale(_AmdMatrixOp):
         *,
         opsel_a: int = 0,
         opsel_b: int = 0,
+        mod_c: int = 0,
+        reuse_a: bool = False,
+        reuse_b: bool = False,
         block_size: int = 32,
     ) -> None:
+        if mod_c not in range(4):
+            raise ArgumentError(f"mod_c: {mod_c!r} is not 0, 1, 2 or 3")
+        if m == 32 and opsel_a:
+            raise ArgumentError("opsel_a: it must be 0 with 32 rows, whose scales take every lane")
+        modifiers = {"modify_c": mod_c, "reuse_a": int(bool(reuse_a)), "reuse_b": int(bool(reuse_b))}
         if block_size not in (16, 32):
             raise ArgumentError(f"block_size: {block_size!r} is not 16 or 32")
         family = "wmma_scale" if block_size == 32 else "wmma_scale16"
         inputs = (elem_ty_a, elem_ty_a if elem_ty_b is None else elem_ty_b)
-        self._describe(family, (m, n, k), inputs, elem_ty_acc, None, **_selectors(opsel_a, opsel_b, 2))
+        self._describe(family, (m, n, k), inputs, elem_ty_acc, None, **_selectors(opsel_a, opsel_b, 2), **modifiers)
 
     def _scales(self, atom: MmaAtom) -> dict[str, Any]:
         word = Int32 if self.family == "wmma_scale" else Int64

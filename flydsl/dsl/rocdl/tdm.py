@@ -49,6 +49,8 @@ class TDM(CopyOp):
     In shared memory the tile is row-major; a load may skip `pad_amount` elements after every `pad_interval`.
     The fields `extent_i` say how much of each mode exists, counting from the tile's start: beyond that a load gives
     zeros and a store is dropped. `stride_i` replaces a stride of the global tile, and `imm_offset` moves it by bytes.
+    `workgroup_mask` has a bit for each block of the cluster that makes the same load, so that one read serves them all;
+    with `early_timeout` the hardware does not wait long for the others.
     """
 
     rank: int
@@ -56,15 +58,20 @@ class TDM(CopyOp):
     pad_interval: int = 0
     pad_amount: int = 0
     cache_modifier: int = 0
+    atomic_barrier: bool = False
+    early_timeout: bool = False
 
     bit_size = 64  # the widest element
     fields: ClassVar[Mapping[str, Any]] = {
         **{f"extent_{mode}": None for mode in range(AXES)},
         **{f"stride_{mode}": None for mode in range(AXES - 1)},
         "imm_offset": Int64(0),  # typed, so that a run-time loop can carry it
+        "workgroup_mask": Int32(0),
     }
 
     def __post_init__(self) -> None:
+        if self.atomic_barrier:
+            raise ArgumentError("atomic_barrier: a TDM copy cannot signal a barrier in LDS; wait with tensor_wait")
         ranges = {"rank": (1, AXES), "num_warps": (1, 32), "cache_modifier": (0, 31)}
         for name, (low, high) in (ranges | dict.fromkeys(("pad_interval", "pad_amount"), (0, 1024))).items():
             if not isinstance(getattr(self, name), int) or not low <= getattr(self, name) <= high:
@@ -121,6 +128,8 @@ class TDM(CopyOp):
         size = stored_bits(src.dtype) // 8
         fields = self._padding(size, loading) | self._place(atom, far, near, size)
         fields["count"] = 1 if pred is None else arithmetic.truth(pred[0] if isinstance(pred, Tensor) else pred)
+        if loading:
+            fields |= {"workgroup_mask": atom.state["workgroup_mask"], "early_timeout": int(self.early_timeout)}
         name = ("tensor_load_to_lds" if loading else "tensor_store_from_lds") + ("_d2" if self.rank <= 2 else "")
         groups = _packed(fields | {"type": _TENSOR_DESCRIPTOR}, 2 if self.rank <= 2 else 4)
         trace.instruction(name, *groups, Int32(self.cache_modifier).ir_value())
@@ -164,6 +173,8 @@ def make_tdm_atom(
     pad_interval: int = 0,
     pad_amount: int = 0,
     cache_modifier: int = 0,
+    atomic_barrier: bool = False,
+    early_timeout: bool = False,
 ) -> CopyAtom:
     """A `TDM` atom for global tiles like `tensor`. An extent or a stride of None is the tile's own."""
     tile = as_tensor(tensor, "tensor")
@@ -175,7 +186,8 @@ def make_tdm_atom(
         state |= {f"{field}_{mode}": entry for mode, entry in enumerate(entries or ())}
     last = state.pop(f"stride_{rank - 1}", None)
     leaves.require(last is None or last == 1, f"strides: the last is {last}, but must be 1")
-    return make_copy_atom(TDM(rank, num_warps, pad_interval, pad_amount, cache_modifier), tile.dtype).set_value(state)
+    operation = TDM(rank, num_warps, pad_interval, pad_amount, cache_modifier, atomic_barrier, early_timeout)
+    return make_copy_atom(operation, tile.dtype).set_value(state)
 
 
 def advance_tdm_atom(atom: Any, byte_offset: Any) -> CopyAtom:

@@ -115,6 +115,8 @@ def export(
         raise ArgumentError(f"file_name: {name!r} is not a plain file name")
     if not re.fullmatch(r"[A-Za-z_]\w*", prefix, re.ASCII):
         raise ArgumentError(f"function_prefix: {prefix!r} is not a C identifier")
+    if target.vendor == "amd" and any(kernel.ir.cluster != (1, 1, 1) for kernel in launcher.kernels):
+        raise ArgumentError("a launch in clusters cannot be exported to C for an AMD target")
     if any(library.post_load for kernel in launcher.kernels for library in kernel.ir.libraries):
         raise CompileError("post-load processors are Python functions, which C cannot call")
     load, find, launch, unload, library = _DRIVERS[target.vendor]

@@ -10,7 +10,7 @@ import numbers
 import operator
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from flydsl import dtypes
 from flydsl.abi import ArgumentSpec, ConstantSpec, Dynamic, GroupSpec, ScalarSpec, StreamSpec, TensorSpec
 from flydsl.backend.devices.device import DEFAULT_STREAM
 from flydsl.dsl.numeric import Numeric, as_numeric_type
-from flydsl.dsl.typing import Constexpr, Stream
+from flydsl.dsl.typing import Stream, is_constexpr
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError
 from flydsl.runtime.arrays import description as arrays
@@ -58,7 +58,7 @@ Binder = Callable[[Arguments, str, Any], None]
 
 def binder_for(annotation: Any) -> Binder:
     """What takes the arguments of a parameter with this annotation."""
-    if isinstance(annotation, type) and issubclass(annotation, Constexpr):
+    if is_constexpr(annotation):
         return functools.partial(bind_constant, expected=annotation.value_type)
     if annotation is type or typing.get_origin(annotation) is type:
         return functools.partial(bind_constant, expected=type)
@@ -121,6 +121,7 @@ def _bind_if_composite(out: Arguments, name: str, value: Any) -> bool:
         _bind_group(out, name, value, lambda *parts: getattr(kind, "_make", kind)(parts), kind)
     elif dataclasses.is_dataclass(value):
         fields = [field.name for field in dataclasses.fields(value)]
+        binders = [binder_for(field.type if is_constexpr(field.type) else None) for field in dataclasses.fields(value)]
 
         def build(*parts: Any) -> Any:
             result = object.__new__(kind)  # __init__ was written for the host's values
@@ -128,17 +129,24 @@ def _bind_if_composite(out: Arguments, name: str, value: Any) -> bool:
                 object.__setattr__(result, field, part)
             return result
 
-        _bind_group(out, name, [getattr(value, field) for field in fields], build, kind)
+        _bind_group(out, name, [getattr(value, field) for field in fields], build, kind, binders)
     else:
         return False
     out.constants.append(kind)  # its methods are traced
     return True
 
 
-def _bind_group(out: Arguments, name: str, parts: Iterable[Any], build: Callable[..., Any], key: Hashable) -> None:
+def _bind_group(
+    out: Arguments,
+    name: str,
+    parts: Iterable[Any],
+    build: Callable[..., Any],
+    key: Hashable,
+    binders: Sequence[Binder] = (),
+) -> None:
     first = len(out.specs)
     for index, part in enumerate(parts):
-        bind_by_value(out, f"{name}[{index}]", part)
+        (binders[index] if binders else bind_by_value)(out, f"{name}[{index}]", part)
     specs, keys = tuple(out.specs[first:]), tuple(out.key[first:])
     del out.specs[first:], out.key[first:]
     out.add(GroupSpec(specs, build), (key, keys))

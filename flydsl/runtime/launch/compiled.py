@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flydsl.abi import ConstantSpec
+from flydsl.dsl import compile_hints
 from flydsl.errors import ArgumentError, DeviceError
 from flydsl.files import write_atomically
 from flydsl.runtime import placement
@@ -74,8 +75,7 @@ class Compile:
         self._hints = dict(hints or {})
 
     def __getitem__(self, hints: Mapping[str, Any]) -> Compile:
-        if not isinstance(hints, Mapping):
-            raise ArgumentError(f"hints: expected a dict such as {{'waves_per_eu': 2}}, not {hints!r}")
+        compile_hints.check(hints)
         return Compile({**self._hints, **hints})
 
     def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +89,7 @@ class Compile:
         if not args and not kwargs:
             jit_function.hints = hinted.hints
             return function
-        caller = caller_of(hinted)
+        caller = caller_of(with_hints(hinted, compile_hints.current()))
         arguments = caller.bind(caller.in_order((*receiver, *args), kwargs))
         specialisation = caller.specialise(arguments)
         specialisation.launcher.compile()

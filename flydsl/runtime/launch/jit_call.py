@@ -6,30 +6,28 @@ import contextlib
 import copy
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from flydsl.backend.codegen import llvm
-from flydsl.backend.devices.simulated import Region
+from flydsl.dsl import compile_hints
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays import memory
-from flydsl.runtime.arrays.description import Array
 from flydsl.runtime.launch.arguments import Arguments, Binder, bind_constant, binder_for, constant_key
 from flydsl.runtime.launch.guards import Guards
 from flydsl.runtime.launch.launcher import Launcher
+from flydsl.runtime.launch.regions import reachable
 from flydsl.runtime.tracebacks import hide_own_frames
 from flydsl.targets import Target
 
-HINTS = ("fastmath", "fast_fp_math", "unsafe_fp_math", "waves_per_eu")
 MAX_SPECIALISATIONS = 1024  # of one function; the oldest makes room
 
 
 def call(jit_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    caller = caller_of(jit_function)
+    ambient = compile_hints.current()
+    caller = caller_of(with_hints(jit_function, ambient) if ambient else jit_function)
     arguments = caller.bind(caller.in_order(args, kwargs))
     try:
         caller.specialise(arguments).run(arguments)
@@ -47,8 +45,7 @@ def caller_of(jit_function: Any) -> Caller:
 
 def with_hints(jit_function: Any, hints: Mapping[str, Any]) -> Any:
     """A copy with more hints. It is kept, so that its traces are too."""
-    if unknown := hints.keys() - set(HINTS):
-        raise ArgumentError(f"hints: {min(unknown)!r} is not one of {', '.join(HINTS)}")
+    compile_hints.check(hints)
     merged = {**jit_function.hints, **hints}
     if merged == jit_function.hints:
         return jit_function
@@ -67,6 +64,7 @@ class Specialisation:
         self.launcher, self.target, self.guards = launcher, target, guards
         self.compile_only = environment.flag("COMPILE_ONLY")
         self._host: Callable[..., None] | None = None
+        self._follows_integers = any("llvm.inttoptr" in kernel.ir.text for kernel in launcher.kernels)
         if self.compile_only:
             launcher.compile()
             return
@@ -98,7 +96,7 @@ class Specialisation:
             host = self._host
             if host is None:
                 sanitize = environment.flag("FLYDSL_SANITIZE", default=True)
-                host = self.launcher.simulated([_region(array) for array in moved], sanitize)
+                host = self.launcher.simulated(reachable(moved, values if self._follows_integers else ()), sanitize)
             yield functools.partial(host, self.place.current_stream(), *values)
 
 
@@ -185,22 +183,3 @@ class Caller:
         finally:
             self._guards = Guards(self.jit_function.function)
         return Specialisation(launcher, target, arguments, Guards(*arguments.constants, beyond=self._guards))
-
-
-def _region(array: Array) -> Region:
-    if array.kind != "pointer":
-        return Region(*array.span, array.writable, array.name)
-    # All that can be known of a raw pointer is the mapping that it lies in. That is enough to keep the process safe.
-    if sys.platform == "linux":
-        start = end = 0
-        writable = False
-        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-            bounds, access = line.split()[:2]
-            low, high = (int(bound, 16) for bound in bounds.split("-"))
-            if low <= array.address < high and access[0] == "r":
-                start, end, writable = low, high, access[1] == "w"
-            elif end and low == end and access[:2] == ("rw" if writable else "r-"):  # one array may span several
-                end = high
-        if end:
-            return Region(start, end - start, writable, array.name)
-    raise ArgumentError(f"{array.name}: {array.address:#x} is not memory that the simulator can reach")

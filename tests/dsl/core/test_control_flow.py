@@ -574,3 +574,48 @@ def test_a_function_without_source_says_so():
     with pytest.raises(TraceError) as caught:
         on_device(scope["f"])
     assert "source of f was not found" in caught.value.__notes__[0]
+
+
+class Group:
+    def __init__(self):
+        self.width, self.total = fx.Int32(8), fx.Int32(1)
+
+    def swapped(self, x):
+        return fx.shuffle_xor(x, self.width // 2, self.width)
+
+
+def add_to(group, x):
+    group.total = group.total + x
+
+
+def counted(group, x):
+    for _ in range(3):
+        x = group.swapped(x) + 1
+        add_to(group, x)
+
+
+def stopped(group, x):
+    for turn in range(9):
+        x = group.swapped(x) + 1
+        add_to(group, x)
+        if turn == 2:
+            break
+
+
+def repeated(group, x):
+    turn = 0
+    while turn < 3:
+        x, turn = group.swapped(x) + 1, turn + 1
+        add_to(group, x)
+
+
+@pytest.mark.parametrize("loop", [counted, stopped, repeated])
+def test_a_static_attribute_stays_static_unless_the_loop_changes_it(target, loop):
+    def body(out):
+        group = Group()
+        flyc.jit(loop)(group, fx.thread_idx.x)
+        out[fx.thread_idx.x] = group.total * int(group.width)
+
+    run(body, out := np.full(64, -7, np.int32), block=64)
+    first = (np.arange(64) ^ 4) + 1
+    np.testing.assert_array_equal(out, 8 * (1 + first + (np.arange(64) + 2) + (first + 2)))

@@ -277,3 +277,16 @@ def test_mistakes_raise_at_the_users_line(mistake, message):
 
     with pytest.raises(ArgumentError, match=rf"test_copies.py:\d+: .*{message}"):
         traced(body, "gfx942", "float32")
+
+
+def test_one_element_of_memory_is_the_address_of_a_wide_call(target):
+    def body(x, out):
+        atom, registers = fx.make_copy_atom(fx.UniversalCopy128b(), fx.Float32), fx.make_rmem_tensor(4, fx.Float32)
+        source, destination = (fx.logical_divide(tensor, fx.make_layout(1, 1)) for tensor in (x, out))
+        fx.copy(atom, source[None, 4 * fx.thread_idx.x], registers)
+        fx.copy(atom, registers, destination[None, 28 - 4 * fx.thread_idx.x])
+        with pytest.raises(ArgumentError, match="src has 32 bits and dst has 256"):
+            fx.copy(atom, source[None, 0], fx.make_rmem_tensor(8, fx.Float32))
+
+    run(body, x := random(32, "float32"), out := np.full(32, np.nan, np.float32), block=8)
+    np.testing.assert_array_equal(out, x.reshape(8, 4)[::-1].ravel())

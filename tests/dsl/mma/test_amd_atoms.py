@@ -22,6 +22,7 @@ TYPES = {
     if isinstance(dtype, type) and issubclass(dtype, fx.Numeric) and hasattr(dtype, "numpy_name")
 }
 PLAIN = [entry for entry in INSTRUCTIONS if "scale" not in entry.name]
+NIBBLES = [entry for entry in PLAIN if entry.name.endswith("iu4")]
 
 
 def case(entry):
@@ -31,7 +32,9 @@ def case(entry):
 
 
 def operation(entry, formats=(-1, 0)):
-    shape = (entry.side, entry.side, entry.depth)
+    shape = (entry.side * entry.stacks, entry.side, entry.depth)
+    if entry in NIBBLES:
+        return fx.rocdl.WMMA(*shape, fx.Int4, arch=entry.target)
     inputs = (TYPES[entry.a_types[formats[0]]], TYPES[entry.b_types[formats[1]]])
     if "scale" in entry.name and entry.unit == "mfma":
         return fx.rocdl.cdna4.MFMAScale(*shape, *inputs)
@@ -84,7 +87,7 @@ def test_atoms_and_simulator_agree_with_the_lane_maps(arch):
             np.testing.assert_array_equal(published[lane, slot], np.stack(np.indices(lane.shape), -1), f"{name} {key}")
 
 
-@pytest.mark.parametrize("target, entry", [case(entry) for entry in PLAIN])
+@pytest.mark.parametrize("target, entry", [case(entry) for entry in PLAIN if entry not in NIBBLES])
 def test_product(target, entry):
     a = sample((entry.side, entry.depth), entry.a_types[-1], 1)
     b = sample((entry.side, entry.depth), entry.b_types[0], 2)
@@ -102,7 +105,7 @@ def test_every_atom_compiles_to_its_instruction(arch):
     entries = [entry for entry in INSTRUCTIONS if entry.target == arch]
 
     operations = [operation(entry) for entry in entries]
-    operations += [operation(entry, pair) for entry in entries if entry not in PLAIN for pair in ((2, 3), (1, 4))]
+    operations += [operation(entry, pair) for entry in entries if len(entry.a_types) > 4 for pair in ((2, 3), (1, 4))]
 
     def body(words):
         for number, op in enumerate(operations):
@@ -117,7 +120,8 @@ def test_every_atom_compiles_to_its_instruction(arch):
 
     code = compiled(body, arch, "int32", shape=(1 << 17,), block=TARGETS[arch].wave).assembly
     code = re.sub(r"(x\d+)([fbi]\w*?)(_1k)?\b", r"\1_\2", code)  # gfx90a has the older spelling
-    assert set(re.findall(r"\bv_((?:mfma|wmma)\w+)", code)) == {entry.name for entry in entries}
+    widened = {"wmma_i32_16x16x32_iu4"} if arch == "gfx1250" else set()  # it runs as the 8-bit product
+    assert set(re.findall(r"\bv_((?:mfma|wmma)\w+)", code)) == {entry.name for entry in entries} - widened
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201", "gfx1250"])
@@ -225,6 +229,49 @@ def test_scaled_product(target, side, depth, block, a_type, b_type, select):
     a, b = a.astype(np.float64), b.astype(np.float64)
     factors = np.exp2(exponents.reshape(2, side, -1).repeat(block, -1) - 127.0)
     np.testing.assert_allclose(d, [(a * factors[0]) @ (b * factors[1]).T, a @ b.T, 4 * a @ b.T], 1e-5, 1e-3)
+
+
+@pytest.mark.parametrize("target, entry", [case(entry) for entry in NIBBLES])
+def test_four_bit_integers(target, entry):
+    shape = (16, entry.depth)
+    a, b = (np.random.default_rng(seed).integers(0, 16, shape).astype(np.uint8) for seed in (1, 2))
+
+    def body(a, b, c):
+        mma = one_wave(fx.rocdl.WMMA(16, 16, entry.depth, fx.T.i4, fx.T.i32, sign_a=True, sign_b=False))
+        left = narrow_fragment(mma, fx.MmaOperand.A, a.iter, fx.Int4, shape)
+        right = narrow_fragment(mma, fx.MmaOperand.B, b.iter, fx.Int4, shape)
+        sums = mma.make_fragment_C(c)
+        sums.store(mma.partition_C(c).load())
+        fx.gemm(mma, sums, left, right, sums)
+        mma.partition_C(c).store(sums.load())
+
+    c = sample((16, 16), "int32", 3)
+    run(body, packed(a, 4), packed(b, 4), d := c.copy(), block=32)
+    np.testing.assert_array_equal(d, ((a.astype(int) ^ 8) - 8) @ b.T + c)
+
+
+@pytest.mark.parametrize("target", ["gfx1250"])
+@pytest.mark.parametrize("block, mod_c", [(32, 1), (32, 2), (16, 3)])
+def test_scaled_product_of_32_rows(target, block, mod_c):
+    a, b = sample((32, 128), "float4_e2m1fn", 1), sample((16, 128), "float4_e2m1fn", 2)
+    exponents = np.random.default_rng(3).integers(124, 131, (2, 32, 128 // block)).astype(np.uint8)
+
+    def body(a, b, exponents, c):
+        options = {"opsel_b": 1, "mod_c": mod_c, "reuse_a": True, "block_size": block}
+        mma = one_wave(fx.rocdl.WMMAScale(32, 16, 128, fx.Float4E2M1FN, **options))
+        left = narrow_fragment(mma, fx.MmaOperand.A, a.iter, fx.Float4E2M1FN, (32, 128))
+        right = narrow_fragment(mma, fx.MmaOperand.B, b.iter, fx.Float4E2M1FN, (16, 128))
+        sums = mma.make_fragment_C(c)
+        sums.store(mma.partition_C(c).load())
+        of_a, of_b = (exponents[which, fx.thread_idx.x, None].load() for which in (0, 1))
+        fx.gemm(mma, sums, left, right, sums, scale_a=of_a, scale_b=of_b)
+        mma.partition_C(c).store(sums.load())
+
+    c = sample((32, 16), "float32", 4) * 20
+    run(body, packed(a, 4), packed(b, 4), exponents, d := c.copy(), block=32)
+    factors = np.exp2(exponents.repeat(block, -1) - 127.0)
+    product = (a.astype(np.float64) * factors[0]) @ (b.astype(np.float64) * factors[1, 16:]).T
+    np.testing.assert_allclose(d, product + {1: -c, 2: abs(c), 3: -abs(c)}[mod_c], 1e-5, 1e-3)
 
 
 def intrinsic_name(entry):

@@ -5,7 +5,9 @@ import re
 import numpy as np
 import pytest
 
+import flydsl.compiler as flyc
 import flydsl.expr as fx
+from flydsl.backend.amd import device
 from flydsl.errors import ArgumentError, KernelFault, TargetError
 from tests.support.one_kernel import compiled, random, run, traced
 
@@ -130,3 +132,44 @@ def test_refusals(target):
     }.items():
         with pytest.raises(ArgumentError, match=message):
             attempt(**options)
+
+
+def shared_load(mask):
+    @flyc.kernel
+    def kernel(source: fx.Tensor, out: fx.Tensor):
+        staged, tile = shared(fx.Int32, (2, 32)), source.iter.view(fx.make_layout((2, 32), (32, 1)))
+        atom = fx.rocdl.make_tdm_atom(tile, num_warps=2, early_timeout=True).set_value("workgroup_mask", mask)
+        fx.copy(atom, tile, staged)
+        fx.rocdl.tensor_wait(0)
+        row, column, block = fx.thread_idx.x // 32, fx.thread_idx.x % 32, fx.block_idx.x
+        out[0, block, row, column] = fx.cluster_rank()
+        fx.cluster_arrive()
+        fx.cluster_wait()
+        out[1, block, row, column] = staged[1 - row, column] + 1000 * out[0, block ^ 1, 1 - row, column]
+
+    return flyc.jit(lambda source, out: kernel(source, out).launch(grid=4, block=64, cluster=(2, 1, 1)))
+
+
+def test_a_cluster_shares_a_load_and_a_barrier(target):
+    source, out = random((2, 32), "int32"), np.full((2, 4, 2, 32), -7, np.int32)
+    code = flyc.compile(shared_load(0b11), source, out).kernels[0].assembly
+    np.testing.assert_array_equal(out[1], [source[::-1] + 1000 * (1 - block % 2) for block in range(4)])
+    assert "s_barrier_signal -3" in code and ".cluster_dims" in code
+    with pytest.raises(KernelFault, match="workgroup_mask of a tensor copy leaves out"):
+        shared_load(0b01)(source, out)
+
+
+def test_a_cluster_launch_fills_in_hips_own_structures(target, monkeypatch):
+    hip = pytest.importorskip("hip.hip")
+    seen = []
+
+    def launch(address, *rest):
+        config = hip.HIP_LAUNCH_CONFIG.fromObj(address)
+        attribute = hip.hipLaunchAttribute.fromObj(config.attrs)
+        extents = hip.hipLaunchAttributeValue.fromObj(int(attribute) + attribute.c_sizeof() - 64).clusterDim
+        seen.extend([config.gridDimY, config.blockDimZ, config.sharedMemBytes, int(config.hStream), config.numAttrs])
+        seen.extend([attribute.id.name, extents.x, extents.y, extents.z, *rest])
+
+    monkeypatch.setattr(hip, "hipDrvLaunchKernelEx", launch)
+    device.launch_clusters((2, 3, 1), "function", 4, 6, 1, 32, 1, 2, 512, 77, "table", None)
+    assert seen == [6, 2, 512, 77, 1, "hipLaunchAttributeClusterDimension", 2, 3, 1, "function", "table", None]
