@@ -9,7 +9,7 @@ __all__ = ["get_rocm_arch", "get_warp_size", "is_rdna_arch"]
 
 
 def get_rocm_arch() -> str:
-    """The name of the target that host arrays are compiled for. On an NVIDIA machine that is "sm_80" or "sm_90"."""
+    """The name of the target that host arrays are compiled for. On an NVIDIA machine it starts with "sm_"."""
     return default_target().name
 
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from flydsl.errors import ArgumentError, TargetError
-from flydsl.targets import Target, get_target
+from flydsl.targets import Target, get_target, target_of_chip
 
 _PER_CALL = ("ARCH", "FLYDSL_GPU_ARCH", "HSA_OVERRIDE_GFX_VERSION", "FLYDSL_DEVICE", "COMPILE_ONLY", "FLYDSL_SANITIZE")
 _ENCODED = tuple(os.fsencode(name) for name in _PER_CALL)
@@ -47,9 +47,13 @@ def requested_target() -> Target | None:
         return get_target(arch.split(":")[0], "ARCH")
     if arch := os.environ.get("FLYDSL_GPU_ARCH", "").lower():
         return get_target(arch.split(":")[0], "FLYDSL_GPU_ARCH")
-    if version := os.environ.get("HSA_OVERRIDE_GFX_VERSION", "").lower():
-        return get_target(_gfx_name(version), "HSA_OVERRIDE_GFX_VERSION")
     return None
+
+
+def hsa_override() -> Target | None:
+    """The variable belongs to ROCm, so it may well name a chip that flydsl has no code for."""
+    version = os.environ.get("HSA_OVERRIDE_GFX_VERSION", "").lower()
+    return target_of_chip(_gfx_name(version)) if version else None
 
 
 def _gfx_name(version: str) -> str:

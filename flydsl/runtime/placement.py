@@ -27,6 +27,7 @@ class Place:
     home: Gpu | None
     gpu: Gpu | None
     current_stream: Callable[[], int]
+    borrows: bool = False  # whether kernels use DLPack arrays where they lie
 
 
 def default_target() -> Target:
@@ -34,7 +35,10 @@ def default_target() -> Target:
     if requested := environment.requested_target():
         return requested
     found = (gpu.target for vendor in VENDORS for gpu in gpus(vendor) if gpu.target is not None)
-    return next(found, TARGETS[FALLBACK_TARGET])
+    own, override = next(found, None), environment.hsa_override()
+    if override is not None and (own is None or own.name != override.name):
+        return override
+    return own or TARGETS[FALLBACK_TARGET]
 
 
 def home_of(arrays: Sequence[Array]) -> Gpu | None:
@@ -61,10 +65,15 @@ def _runs(gpu: Gpu, target: Target) -> bool:
 
 
 def matching_gpu(target: Target) -> Gpu | None:
-    """The GPU that takes host arrays for this target."""
+    """The GPU that takes host arrays for this target: one of its own kind, or else a later one that reads its PTX."""
     if environment.simulator_forced():
         return None
-    return next((gpu for gpu in gpus(target.vendor) if gpu.target == target), None)
+    able = [gpu for gpu in gpus(target.vendor) if _runs(gpu, target)]
+    return min(able, key=lambda gpu: not is_own_chip(gpu, target), default=None)
+
+
+def is_own_chip(gpu: Gpu, target: Target) -> bool:
+    return gpu.target is not None and gpu.target.name == target.name
 
 
 def place(arrays: Sequence[Array], target: Target) -> Place:
@@ -77,11 +86,11 @@ def place(arrays: Sequence[Array], target: Target) -> Place:
         return Place(home, None, int)
     if not _runs(home, target):
         raise TargetError(f"{arrays[0].name}: is on {home}, but the program was compiled for {target}")
-    return Place(home, home, _stream_getter(home, arrays))
+    return Place(home, home, _stream_getter(home, arrays), any(array.kind == "dlpack" for array in arrays))
 
 
 def _stream_getter(gpu: Gpu, arrays: Sequence[Array]) -> Callable[[], int]:
-    """PyTorch's current stream, unless all the data came by DLPack, which readies it for the default one."""
+    """PyTorch's current stream, unless all the data came by DLPack."""
     torch = sys.modules.get("torch")
     if torch is None or all(array.kind == "dlpack" for array in arrays) or not torch.cuda.is_initialized():
         return int

@@ -34,6 +34,7 @@ def environment(arch):
     hidden = ("ARCH", "FLYDSL_GPU_ARCH", "FLYDSL_DEVICE", "FLY_TEST_DEVICE", "PYTEST_", "CUDA_VISIBLE_DEVICES")
     return {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | {
         "ROCM_PATH": str(runtime_library().parents[1]),
+        "FLYDSL_HIP_LIBRARY": str(runtime_library()),  # rather than that of a ROCm build of PyTorch
         "HIP_EMULATOR_ARCH": arch,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     }

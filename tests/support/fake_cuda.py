@@ -1,14 +1,21 @@
 """A CUDA driver that runs nothing, and keeps the books: what is allocated, loaded and launched, and on which stream."""
 
+import contextlib
 import ctypes
 import itertools
 import threading
+import time
 from collections import Counter
 
+import pytest
 from cuda.bindings import driver
 
+from flydsl.backend.devices import device as devices
+from flydsl.backend.nvidia import device as nvidia
+from flydsl.backend.nvidia import tensor_maps
+from flydsl.runtime.arrays import description
+
 OK, FULL = driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-_ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 9, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10}
 _CREATES = {
     "cuModuleLoadData": "module",
     "cuEventCreate": "event",
@@ -19,10 +26,12 @@ _CREATES = {
 _DESTROYS = {"cuEventDestroy", "cuStreamDestroy", "cuGraphDestroy", "cuGraphExecDestroy"}
 _DOES_NOTHING = {
     *("cuMemcpyHtoD", "cuMemcpyDtoH", "cuMemsetD8Async", "cuMemsetD32Async", "cuFuncSetAttribute", "cuGraphLaunch"),
-    *("cuStreamSynchronize", "cuCtxSynchronize", "cuEventRecord", "cuEventSynchronize", "cuStreamBeginCapture"),
+    *("cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize", "cuStreamBeginCapture", "cuMemcpyDtoDAsync"),
 }
 _ANSWERS = {
     "cuDeviceGet": 0,
+    "cuDeviceTotalMem": 1 << 30,
+    "cuDriverGetVersion": 12040,
     "cuDeviceGetName": b"A fake",
     "cuDevicePrimaryCtxRetain": 77,
     "cuModuleGetFunction": 1,
@@ -34,8 +43,17 @@ _ANSWERS = {
 
 
 class FakeDriver:
-    def __init__(self):
-        self.handles, self.blocks, self.launches = {}, {}, 0
+    def __init__(self, capability=90, units=132, shared_kib=227):
+        self.attributes = {
+            "COMPUTE_CAPABILITY_MAJOR": capability // 10,
+            "COMPUTE_CAPABILITY_MINOR": capability % 10,
+            "MULTIPROCESSOR_COUNT": units,
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared_kib << 10,
+            "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
+        }
+        self.handles, self.blocks, self.launches = {}, set(), 0
+        self.log = None  # a list, to hear of launches, allocations and waits
+        self.busy, self.capturing, self._recorded = set(), set(), {}  # streams, and the stream of each event
         self.failing, self.asked = None, 0  # the allocation or load that finds memory full, counted by `asked`
         self.on_launch = None
         self._numbers, self._thread = itertools.count(1), threading.local()
@@ -44,11 +62,11 @@ class FakeDriver:
         if name in _CREATES:
             return lambda *_: self._create(_CREATES[name])
         if name in _DESTROYS:
-            return lambda handle: (self.handles.pop(handle) and OK,)
+            return self._destroy
         if name in _ANSWERS:
             return lambda *_: (OK, _ANSWERS[name])
         if name in _DOES_NOTHING:
-            return lambda *_: (OK,)
+            return lambda *_: self._note(name)
         assert not name.startswith("cu"), f"the fake driver lacks {name}"
         return getattr(driver, name)
 
@@ -70,11 +88,34 @@ class FakeDriver:
         self.handles[handle := next(self._numbers)] = kind
         return OK, handle
 
+    def _destroy(self, handle):
+        del self.handles[handle]
+        self._recorded.pop(handle, None)
+        return (OK,)
+
+    def _note(self, *entry):
+        if self.log is not None:
+            self.log.append(entry)
+        return (OK,)
+
+    def cuEventRecord(self, event, stream):
+        self._recorded[event] = stream
+        return (OK,)
+
+    def cuEventQuery(self, event):
+        return (driver.CUresult.CUDA_ERROR_NOT_READY if self._recorded[event] in self.busy else OK,)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        return self._note("wait", stream, self._recorded[event])
+
+    def cuStreamIsCapturing(self, stream):
+        return OK, stream in self.capturing
+
     def cuModuleLoadDataEx(self, *_):
         return FULL, None
 
     def cuDeviceGetAttribute(self, which, device):
-        return OK, _ATTRIBUTES.get(which.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 0)
+        return OK, self.attributes.get(which.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 0)
 
     def cuCtxPushCurrent(self, context):
         self._contexts.append(context)
@@ -86,23 +127,49 @@ class FakeDriver:
     def cuCtxGetCurrent(self):
         return OK, self._contexts[-1] if self._contexts else None
 
-    def cuMemAlloc(self, size, stream=None):
+    def cuMemAlloc(self, size):
         assert size > 0 and self._contexts
         if self._is_full():
             return FULL, None
-        self.blocks[address := next(self._numbers) << 24] = stream
-        return OK, address
+        self.blocks.add(address := next(self._numbers) << 24)
+        return *self._note("cuMemAlloc"), address
 
-    def cuMemFree(self, address, stream=None):
-        assert self.blocks.pop(address) == stream
-        return (OK,)
-
-    cuMemAllocAsync, cuMemFreeAsync = cuMemAlloc, cuMemFree
+    def cuMemFree(self, address):
+        self.blocks.remove(address)
+        return self._note("cuMemFree")
 
     def cuLaunchKernel(self, function, *arguments):
         assert self._contexts
         self.launches += 1
+        self._note("launch", arguments[7], arguments[:3], arguments[6])  # stream, grid, shared memory
         if self.on_launch:
             slots = ctypes.cast(arguments[-2], ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
             self.on_launch(lambda position: slots[position][0])
         return (OK,)
+
+
+@contextlib.contextmanager
+def fake_card(**card):
+    """A machine whose one GPU, `.gpu`, is served by the driver that this gives."""
+    fake = FakeDriver(**card)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nvidia, "_driver", lambda: fake)
+        patch.setattr(tensor_maps, "encode", lambda *_: bytes(128))
+        fake.gpu = nvidia.CudaGpu(0)
+        patch.setattr(devices, "_found", {"amd": (), "nvidia": (fake.gpu,)})
+        description.find_gpu.cache_clear()
+        try:
+            yield fake
+        finally:
+            fake.gpu.free = lambda address: None  # for blocks that outlive the fake
+            fake.busy.clear()
+            eventually(lambda: "event" not in list(fake.handles.values()))
+            description.find_gpu.cache_clear()
+
+
+def eventually(condition):
+    """Borrowed arrays are let go by another thread."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)

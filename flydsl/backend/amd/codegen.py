@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from flydsl.abi import KernelIR
 from flydsl.backend.amd.elf import SHT_NOTE, contents, read_sections
 from flydsl.backend.amd.linker import link
@@ -19,6 +21,10 @@ DATA_LAYOUT = (
 # These read every lane, but LLVM 22 does not mark all of their machine instructions as convergent. It then sinks one
 # into the branch that uses its result, such as a masked store, where some of those lanes are off.
 IMMOVABLE = ("llvm.amdgcn.wmma", "llvm.amdgcn.mfma.scale")
+# gfx950 needs 20 wait states after this one, and LLVM 22 overlooks a reader that comes after exactly 19. A no-op before
+# every instruction makes up the last one.
+LONGEST_MFMA = "llvm.amdgcn.mfma.scale.f32.32x32x64"
+_PADDING = "-amdgpu-snop-padding"
 
 
 class RocmBackend(BaseBackend):
@@ -35,8 +41,12 @@ class RocmBackend(BaseBackend):
             DATA_LAYOUT,
             emits_objects=True,
             immovable=IMMOVABLE,
-            options=(folding,),
+            options=(folding, f"{_PADDING}=0"),
         )
+
+    def machine_for(self, kernel: KernelIR) -> llvm.Machine:
+        machine = self.machine()
+        return replace(machine, options=(*machine.options, f"{_PADDING}=1")) if LONGEST_MFMA in kernel.text else machine
 
     def gpu_passes(self) -> Pipeline:
         return Pipeline().convert_gpu_to_rocdl(chipset=self.target.arch)

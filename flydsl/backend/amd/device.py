@@ -6,21 +6,33 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from flydsl.abi import Dim3, KernelIR
+from flydsl.backend.amd import hip_library
 from flydsl.backend.devices import replay
-from flydsl.backend.devices.device import DEFAULT_STREAM, Geometry, Gpu, LoadedKernel
+from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries, stream_handle
 from flydsl.errors import DeviceError
 from flydsl.targets import target_of_chip
 
+OLDEST_RUNTIME = (6, 3)  # the first that loads code objects of version 6
+_RELAXED = 2  # hipStreamCaptureModeRelaxed
+_binding = threading.Lock()
+
 
 @functools.cache
-def _hip() -> Any:
-    from hip import hip
+def _bound() -> tuple[Any, ctypes.CDLL]:
+    with _binding:
+        return hip_library.bind()
 
-    return hip
+
+def _hip() -> Any:
+    return _bound()[0]
 
 
 def _failure(call: str, status: Any, detail: str = "") -> DeviceError:
@@ -28,26 +40,37 @@ def _failure(call: str, status: Any, detail: str = "") -> DeviceError:
     return DeviceError(f"{call} failed with {getattr(status, 'name', status)}{detail}")
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _call(name: str, *arguments: Any, tolerated: int = 0) -> Any:
     status, *results = getattr(_hip(), name)(*arguments)
     if int(status):
+        if int(status) == tolerated:
+            _hip().hipGetLastError()
+            return None
         raise _failure(name, status)
     return results[0] if len(results) == 1 else results
 
 
-def _handle(stream: int) -> int:
-    return 0 if stream == DEFAULT_STREAM else stream  # older runtimes have no name for it but 0
+def _query(name: str, structure: str, argument: int) -> Any:
+    try:
+        return _call(name, argument)
+    except TypeError:  # older bindings fill a structure that they are given
+        result = getattr(_hip(), structure)()
+        _call(name, result, argument)
+        return result
+
+
+def _runtime_version() -> tuple[int, int]:
+    return divmod(_call("hipRuntimeGetVersion") // 100_000, 100)
 
 
 def discover() -> list[Gpu]:
     has_driver = os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
-    if not (has_driver or os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME")):
+    if not (has_driver or any(map(os.environ.get, ("ROCM_PATH", "ROCM_HOME", hip_library.OVERRIDE)))):
         return []
-    try:
-        _call("hipInit", 0)
-        return [HipGpu(ordinal) for ordinal in range(_call("hipGetDeviceCount"))]
-    except (ImportError, RuntimeError):
-        return []
+    if (version := _runtime_version()) < OLDEST_RUNTIME:
+        raise DeviceError("its HIP runtime is {}.{}, and flydsl needs {}.{} or later".format(*version, *OLDEST_RUNTIME))
+    _call("hipInit", 0)
+    return [HipGpu(ordinal) for ordinal in range(_call("hipGetDeviceCount"))]
 
 
 def _text(value: str | bytes) -> str:
@@ -55,16 +78,17 @@ def _text(value: str | bytes) -> str:
 
 
 class HipGpu(Gpu):
+    vendor = "amd"
+
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        try:
-            properties = _call("hipGetDeviceProperties", ordinal)
-        except TypeError:  # older bindings fill a structure that they are given
-            properties = _hip().hipDeviceProp_t()
-            _call("hipGetDeviceProperties", properties, ordinal)
-        self.name = _text(properties.name)
+        properties = _query("hipGetDeviceProperties", "hipDeviceProp_t", ordinal)
+        self.name, self.memory_bytes = _text(properties.name), properties.totalGlobalMem
         self.architecture = _text(properties.gcnArchName).split(":")[0]
-        self.target = target_of_chip(self.architecture)
+        self.target = usual = target_of_chip(self.architecture)
+        if usual is not None:
+            shared = min(usual.shared_bytes, properties.sharedMemPerBlock)
+            self.target = replace(usual, units=properties.multiProcessorCount, shared_bytes=shared)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -75,23 +99,49 @@ class HipGpu(Gpu):
         finally:
             _call("hipSetDevice", previous)
 
-    def load(self, kernel: KernelIR, image: bytes) -> HipKernel:
+    @contextlib.contextmanager
+    def outside_capture(self) -> Iterator[None]:
+        exchange = _bound()[1].hipThreadExchangeStreamCaptureMode  # hip-python's wrapper cannot pass a mode in
+        mode = ctypes.c_int(_RELAXED)
         with self.current():
+            exchange(ctypes.byref(mode))
+            try:
+                yield
+            finally:
+                exchange(ctypes.byref(mode))
+
+    def _api(self, name: str, *arguments: Any, tolerated: int = 0) -> Any:
+        return _call(f"hip{name}", *arguments, tolerated=tolerated)
+
+    def software(self) -> dict[str, str]:
+        module = Path("/sys/module/amdgpu/version")  # which only AMD's own build of the driver has
+        return {
+            "amdgpu driver": module.read_text().strip() if module.exists() else f"that of Linux {os.uname().release}",
+            "HIP runtime": "{}.{}".format(*_runtime_version()),
+            "HIP library in use": _bound()[1]._name,
+            "HIP libraries loaded": ", ".join(mapped_libraries(hip_library.NAME)),
+        }
+
+    def require_shared_runtime(self) -> None:
+        hip_library.require_one_runtime()
+
+    def load(self, kernel: KernelIR, image: bytes) -> HipKernel:
+        if self.architecture == "gfx1250":
+            message = "gfx1250 is for compiling only: LLVM 22 leaves out an entry sequence that this chip needs"
+            warnings.warn(message, RuntimeWarning, 1)
+        with self.outside_capture():
             return HipKernel(self, kernel, image)
 
-    def allocate(self, size: int, stream: int | None = None) -> int:
-        with self.current():
-            return int(_call("hipMalloc", size) if stream is None else _call("hipMallocAsync", size, _handle(stream)))
+    def allocate(self, size: int) -> int:
+        with self.outside_capture():
+            return int(_call("hipMalloc", size))
 
-    def free(self, address: int, stream: int | None = None) -> None:
-        with self.current():
-            if stream is None:
-                _call("hipFree", address)
-            else:
-                _call("hipFreeAsync", address, _handle(stream))
+    def free(self, address: int) -> None:
+        with self.outside_capture():
+            _call("hipFree", address)
 
     def upload(self, address: int, host_address: int, size: int) -> None:
-        with self.current():
+        with self.outside_capture():
             _call("hipMemcpyHtoD", address, host_address, size)
             _call("hipStreamSynchronize", 0)
 
@@ -101,12 +151,12 @@ class HipGpu(Gpu):
 
     def copy(self, address: int, source: int, size: int, stream: int) -> None:
         with self.current():
-            _call("hipMemcpyDtoDAsync", address, source, size, _handle(stream))
+            _call("hipMemcpyDtoDAsync", address, source, size, stream_handle(stream))
 
     def _set(self, address: int, pattern: bytes, count: int, stream: int) -> None:
         value = int.from_bytes(pattern, "little", signed=len(pattern) == 4)  # only the 32-bit form takes an int
         with self.current():
-            _call(f"hipMemsetD{8 * len(pattern)}Async", address, value, count, _handle(stream))
+            _call(f"hipMemsetD{8 * len(pattern)}Async", address, value, count, stream_handle(stream))
 
     def synchronize(self) -> None:
         with self.current():
@@ -114,33 +164,17 @@ class HipGpu(Gpu):
 
     def owns(self, address: int) -> bool:
         try:
-            attributes = _call("hipPointerGetAttributes", address)
+            attributes = _query("hipPointerGetAttributes", "hipPointerAttribute_t", address)
         except DeviceError:
             return False
         return int(attributes.type) != int(_hip().hipMemoryType.hipMemoryTypeUnregistered) and (
             attributes.device == self.ordinal
         )
 
-    def time(self, work: Callable[[], object], stream: int) -> float:
-        with self.current():
-            start, end = _call("hipEventCreate"), _call("hipEventCreate")
-            try:
-                _call("hipEventRecord", start, _handle(stream))
-                work()
-                _call("hipEventRecord", end, _handle(stream))
-                _call("hipEventSynchronize", end)
-                return _call("hipEventElapsedTime", start, end)
-            finally:
-                _call("hipEventDestroy", start)
-                _call("hipEventDestroy", end)
-
     def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
-        def call(name: str, *arguments: Any) -> Any:
-            return _call(f"hip{name}", *arguments)
-
         relaxed = _hip().hipStreamCaptureMode.hipStreamCaptureModeRelaxed
         with self.current():
-            return replay.time_replays(call, relaxed, works, before, rounds)
+            return replay.time_replays(self._api, relaxed, works, before, rounds)
 
 
 class _ClusterAttribute(ctypes.Structure):
@@ -180,10 +214,10 @@ class HipKernel(LoadedKernel):
 
     def _enqueue(self, geometry: Geometry, stream: int, table: int) -> None:
         if self._current_device()[1] == self.gpu.ordinal:
-            (status,) = self._launch_kernel(self._function, *geometry, _handle(stream), table, None)
+            (status,) = self._launch_kernel(self._function, *geometry, stream_handle(stream), table, None)
         else:
             with self.gpu.current():
-                (status,) = self._launch_kernel(self._function, *geometry, _handle(stream), table, None)
+                (status,) = self._launch_kernel(self._function, *geometry, stream_handle(stream), table, None)
         if int(status):
             shape = f" (grid {geometry[:3]}, block {geometry[3:6]}, {geometry[6]:,} B of dynamic shared memory)"
             raise _failure(f"launching {self.kernel.name}", status, shape)

@@ -50,6 +50,10 @@ class BaseBackend(ABC):
     @abstractmethod
     def machine(self) -> llvm.Machine: ...
 
+    def machine_for(self, kernel: KernelIR) -> llvm.Machine:
+        """With whatever settings this kernel's own instructions call for."""
+        return self.machine()
+
     @abstractmethod
     def gpu_passes(self) -> Pipeline:
         """What lowers the `gpu` dialect."""
@@ -84,7 +88,8 @@ class BaseBackend(ABC):
         if observer is not None:
             observer("translated.ll", text)
         libraries = list(dict.fromkeys(library.bitcode for library in kernel.libraries))
-        generated = llvm.generate(text, kernel.name, self.machine(), libraries, observer is not None, listing, options)
+        machine = self.machine_for(kernel)
+        generated = llvm.generate(text, kernel.name, machine, libraries, observer is not None, listing, options)
         if observer is not None:
             observer("optimized.ll", generated.optimized)
         return self.finish(kernel, generated)

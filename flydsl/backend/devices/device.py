@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -9,11 +10,12 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from flydsl.abi import KernelIR
-from flydsl.backend.devices.replay import Work
-from flydsl.errors import ArgumentError, TargetError
+from flydsl.backend.devices import replay
+from flydsl.errors import ArgumentError, DeviceError, TargetError
 from flydsl.targets import Target
 
 Geometry = tuple[int, int, int, int, int, int, int]  # grid x, y, z; block x, y, z; bytes of dynamic shared memory
@@ -34,6 +36,17 @@ _FORMATS = {
     "bytes128": "128s",
 }
 _SLOT_ALIGNMENT = 64  # what a descriptor needs
+_UNTIMED = 2  # an event's flag, and
+_NOT_READY = 600  # its status before its stream reaches it, in both drivers
+_AMD_GRID_YZ = 65536  # most HIP releases refuse more blocks along these axes
+
+
+def is_default(stream: int) -> bool:
+    return stream in (0, DEFAULT_STREAM)
+
+
+def stream_handle(stream: int) -> int:
+    return 0 if stream == DEFAULT_STREAM else stream  # older HIP runtimes have no name for it but 0
 
 
 def check_geometry(kernel: KernelIR, geometry: Geometry) -> bool:
@@ -51,7 +64,7 @@ def check_geometry(kernel: KernelIR, geometry: Geometry) -> bool:
         if block[2] > 64:
             raise ArgumentError(f"block: {kernel.name} asks for {block}; {target} takes at most 64 threads along z")
     else:
-        largest = ((2**32 - 1) // block[0], (2**32 - 1) // block[1], (2**32 - 1) // block[2])
+        largest = ((2**32 - 1) // block[0], _AMD_GRID_YZ, _AMD_GRID_YZ)
     if any(extent > limit for extent, limit in zip(grid, largest, strict=True)):
         raise ArgumentError(f"grid: {kernel.name} asks for {grid}; {target} takes at most {largest}")
     if any(extent % size for extent, size in zip(grid, kernel.cluster, strict=True)):
@@ -102,6 +115,7 @@ class LoadedKernel(ABC):
         if geometry != self._checked:
             if not check_geometry(self.kernel, geometry):
                 return
+            self.gpu.require_room(self.kernel, geometry[6])
             self._checked = geometry
         try:
             block = self._blocks.pop()
@@ -125,10 +139,12 @@ class LoadedKernel(ABC):
 class Gpu(ABC):
     """One GPU. Every method leaves the calling thread's current device as it found it."""
 
+    vendor: str
     name: str
     architecture: str
     ordinal: int
-    target: Target | None  # None when flydsl cannot generate code for it
+    memory_bytes: int
+    target: Target | None  # with this GPU's own units and shared memory; None when flydsl has no code for it
 
     def __repr__(self) -> str:
         return f"GPU {self.ordinal} ({self.name}, {self.architecture})"
@@ -137,11 +153,30 @@ class Gpu(ABC):
     def load(self, kernel: KernelIR, image: bytes) -> LoadedKernel: ...
 
     @abstractmethod
-    def allocate(self, size: int, stream: int | None = None) -> int:
-        """With a stream, the allocation is ordered in it, and does not synchronise."""
+    def current(self) -> contextlib.AbstractContextManager[None]: ...
 
     @abstractmethod
-    def free(self, address: int, stream: int | None = None) -> None: ...
+    def outside_capture(self) -> contextlib.AbstractContextManager[None]:
+        """For work that is no part of any graph, and that would otherwise spoil a capture in progress."""
+
+    @abstractmethod
+    def _api(self, name: str, *arguments: Any, tolerated: int = 0) -> Any:
+        """Calls a function that both drivers have, by HIP's name without the prefix. A tolerated status gives None."""
+
+    @abstractmethod
+    def software(self) -> dict[str, str]:
+        """The versions and files of the driver and the runtime, for a report."""
+
+    @abstractmethod
+    def require_shared_runtime(self) -> None:
+        """Raises if another library's arrays may belong to a runtime other than ours."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> int: ...
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Waits for the GPU."""
 
     @abstractmethod
     def upload(self, address: int, host_address: int, size: int) -> None:
@@ -164,12 +199,59 @@ class Gpu(ABC):
     def owns(self, address: int) -> bool: ...
 
     @abstractmethod
+    def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
+        """Milliseconds for `rounds` replays of a graph of each work. They take turns, each after `before`."""
+
+    def require_room(self, kernel: KernelIR, dynamic_shared_bytes: int) -> None:
+        """A kernel may have been compiled for a larger card than this."""
+        needed = kernel.static_shared_bytes + dynamic_shared_bytes
+        if self.target is not None and needed > self.target.shared_bytes:
+            raise TargetError(
+                f"{kernel.name}, which was compiled for {kernel.target}, needs {needed:,} B of shared memory, and "
+                f"{self} has {self.target.shared_bytes:,} B; compile it again for {self.target}"
+            )
+
     def time(self, work: Callable[[], object], stream: int) -> float:
         """Milliseconds on the GPU's clock for what `work` queues on `stream`."""
+        with self.current():
+            start, end = self._api("EventCreateWithFlags", 0), self._api("EventCreateWithFlags", 0)
+            try:
+                self._api("EventRecord", start, stream_handle(stream))
+                work()
+                self._api("EventRecord", end, stream_handle(stream))
+                self._api("EventSynchronize", end)
+                return self._api("EventElapsedTime", start, end)
+            finally:
+                self._api("EventDestroy", start)
+                self._api("EventDestroy", end)
 
-    @abstractmethod
-    def time_replays(self, works: Sequence[Work], before: Work, rounds: int) -> list[list[float]]:
-        """Milliseconds for `rounds` replays of a graph of each work. They take turns, each after `before`."""
+    def mark(self, stream: int) -> Any:
+        """An event after all that is now queued on `stream`, for `retire`."""
+        with self.current():
+            event = self._api("EventCreateWithFlags", _UNTIMED)
+            self._api("EventRecord", event, stream_handle(stream))
+        return event
+
+    def retire(self, event: Any) -> bool:
+        """Whether its stream has reached the event, which is then destroyed. Call it `outside_capture`."""
+        if self._api("EventQuery", event, tolerated=_NOT_READY) is None:
+            return False
+        self._api("EventDestroy", event)
+        return True
+
+    def order(self, stream: int, *, after: int) -> None:
+        """Later work on `stream` waits for all that is now queued on `after`. The host does not wait."""
+        if stream_handle(stream) != stream_handle(after):
+            event = self.mark(after)
+            with self.current():
+                try:
+                    self._api("StreamWaitEvent", stream_handle(stream), event, 0)
+                finally:
+                    self._api("EventDestroy", event)
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            return bool(int(self._api("StreamIsCapturing", stream_handle(stream))))
 
     def fill(self, address: int, pattern: bytes, count: int, stream: int) -> None:
         """Queues `count` copies of a pattern of 1, 2, 4 or 8 bytes."""
@@ -189,10 +271,28 @@ class Gpu(ABC):
 
 
 _found: dict[str, tuple[Gpu, ...]] = {}
+_failures: dict[str, str] = {}
 
 
 def gpus(vendor: str) -> tuple[Gpu, ...]:
     """The machine's GPUs from "amd" or "nvidia": none without their driver or its Python bindings."""
     if vendor not in _found:  # a GPU is known by its object, so threads that both search must keep the same result
-        _found.setdefault(vendor, tuple(importlib.import_module(f"flydsl.backend.{vendor}.device").discover()))
+        try:
+            found = importlib.import_module(f"flydsl.backend.{vendor}.device").discover()
+        except ImportError as error:
+            found, _failures[vendor] = [], f"{error}; install flydsl-graph[{vendor}]"
+        except (OSError, RuntimeError) as error:
+            found, _failures[vendor] = [], error.message if isinstance(error, DeviceError) else str(error)
+        _found.setdefault(vendor, tuple(found))
     return _found[vendor]
+
+
+def discovery_failure(vendor: str) -> str | None:
+    """Why the vendor's GPUs are out of reach, if its driver is installed."""
+    return None if gpus(vendor) else _failures.get(vendor)
+
+
+def mapped_libraries(name: str) -> list[str]:
+    """The paths of this process's shared libraries whose file names start with `name`."""
+    entries = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text(errors="replace").splitlines())
+    return list(dict.fromkeys(entry[5] for entry in entries if entry[5:] and Path(entry[5]).name.startswith(name)))

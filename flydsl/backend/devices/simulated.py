@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flydsl.abi import KernelIR
-from flydsl.backend.devices.device import Geometry, check_geometry
+from flydsl.backend.devices.device import Geometry, check_geometry, discovery_failure
 from flydsl.errors import TargetError, user_location
 
 LARGE_JOB_THREADS = 1 << 20
@@ -58,5 +58,8 @@ def _say_once(kernel: KernelIR) -> None:
     if not _said_so:
         _said_so = True
         message = f"{kernel.name} is running on flydsl's CPU simulator of {kernel.target}, which is slow at this size"
+        for vendor in ("amd", "nvidia"):
+            if reason := discovery_failure(vendor):
+                message += f". The {vendor.upper()} GPU is out of reach: {reason}"
         file, line = user_location() or ("flydsl", 0)
         warnings.warn_explicit(message, RuntimeWarning, file, line)

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flydsl.abi import KernelIR
 from flydsl.backend.codegen.resources import Usage
 from flydsl.backend.devices import replay
-from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel
+from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries
 from flydsl.backend.nvidia import tensor_maps
 from flydsl.errors import DeviceError
 from flydsl.targets import target_of_chip
+
+OLDEST_DRIVER = (12, 0)  # R525, the first that reads PTX 8.0
 
 
 @functools.cache
@@ -31,30 +33,48 @@ def _failure(call: str, status: Any, detail: str = "") -> DeviceError:
     return DeviceError(f"{call} failed with {name}: {(text or b'no description').decode()}{detail}")
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _call(name: str, *arguments: Any, tolerated: int = 0) -> Any:
     status, *results = getattr(_driver(), name)(*arguments)
     if int(status):
+        if int(status) == tolerated:
+            return None
         raise _failure(name, status)
     return results[0] if len(results) == 1 else results
 
 
+def _driver_version() -> tuple[int, int]:
+    return divmod(_call("cuDriverGetVersion") // 10, 100)
+
+
 def discover() -> list[Gpu]:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # far cheaper than the import
-        _call("cuInit", 0)
-        return [CudaGpu(ordinal) for ordinal in range(_call("cuDeviceGetCount"))]
-    except (OSError, ImportError, RuntimeError):
+        ctypes.CDLL("libcuda.so.1")  # far cheaper than the import
+    except OSError:
         return []
+    if (version := _driver_version()) < OLDEST_DRIVER:
+        raise DeviceError("its driver is for CUDA {}.{}, and flydsl needs {}.{}".format(*version, *OLDEST_DRIVER))
+    _call("cuInit", 0)
+    return [CudaGpu(ordinal) for ordinal in range(_call("cuDeviceGetCount"))]
 
 
 class CudaGpu(Gpu):
+    vendor = "nvidia"
+
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self._device = _call("cuDeviceGet", ordinal)
         self.name = _call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        self.memory_bytes = _call("cuDeviceTotalMem", self._device)
         major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
         self.architecture = f"sm_{major}{minor}"
-        self.target = target_of_chip(self.architecture)
+        self.target = usual = target_of_chip(self.architecture)
+        if usual is not None:
+            self.target = replace(
+                usual,
+                units=self.attribute("MULTIPROCESSOR_COUNT"),
+                shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+                threads_per_unit=self.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+            )
 
     def attribute(self, name: str) -> int:
         which = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -74,7 +94,6 @@ class CudaGpu(Gpu):
 
     @contextlib.contextmanager
     def outside_capture(self) -> Iterator[None]:
-        """For one-time work that is no part of any graph, and that would otherwise spoil a capture in progress."""
         relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.current():
             previous = _call("cuThreadExchangeStreamCaptureMode", relaxed)
@@ -83,6 +102,18 @@ class CudaGpu(Gpu):
             finally:
                 _call("cuThreadExchangeStreamCaptureMode", previous)
 
+    def _api(self, name: str, *arguments: Any, tolerated: int = 0) -> Any:
+        return _call(f"cu{name.removesuffix('WithFlags')}", *arguments, tolerated=tolerated)
+
+    def software(self) -> dict[str, str]:
+        return {
+            "NVIDIA driver": "for CUDA {}.{}".format(*_driver_version()),
+            "driver library": ", ".join(mapped_libraries("libcuda.so")),
+        }
+
+    def require_shared_runtime(self) -> None:
+        """Every copy of the CUDA runtime goes through the one driver."""
+
     def load(self, kernel: KernelIR, image: bytes) -> CudaKernel:
         with self.outside_capture():
             status, module = _driver().cuModuleLoadData(image + b"\0")
@@ -90,20 +121,13 @@ class CudaGpu(Gpu):
                 raise _failure(f"loading {kernel.name}", status, _compiler_log(image))
             return (_KernelWithMaps if "bytes128" in kernel.parameters else CudaKernel)(self, kernel, module)
 
-    def allocate(self, size: int, stream: int | None = None) -> int:
-        if stream is None:
-            with self.outside_capture():
-                return int(_call("cuMemAlloc", size))
-        with self.current():
-            return int(_call("cuMemAllocAsync", size, stream))
+    def allocate(self, size: int) -> int:
+        with self.outside_capture():
+            return int(_call("cuMemAlloc", size))
 
-    def free(self, address: int, stream: int | None = None) -> None:
-        if stream is None:
-            with self.outside_capture():
-                _call("cuMemFree", address)
-        else:
-            with self.current():
-                _call("cuMemFreeAsync", address, stream)
+    def free(self, address: int) -> None:
+        with self.outside_capture():
+            _call("cuMemFree", address)
 
     def upload(self, address: int, host_address: int, size: int) -> None:
         with self.outside_capture():
@@ -131,26 +155,10 @@ class CudaGpu(Gpu):
         status, ordinal = _driver().cuPointerGetAttribute(attribute, address)
         return not int(status) and int(ordinal) == self.ordinal
 
-    def time(self, work: Callable[[], object], stream: int) -> float:
-        with self.current():
-            start, end = _call("cuEventCreate", 0), _call("cuEventCreate", 0)
-            try:
-                _call("cuEventRecord", start, stream)
-                work()
-                _call("cuEventRecord", end, stream)
-                _call("cuEventSynchronize", end)
-                return _call("cuEventElapsedTime", start, end)
-            finally:
-                _call("cuEventDestroy", start)
-                _call("cuEventDestroy", end)
-
     def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
-        def call(name: str, *arguments: Any) -> Any:
-            return _call(f"cu{name.removesuffix('WithFlags')}", *arguments)
-
         relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.current():
-            return replay.time_replays(call, relaxed, works, before, rounds)
+            return replay.time_replays(self._api, relaxed, works, before, rounds)
 
 
 def _compiler_log(image: bytes) -> str:
@@ -159,6 +167,10 @@ def _compiler_log(image: bytes) -> str:
     names = [options.CU_JIT_ERROR_LOG_BUFFER, options.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     _driver().cuModuleLoadDataEx(image + b"\0", 2, names, [log, len(log)])
     text = log.split(b"\0")[0].decode(errors="replace").strip()
+    if "Unsupported .version" in text:
+        text += "\nThis kernel's instructions need a newer NVIDIA driver than this one, for CUDA {}.{}".format(
+            *_driver_version()
+        )
     return f"\n{text}" if text else ""
 
 
@@ -174,9 +186,9 @@ class CudaKernel(LoadedKernel):
         self._current_context = _driver().cuCtxGetCurrent
         self._launch_kernel = _driver().cuLaunchKernel
         # Over 48 KiB needs leave. Asking for all of it once reserves nothing, and keeps launches free of state.
-        self._room = gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - self._attribute("SHARED_SIZE_BYTES")
+        room = gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - self._attribute("SHARED_SIZE_BYTES")
         limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call("cuFuncSetAttribute", self._function, limit, self._room)
+        _call("cuFuncSetAttribute", self._function, limit, room)
 
     def _attribute(self, name: str) -> int:
         which = getattr(_driver().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -190,8 +202,6 @@ class CudaKernel(LoadedKernel):
                 (status,) = self._launch_kernel(self._function, *geometry, stream, table, 0)
         if int(status):
             shape = f" (grid {geometry[:3]}, block {geometry[3:6]}, {geometry[6]:,} B of dynamic shared memory)"
-            if geometry[6] > self._room:  # sm_80 code also runs on chips with less shared memory than sm_80's
-                shape += f"; {self.gpu} has room for {self._room:,} B, so pin smaller tiles or fewer stages"
             raise _failure(f"launching {self.kernel.name}", status, shape)
 
     def variable(self, name: str) -> tuple[int, int]:

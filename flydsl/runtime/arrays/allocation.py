@@ -14,6 +14,7 @@ from flydsl.errors import ArgumentError
 from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.arrays import memory
+from flydsl.runtime.arrays.borrowing import borrowed
 from flydsl.runtime.launch.adapters import TensorArgument, dtype_of
 from flydsl.runtime.program.executable import check_type, layout_problem
 from flydsl.runtime.program.execution import POISON, fill_memory
@@ -124,8 +125,9 @@ class Arrays:
 
     def _set(self, argument: TensorArgument, pattern: bytes) -> None:
         array = arrays.view(argument.tensor, "argument")
-        address, size = array.span
-        fill_memory(array.gpu, address, pattern, size // len(pattern), self._place().current_stream())
+        (address, size), stream = array.span, self._place().current_stream()
+        with borrowed(array.gpu, [stream], [array.owner], [argument.tensor]):
+            fill_memory(array.gpu, address, pattern, size // len(pattern), stream)
 
     def constant(self, values: Sequence[Any] | bytes, shape: Sequence[int], dtype: Any) -> TensorArgument:
         """Row-major `values`, as numbers or raw bytes. Each device gets its copy once; do not write to it."""

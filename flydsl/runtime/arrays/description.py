@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from flydsl.abi import TensorSpec
-from flydsl.backend.devices.device import Gpu, gpus
+from flydsl.backend.devices.device import Gpu, discovery_failure, gpus
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError, DeviceError
 from flydsl.runtime import environment, placement
@@ -19,7 +19,6 @@ from flydsl.runtime.arrays import dlpack
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, row_major
 from flydsl.targets import Target
 
-_BINDINGS = {"nvidia": "cuda-bindings", "amd": "hip-python"}
 _CONSTANTS = frozenset((bool, int, float, str, type(None)))
 _dtypes: dict[Any, DType] = {}
 _torch_types: set[type] = set()  # tensor classes that have been seen to be plain memory
@@ -93,7 +92,7 @@ def view(value: Any, name: str) -> Array:
         data = dlpack.read(value, name)
         strides = row_major(data.shape) if data.strides is None else data.strides
         gpu = find_gpu(*data.gpu, name) if data.gpu else None
-        array = Array(name, data.dtype, data.shape, strides, data.address, gpu, data.writable, "dlpack", data.capsule)
+        array = Array(name, data.dtype, data.shape, strides, data.address, gpu, data.writable, "dlpack", data)
     else:
         raise ArgumentError(f"{name}: expected a NumPy, torch or DLPack array, not {type(value).__name__}")
     if array.address % array.dtype.itemsize and 0 not in array.shape:
@@ -152,7 +151,9 @@ def torch_gpu(device: Any, name: str) -> Gpu | None:
 def find_gpu(vendor: str, ordinal: int, name: str) -> Gpu:
     found = gpus(vendor)
     if ordinal >= len(found):
-        raise DeviceError(f"{name}: is on GPU {ordinal}, which flydsl cannot reach; is {_BINDINGS[vendor]} installed?")
+        reason = discovery_failure(vendor) or f"it finds {len(found)} {vendor.upper()} GPUs"
+        raise DeviceError(f"{name}: is on GPU {ordinal}, which flydsl cannot reach: {reason}")
+    found[ordinal].require_shared_runtime()
     return found[ordinal]
 
 

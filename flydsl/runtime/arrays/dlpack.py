@@ -64,14 +64,16 @@ class Imported(NamedTuple):
     gpu: tuple[str, int] | None  # vendor and ordinal
     writable: bool
     capsule: Any  # left unconsumed, so dropping it gives the memory back
+    producer: Any
+    name: str
 
 
-def read(value: Any, name: str) -> Imported:
-    """GPU data is ready for work on the default stream."""
+def read(value: Any, name: str, stream: int | None = None) -> Imported:
+    """GPU data is ready for work on `stream`, or else on the default one."""
     try:
         device_type, ordinal = map(int, value.__dlpack_device__())
         vendor = _VENDORS.get(device_type)
-        options = {"stream": _DEFAULT_STREAMS[vendor]} if vendor else {}
+        options = {"stream": stream or _DEFAULT_STREAMS[vendor]} if vendor else {}
         try:
             capsule = value.__dlpack__(max_version=(1, 0), **options)
         except TypeError:
@@ -96,7 +98,7 @@ def read(value: Any, name: str) -> Imported:
     shape = tuple(tensor.shape[axis] for axis in range(tensor.rank))
     strides = tuple(tensor.strides[axis] for axis in range(tensor.rank)) if tensor.strides else None
     gpu = (vendor, ordinal) if vendor else None
-    return Imported(dtype, shape, strides, tensor.data + tensor.byte_offset, gpu, writable, capsule)
+    return Imported(dtype, shape, strides, tensor.data + tensor.byte_offset, gpu, writable, capsule, value, name)
 
 
 def bits_at(address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], owner: Any = None) -> Any:

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from flydsl.backend.devices.device import Gpu
+from flydsl.backend.devices.device import Gpu, is_default
 from flydsl.dtypes import DType
 from flydsl.errors import DeviceError
 from flydsl.runtime.arrays import dlpack
 from flydsl.runtime.arrays.description import Array, span
+from flydsl.runtime.arrays.pool import pool_of
 from flydsl.runtime.placement import Place
 
 ALIGNMENT = 256  # of every block; a copy of an array keeps its address modulo this
@@ -24,15 +25,22 @@ Allocate = Callable[[], tuple[Any, int]]  # gives a new array, and the address o
 
 
 class Block:
-    """Bytes on a GPU, or on the host when `gpu` is None. They live as long as this object."""
+    """Bytes on a GPU, or on the host when `gpu` is None. They live as long as this object.
 
-    def __init__(self, gpu: Gpu | None, size: int) -> None:
-        self.gpu = gpu
+    A `pooled` block is for work on the default stream, and comes and goes without waiting for the GPU.
+    """
+
+    def __init__(self, gpu: Gpu | None, size: int, pooled: bool = False) -> None:
+        self.gpu, self.size, self.allocation = gpu, size, None
         if gpu is None:
             whole = np.empty(size + ALIGNMENT, np.uint8)
             start = -whole.ctypes.data % ALIGNMENT
             self.data = whole[start : start + size]
             self.address: int = whole.ctypes.data + start
+        elif pooled:
+            self.allocation = pool_of(gpu).take(size)
+            self.address = self.allocation.address
+            weakref.finalize(self, pool_of(gpu).give_back, self.allocation).atexit = False
         else:
             self.address = gpu.allocate(max(size, 1))
             weakref.finalize(self, _free, gpu, self.address).atexit = False
@@ -55,9 +63,11 @@ def _free(gpu: Gpu, address: int) -> None:
 class DeviceArray:
     """A result that no known library can hold. Any library's `from_dlpack` takes it."""
 
-    def __init__(self, block: Block, dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> None:
+    def __init__(
+        self, block: Block, dtype: DType, shape: Sequence[int], strides: Sequence[int], written_on: int = 0
+    ) -> None:
         self.dtype, self.shape = dtype, tuple(shape)
-        self._gpu = block.gpu
+        self._block, self._gpu, self._strides, self._written_on = block, block.gpu, strides, written_on
         self.address = block.address - span(dtype, shape, strides)[0]
         self._bits = dlpack.bits_at(self.address, dtype.itemsize, shape, strides, block)
 
@@ -65,14 +75,33 @@ class DeviceArray:
         return f"DeviceArray({self.dtype}{list(self.shape)} on {self._gpu or 'the host'})"
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        if self._gpu is None:
-            return dlpack.CPU, 0
-        return dlpack.DEVICE_TYPES["amd" if self._gpu.architecture.startswith("gfx") else "nvidia"], self._gpu.ordinal
+        return (dlpack.CPU, 0) if self._gpu is None else (dlpack.DEVICE_TYPES[self._gpu.vendor], self._gpu.ordinal)
 
-    def __dlpack__(self, *, stream: int | None = None, **_: Any) -> Any:
-        if self._gpu is not None and stream not in (None, -1, 0, 1):  # it was written on the default stream
-            self._gpu.synchronize()
-        return dlpack.export(self._bits, self.dtype, self.__dlpack_device__())
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        device, gpu = self.__dlpack_device__(), self._gpu
+        if dl_device is not None and tuple(map(int, dl_device)) != device:
+            if copy is False or tuple(map(int, dl_device)) != (dlpack.CPU, 0):
+                raise BufferError(f"{self} cannot be shared with the DLPack device {dl_device}")
+            return self._copy(None).__dlpack__()
+        if copy:
+            return self._copy(gpu).__dlpack__(stream=stream)
+        if gpu is not None and stream != -1:  # by which the consumer asks for no ordering
+            gpu.order(stream or 0, after=self._written_on)
+            if stream and not is_default(stream) and self._block.allocation is not None:
+                pool_of(gpu).share(self._block.allocation, stream)
+        return dlpack.export(self._bits, self.dtype, device)
+
+    def _copy(self, gpu: Gpu | None) -> DeviceArray:
+        source, block = self._block, Block(gpu, self._block.size, pooled=True)
+        if self._gpu is None:
+            block.data[:] = source.data
+        elif gpu is None and block.size:
+            self._gpu.download(block.address, source.address, block.size)
+        elif block.size:
+            self._gpu.copy(block.address, source.address, block.size, 0)
+        return DeviceArray(block, self.dtype, self.shape, self._strides)
 
 
 def allocator(kind: str, home: Gpu | None, dtype: DType, shape: Sequence[int], strides: Sequence[int]) -> Allocate:
@@ -93,7 +122,7 @@ def allocator(kind: str, home: Gpu | None, dtype: DType, shape: Sequence[int], s
         return np.ndarray(shape, dtype.numpy, block.data, -offset, in_bytes), block.address - offset
 
     def device_array() -> tuple[Any, int]:
-        result = DeviceArray(Block(home, size), dtype, shape, strides)
+        result = DeviceArray(Block(home, size, pooled=True), dtype, shape, strides)
         return result, result.address
 
     return ndarray if kind == "numpy" else device_array

@@ -147,7 +147,8 @@ class CheckedLauncher(JitFunction):
         }
 
     def run(self, bound: inspect.BoundArguments) -> Any:
-        if self._target not in (None, target := trace.current().target):
+        target = trace.current().target
+        if self._target and self._target.name not in target.lineage:
             raise TargetError(f"{self.__name__} was made for {self._target}, and cannot run on {target}")
         given = bound.arguments
         layouts = {name: _traced_layout(name, given[name]) for name in self._arrays}

@@ -27,12 +27,13 @@ from flydsl.runtime.program.execution import BufferPlan, literal_bytes
 from flydsl.schedule.ir.buffers import Buffer, row_major
 from flydsl.schedule.plans.records import Plan
 from flydsl.sizes import is_dynamic, storing
-from flydsl.targets import TARGETS, Target, get_target
+from flydsl.targets import Target, get_target, target_of_chip
 from flydsl.version import __version__
 
 MAGIC = b"flydsl-program"
 FORMAT = 1
 MAX_RANK = 64
+_OF_CARD = ("units", "shared_bytes", "threads_per_unit")  # where a card may differ from its target's usual one
 _PLAIN = (bool, int, str, type(None))
 
 
@@ -77,6 +78,7 @@ def save(program: Executable, path: str | os.PathLike[str]) -> None:
         "flydsl": __version__,
         "name": program.name,
         "target": program.target.name,
+        "card": {name: getattr(program.target, name) for name in _OF_CARD},
         "names": list(program.inputs),
         "sizes": storing.signature_to_json(program.signature),
         "buffers": [_write_buffer(buffer) for buffer in plan.buffers],
@@ -123,9 +125,11 @@ def load(path: str | os.PathLike[str], target: str | Target | None = None) -> Sa
     body, wanted = _unseal(path), None if target is None else get_target(target)
     try:
         data = json.loads(body, parse_float=_no_float, parse_constant=_no_float)
-        own = TARGETS.get(data["target"])
-        if own is not None and wanted in (None, own):
-            return SavedProgram(data, own)
+        own = target_of_chip(data["target"])
+        if own is not None and (wanted is None or wanted.name == own.name):
+            card = {name: data["card"][name] for name in _OF_CARD} if "card" in data else {}
+            _require(all(type(count) is int and count > 0 for count in card.values()), "its card is impossible")
+            return SavedProgram(data, dataclasses.replace(own, **card))
     except (FlyError, *MISREAD) as error:
         reason = error.message if isinstance(error, FlyError) else f"{type(error).__name__}: {error}"
         raise ArgumentError(f"path: {path} is not a well-formed program ({reason[:200]})") from error

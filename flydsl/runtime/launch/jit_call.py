@@ -15,6 +15,7 @@ from flydsl.dsl import compile_hints
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays import memory
+from flydsl.runtime.arrays.borrowing import borrowed
 from flydsl.runtime.launch.arguments import Arguments, Binder, bind_constant, binder_for, constant_key
 from flydsl.runtime.launch.guards import Guards
 from flydsl.runtime.launch.launcher import Launcher
@@ -75,7 +76,7 @@ class Specialisation:
     def run(self, arguments: Arguments) -> None:
         if self.compile_only:
             self.launcher.rehearse(arguments.values)
-        elif self._host is not None and self.place.gpu is self.place.home:
+        elif self._host is not None and self.place.gpu is self.place.home and not self.place.borrows:
             self._host(self.place.current_stream(), *arguments.values)
         else:
             with self.ready(arguments) as launch:
@@ -90,14 +91,19 @@ class Specialisation:
                 if array.kind == "pointer":
                     raise ArgumentError(f"{array.name}: the simulator cannot follow a pointer to GPU memory")
         written = {index for index, array in enumerate(arrays) if array.writable and copy_back}
-        with memory.staged(self.place, arrays, written) as moved:
+        stream, loans = self.place.current_stream(), arrays if self.place.borrows else []
+        changed = [array.owner.producer for array in loans if array.kind == "dlpack" and array.writable]
+        with (
+            borrowed(self.place.gpu, [stream, *filter(None, arguments.streams)], [x.owner for x in loans], changed),
+            memory.staged(self.place, arrays, written) as moved,
+        ):
             for (position, _), array in zip(arguments.arrays, moved, strict=True):
                 values[position] = array.address
             host = self._host
             if host is None:
                 sanitize = environment.flag("FLYDSL_SANITIZE", default=True)
                 host = self.launcher.simulated(reachable(moved, values if self._follows_integers else ()), sanitize)
-            yield functools.partial(host, self.place.current_stream(), *values)
+            yield functools.partial(host, stream, *values)
 
 
 class Caller:

@@ -114,7 +114,8 @@ class Kernel:
         from flydsl.backend.nvidia import device, ptxas
 
         gpu = placement.matching_gpu(self.ir.target)
-        if gpu is not None and isinstance(loaded := self.on(gpu), device.CudaKernel):
+        is_own = gpu is not None and placement.is_own_chip(gpu, self.ir.target)  # a later chip allots other registers
+        if gpu is not None and is_own and isinstance(loaded := self.on(gpu), device.CudaKernel):
             return loaded.usage()
         return ptxas.assemble(self.binary.assembly, self.ir.name) or self.binary.usage
 

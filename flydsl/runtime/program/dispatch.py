@@ -40,7 +40,7 @@ class Dispatcher:
         given: Sequence[Any] | None = None,
     ) -> Any:
         """`given`, if the call had no keywords, is its arguments as they came: `recall` will know them again."""
-        key, addresses, _held = arrays.scan(values, names)
+        key, addresses, owners = arrays.scan(values, names)
         if not self._guards.hold():
             self._programs, self._calls, self._shortcuts = {}, {}, {}
         call = self._calls.get((key, static))
@@ -52,7 +52,7 @@ class Dispatcher:
             seen = arrays.glance(given)
             if seen is not None and seen[1] == addresses:  # not so where a default is an array
                 self._shortcuts[seen[0]] = call
-        return call[1](call[0](values, addresses))
+        return call[1](call[0](values, addresses, owners))
 
     def recall(self, args: Sequence[Any]) -> Any:
         """Repeats an earlier call on GPU tensors without taking its arguments apart. None if there was none."""

@@ -95,13 +95,13 @@ class Executable(ABC):
 
     def run(self, values: Sequence[Any], like: Any = None) -> list[Any]:
         """Flat arrays in and out. `like`, a `torch.device`, says where the outputs go when there are no inputs."""
-        key, addresses, _held = arrays.scan(values, self._names)
+        key, addresses, owners = arrays.scan(values, self._names)
         execution = self._executions.get((key, like))
         if execution is None:
             if len(self._executions) >= MAX_PREPARED:
                 self._executions = {}
             execution = self._executions[key, like] = self.prepare(values, like)
-        return execution(values, addresses)
+        return execution(values, addresses, owners)
 
     @abstractmethod
     def explain(self) -> str:
@@ -166,6 +166,9 @@ class Executable(ABC):
         kind = arrays.result_kind(witnesses)
         example = values[[array.kind for array in given].index("dlpack")] if kind == "dlpack" else None
         program = self.for_layouts(given)
+        if place.gpu is not None:  # ahead of the first launch, which may update an argument
+            for launched in program.kernels:
+                place.gpu.require_room(launched.kernel.ir, launched.launch.dynamic_shared_bytes)
         return Execution(program.buffers.at(program.sizes_for(given)), place, kind, self._names, example)
 
     def for_layouts(self, given: Sequence[Array]) -> Executable:

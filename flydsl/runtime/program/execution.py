@@ -17,6 +17,7 @@ from flydsl.backend.devices.simulated import Region
 from flydsl.errors import KernelFault
 from flydsl.runtime import environment
 from flydsl.runtime.arrays import dlpack, memory
+from flydsl.runtime.arrays.borrowing import borrowed
 from flydsl.runtime.arrays.description import span, view
 from flydsl.runtime.launch.launcher import Launcher
 from flydsl.runtime.placement import Place
@@ -158,7 +159,7 @@ class Execution:
         self._import = memory.importer(example) if kind == "dlpack" else None
         self._results = [plan.slots[buffer] for buffer in plan.outputs]
         self._all_fresh = len(plan.fresh) == len(self._results) and self._import is None
-        self.needs_only_addresses = self._direct and self._all_fresh and not plan.updated
+        self.needs_only_addresses = self._direct and self._all_fresh and not (plan.updated or place.borrows)
         self._updates = Updates(plan.inputs, plan.updated, names) if plan.updated and names else None
         self._workspace = None
         if self._direct and kind == "torch" and plan.workspace_bytes:
@@ -182,8 +183,8 @@ class Execution:
             if len(plan.steps) == 1 and len(slots) > 1 and not (fills or plan.literals or plan.temporaries):
                 self._only_step = (host, operator.itemgetter(*slots))
 
-    def __call__(self, values: Sequence[Any], addresses: list[int]) -> list[Any]:
-        """`addresses` are those of `values`; the list is used up."""
+    def __call__(self, values: Sequence[Any], addresses: list[int], owners: Sequence[Any]) -> list[Any]:
+        """`addresses` and `owners` are what `scan` gave for `values`; the list is used up."""
         if self.needs_only_addresses:
             return self.run_addresses(addresses)
         if self._updates is not None:
@@ -193,7 +194,11 @@ class Execution:
             array, address = allocate()
             fresh.append(array)
             addresses.append(address)
-        if self._direct:
+        if self._direct and self._place.borrows:
+            stream = self._place.current_stream()
+            with borrowed(self._place.gpu, [stream], owners, [values[slot] for slot in self._plan.updated]):
+                self._run(addresses, stream)
+        elif self._direct:
             self._run(addresses, self._place.current_stream())
         elif not self._compile_only:
             self._run_staged([*values, *fresh])
@@ -235,17 +240,11 @@ class Execution:
         elif self._workspace is not None:
             _tensor, base = self._workspace()  # torch gives it out again only to later work on this stream
             self._launch(addresses, stream, base)
-        elif gpu is None or not self._direct or not size:
-            block = memory.Block(gpu, size)
-            self._launch(addresses, stream, block.address)
-            if gpu is not None and size:
-                gpu.synchronize()
         else:
-            base = gpu.allocate(size, stream)
-            try:
-                self._launch(addresses, stream, base)
-            finally:
-                gpu.free(base, stream)
+            block = memory.Block(gpu, size, pooled=self._direct)
+            self._launch(addresses, stream, block.address)
+            if gpu is not None and size and not self._direct:
+                gpu.synchronize()
 
     def _launch(self, addresses: list[int], stream: int, workspace: int = 0) -> None:
         if workspace:

@@ -230,7 +230,7 @@ def test_stmatrix(target, count, transposed):
     [
         ("sm_80", nvvm.WGMMA(64, 8, 16, F16), r"sm_80 has no fx.nvvm.WGMMA\(64, 8, 16, Float16\); it needs sm_90"),
         ("sm_80", nvvm.MmaSync(16, 8, 32, E4), r"sm_80 has no fx.nvvm.MmaSync\(16, 8, 32, Float8E4M3FN\)"),
-        ("gfx942", nvvm.MmaSync(16, 8, 16, F16), "gfx942 has no fx.nvvm.MmaSync.*sm_80 or sm_90"),
+        ("gfx942", nvvm.MmaSync(16, 8, 16, F16), "gfx942 has no fx.nvvm.MmaSync.*sm_80 or .*sm_90"),
     ],
 )
 def test_a_missing_atom_is_refused_by_name(chip, operation, message):
