@@ -5,12 +5,10 @@ from __future__ import annotations
 import argparse
 import ast
 import os
-import platform
 import re
 import runpy
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,6 @@ from flydsl.errors import ArgumentError, FlyError
 from flydsl.files import write_atomically
 from flydsl.targets import TARGETS
 
-_PACKAGES = ("numpy", "ml_dtypes", "xtc-mlir-python-bindings", "llvmlite", "hip-python", "cuda-bindings", "torch")
 _FORMS = ("program", "source", "schedule", "svg", "ir", "assembly", "binary")
 
 
@@ -127,47 +124,12 @@ def _opt(options: argparse.Namespace) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> None:
-    import flydsl.graph as fg
-    from flydsl.backend.devices.device import gpus
-    from flydsl.backend.nvidia.ptxas import find_ptxas
-    from flydsl.runtime import cache, placement
+    from flydsl.doctor.report import examine
 
-    print(f"flydsl {flydsl.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
-    for package in _PACKAGES:
-        try:
-            print(f"  {package:26}{metadata.version(package)}")
-        except metadata.PackageNotFoundError:
-            print(f"  {package:26}not installed")
-    print(f"  {'ptxas':26}{find_ptxas() or 'not found (it only reports registers)'}")
-    found = [gpu for vendor in placement.VENDORS for gpu in gpus(vendor)]
-    for gpu in found:
-        print(f"{gpu}: {f'runs {gpu.target}' if gpu.target else 'not supported'}")
-    if not found:
-        print("No GPU found. Reaching one needs its driver, and hip-python or cuda-bindings.")
-    print(f"Default target: {placement.default_target()}\nCache: {cache.folder()}\nTargets:")
-    failures, probe = 0, fg.jit(lambda x: x * 3 + 1)
-    for name, target in TARGETS.items():
-        try:
-            program = probe.compile(fg.spec((5,), fg.int32), target=name)
-            result = program(_counting()).tolist()
-            place = placement.matching_gpu(target) or "the simulator"
-            right = result == [1, 4, 7, 10, 13]
-            outcome = f"compiles, and runs on {place}" if right else f"GIVES THE WRONG RESULT {result} on {place}"
-        except (FlyError, ImportError) as error:
-            right, outcome = False, f"FAILS: {error}"
-        failures += not right
-        print(f"  {name:9}{target.wave} lanes, {target.shared_bytes // 1024:3} KiB shared: {outcome}")
+    failures = examine(Path(options.output).resolve(), options.time)
+    print(f"The report is in {options.output}")
     if failures:
-        raise FlyError(f"{failures} of {len(TARGETS)} targets do not work")
-
-
-def _counting() -> Any:
-    from flydsl import dtypes
-    from flydsl.runtime.arrays import memory
-
-    array, _ = memory.allocator("numpy", None, dtypes.int32, (5,), (1,))()
-    array[:] = range(5)
-    return array
+        raise FlyError("not everything works; see the lines marked FAILS")
 
 
 def _cache(options: argparse.Namespace) -> None:
@@ -196,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
     for child in (explain, compile_):
         child.add_argument("function", metavar="FILE:FUNCTION", help="a graph function or a program; or a saved file")
         child.add_argument("arguments", nargs="*", metavar="ARGUMENT", help="float32[8,64], 1e-6, or NAME= either")
-        child.add_argument("--target", choices=list(TARGETS))
+        child.add_argument("--target", help=f"{', '.join(TARGETS)}, or another chip of their families")
         child.add_argument("--schedule", metavar="NAME", help="a schedule function of the same file, or a JSON file")
     compile_.add_argument("--emit", choices=_FORMS, help="default: program with -o, else assembly")
     compile_.add_argument("--kernel", type=int, metavar="N", help="only this kernel's ir, assembly or binary")
@@ -205,7 +167,9 @@ def _parser() -> argparse.ArgumentParser:
     opt.add_argument("passes", nargs="*", metavar="PASS", help="as MLIR spells them: cse, 'gpu.module(canonicalize)'")
     for child in (compile_, opt):
         child.add_argument("-o", "--output", metavar="FILE")
-    command("doctor", _doctor, "list versions and GPUs, and try every target")
+    doctor = command("doctor", _doctor, "list versions and GPUs, check every target and plan, and write a report")
+    doctor.add_argument("--time", action="store_true", help="also time each plan beside PyTorch")
+    doctor.add_argument("-o", "--output", metavar="FILE", default="flydsl-doctor.txt", help="default: %(default)s")
     cache = command("cache", _cache, "show or clear the disk cache")
     cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     return parser

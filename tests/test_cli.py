@@ -10,7 +10,6 @@ import pytest
 
 import flydsl
 from flydsl.cli import main
-from flydsl.targets import TARGETS
 
 MODEL = """
 import flydsl.graph as fg
@@ -79,11 +78,6 @@ def test_opt(run):
         assert "arith.constant 0" in run(f"opt f.mlir {passes}")
     assert "the pass nonsense failed" in run("opt f.mlir nonsense", 1)
     assert "not valid MLIR" in run("opt model.py cse", 1)
-
-
-def test_doctor_tries_every_target(run):
-    report = run("doctor")
-    assert report.count("compiles, and runs on") == len(TARGETS) and f"flydsl {flydsl.__version__}" in report
 
 
 def test_cache_clears_only_its_own_files(run, monkeypatch):

@@ -25,7 +25,8 @@ MAY_IMPORT = {
     "torch": {"runtime", "graph"},
     "compiler": {"dsl", "runtime", "backend"},
     "kernels": {"graph", "schedule", "blocks", "expr", "compiler", "autotune"},
-    "cli": BELOW_RUNTIME | {"runtime"},
+    "doctor": BELOW_RUNTIME | {"runtime"},
+    "cli": BELOW_RUNTIME | {"runtime", "doctor"},
     "__init__": {"autotune"},
     "__main__": {"cli"},
 }
