@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import flydsl.compiler as flyc
 import flydsl.graph as fg
-from flydsl.errors import ArgumentError
+from flydsl.errors import ArgumentError, TargetError
 from flydsl.kernels._checks import FLOATS, FP8, count, expect, multiple
 from flydsl.kernels.comm import collectives
 from flydsl.kernels.common import VECTOR_BYTES
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 MAX_CAPACITY = 1 << 30
 MAX_FEATURES = 16384  # a block keeps a row in its registers
-# All blocks of a launch wait for each other, so they must all be resident, even on the smallest card.
 MAX_BLOCKS = 64
+# Flags lie in ordinary device memory, which AMD promises to peers only between kernels. PyTorch's own collectives
+# signal through the same memory on these chips; on others a peer may never see a flag.
+_SIGNALLING_AMD = ("gfx942", "gfx950")
 _GATHERED = (*FLOATS, *FP8, fg.float64, fg.int8, fg.uint8, fg.int16, fg.int32, fg.int64)
 
 
@@ -102,6 +104,10 @@ def local_group(ranks: int, capacity: int = 1 << 20, device: Any = "cpu", blocks
 
     capacity = _checked_capacity(ranks, capacity, blocks)
     count("blocks", blocks, MAX_BLOCKS // ranks)
+    if torch.device(device).type == "cuda":  # blocks wait for each other, and a unit is sure to hold only one
+        units = torch.cuda.get_device_properties(device).multi_processor_count
+        count("ranks", ranks, units)
+        blocks = min(blocks, units // ranks)
     size = collectives.buffer_bytes(blocks, capacity)
     peers = collectives.Peers(tuple(rank * size for rank in range(ranks)), 0, ranks, blocks, capacity)
     return Group(torch.zeros(ranks * size, dtype=torch.uint8, device=device), peers, (ranks,))
@@ -130,6 +136,9 @@ def connect(process_group: Any = None, capacity: int = 1 << 24, blocks: int = 32
     from torch.distributed import _symmetric_memory as symmetric
 
     device = torch.device("cuda", torch.cuda.current_device())
+    chip = torch.cuda.get_device_properties(device).gcnArchName.split(":")[0] if torch.version.hip else None
+    if ranks > 1 and chip not in (None, *_SIGNALLING_AMD):
+        raise TargetError(f"peers cannot signal each other on {chip}; use torch.distributed's collectives there")
     buffer = symmetric.empty(collectives.buffer_bytes(blocks, capacity), dtype=torch.uint8, device=device).zero_()
     handle = symmetric.rendezvous(buffer, group)
     torch.cuda.synchronize()

@@ -10,11 +10,12 @@ from flydsl.dsl.control import branch
 from flydsl.dsl.elements import stored_bits, stored_bytes, type_name, words
 from flydsl.dsl.layout import cosize, get_leaves, leaves
 from flydsl.dsl.layout.types import ComposedLayout
-from flydsl.dsl.numeric import Int8, Int32, Int64, Numeric
+from flydsl.dsl.numeric import Int8, Int32, Int64, Numeric, Uint32
 from flydsl.dsl.pointer import AddressSpace, Pointer, as_offset, as_pointer
 from flydsl.dsl.tensor import Tensor, as_tensor, concatenate
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, TargetError
+from flydsl.isa import build
 from flydsl.isa.buffer import NONTEMPORAL, cache_bits
 
 if TYPE_CHECKING:
@@ -30,6 +31,12 @@ class Operands(NamedTuple):
     descriptor: ir.Value
     offset: ir.Value
     soffset: ir.Value
+
+
+def _saturating_sum(a: ir.Value, b: ir.Value) -> ir.Value:
+    """An offset that is out of range stays so."""
+    first, second = Uint32(Int32.wrap(a)), Uint32(Int32.wrap(b))
+    return Int32(arithmetic.binary("min", first, ~second) + second).ir_value()
 
 
 def _i32(value: Any) -> ir.Value:
@@ -102,7 +109,12 @@ class BufferPointer(Pointer):
 
     def store_bytes(self, data: Any, soffset: Any = 0, cache_modifier: int = 0) -> None:
         cache = _i32(cache_bits(trace.current().target, cache_modifier))
-        trace.instruction("buffer_store", data.ir_value(), *self.operands(soffset), cache)
+        descriptor, lanes, wave = self.operands(soffset)
+        is_wide = data.dtype.width * getattr(data, "numel", 1) > 64
+        if is_wide and trace.current().target.matrix == "mfma" and build.constant_value(wave) != 0:
+            # With `soffset` in a register, LLVM 22 lets the next instruction overwrite the data before it is read.
+            lanes, wave = _saturating_sum(lanes, wave), _i32(0)
+        trace.instruction("buffer_store", data.ir_value(), descriptor, lanes, wave, cache)
 
     def load_typed(self, dtype: type[Numeric], count: int | None, cache_modifier: int = 0) -> Any:
         parts = [
