@@ -9,10 +9,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from flydsl.dtypes import DType
 from flydsl.errors import Location
 from flydsl.graph.ir.core import Combiner
-from flydsl.lower.spelling import number, scalar_function, tuple_of
-from flydsl.schedule.ir.index import Division, Index
+from flydsl.lower.spelling import number, scalar_function, tuple_of, type_name
+from flydsl.schedule.ir.index import Division, Index, Ramp, Variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import Apply, OnePass, Prefix, Reduction
 from flydsl.sizes import Extent, Size, least, magnitude, most
@@ -91,7 +92,7 @@ class Module:
         self.reach(max(map(magnitude, index.bounds)))
         parts = []
         for atom, scale in sorted(index.terms, key=lambda term: term[1] < 0):
-            text = self._division(atom) if isinstance(atom, Division) else atom.name
+            text = atom.name if isinstance(atom, Variable) else self._function(atom)
             self.reach(scale)
             parts.append(("+ " if scale > 0 else "- ") + (text if abs(scale) == 1 else f"{text} * {abs(scale)}"))
         self.reach(constant := index.constant)
@@ -99,6 +100,19 @@ class Module:
             return " ".join([f"Index({constant})", *parts])
         parts += [f"+ {constant}" if most(constant) > 0 else f"- {-constant}"] if constant else []
         return " ".join(parts).removeprefix("+ ")
+
+    def index_value(self, index: Index, dtype: DType) -> str:
+        """Indices are unsigned, so one that can be negative gets its sign only after it is converted."""
+        low = min(index.least, 0)
+        text = f"(({self.index(index - low)}).to(fx.Int64) - {-low})" if low else f"({self.index(index)})"
+        return f"{text}.to({type_name(dtype)})"
+
+    def _function(self, atom: Division | Ramp) -> str:
+        if isinstance(atom, Division):
+            return self._division(atom)
+        low = atom.operand.least
+        pair = f"{self.index(atom.operand - low)}, Index({-low})"
+        return f"(fx.max({pair}) - {f'fx.min({pair})' if atom.mirrored else -low})"
 
     def _division(self, division: Division) -> str:
         self.reach(division.divisor)

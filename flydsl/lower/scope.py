@@ -75,11 +75,8 @@ class Scope:
         if isinstance(expr, Apply):
             return Printed(application(expr.function, [operand.text for operand in operands], expr.dtype), is_vector)
         if isinstance(expr, IndexValue):
-            # Indices are unsigned, so one that can be negative gets its sign only after it is converted.
-            low = min(expr.indices[0].least, 0)
-            index = self._place(expr.indices[0] - low)
-            text = f"(({self._index(index)}).to(fx.Int64) - {-low})" if low else f"({self._index(index)})"
-            return Printed(f"{text}.to({type_name(expr.dtype)})", self._varies(index))
+            index = self._place(expr.indices[0])
+            return Printed(self.module.index_value(self._counted(index), expr.dtype), self._varies(index))
         if isinstance(expr, Holds):
             return self._condition(expr.indices) or Printed("fx.Boolean(True)", False)
         if isinstance(expr, Part):

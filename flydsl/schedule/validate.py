@@ -6,6 +6,7 @@ from dataclasses import fields
 
 from flydsl.errors import CompileError
 from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import COL, FINAL, ROW, Load
@@ -51,7 +52,8 @@ def _problems(kernel: Kernel, target: Target) -> list[str]:
     if isinstance(plan, ReductionAtomic) and len(kernel.fills) != len(kernel.region.reductions):
         problems.append("adds into memory that nothing fills")
     for store in kernel.stores:
-        if not store.value.free <= _VARIABLES[store.placement] or store.value.dtype != store.buffer.dtype:
+        variables = {*kernel.region.root.axes} if isinstance(kernel.region, Pipeline) else _VARIABLES[store.placement]
+        if not store.value.free <= variables or store.value.dtype != store.buffer.dtype:
             problems.append(f"stores a value of the wrong kind in {store.buffer.name}")
         if not _in_range(store.offset, store.buffer):
             problems.append(f"writes outside {store.buffer.name}")

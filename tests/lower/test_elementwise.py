@@ -59,7 +59,8 @@ def test_a_stencil_with_odd_shifts_gets_narrow_vectors(target, shift, width):
     def curvature(x):
         return x[:, : -2 * shift] + x[:, 2 * shift :] - x[:, shift:-shift]
 
-    program, out = run(curvature, x := normal(5, 420), target=target)
+    flat = lambda s: s.outputs[0].plan(ElementwiseVector())  # noqa: E731
+    program, out = run(curvature, x := normal(5, 420), target=target, schedule=flat)
     assert program.kernels[0].plan.width == width and ("odd shifts" in str(program.explain())) == (shift == 1)
     equal(out, curvature(x))
 
@@ -71,7 +72,9 @@ def test_an_input_with_gaps_does_not_widen_the_vectors(target):
 
 
 def test_the_two_forms_of_a_stencil_stay_in_registers(target):
-    stencil = fg.jit(lambda u: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, 2:])
+    stencil = fg.jit(
+        lambda u: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, 2:], schedule=lambda s: s.outputs[0].plan(ElementwiseVector())
+    )
     (kernel,) = stencil.compile(fg.spec((8191, 8191), fg.float32), target=target).kernels
     assert "in one line" in kernel.source
     assert not re.search(r"\.local |scratch_store", kernel.assembly)

@@ -45,10 +45,11 @@ from flydsl.schedule.ir.scalar import (
     in_order,
 )
 from flydsl.schedule.plans.families import ATTENTION_OPS, hook
-from flydsl.sizes import Size, most, surely
+from flydsl.sizes import Size, is_dynamic, most, surely
 
 MAX_EXPRS = 400
 MAX_INDEX_WEIGHT = 100
+MAX_UNROLLED_TERMS = 4
 
 Coordinates = tuple[Index, ...]
 Request = tuple[Value, Coordinates, Guards]
@@ -77,6 +78,8 @@ def _depends_on(coordinates: Iterable[Index]) -> set[str]:
 
 class Builder:
     """`home_of` says where to load a value from, or None to compute it. A `bounded` one gives up on large regions."""
+
+    RAMPS = False  # whether clamped positions fold into indices, as those of replicated and reflected padding
 
     def __init__(self, frame: Frame, home_of: Callable[[Value], Home | None], bounded: bool = False) -> None:
         self.bounded = bounded
@@ -211,7 +214,7 @@ class Builder:
     def _elementwise(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         operands = yield from self._all(value.node.operands, at, guards)
         function = value.node.attrs["function"]
-        if (index := fold_index(function, operands, value.dtype)) is not None:
+        if (index := fold_index(function, operands, value.dtype, self.RAMPS)) is not None:
             return self.make(IndexValue, dtype=value.dtype, indices=(index,))
         return self.make(Apply, dtype=value.dtype, operands=operands, function=function)
 
@@ -339,6 +342,17 @@ class Builder:
         prefix = self.make(Prefix, dtype=operands[0].dtype, operands=operands, **options)
         return self.make(Part, dtype=value.dtype, operands=(prefix,), position=value.position)
 
+    def _unrolled(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        """A reduction of a few terms, such as x, y and z, as plain arithmetic."""
+        (x,), axes, combiner = value.node.operands, value.node.attrs["axes"], value.node.attrs["combiner"]
+        total = self._number(combiner.identity[0], value.dtype)
+        for term in itertools.product(*(range(x.shape[axis]) for axis in axes)):
+            kept, reduced = iter(at), iter(term)
+            inner = tuple(ZERO + next(reduced) if axis in axes else next(kept) for axis in range(len(x.shape)))
+            operands = total, (yield x, inner, guards)
+            total = self.make(Apply, dtype=value.dtype, operands=operands, function=combiner.builtin)
+        return total
+
     def _reduce(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         node, frame = value.node, self.frame
         axes, combiner, shape = node.attrs["axes"], node.attrs["combiner"], node.operands[0].shape
@@ -348,6 +362,8 @@ class Builder:
             over = COL
         elif length == frame.rows != 1 and needs == {COL} and combiner.commutative:
             over = ROW
+        elif not is_dynamic(length) and length <= MAX_UNROLLED_TERMS and combiner.builtin:
+            return (yield from self._unrolled(value, at, guards))
         else:
             raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows and columns")
 

@@ -17,8 +17,10 @@ from flydsl.errors import ScheduleError
 from flydsl.graph.ir.core import Function, Value
 from flydsl.schedule.fusion.builder import Builder, Home, Unfusable
 from flydsl.schedule.fusion.cost import cost
+from flydsl.schedule.fusion.nests import Preference, continues_chain, crosses_axes, offer_nest, shape_of_short_reduction
 from flydsl.schedule.fusion.stages import ANCHORS, find_stages, is_anchor
 from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Called, Kernel
 from flydsl.schedule.ir.region import Frame, Region
 from flydsl.schedule.language.directives import Stage
@@ -61,6 +63,10 @@ def _has_family(group: Group) -> bool:
     return bool(group.region and group.region.family)
 
 
+def _is_nest(group: Group) -> bool:
+    return isinstance(group.region, Pipeline)
+
+
 def _reached(
     start: Sequence[Group], step: Callable[[Group], list[Group]], allowed: Callable[[Group], bool]
 ) -> dict[Group, None]:
@@ -88,6 +94,7 @@ class Fusion:
         self.value_in = {self.stages.homes[value].buffer: value for value in self.stages.values}
         self.owner: dict[Value, Group] = {}
         self.readers: dict[Buffer, dict[Group, None]] = defaultdict(dict)
+        self.nested: set[Value] = set()  # the stages that were merged before any dissolved
         self.dissolved: set[Value] = set()
         self.reach = list(range(len(self.stages.values)))  # for each position, the last of any forced merge across it
         self.next_bit = 0
@@ -95,6 +102,7 @@ class Fusion:
     def run(self) -> list[Group]:
         """The groups, each after those that it reads."""
         self._produce()
+        self._nest_small_reductions()
         for value in self.stages.values:
             self._dissolve(value)
         for value in reversed(self.stages.values):  # an index that became a constant can leave a value unread
@@ -204,7 +212,14 @@ class Fusion:
                 raise Unfusable(f"compute_root at {self.roots[value].location} keeps {value.name} apart")
             return None if value in computed or value in self.dissolved else self.stages.homes.get(value)
 
+        directed = [self.directed[value] for value in members if value in self.directed]
+        offer = None if before else offer_nest([(v, self.stages.homes[v]) for v in stored], home_of, directed)
         groups, problem = [], "nothing uses the reduction"
+        if offer and offer.preference is not Preference.LAST:
+            nest = self._group(members, offer.pipeline)
+            if offer.preference is Preference.ONLY or (offer.preference is Preference.FIRST and nest.cost < math.inf):
+                return nest
+            groups += [nest] * (nest.cost < math.inf)
         for frame in self._frames(members, stored):
             builder = Builder(frame, home_of, bounded)
             try:
@@ -215,12 +230,18 @@ class Fusion:
                 continue
             region = builder.region()
             if not (region.is_elementwise and frame.row_axes):
-                kernels, writes = self._plan(region, members), tuple(store.buffer for store in region.stores)
-                time = math.inf if isinstance(kernels, ScheduleError) else cost(region, self.target)
-                groups.append(Group(members, region.reads + before, writes, time, kernels, region))
+                groups.append(self._group(members, region, before))
+        if offer and offer.preference is Preference.LAST and all(group.cost == math.inf for group in groups):
+            nest = self._group(members, offer.pipeline)
+            groups += [nest] * (nest.cost < math.inf)
         if not groups:
             raise Unfusable(problem)
         return min(groups, key=lambda group: group.cost)
+
+    def _group(self, members: tuple[Value, ...], region: Region, before: tuple[Buffer, ...] = ()) -> Group:
+        kernels, writes = self._plan(region, members), tuple(store.buffer for store in region.stores)
+        time = math.inf if isinstance(kernels, ScheduleError) else cost(region, self.target)
+        return Group(members, region.reads + before, writes, time, kernels, region)
 
     def _plan(self, region: Region, members: Sequence[Value]) -> list[Kernel] | ScheduleError:
         try:
@@ -232,7 +253,7 @@ class Fusion:
     def _candidate(self, members: Sequence[Value], old: Sequence[Group], dissolved: Sequence[Group] = ()) -> Group:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
         group = self._build(members, old, bounded=True)
-        # A stencil of a stencil multiplies the loads. They hit the cache, so the cost in bytes does not show it.
+        # Outside a nest, a stencil of a stencil multiplies the loads. They hit the cache, so bytes do not show it.
         if _loads(group) > max(MAX_REPEATED_LOADS, sum(map(_loads, [*old, *dissolved]))):
             raise Unfusable("one kernel for both would load the same data too many times")
         if self._reads_a_dropped_stage(group):
@@ -249,6 +270,8 @@ class Fusion:
         group, buffer = self.owner.get(value), self.stages.homes[value].buffer
         readers = list(self.readers[buffer])
         if not group or buffer.role == "output" or is_anchor(value) or value in self.required or value in self.handed:
+            return
+        if value in self.nested:
             return
         if value in self.stages.narrowed or (len(readers) > MAX_READERS and len(group.reads) > 1):
             return
@@ -304,12 +327,36 @@ class Fusion:
                     raise ScheduleError(
                         message, kind="no plan", location=how.location if how else stage.location
                     ) from None
-                self._merge(groups, merged)
-                if self._reads_a_dropped_stage(merged):
-                    self._produce()
-                places = [self.position[value] for group in groups for value in group.members]
-                first, last = min(places), max(places)
-                self.reach[first:last] = [max(reach, last) for reach in self.reach[first:last]]
+                self._force(groups, merged)
+
+    def _nest_small_reductions(self) -> None:
+        """Merges each chain that reduces one small tensor along its axes in turn. No single step of that would pay."""
+        seen: set[Value] = set()
+        for value in self.stages.values:
+            if value in seen or value not in self.owner or not (shape := shape_of_short_reduction(value)):
+                continue
+
+            def belongs(group: Group, shape: tuple[int, ...] = shape) -> bool:
+                return all(v not in self.directed and continues_chain(v, shape) for v in group.members)
+
+            groups = list(_reached([self.owner[value]], self._consumers, belongs))
+            seen.update(members := [member for group in groups for member in group.members])
+            if belongs(groups[0]) and crosses_axes(members, least=3):
+                groups = self._with_all_between(groups)
+                with contextlib.suppress(Unfusable):
+                    merged = self._candidate([member for group in groups for member in group.members], groups)
+                    if _is_nest(merged) and merged.cost < sum(group.cost for group in groups) / 2:
+                        self._force(groups, merged)
+                        self.nested.update(merged.members)
+
+    def _force(self, groups: Sequence[Group], merged: Group) -> None:
+        """Merges groups out of the graph's order."""
+        self._merge(groups, merged)
+        if self._reads_a_dropped_stage(merged):
+            self._produce()
+        places = [self.position[value] for group in groups for value in group.members]
+        first, last = min(places), max(places)
+        self.reach[first:last] = [max(reach, last) for reach in self.reach[first:last]]
 
     def _with_all_between(self, groups: Sequence[Group]) -> list[Group]:
         """A path leads back in the graph's order only through a merged group, so the search can end past those."""
@@ -360,9 +407,12 @@ class Fusion:
         reductions = {value.node for value in a.members + b.members if is_anchor(value)}
         outer = {*a.reads, *b.reads} - {*a.writes, *b.writes}
         buffers = len(outer) + len(self._stored(a.members + b.members, [a, b]))
-        if len(reductions) > MAX_REDUCTIONS or buffers > MAX_BUFFERS:
+        is_crowded = len(reductions) > MAX_REDUCTIONS
+        if buffers > MAX_BUFFERS or (is_crowded and not (_is_nest(a) or _is_nest(b))):
             raise Unfusable("one kernel for both would be too large")
         merged = self._candidate(a.members + b.members, [a, b])
+        if is_crowded and not _is_nest(merged):
+            raise Unfusable("one kernel for both would be too large")
         if any(buffer in self.value_in for buffer in outer.difference(merged.reads)):
             raise Unfusable("only a part of the value is used")
         if math.isfinite(a.cost + b.cost) and merged.cost >= a.cost + b.cost:

@@ -55,7 +55,25 @@ class Division:
         return (0, self.divisor - 1) if self.remainder else (low // self.divisor, high // self.divisor)
 
 
-Atom = Variable | Division
+@dataclass(frozen=True)
+class Ramp:
+    """max(operand, 0), or if `mirrored` its absolute value. Clamped and reflected coordinates are made of these."""
+
+    operand: Index
+    mirrored: bool
+
+    @cached_property
+    def key(self) -> str:
+        return f"{'abs' if self.mirrored else 'ramp'}({self.operand})"
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        low, high = self.operand.bounds
+        ends = high, -low if self.mirrored else 0
+        return 0, next((a for a, b in (ends, ends[::-1]) if surely(b, a)), max(map(most, ends)))
+
+
+Atom = Variable | Division | Ramp
 Lookup = Callable[[Variable], "Index | None"]
 
 
@@ -143,6 +161,8 @@ class Index:
         for atom, scale in self.terms:
             if isinstance(atom, Variable):
                 part = lookup(atom) or Index(((atom, 1),))
+            elif isinstance(atom, Ramp):
+                part = ramp(atom.operand.substitute(lookup), atom.mirrored)
             else:
                 part = divide(atom.operand.substitute(lookup), atom.divisor)[atom.remainder]
             total += part * scale
@@ -154,6 +174,8 @@ class Index:
         for atom, scale in self.terms:
             if isinstance(atom, Variable):
                 total += scale * values.get(atom.name, 0)
+            elif isinstance(atom, Ramp):
+                total += scale * max(inner := atom.operand.evaluate(values), -inner if atom.mirrored else 0)
             else:
                 total += scale * divmod(atom.operand.evaluate(values), atom.divisor)[atom.remainder]
         return total
@@ -169,6 +191,21 @@ ZERO = Index()
 @_remembered
 def variable(name: str, extent: int, source: Expr | None = None) -> Index:
     return ZERO if extent == 1 else Index(((Variable(name, extent, source), 1),))
+
+
+def ramp(index: Index, mirrored: bool = False) -> Index:
+    if index.least >= 0:
+        return index
+    if index.most <= 0:
+        return index * -1 if mirrored else ZERO
+    return Index(((Ramp(index, mirrored), 1),))
+
+
+def split_constant(index: Index) -> tuple[Index, int]:
+    """The index without its static addend, and that addend. Indices a static distance apart share the first."""
+    constant = index.constant
+    static = int(constant.expr.as_coeff_Add()[0]) if is_dynamic(constant) else constant
+    return Index(index.terms, constant - static), static
 
 
 def _split(index: Index, factor: int, constant: int) -> tuple[Index, Index]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flydsl.dtypes import DType
-from flydsl.schedule.ir.index import ZERO, Index, recombine
+from flydsl.schedule.ir.index import ZERO, Index, ramp, recombine
 from flydsl.schedule.ir.scalar import Constant, Expr, IndexValue
 
 _LARGEST = 1 << 31  # beyond this an index would make the whole kernel's indices 64 bits wide
@@ -31,8 +31,8 @@ def as_index(expr: Expr) -> Index | None:
     return None
 
 
-def fold_index(function: str, operands: Sequence[Expr], dtype: DType) -> Index | None:
-    """The index that an elementwise function of such expressions equals, or None."""
+def fold_index(function: str, operands: Sequence[Expr], dtype: DType, ramps: bool = False) -> Index | None:
+    """The index that an elementwise function of such expressions equals, or None. `ramps` allows clamps too."""
     indices = [index for index in map(as_index, operands) if index is not None and _fits(index, operands[0].dtype)]
     if len(indices) != len(operands):
         return None
@@ -48,6 +48,11 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType) -> Index |
         result = b * a.constant if b.terms else a * b.constant
     elif function in ("floordiv", "mod") and divisor:
         result = a // divisor if function == "floordiv" else a % divisor
+    elif ramps and function == "abs":
+        result = ramp(a, mirrored=True)
+    elif ramps and function in ("maximum", "minimum") and not (a.terms and b.terms):
+        a, b = (b, a) if b.terms else (a, b)
+        result = a + (ramp(b - a) if function == "maximum" else ramp(a - b) * -1)
     else:
         return None
     return result if _fits(result, dtype) and result.weight <= _HEAVIEST else None

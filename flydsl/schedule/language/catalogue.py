@@ -10,7 +10,7 @@ from flydsl.graph.ir.core import Function, Value
 from flydsl.graph.ir.nodes import operation
 from flydsl.schedule.fusion.copies import copy_of, original_name
 from flydsl.schedule.fusion.stages import is_anchor
-from flydsl.schedule.language.directives import Placed, Setting, Stage, checked_record
+from flydsl.schedule.language.directives import Placed, Setting, Stage, checked_record, reduction_behind
 from flydsl.schedule.plans.records import Plan
 from flydsl.targets import Target
 
@@ -114,6 +114,10 @@ class Schedule:
             if leader := self._kernels.get(stage.value):
                 message = f"{stage.name} is listed by kernel at {leader.location}, so it takes no other directive"
                 raise ScheduleError(message, location=stage.location)
+        for value, leader in list(self._kernels.items()):  # a listed mean, say, brings the sum that it finishes
+            reduction = reduction_behind(value)
+            if reduction and reduction not in self._kernels and not any(s.value is reduction for s in stages):
+                leader.companions[reduction], self._kernels[reduction] = leader.location, leader
         kept = {*self._kernels, *(output.value for output in self.function.outputs)}
         kept.update(value for stage in stages for value in (stage.value, *stage.companions))
         inlined = []

@@ -51,9 +51,10 @@ class Stage:
     memory: Setting | None = None
     apart: Setting | None = None  # it stands for a whole `Schedule.kernel`
     alone: bool = False  # its directives do not reach the reduction that it finishes
+    stored_at: Setting | None = None
 
     def __post_init__(self) -> None:
-        self.reduction = None if self.alone else _reduction_behind(self.value)
+        self.reduction = None if self.alone else reduction_behind(self.value)
         self.axes = tuple(Axis(self, f"{self.name}.axes[{k}]", n, False) for k, n in enumerate(self.value.shape))
         extents = _reduced_extents(self.reduction.node) if self.reduction else []
         self.reduce_axes = tuple(Axis(self, f"{self.name}.reduce_axes[{k}]", n, True) for k, n in enumerate(extents))
@@ -85,13 +86,13 @@ class Stage:
 
     @property
     def pins_plan(self) -> bool:
-        given = self.records or self.settings or self.fusions or self.order or self.memory
+        given = self.records or self.settings or self.fusions or self.order or self.memory or self.stored_at
         return bool(given) or any(axis.touched for axis in self.axes + self.reduce_axes)
 
     @property
     def location(self) -> Location | None:
         """The line of one of its directives."""
-        given = (*self.records, *self.settings.values(), *filter(None, [self.memory, self.apart]))
+        given = (*self.records, *self.settings.values(), *filter(None, [self.memory, self.stored_at, self.apart]))
         lines = [at for _, at in given] + [axis.location for axis in self.axes + self.reduce_axes]
         lines += [self.ordered_at, *self.companions.values()]
         return next(filter(None, lines), self.placed.location if self.placed else None)
@@ -115,6 +116,18 @@ class Stage:
             raise ScheduleError(f"compute_at: {stage.name} does not use {self.name}")
         return self._place(Placed("at", user_location(), stage, loop))
 
+    def store_at(self, consumer: Stage | str, loop: Axis | Tile) -> Stage:
+        """Keeps the value across the steps inside `loop`, so that each computes only what the one before did not."""
+        stage = self.schedule[consumer]
+        for axis in loop.outer if isinstance(loop, Tile) else (loop,):
+            stage._own(axis, "store_at")
+        if not (self.placed and self.placed.consumer is stage):
+            raise ScheduleError(f"store_at: first compute {self.name} at a loop of {stage.name}, with compute_at")
+        if self.stored_at:
+            raise ScheduleError(f"store_at was already given for {self.name} at {self.stored_at.location}")
+        self.stored_at = Setting({"loop": loop}, user_location())
+        return self
+
     def compute_with(self, *others: Stage | str) -> Stage:
         """Computes the value in one kernel with the others, which need not use it."""
         stages = [self.schedule[other] for other in others]
@@ -126,7 +139,7 @@ class Stage:
         return self
 
     def store_in(self, memory: Literal["registers", "shared"]) -> Stage:
-        """Has the kernel keep its data there: a row between passes, or a transposed tile on its way."""
+        """Has the kernel keep its data there: a stage of a nest, a row between passes, or a transposed tile."""
         if memory not in ("registers", "shared"):
             hint = "; compute_root stores a value in global memory" * (memory == "global")
             raise ScheduleError(f"store_in takes 'registers' or 'shared', not {memory!r}{hint}")
@@ -312,7 +325,7 @@ def _counts(directive: str, **counts: Any) -> dict[str, int]:
     return counts
 
 
-def _reduction_behind(value: Value) -> Value | None:
+def reduction_behind(value: Value) -> Value | None:
     """The reduction, dot or scan that `value` is, or that it finishes as a mean finishes a sum."""
     size, queue = math.prod(value.shape), [value]
     seen = {value}

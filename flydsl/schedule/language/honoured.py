@@ -65,7 +65,7 @@ def check_placements(
 
 def _memory_problem(kernel: Kernel, memory: str) -> str | None:
     plan, region = kernel.plan, kernel.region
-    if memory != "shared":
+    if memory != "shared" or region.family == "nest":
         return None
     if isinstance(plan, ElementwiseRank2):
         return None if staged_loads(region, plan.axes, plan.rows or 1) else "its kernel has no transposed input"

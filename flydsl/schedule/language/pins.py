@@ -68,6 +68,9 @@ def read_pins(region: Region, stages: Sequence[Stage], target: Target) -> Pins:
             pins.set_kind(type(record), location)
             for name, value in record.pinned().items():
                 pins.set(name, value, location)
+    if region.family == "nest":
+        hook("nest", "pin_{}")(pins, region, stages, target)
+        return pins
     pin_lanes(pins, target)
     for stage in stages:
         check_fusions(region, stage)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flydsl.graph.ir.rounding import Array, integer_range
-from flydsl.schedule.ir.index import Index, Variable
+from flydsl.schedule.ir.index import Index, Ramp, Variable
 from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Holds, IndexValue, in_order
 from flydsl.sizes import is_dynamic
 
@@ -27,7 +27,7 @@ def _index(index: Index, boxes: dict[str, Bounds]) -> Bounds:
     for atom, scale in index.terms:
         if isinstance(atom, Variable):
             part = boxes[atom.name]
-        elif is_dynamic(atom.divisor):
+        elif isinstance(atom, Ramp) or is_dynamic(atom.divisor):
             raise UnboundedError
         else:
             part = (_remainder if atom.remainder else _quotient)(_index(atom.operand, boxes), (atom.divisor,) * 2)

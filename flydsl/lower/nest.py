@@ -1,0 +1,195 @@
+"""`LoopNest`: prints a tile program, a line for each statement."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Sequence
+
+from flydsl.lower.module import Module
+from flydsl.lower.spelling import application, number, tuple_of, type_name
+from flydsl.schedule.ir.funcs import Pipeline
+from flydsl.schedule.ir.index import Index, Variable, split_constant, variable
+from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Holds, IndexValue, Part
+from flydsl.schedule.ir.tiles import (
+    LANE,
+    POSITION,
+    Barrier,
+    Fetch,
+    Loop,
+    Memory,
+    Shuffle,
+    Statement,
+    Threads,
+    TileProgram,
+    Write,
+)
+from flydsl.schedule.plans.nest.program import tile_program
+from flydsl.schedule.plans.nest.records import LoopNest
+from flydsl.sizes import Extent
+
+_THREAD, _BLOCK = "Index(fx.thread_idx.x)", "Index(fx.block_idx.x)"
+
+
+def expand(module: Module) -> str:
+    region, plan = module.kernel.region, module.kernel.plan
+    assert isinstance(region, Pipeline) and isinstance(plan, LoopNest)
+    program = tile_program(region, plan, module.target)
+    _Printer(module, program).kernel()
+    return module.text(program.blocks, program.threads)
+
+
+class _Printer:
+    def __init__(self, module: Module, program: TileProgram) -> None:
+        self.module, self.program = module, program
+        self.pointers: dict[Memory, str] = {**module.pointers}  # type: ignore[dict-item]
+        self.names: ChainMap[object, str] = ChainMap()  # of expressions, variables and addresses, as far as they reach
+
+    def kernel(self) -> None:
+        module, program, pools = self.module, self.program, {}
+        module.reach(program.blocks * program.threads + module.target.wave)
+        if program.places:
+            module.line("shared = fx.SharedAllocator()")
+        for dtype, size in program.shared.items():
+            pools[dtype] = self._define(f"shared_{dtype}", f"blocks.shared_array(shared, {type_name(dtype)}, {size})")
+        for tile, start in program.places.items():
+            self.pointers[tile] = self._define(f"{tile.name}_tile", f"{pools[tile.dtype]} + {start}")
+        if program.variables:
+            self._unpack(program.variables, self._define("block", _BLOCK))
+        self._block(program.body)
+
+    def _define(self, hint: str, text: str) -> str:
+        name = self.module.fresh(hint)
+        self.module.line(f"{name} = {text}")
+        return name
+
+    def _unpack(self, variables: Sequence[Variable], position: str) -> None:
+        extents: list[Extent] = [v.extent for v in variables]
+        rest = position
+        for k in reversed(range(len(variables))):
+            self.module.reach(extents[k])
+            text = f"{rest} % {_factor(extents[k])}" if k else rest
+            self.names[variables[k].name] = self._define(variables[k].name, text)
+            rest = self._define("rest", f"{rest} // {_factor(extents[k])}") if k else rest
+
+    def _block(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            if isinstance(statement, Barrier):
+                self.module.line("fx.barrier()")
+            elif isinstance(statement, Threads):
+                self._threads(statement)
+            elif isinstance(statement, Loop):
+                self._loop(statement)
+            elif isinstance(statement, Write):
+                self._write(statement)
+            elif isinstance(statement, Constant):
+                self.names[statement] = number(statement.value, statement.dtype)
+            elif isinstance(statement, Part):
+                self.names[statement] = self._part(statement)
+            else:
+                self.names[statement] = self._define(*self._spell(statement))
+
+    def _threads(self, loop: Threads) -> None:
+        module, threads, wave, outer = self.module, self.program.threads, self.module.target.wave, self.names
+        self.names = outer.new_child()
+        module.reach(loop.count + threads)
+        count = _factor(loop.count)
+        if loop.halo:
+            self.names[LANE] = lane = self._define(LANE, f"{_THREAD} % {wave}")
+            waves = f"({_BLOCK} * {threads // wave} + {_THREAD} // {wave})"
+            self.names[POSITION] = position = self._define(POSITION, f"{waves} * {wave - sum(loop.halo)} + {lane}")
+            # A lane past the end repeats the last one's work, since its neighbours' shuffles need it to take part.
+            self._unpack(loop.variables, self._define(POSITION, f"fx.min({position}, Index({count} - 1))"))
+            self._block(loop.body)
+        else:
+            if loop.whole_grid or loop.count <= threads:
+                position = self._define(POSITION, f"{_BLOCK} * {threads} + {_THREAD}" if loop.whole_grid else _THREAD)
+                header = f"if {position} < {count}:"
+            else:
+                position = module.fresh(POSITION)
+                header = f"for {position} in range({_THREAD}, Index({count}), Index({threads}), unroll=1):"
+            with module.block(header):
+                self._unpack(loop.variables, position)
+                self._block(loop.body)
+                if not loop.body:
+                    module.line("pass")
+        self.names = outer
+
+    def _loop(self, loop: Loop) -> None:
+        module, outer = self.module, self.names
+        carried = [self._define("carried", self.names[initial]) for initial in loop.initial]
+        self.names = outer.new_child(dict(zip(loop.carried, carried, strict=True)))
+        self.names[loop.counter.name] = counter = module.fresh(loop.counter.name)
+        module.reach(loop.counter.extent)
+        with module.block(f"for {counter} in range(Index(0), Index({loop.counter.extent}), unroll=1):"):
+            self._block(loop.body)
+            if carried:
+                module.line(f"{tuple_of(carried)} = {tuple_of([self.names[e] for e in loop.following])}")
+            elif not loop.body:
+                module.line("pass")
+        self.names = outer
+        self.names.update({(loop, k): name for k, name in enumerate(carried)})
+
+    def _part(self, part: Part) -> str:
+        (source,) = part.operands
+        if isinstance(source, Fetch):
+            name = self.names[source]
+            return name if source.width == 1 else self._define("element", f"{name}[{part.position}]")
+        return self.names[source, part.position]
+
+    def _spell(self, expr: Expr) -> tuple[str, str]:
+        """A hint for the expression's name, and its text."""
+        operands = [self.names[operand] for operand in expr.operands]
+        if isinstance(expr, Apply):
+            return expr.function, application(expr.function, operands, expr.dtype)
+        if isinstance(expr, Holds):
+            return "inside", self.module.not_negative(self._named(expr.indices[0]))
+        if isinstance(expr, IndexValue):
+            return "index", self.module.index_value(self._named(expr.indices[0]), expr.dtype)
+        if isinstance(expr, Shuffle):
+            direction = "down" if expr.distance > 0 else "up"
+            return "beside", f"fx.shuffle_{direction}({operands[0]}, {abs(expr.distance)}, {self.module.target.wave})"
+        assert isinstance(expr, Fetch)
+        return (
+            f"from_{self.pointers[expr.memory]}",
+            f"blocks.load({self._address(expr)}, {_live(expr.width, operands)})",
+        )
+
+    def _write(self, write: Write) -> None:
+        values, conditions = write.operands[: write.width], [self.names[e] for e in write.operands[write.width :]]
+        # A conversion of the whole vector packs two narrow elements in one instruction.
+        sources = [e.operands[0] for e in values if isinstance(e, Apply) and e.function == "cast"]
+        if (
+            1 < len(sources) == write.width
+            and len({e.dtype for e in sources}) == 1
+            and all(e in self.names for e in sources)
+        ):
+            text = f"{self._vector(sources)}.to({type_name(write.dtype)})"
+        else:
+            text = self._vector(values)
+        self.module.line(f"blocks.store({self._address(write)}, {text}, {_live(write.width, conditions)})")
+
+    def _vector(self, elements: Sequence[Expr]) -> str:
+        names = [self.names[element] for element in elements]
+        return names[0] if len(names) == 1 else f"fx.Vector.from_elements([{', '.join(names)}])"
+
+    def _address(self, access: Fetch | Write) -> str:
+        """A pointer that neighbouring accesses share, and the static distance from it."""
+        base, distance = split_constant(access.indices[0])
+        low = min(base.least, 0)  # indices are unsigned
+        if not base.terms and not base.constant:
+            return f"{self.pointers[access.memory]}, {distance}"
+        if (access.memory, base) not in self.names:
+            text = f"{self.pointers[access.memory]} + ({self.module.index(self._named(base - low))})"
+            self.names[access.memory, base] = self._define("line", text)
+        return f"{self.names[access.memory, base]}, {distance + low}"
+
+    def _named(self, index: Index) -> Index:
+        return index.substitute(lambda v: variable(self.names[v.name], v.extent))
+
+
+def _factor(extent: Extent) -> str:
+    return str(extent) if isinstance(extent, int) else f"({extent})"
+
+
+def _live(width: int, conditions: Sequence[str]) -> str:
+    return f"blocks.Live({width})" + "".join(f".where({condition})" for condition in conditions)

@@ -1,0 +1,300 @@
+"""What a layout costs: its instructions, its traffic at each level of memory, and its registers.
+
+Times are counted as in `fusion.cost`, in the bytes that device memory could move meanwhile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from flydsl.graph.ir.functions import FUNCTIONS
+from flydsl.schedule.ir.funcs import Fold, Func, Read
+from flydsl.schedule.ir.index import Index
+from flydsl.schedule.ir.scalar import Apply, Expr, Holds, IndexValue
+from flydsl.schedule.ir.tiles import SharedTile
+from flydsl.schedule.plans.nest.arrays import Array
+from flydsl.schedule.plans.nest.bounds import Box, counts
+from flydsl.schedule.plans.nest.footprints import footprints
+from flydsl.schedule.plans.nest.layout import STEP, Layout, Phase, open_name
+from flydsl.schedule.plans.nest.order import BYTES_AHEAD
+from flydsl.schedule.plans.nest.unroll import fused_product
+from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.sizes import magnitude, most
+
+ISSUE_BYTES = 0.14  # one instruction of one thread
+WAVEFRONT_BYTES = 16.0  # one pass of 32 threads through L1 or shared memory, which moves a line at the most
+L2_BYTES = 0.7  # one byte between L2 and a compute unit
+LINE, SECTOR, LANES, BANKS = 128, 32, 32, 32
+BYTES_IN_FLIGHT = 32 << 10  # in each compute unit, to keep device memory busy
+LATENT_THREADS = 96  # a compute unit with this many threads issues at half its rate
+ACCESS_INSTRUCTIONS = 2.0  # a load or a store, with its share of addresses and masks
+BARRIER_INSTRUCTIONS = 30
+BASE_REGISTERS = 24
+
+
+@dataclass
+class Work:
+    """Of one thread, or summed over many."""
+
+    instructions: float = 0
+    wavefronts: float = 0
+    l2_bytes: float = 0
+    code: float = 0  # the instructions that are written out
+    registers: float = 0
+    loaded: float = 0  # the bytes that one step asks of global memory
+
+
+@dataclass(frozen=True)
+class Estimate:
+    time: float
+    registers: int
+    code: int
+    shared_bytes: int
+
+
+def estimate(layout: Layout) -> Estimate:
+    target, total = layout.target, Work()
+    blocks, turns = most(layout.blocks), layout.turns + layout.warm_up
+    busy = asking = 0.0
+    for phase in layout.phases:
+        work = _Thread(layout, phase).work()
+        if layout.plan.tile:
+            rounds = ceil_div(phase.count, layout.threads)
+            threads = blocks * turns * ceil_div(phase.count, target.wave) * target.wave
+            total.instructions += blocks * turns * layout.threads * BARRIER_INSTRUCTIONS * bool(layout.tiles)
+            share = min(phase.count / (rounds * layout.threads), 1)
+        else:
+            threads, share = blocks * layout.threads, 1
+        total.instructions += threads * work.instructions
+        total.wavefronts += threads * work.wavefronts / LANES
+        total.l2_bytes += threads * work.l2_bytes
+        total.code += work.code
+        total.registers = max(total.registers, work.registers)
+        busy += threads * work.instructions * share
+        asking += threads * work.instructions * share * min(work.loaded, BYTES_AHEAD)
+
+    registers, shared = math.ceil(total.registers + BASE_REGISTERS), layout.shared_bytes
+    fitting = (
+        min(target.threads_per_unit, target.register_file // min(registers, target.max_registers)) // layout.threads
+    )
+    fitting = max(min(fitting, target.shared_bytes // shared) if shared else fitting, 1)
+    resident = min(fitting, blocks / target.units) * layout.threads
+    working = resident * busy / total.instructions
+    in_flight = resident * max(asking / total.instructions, 4) * (1 if layout.plan.prefetch else 0.6)
+    times = (
+        _device_bytes(layout) * max(BYTES_IN_FLIGHT / in_flight, 1) ** 0.7,
+        total.l2_bytes * L2_BYTES,
+        total.wavefronts * WAVEFRONT_BYTES,
+        total.instructions * ISSUE_BYTES * (working + LATENT_THREADS) / working,
+    )
+    tail = 1 + 0.3 / max(blocks / (fitting * target.units), 1)  # while the last blocks run, the device drains
+    # The units work side by side, but never in perfect overlap.
+    return Estimate(sum(time**3 for time in times) ** (1 / 3) * tail, registers, math.ceil(total.code), shared)
+
+
+def _device_bytes(layout: Layout) -> int:
+    pipeline = layout.pipeline
+    points, boxes = most(math.prod(pipeline.root.shape)), footprints(pipeline).boxes
+    read = (
+        min(f.load.buffer.nbytes, points * math.prod(counts(boxes[f])) * f.dtype.itemsize)
+        for f in pipeline.inputs
+        if f.load
+    )
+    return sum(read) + sum(points * store.buffer.dtype.itemsize for store in pipeline.stores)
+
+
+def _price(expr: Expr, func: Func) -> float:
+    if isinstance(expr, Apply):
+        is_fused = any(fused_product(fold) is expr for fold in func.folds)
+        return 0 if is_fused or expr.function == "bitcast" else FUNCTIONS[expr.function].cost
+    if isinstance(expr, Fold):
+        return sum(FUNCTIONS[n.attrs["function"]].cost for n in expr.combiner.body.nodes if n.op == "elementwise")
+    return len(expr.indices) / 2 if isinstance(expr, Holds) else float(isinstance(expr, IndexValue))
+
+
+@lru_cache(maxsize=1024)
+def _prices(func: Func) -> tuple[Counter[frozenset[str]], set[Func]]:
+    """The func's instructions, by the variables that they depend on, and the funcs whose elements it converts."""
+    prices: Counter[frozenset[str]] = Counter()
+    converted = set()
+    for expr in func.exprs:
+        if isinstance(expr, Apply) and expr.function == "cast" and isinstance(read := expr.operands[0], Read):
+            converted.add(read.func)
+        elif price := _price(expr, func):
+            prices[expr.free.union(v.name for v in expr.over) if isinstance(expr, Fold) else expr.free] += price  # type: ignore[assignment]
+    return prices, converted
+
+
+@lru_cache(maxsize=4096)
+def _passes(across: int, near: int, far: int, nbytes: int, shared: bool) -> tuple[int, int]:
+    """The wavefronts and sectors of an access by `LANES` threads: `across` are `near` apart, their groups `far`."""
+    starts = {k % across * near + k // across * far for k in range(LANES)}
+    if shared:
+        words = {(start + k) // 4 for start in starts for k in range(0, nbytes, 4)}
+        return max(Counter(word % BANKS for word in words).values()), 0
+    return len({start // LINE for start in starts}), len({start // SECTOR for start in starts})
+
+
+def _words(func: Func) -> float:
+    return max(func.dtype.itemsize / 4, 1)
+
+
+class _Thread:
+    def __init__(self, layout: Layout, phase: Phase) -> None:
+        self.layout, self.phase, self.total = layout, phase, Work()
+        self.trips = {how.counter.name: most(how.counter.extent) for how in phase.unrollings.values() if how.counter}
+        self.trips[open_name(STEP)] = phase.steps + phase.warm_up
+        self.closed = layout.closed | phase.closed
+        self.terms: dict[str, tuple[int, str | None]] = {}  # how often a reduction's variable is unrolled, and its loop
+        for fold, how in phase.unrollings.items():
+            for v, inner, outer in zip(fold.over, how.inner, how.outer, strict=True):
+                self.terms[v.name] = inner, how.counter.name if how.counter and outer.terms else None
+
+    def work(self) -> Work:
+        phase, total = self.phase, self.total
+        total.instructions = total.code = 10 + 5 * (len(phase.variables) + len(self.layout.variables))
+        for func, box in phase.read.items():
+            own = phase.owned(func, box)
+            if func.load or (func in phase.stored and func is not phase.func):
+                self._access(Array.of_input(func) if func is phase.func else self.layout.array(func), own, func)
+            else:
+                self._compute(func, own)
+            if func in phase.lanes:
+                sizes = counts(box)
+                shuffles = (
+                    math.prod(sizes) * (1 - phase.lanes[func].size / sizes[phase.lanes[func].axis]) * _words(func)
+                )
+                self._add(max(shuffles, 0), _loops(box))
+                total.wavefronts += max(shuffles, 0) * self._repeats(_loops(box))
+        for func in {
+            func
+            for reader in phase.read
+            if reader not in phase.stored or reader is phase.func
+            for func in _prices(reader)[1]
+        }:
+            self._add(math.prod(counts(phase.read[func])), _loops(phase.read[func]))
+        for array in self.layout.results(phase):
+            self._access(array, phase.read[phase.func], None)
+        total.registers = self._registers()
+        return total
+
+    def _repeats(self, loops: Iterable[str | None]) -> int:
+        return math.prod(self.trips.get(name or "", 1) for name in set(loops))
+
+    def _add(self, instructions: float, loops: Iterable[str | None]) -> None:
+        self.total.code += instructions
+        self.total.instructions += instructions * self._repeats(loops)
+
+    def _compute(self, func: Func, box: Box) -> None:
+        axes = {name: (count, _loops([spans])) for name, count, spans in zip(func.axes, counts(box), box, strict=True)}
+        for free, price in _prices(func)[0].items():
+            parts = [axes[name] if name in axes else (self.terms[name][0], [self.terms[name][1]]) for name in free]
+            self._add(price * math.prod(count for count, _ in parts), (loop for _, loops in parts for loop in loops))
+
+    def _access(self, array: Array | None, box: Box, func: Func | None) -> None:
+        """Loads of `func`, or stores if that is None."""
+        assert array
+        total, size, sizes = self.total, array.memory.dtype.itemsize, counts(box)
+        at = array.local([self._first(spans[0].base + spans[0].low) for spans in box])
+        width, axis = array.width(at, self.layout.target.access_bytes), array.unit_axis
+        if axis is not None:
+            if func is None:
+                width = math.gcd(width, sizes[axis])
+            sizes[axis] = sum(
+                min(span.high // width - span.low // width + 1, span.size) if span.is_affine else span.size
+                for span in box[axis]
+            )
+            width = min(width, ceil_div(counts(box)[axis], sizes[axis]))
+        accesses, loops, nbytes = math.prod(sizes), _loops(box), width * size
+        self._add(accesses * (ACCESS_INSTRUCTIONS + nbytes / 16), loops)
+
+        address, (*_, far, near) = array.address(at), (None, None, *self.phase.variables)
+        steps = [magnitude(address.step(v.name)) * size if v else 0 for v in (near, far)]
+        is_shared = isinstance(array.memory, SharedTile)
+        wavefronts, sectors = _passes(min(most(near.extent), LANES) if near else 1, *steps, nbytes, is_shared)
+        repeats = self._repeats(loops)
+        total.wavefronts += accesses * repeats * wavefronts
+        if is_shared:
+            return
+        if func is None:
+            total.l2_bytes += accesses * repeats * sectors * SECTOR / LANES
+        else:
+            total.l2_bytes += min(self._block_bytes(func) / self.layout.threads, accesses * repeats * sectors)
+            total.loaded += accesses * nbytes * self.phase.streams(func)
+
+    def _first(self, index: Index) -> Index:
+        return index.substitute(lambda v: self.closed.get(v.name))
+
+    def _block_bytes(self, func: Func) -> float:
+        """What the threads of one block read of an input. Their L1 serves what they read twice."""
+        room, neighbours = float(self.layout.threads), {name: float(trips) for name, trips in self.trips.items()}
+        for v in reversed(self.phase.variables):
+            neighbours[v.name] = neighbours[open_name(v.name)] = min(most(v.extent), max(room, 1))
+            room /= most(v.extent)
+        lengths = []
+        for spans, extent in zip(self.phase.owned(func, self.phase.read[func]), func.shape, strict=True):
+            length = 0.0
+            for span in spans:
+                moves = [(span.slope(v.name), neighbours.get(v.name, 1)) for v in span.base.variables]
+                spread = span.length + sum(abs(1 if slope is None else slope) * (n - 1) for slope, n in moves)
+                length += min(max(spread, span.size), span.size * math.prod(n for _, n in moves))
+            lengths.append(min(length, most(extent)))
+        if (axis := Array.of_input(func).unit_axis) is not None and lengths[axis] < most(func.shape[axis]):
+            lengths[axis] = max(lengths[axis], SECTOR / func.dtype.itemsize)
+        return math.prod(lengths) * func.dtype.itemsize * max(room, 1)
+
+    def _registers(self) -> float:
+        """Loads stream along the outermost axis, so of each func only the lines that a window spans are live."""
+        phase = self.phase
+        held, passing, loaded = 0.0, 0.0, 0.0
+        outermost = next((axis for axis in phase.order if phase.box[axis] > 1), None)
+        lines = phase.box[outermost] if outermost is not None else 1
+        for func, box in phase.read.items():
+            own, sizes = counts(phase.owned(func, box)), counts(box)
+            volume, in_memory = (
+                math.prod(own) * _words(func),
+                func.load or (func in phase.stored and func is not phase.func),
+            )
+            if func in phase.slides:
+                axis = phase.slides[func].axis
+                window = phase.slides[func]
+                held += volume / own[axis] * max(window.first - box[axis][0].low, 0) + (
+                    volume if func.load and phase.prefetch else 0
+                )
+                passing = max(passing, math.prod(sizes) * _words(func) / max(lines, 1))
+            elif in_memory and not phase.streams(func):
+                held += volume * (1 if phase.steps > 1 else min(lines / max(sizes, default=1) + 0.15, 1))
+            elif in_memory:
+                loaded += math.prod(own) * func.dtype.itemsize / 4
+                passing = max(passing, volume / next((n for n in own if n > 1), 1))
+            elif any(phase.unrollings[fold].counter for fold in func.folds):
+                held += volume
+            else:
+                span = min(_window_lines(func), lines)
+                passing = max(passing, volume / lines)
+                held += volume / lines * (span - 1) + self._kept(func, volume, lines)
+        return held + 2 * passing + min(loaded, BYTES_AHEAD / 4)
+
+    def _kept(self, func: Func, volume: float, lines: int) -> float:
+        """A stage that waits for a reduction over itself stays whole; it then dies, so two such share registers."""
+        spanned = footprints(self.layout.pipeline).spanned
+        return volume / len(self.phase.read) * 3 if spanned and func is not self.phase.func else 0
+
+
+@lru_cache(maxsize=1024)
+def _window_lines(func: Func) -> int:
+    """Over how many lines of its input one result is under way."""
+    folded = max((most(fold.over[0].extent) for fold in func.folds), default=1)
+    shifts: dict[tuple[Func, int], set[Index]] = {}
+    for read in func.reads:
+        for axis, index in enumerate(read.indices):
+            shifts.setdefault((read.func, axis), set()).add(index)
+    return max(folded, *map(len, shifts.values()), 1)
+
+
+def _loops(box: Sequence[Sequence]) -> list[str | None]:
+    return [v.name for spans in box for span in spans for v in span.base.variables]

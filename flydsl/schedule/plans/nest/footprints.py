@@ -1,0 +1,144 @@
+"""What one result of a pipeline needs of each func. It shows the windows, and which stages are worth keeping."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from flydsl.schedule.ir.funcs import Fold, Func, Pipeline, own_coordinates
+from flydsl.schedule.ir.index import Index, split_constant
+from flydsl.schedule.plans.nest.bounds import NEAR, Box, box_at, fold_terms, infer, unrolling
+from flydsl.sizes import magnitude, most
+
+ALL_TERMS = 1 << 30
+SHORT_WINDOW = 64  # terms; a longer window that overlaps no other is a row to reduce
+SHIFTED_READS = 3  # fewer reads of an input, as in a difference of neighbours, are no stencil
+
+
+@dataclass(frozen=True)
+class Footprints:
+    funcs: list[Func]
+    boxes: dict[Func, Box]
+    terms: dict[str, Index]  # every term of every reduction
+
+    @property
+    def root(self) -> Func:
+        return self.funcs[-1]
+
+    @cached_property
+    def lineage(self) -> dict[Func, tuple[tuple[int, ...], ...]]:
+        """For each axis of each func, the axes of the results that it moves with."""
+        number = {name: axis for axis, name in enumerate(self.root.axes)}
+        return {
+            func: tuple(
+                tuple(sorted({number[v.name] for span in spans for v in span.base.variables if v.name in number}))
+                for spans in box
+            )
+            for func, box in self.boxes.items()
+        }
+
+    @cached_property
+    def halos(self) -> dict[int, int]:
+        """For each axis of the results whose neighbours share data, how much of it they share at the most."""
+        found: dict[int, int] = {}
+        for func, box in self.boxes.items():
+            for spans, axes in zip(box, self.lineage[func], strict=True):
+                for span in spans:
+                    for axis in axes:
+                        slope = span.slope(self.root.axes[axis])
+                        shared = span.size if slope is None else span.length - abs(slope) if slope else 0
+                        found[axis] = max(found.get(axis, 0), shared)
+        return {axis: halo for axis, halo in found.items() if halo > 0}
+
+    @cached_property
+    def spanned(self) -> list[int]:
+        """The axes of the results along which each of them needs all of a computed func, as after a reduction."""
+        return sorted(
+            {
+                axis
+                for func, box in self.boxes.items()
+                for spans, axes in zip(box, self.lineage[func], strict=True)
+                if any(not span.base.variables and span.length > 1 for span in spans)
+                for axis in axes
+            }
+        )
+
+    @cached_property
+    def reused(self) -> list[Func]:
+        """The funcs of which several points of one reader want the same element, seen through padding."""
+        found = {func for reader in self.funcs for func in _reused_by(reader)}
+        for func in reversed(self.funcs):
+            if func in found and func.only_selects and not func.load:
+                found.remove(func)
+                found.update(read.func for read in func.reads)
+        return [func for func in self.funcs if func in found]
+
+    @cached_property
+    def windowed(self) -> set[Func]:
+        """The funcs that are read at neighbouring places, and what they read in turn."""
+        found = {func for reader in self.funcs for func in _shifted_by(reader, 2)}
+        for func in reversed(self.funcs):
+            if func in found and func.only_selects:
+                found.update(read.func for read in func.reads)
+        return found
+
+    @cached_property
+    def has_windows(self) -> bool:
+        """Whether the region is a stencil, a filter or a pooling, which only a nest runs well."""
+        if any(not func.only_selects for func in self.windowed):
+            return True
+        return any(_shifted_by(reader, SHIFTED_READS) for reader in self.funcs)
+
+
+def _shifted_by(reader: Func, least: int) -> set[Func]:
+    """The funcs that are read through a window, or at `least` small shifts."""
+    found: set[Func] = set()
+    folds = {v.name: fold for fold in reader.folds for v in fold.over}
+    shifts: dict[tuple[Func, tuple[Index, ...]], set[tuple[int, ...]]] = {}
+    for read in reader.reads:
+        if any(_is_window(index, folds) for index in read.indices):
+            found.add(read.func)
+        elif read.indices:
+            bases, constants = zip(*map(split_constant, read.indices), strict=True)
+            shifts.setdefault((read.func, bases), set()).add(constants)
+    for (func, bases), places in shifts.items():
+        pairs = ((a, b) for a in places for b in places if a < b)
+        if len(places) >= least and any(all(map(_is_near, bases, a, b)) for a, b in pairs):
+            found.add(func)
+    return found
+
+
+def _is_near(base: Index, a: int, b: int) -> bool:
+    """Whether two shifts of an index overlap in most of their range, unlike the halves of a tensor."""
+    return a == b or abs(a - b) <= min(NEAR, (base.most - base.least) // 2)
+
+
+def _is_window(index: Index, folds: dict[str, Fold]) -> bool:
+    terms = [v for v in index.variables if v.name in folds]
+    if not terms or len(terms) == len(index.variables):
+        return False
+    length = math.prod(most(v.extent) for v in folds[terms[0].name].over)
+    reach = sum(magnitude(index.step(v.name)) * (most(v.extent) - 1) for v in terms)
+    stride = min(magnitude(index.step(v.name)) for v in index.variables if v not in terms)
+    return length <= SHORT_WINDOW or stride <= reach
+
+
+def _reused_by(reader: Func) -> set[Func]:
+    moving = {name for name, extent in zip(reader.axes, reader.shape, strict=True) if extent != 1}
+    return _shifted_by(reader, 2) | {read.func for read in reader.reads if not moving <= read.free}
+
+
+_known: WeakKeyDictionary[Pipeline, Footprints] = WeakKeyDictionary()
+
+
+def footprints(pipeline: Pipeline) -> Footprints:
+    """Raises `Unbounded`."""
+    if pipeline not in _known:
+        root = pipeline.root
+        looped = {fold: unrolling(fold, ALL_TERMS, f"{fold.over[0].name}.step") for fold in pipeline.folds}
+        terms, corner = fold_terms(looped), own_coordinates(root.name, root.shape)
+        boxes = infer(pipeline.funcs, {root: box_at(corner, [1] * len(corner))}, terms)
+        _known[pipeline] = Footprints(pipeline.funcs, boxes, terms)
+    return _known[pipeline]
