@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # A conversion of C's printf: flags, width and precision; then the length; then the letter.
 CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(l{0,2})([diuoxXcfFeEgG%])")
+MAILBOX, MAILBOX_BYTES = "assertion_mailbox", 4096  # the module's variable, and the size of the page that it points to
 
 
 def format_like_c(format: str, values: Sequence[Array]) -> str:
@@ -150,7 +151,7 @@ def _assertion_failure_nvidia(target: Target, *, message: str) -> list[ir.Value]
     from mlir.dialects import llvm
 
     if _uses_wgmma(_ancestor("llvm.func")):  # one call anywhere in such a kernel makes ptxas serialise every wgmma
-        return emit("trap", target, message=message)
+        return emit("post_and_trap", target, message=message)
     _declare("__assertfail", "llvm.func @__assertfail(!llvm.ptr, !llvm.ptr, i32, !llvm.ptr, i64)")
     file, line = user_location() or Location("flydsl", 0)
     kernel = _ancestor("llvm.func").attributes["sym_name"].value
@@ -164,6 +165,25 @@ def _fail(lanes: Lanes, *operands: Array, message: str) -> None:
     lanes.fault(np.True_, message)
 
 
-intrinsic("trap", ALL, "llvm.trap", (), Effect(_fail))
-composite("assertion_failure", AMD)(lambda target, message: emit("trap", target, message=message))
+# The first thread takes the page's address and leaves 1, at which the others let it finish. 0 means no page.
+_POST_AND_TRAP = (
+    "{ .reg .pred p; .reg .b64 to, from; .reg .b16 c; atom.exch.b64 to, [$0], 1; "
+    "setp.eq.u64 p, to, 1; @p bra D; setp.eq.u64 p, to, 0; @p bra T; mov.b64 from, $1; "
+    "L: ld.u8 c, [from]; st.volatile.u8 [to], c; add.u64 from, from, 1; add.u64 to, to, 1; setp.ne.u16 p, c, 0; "
+    "@p bra L; fence.sc.sys; T: trap; D: }"
+)
+
+
+def _post_and_trap(target: Target, *, message: str) -> list[ir.Value]:
+    """Copies the message to the page of host memory whose address the loader has put into `MAILBOX`."""
+    from mlir.dialects import llvm
+
+    zeros = "\\00" * 8  # constant to LLVM, which never sees an access
+    _declare(MAILBOX, f'llvm.mlir.global external constant @{MAILBOX}("{zeros}") {{alignment = 8 : i64}}')
+    operands = llvm.mlir_addressof(build.types(["!llvm.ptr"])[0], MAILBOX), _string(message[: MAILBOX_BYTES // 4 - 1])
+    return build.assembly(_POST_AND_TRAP, ["l", "l"], [], operands, pure=False, notes={"message": message})
+
+
+intrinsic("assertion_failure", AMD, "llvm.trap", (), Effect(_fail))
+define(Instruction("post_and_trap", NVIDIA, _post_and_trap, "assembly", _POST_AND_TRAP, Effect(_fail)))
 define(Instruction("assertion_failure", NVIDIA, _assertion_failure_nvidia, "call", "__assertfail", Effect(_fail)))

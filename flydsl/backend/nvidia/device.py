@@ -13,8 +13,9 @@ from flydsl.abi import KernelIR
 from flydsl.backend.codegen.resources import Usage
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries
-from flydsl.backend.nvidia import tensor_maps
+from flydsl.backend.nvidia import mailbox, tensor_maps
 from flydsl.errors import DeviceError
+from flydsl.isa.debug import MAILBOX
 from flydsl.targets import target_of_chip
 
 OLDEST_DRIVER = (12, 0)  # R525, the first that reads PTX 8.0
@@ -30,7 +31,7 @@ def _driver() -> Any:
 def _failure(call: str, status: Any, detail: str = "") -> DeviceError:
     _, text = _driver().cuGetErrorString(status)
     name = getattr(status, "name", status)
-    return DeviceError(f"{call} failed with {name}: {(text or b'no description').decode()}{detail}")
+    return DeviceError(f"{call} failed with {name}: {(text or b'no description').decode()}{detail}{mailbox.message()}")
 
 
 def _call(name: str, *arguments: Any, tolerated: int = 0) -> Any:
@@ -119,7 +120,11 @@ class CudaGpu(Gpu):
             status, module = _driver().cuModuleLoadData(image + b"\0")
             if int(status):
                 raise _failure(f"loading {kernel.name}", status, _compiler_log(image))
-            return (_KernelWithMaps if "bytes128" in kernel.parameters else CudaKernel)(self, kernel, module)
+            loaded = (_KernelWithMaps if "bytes128" in kernel.parameters else CudaKernel)(self, kernel, module)
+            if MAILBOX.encode() in image:
+                page = ctypes.c_uint64(mailbox.address(_call))
+                self.upload(loaded.variable(MAILBOX)[0], ctypes.addressof(page), ctypes.sizeof(page))
+            return loaded
 
     def allocate(self, size: int) -> int:
         with self.outside_capture():
