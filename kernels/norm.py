@@ -147,8 +147,12 @@ def layer_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, e
     expect("bias", bias, FLOATS, x.shape[-1])
     expect("grad", grad, (x.dtype,), *x.shape)
     wide, grad, rows = x.to(fg.float32), grad.to(fg.float32), tuple(range(x.ndim - 1))
-    centred, scaled = wide - fg.mean(wide, axis=-1, keepdims=True), grad * weight
-    variance, drift, slope = (fg.mean(t, axis=-1, keepdims=True) for t in (centred * centred, scaled, scaled * centred))
+    rough, scaled = wide - fg.mean(wide, axis=-1, keepdims=True), grad * weight
+    variance, drift, slope = (fg.mean(t, axis=-1, keepdims=True) for t in (rough * rough, scaled, scaled * rough))
+    centred = rough
+    if x.dtype == fg.float32:  # the mean's rounding error, which is all that a constant row has, is taken out
+        error = fg.mean(rough, axis=-1, keepdims=True)
+        centred, variance, slope = rough - error, fg.maximum(variance - error * error, 0), slope - error * drift
     factor = fg.rsqrt(variance + eps)
     normed = centred * factor
     by_x = (scaled - drift - normed * (slope * factor)) * factor

@@ -18,6 +18,7 @@ from flydsl.torch.passes.masks import simplify_masks
 from flydsl.torch.passes.padding import pad_products
 from flydsl.torch.passes.plain_attention import recognise_attention
 from flydsl.torch.passes.seeds import draw_seeds
+from flydsl.torch.passes.value_checks import check_one_hot
 from flydsl.torch.run import replay
 from flydsl.torch.run.execution import Runner
 
@@ -63,6 +64,7 @@ def backend(
     """What `torch.compile(fn, backend="flydsl")` calls."""
     compiler = aot_autograd(**aot_arguments(parse_options(options, mode)))
     with floats.steady_floats_fixed(module.graph), attention.as_one_operator():
+        check_one_hot(module)
         attention.keep_layouts(module)
         recognise_attention(module)
         return compiler(module, example_inputs)

@@ -100,3 +100,24 @@ def test_shapes_and_indexing(matches_eager):
         return *views, *moved, *padded, *picked, *loss, *made, changed
 
     matches_eager(function, torch.randn(4, 5, 6), torch.tensor([[0, 3, 1], [2, 2, 0]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16], ids=str)
+def test_an_implicit_cast_wraps_as_to_does(matches_eager, dtype):
+    def function(x, base):
+        folded = x.sum(dtype=dtype), x.prod(dtype=dtype), x.cumsum(0, dtype=dtype), x.cumprod(0, dtype=dtype)
+        written = base.clone()
+        written[1, :3] = x
+        placed = base[0].slice_scatter(x, end=3), base[:, :3].select_scatter(x, 0, 1), base.diagonal_scatter(x)
+        return *folded, x.nansum(dtype=dtype), written, *placed, torch.empty_like(x, dtype=dtype).copy_(x)
+
+    matches_eager(function, torch.tensor([-3.0, 10.0, 40001.0]), torch.zeros(3, 16, dtype=dtype))
+
+
+def test_the_norms_of_constant_rows_are_zero():
+    def function(x):
+        planes = F.group_norm(x, 2), F.instance_norm(x), F.batch_norm(x, None, None, training=True)
+        return F.layer_norm(x, (768,)), *planes, x.std(), torch.var_mean(x, 2)[1] - x[..., 0]
+
+    for result in torch.compile(function, backend="flydsl", fullgraph=True)(torch.full((3, 6, 768), 54321.1)):
+        assert not result.any()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from flydsl.graph.ops.elementwise import apply, sign, where
+from flydsl.graph.ops.elementwise import apply, isfinite, sign, where
 from flydsl.graph.tracing.tensor import Tensor
 
 Rule = Callable[..., Tensor] | None
@@ -13,6 +13,12 @@ Rule = Callable[..., Tensor] | None
 
 def _winner(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
     return where(ties, g * 0.5, where(wins, g, 0))
+
+
+def _power_by_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """0 where b is. The formula stays in use there if it is finite, since its own derivative by b is not 0."""
+    flat = (b == 0) & ~isfinite(1 / a)
+    return where(flat, 0, g * b * where(flat, 1, a) ** (b - 1))
 
 
 def _erf_slope(x: Tensor) -> Tensor:
@@ -54,7 +60,7 @@ DERIVATIVES: dict[str, tuple[Rule, ...]] = {
     "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y),
     "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * apply("roundeven", (a - y) / b)),
     "pow": (
-        lambda g, y, a, b: where(b == 0, 0, g * b * a ** (b - 1)),
+        _power_by_base,
         lambda g, y, a, b: where((a == 0) & (b >= 0), 0, g * y * apply("log", a)),
     ),
     "atan2": (lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),

@@ -52,7 +52,8 @@ def silu(x: Any) -> Tensor:
 
 
 def softplus(x: Any) -> Tensor:
-    return in_float32(lambda wide: maximum(wide, 0) + log1p(exp(-abs(wide))), x)
+    # Each branch is the whole function, so that all derivatives are right at 0. Those of `maximum` and `abs` are not.
+    return in_float32(lambda wide: where(wide > 0, wide, 0) + log1p(exp(where(wide > 0, -wide, wide))), x)
 
 
 def _tanh_gelu(x: Tensor) -> Tensor:
@@ -135,17 +136,16 @@ def _affine(x: Tensor, weight: Any, bias: Any) -> Tensor:
     return x if bias is None else x + astype(as_tensor(bias, x.graph, "bias"), x.dtype)
 
 
-def _unit_mean_square(x: Tensor, axis: Axes, eps: float) -> Tensor:
-    return x * rsqrt(reductions.mean(x * x, axis, keepdims=True) + eps)
-
-
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
     def body(wide: Tensor) -> Tensor:
-        deviation = wide - reductions.mean(wide, axis, keepdims=True)
-        return _affine(_unit_mean_square(deviation, axis, eps), weight, bias)
+        _, deviation, squares = reductions.moments(wide, axis)
+        return _affine(deviation * rsqrt(squares / reductions.count(wide, axis) + eps), weight, bias)
 
     return in_float32(body, x)
 
 
 def rms_norm(x: Any, weight: Any = None, *, axis: Axes = -1, eps: float = 1e-6) -> Tensor:
-    return in_float32(lambda wide: _affine(_unit_mean_square(wide, axis, eps), weight, None), x)
+    def body(wide: Tensor) -> Tensor:
+        return _affine(wide * rsqrt(reductions.mean(wide * wide, axis, keepdims=True) + eps), weight, None)
+
+    return in_float32(body, x)

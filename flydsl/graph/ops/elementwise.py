@@ -242,18 +242,24 @@ def bitwise_right_shift(x1: Any, x2: Any) -> Tensor:
     return _shift("shr", x1, x2)
 
 
+def _ordered(first: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """(a, b) where `first` holds, else (b, a). Unlike `maximum`, it leaves a smooth function smooth at a tie."""
+    return where(first, a, b), where(first, b, a)
+
+
 def logaddexp(x1: Any, x2: Any) -> Tensor:
     def body(a: Tensor, b: Tensor) -> Tensor:
+        large, small = _ordered(a >= b, a, b)
         # Equal infinities have no difference.
-        return maximum(a, b) + log1p(exp(where(a == b, 0, -abs(a - b))))
+        return large + log1p(exp(where((a == b) & isinf(a), 0, small - large)))
 
     return in_float32(body, x1, x2)
 
 
 def hypot(x1: Any, x2: Any) -> Tensor:
     def body(a: Tensor, b: Tensor) -> Tensor:
-        large, small = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
-        ratio = where(large == 0, 0, small / large)
-        return where(isinf(a) | isinf(b), math.inf, large * sqrt(ratio * ratio + 1))
+        large, small = _ordered(abs(a) >= abs(b), a, b)
+        ratio = small / where(large == 0, 1, large)
+        return where(isinf(a) | isinf(b), math.inf, abs(large) * sqrt(ratio * ratio + 1))
 
     return in_float32(body, x1, x2)

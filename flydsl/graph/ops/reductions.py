@@ -5,22 +5,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from flydsl import dtypes
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError
-from flydsl.graph.autodiff.custom_gradients import custom_vjp
+from flydsl.graph.autodiff.custom_gradients import custom_vjp, stop_gradient
 from flydsl.graph.ir.core import Combiner, Number
-from flydsl.graph.ir.rounding import integer_range, widened
+from flydsl.graph.ir.nodes import VIEWS, operation
+from flydsl.graph.ir.rounding import PRECISION, holds, integer_range, widened
 from flydsl.graph.ops.checks import Axes, as_axes, as_axis
 from flydsl.graph.ops.combiners import State, builtin_combiner, on_tuples, trace_combiner, worst
 from flydsl.graph.ops.creation import positions
-from flydsl.graph.ops.elementwise import in_float32, isnan, sqrt, where
-from flydsl.graph.ops.manipulation import expand_dims, reshape
+from flydsl.graph.ops.elementwise import in_float32, isfinite, isinf, isnan, minimum, sqrt, where
+from flydsl.graph.ops.manipulation import expand_dims, reshape, squeeze
 from flydsl.graph.ops.promotion import as_tensor, astype
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent
+from flydsl.sizes import Extent, most
 
 
 def _emit(operands: Sequence[Tensor], combiner: Combiner, axis: Axes, keepdims: bool) -> list[Tensor]:
@@ -119,13 +120,46 @@ def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return in_float32(lambda wide: sum(wide, axis, keepdims=keepdims) / count(wide, axis), x)
 
 
+class Moments(NamedTuple):
+    """`mean` and `squares` keep the reduced axes."""
+
+    mean: Tensor
+    deviation: Tensor
+    squares: Tensor  # the sum of the squared deviations
+
+
+def _sums_exactly(x: Tensor, terms: Extent) -> bool:
+    """Whether equal elements add up without rounding, because they were widened from so few bits."""
+    source = x.value
+    while operation(source.node) in ("cast", *VIEWS) and holds(x.dtype, source.node.operands[0].dtype):
+        (source,) = source.node.operands
+    return PRECISION.get(source.dtype, source.dtype.bits) + (most(terms) - 1).bit_length() <= PRECISION[x.dtype]
+
+
+def moments(x: Tensor, axis: Axes) -> Moments:
+    """By the corrected two-pass algorithm: the second pass also finds, and takes out, the mean's rounding error.
+
+    Where the spread is as small as that error, as in a constant row, a norm would otherwise scale the error up to 1.
+    """
+    centre = mean(x, axis, keepdims=True)
+    deviation = x - centre
+    squares = sum(deviation * deviation, axis, keepdims=True)
+    if _sums_exactly(x, count(x, axis)):
+        return Moments(centre, deviation, squares)
+    drift = sum(deviation, axis, keepdims=True)
+    # Both corrections are zero in exact arithmetic, so they have no gradient.
+    error = stop_gradient(where(isfinite(drift), drift / count(x, axis), 0))
+    excess = stop_gradient(where(isinf(squares), 0, minimum(drift * error, squares)))
+    return Moments(centre + error, deviation - error, squares - excess)
+
+
 def var(x: Any, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
     """The squared deviations from the mean, summed and divided by the count less `correction`."""
 
     def body(wide: Tensor) -> Tensor:
-        deviation = wide - mean(wide, axis, keepdims=True)
         freedom = count(wide, axis) - correction if count(wide, axis) >= correction else 0
-        return sum(deviation * deviation, axis, keepdims=keepdims) / freedom
+        squares = moments(wide, axis).squares
+        return (squares if keepdims else squeeze(squares, as_axes(axis, wide.ndim))) / freedom
 
     return in_float32(body, x)
 

@@ -113,24 +113,29 @@ def _is_mean(expr: Expr, x: Expr, count: Extent) -> bool:
 
 
 def _one_pass_variance(region: Region) -> Region:
-    """Finds sum((x - mean(x))²) in the pass that finds the mean."""
+    """Finds sum((x - mean(x))²), and sum(x - mean(x)) if that is wanted too, in the pass that finds the mean."""
     found = []
     for total in () if region.scans else region.exprs:
         factors = _applies(_reduces(total, "add"), "mul")
         difference = _applies(factors[0], "sub") if factors and factors[0] is factors[1] else ()
         if difference and _is_mean(difference[1], difference[0], region.cols):
-            found.append((difference[0], total))
+            found.append((factors[0], total))
     if not found:
         return region
 
     rewriter = Rewriter({})
-    for plain, total in found:
+    for deviation, total in found:
         # Measured from the row's first element, a large mean costs the running means no precision.
-        x = rewriter.expr(plain)
+        x, mean = map(rewriter.expr, deviation.operands)
         first = Rewriter({e: e for e in in_order([x]) if COL not in e.free}, {COL: ZERO}).expr(x)
         shifted = Apply(dtype=x.dtype, operands=(x, first), function="sub")
         operands = (_number(1.0), shifted, _number(-0.0))  # adding -0.0 takes no instruction
-        rewriter.done[total] = results_of(Reduction(dtype=x.dtype, operands=operands, combiner=MOMENTS, over=COL))[2]
+        count, centre, squares = results_of(Reduction(dtype=x.dtype, operands=operands, combiner=MOMENTS, over=COL))
+        rewriter.done[total] = squares
+        for drift in (e for e in region.exprs if _reduces(e, "add") is deviation):
+            error = _apply("add", _apply("sub", first, mean), centre)
+            rewriter.done[drift] = _apply("mul", count, error)
+            rewriter.done[total] = _apply("fma", rewriter.done[drift], error, squares)
     return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 

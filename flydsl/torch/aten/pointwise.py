@@ -14,6 +14,7 @@ from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.graph.ir.rounding import widened
+from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.elementwise import in_float32
 from flydsl.torch.aten.table import Lowering, lowers, shape_of
 
@@ -95,6 +96,11 @@ def fma(out: Any, a: Any, b: Any, c: Any) -> Tensor:
 @lowers("clamp")
 def clamp(out: Any, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return fg.clip(*(each.to(out.dtype) if isinstance(each, Tensor) else each for each in (x, min, max)))
+
+
+@lowers("require", namespace="flydsl")
+def required(out: Any, condition: Tensor, x: Tensor, message: str) -> Tensor:
+    return require(condition, x, message)
 
 
 @lowers("gelu")

@@ -10,7 +10,8 @@ import flydsl.graph as fg
 from flydsl.dtypes import as_dtype
 from flydsl.graph import Tensor
 from flydsl.graph.ir.rounding import widened
-from flydsl.graph.ops.reductions import extremum
+from flydsl.graph.ops.reductions import extremum, moments
+from flydsl.torch.aten.pointwise import convert
 from flydsl.torch.aten.table import Lowering, axes_of, lowers
 
 
@@ -37,12 +38,12 @@ lowers("all")(_logical(fg.all))
 @lowers("sum")
 @lowers("sum", namespace="prims")
 def sum_(out: Any, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return fg.sum(x, axes_of(x, dim), dtype=out.dtype, keepdims=keepdim)
+    return fg.sum(convert(x, out.dtype), axes_of(x, dim), dtype=out.dtype, keepdims=keepdim)
 
 
 @lowers("prod")
 def prod(out: Any, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return fg.prod(x, axes_of(x, dim), dtype=out.dtype, keepdims=keepdim)
+    return fg.prod(convert(x, out.dtype), axes_of(x, dim), dtype=out.dtype, keepdims=keepdim)
 
 
 @lowers("mean")
@@ -54,7 +55,7 @@ def _spread(statistic: Callable[..., Tensor], *, with_mean: bool) -> Lowering:
     def lowering(out: Any, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
         axes = axes_of(x, dim)
         spread = statistic(x, axes, correction=1 if correction is None else correction, keepdims=keepdim)
-        return (spread, fg.mean(x, axes, keepdims=keepdim)) if with_mean else spread
+        return (spread, fg.reshape(moments(x.to(widened(x.dtype)), axes).mean, spread.shape)) if with_mean else spread
 
     return lowering
 
@@ -88,7 +89,7 @@ def layer_norm(
     wide = x.to(widened(x.dtype))
     # The statistics are the very nodes that `layer_norm` makes, and simplification merges them.
     scale = fg.rsqrt(fg.var(wide, axes, keepdims=True) + eps)
-    return fg.layer_norm(wide, weight, bias, axis=axes, eps=eps), fg.mean(wide, axes, keepdims=True), scale
+    return fg.layer_norm(wide, weight, bias, axis=axes, eps=eps), moments(wide, axes).mean, scale
 
 
 def vector_norm(x: Tensor, order: float) -> Tensor:

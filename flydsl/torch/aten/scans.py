@@ -7,12 +7,13 @@ from typing import Any
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
+from flydsl.torch.aten.pointwise import convert
 from flydsl.torch.aten.table import Lowering, lowers
 
 
 def _cumulative(function: Callable[..., Tensor]) -> Lowering:
     def lowering(out: Any, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-        x = x.to(out.dtype)
+        x = convert(x, out.dtype)
         return function(x, axis=dim) if x.ndim and x.size else x
 
     return lowering

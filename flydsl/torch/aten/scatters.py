@@ -16,6 +16,7 @@ from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.indexing import never_negative
 from flydsl.graph.ops.manipulation import sliced, walk
 from flydsl.sizes import most
+from flydsl.torch.aten.pointwise import convert
 from flydsl.torch.aten.reductions import vector_norm
 from flydsl.torch.aten.shapes import slice_scatter
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
@@ -60,8 +61,11 @@ def _ranks(mask: Tensor) -> Tensor:
 def _under_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
     if not (x.size and values.size):
         return x
-    mask, values = mask != 0, _of_rank(values.to(x.dtype), x.ndim - mask.ndim + 1)
+    mask, values = mask != 0, _of_rank(convert(values, x.dtype), x.ndim - mask.ndim + 1)
     rows = fg.zeros((1,) * mask.ndim, dtype=fg.int32) if values.shape[axis] == 1 else _ranks(mask)
+    if values.shape[axis] != 1:
+        fits = fg.sum(mask) == values.shape[axis]
+        mask = require(fits, mask, "the values are not as many as the elements that the mask selects")
     spread = fg.take(values, rows, axis)
     mask = fg.reshape(mask, mask.shape + (1,) * (x.ndim - axis - mask.ndim))
     return fg.where(mask, x + spread if accumulate else spread, x)
@@ -89,7 +93,7 @@ def assign(out: Any, x: Tensor, source: Tensor, *chain: Sequence[int]) -> Tensor
         first, stride, extent = places[axis]
         offset, step, count = walk(slice(start, end, step) if step else slice(start, start + 1 or None), extent)
         places[axis] = first + offset * stride, step * stride, count
-    part = fg.reshape(source.to(x.dtype), tuple(count for *_, count in places))
+    part = fg.reshape(convert(source, x.dtype), tuple(count for *_, count in places))
     key = tuple(slice(first, first + (count - 1) * step + 1 if count else first, step) for first, step, count in places)
     if part.size and _SMALL_PART * most(part.size) <= most(x.size):
         return x.at[key].set(part)

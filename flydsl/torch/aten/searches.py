@@ -6,6 +6,7 @@ from typing import Any
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
+from flydsl.graph.ops.indexing import never_negative
 from flydsl.sizes import most
 from flydsl.torch.aten.table import lowers, shape_of
 
@@ -26,7 +27,7 @@ def searchsorted(
     dtype = fg.result_type(sequence, values)
     values = fg.asarray(values, dtype=dtype)
     if sorter is not None:
-        sequence = fg.take_along_axis(sequence, sorter, -1)
+        sequence = fg.take_along_axis(sequence, never_negative(sorter, length), -1)
     position = fg.zeros(shape_of(out), dtype=fg.int64)
     for bit in reversed(range(most(length).bit_length() if out.numel() else 0)):
         further = position + (1 << bit)

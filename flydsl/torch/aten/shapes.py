@@ -13,6 +13,7 @@ from flydsl.graph.ops.indexing import never_negative
 from flydsl.graph.ops.manipulation import sliced, walk
 from flydsl.graph.ops.promotion import index_dtype
 from flydsl.sizes import Size
+from flydsl.torch.aten.pointwise import convert
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 
@@ -85,7 +86,7 @@ def slice_scatter(
 ) -> Tensor:
     dim %= x.ndim
     first, step, count = walk(slice(start, end, int(step)), x.shape[dim])
-    source = source.to(x.dtype)
+    source = convert(source, x.dtype)
     if not count:
         return x
     if step == 1:
@@ -182,5 +183,5 @@ def diagonal_scatter(out: Any, x: Tensor, source: Tensor, offset: int = 0, dim1:
     matrices = fg.moveaxis(x, (dim1, dim2), (-2, -1))
     row, column = (fg.iota(matrices.shape[-2:], axis) for axis in (0, 1))
     along = fg.minimum(fg.minimum(row, column), source.shape[-1] - 1)
-    result = fg.where(column - row == offset, fg.take(source.to(x.dtype), along, -1), matrices)
+    result = fg.where(column - row == offset, fg.take(convert(source, x.dtype), along, -1), matrices)
     return fg.moveaxis(result, (-2, -1), (dim1, dim2))

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from flydsl.torch.aten import find_lowering
+from flydsl.torch.passes.value_checks import CHECKED, probability
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
@@ -115,6 +116,10 @@ def _bernoulli(x: Any, p: Any = None, *, generator: Any = None) -> Any:
         return NotImplemented
     if p is None:
         x = p = x.contiguous()
+    if isinstance(p, torch.Tensor):
+        p = probability(p, "p")
+    elif not 0 <= p <= 1:
+        return NotImplemented  # PyTorch raises
     return (_drawn_like(torch.rand, x) < p).to(x.dtype)
 
 
@@ -187,6 +192,8 @@ def decompositions(*, own_random: bool) -> dict[Any, Decomposition]:
     extra = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
     table = {**dict(core_aten_decompositions().items()), **extra, **_foreach_table(), **_OWN}
     table[aten.linspace.default] = functools.partial(_only_floats, table[aten.linspace.default])
+    for operator in CHECKED.keys() & table.keys():
+        table[operator] = functools.partial(CHECKED[operator], table[operator])
     for operator, function in _RANDOM.items():
         table.pop(operator, None)
         if own_random:
