@@ -77,3 +77,8 @@ def test_mistakes_in_the_call():
         fg.exp(x)
     with pytest.raises(ArgumentError, match="strides"):
         fg.spec((2, 3), fg.float32, strides=(1,))
+
+
+def test_a_constant_combiner_is_refused():
+    with pytest.raises(ArgumentError, match="combine: one of its results is a constant"):
+        fg.jit(lambda x: fg.reduce((x, x), lambda a, b: (a[0] + b[0], 0.0), (0, 0))).trace(fg.spec((9,), fg.float32))

@@ -130,3 +130,26 @@ def test_hand_written_code_needs_a_rule():
         fg.grad(loss).reference(X, lambda inputs, y, g: g[0])
     with pytest.raises(flydsl.TraceError, match="closes over"):
         fg.grad(lambda x: fg.sum(fg.custom_vjp(lambda y: y * x, lambda *_: None)(x + 1))).reference(X)
+
+
+SMOOTH = {
+    "softplus": (fg.softplus, 0, [1 / 2, 1 / 4, 0]),
+    "hypot at zero": (lambda x: fg.hypot(x, 1), 0, [0, 1, 0]),
+    "hypot of equals": (lambda x: fg.hypot(-1, x), 1, [2**-0.5, 2**-1.5, -3 * 2**-2.5]),
+    "logaddexp": (lambda x: fg.logaddexp(x, 3), 3, [1 / 2, 1 / 4, 0]),
+    "logaddexp, second operand": (lambda x: fg.logaddexp(3, x), 3, [1 / 2, 1 / 4, 0]),
+    "logcumsumexp": (lambda x: fg.logcumsumexp(fg.stack([x * 0, x]))[1], 0, [1 / 2, 1 / 4, 0]),
+    "logsumexp": (lambda x: fg.logsumexp(fg.stack([x * 0, x])), 0, [1 / 2, 1 / 4, 0]),
+    "silu": (fg.silu, 0, [1 / 2, 1 / 2, 0]),
+    "variance of equals": (lambda x: fg.var(fg.stack([x * 0 + 5, x])), 5, [0, 1 / 2, 0]),
+    "square": (lambda x: x**2, 0, [0, 2, 0]),
+    "a zero exponent": (lambda x: x ** (x - 1), 1, [0, 2, -3]),
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_a_smooth_function_has_its_three_first_derivatives_at_a_tie(name):
+    function, x, derivatives = SMOOTH[name]
+    for expected in derivatives:
+        function = fg.grad(function)
+        np.testing.assert_allclose(function.reference(np.array(x, np.float64)), expected, atol=1e-12)

@@ -11,8 +11,9 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, BoundsError, DeviceError, KernelFault
+from flydsl.schedule import MmaTile
 from tests.support.devices import on_simulator
-from tests.support.graphs import normal, run
+from tests.support.graphs import BF16, normal, pinned, run
 
 equal = np.testing.assert_array_equal
 WILD = np.array([1, 4, -5, -1, 1 << 40, -(1 << 40), 2, -4])  # for an axis of 4
@@ -205,8 +206,23 @@ def test_a_hand_written_kernel_can_assert(simulator, target):
     assert caught.value.thread == (1, 0, 0)
 
 
-def test_a_kernel_with_wgmma_makes_no_call():
-    """`ptxas` would run its products one after another."""
-    a, rows = fg.spec((512, 512), fg.bfloat16), fg.spec((512,), fg.int32)
-    (kernel,) = fg.jit(lambda a, b, i: a @ b + a[i]).compile(a, a, rows, target="sm_90").kernels
+def test_a_kernel_with_wgmma_asserts_without_a_call(simulator):
+    """With a call, `ptxas` would run its products one after another."""
+    a, b, rows = normal(128, 64, dtype=BF16), normal(64, 64, dtype=BF16), np.arange(1, 129)
+    fn = fg.jit(lambda a, b, i: (a @ b + a[i]).named("out"))
+    program = fn.compile(a, b, rows, target="sm_90", schedule=pinned(MmaTile(atom=(64, 64, 16))))
+    (kernel,) = program.kernels
     assert "wgmma" in kernel.assembly and "trap;" in kernel.assembly and "__assertfail" not in kernel.assembly
+    with pytest.raises(KernelFault, match="out of range for an axis of 128"):
+        program(a, b, rows)
+
+
+def test_an_index_is_not_checked_in_the_padding(target):
+    x = normal(10, 14)
+    result = fg.jit(lambda x: fg.pad(x[fg.arange(4) * 3], ((0, 2), (1, 1))), target=target)(x)
+    np.testing.assert_array_equal(result, np.pad(x[::3], ((0, 2), (1, 1))))
+
+
+def test_a_huge_unsigned_index_does_not_count_from_the_end():
+    with pytest.raises(BoundsError):
+        fg.jit(lambda x, index: x[index]).reference(np.arange(4), np.uint64([2**64 - 1]))

@@ -128,3 +128,15 @@ def test_a_scalar_function_fuses_into_reductions(target, record):
     program, out = run(fn, x, y, target=target, schedule=pinned(record))
     assert plans(program)[0] == type(record).__name__
     equal(out, (x * (y & 3)).sum(1))
+
+
+def test_a_launcher_takes_arrays_of_rank_zero(target):
+    @flyc.kernel
+    def double(x, out):
+        fx.get_iter(out)[0] = fx.get_iter(x)[0] * 2
+
+    launch = flyc.jit(lambda x, out: double(x, out).launch())
+    x, out = np.array(1.5, np.float32), np.array(0, np.float32)
+    launch(flyc.from_dlpack(x).mark_layout_dynamic(), out)
+    graph = fg.jit(lambda x: fg.kernel_call(launch, x, out=fg.spec((), x.dtype)))
+    assert out == graph(x) == graph.reference(x) == 3

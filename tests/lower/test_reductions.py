@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -195,3 +197,25 @@ def test_each_contiguous_run_of_a_row_is_a_part(target, record):
     assert "Sweep(2025," in program.kernels[0].source
     assert_close(weighted, (x.astype(float) * weight).sum((0, 2, 3)), terms=x.size // 3)
     assert_close(squares, np.square(x.astype(float)).sum((0, 2, 3)))
+
+
+def test_a_maximum_from_zero_over_no_axes(target):
+    x = normal(5, 7)
+    np.testing.assert_array_equal(fg.jit(lambda x: fg.reduce(x, fg.maximum, 0.0, ()), target=target)(x), x.clip(0))
+
+
+@pytest.mark.parametrize("factor", range(1, 7))
+@pytest.mark.parametrize("directive", ["split", "rfactor"])
+def test_a_sum_is_the_same_under_every_split(target, directive, factor):
+    def schedule(s):
+        getattr(s["total"], directive)(s["total"].reduce_axes[0], factor)
+
+    assert fg.jit(lambda x: fg.sum(x).named("total"), schedule=schedule)(np.arange(1, 6)) == 15
+
+
+@pytest.mark.emulated
+def test_a_shuffle_is_not_folded_into_a_wide_multiplication(target):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (1, 64), np.int32) | 1
+    program, out = run(lambda x: fg.prod(x.to(fg.int64), 1).to(fg.int32), x, target=target)
+    np.testing.assert_array_equal(out, x.prod(1, np.int64).astype(np.int32))
+    assert not re.search(r"v_mad\w*_[iu]64_[iu]32\w*_dpp", program.kernels[0].assembly)

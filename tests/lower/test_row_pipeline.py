@@ -165,3 +165,16 @@ def test_online_softmax_into_narrow_floats_keeps_small_and_special_values(target
     _, out = run(fg.softmax, x, target=target, schedule=pinned(RowPipeline(residence="streaming")))
     np.testing.assert_allclose(out[:2].astype(float), softmax(x[:2]), rtol=2**-8 + 2**-16, atol=0)
     assert np.isnan(out[2:].astype(float)).all()
+
+
+@pytest.mark.parametrize("residence", ["registers", "streaming"])
+def test_a_maximum_that_starts_from_zero_is_not_a_softmax_peak(target, residence):
+    x = -abs(normal(3, 700)) - 1
+
+    def fn(x):
+        peak = fg.reduce(x, fg.maximum, 0.0, 1, keepdims=True)
+        powers = fg.exp(x - peak)
+        return powers / (fg.sum(powers, 1, keepdims=True) + 1)
+
+    _, result = run(fn, x, target=target, schedule=pinned(RowPipeline(residence=residence)))
+    np.testing.assert_allclose(result, np.exp(x) / (np.exp(x).sum(1, keepdims=True) + 1), rtol=1e-5)

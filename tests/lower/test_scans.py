@@ -199,3 +199,9 @@ def test_a_gated_recurrence_of_narrow_floats(target):
     for t in range(150):
         expected[:, t] = state = state / (1 + np.exp(-gate[:, t].astype(float))) + x[:, t].astype(float)
     assert_close(out, expected)
+
+
+def test_a_scan_of_a_broadcast_sum(target):
+    x, ones = np.zeros((1, 129, 64), np.float32), np.ones(64, np.float32)
+    result = fg.jit(lambda x, ones: fg.cumulative_sum(x + ones, 1))(x, ones)
+    np.testing.assert_array_equal(result, np.broadcast_to(np.arange(1, 130)[:, None], x.shape))

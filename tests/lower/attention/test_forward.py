@@ -6,7 +6,7 @@ import pytest
 import flydsl.graph as fg
 from flydsl.schedule import FlashAttention
 from tests.support.attention import assert_accurate, check, exact, operands
-from tests.support.graphs import BF16, normal, plans, run
+from tests.support.graphs import BF16, normal, pinned, plans, run
 
 
 @pytest.mark.emulated
@@ -152,3 +152,20 @@ def test_65536_tokens(target, device):
 )
 def test_long_walks_on_the_gpu(target, device, name, depth, gradients):
     check(name, operands(2, 4, 2, queries=777, keys=777, depth=depth), target, FlashAttention(blocks=5), gradients)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_fully_masked_attention_row_is_zero(target, dtype):
+    q, v, mask = np.ones((1, 1, 2, 1), dtype), np.array([[[[2], [4]]]], dtype), np.array([[True, False], [False] * 2])
+    attend = fg.jit(lambda q, v, mask: fg.flash_attention(q, q, v, mask=mask))
+    for result in (attend.reference(q, v, mask), attend(q, v, mask)):
+        assert result.tolist() == [[[[2], [0]]]]
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_attention_with_its_first_key_tile_masked(target, splits):
+    q, k, v = np.zeros((1, 1, 2, 16), np.float16), *np.zeros((2, 1, 1, 128, 16), np.float16)
+    v[..., 0], mask = np.arange(128), np.arange(128) >= np.array([[64], [0]])  # one row needs the tile, so it is run
+    schedule = pinned(FlashAttention(bc=64, splits=splits))
+    attend = fg.jit(lambda q, k, v, mask: fg.flash_attention(q, k, v, mask=mask).named("out"), schedule=schedule)
+    assert attend(q, k, v, mask)[0, 0, :, 0].tolist() == [95.5, 63.5]

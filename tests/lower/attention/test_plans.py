@@ -1,5 +1,6 @@
 """Skipped tiles, schedules, and the machine code of attention."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -139,3 +140,25 @@ def test_hopper_kernels_assemble_cleanly(depth, tmp_path):
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert "wgmma" in kernel.assembly and " 0 bytes spill stores" in report
     assert "serialized" not in report and "ignored" not in report
+
+
+def test_a_matrix_instruction_is_not_sunk_into_the_branch_of_a_masked_store():
+    """With a single step of keys, no loop stands between the last product and the store."""
+    q, k = fg.spec((1, 1, 43, 32), fg.float16), fg.spec((1, 1, 18, 32), fg.float16)
+    (kernel,) = fg.jit(lambda q, k: fg.flash_attention(q, k, k)).compile(q, k, target="gfx1100").kernels
+    events = re.findall(r"v_wmma|v_cmpx|s_and_saveexec|s_or_b32 exec_lo", kernel.assembly)
+    before_products = {events[at - 1] for at, event in enumerate(events) if event == "v_wmma"}
+    assert before_products == {"v_wmma", "s_or_b32 exec_lo"}
+
+
+def test_an_order_that_attention_cannot_take_is_refused_at_its_line():
+    def gradient(q, k, v):
+        return fg.vjp(fg.flash_attention, q, k, v)[1](q)[1]
+
+    def schedule(s):
+        stage = s["attention_backward1"]
+        stage.reorder(*(stage.axes[k] for k in (1, 2, 0, 3)))
+
+    with pytest.raises(ScheduleError, match="in this order") as error:
+        fg.jit(gradient).compile(*[fg.spec((2, 2, 64, 16), fg.bfloat16)] * 3, schedule=schedule)
+    assert error.value.location.file == __file__
