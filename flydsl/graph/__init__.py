@@ -41,6 +41,7 @@ from flydsl.graph.ops.composites import (
     softmax,
     softplus,
 )
+from flydsl.graph.ops.convolution import conv, conv_transpose
 from flydsl.graph.ops.creation import (
     arange,
     asarray,
@@ -180,7 +181,7 @@ from flydsl.graph.ops.scans import (
     segmented_scan,
 )
 from flydsl.graph.ops.scatters import put_along_axis, scatter
-from flydsl.graph.ops.windows import avg_pool, conv, max_pool
+from flydsl.graph.ops.windows import avg_pool, max_pool
 from flydsl.graph.tracing.builder import Graph, spec
 from flydsl.graph.tracing.dynamic import Dim
 from flydsl.graph.tracing.jit import JitFunction, jit
@@ -229,6 +230,7 @@ __all__ = [
     "clip",
     "concat",
     "conv",
+    "conv_transpose",
     "copysign",
     "cos",
     "cosh",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ops.alternatives import for_target
+from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.graph.passes.simplify import simplify
 from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_call, rows
 from flydsl.lower.module import Module
@@ -34,7 +35,8 @@ _EXPANDERS: dict[type[plans.Plan], Callable[[Module], str]] = {
 
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
-    scheduled = schedule_function(simplify(for_target(function, target.lineage)), target, schedule)
+    function = expand_convolutions(for_target(function, target.lineage), target)
+    scheduled = schedule_function(simplify(function), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
     steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)

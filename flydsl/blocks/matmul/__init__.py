@@ -8,6 +8,7 @@ from flydsl.blocks.matmul.hopper.inlets import Inlets
 from flydsl.blocks.matmul.hopper.product import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper.shifted_rows import Rows
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
+from flydsl.blocks.matmul.hopper.windows import Windows, window_atom
 from flydsl.blocks.matmul.matrix_units import mma_tile
 from flydsl.blocks.matmul.vector_units import block_tile
 from flydsl.blocks.mma.operands import Operand, Source, Spot, Strided
@@ -39,10 +40,12 @@ __all__ = [
     "Tiling",
     "TmaTiles",
     "Turns",
+    "Windows",
     "block_tile",
     "few_rows",
     "mma_tile",
     "outlet_atom",
     "specialize",
     "tma_atom",
+    "window_atom",
 ]

@@ -10,10 +10,12 @@ from flydsl import dtypes
 from flydsl.errors import TraceError
 from flydsl.graph.autodiff.backward import ADJOINTS, Cotangents, Tape
 from flydsl.graph.autodiff.derivatives import DERIVATIVES
+from flydsl.graph.ir.convolution_nodes import ROLES
 from flydsl.graph.ir.core import Combiner, Function, Node
 from flydsl.graph.ir.rounding import is_float8, widened
 from flydsl.graph.ops import reductions
 from flydsl.graph.ops.checks import replaced
+from flydsl.graph.ops.convolution import Convolution
 from flydsl.graph.ops.creation import full_like, ones_like, positions, zeros_like
 from flydsl.graph.ops.elementwise import isnan, where
 from flydsl.graph.ops.loops import inline, iterate
@@ -109,6 +111,18 @@ def _dot(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, w
     a, b, g = (astype(x, dtype) for x in (*operands, *cotangents))
     product = functools.partial(dot_general, batch=((0,), (0,)), precision="tf32" if node.attrs["tf32"] else None)
     return [product(g, b, ((2,), (1,))), product(g, a, ((1,), (1,)))]
+
+
+def _convolution(
+    node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]
+) -> Cotangents:
+    """The cotangent takes the result's role, and each operand's gradient follows from the other two."""
+    attrs, dtype = node.attrs, dtypes.bfloat16 if is_float8(operands[0].dtype) else operands[0].dtype
+    given = [role for role in ROLES if role != attrs["gives"]]
+    known = {role: astype(x, dtype) for role, x in zip((*given, attrs["gives"]), (*operands, *cotangents), strict=True)}
+    give = Convolution(attrs["window"], attrs["groups"], "tf32" if attrs["tf32"] else None).give
+    pairs = ([known[other] for other in ROLES if other != role] for role in given)
+    return [give(role, a, b, known[role].shape) for role, (a, b) in zip(given, pairs, strict=True)]
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:
@@ -215,6 +229,7 @@ ADJOINTS.update(
     gather=_gather,
     scatter=_scatter,
     dot=_dot,
+    convolution=_convolution,
     scan=_scan,
     reduce=_reduce,
     iterate=_iterate,

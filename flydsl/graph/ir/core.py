@@ -18,6 +18,7 @@
 | `reduce` | n of one shape | `axes` (sorted, dropped from the shape), `combiner`; it has n results |
 | `scan` | n of one shape | `axis`, `combiner`, `exclusive`; it has n results |
 | `dot` | a of (B, M, K), b of (B, N, K) | `tf32`; the result is (B, M, N), in the accumulator's dtype |
+| `convolution`, `im2col` | 2, and 1 | see `flydsl.graph.ir.convolution_nodes` |
 | `attention`, `attention_backward` | q, k, v and more | see `flydsl.graph.ir.attention_nodes` |
 | `scatter` | base, updates, an index for each axis of base | `combine`: None, "add", "maximum" or "minimum"; `drops` |
 | `iterate` | n carried and m read-only, of one shape | `step`, `until`, `max_steps`; it has n results |
@@ -32,6 +33,7 @@ The indices of a `scatter` have the shape of its updates, and mean the same. Wit
 32 or 64 bits, or for "add" also float32 or float64. If it `drops`, an update that is out of range is left out.
 
 The operands of a `dot` share a dtype, unless both are 8-bit floats. It accumulates in float32, float64, int32 or int64.
+One that a convolution has become also has the attribute `convolution`.
 The `step` of an `iterate` is a `Function` of n + m rank-0 inputs with n outputs, made of `elementwise` and `constant`
 nodes. `until` is None, or such a function with one bool output that is tested before each step.
 

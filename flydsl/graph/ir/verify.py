@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.graph.ir import attention_nodes
+from flydsl.graph.ir import attention_nodes, convolution_nodes
 from flydsl.graph.ir.core import Combiner, Function, Node, Operand, Shape, Value
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.graph.ir.rounding import is_float8, is_narrow, round_number, widened
@@ -208,6 +208,8 @@ _RULES: dict[str, Callable[..., bool]] = {
     "reduce": _reduce,
     "scan": _scan,
     "dot": _dot,
+    "convolution": convolution_nodes.is_convolution,
+    "im2col": convolution_nodes.is_im2col,
     "attention": attention_nodes.is_valid,
     "attention_backward": attention_nodes.is_valid,
     "scatter": _scatter,

@@ -39,7 +39,7 @@ def product_dtype(a: Tensor, b: Tensor) -> DType:
     return _promoted(a.dtype, b.dtype)
 
 
-def _operands(a: Tensor, b: Tensor, result: DType) -> tuple[Tensor, Tensor, DType]:
+def multiplied(a: Tensor, b: Tensor, result: DType) -> tuple[Tensor, Tensor, DType]:
     """The operands in the dtype that is multiplied, and the accumulator's."""
     common = product_dtype(a, b)
     if common.is_float and result == dtypes.float64:
@@ -52,6 +52,11 @@ def _operands(a: Tensor, b: Tensor, result: DType) -> tuple[Tensor, Tensor, DTyp
     short = common.bits <= 32 and result.bits <= 32 if result.is_integer else common.bits == 8
     common = dtypes.uint8 if common == dtypes.bool_ else common
     return astype(a, common), astype(b, common), dtypes.int32 if short else dtypes.int64
+
+
+def check_precision(precision: str | None) -> None:
+    if precision not in (None, "tf32"):
+        raise ArgumentError(f"precision: expected None or 'tf32', got {precision!r}")
 
 
 def _paired_axes(a: Tensor, b: Tensor, pairs: Any, argument: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -85,12 +90,11 @@ def dot_general(
 
     `precision="tf32"` lets float32 operands be rounded to 11 bits where that is faster.
     """
-    if precision not in (None, "tf32"):
-        raise ArgumentError(f"precision: expected None or 'tf32', got {precision!r}")
+    check_precision(precision)
     a, b = _pair(a, b)
     contract, batch = _paired_axes(a, b, contract, "contract"), _paired_axes(a, b, batch, "batch")
     result = product_dtype(a, b) if out_dtype is None else as_dtype(out_dtype, "out_dtype")
-    a, b, accumulator = _operands(a, b, result)
+    a, b, accumulator = multiplied(a, b, result)
     (left, rows), (right, columns) = _as_matrices(a, batch[0], contract[0]), _as_matrices(b, batch[1], contract[1])
     tf32 = precision == "tf32" and a.dtype == dtypes.float32
     product = a.graph.emit("dot", (left, right), (*left.shape[:2], right.shape[1]), accumulator, tf32=tf32)

@@ -1,36 +1,34 @@
-"""Convolution and pooling over (batch, channels, *space). The windows are index arithmetic, and are never stored."""
+"""Windows and pooling over (batch, channels, *space). The windows are index arithmetic, and are never stored."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flydsl.errors import ArgumentError
 from flydsl.graph.ir.core import Number
 from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops import reductions
-from flydsl.graph.ops.checks import as_extents, as_int, as_ints, as_shape
+from flydsl.graph.ops.checks import as_extents, as_ints, as_shape, replaced
 from flydsl.graph.ops.combiners import worst
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.indexing import gather
-from flydsl.graph.ops.manipulation import moveaxis, pad, reshape
-from flydsl.graph.ops.products import dot_general, product_dtype
+from flydsl.graph.ops.manipulation import expand_dims, pad, pad_axis, reshape, sliced
 from flydsl.graph.ops.promotion import as_tensor, astype
-from flydsl.graph.tracing.builder import graph_of
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import most
+from flydsl.sizes import Extent, most, same
 
 PerAxis = int | Sequence[int]
 
 
-def _positive(value: Any, rank: int, argument: str, *, dynamic: bool = False) -> tuple[int, ...]:
+def positive(value: Any, rank: int, argument: str, *, dynamic: bool = False) -> tuple[int, ...]:
     numbers = (as_extents if dynamic else as_ints)(value, argument) * (1 if isinstance(value, Sequence) else rank)
     if len(numbers) != rank or any(number < 1 for number in numbers):
         raise ArgumentError(f"{argument}: expected a positive integer, or {rank} of them, got {value!r}")
     return numbers
 
 
-def _margins(padding: Any, spans: Sequence[int]) -> list[tuple[int, ...]]:
+def margins_of(padding: Any, spans: Sequence[int]) -> list[tuple[int, ...]]:
     if padding == "same":
         return [((span - 1) // 2, span // 2) for span in spans]
     padding = 0 if padding == "valid" else padding
@@ -41,19 +39,19 @@ def _margins(padding: Any, spans: Sequence[int]) -> list[tuple[int, ...]]:
     return margins
 
 
-def _space_rank(x: Tensor) -> int:
+def space_rank(x: Tensor) -> int:
     if x.ndim < 3:
         raise ArgumentError(f"x: expected the axes (batch, channels, *space), got shape {x.shape}")
     return x.ndim - 2
 
 
-def _windows(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, fill: Number) -> Tensor:
+def windows_of(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, fill: Number) -> Tensor:
     """(batch, channels, *positions, *window)."""
-    rank = _space_rank(x)
-    window, stride = _positive(window, rank, "window", dynamic=True), _positive(stride, rank, "stride")
-    dilation = _positive(dilation, rank, "dilation")
+    rank = space_rank(x)
+    window, stride = positive(window, rank, "window", dynamic=True), positive(stride, rank, "stride")
+    dilation = positive(dilation, rank, "dilation")
     spans = [(extent - 1) * gap + 1 for extent, gap in zip(window, dilation, strict=True)]
-    x = pad(x, [(0, 0), (0, 0), *_margins(padding, spans)], fill)
+    x = pad(x, [(0, 0), (0, 0), *margins_of(padding, spans)], fill)
     counts = [(extent - span) // step + 1 for extent, span, step in zip(x.shape[2:], spans, stride, strict=True)]
     if any(count < 1 for count in counts):
         raise ArgumentError(f"a window that spans {tuple(spans)} does not fit the padded extents {x.shape[2:]}")
@@ -63,42 +61,23 @@ def _windows(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, f
     return gather(x, [*at[:2], *space], shape)
 
 
-def conv(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    *,
-    stride: PerAxis = 1,
-    padding: Any = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-    precision: str | None = None,
-) -> Tensor:
-    """PyTorch's convolution, with `weight` of shape (out channels, channels / groups, *window).
+def framed(x: Tensor, frames: Mapping[int, tuple[Extent, Extent]]) -> Tensor:
+    """Pads with zeros, or crops. For some axes, `frames` has where x starts and how long the result is."""
+    widths: list[tuple[Extent, Extent]] = [(0, 0)] * x.ndim
+    kept = {}
+    for axis, (before, length) in frames.items():
+        after, start = length - before - x.shape[axis], max(-before, 0)
+        widths[axis], kept[axis] = (max(before, 0), max(0, after)), slice(start, start + length)
+    return sliced(x if all(same(pair, (0, 0)) for pair in widths) else pad(x, widths), kept)
 
-    `padding` is an integer, an integer or a (before, after) pair for each axis, "same" or "valid".
-    """
-    graph = graph_of(x, weight, bias)
-    x, weight, groups = as_tensor(x, graph), as_tensor(weight, graph, "weight"), as_int(groups, "groups")
-    rank = _space_rank(x)
-    if weight.ndim != x.ndim or groups < 1 or weight.shape[1] * groups != x.shape[1] or weight.shape[0] % groups:
-        raise ArgumentError(f"weight: shape {weight.shape} with groups={groups} does not fit x of shape {x.shape}")
-    channels, dtype = weight.shape[0], product_dtype(x, weight)
-    patches = _windows(x, weight.shape[2:], stride, padding, dilation, 0)
-    places = patches.shape[2 : 2 + rank]
-    patches = reshape(patches, (x.shape[0], groups, weight.shape[1], *patches.shape[2:]))
-    filters = reshape(weight, (groups, channels // groups, *weight.shape[1:]))
-    summed = (2, *range(-rank, 0))
-    product = dot_general(
-        patches, filters, (summed, summed), ((1,), (0,)), precision=precision, out_dtype=widened(dtype)
-    )
-    result = reshape(moveaxis(product, (0, -1), (1, 2)), (x.shape[0], channels, *places))
-    if bias is not None:
-        bias = as_tensor(bias, graph, "bias")
-        if bias.shape != (channels,):
-            raise ArgumentError(f"bias: expected shape {(channels,)}, got {bias.shape}")
-        result = result + reshape(astype(bias, result.dtype), (channels,) + (1,) * rank)
-    return astype(result, dtype)
+
+def spaced(x: Tensor, steps: Mapping[int, int]) -> Tensor:
+    """With `step - 1` zeros after each element, along some axes."""
+    for axis, step in steps.items():
+        if step > 1:
+            apart = pad_axis(expand_dims(x, axis + 1), axis + 1, 0, step - 1, 0)
+            x = reshape(apart, replaced(x.shape, axis, x.shape[axis] * step))
+    return x
 
 
 def max_pool(
@@ -108,12 +87,12 @@ def max_pool(
     x = as_tensor(x)
     lowest = worst(x.dtype, largest=True)
     wide = astype(x, widened(x.dtype))  # most 8-bit floats have no infinity to pad with
-    patches = _windows(wide, window, window if stride is None else stride, padding, dilation, lowest)
+    patches = windows_of(wide, window, window if stride is None else stride, padding, dilation, lowest)
     return astype(reductions.max(patches, range(x.ndim, patches.ndim)), x.dtype)
 
 
 def avg_pool(x: Any, window: PerAxis, *, stride: PerAxis | None = None, padding: Any = 0) -> Tensor:
     """The padding counts as zeros."""
     x = as_tensor(x)
-    patches = _windows(x, window, window if stride is None else stride, padding, 1, 0)
+    patches = windows_of(x, window, window if stride is None else stride, padding, 1, 0)
     return reductions.mean(patches, range(x.ndim, patches.ndim))

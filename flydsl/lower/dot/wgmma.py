@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
+from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.region import Store
-from flydsl.schedule.ir.scalar import Load
+from flydsl.schedule.ir.scalar import K, Load
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.schedule.plans.dot.tma import TmaView, input_views, operand_view, row_start, shifted_start, store_view
+from flydsl.schedule.plans.dot.tma import (
+    TmaView,
+    input_views,
+    operand_view,
+    row_start,
+    shifted_start,
+    store_view,
+    window_load,
+    window_walk,
+)
 from flydsl.schedule.plans.dot.wgmma_shape import SHORT_STEPS, WARPGROUP, Shape
-from flydsl.sizes import gcd
+from flydsl.sizes import Extent, gcd
 
 
 def expand(module: Module) -> str:
@@ -24,15 +37,27 @@ def expand(module: Module) -> str:
 
     def matrices(hint: str, view: TmaView, function: str, arguments: str) -> str:
         """Describes the matrices in the launcher, and returns the text that finds them in the kernel."""
-        atom, pointer = module.fresh(f"map_{hint}"), module.pointers[view.buffer]
-        start = f"fx.get_iter({pointer})" + (f" + {view.start}" if view.start else "")
-        tensor = f"fx.make_view({start}, fx.make_layout({view.shape}, {view.strides}))"
+        atom, tensor = module.fresh(f"map_{hint}"), _tensor(module, view.buffer, view.start, view.shape, view.strides)
         host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
         return parts.define(hint, f"{MATMUL}.Matrices({atom}{outer})")
 
+    def windows(load: WindowLoad) -> str:
+        images, window, atom = load.images, load.images.window, module.fresh("map_a")
+        tensor = _tensor(module, load.buffer, images.start - load.buffer.origin, images.shape, images.strides)
+        options = ", contiguous=0" * (load.pixel == K)
+        walk = "".join(f", {name}={value}" for name, value in window_walk(images).items())
+        host[atom] = f"{MATMUL}.window_atom({tensor}, {(shape.bm, shape.bk)}, {images.depth}{options}{walk})"
+        geometry = ", ".join(f"{name}={getattr(window, name)}" for name in ("taps", "stride", "dilation", "before"))
+        sizes = f"channels={images.shape[-1] // images.groups}, depth={images.depth}{options}"
+        positions = tuple_of([module.extent(count) for count in images.positions])
+        return parts.define("a", f"{MATMUL}.Windows({atom}, {positions}, {geometry}, {sizes})")
+
     operands = []
     for operand in problem.operands:
+        if operand is problem.a and (patches := window_load(operand)):
+            operands.append(windows(patches))
+            continue
         if (view := operand_view(operand)) is None:
             raise TypeError("the wgmma engine was given an operand that TMA cannot read")
         hint, rows, cluster = ("a", shape.bm, 1) if operand is problem.a else ("b", shape.bn, shape.cluster)
@@ -80,6 +105,12 @@ def expand(module: Module) -> str:
     module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {operands[0]}, [{', '.join(operands[1:])}]).run({finish})")
     threads = WARPGROUP * (1 + shape.consumers)
     return module.text(plan["blocks"], threads, cluster=shape.cluster, blocks_per_unit=1, host=host)
+
+
+def _tensor(module: Module, buffer: Buffer, start: Extent, shape: Sequence[Extent], strides: Sequence[Extent]) -> str:
+    """The launcher's text for a view of a buffer."""
+    pointer = f"fx.get_iter({module.pointers[buffer]})" + (f" + {start}" if start else "")
+    return f"fx.make_view({pointer}, fx.make_layout({shape}, {strides}))"
 
 
 def _asked_for(problem: Problem, shape: Shape) -> list[tuple[Load, Index]]:

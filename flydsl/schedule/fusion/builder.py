@@ -17,6 +17,7 @@ from flydsl.graph.ir.core import Number, Value
 from flydsl.graph.ir.ranges import is_in_range
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
+from flydsl.schedule.ir.images import Images, WindowLoad, own_coordinates, strides_of
 from flydsl.schedule.ir.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
 from flydsl.schedule.ir.index_values import as_index, fold_index
 from flydsl.schedule.ir.region import Frame, Placement, Region, Store
@@ -128,11 +129,32 @@ class Builder:
                 mirror = {COL: col * -1 + (frame.cols - 1)}
                 mirrored = [c.substitute(lambda v: mirror.get(v.name)) for c in frame.coordinates]
                 yield "element", reshape(mirrored, frame.shape, value.shape)
+            if failed() and (following := self._after_convolution(value)):
+                yield "element", following
         if size == frame.rows != frame.rows * frame.cols:
             yield "row", reshape(*frame.part(ROW), value.shape)
             yield "row", unflatten(row, value.shape, order)
         if size == frame.cols and frame.rows != 1:
             yield "column", reshape(*frame.part(COL), value.shape)
+
+    def _after_convolution(self, value: Value) -> Coordinates | None:
+        """The element of `value` that follows from each element of a convolution's dot, in whatever order that is."""
+        stack: list[tuple[Value, ...]] = [(value,)]
+        seen = set()
+        while stack:
+            x, *later = path = stack.pop()
+            if x.node.attrs.get("convolution") and x.shape == self.frame.shape:
+                at = self.frame.coordinates
+                for y in later:
+                    if y.node.op == "transpose":
+                        at = tuple(at[axis] for axis in y.node.attrs["axes"])
+                    elif y.node.op == "reshape":
+                        at = reshape(at, y.node.operands[0].shape, y.shape)
+                return at
+            if x not in seen and x.node.op in ("elementwise", "iterate", "custom", "reshape", "transpose"):
+                seen.add(x)
+                stack += [(operand, *path) for operand in x.node.operands if self.home_of(operand) is None]
+        return None
 
     def _run(self, building: Generator[Request, Expr, Any]) -> Any:
         """Drives the generators with a stack of its own, since a graph can be deeper than Python's."""
@@ -275,6 +297,29 @@ class Builder:
         checks = {c: v.source for c in moved for v in c.variables if isinstance(v.source, Checked) and v.source.message}
         used = set(in_order([result])) if checks else set()
         return self._select(tuple(c for c, checked in checks.items() if checked not in used), result, result)
+
+    def _im2col(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        (x,), (group, pixel, term), groups = value.node.operands, at, value.shape[0]
+        window, positions, depth = (value.node.attrs[name] for name in ("window", "positions", "depth"))
+        image, *position = unflatten(pixel, (x.shape[0], *positions))
+        *tap, channel = unflatten(term, (*window.taps, depth))
+        axes = zip(position, window.stride, tap, window.dilation, window.before, strict=True)
+        space, channels = [p * step + t * gap - before for p, step, t, gap, before in axes], x.shape[-1] // groups
+        inside = in_bounds((*space, channel), (*x.shape[1:-1], channels))
+        if inside is None or (narrowed := together(guards, inside)) is None:
+            return self._number(0, value.dtype)
+        element = yield x, (image, *space, group * channels + channel), narrowed
+        if not isinstance(element, Load):
+            return self._select(inside, element, self._number(0, value.dtype))
+        names = [v.name for v in (*pixel.variables, *term.variables)]
+        if guards or group != variable(BATCH, groups) or len(names) != 2 or not {M, N, K}.issuperset(names):
+            return element
+        first = yield x, own_coordinates(x.shape), ()
+        if not isinstance(first, Load) or first.guards or not (strides := strides_of(first.offset, len(x.shape))):
+            return element
+        images = Images(x.shape, strides, first.offset.constant, window, positions, groups, depth)
+        fields = {"indices": element.indices, "buffer": element.buffer, "images": images, "pixel": names[0]}
+        return self.make(WindowLoad, dtype=value.dtype, **fields)
 
     def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value, source: Value) -> Index:
         """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""

@@ -252,6 +252,8 @@ class Fusion:
 
     def _candidate(self, members: Sequence[Value], old: Sequence[Group], dissolved: Sequence[Group] = ()) -> Group:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
+        if any(x in members or x in self.dissolved for v in members for x in self.stages.convolved.get(v, ())):
+            raise Unfusable("a convolution fetches whole tiles of it from memory")
         group = self._build(members, old, bounded=True)
         # Outside a nest, a stencil of a stencil multiplies the loads. They hit the cache, so bytes do not show it.
         if _loads(group) > max(MAX_REPEATED_LOADS, sum(map(_loads, [*old, *dissolved]))):

@@ -11,6 +11,7 @@ from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.graph.ir.nodes import operation
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.fusion.copies import Copier
+from flydsl.schedule.fusion.memory_order import MemoryOrder, is_row_major, strides_behind
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.ir.region import Frame
 from flydsl.schedule.plans.families import ATTENTION_OPS, hook
@@ -26,7 +27,7 @@ _COMPUTED = ("elementwise", "transpose", "iterate", "custom", *ANCHORS[:-1])
 _ACCUMULATING = (*ATTENTION_OPS, "dot", "scan", "reduce")
 _GIVEN = ("input", "literal")
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
-_FREE = ("constant", "size", "iota", *_VIEWS)  # never worth a place in memory
+_FREE = ("constant", "size", "iota", "im2col", *_VIEWS)  # never worth a place in memory
 
 Path = tuple[Node, ...]  # the index-changing nodes between a stage and a value
 
@@ -42,6 +43,7 @@ class Stages:
     strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)  # of the memory behind every value
     handed: dict[Node, list[Value]] = field(default_factory=dict)  # what a scatter or a launcher takes in memory
     narrowed: set[Value] = field(default_factory=set)  # casts that belong with the anchor before them
+    convolved: dict[Value, list[Value]] = field(default_factory=dict)  # what each convolution's dot reads from memory
 
     def frames(self, value: Value) -> list[Frame]:
         """The frames in which a stage can run alone, their axes in the order of the memory that it walks."""
@@ -78,16 +80,17 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     nodes = [each for node in function.nodes for each in (*_hand_over(node, stages, copy), node)] + copies
 
     stages.narrowed = {value for value in _narrowing_casts(nodes, stages.homes) if value not in inlined}
-    chosen = _choose(nodes, {*required, *stages.homes, *stages.narrowed}, inlined, stages.handed)
+    orders = MemoryOrder(nodes, dict(stages.homes), inlined)
+    stages.convolved = orders.operands
+    chosen = _choose(nodes, {*required, *stages.homes, *stages.narrowed, *orders.wanted}, inlined, stages.handed)
     multiplied = _multiplied(nodes)
     for node in nodes:
         for value in node.results:
             if value in chosen and value not in stages.homes:
-                order = slowest_first(_strides_behind(value, stages.strides))
-                wanted = multiplied.get(value)
+                order, wanted = orders.of(value, stages.strides), value not in orders.wanted and multiplied.get(value)
                 stages.homes[value] = _for_dots(value, order, wanted) if wanted else _temporary(value, order)
             home = stages.homes.get(value)
-            stages.strides[value] = home.strides if home else _strides_behind(value, stages.strides)
+            stages.strides[value] = home.strides if home else strides_behind(value, stages.strides)
             if value in chosen and node.op not in _GIVEN and 0 not in value.shape:
                 stages.values.append(value)
     return stages
@@ -135,10 +138,6 @@ def _for_dots(value: Value, natural: Sequence[int], wanted: Sequence[int]) -> Ho
     return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
 
 
-def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
-
-
 def _hand_over(node: Node, stages: Stages, copy: Copier) -> list[Node]:
     """Settles the memory that a scatter starts from, or that a launcher gets. Returns the copies that this takes."""
     handed = []
@@ -152,7 +151,7 @@ def _hand_over(node: Node, stages: Stages, copy: Copier) -> list[Node]:
             stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))
         for value in node.operands:
             home = stages.homes.get(value)
-            plain = home and home.buffer.shape == value.shape and _is_row_major(value.shape, home.strides)
+            plain = home and home.buffer.shape == value.shape and is_row_major(value.shape, home.strides)
             if home and not (plain and home.buffer.alignment >= ALLOCATION_ALIGNMENT):
                 value = copy(value)
             stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))
@@ -188,7 +187,7 @@ def _place_outputs(function: Function, required: Collection[Value], stages: Stag
             buffer = replace(stages.homes[output.into].buffer, name=value.name, role="output")
         stages.outputs.append(buffer)
         strides = buffer.strides
-        plain = _is_row_major(value.shape, strides)
+        plain = is_row_major(value.shape, strides)
         if plain and value.node.op == "reshape" and (value not in required or places[value] > 1):
             (base,) = value.node.operands
             if base not in stages.homes and base.node.op in _COMPUTED:
@@ -238,22 +237,3 @@ def _choose(
 
 def _count(value: Value) -> int:
     return most(math.prod(value.shape))
-
-
-def _strides_behind(value: Value, known: dict[Value, tuple[int, ...]]) -> tuple[int, ...]:
-    """Strides whose order is the one in which the value is cheapest to walk."""
-    node = value.node
-    behind = [known[operand] for operand in node.operands]
-    if node.op in ("constant", "size", "iota"):
-        return (0,) * len(value.shape)
-    if node.op in ("elementwise", "iterate", "custom", "scan"):
-        return max(behind, key=lambda strides: sum(map(bool, strides)))
-    if node.op in ("slice", "pad", "concat"):
-        return behind[0]
-    if node.op == "transpose":
-        return tuple(behind[0][axis] for axis in node.attrs["axes"])
-    if node.op == "broadcast":
-        return tuple(0 if n == 1 else stride for n, stride in zip(node.operands[0].shape, behind[0], strict=True))
-    if node.op == "reduce":
-        return tuple(stride for axis, stride in enumerate(behind[0]) if axis not in node.attrs["axes"])
-    return row_major(value.shape)

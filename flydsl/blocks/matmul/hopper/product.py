@@ -11,6 +11,7 @@ import flydsl.expr as fx
 from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, Patch
 from flydsl.blocks.matmul.hopper.inlets import Inlets
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
+from flydsl.blocks.matmul.hopper.windows import Windows, WindowTiles
 from flydsl.blocks.memory.access import Value, join
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.ring import WARPGROUP, Ring, Turns, specialize
@@ -90,14 +91,19 @@ class HopperProduct:
         self,
         allocator: Any,
         tiling: HopperTiling,
-        left: Matrices,
+        left: Matrices | Windows,
         rights: Sequence[Matrices],
         scales: Scales | None = None,
     ) -> None:
         t = self.tiling = tiling
         self.scales = scales
         bm, bn, bk = t.tile
-        self.left = TmaTiles(allocator, [left], (bm, bk), t.resident * t.most_steps or t.stages)
+        stages = t.resident * t.most_steps or t.stages
+        self.left = (
+            WindowTiles(allocator, left, (bm, bk), stages)
+            if isinstance(left, Windows)
+            else TmaTiles(allocator, [left], (bm, bk), stages)
+        )
         self.right = TmaTiles(allocator, rights, (bn, bk), t.stages, t.cluster)
         self.ring = Ring(allocator, t.stages, t.groups, t.cluster)
         self.held = Ring(allocator, t.resident, t.groups) if t.resident else None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from flydsl import dtypes
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
 from flydsl.schedule.ir.guards import within
+from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import dot, variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Frame, Region, Store
@@ -59,6 +60,8 @@ def _keeps_order(operand: Operand) -> bool:
 
 def _is_awkward(operand: Operand) -> bool:
     load = operand.expr
+    if isinstance(load, WindowLoad) and load.images.window.overlaps:
+        return False  # a copy would hold each element several times
     is_plain = isinstance(load, Load) and not load.inputs and not load.guards and {operand.row, K} <= load.free
     return is_plain and not (operand.alignment >= ALLOCATION_ALIGNMENT and _keeps_order(operand))
 

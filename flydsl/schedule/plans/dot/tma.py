@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from flydsl.dtypes import DType
+from flydsl.isa.nvidia_tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
 from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.images import Images, WindowLoad
 from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M
@@ -18,6 +20,7 @@ MAX_OUTER = 3
 MIN_ROW_BYTES = 64
 MAX_EXTENT = (1 << 31) - (1 << 16)  # coordinates are signed, and tiles reach past the end
 MAX_STRIDE_BYTES = 1 << 40
+MAX_PIXELS = 1 << 30
 
 
 class TmaView(NamedTuple):
@@ -61,6 +64,36 @@ def operand_view(operand: Operand) -> TmaView | None:
         return None
     view = _view(operand.direct.buffer, operand.loads[0].offset, {operand.row: operand.rows, K: operand.cols})
     return view if view and (view.contiguous or operand.dtype.bits == 16) else None
+
+
+def window_load(operand: Operand) -> WindowLoad | None:
+    """The operand's load, if it is made of windows that TMA's im2col mode can fetch."""
+    load = operand.expr
+    if not isinstance(load, WindowLoad) or operand_view(operand) or len(load.images.positions) not in IM2COL_BITS:
+        return None
+    images, window, size = load.images, load.images.window, load.dtype.itemsize
+    channels, reach = images.shape[-1] // images.groups, 1 << IM2COL_BITS[len(window.taps)] - 1
+    corners = (*window_walk(images)["lower"], *window_walk(images)["upper"])
+    fits = all(-reach <= corner < reach for corner in corners) and max(window.spans) <= 2 * reach
+    if (
+        not fits
+        or max(window.stride) > MAX_TRAVERSAL_STRIDE
+        or max(map(most, (operand.rows, operand.cols))) > MAX_PIXELS
+    ):
+        return None
+    gaps = [stride * size for stride, n in zip(images.strides[:-1], images.shape, strict=False) if most(n) > 1]
+    alignment = gcd(load.buffer.alignment, (images.start - load.buffer.origin) * size, images.depth * size, *gaps)
+    if alignment % ALIGNMENT or not all(least(gap) > 0 and most(gap) < MAX_STRIDE_BYTES for gap in gaps):
+        return None
+    is_dense = (images.strides[-1] == 1 or images.shape[-1] == 1) and (images.groups == 1 or channels == images.depth)
+    return load if is_dense and (load.pixel != K or size == 2) else None
+
+
+def window_walk(images: Images) -> dict[str, tuple[int, ...]]:
+    """The keywords of `fx.nvvm.make_im2col_atom`."""
+    window = images.window
+    upper = tuple(after - span + 1 for after, span in zip(window.after, window.spans, strict=True))
+    return {"lower": tuple(-before for before in window.before), "upper": upper, "strides": window.stride}
 
 
 def row_start(problem: Problem, dtype: DType, offset: Index) -> Index | None:

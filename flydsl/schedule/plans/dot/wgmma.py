@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from flydsl.graph.passes.patches import TMA_COSTS
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES, accesses, bytes_moved
 from flydsl.schedule.ir.scalar import COL, ROW
 from flydsl.schedule.language.pins import Pins
@@ -15,7 +16,7 @@ from flydsl.schedule.plans.dot.engine import Engine, Offer, check_splits, estima
 from flydsl.schedule.plans.dot.fitting import Flaw, Search, resource_flaw
 from flydsl.schedule.plans.dot.problem import Operand, Problem
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.schedule.plans.dot.tma import operand_view
+from flydsl.schedule.plans.dot.tma import operand_view, window_load
 from flydsl.schedule.plans.dot.wgmma_shape import (
     COLUMN_STEP,
     GROUP_WARPS,
@@ -73,9 +74,11 @@ def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
         return False
     if problem.accumulator.bits != 32 or problem.accumulator.is_float != problem.a.dtype.is_float:
         return False
-    views = [operand_view(operand) for operand in problem.operands]
+    if not (operand_view(problem.a) or window_load(problem.a)):
+        return False
+    views = list(map(operand_view, problem.bs))
     # One instruction spans every B, so they have to be alike.
-    return all(views) and len({(b.dtype, v and v.contiguous) for b, v in zip(problem.bs, views[1:], strict=True)}) == 1
+    return all(views) and len({(b.dtype, v and v.contiguous) for b, v in zip(problem.bs, views, strict=True)}) == 1
 
 
 def _teams(pins: Pins) -> Iterator[tuple[int, int, int]]:
@@ -186,6 +189,8 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
 
 def _lines_touched(operand: Operand) -> float:
     """What a line's worth of a row costs to fetch on average, in whole lines of the cache."""
+    if load := window_load(operand):
+        return TMA_COSTS[gcd(load.images.depth * load.dtype.itemsize, LINE_BYTES)]
     pitch = max(operand.direct.strides, key=most) * operand.dtype.itemsize if operand.direct else 0
     return 1 + SECOND_LINE * (1 - gcd(pitch, LINE_BYTES) / LINE_BYTES)
 

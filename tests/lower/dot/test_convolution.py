@@ -1,0 +1,69 @@
+"""Dense convolutions, their transposes and their gradients, against PyTorch in float64."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import flydsl.graph as fg
+from flydsl.schedule import MmaTile
+from tests.support.graphs import BF16, assert_close, normal, plans
+
+hopper = pytest.mark.parametrize("target", ["sm_90"])
+
+
+def image(*shape, dtype=BF16, last=False, seed=0):
+    x = normal(*shape, dtype=dtype, seed=seed)
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1) if last else x
+
+
+def exact(x, weight, transposed, **options):
+    """The result, a cotangent in x's dtype, and both gradients."""
+    operands = [torch.from_numpy(each.astype(np.float64)).requires_grad_() for each in (x, weight)]
+    y = getattr(F, f"conv{'_transpose' * transposed}{x.ndim - 2}d")(*operands, **options)
+    cotangent = normal(*y.shape, dtype=x.dtype, seed=2)
+    gradients = torch.autograd.grad(y, operands, torch.from_numpy(cotangent.astype(np.float64)))
+    return y.detach().numpy(), cotangent, *(gradient.numpy() for gradient in gradients)
+
+
+def with_gradients(transposed, **options):
+    def function(x, weight, cotangent):
+        y, pull_back = fg.vjp(lambda x, w: (fg.conv_transpose if transposed else fg.conv)(x, w, **options), x, weight)
+        return y, *pull_back(cotangent)
+
+    return fg.jit(function)
+
+
+def on_wgmma(s):
+    for stage in s.all("dot"):
+        stage.plan(MmaTile(producer_warps=4))
+
+
+def check(x, weight, transposed, target, schedule=None, **options):
+    y, cotangent, *gradients = exact(x, weight, transposed, **options)
+    program = with_gradients(transposed, **options).compile(x, weight, cotangent, target=target, schedule=schedule)
+    for found, expected in zip(program(x, weight, cotangent), (y, *gradients), strict=True):
+        assert_close(found, expected)
+    return program
+
+
+CASES = {
+    "padded": ((2, 64, 5, 6), (32, 64, 3, 3), False, {"padding": 1}),
+    "strided": ((2, 32, 8, 6), (48, 32, 3, 3), False, {"padding": 1, "stride": 2}),
+    "few channels": ((2, 3, 9, 10), (16, 3, 5, 5), False, {"padding": 2, "stride": 2}),
+    "odd channels": ((1, 21, 19), (13, 21, 3), False, {"padding": 3, "dilation": 2}),
+    "pointwise, strided": ((2, 16, 5, 6), (24, 16, 1, 1), False, {"stride": 2}),
+    "small groups": ((1, 32, 4, 5), (16, 4, 2, 3), False, {"groups": 8, "padding": (0, 1)}),
+    "large groups": ((1, 80, 4, 5), (48, 40, 2, 2), False, {"groups": 2}),
+    "3-D": ((1, 16, 3, 4, 5), (8, 16, 2, 3, 2), False, {"padding": (1, 0, 1), "stride": (1, 1, 2)}),
+    "transposed": ((2, 32, 3, 4), (32, 16, 4, 4), True, {"stride": 2, "padding": 1}),
+    "transposed, dilated": ((1, 16, 7), (16, 6, 3), True, {"stride": 3, "dilation": 2, "output_padding": 2, "groups": 2}),
+}
+
+
+@hopper
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients_on_wgmma(target, name):
+    x, weight, transposed, options = CASES[name]
+    program = check(image(*x), image(*weight, seed=1), transposed, target, on_wgmma, **options)
+    assert any("window_atom" in kernel.source for kernel in program.kernels)
