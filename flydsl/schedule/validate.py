@@ -55,7 +55,7 @@ def _problems(kernel: Kernel, target: Target) -> list[str]:
         variables = {*kernel.region.root.axes} if isinstance(kernel.region, Pipeline) else _VARIABLES[store.placement]
         if not store.value.free <= variables or store.value.dtype != store.buffer.dtype:
             problems.append(f"stores a value of the wrong kind in {store.buffer.name}")
-        if not _in_range(store.offset, store.buffer):
+        if (store.scatters or not store.valid) and not _in_range(store.offset, store.buffer):
             problems.append(f"writes outside {store.buffer.name}")
     unguarded = (e for e in kernel.exprs if isinstance(e, Load) and not e.guards)
     return problems + [

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 
 import flydsl.graph as fg
 from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.graph.passes.simplify import simplify
+from flydsl.targets import TARGETS
 
 
 def random(*shapes):
@@ -17,8 +19,10 @@ def random(*shapes):
 
 
 def assert_gives(function, arrays, expected):
-    simplified = simplify(fg.jit(function).trace(*arrays))
-    np.testing.assert_allclose(evaluate(simplified, *arrays)[0], expected, atol=1e-12, strict=True)
+    traced = fg.jit(function).trace(*arrays)
+    simplified = simplify(expand_convolutions(traced, TARGETS["sm_90"]))
+    for form in (traced, simplified):
+        np.testing.assert_allclose(evaluate(form, *arrays)[0], expected, atol=1e-12, strict=True)
     return [node for node in simplified.nodes if node.op == "dot"]
 
 

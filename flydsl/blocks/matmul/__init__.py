@@ -8,6 +8,7 @@ from flydsl.blocks.matmul.hopper.inlets import Inlets
 from flydsl.blocks.matmul.hopper.product import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper.shifted_rows import Rows
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
+from flydsl.blocks.matmul.hopper.vector_stores import Vectors
 from flydsl.blocks.matmul.hopper.windows import Windows, window_atom
 from flydsl.blocks.matmul.matrix_units import mma_tile
 from flydsl.blocks.matmul.vector_units import block_tile
@@ -40,6 +41,7 @@ __all__ = [
     "Tiling",
     "TmaTiles",
     "Turns",
+    "Vectors",
     "Windows",
     "block_tile",
     "few_rows",

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from flydsl.graph.ir.convolution_nodes import Window, shapes_of
 from flydsl.graph.ir.core import Function, Node, Shape, Value
-from flydsl.graph.ir.nodes import row_major_strides
 from flydsl.graph.ops.manipulation import broadcast_to, moveaxis, permute_dims, reshape, sliced
 from flydsl.graph.ops.windows import framed, spaced
+from flydsl.graph.passes.channel_order import is_row_major, wanted_channels_first
 from flydsl.graph.passes.patches import VECTOR_BYTES, Patches, im2col, padded_channels
 from flydsl.graph.passes.rewriter import Rewriter
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, gcd, is_dynamic, most, same
+from flydsl.sizes import Extent, gcd, is_dynamic, most
 from flydsl.targets import Target
 
 LARGE_PICTURE = 512  # pixels; tiles that stay within a smaller one would be partly empty
@@ -24,6 +24,8 @@ def expand_convolutions(function: Function, target: Target) -> Function:
     if not any(node.op == "convolution" for node in function.nodes):
         return function
     rewriter = Rewriter(function, {})
+    plain = (y.value for y in function.outputs if y.strides is None or is_row_major(y.value.shape, y.strides))
+    channels_first = wanted_channels_first(function.nodes, plain)
 
     def expanded(node: Node) -> Value | None:
         if node.op != "convolution":
@@ -31,7 +33,7 @@ def expand_convolutions(function: Function, target: Target) -> Function:
         graph = Graph()
         graph.location = node.location
         a, b = (graph.input("operand", value.shape, value.dtype) for value in node.operands)
-        result = _Expansion(node, target).run(a, b)
+        result = _Expansion(node, target, node.results[0] in channels_first).run(a, b)
         new = {a.value: rewriter.new[node.operands[0]], b.value: rewriter.new[node.operands[1]]}
         for step in graph.nodes_since(2):
             (value,), operands = step.results, [new[operand] for operand in step.operands]
@@ -42,26 +44,34 @@ def expand_convolutions(function: Function, target: Target) -> Function:
 
 
 class _Phases(NamedTuple):
-    """One axis of a transposed convolution, whose element `j * stride + phase` is an ordinary convolution at j.
+    """One axis of a transposed convolution, whose element `j * stride + phase - crop` is an ordinary convolution at j.
 
     Only the phases in `live` meet any tap. Together they read `taps` elements, from `j - before` on and `gap` apart.
     """
 
-    live: range
     taps: int
+    crop: int
+    live: range
     gap: int
     before: int
 
     @staticmethod
-    def of(taps: int, stride: int, dilation: int, before: int) -> _Phases:
-        shifts, phases = zip(*(divmod(tap * dilation - before, stride) for tap in range(taps)), strict=True)
-        gap = math.gcd(*(shift - shifts[0] for shift in shifts)) or 1
-        return _Phases(range(min(phases), max(phases) + 1), (shifts[-1] - shifts[0]) // gap + 1, gap, shifts[-1])
+    def of(window: Window, axis: int, may_crop: bool) -> _Phases:
+        """A crop moves taps between phases, which can let all of them read the same elements."""
+        stride, found = window.stride[axis], []
+        for crop in range(stride if may_crop else 1):
+            places = (tap * window.dilation[axis] - window.before[axis] + crop for tap in range(window.taps[axis]))
+            shifts, phases = zip(*(divmod(place, stride) for place in places), strict=True)
+            gap = math.gcd(*(shift - shifts[0] for shift in shifts)) or 1
+            live = range(min(phases), max(phases) + 1)
+            found.append(_Phases((shifts[-1] - shifts[0]) // gap + 1, crop, live, gap, shifts[-1]))
+        return min(found, key=lambda phases: phases.taps * len(phases.live))
 
 
 class _Expansion:
-    def __init__(self, node: Node, target: Target) -> None:
-        self.node, self.target, self.shapes = node, target, shapes_of(node)
+    def __init__(self, node: Node, target: Target, channels_first: bool) -> None:
+        """`channels_first` is the order in which the result will probably be stored."""
+        self.node, self.target, self.shapes, self.channels_first = node, target, shapes_of(node), channels_first
         self.window: Window = node.attrs["window"]
         self.groups, self.rank = node.attrs["groups"], len(self.window.taps)
         self.filters, self.channels = int(self.shapes["filter"][0]) // self.groups, int(self.shapes["filter"][1])
@@ -95,7 +105,7 @@ class _Expansion:
             return False
         pixels = math.prod(images.shape[2:])
         is_aligned = gcd(pixels * self.size, images.node.attrs["alignment"]) % VECTOR_BYTES == 0
-        is_first = same(tuple(images.node.attrs["strides"]), row_major_strides(images.shape))
+        is_first = is_row_major(images.shape, images.node.attrs["strides"])
         return is_first and is_aligned and most(pixels) >= LARGE_PICTURE and (self.size == 2 or not self.is_matrix)
 
     def _plain_product(self, images: Tensor, weight: Tensor) -> Tensor:
@@ -128,34 +138,36 @@ class _Expansion:
         `weight` is (groups, channels, *taps, filters).
         """
         window, rank, space = self.window, self.rank, self.shapes["x"][2:]
-        axes = list(map(_Phases.of, window.taps, window.stride, window.dilation, window.before))
+        # A thread stores two neighbours at once, which have to be aligned if they are phases.
+        axes = [_Phases.of(window, k, not self.channels_first or k < rank - 1) for k in range(rank)]
         for k, axis in reversed(list(enumerate(axes))):
-            weight = _by_phase(weight, 2 + k, axis, window.stride[k], window.dilation[k], window.before[k])
-        phases, taps = range(3, 2 + 2 * rank, 2), range(2, 2 + 2 * rank, 2)
-        weight = permute_dims(weight, (0, *phases, 1, *taps, 2 + 2 * rank))
-        weight = reshape(weight, (self.groups, -1, *weight.shape[2 + rank :]))
+            weight = _by_phase(weight, 2 + k, axis, window.stride[k], window.dilation[k], window.before[k] - axis.crop)
+        columns = [*range(3, 2 + 2 * rank, 2)]  # the phases, and the channels where the result's memory has them
+        columns.insert(channel := rank - self.channels_first, 1)
+        weight = permute_dims(weight, (0, *columns, *range(2, 2 + 2 * rank, 2), 2 + 2 * rank))
+        in_columns, weight = weight.shape[: 2 + rank], reshape(weight, (self.groups, -1, *weight.shape[2 + rank :]))
 
-        extra = [self._further_places(k, space[k], y.shape[1 + k]) for k in range(rank)]
+        extra = [self._further_places(k, space[k], y.shape[1 + k], axes[k].crop) for k in range(rank)]
         places = tuple(count + more for count, more in zip(y.shape[1:-1], extra, strict=True))
-        _, counts, gaps, before = zip(*axes, strict=True)
+        counts, _, _, gaps, before = zip(*axes, strict=True)
         after = tuple(more + (a.taps - 1) * a.gap - a.before for more, a in zip(extra, axes, strict=True))
         x = self._convolved(y, weight, Window(counts, (1,) * rank, gaps, before, after), places)
 
-        x = reshape(x, (*x.shape[:-1], self.groups, *(len(axis.live) for axis in axes), self.channels))
+        x = moveaxis(reshape(x, (*x.shape[:-1], *in_columns)), 2 + rank + channel, -1)
         interleaved = (axis for k in range(rank) for axis in (1 + k, 2 + rank + k))
         x = permute_dims(x, (0, *interleaved, 1 + rank, 2 + 2 * rank))
         x = framed(x, {2 + 2 * k: (axis.live.start, window.stride[k]) for k, axis in enumerate(axes)})
         whole = (count * step for count, step in zip(places, window.stride, strict=True))
         x = reshape(x, (x.shape[0], *whole, self.groups * self.channels))
-        return framed(x, {1 + k: (0, extent) for k, extent in enumerate(space)})
+        return framed(x, {1 + k: (-axes[k].crop, extent) for k, extent in enumerate(space)})
 
-    def _further_places(self, axis: int, extent: Extent, count: Extent) -> int:
+    def _further_places(self, axis: int, extent: Extent, count: Extent, crop: int) -> int:
         """How many more places than y's `count` it takes to cover `extent` elements of x, at the most."""
         window, step = self.window, self.window.stride[axis]
         beyond = extent - count * step
         if is_dynamic(beyond):
             beyond = window.spans[axis] - window.before[axis] - window.after[axis] - 1
-        return -(-beyond // step)
+        return -(-(beyond + crop) // step)
 
 
 def _by_phase(weight: Tensor, axis: int, phases: _Phases, stride: int, dilation: int, before: int) -> Tensor:

@@ -12,6 +12,7 @@ from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.fusion.rewrites import PART
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Index, variable
+from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
 from flydsl.schedule.plans.dot.problem import Along, Operand, Problem
 from flydsl.schedule.plans.dot.split import SPLIT
@@ -128,11 +129,7 @@ class Parts:
                     module.line(f"{name} = {name}.to({type_name(product.dtype)})")
             module.line(f"return {tuple_of([scope.value(result) for result in results])}")
 
-        stores = []
-        for store in self.kernel.stores:
-            stores.append(module.fresh(f"store_{module.pointers[store.buffer]}"))
-            with module.block(f"def {stores[-1]}(at, value):"):
-                self._result_scope(width).store(store.buffer, store.offset, "value")
+        stores = [self.store(store, width) for store in self.kernel.stores]
         arguments = [str(width), compute, f"[{', '.join(stores)}]", sources]
         if region.reductions:
             arguments.append(f"along_rows={self._partial(region.reductions, 1)}")
@@ -140,20 +137,28 @@ class Parts:
             arguments.append(f"down_columns={self._partial(region.column_reductions, width)}")
         return self.define("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
 
+    def store(self, store: Store, width: int, along: Along = "cols") -> str:
+        """A function that stores one vector of the result."""
+        name = self.module.fresh(f"store_{self.module.pointers[store.buffer]}")
+        with self.module.block(f"def {name}(at, value):"):
+            scope = self._result_scope(width, along)
+            scope.store(store.buffer, store.offset, "value", scope.value(store.valid) if store.valid else None)
+        return name
+
     def rows(self, buffer: Buffer, start: Index) -> str:
         """A `blocks.matmul.Rows` of the result."""
         place = self._result_place(1)
         first = self.module.index(start.substitute(lambda v: place.get(v.name)))
         return self.define("rows", f"{MATMUL}.Rows({self.module.pointers[buffer]}, lambda at: {first})")
 
-    def _result_scope(self, width: int) -> Scope:
-        return Scope(self.module, [self._result_place(width)], width, "at.live")
+    def _result_scope(self, width: int, along: Along = "cols") -> Scope:
+        return Scope(self.module, [self._result_place(width, along)], width, "at.live")
 
-    def _result_place(self, width: int) -> dict[str, Index]:
-        p = self.problem.extents
+    def _result_place(self, width: int, along: Along = "cols") -> dict[str, Index]:
+        p, (down, across) = self.problem.extents, (width, 1) if along == "rows" else (1, width)
         return {
-            ROW: variable("at.batch", p.batch) * p.m + variable("at.row", p.m),
-            COL: _vectors("at.col", p.n, width),
+            ROW: variable("at.batch", p.batch) * p.m + _vectors("at.row", p.m, down),
+            COL: _vectors("at.col", p.n, across),
             SPLIT: variable("at.split", self.fields["splits"]),
         }
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
-from flydsl.lower.spelling import tuple_of
+from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import Index
@@ -21,6 +21,7 @@ from flydsl.schedule.plans.dot.tma import (
     row_start,
     shifted_start,
     store_view,
+    stored_vectors,
     window_load,
     window_walk,
 )
@@ -67,6 +68,11 @@ def expand(module: Module) -> str:
     def outlet(store: Store) -> str:
         if view := store_view(problem, store):
             return matrices("c", view, "outlet_atom", str(shape.bn))
+        if vectors := stored_vectors(problem, store):
+            (along, count), dtype = vectors, type_name(store.buffer.dtype)
+            return parts.define(
+                "c", f'{MATMUL}.Vectors({dtype}, "{along}", {count}, {parts.store(store, count, along)})'
+            )
         start = shifted_start(problem, store)
         return "None" if start is None else parts.rows(store.buffer, start)
 

@@ -112,9 +112,10 @@ class Builder:
             options.append((new, len(options), Store(home.buffer, home.offset(coordinates), expr, placement)))
             if not new:
                 break
-        if not options:
+        best = min(options)[-1] if options else self._store_after_convolution(value, home)
+        if best is None:
             raise Unfusable(problem)
-        self.stores.append(min(options)[-1])
+        self.stores.append(best)
         self._needed.update(in_order(self.stores[-1].roots, self._needed.__contains__))
 
     def _placements(
@@ -129,32 +130,42 @@ class Builder:
                 mirror = {COL: col * -1 + (frame.cols - 1)}
                 mirrored = [c.substitute(lambda v: mirror.get(v.name)) for c in frame.coordinates]
                 yield "element", reshape(mirrored, frame.shape, value.shape)
-            if failed() and (following := self._after_convolution(value)):
-                yield "element", following
         if size == frame.rows != frame.rows * frame.cols:
             yield "row", reshape(*frame.part(ROW), value.shape)
             yield "row", unflatten(row, value.shape, order)
         if size == frame.cols and frame.rows != 1:
             yield "column", reshape(*frame.part(COL), value.shape)
 
-    def _after_convolution(self, value: Value) -> Coordinates | None:
-        """The element of `value` that follows from each element of a convolution's dot, in whatever order that is."""
+    def _store_after_convolution(self, value: Value, home: Home) -> Store | None:
+        """Stores what follows from each element of a convolution's dot, wherever that goes, unless it is cropped."""
+        if not (path := self._path_from_convolution(value)):
+            return None
+        at, inside = self.frame.coordinates, ()
+        for x, y in itertools.pairwise(path):
+            if y.node.op == "transpose":
+                at = tuple(at[axis] for axis in y.node.attrs["axes"])
+            elif y.node.op == "reshape":
+                at = reshape(at, x.shape, y.shape)
+            elif y.node.op == "slice":
+                at = tuple(c - start for c, start in zip(at, y.node.attrs["starts"], strict=True))
+                inside += in_bounds(at, y.shape) or ()
+        valid = self.make(Holds, dtype=dtypes.bool_, indices=inside) if inside else None
+        expr = self._run(self._compute(value, at, inside))
+        return None if FINAL in expr.free else Store(home.buffer, home.offset(at), expr, "element", valid=valid)
+
+    def _path_from_convolution(self, value: Value) -> tuple[Value, ...]:
+        """From the dot that has the frame's shape to `value`, by steps that use each element at most once."""
         stack: list[tuple[Value, ...]] = [(value,)]
         seen = set()
         while stack:
-            x, *later = path = stack.pop()
+            x, *_ = path = stack.pop()
             if x.node.attrs.get("convolution") and x.shape == self.frame.shape:
-                at = self.frame.coordinates
-                for y in later:
-                    if y.node.op == "transpose":
-                        at = tuple(at[axis] for axis in y.node.attrs["axes"])
-                    elif y.node.op == "reshape":
-                        at = reshape(at, y.node.operands[0].shape, y.shape)
-                return at
-            if x not in seen and x.node.op in ("elementwise", "iterate", "custom", "reshape", "transpose"):
+                return path
+            crops = x.node.op == "slice" and set(x.node.attrs["steps"]) == {1}
+            if x not in seen and (crops or x.node.op in ("elementwise", "iterate", "custom", "reshape", "transpose")):
                 seen.add(x)
                 stack += [(operand, *path) for operand in x.node.operands if self.home_of(operand) is None]
-        return None
+        return ()
 
     def _run(self, building: Generator[Request, Expr, Any]) -> Any:
         """Drives the generators with a stack of its own, since a graph can be deeper than Python's."""

@@ -7,30 +7,25 @@ ends, or where a reader splits the channels into groups.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from flydsl.graph.ir.core import Node, Shape, Value
+from flydsl.graph.ir.core import Node, Value
+from flydsl.graph.passes.channel_order import KEEP_ORDER, is_image, is_row_major, wanted_channels_first
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, dense, row_major, slowest_first
 from flydsl.schedule.ir.images import own_coordinates, strides_of
 from flydsl.schedule.ir.index import reshape
-from flydsl.sizes import Extent, gcd, least, most
+from flydsl.sizes import Extent, gcd, least
 
 Order = tuple[int, ...]  # axes, from the slowest to the fastest
 Strides = tuple[Extent, ...]
 
 _POINTWISE = ("elementwise", "iterate", "custom", "scan")
-_KEEP_ORDER = (*_POINTWISE, "reshape", "slice", "pad", "concat", "gather", "reduce")
 
 
 def is_convolution(value: Value) -> bool:
     """Whether it is the dot that a convolution has become."""
     return bool(value.node.attrs.get("convolution"))
-
-
-def is_row_major(shape: Shape, strides: Strides) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
 
 
 class MemoryOrder:
@@ -45,7 +40,8 @@ class MemoryOrder:
             self.operands[value] = list(found)
             self.wanted |= found
         self._convolved = set(self._after_convolutions(nodes))
-        self._channels_first = self._read_in_row_major_order(nodes) if self.operands else set()
+        plain = (x for x, home in homes.items() if home.buffer.role == "output" and is_row_major(x.shape, home.strides))
+        self._channels_first = wanted_channels_first(nodes, plain, self.wanted) if self.operands else set()
 
     def of(self, value: Value, known: Mapping[Value, Strides]) -> Order:
         """`known` has the strides behind the earlier values."""
@@ -95,32 +91,9 @@ class MemoryOrder:
     def _after_convolutions(self, nodes: Sequence[Node]) -> Iterator[Value]:
         found: set[Value] = set(self.operands)
         for node in nodes:
-            if node.op in (*_KEEP_ORDER, "transpose") and found.intersection(node.operands):
+            if node.op in (*KEEP_ORDER, "transpose") and found.intersection(node.operands):
                 found.update(node.results)
                 yield from node.results
-
-    def _read_in_row_major_order(self, nodes: Sequence[Node]) -> set[Value]:
-        """The images that lead, with no convolution in between, to such an output or to a norm over groups."""
-        found = {
-            value
-            for value, home in self.homes.items()
-            if home.buffer.role == "output" and _is_image(value.shape) and is_row_major(value.shape, home.strides)
-        }
-        for node in reversed(nodes):
-            splits = node.op == "reshape" and _groups_channels(node.operands[0].shape, node.results[0].shape)
-            if splits or (node.op in _KEEP_ORDER and found.intersection(node.results)):
-                found.update(x for x in node.operands if x not in self.wanted)
-        return found
-
-
-def _is_image(shape: Shape) -> bool:
-    """Whether it has both channels and space, so that their order matters."""
-    return len(shape) > 2 and most(shape[1]) > 1 and most(math.prod(shape[2:])) > 1
-
-
-def _groups_channels(old: Shape, new: Shape) -> bool:
-    """Whether a reshape cuts the channels of each image into groups, and makes its space one axis."""
-    return _is_image(old) and len(new) in (3, 4) and new[0] == old[0] and most(new[1]) < most(old[1])
 
 
 def strides_behind(value: Value, known: Mapping[Value, Strides]) -> Strides:
@@ -147,4 +120,4 @@ def strides_behind(value: Value, known: Mapping[Value, Strides]) -> Strides:
 def _keeps_channels_last(node: Node, strides: Strides) -> bool:
     """Whether it only rearranges the space of images whose channels are last, as pooling and upsampling do."""
     old, new = node.operands[0].shape, node.results[0].shape
-    return _is_image(old) and _is_image(new) and old[:2] == new[:2] and strides[1] == 1 and all(strides[2:])
+    return is_image(old) and is_image(new) and old[:2] == new[:2] and strides[1] == 1 and all(strides[2:])

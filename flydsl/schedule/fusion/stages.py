@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 
 from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.graph.ir.nodes import operation
+from flydsl.graph.passes.channel_order import is_row_major
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.fusion.copies import Copier
-from flydsl.schedule.fusion.memory_order import MemoryOrder, is_row_major, strides_behind
+from flydsl.schedule.fusion.memory_order import MemoryOrder, is_convolution, strides_behind
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.ir.region import Frame
 from flydsl.schedule.plans.families import ATTENTION_OPS, hook
@@ -99,13 +100,14 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
 def _narrowing_casts(nodes: Sequence[Node], stored: Collection[Value]) -> Iterator[Value]:
     """Those that are an accumulator's only use. Moved into their readers, they would leave it to be stored wide."""
     uses = Counter(operand for node in nodes for operand in node.operands)
-    wide: set[Value] = set()
+    wide: dict[Value, bool] = {}  # whether it comes from a convolution, whose kernel can also crop it
     for node in nodes:
         varying = [x for x in node.operands if x.node.op not in ("constant", "broadcast")]
         only_use = len(varying) == 1 and varying[0] in wide
         follows = node.op in ("reshape", "transpose") or operation(node) in ("mul", "add")  # a scale or a bias
-        if node.op in _ACCUMULATING or (only_use and follows):
-            wide.update(value for value in node.results if uses[value] == 1 and value not in stored)
+        convolved = wide[varying[0]] if only_use and node.op not in _ACCUMULATING else is_convolution(node.results[0])
+        if node.op in _ACCUMULATING or (only_use and (follows or (node.op == "slice" and convolved))):
+            wide |= {value: convolved for value in node.results if uses[value] == 1 and value not in stored}
         elif only_use and operation(node) == "cast" and node.results[0].dtype.bits < node.operands[0].dtype.bits:
             yield node.results[0]
 

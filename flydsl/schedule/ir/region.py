@@ -64,7 +64,7 @@ class Store:
     placement: Placement
     scatters: bool = False  # it changes some elements of a buffer that an earlier kernel filled
     combine: str | None = None  # the function by which a scatter meets what is in memory
-    valid: Expr | None = None  # where a scatter's indices are in range
+    valid: Expr | None = None  # where a scatter's indices are in range, or a convolution's result is not cropped
 
     @property
     def roots(self) -> tuple[Expr, ...]:

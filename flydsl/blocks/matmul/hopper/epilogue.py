@@ -18,7 +18,8 @@ from flydsl.blocks.matmul.epilogue import Epilogue, Partial
 from flydsl.blocks.matmul.hopper import shifted_rows
 from flydsl.blocks.matmul.hopper.inlets import PIECE, Inlets
 from flydsl.blocks.matmul.hopper.shifted_rows import SECTOR_BYTES, Rows, ShiftedBand
-from flydsl.blocks.memory.access import Live, Value, splat
+from flydsl.blocks.matmul.hopper.vector_stores import Vectors
+from flydsl.blocks.memory.access import Live, Value, shared_array, splat
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.fragments import BAND, PAIR, QUAD, WARP
 from flydsl.blocks.mma.operands import Source, Spot
@@ -139,8 +140,8 @@ class FragmentEpilogue:
     """Runs an `Epilogue` of width 2 for `warps` warps, on tiles of a result of `shape` that are `bn` wide.
 
     A store whose entry in `outlets` is None goes straight to memory, and the others through shared memory: by TMA to
-    `Matrices`, and in wide stores to `Rows`. For TMA each warp has `buffers` buffers; with two, TMA reads one while the
-    warp fills the other.
+    `Matrices`, and in wide stores to `Rows` and `Vectors`. For TMA each warp has `buffers` buffers; with two, TMA reads
+    one while the warp fills the other.
     A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows.
     `is_ragged` says whether tiles reach past the last row, and past the last column.
     L2 is asked for a tile's part of the `inputs` before its main loop or, if `early`, a whole tile sooner.
@@ -151,7 +152,7 @@ class FragmentEpilogue:
         self,
         allocator: Any,
         epilogue: Epilogue,
-        outlets: Sequence[Matrices | Rows | None],
+        outlets: Sequence[Matrices | Rows | Vectors | None],
         *,
         shape: tuple[int | Extent, int | Extent],
         bn: int,
@@ -167,9 +168,11 @@ class FragmentEpilogue:
         self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, tuple(map(Extent.of, shape)), bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
         self.buffers, self.inputs, self.early, self.inlets = buffers, inputs, early, inlets
-        self._uses_tma = any(outlet and not isinstance(outlet, Rows) for outlet in outlets)
+        self._uses_tma = any(outlet and not isinstance(outlet, Rows | Vectors) for outlet in outlets)
         if any(isinstance(outlet, Rows) for outlet in outlets):
             self._shifting = shifted_rows.allocate(allocator, warps)
+        if any(isinstance(outlet, Vectors) for outlet in outlets):
+            self._pieces = shared_array(allocator, fx.Uint8, warps * BAND * SWIZZLE_BYTES)
         if self._uses_tma:
             layout = nvvm.swizzled_layout((BAND, SWIZZLE_BYTES), fx.Uint8, stages=buffers * warps)
             self._staging = fx.get_iter(nvvm.allocate_tile(allocator, layout, fx.Uint8))
@@ -229,8 +232,11 @@ class FragmentEpilogue:
                     pairs = [results[cell][number] for cell in piece]
                     if isinstance(outlet, Rows):
                         shifted[number, band].send(pairs)
+                        continue
+                    corner = patch.bands[band], patch.column + piece[0][1] * PAIR * QUAD
+                    if isinstance(outlet, Vectors):
+                        self._store_vectors(outlet, patch, corner, pairs, warp)
                     else:
-                        corner = patch.bands[band], patch.column + piece[0][1] * PAIR * QUAD
                         self._send(outlet, patch, corner, pairs, warp, next(sent))
             patch.prefetch()  # only now, because a fence waits for every load before it
             if along := e.along_rows:
@@ -276,10 +282,7 @@ class FragmentEpilogue:
             fx.branch(leads, lambda: nvvm.bulk_wait(min(sent, self.buffers - 1), read=True))
             fx.wave_barrier()
 
-        copy, registers = band_copy(nvvm.StMatrix, dtype, shape[1])
-        for k, pair in enumerate(pairs):
-            fx.make_view(fx.get_iter(registers) + k * PAIR, fx.make_layout(PAIR)).store(pair)
-        fx.copy(copy, copy.retile(registers), copy.partition_D(buffer))
+        _stage(nvvm.StMatrix, pairs, buffer)
         nvvm.fence_proxy_async()
         fx.wave_barrier()
 
@@ -288,6 +291,26 @@ class FragmentEpilogue:
             nvvm.bulk_commit()
 
         fx.branch(leads, start)
+
+    def _store_vectors(
+        self, outlet: Vectors, patch: Patch, corner: tuple[Value, Value], pairs: Sequence[Value], warp: Value
+    ) -> None:
+        shape, along = _piece(outlet.dtype, self.bn), outlet.contiguous
+        pointer = fx.recast_iter(outlet.dtype, self._pieces + fx.Int32(warp) * (BAND * SWIZZLE_BYTES))
+        layout = tile_layout(shape, outlet.dtype, along, shape, None)
+        fx.wave_barrier()
+        _stage(partial(nvvm.StMatrix, transposed=not along), pairs, fx.make_view(pointer, layout))
+        fx.wave_barrier()
+        for *in_piece, vector in list(outlet.read(pointer, layout, shape)):
+            place, live = [0, 0], Live(outlet.width)
+            for axis in (along, 1 - along):
+                each, extent = outlet.width if axis == along else 1, self.shape[axis]
+                place[axis] = self.index(corner[axis]) // each + self.index(in_piece[axis])
+                if self.is_ragged[axis]:
+                    live = (
+                        Live.of(place[axis], each, extent) if axis == along else live.where(place[axis] < extent.value)
+                    )
+            outlet.store(Spot(patch.batch, place[0], place[1], live, patch.split), vector)
 
     def _reduce_band(self, partial: Partial, patch: Patch, band: int, terms: dict[Cell, list[Value]]) -> None:
         rows, first, m = (2 * band, 2 * band + 1), patch.bands[band], self.shape[0]
@@ -313,6 +336,14 @@ class FragmentEpilogue:
         """Call it last: TMA must have read the buffers before the block ends."""
         if self._uses_tma:
             fx.branch(fx.lane_id() == 0, lambda: nvvm.bulk_wait(0, read=True))
+
+
+def _stage(matrices: Any, pairs: Sequence[Value], buffer: Any) -> None:
+    """Puts a piece into shared memory."""
+    copy, registers = band_copy(matrices, buffer.dtype, len(pairs) * QUAD)
+    for k, pair in enumerate(pairs):
+        fx.make_view(fx.get_iter(registers) + k * PAIR, fx.make_layout(PAIR)).store(pair)
+    fx.copy(copy, copy.retile(registers), copy.partition_D(buffer))
 
 
 def _masked(terms: Sequence[Value], live: Live, partial: Partial) -> State:

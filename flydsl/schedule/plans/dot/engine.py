@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, CALL_INSTRUCTIONS, LAUNCH_BYTES, accesses, bytes_moved
+from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import COL, Apply, Call, Expr, Load
 from flydsl.schedule.language.pins import Pins
@@ -24,6 +25,7 @@ GROUP = 8
 CACHE_SPEEDUP = 2.5  # of reads from L2, over those from memory
 LINE_BYTES = 128  # memory is slower if a step takes less than this from a row
 CACHE_BYTES = 16 << 20
+WINDOW_INSTRUCTIONS = 4  # for each element of a vector whose address and padding a thread works out
 LATENCY_BYTES = 2 << 20  # a load takes about as long to arrive as moving this much
 
 P = TypeVar("P", bound=DotPlan)
@@ -88,6 +90,12 @@ def _fetch_cost(operand: Operand) -> float:
     return sum(map(nbytes, loads)) / CACHE_SPEEDUP
 
 
+def _prologue(operand: Operand) -> float:
+    """The instructions for one element, beside its load."""
+    finds_windows = isinstance(operand.expr, WindowLoad) and not operand.direct
+    return instructions(operand.exprs) + WINDOW_INSTRUCTIONS * finds_windows
+
+
 def estimate(
     problem: Problem,
     target: Target,
@@ -109,7 +117,7 @@ def estimate(
     padded = ceil_div(tiles * splits, target.units) * target.units  # idle units count as if they worked
     depth = (ceil_div(ceil_div(problem.k, bk), splits) + 1) * bk
     staged = [(problem.a, bm), *((b, bn) for b in problem.bs)]
-    prologue = sum(instructions(operand.exprs) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
+    prologue = sum(_prologue(operand) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
     fetches = sum(_fetch_cost(operand) * rows for operand, rows in staged)
     loop = padded * depth * max(bm * bn * count / rate + prologue, fetches)
     rounds = ceil_div(tiles * splits, target.units * resident)

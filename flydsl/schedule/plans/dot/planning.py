@@ -114,8 +114,13 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
         raise pins.refusal(why, "no plan", "plan")
     problem = Problem.of(region)
     forms = [(problem, []), *filter(None, [repacked(problem)])]
+    engines, is_free = ENGINES, not (pins.kind or pins.values)
+    if is_free and wgmma.takes_windows(problem, target):
+        engines = (wgmma.ENGINE,)
+    elif is_free and len(problem.bs) == 1 and wgmma.takes_windows(problem.swapped, target):
+        raise pins.refusal("a convolution is faster with its windows as the rows", "no plan")
     choices, refusals = [], []
-    for (form, copies), engine in itertools.product(forms, ENGINES):
+    for (form, copies), engine in itertools.product(forms, engines):
         try:
             if engine.takes(pins) and (offer := engine.offer(form, target, pins)):
                 choices.append(_Choice(form, engine, offer, copies))

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, K, Load, M, N, in_order
@@ -168,6 +169,15 @@ class Problem:
     @property
     def operands(self) -> tuple[Operand, ...]:
         return (self.a, *self.bs)
+
+    @property
+    def swapped(self) -> Problem:
+        """With A and the first B in each other's places. Only its operands and its sizes make sense."""
+        return replace(self, m=self.n, n=self.m, a=self.bs[0], bs=(self.a,))
+
+    @property
+    def is_convolution(self) -> bool:
+        return any(isinstance(operand.expr, WindowLoad) for operand in self.operands)
 
     @property
     def tf32(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from flydsl.dtypes import DType
 from flydsl.schedule.ir.index import variable
-from flydsl.schedule.ir.region import Frame, Region
+from flydsl.schedule.ir.region import Frame, Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Rewriter
 
 
@@ -22,8 +22,11 @@ def total(terms: list[Expr]) -> Expr:
 
 
 def rewritten(region: Region, frame: Frame, rewriter: Rewriter) -> Region:
-    stores = (replace(s, value=rewriter.expr(s.value), offset=rewriter.index(s.offset)) for s in region.stores)
-    return Region(frame, tuple(stores))
+    def moved(store: Store) -> Store:
+        value, valid = rewriter.expr(store.value), store.valid and rewriter.expr(store.valid)
+        return replace(store, value=value, offset=rewriter.index(store.offset), valid=valid)
+
+    return Region(frame, tuple(map(moved, region.stores)))
 
 
 def flattened(region: Region) -> Region:

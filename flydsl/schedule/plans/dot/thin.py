@@ -20,7 +20,7 @@ MAX_ELEMENTS = 256  # of one matrix of the result
 def without_products(problem: Problem) -> Region | None:
     """An equal region for a matrix times a vector, or for a batch of tiny matrices. None for any other dot."""
     region, dtype = problem.region, problem.accumulator
-    if region.reductions or region.column_reductions:
+    if region.reductions or region.column_reductions or any(store.valid for store in region.stores):
         return None
     row, (_, m, _, terms) = variable(ROW, region.rows), problem.extents
     place = {BATCH: row // m, M: row % m, N: variable(COL, region.cols)}

@@ -11,8 +11,9 @@ from flydsl.schedule.ir.images import Images, WindowLoad
 from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M
-from flydsl.schedule.plans.dot.problem import Operand, Problem
+from flydsl.schedule.plans.dot.problem import Along, Operand, Problem
 from flydsl.schedule.plans.dot.split import SPLIT
+from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, gcd, least, most
 
 ALIGNMENT = 16
@@ -105,13 +106,29 @@ def row_start(problem: Problem, dtype: DType, offset: Index) -> Index | None:
 
 def shifted_start(problem: Problem, store: Store) -> Index | None:
     """The `row_start` of a store that TMA cannot write."""
-    is_other = store.placement != "element" or store_view(problem, store)
+    is_other = store.placement != "element" or store.valid or store_view(problem, store)
     return None if is_other else row_start(problem, store.buffer.dtype, store.offset)
+
+
+def stored_vectors(problem: Problem, store: Store) -> tuple[Along, int] | None:
+    """For a 16-bit store that has no plain rows: the axis along which its elements lie side by side, and how many."""
+    is_plain = store_view(problem, store) or shifted_start(problem, store) is not None
+    if store.placement != "element" or store.buffer.dtype.bits != 16 or is_plain or not problem.is_convolution:
+        return None
+    _, m, n, _ = problem.extents
+    offset = store.offset.substitute(lambda v: problem.row if v.name == ROW else None)
+    for along, name, extent, width in (*(("cols", COL, n, w) for w in (8, 4)), *(("rows", M, m, w) for w in (8, 4, 2))):
+        element = variable("element", width)
+        vectors = {name: variable(name, ceil_div(extent, width)) * width + element}
+        start = offset.substitute(lambda v, vectors=vectors: vectors.get(v.name)) - element  # type: ignore[misc]
+        if all(v.name != "element" for v in start.variables) and start.multiple_of % width == 0:
+            return along, width  # type: ignore[return-value]
+    return ("rows", 1) if offset.step(M) == 1 else None
 
 
 def store_view(problem: Problem, store: Store) -> TmaView | None:
     """For a store of every element, in rows of whole 16-byte pieces."""
-    if store.placement != "element" or gcd(problem.extents.n) * store.buffer.dtype.itemsize % ALIGNMENT:
+    if store.placement != "element" or store.valid or gcd(problem.extents.n) * store.buffer.dtype.itemsize % ALIGNMENT:
         return None
     return _result_view(problem, store.buffer, store.offset)
 

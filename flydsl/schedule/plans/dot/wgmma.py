@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from flydsl.graph.passes.patches import TMA_COSTS
-from flydsl.schedule.fusion.cost import LAUNCH_BYTES, accesses, bytes_moved
+from flydsl.schedule.fusion.cost import LAUNCH_BYTES, Access, accesses, bytes_moved
 from flydsl.schedule.ir.scalar import COL, ROW
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.engine import Engine, Offer, check_splits, estimate, instructions, split_choices
@@ -52,6 +52,7 @@ INSTRUCTIONS_PER_CYCLE = 90
 LOAD_LATENCY, INPUT_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 1200, 400, 2000
 SECOND_LINE = 1.5  # the cost of the other line that a fetch touches if it is not aligned
 SHARED_LINES = 0.25  # what a result's bytes cost extra, if tiles end within lines of the cache
+TRANSPOSED = 0.25  # likewise, if they lie side by side along the rows
 SHALLOW_RING = 1.08  # what fewer than four stages cost
 ADDING_ALONE = 1.5  # the tensor cores idle while a lone warpgroup adds a step's sums; counted from cycles, not timed
 LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more if their warpgroups alternate
@@ -79,6 +80,11 @@ def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
     views = list(map(operand_view, problem.bs))
     # One instruction spans every B, so they have to be alike.
     return all(views) and len({(b.dtype, v and v.contiguous) for b, v in zip(problem.bs, views, strict=True)}) == 1
+
+
+def takes_windows(problem: Problem, target: Target) -> bool:
+    """Whether TMA can fetch the windows of its A, which other engines have to find one vector at a time."""
+    return bool(window_load(problem.a)) and _applies(problem, target, Pins())
 
 
 def _teams(pins: Pins) -> Iterator[tuple[int, int, int]]:
@@ -195,13 +201,20 @@ def _lines_touched(operand: Operand) -> float:
     return 1 + SECOND_LINE * (1 - gcd(pitch, LINE_BYTES) / LINE_BYTES)
 
 
+def _waste(problem: Problem, access: Access) -> float:
+    """Eight lanes have neighbouring rows, so images that have their channels first cost a convolution little."""
+    if not problem.is_convolution:
+        return access.waste(COL)
+    return min(access.waste(COL), TRANSPOSED * access.nbytes * access.gap(ROW))
+
+
 class _Estimates:
     def __init__(self, problem: Problem, target: Target, share: float = 1) -> None:
         """The problem moves this `share` of the bytes that its region does at the largest sizes."""
         region = problem.region
         self.problem, self.target, self.points = problem, target, problem.points
         whole = [access for access in accesses(region) if access.count == region.rows * region.cols]
-        self.scattered = sum(access.waste(COL) for access in whole) * share
+        self.scattered = sum(_waste(problem, access) for access in whole) * share
         self.moved = bytes_moved(region) * share + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
         self.narrowest = min((access.buffer.dtype.itemsize for access in whole), default=LINE_BYTES)
@@ -280,12 +293,15 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     s = Shape.of(plan)
     check_splits(problem, pins, s.splits, s.bk)
     parts = problem.parts(ROWS // GROUP_WARPS, s.bn * s.sweep)
+    reason = "TMA can read the operands, and wgmma multiply them"
+    if window_load(problem.a):  # no other engine is asked
+        return Offer(plan, cost(fastest), reason, parts)
     # Other engines count neither latency nor power, so it takes their estimate to compare with them.
     rate = OPERAND_BYTES_PER_CYCLE / problem.a.dtype.itemsize * target.units / BYTES_PER_CYCLE
     rough = min(
         estimate(problem, target, tile, splits, rate) for tile, splits in {(p.tile, p.splits or 1) for p in plans}
     )
-    return Offer(plan, min(cost(fastest), rough), "TMA can read the operands, and wgmma multiply them", parts)
+    return Offer(plan, min(cost(fastest), rough), reason, parts)
 
 
 ENGINE = Engine("wgmma", MmaTile, _offer)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.schedule.plans.dot.tma import ALIGNMENT, input_views, shifted_start, store_view
+from flydsl.schedule.plans.dot.tma import ALIGNMENT, input_views, shifted_start, store_view, stored_vectors
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import gcd
 from flydsl.targets import Target
@@ -36,6 +36,11 @@ def _stores_by_tma(problem: Problem) -> bool:
 @functools.lru_cache(maxsize=4)
 def _shifts_rows(problem: Problem) -> bool:
     return any(shifted_start(problem, store) is not None for store in problem.region.stores)
+
+
+@functools.lru_cache(maxsize=4)
+def _stores_vectors(problem: Problem) -> bool:
+    return any(stored_vectors(problem, store) for store in problem.region.stores)
 
 
 @functools.lru_cache(maxsize=4)
@@ -118,6 +123,7 @@ class Shape:
             shifts = gcd(problem.extents.n) * problem.accumulator.itemsize % ALIGNMENT != 0
             by_tma = not shifts
         held = self.resident * self.steps(problem) * self.bm * self.bk * problem.a.dtype.itemsize
+        held += self.warps * BUFFER_BYTES * (self.splits == 1 and _stores_vectors(problem))
         if self.input_stages:  # the tiles after its barriers are aligned again
             held += self.input_stages * self.bm * self.bn * stageable_bytes(problem) + BARRIER_BYTES
         return BARRIER_BYTES + held + self.warps * (buffers * BUFFER_BYTES * by_tma + SHIFTING_BYTES * shifts)
