@@ -1,6 +1,9 @@
-"""Hugging Face's GPT-2 (124M) and a 1B Llama, in bfloat16 at random weights, against Inductor.
+"""Hugging Face's GPT-2 (124M), a 1B Llama and convolutional networks, in bfloat16 at random weights, against Inductor.
 
     python -m benchmarks.models [--models gpt2] [--phases prefill decode] [--seconds 420] [--json results.json]
+
+The networks are ResNet-50, ConvNeXt-T, DenseNet-121 and a U-Net; a name that ends in `_last` has its channels last.
+They have the phases `infer` and `train`, and run only if `--models` names them.
 
 Each contender has a process of its own, and starts with empty caches. Those of a round compile side by side, while
 the GPU is idle but for Inductor's own trials. Then the cases run one at a time, and their contenders take turns under
@@ -26,9 +29,10 @@ from typing import Any, NamedTuple
 
 from benchmarks.isolation import JobFailed, Worker
 
-PHASES = ("prefill", "decode", "train", "adamw")  # "train" is the forward and backward passes
+PHASES = ("prefill", "decode", "train", "adamw", "infer")  # "train" is the forward and backward passes
 MODES = {"plain": None, "graphs": "reduce-overhead"}
 BATCHES = {"gpt2": {"prefill": 8, "decode": 8, "train": 8}, "llama": {"prefill": 2, "decode": 8, "train": 2}}
+NETWORKS = tuple(name + order for name in ("resnet", "convnext", "densenet", "unet") for order in ("", "_last"))
 WARM_UP, SAMPLES, CALLS = 3, 7, 5
 JOB_SECONDS = 300
 TIMING_SECONDS = 10  # that compiling leaves for each case of its round, under `--seconds`
@@ -85,8 +89,19 @@ def _decode(model: Any, tokens: Any, wrap: Wrap) -> Step:
     return torch.no_grad()(lambda: [run(token)])
 
 
+def _infer(model: Any, images: Any, wrap: Wrap) -> Step:
+    import torch
+
+    run = wrap(lambda given: model(given))
+    return torch.no_grad()(lambda: [run(images)])
+
+
 def _train(model: Any, tokens: Any, wrap: Wrap) -> Step:
-    loss, weights = wrap(lambda given: model(given, labels=given, use_cache=False).loss), list(model.parameters())
+    def of_images(given: Any) -> Any:
+        return model(given).float().square().mean()
+
+    loss = wrap(of_images if tokens.is_floating_point() else lambda x: model(x, labels=x, use_cache=False).loss)
+    weights = list(model.parameters())
 
     def run() -> list[Any]:
         for weight in weights:
@@ -108,7 +123,7 @@ def _adamw(model: Any, tokens: Any, wrap: Wrap) -> Step:
     return lambda: update() or weights
 
 
-_STEPS = {"prefill": _prefill, "decode": _decode, "train": _train, "adamw": _adamw}
+_STEPS = {"prefill": _prefill, "decode": _decode, "train": _train, "adamw": _adamw, "infer": _infer}
 
 
 def make_step(case: Case, tiny: bool, wrap: Wrap = lambda function: function, wide: bool = False) -> Step:
@@ -117,6 +132,11 @@ def make_step(case: Case, tiny: bool, wrap: Wrap = lambda function: function, wi
 
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        if case.model in NETWORKS:
+            from benchmarks import vision
+
+            model, images = vision.make(case.model, tiny, torch.float32 if wide else torch.bfloat16)
+            return _STEPS[case.phase](model.train(case.phase == "train"), images, wrap)
         model = make_model(case.model, tiny).to(torch.bfloat16).train(case.phase == "train")
         length = 8 if tiny else 512 if case.phase == "decode" else 1024
         tokens = torch.randint(model.config.vocab_size, (BATCHES[case.model].get(case.phase, 1), length))
@@ -302,13 +322,13 @@ def describe(row: Row, ours: Row) -> str:
         parts.append(f"error {row['error']:.1e} (eager {row['eager_error']:.1e})" + " WRONG" * (not row["right"]))
     parts += [f"{row['skipped_graphs']} GRAPHS NOT REPLAYED"] if row.get("skipped_graphs") else []
     parts += [f"FAILED in {row['failed']}"] if "failed" in row else []
-    title = f"{row['model']:6}{row['phase']:8}{row['mode']:7}{row['backend']:9}"
+    title = f"{row['model']:14}{row['phase']:8}{row['mode']:7}{row['backend']:9}"
     return "\n    ".join([title + ", ".join(parts), *row.get("fallbacks", ()), *row.get("profile", ())[:8]])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=list(BATCHES), default=list(BATCHES))
+    parser.add_argument("--models", nargs="+", choices=[*BATCHES, *NETWORKS], default=list(BATCHES))
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
     parser.add_argument("--modes", nargs="+", choices=list(MODES), default=list(MODES))
     parser.add_argument("--peers", nargs="*", choices=["inductor"], default=["inductor"])
@@ -322,6 +342,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.jobs < 1:
         parser.error("--jobs: expected 1 or more")
     cases = [Case(m, p, mode) for p in arguments.phases for m in arguments.models for mode in arguments.modes]
+    cases = [case for case in cases if case.phase == "train" or (case.phase == "infer") == (case.model in NETWORKS)]
     deadline, rows = time.monotonic() + arguments.seconds, []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         for group in rounds(cases, arguments.jobs):

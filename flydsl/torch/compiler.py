@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from flydsl.torch.options import Options, parse_options
 from flydsl.torch.passes import attention, floats
+from flydsl.torch.passes.channels_last import keep_channels_last
 from flydsl.torch.passes.decompositions import decompositions
 from flydsl.torch.passes.heads import share_heads
 from flydsl.torch.passes.masks import simplify_masks
@@ -28,6 +29,7 @@ def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: 
     simplify_masks(joint.graph)
     share_heads(joint.graph)
     pad_products(joint.graph)
+    keep_channels_last(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **kwargs)
 
 
@@ -39,6 +41,7 @@ def aot_arguments(options: Options) -> dict[str, Any]:
         if phase == "inference":
             simplify_masks(module.graph)
             share_heads(module.graph)
+            keep_channels_last(module.graph)
         if not options.fallback_random:
             draw_seeds(module.graph)
         runner = Runner(module, module.graph, options)

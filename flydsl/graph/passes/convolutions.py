@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Any, NamedTuple
 
+from flydsl.dtypes import DType
 from flydsl.graph.ir.convolution_nodes import Window, shapes_of
 from flydsl.graph.ir.core import Function, Node, Shape, Value
+from flydsl.graph.ir.nodes import operation
+from flydsl.graph.ir.rounding import is_narrow
 from flydsl.graph.ops.manipulation import broadcast_to, moveaxis, permute_dims, reshape, sliced
+from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.windows import framed, spaced
 from flydsl.graph.passes.channel_order import is_row_major, wanted_channels_first
 from flydsl.graph.passes.patches import VECTOR_BYTES, Patches, im2col, padded_channels
@@ -27,13 +32,22 @@ def expand_convolutions(function: Function, target: Target) -> Function:
     plain = (y.value for y in function.outputs if y.strides is None or is_row_major(y.value.shape, y.strides))
     channels_first = wanted_channels_first(function.nodes, plain)
 
+    readers: dict[Value, list[Node | None]] = defaultdict(list, {y.value: [None] for y in function.outputs})
+    for reader in function.nodes:
+        for operand in reader.operands:
+            readers[operand].append(reader)
+
+    def rounded_to(value: Value) -> DType:
+        first, *others = readers[value] or [None]
+        return first.results[0].dtype if first and operation(first) == "cast" and not others else value.dtype
+
     def expanded(node: Node) -> Value | None:
         if node.op != "convolution":
             return None
         graph = Graph()
         graph.location = node.location
         a, b = (graph.input("operand", value.shape, value.dtype) for value in node.operands)
-        result = _Expansion(node, target, node.results[0] in channels_first).run(a, b)
+        result = _Expansion(node, target, node.results[0] in channels_first, rounded_to(node.results[0])).run(a, b)
         new = {a.value: rewriter.new[node.operands[0]], b.value: rewriter.new[node.operands[1]]}
         for step in graph.nodes_since(2):
             (value,), operands = step.results, [new[operand] for operand in step.operands]
@@ -69,8 +83,9 @@ class _Phases(NamedTuple):
 
 
 class _Expansion:
-    def __init__(self, node: Node, target: Target, channels_first: bool) -> None:
-        """`channels_first` is the order in which the result will probably be stored."""
+    def __init__(self, node: Node, target: Target, channels_first: bool, rounded: DType) -> None:
+        """`channels_first` is the order in which the result will probably be stored, and `rounded` its next dtype."""
+        self.rounded = rounded if is_narrow(rounded) else node.results[0].dtype
         self.node, self.target, self.shapes, self.channels_first = node, target, shapes_of(node), channels_first
         self.window: Window = node.attrs["window"]
         self.groups, self.rank = node.attrs["groups"], len(self.window.taps)
@@ -89,7 +104,8 @@ class _Expansion:
             return self._plain_product(images, weight if gives == "y" else moveaxis(weight, 1, 2))
         images = moveaxis(images, 1, -1)
         if gives == "x":
-            return moveaxis(self._transposed(images, moveaxis(weight, 1, -1)), -1, 1)
+            x = moveaxis(self._transposed(images, moveaxis(weight, 1, -1)), -1, 1)
+            return astype(x, self.node.results[0].dtype)
         return moveaxis(self._convolved(images, moveaxis(weight, 2, -1), self.window, self.shapes["y"][2:]), -1, 1)
 
     def _dot(self, a: Tensor, b: Tensor, **attrs: Any) -> Tensor:
@@ -153,6 +169,8 @@ class _Expansion:
         after = tuple(more + (a.taps - 1) * a.gap - a.before for more, a in zip(extra, axes, strict=True))
         x = self._convolved(y, weight, Window(counts, (1,) * rank, gaps, before, after), places)
 
+        if any(len(axis.live) < step for axis, step in zip(axes, window.stride, strict=True)):
+            x = astype(x, self.rounded)  # a later kernel adds the zeros, so this is stored
         x = moveaxis(reshape(x, (*x.shape[:-1], *in_columns)), 2 + rank + channel, -1)
         interleaved = (axis for k in range(rank) for axis in (1 + k, 2 + rank + k))
         x = permute_dims(x, (0, *interleaved, 1 + rank, 2 + 2 * rank))

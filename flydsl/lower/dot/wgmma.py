@@ -25,7 +25,7 @@ from flydsl.schedule.plans.dot.tma import (
     window_load,
     window_walk,
 )
-from flydsl.schedule.plans.dot.wgmma_shape import SHORT_STEPS, WARPGROUP, Shape
+from flydsl.schedule.plans.dot.wgmma_shape import SHORT_STEPS, WARPGROUP, Shape, keeps_totals
 from flydsl.sizes import Extent, gcd
 
 
@@ -95,6 +95,7 @@ def expand(module: Module) -> str:
         f"warps={shape.warps}, is_ragged={ragged}, room={shape.room(problem)}, "
         f"buffers={shape.buffers(problem, plan['stages'], module.target)}, index=Index"
     )
+    arguments += ", totals=True" * keeps_totals(problem, MmaTile(**plan))
     views = input_views(problem) if shape.input_stages else {}
     tile = (shape.bm, shape.bn)
     if staged := [

@@ -412,6 +412,8 @@ class Fusion:
         is_crowded = len(reductions) > MAX_REDUCTIONS
         if buffers > MAX_BUFFERS or (is_crowded and not (_is_nest(a) or _is_nest(b))):
             raise Unfusable("one kernel for both would be too large")
+        if any(value in self.stages.convolved for value in b.members) and self._is_first_of_two_reductions(a, b):
+            raise Unfusable("it can share a pass with the reduction that follows it")
         merged = self._candidate(a.members + b.members, [a, b])
         if is_crowded and not _is_nest(merged):
             raise Unfusable("one kernel for both would be too large")
@@ -423,6 +425,14 @@ class Fusion:
         if _has_family(b) and not _has_family(a) and self._is_better_later(a, a.cost + b.cost - merged.cost):
             raise Unfusable("it saves more in the kernel of what follows it")
         return merged
+
+    def _is_first_of_two_reductions(self, group: Group, producer: Group) -> bool:
+        """As a mean is, if a variance waits for it and reads the same values."""
+        if not (group.region and group.region.reductions):
+            return False
+        later = [each for near in self._consumers(group) for each in (near, *self._consumers(near))]
+        shared = set(group.reads) & set(producer.writes)
+        return any(g.region and g.region.reductions and shared.intersection(g.reads) for g in later)
 
     def _is_better_later(self, group: Group, saving: float) -> bool:
         """A reduction that joins a dot can no longer share its pass over the rows with the rest of a norm."""

@@ -7,7 +7,7 @@ ends, or where a reader splits the channels into groups.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.passes.channel_order import KEEP_ORDER, is_image, is_row_major, wanted_channels_first
@@ -28,6 +28,17 @@ def is_convolution(value: Value) -> bool:
     return bool(value.node.attrs.get("convolution"))
 
 
+def after_convolutions(nodes: Sequence[Node]) -> dict[Value, Value]:
+    """The values that follow from a convolution with no other dot in between, each with one such convolution."""
+    found: dict[Value, Value] = {}
+    for node in nodes:
+        if is_convolution(node.results[0]):
+            found[node.results[0]] = node.results[0]
+        elif node.op in (*KEEP_ORDER, "transpose") and (sources := [found[x] for x in node.operands if x in found]):
+            found |= dict.fromkeys(node.results, sources[0])
+    return found
+
+
 class MemoryOrder:
     """`homes` has the values whose memory is settled: the inputs and the outputs."""
 
@@ -39,7 +50,7 @@ class MemoryOrder:
             found = dict(filter(None, (self._stored_for(operand, inlined) for operand in value.node.operands)))
             self.operands[value] = list(found)
             self.wanted |= found
-        self._convolved = set(self._after_convolutions(nodes))
+        self._convolved = after_convolutions(nodes)
         plain = (x for x, home in homes.items() if home.buffer.role == "output" and is_row_major(x.shape, home.strides))
         self._channels_first = wanted_channels_first(nodes, plain, self.wanted) if self.operands else set()
 
@@ -53,13 +64,13 @@ class MemoryOrder:
 
     def _stored_for(self, operand: Value, inlined: Collection[Value]) -> tuple[Value, Order] | None:
         """What has to be stored, and how, for an operand to be read in whole vectors along its last axis."""
-        x = operand
+        x = matrix = operand
         while x.node.op in ("transpose", "reshape", "im2col"):
             operand = x.node.operands[0] if x.node.op == "im2col" else operand
             (x,) = x.node.operands
         if x in inlined or operand in inlined:
             return None
-        if self._is_readable(operand):
+        if self._is_readable(operand, either_axis=operand is matrix):
             return (x, slowest_first(self.homes[x].strides)) if x in self.homes else None
         x, order = operand, tuple(range(len(operand.shape)))
         while x.node.op == "transpose":
@@ -68,7 +79,8 @@ class MemoryOrder:
             return x, order
         return operand, tuple(range(len(operand.shape)))
 
-    def _is_readable(self, value: Value) -> bool:
+    def _is_readable(self, value: Value, *, either_axis: bool) -> bool:
+        """Matrix units can transpose a matrix of 16-bit elements as they read it."""
         at, rank = own_coordinates(value.shape), len(value.shape)
         while value not in self.homes:
             node = value.node
@@ -83,17 +95,14 @@ class MemoryOrder:
                 return False
             (value,) = node.operands
         buffer, offset = self.homes[value].buffer, self.homes[value].offset(at)
-        if (strides := strides_of(offset, rank)) is None or strides[-1] not in (0, 1) or min(map(least, strides)) < 0:
+        if (strides := strides_of(offset, rank)) is None or min(map(least, strides)) < 0:
+            return False
+        if either_axis and buffer.dtype.bits == 16 and strides[-2] == 1:
+            strides = (*strides[:-2], strides[-1], 1)
+        if strides[-1] not in (0, 1):
             return False
         elements = gcd(offset.constant - buffer.origin, *strides[:-1])
         return gcd(elements * buffer.dtype.itemsize, buffer.alignment) % ALLOCATION_ALIGNMENT == 0
-
-    def _after_convolutions(self, nodes: Sequence[Node]) -> Iterator[Value]:
-        found: set[Value] = set(self.operands)
-        for node in nodes:
-            if node.op in (*KEEP_ORDER, "transpose") and found.intersection(node.operands):
-                found.update(node.results)
-                yield from node.results
 
 
 def strides_behind(value: Value, known: Mapping[Value, Strides]) -> Strides:

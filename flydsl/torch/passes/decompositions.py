@@ -49,6 +49,21 @@ def _only_floats(decomposition: Decomposition, *args: Any, dtype: Any = None, **
     return decomposition(*args, dtype=dtype, **kwargs)
 
 
+@_decomposes(_OWN, aten._native_batch_norm_legit_no_training.default)
+def _inference_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
+    """One multiply-add for each element of a narrow float; the rest depends on the channel alone."""
+    wide, empty = torch.promote_types(x.dtype, torch.float32), x.new_zeros(0)
+    scale = torch.rsqrt(variance.to(wide) + eps) * (1 if weight is None else weight.to(wide))
+    centred, shift = x.to(wide), torch.zeros_like(scale) if bias is None else bias.to(wide)
+    along = (-1, *[1] * (x.ndim - 2))
+    if x.dtype == wide:  # a large mean would cost precision
+        centred = centred - mean.to(wide).view(along)
+    else:
+        shift = shift - mean.to(wide) * scale
+    saved = (empty, empty) if x.device.type == "cpu" else (mean.to(wide).clone(), torch.rsqrt(variance.to(wide) + eps))
+    return (centred * scale.view(along) + shift.view(along)).to(x.dtype), *saved
+
+
 def _for_each(function: Decomposition, *args: Any, **kwargs: Any) -> list[Any]:
     count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
     return [function(*(x[k] if isinstance(x, list | tuple) else x for x in args), **kwargs) for k in range(count)]

@@ -66,7 +66,11 @@ def signature(piece: fx.Graph) -> Hashable:
     """Equal for pieces that compute the same function of their inputs."""
     positions = {node: _Position(position) for position, node in enumerate(piece.nodes)}
     return _symbolic_inputs(piece), tuple(
-        (node.target, repr(fx.node.map_arg((node.args, node.kwargs), positions.__getitem__)))
+        (
+            node.target,
+            "channels_last" in node.meta,
+            repr(fx.node.map_arg((node.args, node.kwargs), positions.__getitem__)),
+        )
         if node.op != "placeholder"
         else None
         for node in piece.nodes

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import flydsl.graph as fg
 from flydsl.schedule import MmaTile
-from tests.support.graphs import BF16, assert_close, normal, plans
+from tests.support.graphs import BF16, assert_close, normal
 
 hopper = pytest.mark.parametrize("target", ["sm_90"])
 
@@ -57,7 +57,12 @@ CASES = {
     "large groups": ((1, 80, 4, 5), (48, 40, 2, 2), False, {"groups": 2}),
     "3-D": ((1, 16, 3, 4, 5), (8, 16, 2, 3, 2), False, {"padding": (1, 0, 1), "stride": (1, 1, 2)}),
     "transposed": ((2, 32, 3, 4), (32, 16, 4, 4), True, {"stride": 2, "padding": 1}),
-    "transposed, dilated": ((1, 16, 7), (16, 6, 3), True, {"stride": 3, "dilation": 2, "output_padding": 2, "groups": 2}),
+    "transposed, dilated": (
+        (1, 16, 7),
+        (16, 6, 3),
+        True,
+        {"stride": 3, "dilation": 2, "output_padding": 2, "groups": 2},
+    ),
 }
 
 
@@ -67,3 +72,22 @@ def test_values_and_gradients_on_wgmma(target, name):
     x, weight, transposed, options = CASES[name]
     program = check(image(*x), image(*weight, seed=1), transposed, target, on_wgmma, **options)
     assert any("window_atom" in kernel.source for kernel in program.kernels)
+
+
+@hopper
+@pytest.mark.parametrize(("filters", "plan"), [(96, {"bm": 128, "bn": 32, "turns": 2}), (72, {"bn": 64, "cluster": 2})])
+def test_the_sums_of_each_channel_stay_in_registers_across_tiles(target, filters, plan):
+    def function(x, weight):
+        y = fg.conv(x, weight, padding=1).to(fg.float32)
+        return y, fg.sum(y * y, (0, 2, 3)).named("squares"), fg.max(y, (0, 2, 3)).named("peaks")
+
+    def schedule(s):
+        s.find("dot").plan(MmaTile(producer_warps=4, blocks=6 if filters == 96 else 4, **plan))
+
+    x, weight = image(3, 16, 13, 14, last=True), image(filters, 16, 3, 3, seed=1)
+    program = fg.jit(function).compile(x, weight, target=target, schedule=schedule)
+    y, squares, peaks = program(x, weight)
+    assert any("totals=True" in kernel.source for kernel in program.kernels)
+    assert_close(y.astype(BF16), exact(x, weight, False, padding=1)[0])
+    assert_close(squares, np.square(y.astype(np.float64)).sum((0, 2, 3)))
+    np.testing.assert_array_equal(peaks, y.max((0, 2, 3)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial
 from flydsl.blocks.matmul.hopper import shifted_rows
+from flydsl.blocks.matmul.hopper.column_totals import ColumnTotals
 from flydsl.blocks.matmul.hopper.inlets import PIECE, Inlets
 from flydsl.blocks.matmul.hopper.shifted_rows import SECTOR_BYTES, Rows, ShiftedBand
 from flydsl.blocks.matmul.hopper.vector_stores import Vectors
@@ -142,7 +143,8 @@ class FragmentEpilogue:
     A store whose entry in `outlets` is None goes straight to memory, and the others through shared memory: by TMA to
     `Matrices`, and in wide stores to `Rows` and `Vectors`. For TMA each warp has `buffers` buffers; with two, TMA reads
     one while the warp fills the other.
-    A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows.
+    A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows. If
+    each block's tiles lie one above another, `totals` makes that one part for each warp of those blocks.
     `is_ragged` says whether tiles reach past the last row, and past the last column.
     L2 is asked for a tile's part of the `inputs` before its main loop or, if `early`, a whole tile sooner.
     The sources in `inlets` are read from shared memory, which `HopperProduct` fills.
@@ -164,7 +166,9 @@ class FragmentEpilogue:
         inputs: Sequence[Rows] = (),
         early: bool = False,
         inlets: Inlets | None = None,
+        totals: bool = False,
     ) -> None:
+        self.keeps_totals = totals
         self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, tuple(map(Extent.of, shape)), bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
         self.buffers, self.inputs, self.early, self.inlets = buffers, inputs, early, inlets
@@ -197,6 +201,12 @@ class FragmentEpilogue:
                 inside = (down < BAND) & (row < m.value) & (col < n.value)
                 fx.branch(inside, partial(fx.prefetch, rows.pointer + (start + col)))
 
+    def begin(self) -> None:
+        """Call it first, in the warps that run it."""
+        if self.keeps_totals and (down := self.epilogue.down_columns):
+            columns = math.gcd(self.bn, CHUNK)
+            self._totals = ColumnTotals(down.reducer, self.bn // columns, columns // (PAIR * QUAD))
+
     def start(self, bands: int) -> list[State]:
         """The state of the row reduction in each of the thread's rows."""
         along = self.epilogue.along_rows
@@ -206,6 +216,7 @@ class FragmentEpilogue:
         """`sums` has a vector for each band and product. `warp` counts from 0, and the new `states` are returned."""
         e, states, sent = self.epilogue, list(states), itertools.count()
         stored = len(e.stores)
+        above: dict[int, State] = {}  # for each pair of a chunk, from the earlier bands
         reduced = stored + (len(e.along_rows.reducer.identity) if e.along_rows else 0)
         shifted = {
             (number, band): self._shifted(outlet, patch, first, warp)
@@ -246,7 +257,15 @@ class FragmentEpilogue:
                     ]
                     states[row] = along.reducer.absorb(states[row], terms, along=True)
             if e.down_columns:
-                self._reduce_band(e.down_columns, patch, band, {cell: results[cell][reduced:] for cell in cells})
+                by_column = self._by_column(e.down_columns, patch, {cell: results[cell][reduced:] for cell in cells})
+                if not self.keeps_totals:
+                    self._reduce_band(e.down_columns, patch, band, by_column)
+                    continue
+                for j, state in by_column:
+                    above[j] = e.down_columns.reducer.combine(above[j], state) if band else state
+                if band == len(patch.bands) - 1:
+                    self._totals.add(cells[0][1] // len(above), list(above.values()))
+                    above.clear()
         if self.inlets:
             self.inlets.ring.release_in_warp(patch.fill)
         return states
@@ -312,13 +331,18 @@ class FragmentEpilogue:
                     )
             outlet.store(Spot(patch.batch, place[0], place[1], live, patch.split), vector)
 
-    def _reduce_band(self, partial: Partial, patch: Patch, band: int, terms: dict[Cell, list[Value]]) -> None:
-        rows, first, m = (2 * band, 2 * band + 1), patch.bands[band], self.shape[0]
+    def _by_column(self, partial: Partial, patch: Patch, terms: dict[Cell, list[Value]]) -> Iterator[tuple[int, State]]:
+        """For each pair of a chunk, the state of the thread's two rows."""
+        rows = list(dict.fromkeys(i for i, _ in terms))
+        for j in dict.fromkeys(j for _, j in terms):
+            yield j, partial.reducer.combine(*(_masked(terms[i, j], patch.at(i, None).live, partial) for i in rows))
+
+    def _reduce_band(self, partial: Partial, patch: Patch, band: int, states: Iterable[tuple[int, State]]) -> None:
+        first, m = patch.bands[band], self.shape[0]
         part = patch.batch * m.pieces(BAND).value + self.index(first // BAND)
         leads = (fx.lane_id() < QUAD) & (first < m.value)
-        for j in dict.fromkeys(j for _, j in terms):
-            upper, lower = (_masked(terms[i, j], patch.at(i, None).live, partial) for i in rows)
-            state = warp_reduce(partial.reducer.combine(upper, lower), partial.reducer, BAND // 2, QUAD)
+        for j, own in states:
+            state = warp_reduce(own, partial.reducer, BAND // 2, QUAD)
             at = patch.at(None, j)
             partial.leave(Spot(at.batch, at.row, at.col, at.live.where(leads)), part, state)
 
@@ -331,6 +355,16 @@ class FragmentEpilogue:
             row = index(bands[k // 2]) + index(lane // QUAD) + k % 2 * (BAND // 2)
             live = Live().where((lane % QUAD == 0) & (row < self.shape[0].value))
             along.leave(Spot(index(batch), row, index(0), live), index(run), warp_reduce(state, along.reducer, QUAD))
+
+    def leave_totals(self, tile: Value, block: Value, warp: Value) -> None:
+        """After the last tile. `tile` is their number in N, and `block` counts the blocks that have the same."""
+        if (down := self.epilogue.down_columns) is None:
+            return
+        index, zero = self.index, self.index(0)
+        for pair, leads, state in self._totals.results():
+            col = index(tile) * (self.bn // PAIR) + index(pair)
+            live = Live.of(col, PAIR, self.shape[1]) if self.is_ragged[1] else Live(PAIR)
+            down.leave(Spot(zero, zero, col, live.where(leads)), index(block) * self.warps + index(warp), state)
 
     def drain(self) -> None:
         """Call it last: TMA must have read the buffers before the block ends."""

@@ -187,7 +187,10 @@ class HopperProduct:
                 self.held.release(serial)
             epilogue.finish(batch, rows, run, states)
 
+        epilogue.begin()
         t.order.run(run_of_tiles, group if t.turns > 1 else 0, t.turns)
+        if epilogue.keeps_totals:
+            epilogue.leave_totals(*t.order.column(), warp - 4)
         epilogue.drain()
 
     def _multiply(self, group: Value, in_tile: Value, number: Value, held: Value | None, patch: Patch) -> Any:

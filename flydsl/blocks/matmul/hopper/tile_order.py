@@ -46,6 +46,15 @@ class TileOrder:
         place = Tiling((self.layers, self._stacks, self.across, 1), (1, 1, 1), group=band).place(number)
         return place.batch, place.row * self.cluster + fx.Uint32(fx.block_idx.x) % self.cluster, place.col
 
+    def column(self) -> tuple[Value, Value]:
+        """The column of all this block's tiles, and the block's number among those that have it.
+
+        It takes one layer, bands of one tile, and a number of clusters that is a multiple of `across`.
+        """
+        team, rank = divmod(fx.Uint32(fx.block_idx.x), self.cluster)
+        down, column = divmod(team, self.across)
+        return column, down * self.cluster + rank
+
     def run(self, body: Callable[[Value, Value, Value, Value], None], first: Value = 0, every: int = 1) -> None:
         """Calls `body(serial, layer, row, column)` for `every` so many of the block's tiles, from the `first` on.
 

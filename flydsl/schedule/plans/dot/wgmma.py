@@ -10,6 +10,7 @@ from typing import Any
 
 from flydsl.graph.passes.patches import TMA_COSTS
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES, Access, accesses, bytes_moved
+from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.scalar import COL, ROW
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.engine import Engine, Offer, check_splits, estimate, instructions, split_choices
@@ -27,7 +28,9 @@ from flydsl.schedule.plans.dot.wgmma_shape import (
     WARPGROUP,
     Shape,
     adds_steps,
+    keeps_totals,
     stageable_bytes,
+    wants_totals,
 )
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import gcd, is_dynamic, most
@@ -38,6 +41,7 @@ MAX_STAGES, MAX_INPUT_STAGES, MAX_DEPTH, MAX_ROWS = 8, 4, 256, 256
 MAX_STAGED_STEPS = 16  # of the main loop; at twice as many, staging the inputs gains nothing, and beyond it loses
 FEW_INPUT_REGISTERS = 8  # so small a tile's inputs arrive sooner without TMA
 BAND_ROWS = 2048
+LARGE_PRODUCT = 1 << 28  # multiply-adds
 MIN_WORKING_REGISTERS = 40
 SHORT_ROOM = 32  # registers; L1 has no place for more inputs at once, and a short loop does not hide a second batch
 _KINDS = ({"float16"}, {"bfloat16"}, {"float32"}, {"float8_e4m3fn", "float8_e5m2"}, {"int8", "uint8"})
@@ -83,8 +87,9 @@ def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
 
 
 def takes_windows(problem: Problem, target: Target) -> bool:
-    """Whether TMA can fetch the windows of its A, which other engines have to find one vector at a time."""
-    return bool(window_load(problem.a)) and _applies(problem, target, Pins())
+    """Whether it is a convolution that no other engine would run as fast, so that none need be asked."""
+    is_large = isinstance(problem.a.expr, WindowLoad) and problem.points * problem.k >= LARGE_PRODUCT
+    return (is_large or bool(window_load(problem.a))) and _applies(problem, target, Pins())
 
 
 def _teams(pins: Pins) -> Iterator[tuple[int, int, int]]:
@@ -96,7 +101,9 @@ def _teams(pins: Pins) -> Iterator[tuple[int, int, int]]:
 def _may_keep_a(problem: Problem, shape: Shape) -> bool:
     """Beside a whole input, A costs little, and memory is faster if neighbouring tiles run together."""
     is_short = shape.steps(problem) <= SHORT_STEPS
-    return is_short and shape.turns == 1 and problem.n > shape.bn and not problem.whole_inputs
+    return (
+        is_short and shape.turns == 1 and problem.n > shape.bn and not (problem.whole_inputs or wants_totals(problem))
+    )
 
 
 def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
@@ -141,7 +148,10 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
         waves = ceil_div(runs, teams := max(target.units // shape.cluster, 1))
         # More would end no sooner, and take power. With fewer tiles they may save a wave.
         teams = min(teams, runs) if is_dynamic(*problem.extents[:3]) else ceil_div(runs, waves)
-        fills = waves * shape.sweep * shape.steps(problem)
+        band, across = max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1), ceil_div(problem.n, shape.bn)
+        if wants_totals(problem) and across <= (most_teams := target.units // shape.cluster):
+            band, teams = 1, min(ceil_div(teams, across), most_teams // across) * across
+        fills = max(waves, ceil_div(runs, teams)) * shape.sweep * shape.steps(problem)
         # An epilogue that takes turns can afford to wait for its one buffer.
         fixed = shape.fixed_bytes(problem, buffers=1 if shape.turns > 1 else 2)
         fit = (target.shared_bytes - fixed) // shape.stage_bytes(problem)
@@ -149,7 +159,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
             "resident": shape.resident or (0 if _may_keep_a(problem, shape) else None),  # None would leave it open
             "input_stages": shape.input_stages or None,
             "stages": min(max(fit, 2), MAX_STAGES, fills),
-            "group": max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1),
+            "group": band,
             "blocks": teams * shape.cluster,
             "atom": (ROWS, shape.bn * len(problem.bs), DEPTH_BYTES // problem.a.dtype.itemsize),
             "warps_n": 1,
@@ -293,8 +303,10 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     s = Shape.of(plan)
     check_splits(problem, pins, s.splits, s.bk)
     parts = problem.parts(ROWS // GROUP_WARPS, s.bn * s.sweep)
+    if keeps_totals(problem, plan):
+        parts = parts[0], (plan.blocks or 1) // ceil_div(problem.n, s.bn) * s.warps
     reason = "TMA can read the operands, and wgmma multiply them"
-    if window_load(problem.a):  # no other engine is asked
+    if takes_windows(problem, target):  # no other engine is asked
         return Offer(plan, cost(fastest), reason, parts)
     # Other engines count neither latency nor power, so it takes their estimate to compare with them.
     rate = OPERAND_BYTES_PER_CYCLE / problem.a.dtype.itemsize * target.units / BYTES_PER_CYCLE

@@ -9,7 +9,7 @@ from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import MmaTile
 from flydsl.schedule.plans.dot.tma import ALIGNMENT, input_views, shifted_start, store_view, stored_vectors
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import gcd
+from flydsl.sizes import gcd, is_dynamic
 from flydsl.targets import Target
 
 WARPGROUP, GROUP_WARPS = 128, 4
@@ -19,6 +19,7 @@ SHIFTING_BYTES = 2560  # for each warp that stores rows which are not aligned
 BARRIER_BYTES = 1024
 REGISTERS = {1: 248, 2: 232, 3: 160}  # of each thread that multiplies, by the number of its warpgroups
 WORKING_REGISTERS, LOOP_REGISTERS = 64, 32  # beside the sums: in the epilogue, and in the main loop
+TRADED_REGISTERS = 4  # for each term of a column reduction, beside its totals
 MAX_PREFETCHED = 48
 SHORT_STEPS = 4  # a main loop of so few takes less time than a load from memory
 
@@ -47,6 +48,20 @@ def _stores_vectors(problem: Problem) -> bool:
 def stageable_bytes(problem: Problem) -> int:
     """For each element of the result: of the epilogue's inputs that can wait in shared memory."""
     return sum(load.dtype.itemsize for load in input_views(problem))
+
+
+def wants_totals(problem: Problem) -> bool:
+    """Whether a reduction down the columns is better kept in registers, as one over a convolution's many rows is."""
+    is_one_matrix = problem.batch == 1 and not is_dynamic(problem.extents.n)
+    return bool(problem.region.column_reductions) and problem.is_convolution and is_one_matrix
+
+
+def keeps_totals(problem: Problem, plan: MmaTile) -> bool:
+    """Whether it wants to, and all the tiles of each block have the same columns."""
+    s = Shape.of(plan)
+    across = ceil_div(problem.n, s.bn)
+    in_turn = (plan.group == 1 or across == 1) and (plan.blocks or 1) // s.cluster % across == 0
+    return wants_totals(problem) and s.splits == s.sweep == 1 and in_turn
 
 
 @dataclass(frozen=True)
@@ -99,6 +114,10 @@ class Shape:
     def spare_registers(self, problem: Problem) -> int:
         """The assembler overlaps the epilogues of many elements, so a long epilogue needs more registers."""
         working = WORKING_REGISTERS + min(2 * len(problem.epilogue) - 8, 24)
+        if wants_totals(problem):
+            working += (self.bn // 32 + TRADED_REGISTERS) * sum(
+                len(r.operands) for r in problem.region.column_reductions
+            )
         working = max(working - self._step_registers(problem), LOOP_REGISTERS)
         return REGISTERS[self.consumers] - working - self.sum_registers(problem)
 
