@@ -11,11 +11,15 @@ import numpy as np
 from flydsl.errors import ArgumentError
 
 Kind = Literal["bool", "int", "uint", "float"]
+_IN_NUMPY = frozenset(np.dtype(code).name for code in "?bhiqBHIQefd")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class DType:
-    """`name` is also NumPy's (or ml_dtypes') and PyTorch's. A bool is one byte in memory."""
+    """`name` is also NumPy's (or ml_dtypes') and PyTorch's. A bool is one byte in memory.
+
+    It equals all that `as_dtype` takes for it, such as `np.float32` and `torch.float32`.
+    """
 
     name: str
     kind: Kind
@@ -23,6 +27,20 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self.name == name_of(other)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """NumPy's, so that a table of its dtypes finds this one."""
+        return hash(np.dtype(self.name) if self.name in _IN_NUMPY else self.name)
+
+    def __reduce__(self) -> Any:
+        return as_dtype, (self.name,)
 
     @property
     def itemsize(self) -> int:
@@ -66,13 +84,26 @@ float64 = DType("float64", "float", 64)
 BY_NAME: dict[str, DType] = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
 
 
+def name_of(value: Any) -> str | None:
+    """What flydsl calls the dtype that `value` stands for, if it stands for one."""
+    if isinstance(value, DType):
+        return value.name
+    if isinstance(value, type) and isinstance(name := getattr(value, "numpy_name", None), str):  # such as fx.Float32
+        return name
+    if isinstance(value, type | np.dtype):
+        try:
+            return np.dtype(value).name if np.dtype(value).isnative else None
+        except TypeError:  # an abstract type, such as np.floating
+            return None
+    is_named = isinstance(value, str) or type(value).__module__ == "torch"
+    return str(value).removeprefix("torch.") if is_named else None
+
+
 def as_dtype(value: Any, argument: str = "dtype") -> DType:
     """Accepts a DType, a name, or a NumPy or PyTorch dtype."""
     if isinstance(value, DType):
         return value
-    name = str(value).removeprefix("torch.")
-    if name not in BY_NAME and isinstance(value, type | np.dtype) and np.dtype(value).isnative:
-        name = np.dtype(value).name
+    name = name_of(value) or str(value)
     if name not in BY_NAME:
         raise ArgumentError(f"{argument}: {value} is not a supported dtype; use one of {', '.join(BY_NAME)}")
     return BY_NAME[name]

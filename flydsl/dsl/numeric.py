@@ -13,6 +13,7 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dsl import trace
 from flydsl.dsl.operand import Operand
+from flydsl.dtypes import name_of
 from flydsl.errors import ArgumentError, TraceError
 
 if TYPE_CHECKING:
@@ -46,6 +47,14 @@ class NumericMeta(type):
 
     def __repr__(cls) -> str:
         return cls.__name__
+
+    def __eq__(cls, other: object) -> bool:
+        """`tensor.dtype == np.float32` is true in a kernel as it is outside. Python's own types are no dtypes here."""
+        if isinstance(other, NumericMeta) or getattr(other, "__module__", "") == "builtins":
+            return cls is other
+        return bool(cls.width) and cls.numpy_name == name_of(other)
+
+    __hash__ = type.__hash__
 
 
 class Numeric(Operand, metaclass=NumericMeta):
