@@ -35,6 +35,7 @@ MAY_IMPORT_LATE = {
     "__init__": {"runtime"},
     "autotune": {"runtime"},
     "dsl": {"runtime"},
+    "runtime": {"torch"},
     "graph": {"runtime", "torch", "dsl"},  # the reference evaluator runs a user's function of `fx` scalars
 }
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import flydsl
+import flydsl.expr as fx
 import flydsl.graph as fg
 
 X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
@@ -75,3 +76,30 @@ def test_the_explicit_builder(target):
 def test_importing_loads_no_compiler():
     script = "import sys, flydsl.graph; print({'mlir', 'llvmlite', 'sympy', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "int64", "bool"])
+def test_a_traced_dtype_equals_every_spelling_of_itself(name):
+    def spellings(name):
+        native = getattr(fg, name).numpy
+        return [name, native, native.type, getattr(torch, name), getattr(fg, name)]
+
+    def function(x):
+        assert all(x.dtype == each and each == x.dtype and not x.dtype != each for each in spellings(name))  # noqa: SIM202
+        assert x.dtype not in [*spellings("float16"), None, np.floating, object, 4]
+        return x
+
+    fg.jit(function).trace(fg.spec((2,), name))
+
+
+def test_so_does_a_dtype_in_a_table_and_in_a_kernel():
+    assert {np.dtype("float32"): 1}.get(fg.float32) == 1 and fg.float64 == float  # noqa: E721
+    assert fx.Float32 == np.float32 == fx.Float32 == torch.float32 == fx.Float32 == fg.float32 == fx.Float32
+    assert fx.Float16 not in (np.float32, fx.BFloat16, float, None) and fx.Boolean == torch.bool
+
+
+def test_a_gradient_keeps_the_dynamic_axes():
+    gradient = fg.grad(fg.jit(lambda x: fg.sum(x * x), dynamic={"x": 0}))
+    for rows in (2, 3):
+        np.testing.assert_array_equal(gradient(X[:rows]), 2 * X[:rows])
+    assert len(gradient._dispatcher.programs) == 1

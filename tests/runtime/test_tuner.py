@@ -78,7 +78,7 @@ def test_it_climbs_to_the_best_open_field_and_later_calls_use_it(clock, capsys):
     assert (program.tuning.default_microseconds, program.tuning.microseconds) == (35, 20)
     assert "pinned by tuning on the simulator" in program.explain() and "20.0 us, from 35.0" in capsys.readouterr().err
     assert (function(x) == 2 * x).all() and (program(x[::-1]) == 2 * x[::-1]).all()
-    assert [entry[0] for entry in function._dispatcher._programs.values()] == [program]
+    assert function._dispatcher.programs == [program]
 
 
 def test_the_winner_is_remembered_in_a_versioned_entry(clock):

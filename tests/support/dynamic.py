@@ -6,7 +6,7 @@ import flydsl.graph as fg
 
 
 def programs_of(function):
-    return [program for program, _ in function._dispatcher._programs.values()]
+    return function._dispatcher.programs
 
 
 def check_sizes(function, dynamic, arguments, sizes, expected=None, programs=1, tolerance=1e-5, **options):

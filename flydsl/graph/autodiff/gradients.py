@@ -85,7 +85,12 @@ def _differentiated(function: Callable[..., Any], argnums: int | Sequence[int], 
         result = gradients if isinstance(argnums, Sequence) else gradients[0]
         return (value, result) if with_value else result
 
-    return JitFunction(gradient, None, getattr(function, "target", None))
+    if isinstance(function, JitFunction):
+        dynamic = {
+            name: axes for name, axes in function._dynamic.items() if name.partition("[")[0] in signature.parameters
+        }
+        return JitFunction(gradient, None, function.target, dynamic=dynamic)
+    return JitFunction(gradient, None, None)
 
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> JitFunction:

@@ -6,10 +6,11 @@ import functools
 import inspect
 import itertools
 import sys
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 
@@ -20,8 +21,11 @@ from flydsl.graph.ir.reference import evaluate, to_numpy
 from flydsl.graph.ops.promotion import as_tensor
 from flydsl.graph.tracing.builder import Graph, Schedule, is_tracing, spec
 from flydsl.graph.tracing.destinations import Donate, SameAs, destinations, leaves, parse_donations
-from flydsl.graph.tracing.dynamic import Dynamic, dynamic_places, parse_dynamic, trace_dynamic
+from flydsl.graph.tracing.dynamic import Dim, Dynamic, Place, dynamic_places, parse_dynamic, trace_dynamic
+from flydsl.graph.tracing.interception import probe
+from flydsl.graph.tracing.methods import kept_with
 from flydsl.graph.tracing.tensor import Tensor
+from flydsl.graph.tracing.traced import Traced
 from flydsl.graph.tracing.trees import Tree, flatten, unflatten
 from flydsl.targets import Target, get_target
 
@@ -29,7 +33,6 @@ if TYPE_CHECKING:
     from flydsl.runtime.program.dispatch import Dispatcher
     from flydsl.runtime.program.program import Program
 
-Pack = Callable[[Sequence[Any]], Any]
 Structure = tuple[tuple[str, Tree], ...]  # of a call: each parameter with its argument's tree
 
 
@@ -103,7 +106,22 @@ class JitFunction:
         self._dynamic = parse_dynamic(
             {} if dynamic is None else dynamic, dict.fromkeys([*self._signature.parameters, "out"])
         )
+        self._donate, self._is_method = donate, next(iter(self._signature.parameters), "") in ("self", "cls")
         self._positional = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> JitFunction:
+        """A method, if its first parameter is `self`. Each object has programs of its own."""
+        if instance is None or not self._is_method:
+            return self
+        if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
+            from flydsl.torch.native.calls import method_in_graph
+
+            return cast(JitFunction, method_in_graph(self, instance))
+        return kept_with(instance, self, functools.partial(self._bound_to, instance))
+
+    def _bound_to(self, instance: Any) -> JitFunction:
+        method = types.MethodType(self.function, instance)
+        return JitFunction(method, self.schedule, self.target, self._donate, self._dynamic)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the compiled function or, while another one is being traced, becomes part of that."""
@@ -111,37 +129,39 @@ class JitFunction:
         if torch is not None and torch.compiler.is_dynamo_compiling():  # first, because Dynamo traces these lines
             from flydsl.torch.native.calls import call_in_graph
 
-            return call_in_graph(self, args, kwargs)
+            return call_in_graph(self, self.handle, args, kwargs)
         if is_tracing():
             if self.schedule is not None:
                 message = f"{self.name} becomes part of another graph here, so its own schedule is not used; "
                 message += f"schedule that graph, and call {self.name}.function to say that this is meant"
                 warnings.warn_explicit(message, RuntimeWarning, *(user_location() or ("flydsl", 0)))
             return self.function(*args, **kwargs)
+        watched = torch is not None and probe(torch)()
         recording = torch is not None and torch.is_grad_enabled()
-        repeatable = not kwargs and not (recording and _requires_grad(args))
+        repeatable = not (kwargs or watched or (recording and _requires_grad(args)))
         if repeatable and (result := self._dispatcher.recall(args)) is not None:
             return result
         if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
             return self.function(*args, **kwargs)
-        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
-        if recording and _requires_grad(arrays):
-            from flydsl.torch.native.calls import call
+        structure, names, arrays = self._arrays(args, kwargs)
+        if watched or (recording and _requires_grad(arrays)):
+            from flydsl.torch.native import calls
 
-            return call(self, args, kwargs)
+            if calls.is_intercepted(arrays):
+                return calls.call(self, args, kwargs)
         return self._dispatcher(arrays, structure, names, None if kwargs else args)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Function:
         """The graph for these arrays or specs, before simplification."""
-        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
-        return self._trace(list(map(_describe, arrays, names)), structure)[0]
+        structure, names, arrays = self._arrays(args, kwargs)
+        return self._trace(list(map(_describe, arrays, names)), structure).function
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result as NumPy arrays, computed node by node without any kernel."""
-        structure, _, arrays = _flatten_arguments(self._bind(args, kwargs))
+        structure, _, arrays = self._arrays(args, kwargs)
         arrays = [to_numpy(array) for array in arrays]
-        function, pack = self._graph([spec(array.shape, array.dtype) for array in arrays], structure)
-        return pack(evaluate(function, *arrays))
+        function, traced = self._graph([spec(array.shape, array.dtype) for array in arrays], structure, False)
+        return traced(evaluate(function, *arrays))
 
     def compile(
         self, /, *args: Any, target: str | Target | None = None, schedule: Schedule | None = None, **kwargs: Any
@@ -150,18 +170,18 @@ class JitFunction:
         from flydsl.runtime.arrays.description import target_for
         from flydsl.runtime.program.program import compile_function
 
-        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
-        function, pack = self._trace(list(map(_describe, arrays, names)), structure)
+        structure, names, arrays = self._arrays(args, kwargs)
+        traced = self._trace(list(map(_describe, arrays, names)), structure)
         if target is None:
             target = self.target or target_for([array for array in arrays if not isinstance(array, TensorSpec)])
         bind = functools.partial(self._arrays_for, structure)
-        return compile_function(function, target, schedule or self.schedule, bind=bind, pack=pack)
+        return compile_function(traced.function, target, schedule or self.schedule, bind=bind, pack=traced)
 
     def tune(self, /, *args: Any, seconds: float | None = None, **kwargs: Any) -> Program:
         """Searches the plans on the GPU for about `seconds`. Later calls with such arguments run the winner."""
-        structure, names, arrays = _flatten_arguments(self._bind(args, kwargs))
+        structure, names, arrays = self._arrays(args, kwargs)
         program = self.compile(*args, **kwargs).tune(*args, seconds=seconds, **kwargs)
-        self._dispatcher.adopt(program, arrays, structure, names)
+        self._dispatcher.adopt(program, cast(Traced, program.pack), arrays, structure, names)
         return program
 
     @functools.cached_property
@@ -169,6 +189,10 @@ class JitFunction:
         from flydsl.runtime.program.dispatch import Dispatcher
 
         return Dispatcher(self._trace, schedule=self.schedule, target=self.target, watch=self.function)
+
+    def _arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Structure, list[str], list[Any]]:
+        """A call's fixed parts, and the names and values of its arrays."""
+        return _flatten_arguments(self._bind(args, kwargs))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, partial: bool = False) -> dict[str, Any]:
         if self._positional and not kwargs and len(args) == len(self._signature.parameters):
@@ -199,11 +223,16 @@ class JitFunction:
                 raise ArgumentError(f"{name}: the program was compiled for {expected!r}, but got {got!r}")
         return [array for _, array in found]
 
-    def _trace(self, specs: Sequence[Any], structure: Any) -> tuple[Function, Pack]:
-        places = dynamic_places(self._dynamic, _array_names(structure), specs) if self._dynamic else {}
-        return trace_dynamic(lambda given: self._graph(given, structure), specs, places)
+    def _places(self, names: Sequence[str], specs: Sequence[Any]) -> dict[Place, Dim]:
+        return dynamic_places(self._dynamic, names, specs)
 
-    def _graph(self, specs: Sequence[Any], structure: Any) -> tuple[Function, Pack]:
+    def _trace(self, specs: Sequence[Any], structure: Any, record: bool = False) -> Traced:
+        places = self._places(_array_names(structure), specs) if self._dynamic else {}
+        return trace_dynamic(lambda given: self._graph(given, structure, record), specs, places)[1]
+
+    def _graph(self, specs: Sequence[Any], structure: Any, record: bool) -> tuple[Function, Traced]:
+        from flydsl.graph.autodiff.recording import Recording
+
         names = _array_names(structure)
         with Graph(self.name) as graph:
             inputs = [
@@ -225,7 +254,9 @@ class JitFunction:
             tensors = [as_tensor(np.asarray(x) if isinstance(x, np.generic) else x, graph, name) for name, x in results]
             for tensor, into in zip(tensors, destinations(tensors, self._donations, donated, out), strict=True):
                 graph.output(tensor, into=into)
-        return graph.function, lambda outputs: unflatten(result_tree, iter(outputs))
+            recording = Recording(graph, inputs, tensors) if record else None
+        traced = Traced(graph.function, result_tree, recording)
+        return traced.function, traced
 
 
 @overload

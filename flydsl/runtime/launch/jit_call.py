@@ -7,6 +7,7 @@ import copy
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from flydsl.errors import ArgumentError, FlyError
 from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays import memory
 from flydsl.runtime.arrays.borrowing import borrowed
+from flydsl.runtime.guards import Guards, Hint
 from flydsl.runtime.launch.arguments import Arguments, Binder, bind_constant, binder_for, constant_key
-from flydsl.runtime.launch.guards import Guards
 from flydsl.runtime.launch.launcher import Launcher
 from flydsl.runtime.launch.regions import reachable
 from flydsl.runtime.tracebacks import hide_own_frames
@@ -122,7 +123,7 @@ class Caller:
         self._all_positional = all(item.kind <= item.POSITIONAL_OR_KEYWORD for item in parameters)
         self._defaults = tuple(item.default for item in parameters if item.default is not item.empty)
         self.hinted: dict[Hashable, Any] = {}
-        self._guards = Guards()
+        self._guards, self._hint = Guards(), Hint()
         self._specialisations: dict[Hashable, Specialisation] = {}
         self._tracing = threading.RLock()
 
@@ -188,4 +189,9 @@ class Caller:
             launcher = Launcher.from_ir(trace(self.jit_function, arguments.specs, target))
         finally:
             self._guards = Guards(self.jit_function.function)
-        return Specialisation(launcher, target, arguments, Guards(*arguments.constants, beyond=self._guards))
+        constants = list(arguments.constants)
+        if self._names[:1] == ["self"] and constants[0] is not None:  # so that only what the method reads is watched
+            constants[0] = types.MethodType(self.jit_function.function, constants[0])
+        guards = Guards(*constants, beyond=self._guards)
+        self._hint.after_trace(self.jit_function.__name__, self._guards.doubt or guards.doubt)
+        return Specialisation(launcher, target, arguments, guards)

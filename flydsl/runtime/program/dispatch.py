@@ -4,55 +4,100 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import TensorSpec
-from flydsl.graph.ir.core import Function
+from flydsl.graph.tracing.traced import Traced, handwritten_code
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
-from flydsl.runtime.launch.guards import Guards
-from flydsl.runtime.program.executable import MAX_PREPARED, Pack, single_or_tuple
+from flydsl.runtime.guards import Guards, Hint
+from flydsl.runtime.launch.arguments import constant_key
+from flydsl.runtime.program.executable import MAX_PREPARED, Pack
 from flydsl.runtime.program.execution import Execution
 from flydsl.runtime.program.program import Program, compile_function
 from flydsl.targets import Target, get_target
 
-Trace = Callable[[tuple[TensorSpec, ...], Any], tuple[Function, Pack | None]]
+if TYPE_CHECKING:
+    from flydsl.graph.autodiff.recording import Recording
+
+Trace = Callable[[tuple[TensorSpec, ...], Any, bool], Traced]  # of specs, static arguments, and whether to record
+Key = tuple[tuple[TensorSpec, ...], Hashable, Target]
+
+_MOST_EARLIER = 64
+
+
+class _Handwritten:
+    """The hand-written functions of a graph, as they are now. Equal graphs say nothing about what those do."""
+
+    def __init__(self, code: list[Any]) -> None:
+        self._key, self.guards = constant_key(code), Guards(code)
+
+    def is_still(self, code: list[Any]) -> bool:
+        return self._key == constant_key(code) and self.guards.hold()
+
+
+@dataclass
+class _Entry:
+    program: Program
+    traced: Traced
+    code: _Handwritten
+    recorded: tuple[Recording, _Handwritten] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What runs arguments of one layout."""
+
+    execution: Execution
+    pack: Pack
+    traced: Traced
+    recording: Recording | None
 
 
 class Dispatcher:
-    """The programs of one function. They are dropped when a constant that the function `watch` reads has changed."""
+    """The programs of one function.
+
+    Unless guards prove that all which `watch` reads is unchanged, the function is traced again before a program runs.
+    An equal graph keeps its program.
+    """
 
     def __init__(
         self, trace: Trace, schedule: Any = None, target: str | Target | None = None, watch: Any = None
     ) -> None:
         self._trace, self._schedule, self._watch = trace, schedule, watch
         self._target = None if target is None else get_target(target)
-        self._guards = Guards()
-        self._programs: dict[tuple[Hashable, Hashable, Target], tuple[Program, Pack]] = {}
-        self._calls: dict[Hashable, tuple[Execution, Pack]] = {}
-        self._shortcuts: dict[Hashable, tuple[Execution, Pack]] = {}
+        self._guards = self._schedule_guards = Guards()
+        self._guarded: list[Hashable] = []  # the static arguments that the guards cover
+        self._entries: dict[Key, _Entry] = {}
+        self._earlier: dict[Key, _Entry] = {}  # those that await a new trace
+        self._calls: dict[Hashable, Call] = {}
+        self._shortcuts: dict[Hashable, Call] = {}
+        self._hint = Hint()
+
+    @property
+    def programs(self) -> list[Program]:
+        return [entry.program for entry in self._entries.values()]
 
     def __call__(
-        self,
-        values: Sequence[Any],
-        static: Hashable = (),
-        names: Sequence[str] | None = None,
-        given: Sequence[Any] | None = None,
+        self, values: Sequence[Any], static: Hashable, names: Sequence[str], given: Sequence[Any] | None = None
     ) -> Any:
         """`given`, if the call had no keywords, is its arguments as they came: `recall` will know them again."""
         key, addresses, owners = arrays.scan(values, names)
-        if not self._guards.hold():
-            self._programs, self._calls, self._shortcuts = {}, {}, {}
-        call = self._calls.get((key, static))
-        if call is None:
-            if len(self._calls) >= MAX_PREPARED:
-                self._calls, self._shortcuts = {}, {}
-            call = self._calls[key, static] = self._prepare(values, static, names)
-        if given is not None and call[0].needs_only_addresses:
+        call = self._call(key, values, static, names, False)
+        if given is not None and call.execution.needs_only_addresses:
             seen = arrays.glance(given)
             if seen is not None and seen[1] == addresses:  # not so where a default is an array
                 self._shortcuts[seen[0]] = call
-        return call[1](call[0](values, addresses, owners))
+        return call.pack(call.execution(values, addresses, owners))
+
+    def run(
+        self, values: Sequence[Any], static: Hashable, names: Sequence[str], record: bool
+    ) -> tuple[list[Any], Call]:
+        """The flat results, and what gave them. With `record`, that has the recording of this very graph."""
+        key, addresses, owners = arrays.scan(values, names)
+        call = self._call(key, values, static, names, record)
+        return call.execution(values, addresses, owners), call
 
     def recall(self, args: Sequence[Any]) -> Any:
         """Repeats an earlier call on GPU tensors without taking its arguments apart. None if there was none."""
@@ -60,44 +105,93 @@ class Dispatcher:
         call = None if seen is None else self._shortcuts.get(seen[0])
         if seen is None or call is None or not self._guards.hold():
             return None
-        return call[1](call[0].run_addresses(seen[1]))
+        if self._schedule is not None and not self._schedule_guards.hold(True):
+            return None
+        return call.pack(call.execution.run_addresses(seen[1]))
 
-    def adopt(self, program: Program, values: Sequence[Any], static: Hashable, names: Sequence[str]) -> None:
+    def adopt(
+        self, program: Program, traced: Traced, values: Sequence[Any], static: Hashable, names: Sequence[str]
+    ) -> None:
         """Has later calls with arguments like these run `program`."""
-        if not self._guards.hold():
-            self._programs = {}
-        specs = tuple(map(arrays.describe, values, names))
-        self._enter(specs, static, program, program.pack)
+        self._check_guards()
+        code = _Handwritten(handwritten_code(traced.function.nodes))
+        self._enter((tuple(map(arrays.describe, values, names)), static, program.target), _Entry(program, traced, code))
         self._calls, self._shortcuts = {}, {}
 
-    def _enter(self, specs: Hashable, static: Hashable, program: Program, pack: Pack | None) -> tuple[Program, Pack]:
-        self._guards = Guards(self._watch, self._schedule, static, *(seen for _, seen, _ in list(self._programs)))
-        entry = (program, _quick_pack(pack, len(program.function.outputs)))
-        self._programs.pop((specs, static, program.target), None)
-        self._programs[specs, static, program.target] = entry
+    def _check_guards(self) -> None:
+        """A schedule cannot change what is computed, so one that is in doubt counts as unchanged."""
+        if self._schedule is not None and not self._schedule_guards.hold(True):
+            self._earlier = {}
+        elif not self._guards.hold():
+            self._earlier = dict(
+                list((self._earlier | self._entries).items())[-max(_MOST_EARLIER, len(self._entries)) :]
+            )
+        else:
+            return
+        self._entries, self._calls, self._shortcuts = {}, {}, {}
+
+    def _call(self, key: Hashable, values: Sequence[Any], static: Hashable, names: Sequence[str], record: bool) -> Call:
+        self._check_guards()
+        call = self._calls.get((key, static))
+        if call is None or (record and call.recording is None):
+            if len(self._calls) >= MAX_PREPARED:
+                self._calls, self._shortcuts = {}, {}
+            entry = self._entry(values, static, names, record)
+            execution = entry.program.execution_for(key, values)
+            call = Call(execution, _quick_pack(entry.traced), entry.traced, entry.recorded and entry.recorded[0])
+            self._calls[key, static] = call
+        return call
+
+    def _entry(self, values: Sequence[Any], static: Hashable, names: Sequence[str], record: bool) -> _Entry:
+        given = list(map(arrays.view, values, names))
+        key = tuple(array.spec for array in given), static, self._target or placement.choose_target(given)
+        known = _find(self._entries, key)
+        if known is not None and (known.recorded or not record):
+            return known
+        traced = self._trace(key[0], static, record)
+        code, old = handwritten_code(traced.function.nodes), known or _find(self._earlier, key)
+        if old is not None and old.traced.outline == traced.outline and old.code.is_still(code):
+            entry = _Entry(old.program, old.traced, old.code)
+        else:
+            program = compile_function(traced.function, key[2], self._schedule, lazy=True)
+            entry = _Entry(program, traced, _Handwritten(code))
+        if traced.recording is not None:
+            entry.recorded = _recorded(traced.recording, old.recorded if old and old.program is entry.program else None)
+        self._enter(key, entry)
         return entry
 
-    def _find(self, specs: Sequence[TensorSpec], static: Hashable, target: Target) -> tuple[Program, Pack] | None:
-        """A dynamic program is kept under its first arguments. Of several, the latest wins, since it may be tuned."""
-        for (_, *rest), entry in reversed(list(self._programs.items())):
-            if entry[0].signature and rest == [static, target] and entry[0].is_meant_for(specs):
-                return entry
-        return self._programs.get((specs, static, target))
-
-    def _prepare(self, values: Sequence[Any], static: Hashable, names: Sequence[str] | None) -> tuple[Execution, Pack]:
-        given = [arrays.view(value, names[at] if names else f"argument {at}") for at, value in enumerate(values)]
-        specs, target = tuple(array.spec for array in given), self._target or placement.choose_target(given)
-        entry = self._find(specs, static, target)
-        if entry is None:
-            function, pack = self._trace(specs, static)
-            entry = self._enter(specs, static, compile_function(function, target, self._schedule, lazy=True), pack)
-        return entry[0].prepare(values), entry[1]
+    def _enter(self, key: Key, entry: _Entry) -> None:
+        self._earlier.pop(key, None)
+        self._entries.pop(key, None)
+        self._entries[key] = entry
+        self._schedule_guards = Guards(self._schedule)
+        statics = [static for _, static, _ in list(self._entries)]
+        if self._guards.doubt is None or statics != self._guarded or not self._guards.hold(True):
+            self._guards, self._guarded = Guards(self._watch, *statics), statics
+        self._hint.after_trace(entry.program.name, self._guards.doubt)
 
 
-def _quick_pack(pack: Pack | None, count: int) -> Pack:
+def _recorded(new: Recording, old: tuple[Recording, _Handwritten] | None) -> tuple[Recording, _Handwritten]:
+    """An equal recording is kept, with the derivatives that have been compiled from it."""
+    code = handwritten_code(new.nodes)
+    if old is not None and old[0].outline == new.outline and old[1].is_still(code):
+        return old
+    handwritten = _Handwritten(code)
+    new.is_code_unchanged = lambda: handwritten.guards.hold(True)
+    return new, handwritten
+
+
+def _find(entries: dict[Key, _Entry], key: Key) -> _Entry | None:
+    """A dynamic program is kept under its first arguments. Of several, the latest wins, since it may be tuned."""
+    for other, entry in reversed(list(entries.items())):
+        if entry.program.signature and other[1:] == key[1:] and entry.program.is_meant_for(key[0]):
+            return entry
+    return entries.get(key)
+
+
+def _quick_pack(traced: Traced) -> Pack:
     """The usual results, one array or a flat tuple, need no walk over a tree."""
-    marks = [object() for _ in range(count)]
-    shape = (pack or single_or_tuple)(list(marks))
-    if shape is marks[0]:
+    if traced.results.kind == "array":
         return operator.itemgetter(0)
-    return tuple if type(shape) is tuple and shape == tuple(marks) else pack or single_or_tuple
+    is_flat = traced.results.kind is tuple and all(child.kind == "array" for child in traced.results.children)
+    return tuple if is_flat else traced

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
+from flydsl.graph.tracing.interception import probe
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.arrays.description import Array
@@ -91,17 +92,26 @@ class Executable(ABC):
         return f"<{type(self).__name__} {self.name} for {self.target}: {[kernel.name for kernel in self.kernels]}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.pack(self.run(self._bind(args, kwargs)))
+        values = self._bind(args, kwargs)
+        if (torch := sys.modules.get("torch")) is not None and probe(torch)():
+            from flydsl.torch.native.calls import refuse_transforms
+
+            refuse_transforms(self.name, values)
+        return self.pack(self.run(values))
 
     def run(self, values: Sequence[Any], like: Any = None) -> list[Any]:
         """Flat arrays in and out. `like`, a `torch.device`, says where the outputs go when there are no inputs."""
         key, addresses, owners = arrays.scan(values, self._names)
+        return (self._executions.get((key, like)) or self.execution_for(key, values, like))(values, addresses, owners)
+
+    def execution_for(self, key: Hashable, values: Sequence[Any], like: Any = None) -> Execution:
+        """`key` is from scanning `values`."""
         execution = self._executions.get((key, like))
         if execution is None:
             if len(self._executions) >= MAX_PREPARED:
                 self._executions = {}
             execution = self._executions[key, like] = self.prepare(values, like)
-        return execution(values, addresses, owners)
+        return execution
 
     @abstractmethod
     def explain(self) -> str:

@@ -10,8 +10,8 @@ import torch
 
 import flydsl.graph as fg
 from flydsl.abi import TensorSpec
-from flydsl.graph.tracing.dynamic import Dim, Place, dynamic_places
-from flydsl.graph.tracing.jit import JitFunction, _flatten_arguments
+from flydsl.graph.tracing.dynamic import Dim, Place
+from flydsl.graph.tracing.jit import JitFunction
 from flydsl.graph.tracing.trees import Tree, unflatten
 from flydsl.sizes import at, domain_of
 from flydsl.sizes.signature import Signature
@@ -26,9 +26,9 @@ def example_specs(arrays: Sequence[Any]) -> list[TensorSpec]:
 
 def places_of(function: JitFunction, tree: Tree, specs: Sequence[TensorSpec]) -> dict[Place, Dim]:
     """`specs` stand for the arrays of a call's `(args, kwargs)`, and the places count in their order."""
-    _, names, bound = _flatten_arguments(function._bind(*unflatten(tree, iter(specs))))
+    _, names, bound = function._arrays(*unflatten(tree, iter(specs)))
     positions = {id(spec): position for position, spec in enumerate(specs)}
-    places = dynamic_places(function._dynamic, names, bound).items()
+    places = function._places(names, bound).items()
     return {(positions[id(bound[k])], axis): dim for (k, axis), dim in places if id(bound[k]) in positions}
 
 
