@@ -13,12 +13,16 @@ _MATRIX = re.compile(r"v_(?:mfma|wmma)\w*?_(\d+)x(\d+)x(\d+)")
 
 
 class Loop(NamedTuple):
-    """Counts of instructions. `tiles` is one wave's multiply-adds in a turn, in units of 64x64x32."""
+    """Counts of instructions. `tiles` is one wave's multiply-adds in a turn, in units of 64x64x32.
+
+    `loads_in_flight` has the count of each `vmcnt` wait.
+    """
 
     instructions: int
     matrix: int
     valu: int
     tiles: float
+    loads_in_flight: tuple[int, ...] = ()
 
     @property
     def others_per_tile(self) -> float:
@@ -43,15 +47,15 @@ def access_widths(assembly: str) -> dict[str, dict[str, int]]:
 def main_loop(assembly: str) -> Loop | None:
     """Of the innermost loops that have matrix instructions, the one that multiplies the most."""
     labels: dict[str, int] = {}
-    mnemonics: list[str] = []
+    lines: list[str] = []
     loops: dict[int, Loop] = {}  # by where they start
     for words in filter(None, (line.split(";")[0].split() for line in assembly.splitlines())):
         if words[0].endswith(":"):
-            labels[words[0][:-1]] = len(mnemonics)
+            labels[words[0][:-1]] = len(lines)
         elif not words[0].startswith("."):
-            mnemonics.append(words[0])
+            lines.append(" ".join(words))
             if "branch" in words[0] and (start := labels.get(words[-1])) is not None:
-                loop = _count(mnemonics[start:])
+                loop = _count(lines[start:])
                 if loop.matrix and not any(start <= inner for inner in loops):  # those all end before this one
                     loops[start] = loop
     return max(loops.values(), key=lambda loop: loop.tiles, default=None)
@@ -59,5 +63,6 @@ def main_loop(assembly: str) -> Loop | None:
 
 def _count(body: list[str]) -> Loop:
     work = [math.prod(map(int, match.groups())) for match in map(_MATRIX.match, body) if match]
-    valu = sum(mnemonic.startswith("v_") for mnemonic in body) - len(work)
-    return Loop(len(body), len(work), valu, sum(work) / (64 * 64 * 32))
+    valu = sum(line.startswith("v_") for line in body) - len(work)
+    waits = tuple(map(int, re.findall(r"vmcnt\((\d+)", "\n".join(body))))
+    return Loop(len(body), len(work), valu, sum(work) / (64 * 64 * 32), waits)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,7 @@ class Figures(NamedTuple):
     registers: int
     spills: int
     bank_conflicts: int | None
+    kernel: Any = None
 
 
 def _product(order: str) -> fg.JitFunction:
@@ -71,7 +72,7 @@ def measure(target: str, dtype: DType, order: str = "nt") -> Figures:
     conflicts = run.total.bank_conflicts if run.total.shared_requests else None  # a real card ran it
 
     used = kernel.resources
-    return Figures("x".join(map(str, plan.tile)), loop, used.registers, used.spills, conflicts)
+    return Figures("x".join(map(str, plan.tile)), loop, used.registers, used.spills, conflicts, kernel)
 
 
 def _line(target: str, kernel: str, figures: Figures) -> str:

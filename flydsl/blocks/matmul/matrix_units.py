@@ -10,9 +10,11 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
 from flydsl.blocks.memory.access import Value, join
+from flydsl.blocks.mma.fragments import MFMA_LINES, traded
 from flydsl.blocks.mma.loaders import best_loader
 from flydsl.blocks.mma.operands import Along, Operand
 from flydsl.blocks.mma.pipeline import Phase, Pipeline
+from flydsl.blocks.mma.staggered import Staggered
 from flydsl.blocks.mma.staging import CHUNK_BITS, Staged
 from flydsl.blocks.mma.tiling import Place, Tiling
 
@@ -34,9 +36,10 @@ def mma_tile(
 
     An operand of another dtype than the matrix `operation` takes is converted on its way to shared memory. On AMD the
     operation's first operand is `b`, because a lane then holds neighbouring columns of the result. The epilogue's width
-    has to divide the length of such a run. On NVIDIA it may also be 4, if each warp has a multiple of 16 columns.
+    has to divide the length of such a run. On NVIDIA it may also be 4, if each warp has a multiple of 16 columns, and
+    for a 16 x 16 MFMA with runs of 4 it may be 8, if each wave has a multiple of 32.
     """
-    unit, allocator = _Unit(fx.make_mma_atom(operation), tiling.tile, warps), fx.SharedAllocator()
+    unit, allocator = _Unit(fx.make_mma_atom(operation), tiling.tile, warps, epilogue.width), fx.SharedAllocator()
     sides, staged = [(a, 0), *((b, 1) for b in bs)], []
     for operand, side in sides:
         shape, dtype = (tiling.tile[side], tiling.tile[2]), unit.dtype(side)
@@ -49,23 +52,28 @@ def mma_tile(
             best_loader(operand, to, tiling, side, threads, stages)(operand, to, tiling, place, side, threads)
             for (operand, side), to in zip(sides, staged, strict=True)
         ]
-        sums = Pipeline(tiling, place, loaders, stages).run(products)
-        epilogue.run(tiling, place, unit.finished(sums, epilogue.width))
+        staggers = tiling.tile[0] % (2 * warps[0] * unit.extents[0]) == 0 and Staggered.suits(loaders)
+        sums = (Staggered if staggers else Pipeline)(tiling, place, loaders, stages).run(products)
+        epilogue.run(tiling, place, unit.finished(sums))
 
     tiling.for_each(one_tile)
 
 
 class _Unit:
-    """The tiled MMA of a block. A side is 0 for m and 1 for n; `role[side]` is the atom's axis for it."""
+    """The tiled MMA of a block. A side is 0 for m and 1 for n; `role[side]` is the atom's axis for it.
 
-    def __init__(self, atom: Any, tile: tuple[int, int, int], warps: tuple[int, int]) -> None:
+    For an epilogue whose `width` is twice a lane's run of columns, two lanes trade runs of neighbouring fragments.
+    """
+
+    def __init__(self, atom: Any, tile: tuple[int, int, int], warps: tuple[int, int], width: int) -> None:
         self.atom, self.tile, self.warps, self.target = atom, tile, warps, fx.current_target()
         self.is_amd = self.target.vendor == "amd"
         is_short = not self.is_amd or atom.op.family == "xf32"
         self.is_tf32 = is_short and atom.op.operand(fx.MmaOperand.A).dtype is fx.Float32
         self.role = (1, 0) if self.is_amd else (0, 1)
         *self.extents, depth = atom.shape_mnk.unpack()
-        self.depth = depth
+        self.depth, self.width = depth, width
+        self.trades = width == 8 and self.target.matrix == "mfma" if self.is_amd else width == 4
         permutation: list[Any] = [None, None, None]
         if self.is_amd:
             self.depth, permutation[2] = self._contiguous_terms(depth)
@@ -86,6 +94,18 @@ class _Unit:
         self.read_bits = min(values * calls * self.dtype(0).width, CHUNK_BITS)
         order = fx.make_layout((run, depth // values, values // run, calls), (1, values * calls, run, values))
         return depth * calls, order
+
+    def paired(self, tile: Any, side: int, mode: int = 0) -> Any:
+        """A tile in the order that the MMA takes one `mode` of it, so that fragments which trade are neighbours.
+
+        As a permutation of the tiled MMA, this would split each lane's reads along K.
+        """
+        if not (self.is_amd and self.trades and side == 1):
+            return tile
+        pair, waves = 2 * MFMA_LINES, self.warps[1]
+        shape = (MFMA_LINES, waves, 2, self.tile[1] // (pair * waves))
+        order = fx.make_layout(shape, (1, pair, MFMA_LINES, pair * waves))
+        return fx.composition(tile, tuple(order if k == mode else None for k in range(2)))
 
     def ordered(self, pair: Sequence[Any]) -> tuple[Any, Any]:
         """From (m, n) to the atom's order, or back."""
@@ -120,26 +140,27 @@ class _Unit:
     def accumulator(self) -> Any:
         return self.mma.make_fragment_C(fx.make_layout(self.ordered(self.tile)))
 
-    def finished(self, sums: Sequence[Any], width: int) -> Sums:
+    def finished(self, sums: Sequence[Any]) -> Sums:
         """Reads the places of a thread's sums off the tiled MMA."""
-        extents = self.ordered(self.tile)
+        extents, width, trades = self.ordered(self.tile), self.width, self.trades
 
         def partition(side: int, thread: Value) -> Any:
             counting = fx.make_view(0, fx.make_layout(extents, self.ordered((1 - side, side))))
-            return self.mma.get_slice(thread).partition_C(counting)
+            return self.mma.get_slice(thread).partition_C(self.paired(counting, 1, self.role[1]))
 
         down, across = ([int(value) for value in partition(side, 0)] for side in (0, 1))
         number = {place: k for k, place in enumerate(zip(down, across, strict=True))}
         rows, held = sorted(set(down)), sorted(set(across))
         top, left = (fx.Uint32(partition(side, self.thread)[0]) for side in (0, 1))
 
-        trades, is_odd = not self.is_amd and width == 4, self.thread % 2 == 1
-        if trades:
-            left = fx.where(is_odd, left + 6, left)
+        distance = MFMA_LINES if self.is_amd else 1  # between the lanes that trade
+        is_odd = (self.thread // distance if self.is_amd else self.thread) % 2 == 1
+        if trades:  # to the next fragment, and back to the start of the other lane's run
+            left = fx.where(is_odd, left + (2 * width - width // 2), left)
 
         def values(i: int, j: int) -> list[Value]:
             mine = [[each[number[rows[i], col]] for col in held[j * width : (j + 1) * width]] for each in sums]
-            return [join(_traded(elements, is_odd) if trades else elements) for elements in mine]
+            return [join(traded(elements, distance, is_odd) if trades else elements) for elements in mine]
 
         wave, first = self.thread // fx.num_warp_threads(), self.ordered(self.warps)[0]
         places = self.ordered((wave % first, wave // first))
@@ -165,11 +186,17 @@ class _Products:
             sums.fill(0)
         return self.sums
 
+    def _ends(self, k: int, slot: Value, number: int, fragment: Any) -> tuple[Any, Any]:
+        """The source and the destination of this thread's read of one slice of operand `k`."""
+        mine = self.readers[k].get_slice(self.unit.thread)
+        tile = self.unit.paired(self.staged[k].tile(slot), self.sides[k])
+        return mine.partition_S(tile)[None, None, number], mine.retile(fragment)
+
     def read(self, slot: Value, number: int) -> Any:
         fragments = []
-        for side, tiles, reader in zip(self.sides, self.staged, self.readers, strict=True):
-            mine, fragment = reader.get_slice(self.unit.thread), self.unit.fragment(side)
-            fx.copy(reader, mine.partition_S(tiles.tile(slot))[None, None, number], mine.retile(fragment))
+        for k, (side, reader) in enumerate(zip(self.sides, self.readers, strict=True)):
+            fragment = self.unit.fragment(side)
+            fx.copy(reader, *self._ends(k, slot, number, fragment))
             fragments.append(_words(fragment).load())
         return fragments
 
@@ -185,6 +212,22 @@ class _Products:
             order = fx.GemmTraversalOrder.NMK_Serpentine
             fx.gemm(self.unit.mma, total, *self.unit.ordered((a, b)), total, traversal_order=order)
         return sums
+
+    def read_half(self, slot: Value, half: int, earlier: Any) -> Any:
+        slices = []
+        for number in range(self.slices):
+            fragments = earlier[number] if half else [self.unit.fragment(side) for side in self.sides]
+            for k in range(1 if half else len(fragments)):
+                ends = self._ends(k, slot, number, fragments[k])
+                fx.copy(self.readers[k], *(ends if k else [_half(end, 1, half) for end in ends]))
+            slices.append(fragments)
+        return slices
+
+    def multiply_half(self, sums: Any, fragments: Any, half: int) -> None:
+        for a, *bs in fragments:
+            for b, whole in zip(bs, sums, strict=True):
+                total, operands = _half(whole, 1 + self.unit.role[0], half), self.unit.ordered((_half(a, 1, half), b))
+                fx.gemm(self.unit.mma, total, *operands, total, traversal_order=fx.GemmTraversalOrder.NMK_Serpentine)
 
     def interleave(self, phases: Sequence[Phase]) -> None:
         unit = self.unit
@@ -205,15 +248,6 @@ class _Products:
             _spread(hints, int(phase.share * calls))
 
 
-def _traded(elements: Sequence[Value], is_odd: Value) -> list[Value]:
-    """Two lanes each hold two columns of two fragments. Afterwards each holds four columns of one."""
-    first, second = elements[:2], elements[2:]
-    theirs = [
-        fx.shuffle_xor(fx.where(is_odd, x, y), 1, fx.num_warp_threads()) for x, y in zip(first, second, strict=True)
-    ]
-    return [fx.where(is_odd, x, y) for x, y in zip([*theirs, *second], [*first, *theirs], strict=True)]
-
-
 def _spread(hints: Sequence[Any], calls: int) -> None:
     """Asks for the memory instructions in this order, with `calls` matrix instructions evenly between them."""
     edges = [calls * k // max(len(hints), 1) for k in range(len(hints) + 1)]
@@ -221,6 +255,13 @@ def _spread(hints: Sequence[Any], calls: int) -> None:
         hint(1)
         if stop > start:
             fx.rocdl.sched_mfma(stop - start)
+
+
+def _half(tensor: Any, mode: int, half: int) -> Any:
+    """The first or the second half of a tensor along one mode."""
+    modes = range(fx.rank(tensor))
+    tiler = tuple(int(fx.size(tensor.layout[mode])) // 2 if k == mode else None for k in modes)
+    return fx.logical_divide(tensor, tiler)[tuple((None, half) if k == mode else None for k in modes)]
 
 
 def _words(fragment: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Live, Truth, Value, element, join, store
+from flydsl.blocks.mma.lds_loads import lds_barrier, load_into_lds, wave_share
 from flydsl.blocks.mma.operands import Along, Operand, Spot, Strided
 from flydsl.blocks.mma.staging import CHUNK_BITS, Staged
 from flydsl.blocks.mma.tiling import Place, Tiling
@@ -146,7 +147,7 @@ class BufferLoader(Loader):
 class Copier(Loader):
     """Copies an operand with `memory` past the registers, in groups that `commit` closes.
 
-    It `blocks_reads` if the compiler makes every later read of shared memory wait for it.
+    It `blocks_reads` if the compiler moves no read of shared memory past it.
     """
 
     blocks_reads = False
@@ -157,8 +158,13 @@ class Copier(Loader):
     def commit(self) -> None:
         raise NotImplementedError
 
-    def wait(self, pending: int) -> None:
+    def wait(self, pending: int, loads: int) -> None:
+        """Leaves the newest `pending` groups in flight, in which a thread has this many `loads`."""
         raise NotImplementedError
+
+    def barrier(self) -> None:
+        """One that leaves copies in flight."""
+        fx.barrier()
 
 
 class AsyncCopier(Copier):
@@ -178,7 +184,7 @@ class AsyncCopier(Copier):
     def commit(self) -> None:
         fx.nvvm.cp_async_commit()
 
-    def wait(self, pending: int) -> None:
+    def wait(self, pending: int, loads: int) -> None:
         fx.nvvm.cp_async_wait(pending)
 
 
@@ -192,25 +198,28 @@ class LdsCopier(Copier, BufferLoader):
 
     def __init__(self, operand: Operand, staged: Staged, tiling: Tiling, place: Place, side: int, threads: int) -> None:
         super().__init__(operand, staged, tiling, place, side, threads)
-        self.leader = fx.rocdl.readfirstlane(fx.Uint32, fx.thread_idx.x)
+        self.share = wave_share(staged.pointer)
 
     @property
     def accesses(self) -> tuple[int, int]:
         return 0, len(self.pieces)
 
-    def copy(self, step: Value, slot: Value) -> None:
-        atom = fx.make_copy_atom(fx.rocdl.cdna4.BufferLoadAsyncLDS128b(), self.operand.dtype)
-        thread, width = fx.Uint32(fx.thread_idx.x), self.operand.width
-        start = self.staged.pointer + (slot * self.staged.size + self.leader * width)
-        for first in range(0, math.prod(self.shape), self.threads * width):
+    def copy(self, step: Value, slot: Value, half: int | None = None) -> None:
+        """Fills the slot, or only the `half` of it with this number."""
+        thread, width, size = fx.Uint32(fx.thread_idx.x), self.operand.width, self.staged.size
+        start, stop = (0, size) if half is None else (half * size // 2, (half + 1) * size // 2)
+        for first in range(start, stop, self.threads * width):
             source, distance = self.source(Piece(*self.staged.coordinates(thread * width + first), True), step)
-            fx.copy(atom, source, _run(start + first, width), soffset=distance)
+            load_into_lds(fx.get_iter(source), self.share + slot * size + first, distance)
 
     def commit(self) -> None:
         fx.rocdl.asyncmark()
 
-    def wait(self, pending: int) -> None:
-        fx.rocdl.wait_asyncmark(pending)
+    def wait(self, pending: int, loads: int) -> None:
+        fx.rocdl.wait_asyncmark(pending, loads=loads)
+
+    def barrier(self) -> None:
+        lds_barrier()
 
 
 def best_loader(operand: Operand, staged: Staged, tiling: Tiling, side: int, threads: int, stages: int) -> type[Loader]:

@@ -70,13 +70,17 @@ class Steps:
 class Pipeline:
     """A ring of `stages` slots. A loader that copies asynchronously runs ahead by all but one of them.
 
-    Any other holds one step in registers, and stores it just before it is needed.
+    Any other holds one step in registers, and stores it just before it is needed. With two slots, a copier that
+    `blocks_reads` would leave nothing in flight at the head of a step, so it refills a slot as soon as that is read.
     """
 
     def __init__(self, tiling: Tiling, place: Place, loaders: Sequence[Loader], stages: int) -> None:
         self.steps, self.loaders, self.stages = Steps(tiling, place), loaders, stages
         self.copiers = [loader for loader in loaders if isinstance(loader, Copier)]
         self.holders = [loader for loader in loaders if not isinstance(loader, Copier)]
+        self.reads_first = any(copier.blocks_reads for copier in self.copiers)
+        self.ahead = stages if self.reads_first and stages == 2 else stages - 1  # steps
+        self.barrier = self.copiers[0].barrier if self.copiers else fx.barrier
 
     def run(self, multiplier: Multiplier) -> Any:
         """Returns the multiplier's sums."""
@@ -97,7 +101,7 @@ class Pipeline:
         return _in_turn(multiplier, multiplier.zeros(), zero)
 
     def _long(self, multiplier: Multiplier) -> Any:
-        if multiplier.slices == 1 or any(copier.blocks_reads for copier in self.copiers):
+        if multiplier.slices == 1 or self.reads_first:
             sums = self._loop(multiplier, self._read_first, multiplier.zeros())
         elif multiplier.reads_ahead:
             sums = multiplier.multiply(
@@ -105,20 +109,22 @@ class Pipeline:
             )
         else:
             sums = self._loop(multiplier, self._read_late, multiplier.zeros())
-        for copier in self.copiers[:1]:
-            copier.wait(0)
+        self._wait(0)
         return sums
 
     def _loop(self, multiplier: Multiplier, schedule: _Schedule, start: Any) -> Any:
         def step(turn: Value, carried: Any) -> Any:
             state, held, slot = carried
-            self._arrive(self.stages - 2)
+            self._arrive(self.ahead - 1)
             following = self._moved(slot, 1)
-            copy = partial(self._copy, turn + self.stages - 1, self._moved(slot, -1))
+            if self.ahead == self.stages:
+                copy = partial(self._copy, turn + self.stages, slot)
+            else:
+                copy = partial(self._copy, turn + self.stages - 1, self._moved(slot, -1))
             state, held = schedule(multiplier, state, slot, copy, partial(self._refill, held, turn, following))
             return state, held, following
 
-        carried = (start, self._start(self.stages - 1), fx.Uint32(0))
+        carried = (start, self._start(self.ahead), fx.Uint32(0))
         return fx.loop(fx.Uint32(0), fx.Uint32(self.steps.count), 1, step, carried, unroll=1)[0]
 
     def _read_ahead(self, multiplier: Multiplier, state: Any, slot: Value, copy: _Action, refill: _Action) -> Any:
@@ -137,6 +143,8 @@ class Pipeline:
         """The whole step is read before the next loads start."""
         slices = [multiplier.read(slot, number) for number in range(multiplier.slices)]
         held, rest = refill(), len(slices) - 1
+        if self.ahead == self.stages:
+            self.barrier()
         copy()
         for fragments in slices:
             sums = multiplier.multiply(sums, fragments)
@@ -176,9 +184,13 @@ class Pipeline:
 
     def _arrive(self, pending: int) -> None:
         """Waits until every thread has filled the next slot."""
+        self._wait(pending)
+        self.barrier()
+
+    def _wait(self, pending: int, groups: int = 1) -> None:
+        """Leaves the copies of `pending` steps in flight, each of which is so many `groups`."""
         for copier in self.copiers[:1]:
-            copier.wait(pending)
-        fx.barrier()
+            copier.wait(pending * groups, pending * sum(len(each.pieces) for each in self.copiers))
 
     def _moved(self, slot: Value, by: int) -> Value:
         if self.stages <= 2:

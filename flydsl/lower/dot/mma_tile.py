@@ -18,9 +18,11 @@ def expand(module: Module) -> str:
     atom = atom_of(problem, module.target, cast(MmaTile, module.kernel.plan))
     warps = (fields["warps_m"], fields["warps_n"])
     threads = warps[0] * warps[1] * module.target.wave
-    # Two narrow elements from each of four lanes would fill only a part of a sector.
+    # A lane's run of narrow elements would fill only a part of a sector, so lanes trade runs in pairs.
     is_narrow = any(s.placement == "element" and s.buffer.dtype.itemsize < 4 for s in module.kernel.stores)
-    width = 4 if is_narrow and module.target.vendor == "nvidia" and fields["bn"] % (16 * warps[1]) == 0 else atom.width
+    is_mfma = module.target.matrix == "mfma" and (atom.shape[1], atom.width) == (16, 4)
+    trades = is_narrow and (module.target.vendor == "nvidia" or is_mfma)
+    width = 2 * atom.width if trades and fields["bn"] % (2 * atom.shape[1] * warps[1]) == 0 else atom.width
 
     tiling, operands, epilogue = parts.tiling(), parts.staged_operands(threads), parts.epilogue(width)
     operation = parts.define("operation", operation_text(atom))

@@ -15,6 +15,7 @@ from flydsl.schedule.plans.dot.fitting import Flaw, Needs, Search, resource_flaw
 from flydsl.schedule.plans.dot.problem import Operand, Problem
 from flydsl.schedule.plans.dot.records import DotPlan, MmaTile
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
+from flydsl.sizes import is_dynamic
 from flydsl.targets import Target
 
 WORKING_REGISTERS = 16  # for addresses
@@ -46,6 +47,18 @@ _SHAPES = {
     "sm_89": _NVIDIA,
     "sm_90": _NVIDIA,
 }
+# Tiles with a side that is no power of two, for a count of units that is none either.
+_FILLING = {
+    "gfx942": (
+        (224, 256, 128, 2, 2, 1),
+        (192, 256, 128, 2, 4, 1),
+        (256, 192, 128, 4, 2, 1),
+        (128, 224, 128, 4, 1, 1),
+        *((bm, 128, 128, 2, 2, 1) for bm in (224, 192, 160, 96)),
+    ),
+}
+_WORTH_FILLING = 0.93  # the most of the usual tiles' time that such a tile may take
+_MOST_SUMS_TRANSPOSING = 192 * 256  # a larger tile leaves no registers to transpose an operand in
 
 
 def atom_of(problem: Problem, target: Target, plan: MmaTile) -> Atom:
@@ -63,11 +76,33 @@ def _side(pins: Pins, side: str, extent: int, size: int, warps: int, atom: int) 
     return block, pinned or math.gcd(wanted, max(block // atom, 1))
 
 
+def _filling_shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[tuple[int, ...]]:
+    """Those that leave clearly less of the units idle than the usual tiles do, for a product of plain matrices."""
+    is_plain = all(x.is_aligned(16) and x.dtype.itemsize <= 2 for x in problem.operands) and len(problem.bs) == 1
+    if not is_plain or is_dynamic(*problem.extents) or pins.values.keys() - {"group", "blocks"}:
+        return
+
+    def busiest(bm: int, bn: int, *_: int) -> int:
+        """The sums that the busiest unit computes."""
+        return ceil_div(problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn), target.units) * bm * bn
+
+    usual = busiest(*_SHAPES[target.isa][0])
+    transposes = [x.along == "rows" for x in problem.operands]
+    for shape in _FILLING.get(target.isa, ()):
+        bm, bn = shape[:2]
+        # A thread could not transpose its share of an odd side in wide pieces.
+        is_awkward = transposes[bm == power_above(bm)] or (any(transposes) and bm * bn > _MOST_SUMS_TRANSPOSING)
+        is_large = bm <= problem.m and bn <= problem.n and 2 * problem.points >= target.units * bm * bn
+        if is_large and not is_awkward and busiest(bm, bn) <= _WORTH_FILLING * usual:
+            yield shape
+
+
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTile]:
     atoms = [atom for atom in atoms_for(problem, target) if pins.get("atom", atom.shape) == atom.shape]
     atom = next((atom for atom in atoms if pins.get("bk", 0) % atom.shape[2] == 0), atoms[0])
     size = atom.types[0].itemsize
-    for bm, bn, nbytes, warps_m, warps_n, stages in dict.fromkeys((*_SHAPES[target.isa], *_SMALL)):
+    shapes = (*_SHAPES[target.isa], *_SMALL, *_filling_shapes(problem, target, pins))
+    for bm, bn, nbytes, warps_m, warps_n, stages in dict.fromkeys(shapes):
         bm, warps_m = _side(pins, "m", problem.m, bm, warps_m, atom.shape[0])
         bn, warps_n = _side(
             pins, "n", problem.n, bn // power_above(len(problem.bs)) or 1, warps_n, max(atom.shape[1], 16)
