@@ -44,6 +44,7 @@ class Tile:
         self.thread = fx.Uint32(fx.thread_idx.x)
         self._staged: list[Source] = []
         self._fills: list[Callable[[], None]] = []
+        self._stages_words = False  # whether a swizzled tile has elements of one bank each
 
     def _cell(self, in_tile: tuple[Value, Value], axis: int, width: int) -> Cell:
         """The cell whose vector starts at `in_tile` and runs along `axis`."""
@@ -66,6 +67,7 @@ class Tile:
             mask, base = (rows // width).bit_length() - 1, width.bit_length() - 1
             swizzle = fx.SwizzleType.get(mask, base, mask + self.width.bit_length() - 1)
             layout = fx.make_composed_layout(fx.static(swizzle), layout)
+            self._stages_words |= dtype.width == 32
 
         def offset(row: Value, col: Value) -> Value:
             return fx.get_scalar(fx.crd2idx((row, col), layout))
@@ -89,6 +91,11 @@ class Tile:
         """Calls `body(cell, *values)` for each of the thread's cells, with a value from each source."""
         (rows, cols), (down, across) = self.size, self.threads
         y, x = self.thread // across, self.thread % across
+        target = fx.current_target()
+        if self._stages_words and target.vendor == "amd" and across * self.width > target.banks and down % 4 == 0:
+            # The swizzle parts only as many threads of a row as there are vectors in the banks. The next ones take
+            # another of four neighbouring rows, which is another bank of the same vector.
+            y ^= x // (target.banks // 4) * max(target.banks // across, 1) % 4
         starts = [(r, c) for r in range(0, rows, down) for c in range(0, cols, across * self.width)]
         cells = [self._cell((y + r, x * self.width + c), 1, self.width) for r, c in starts]
         # Every global load is in flight before the first wait.
