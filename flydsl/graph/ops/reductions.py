@@ -131,7 +131,7 @@ class Moments(NamedTuple):
 def _sums_exactly(x: Tensor, terms: Extent) -> bool:
     """Whether equal elements add up without rounding, because they were widened from so few bits."""
     source = x.value
-    while operation(source.node) in ("cast", *VIEWS) and holds(x.dtype, source.node.operands[0].dtype):
+    while operation(source.node) in ("cast", *VIEWS) and holds(source.dtype, source.node.operands[0].dtype):
         (source,) = source.node.operands
     return PRECISION.get(source.dtype, source.dtype.bits) + (most(terms) - 1).bit_length() <= PRECISION[x.dtype]
 
