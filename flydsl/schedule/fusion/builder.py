@@ -99,12 +99,12 @@ class Builder:
     def store(self, value: Value, home: Home) -> None:
         """Adds a store of `value`, laid over the frame in the way that needs the least new loading."""
         options: list[tuple[int, int, Store]] = []
-        problem = f"{value.name} has another size than the kernel's other results"
+        problem = ""
         for placement, coordinates in self._placements(value, home, lambda: not options):
             try:
                 expr = self._run(self._compute(value, coordinates, ()))
             except Unfusable as error:
-                problem = str(error)
+                problem = problem or str(error)
                 continue
             if (FINAL in expr.free) != (placement == "column") or (placement == "column" and ROW in expr.free):
                 continue
@@ -114,7 +114,7 @@ class Builder:
                 break
         best = min(options)[-1] if options else self._store_after_convolution(value, home)
         if best is None:
-            raise Unfusable(problem)
+            raise Unfusable(problem or f"{value.name} has another size than the kernel's other results")
         self.stores.append(best)
         self._needed.update(in_order(self.stores[-1].roots, self._needed.__contains__))
 

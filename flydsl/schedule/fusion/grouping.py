@@ -18,6 +18,7 @@ from flydsl.graph.ir.core import Function, Value
 from flydsl.schedule.fusion.builder import Builder, Home, Unfusable
 from flydsl.schedule.fusion.cost import cost
 from flydsl.schedule.fusion.nests import Preference, continues_chain, crosses_axes, offer_nest, shape_of_short_reduction
+from flydsl.schedule.fusion.obstacles import obstacle
 from flydsl.schedule.fusion.stages import ANCHORS, find_stages, is_anchor
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.funcs import Pipeline
@@ -214,7 +215,7 @@ class Fusion:
 
         directed = [self.directed[value] for value in members if value in self.directed]
         offer = None if before else offer_nest([(v, self.stages.homes[v]) for v in stored], home_of, directed)
-        groups, problem = [], "nothing uses the reduction"
+        groups, problem = [], ""
         if offer and offer.preference is not Preference.LAST:
             nest = self._group(members, offer.pipeline)
             if offer.preference is Preference.ONLY or (offer.preference is Preference.FIRST and nest.cost < math.inf):
@@ -226,7 +227,7 @@ class Fusion:
                 for value in stored:
                     (builder.scatter if before else builder.store)(value, self.stages.homes[value])
             except Unfusable as error:
-                problem = str(error)  # the error itself would keep the callers' frames, and their arrays, in a cycle
+                problem = problem or str(error)  # the error itself would keep the callers' frames in a cycle
                 continue
             region = builder.region()
             if not (region.is_elementwise and frame.row_axes):
@@ -235,7 +236,8 @@ class Fusion:
             nest = self._group(members, offer.pipeline)
             groups += [nest] * (nest.cost < math.inf)
         if not groups:
-            raise Unfusable(problem)
+            found = obstacle(stored, lambda v: v in computed or v in self.dissolved or v not in self.stages.homes)
+            raise Unfusable(found or problem or "nothing uses the reduction")
         return min(groups, key=lambda group: group.cost)
 
     def _group(self, members: tuple[Value, ...], region: Region, before: tuple[Buffer, ...] = ()) -> Group:
@@ -263,6 +265,8 @@ class Fusion:
         if len(group.reads) + len(group.writes) > MAX_BUFFERS:
             raise Unfusable("one kernel for both would be too large")
         if isinstance(group.kernels, ScheduleError) and not any(isinstance(g.kernels, ScheduleError) for g in old):
+            if group.region and len(group.region.products) > sum(value.node.op == "dot" for value in members):
+                raise Unfusable("each result needs several elements of one dot, which different threads make")
             raise Unfusable(f"no plan would run both: {group.kernels.message}")
         return group
 

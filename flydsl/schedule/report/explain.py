@@ -6,24 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from flydsl.errors import Location
-from flydsl.schedule.fusion.cost import Access
 from flydsl.schedule.fusion.rewrites import builtin_of
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Called, Kernel
-from flydsl.schedule.ir.scalar import ROW, Apply, Call, Contraction, Load, OnePass, Prefix, Reduction
+from flydsl.schedule.ir.scalar import ROW, Apply, Call, Contraction, OnePass, Prefix, Reduction
 from flydsl.schedule.language.recorded import Origin
 from flydsl.schedule.pipeline import Scheduled
 from flydsl.schedule.report.reasons import reasons
-from flydsl.sizes import most
+from flydsl.schedule.report.traffic import bytes_moved, least_bytes
 from flydsl.targets import Target
 
 
 def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
     """`resources` has a line for each kernel, if they have been compiled."""
     kernels = scheduled.kernels
-    moved = sum(map(_bytes_moved, kernels))
-    read = {buffer for kernel in kernels for buffer in kernel.reads if buffer.role in ("input", "literal")}
-    least = min(moved, sum(buffer.nbytes for buffer in (*read, *scheduled.outputs)))
+    moved, least = sum(map(bytes_moved, kernels)), least_bytes(scheduled)
     count = f"{len(kernels)} kernel{'' if len(kernels) == 1 else 's'}"
     lines = [f"{scheduled.function.name} on {scheduled.target}: {count}, {moved:,} B moved (at least {least:,} B)"]
     combiners = (e.combiner for kernel in kernels for e in kernel.exprs if isinstance(e, Reduction))
@@ -46,22 +43,6 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
             lines += ["", f"kernel {number}: {type(kernel.plan).__name__} ({why})"]
             lines += [f"  {title:<10} {text}" for title, text in rows]
     return "\n".join(lines)
-
-
-def _bytes_moved(kernel: Kernel) -> int:
-    if kernel.parts:
-        return sum(map(_bytes_moved, kernel.parts))
-    if isinstance(kernel, Called):
-        return sum(buffer.nbytes for buffer in (*kernel.reads, *kernel.writes))
-    read: Counter[Buffer] = Counter()
-    for load in (e for e in kernel.exprs if isinstance(e, Load)):
-        read[load.buffer] += Access(load.buffer, load.offset, kernel.region.points(load.free)).nbytes
-    total = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in read.items())
-    if getattr(kernel.plan, "residence", None) == "streaming":
-        total += (len(kernel.region.passes) - 1) * sum(load.buffer.nbytes for load in kernel.region.reread)
-    points = most(kernel.region.rows * kernel.region.cols)
-    scattered = {store.buffer: points * store.buffer.dtype.itemsize for store in kernel.stores if store.scatters}
-    return total + sum(scattered.get(buffer, buffer.nbytes) for buffer in kernel.writes)
 
 
 def _listed(buffers: Iterable[Buffer]) -> str:
@@ -95,7 +76,7 @@ def _describe(kernel: Kernel) -> Iterator[tuple[str, str]]:
         yield "ops", ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
     yield "reads", _listed(kernel.reads)
     yield "writes", _listed(kernel.writes)
-    yield "bytes", f"{_bytes_moved(kernel):,}"
+    yield "bytes", f"{bytes_moved(kernel):,}"
 
 
 def _pinned(location: Location | None) -> str:
