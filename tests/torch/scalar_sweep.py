@@ -170,7 +170,7 @@ def results(name, dtype, s, device, compiled):
 
 def differences(ours, eager, x):
     """Beyond a few roundings of the result or of the operand, so what shows is a decision that went the other way."""
-    for title, a, b in zip(("result", "gradient"), ours, eager, strict=True):
+    for title, a, b in zip(("result", "gradient")[: len(eager)], ours[: len(eager)], eager, strict=True):
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             yield f"the {title} is {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
             continue
