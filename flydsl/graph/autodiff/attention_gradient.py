@@ -17,8 +17,8 @@ from flydsl.graph.ops.elementwise import apply, clip, exp2, isnan, where
 from flydsl.graph.ops.manipulation import expand_dims, reshape
 from flydsl.graph.ops.products import dot_general
 from flydsl.graph.ops.promotion import astype
+from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.rewriter import constant_of
-from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import same, surely
@@ -82,7 +82,7 @@ class Backward:
                 of_scores = of_scores * slope
             for output in (keep, *(weights if letter == "v" else of_scores for letter in letters)):
                 graph.output(output)
-        attrs = {"weigh": simplify(graph.function, contract=False), "of": letters}
+        attrs = {"weigh": simplify_nested(graph.function), "of": letters}
         types = [(getattr(self, letter).shape, dtypes.float32) for letter in letters]
         node = self.graph.emit_node("attention_backward", [self.q, self.k, self.v, self.g, *captured], types, attrs)
         sums = [Tensor(self.graph, result) for result in node.results]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flydsl.errors import TraceError
-from flydsl.graph.autodiff.custom_gradients import CustomCall, alias
+from flydsl.graph.autodiff.custom_gradients import alias
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ops.creation import zeros_like
 from flydsl.graph.ops.promotion import astype
+from flydsl.graph.tracing.builder import CustomCall
 from flydsl.graph.tracing.tensor import Tensor
 
 Cotangents = Sequence[Tensor | None]

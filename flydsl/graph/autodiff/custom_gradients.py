@@ -3,27 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from flydsl.errors import ArgumentError
-from flydsl.graph.ir.core import Value
 from flydsl.graph.ops.promotion import as_tensor
-from flydsl.graph.tracing.builder import graph_of
+from flydsl.graph.tracing.builder import Backward, CustomCall, graph_of
 from flydsl.graph.tracing.tensor import Tensor
-
-Backward = Callable[[Any, Any, Any], Any]
-
-
-@dataclass(frozen=True, eq=False)
-class CustomCall:
-    """`results` are views of what the function returned, so that a gradient can be stopped at them."""
-
-    inputs: tuple[Any, ...]
-    results: tuple[Tensor, ...]
-    many: bool
-    backward: Backward
-    captured: frozenset[Value]  # what the function used besides its arguments
 
 
 def alias(x: Tensor) -> Tensor:

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 from flydsl.abi import TensorSpec
 from flydsl.errors import TraceError
-from flydsl.graph.autodiff.custom_gradients import CustomCall
 from flydsl.graph.ir.core import Function, Node, Output, Value
 from flydsl.graph.ir.nodes import make_node
+from flydsl.graph.ir.outlines import handwritten_code, outline
 from flydsl.graph.ir.rounding import round_number
-from flydsl.graph.tracing.builder import Graph
+from flydsl.graph.tracing.builder import CustomCall, Graph
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.graph.tracing.traced import handwritten_code, outline
 from flydsl.sizes import Extent, Size, at, domain_of
 from flydsl.sizes.signature import Signature
 

@@ -11,8 +11,8 @@ from flydsl.graph.ir.core import Function, Node, Shape, Value
 from flydsl.graph.ir.nodes import VIEWS, operation
 from flydsl.graph.ops.elementwise import apply, where
 from flydsl.graph.ops.manipulation import broadcast_to, reshape
+from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.rewriter import constant_of
-from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import most
@@ -84,14 +84,14 @@ class Scores:
         """Adds the node, for `outputs` (score, keep, slope) of the nested graph."""
         for output in outputs:
             self.graph.output(broadcast_to(output, self.shape))
-        plain = simplify(self.graph.function, contract=False)
+        plain = simplify_nested(self.graph.function)
         with Graph("modify") as graph:
             inputs = [graph.input(x.name, x.shape, x.dtype) for x in plain.inputs]
             score, keep, slope = replay(plain, inputs)
             score, gain, masks = _Splitter(graph, inputs[0]).split(score)
             for output in (score, functools.reduce(Tensor.__and__, masks, keep), slope):
                 graph.output(output)
-        attrs = {"modify": simplify(graph.function, contract=False), "gain": gain, "custom_rules": custom_rules}
+        attrs = {"modify": simplify_nested(graph.function), "gain": gain, "custom_rules": custom_rules}
         rows = self.shape[:3]
         types = [(shape, dtypes.float32) for shape in ((*rows, v.shape[3]), rows, rows)]
         node = q.graph.emit_node("attention", [q, k, v, *(Tensor(q.graph, x) for x in self.captured)], types, attrs)

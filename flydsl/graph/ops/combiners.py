@@ -20,7 +20,7 @@ from flydsl.graph.ops.creation import asarray
 from flydsl.graph.ops.elementwise import apply, logical_and, where
 from flydsl.graph.ops.manipulation import broadcast_arrays
 from flydsl.graph.ops.promotion import as_tensor, fitting
-from flydsl.graph.passes.simplify import simplify
+from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
 
@@ -119,7 +119,7 @@ def _trace_body(combine: Combine, state: Sequence[DType]) -> Function:
     for node in function.nodes:
         for value in node.results:
             value.named = False  # there is nothing to schedule inside a combiner
-    body = simplify(function, contract=False)
+    body = simplify_nested(function)
     for node in body.nodes:
         if node.op not in ("input", "constant", "elementwise"):
             raise TraceError(f"combine can use only elementwise functions, not {node.op}", location=node.location)

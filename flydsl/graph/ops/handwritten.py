@@ -11,14 +11,14 @@ import numpy as np
 from flydsl.abi import TensorSpec
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError
-from flydsl.graph.autodiff.custom_gradients import Backward, custom_vjp
+from flydsl.graph.autodiff.custom_gradients import custom_vjp
 from flydsl.graph.ir.core import Operand, Shape
 from flydsl.graph.ir.nodes import row_major_strides
 from flydsl.graph.ops.alternatives import Choice
 from flydsl.graph.ops.checks import as_shape
 from flydsl.graph.ops.manipulation import broadcast_arrays
 from flydsl.graph.ops.promotion import as_tensor
-from flydsl.graph.tracing.builder import graph_of
+from flydsl.graph.tracing.builder import Backward, graph_of
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Real, Size
 from flydsl.targets import get_target

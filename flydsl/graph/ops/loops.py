@@ -13,7 +13,7 @@ from flydsl.graph.ops.checks import as_int, broadcast_shapes
 from flydsl.graph.ops.creation import asarray
 from flydsl.graph.ops.manipulation import broadcast_to
 from flydsl.graph.ops.promotion import as_tensor
-from flydsl.graph.passes.simplify import simplify
+from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.tracing.builder import Graph, graph_of
 from flydsl.graph.tracing.tensor import Tensor
 
@@ -102,7 +102,7 @@ def _scalar_function(name: str, inputs: Sequence[Value], body: Sequence[Node], r
         scalars[result] = graph.emit(node.op, operands, (), result.dtype, **node.attrs) if computes else operands[0]
     for tensor in results:
         graph.output(scalar(tensor.value))
-    return simplify(graph.function, contract=False)
+    return simplify_nested(graph.function)
 
 
 def inline(body: Function, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -17,13 +17,11 @@ from flydsl.graph.ops.creation import positions, zeros_like
 from flydsl.graph.ops.elementwise import isfinite, isnan, maximum, trunc, where
 from flydsl.graph.ops.indexing import (
     Picks,
-    ReadMode,
     as_index,
     check_mode,
     gather,
     gather_or_fill,
     selected_indices,
-    subscript,
     take,
 )
 from flydsl.graph.ops.manipulation import broadcast_to, reshape
@@ -194,28 +192,3 @@ def put_along_axis(
     shape = replaced(x.shape, axis, index.shape[axis])
     every = [broadcast_to(index, shape) if each == axis else positions(x.graph, shape, each) for each in range(x.ndim)]
     return _scatter(x, Places(every, shape, mode == "drop"), Picks(every, x.shape, 0), updates, combine, repeatable)
-
-
-class At:
-    """`x.at[key].set(updates)` and its kin are `fg.scatter`, and `x.at[key].get()` is `x[key]` with a `mode`."""
-
-    def __init__(self, tensor: Tensor, key: Any = ...) -> None:
-        self._tensor, self._key = tensor, key
-
-    def __getitem__(self, key: Any) -> At:
-        return At(self._tensor, key)
-
-    def get(self, *, mode: ReadMode = "raise", fill_value: Any = None) -> Tensor:
-        return subscript(self._tensor, self._key, mode, fill_value)
-
-    def set(self, updates: Any, *, repeatable: bool = False, mode: WriteMode = "raise") -> Tensor:
-        return scatter(self._tensor, self._key, updates, repeatable=repeatable, mode=mode)
-
-    def add(self, updates: Any, *, repeatable: bool = False, mode: WriteMode = "raise") -> Tensor:
-        return scatter(self._tensor, self._key, updates, combine="add", repeatable=repeatable, mode=mode)
-
-    def max(self, updates: Any, *, mode: WriteMode = "raise") -> Tensor:
-        return scatter(self._tensor, self._key, updates, combine="maximum", mode=mode)
-
-    def min(self, updates: Any, *, mode: WriteMode = "raise") -> Tensor:
-        return scatter(self._tensor, self._key, updates, combine="minimum", mode=mode)

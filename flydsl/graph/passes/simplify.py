@@ -6,36 +6,19 @@ from collections import Counter
 
 from flydsl import dtypes
 from flydsl.graph.ir.core import Function, Node, Value
-from flydsl.graph.ir.nodes import VIEWS, number_values, operation
-from flydsl.graph.ir.verify import verify
+from flydsl.graph.ir.nodes import VIEWS, operation
+from flydsl.graph.passes.attention_recognition import recognise_attention
+from flydsl.graph.passes.cleanup import finished, with_rules_applied, without_dead_code
 from flydsl.graph.passes.rewriter import Rewriter, producer
 from flydsl.graph.passes.rules import RULES
 
 
-def simplify(function: Function, *, contract: bool = True) -> Function:
+def simplify(function: Function) -> Function:
     """A new function with the same inputs and outputs. A named value that an output needs keeps its name."""
-    function = _without_dead_code(Rewriter(function, RULES).run())
-    if sum(node.op == "dot" for node in function.nodes) > 1:
-        from flydsl.graph.passes.attention_recognition import (
-            recognise_attention,  # which simplifies functions of its own
-        )
-
-        if recognise_attention(function):
-            function = _without_dead_code(Rewriter(_without_dead_code(function), RULES).run())
-    if contract:
-        function = _without_dead_code(_contracted(function))
-    number_values(function)
-    verify(function)
-    return function
-
-
-def _without_dead_code(function: Function) -> Function:
-    live = {output.value.node for output in function.outputs} | {value.node for value in function.inputs}
-    for node in reversed(function.nodes):
-        if node in live:
-            live.update(operand.node for operand in node.operands)
-    function.nodes = [node for node in function.nodes if node in live]
-    return function
+    function = with_rules_applied(function)
+    if sum(node.op == "dot" for node in function.nodes) > 1 and recognise_attention(function):
+        function = with_rules_applied(without_dead_code(function))
+    return finished(without_dead_code(_contracted(function)))
 
 
 def _contracted(function: Function) -> Function:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,22 +13,22 @@ import numpy as np
 from flydsl.abi import TensorSpec
 from flydsl.dtypes import DType, as_dtype
 from flydsl.errors import ArgumentError, Location, TraceError, user_location
-from flydsl.graph.ir.core import Function, Node, Number, Output, Shape
+from flydsl.graph.ir.core import Function, Node, Number, Output, Shape, Value
 from flydsl.graph.ir.nodes import keeps_name, make_node, number_values, row_major_strides
 from flydsl.graph.ir.reference import evaluate, to_numpy
 from flydsl.graph.ir.rounding import Array, round_number, to_number
 from flydsl.graph.ops.checks import as_extents, as_int, as_shape
 from flydsl.graph.printer import format_function
-from flydsl.graph.tracing.tensor import Tensor
+from flydsl.graph.tracing.tensor import OPERATIONS, Tensor
 from flydsl.sizes import Real, Size, domain_of, most
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
-    from flydsl.graph.autodiff.custom_gradients import CustomCall
     from flydsl.runtime.program.program import Program
     from flydsl.sizes.domain import Domain
 
 Schedule = Callable[[Any], Any]
+Backward = Callable[[Any, Any, Any], Any]
 
 MAX_NODES = 100_000
 
@@ -43,6 +44,17 @@ def spec(shape: Any, dtype: Any, *, strides: Sequence[int] | None = None, alignm
     if as_int(alignment, "alignment") < element.itemsize or alignment & (alignment - 1):
         raise ArgumentError(f"alignment: {alignment} is not a power of two of at least {element.itemsize} bytes")
     return TensorSpec(element, extents, steps, min(alignment, 16))
+
+
+@dataclass(frozen=True, eq=False)
+class CustomCall:
+    """A call of `fg.custom_vjp`. `results` are views of what it returned, so that a gradient can stop at them."""
+
+    inputs: tuple[Any, ...]
+    results: tuple[Tensor, ...]
+    many: bool
+    backward: Backward
+    captured: frozenset[Value]  # what the function used besides its arguments
 
 
 class Graph:
@@ -102,9 +114,7 @@ class Graph:
 
     def constant(self, value: Number | Size | Real, shape: Shape, dtype: DType) -> Tensor:
         if isinstance(value, Size | Real):
-            from flydsl.graph.ops.size_values import size_value
-
-            return size_value(self, value, shape, dtype)
+            return OPERATIONS["size_value"](self, value, shape, dtype)
         return self.emit("constant", (), shape, dtype, value=round_number(value, dtype))
 
     def literal(self, array: Array) -> Tensor:

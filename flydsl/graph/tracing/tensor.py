@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import flydsl.graph as fg
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError, TraceError
 from flydsl.graph.ir.core import Shape, Value
 from flydsl.sizes import Extent
 
 if TYPE_CHECKING:
-    from flydsl.graph.ops.scatters import At
     from flydsl.graph.tracing.builder import Graph
+
+# These functions are written with `Tensor`, so they come later: `ops/methods.py` puts them here by name.
+OPERATIONS: dict[str, Callable[..., Tensor]] = {}
 
 
 def _method(name: str) -> Callable[..., Tensor]:
-    return lambda *args, **kwargs: getattr(fg, name)(*args, **kwargs)
+    return lambda *args, **kwargs: OPERATIONS[name](*args, **kwargs)
 
 
 def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
-    return _method(name), lambda self, other: getattr(fg, name)(other, self)
+    return _method(name), lambda self, other: OPERATIONS[name](other, self)
 
 
 def _unpacked(values: tuple[Any, ...]) -> Any:
@@ -58,17 +60,15 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return fg.permute_dims(self, range(self.ndim - 1, -1, -1))
+        return OPERATIONS["permute_dims"](self, range(self.ndim - 1, -1, -1))
 
     @property
     def mT(self) -> Tensor:
-        return fg.matrix_transpose(self)
+        return OPERATIONS["matrix_transpose"](self)
 
     @property
     def at(self) -> At:
         """`x.at[key].set(updates)`, `.add`, `.max` and `.min` give an updated copy."""
-        from flydsl.graph.ops.scatters import At
-
         return At(self)
 
     def named(self, name: str) -> Tensor:
@@ -76,13 +76,13 @@ class Tensor:
         return self.graph.give_name(self, name)
 
     def to(self, dtype: Any) -> Tensor:
-        return fg.astype(self, dtype)
+        return OPERATIONS["astype"](self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return fg.reshape(self, _unpacked(shape))
+        return OPERATIONS["reshape"](self, _unpacked(shape))
 
     def permute(self, *axes: Any) -> Tensor:
-        return fg.permute_dims(self, _unpacked(axes))
+        return OPERATIONS["permute_dims"](self, _unpacked(axes))
 
     astype = to
     sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
@@ -114,9 +114,7 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Tensor:
-        from flydsl.graph.ops.indexing import subscript
-
-        return subscript(self, key)
+        return OPERATIONS["subscript"](self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TraceError("a traced tensor cannot be changed in place; use x = x.at[key].set(value)")
@@ -138,8 +136,36 @@ class Tensor:
     __array__ = __float__ = __int__ = __index__ = item = _refuse_data
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return fg
+        return sys.modules["flydsl.graph"]
 
     def __repr__(self) -> str:
         name = f"{self.value.name}: " if self.value.name else ""
         return f"Tensor({name}{self.dtype}{list(self.shape)})"
+
+
+class At:
+    """`x.at[key].set(updates)` and its kin are `fg.scatter`, and `x.at[key].get()` is `x[key]` with a `mode`."""
+
+    def __init__(self, tensor: Tensor, key: Any = ...) -> None:
+        self._tensor, self._key = tensor, key
+
+    def __getitem__(self, key: Any) -> At:
+        return At(self._tensor, key)
+
+    def get(self, *, mode: str = "raise", fill_value: Any = None) -> Tensor:
+        return OPERATIONS["subscript"](self._tensor, self._key, mode, fill_value)
+
+    def set(self, updates: Any, *, repeatable: bool = False, mode: str = "raise") -> Tensor:
+        return self._scatter(updates, repeatable=repeatable, mode=mode)
+
+    def add(self, updates: Any, *, repeatable: bool = False, mode: str = "raise") -> Tensor:
+        return self._scatter(updates, combine="add", repeatable=repeatable, mode=mode)
+
+    def max(self, updates: Any, *, mode: str = "raise") -> Tensor:
+        return self._scatter(updates, combine="maximum", mode=mode)
+
+    def min(self, updates: Any, *, mode: str = "raise") -> Tensor:
+        return self._scatter(updates, combine="minimum", mode=mode)
+
+    def _scatter(self, updates: Any, **options: Any) -> Tensor:
+        return OPERATIONS["scatter"](self._tensor, self._key, updates, **options)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import TensorSpec
-from flydsl.graph.tracing.traced import Traced, handwritten_code
+from flydsl.graph.ir.outlines import handwritten_code
+from flydsl.graph.tracing.traced import Traced
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.guards import Guards, Hint

@@ -8,6 +8,7 @@ import numpy as np
 
 from flydsl.errors import ScheduleError
 from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.printer import format_function
 from flydsl.lower import lower
@@ -92,7 +93,7 @@ def _check_values(case, function, simplified, arrays, actual):
     plain = evaluate(function, *arrays)
     expected = exact = evaluate(simplified, *arrays)
     if "fma" in simplified.rewrites:
-        exact = evaluate(simplify(function, contract=False), *arrays)
+        exact = evaluate(simplify_nested(function), *arrays)
     for k, result in enumerate(case.results):
         if result.value not in case.rounded():
             _compare(exact[k], plain[k], result, f"simplification changed result {k}")
