@@ -73,7 +73,7 @@ class _Tiles:
 def _own_rows(wave: Wave, rows: Rows, matrix: Matrix) -> Strip:
     vectors = [rows.tiling.index(wave.group + k) for k in range(0, matrix.padded // wave.width, wave.groups)]
     words = ([word for k in vectors for word in matrix.fetch(at, k).bitcast(fx.Int32)] for at in rows.spots)
-    return [wave.operand(join(row).bitcast(wave.dtype)) for row in words]
+    return [join(row).bitcast(wave.dtype) for row in words]
 
 
 def in_registers(
@@ -85,11 +85,14 @@ def in_registers(
     *,
     dtype: Any,
     stages: int,
+    prefetch: bool = True,
+    hoist: bool = True,
 ) -> None:
     """A whole kernel, with a block for each of the tiling's items.
 
     The (own, other) `pairs` are read 16 bytes at a time. The width of the `summed` matrices times `Wave.lines` must
-    divide their padded features.
+    divide their padded features. Two things cost registers: to `prefetch` each tile during the step before, and to
+    `hoist` out of the loop the turning of own rows into operands, which doubles them on RDNA 3.
     """
     waves = fx.known_block_size()[0] // fx.num_warp_threads()
     wave, walk = Wave(dtype, tiling.tile[0] // waves), Walk(tiling, fx.block_idx.x)
@@ -98,6 +101,8 @@ def in_registers(
     scored = [_Tiles(allocator, tiling, wave, other, stages, transposed=False) for _, other in pairs]
     weighted = [_Tiles(allocator, tiling, wave, matrix, stages, transposed=True) for matrix in summed]
     own, sums = [_own_rows(wave, rows, matrix) for matrix, _ in pairs], [wave.accumulators(m.padded) for m in summed]
+    if hoist:
+        own = [list(map(wave.operand, strip)) for strip in own]
     run, count = wave.results * summed[0].width, range(wave.rows)
 
     def fetch(number: Value) -> tuple[Any, ...]:
@@ -108,26 +113,27 @@ def in_registers(
         return join(list(view.load()))
 
     def take_step(number: Value, fetched: tuple[Any, ...]) -> tuple[Any, ...]:
-        (step, held), stage = fetched, number % stages
+        (step, held), stage = fetched or fetch(number), number % stages
         if stages == 1:
             fx.barrier()
         for tiles, registers in zip((*scored, *weighted), held, strict=True):
             tiles.stash(registers, stage)
         fx.barrier()
-        fetched = fetch(fx.min(number + 1, walk.count - 1))
+        fetched = fetch(fx.min(number + 1, walk.count - 1)) if prefetch else ()
 
         scores = []
         for mine, tiles in zip(own, scored, strict=True):
             products = wave.accumulators(tiling.tile[1])
-            wave.multiply(products, mine, tiles.tile(stage))
+            wave.multiply(products, mine, tiles.tile(stage), is_raw=not hoist)
             scores.append([flat(wave.row(products, row, wave.width)) for row in count])
         weights, factors = rows.weights(number, step, scores)
         for row, factor in enumerate(factors or ()):
             view = wave.row(sums[0], row, wave.results)
             view.store(view.load() * factor)
         for total, strip, tiles in zip(sums, weights, weighted, strict=True):
-            wave.multiply(total, [wave.operand(row.to(dtype)) for row in strip], tiles.tile(stage))
+            rounded = [wave.operand(row.to(dtype)) if hoist else row.to(dtype) for row in strip]
+            wave.multiply(total, rounded, tiles.tile(stage), is_raw=not hoist)
         return fetched
 
-    fx.loop(fx.Uint32(0), walk.count, 1, take_step, fetch(fx.Uint32(0)), unroll=1)
+    fx.loop(fx.Uint32(0), walk.count, 1, take_step, fetch(fx.Uint32(0)) if prefetch else (), unroll=1)
     rows.finish(results, [lambda row, total=total: flat(wave.row(total, row, run)) for total in sums], run)

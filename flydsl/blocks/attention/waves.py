@@ -88,29 +88,36 @@ class Wave:
         order = [k + e + half for k in range(0, len(words), 4) for half in (0, len(words)) for e in range(4)]
         return low.shuffle(high, order).bitcast(self.dtype)
 
-    def multiply(self, sums: Any, own: Strip, tile: Any) -> None:
-        """Adds the products of the own rows with each row of the tile."""
+    def multiply(self, sums: Any, own: Strip, tile: Any, is_raw: bool = False) -> None:
+        """Adds the products of the own rows with each row of the tile. Raw rows become operands a piece at a time."""
         if self.operation is None:
             self._by_fma(sums, own, tile)
             return
         atom, (values, calls, repeats) = fx.make_mma_atom(self.operation), sums.shape.unpack()
         groups = [fx.Uint32(k) for k in range(self.groups)] if self.is_doubled else [self.group]
-        places = [(chunk, group) for chunk in range(len(own[0]) // self.width // len(groups)) for group in groups]
+        elements = len(own[0]) * (len(groups) if is_raw else 1)
+        places = [(chunk, group) for chunk in range(elements // self.width // len(groups)) for group in groups]
         depth = self.operation.k // self.groups * len(groups)  # of one lane in one call
         length, chunks = max(depth, self.width), len(places) // len(groups)
         swapped = fx.make_view(fx.get_iter(sums), fx.make_layout((values, repeats, calls), (1, values * calls, values)))
-        for first in range(0, len(own[0]), length):
+        for first in range(0, elements, length):
             taken = places[first // self.width : (first + length) // self.width]
             other = fx.make_rmem_tensor(fx.make_layout((depth, calls, length // depth), (1, length, depth)), self.dtype)
             for call in range(calls):
                 for k, (chunk, group) in enumerate(taken):
                     vector = load(tile, self.offset(call, chunk, chunks, self.line, group), Live(self.width))
                     span(other, call * length + k * self.width, self.width).store(vector)
-            mine = self._fragment(own, first, length, depth)
+            if is_raw and self.is_doubled:
+                pieces = [self.operand(row[first // len(groups) : (first + length) // len(groups)]) for row in own]
+                mine = self._fragment(pieces, 0, length, depth)
+            else:
+                mine = self._fragment(own, first, length, depth)
             if self.own_is_b:
                 fx.gemm(atom, sums, other, mine, sums, traversal_order=fx.GemmTraversalOrder.NMK)
             else:
                 fx.gemm(atom, swapped, mine, other, swapped, traversal_order=fx.GemmTraversalOrder.MNK)
+            if is_raw and self.is_doubled:
+                fx.rocdl.sched_barrier(0)  # or LLVM would make all the pieces first
 
     def _fragment(self, own: Strip, first: int, length: int, depth: int) -> Any:
         """`mma.sync` takes a pair of elements from each of two rows in turn."""

@@ -7,7 +7,7 @@ from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.plans.attention.exprs import OWN, Survey
-from flydsl.schedule.plans.attention.fitting import PADDING, lines_of, stored_features, tma_bytes
+from flydsl.schedule.plans.attention.fitting import PADDING, lines_of, registers_of, stored_features, tma_bytes
 from flydsl.schedule.plans.attention.limits import descends
 from flydsl.schedule.plans.attention.planning import AttentionKernel
 from flydsl.schedule.plans.attention.problem import Problem, round_up
@@ -70,10 +70,15 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     summed = [parts.matrix("summed", problem.others[k], across) for k in problem.summed]
     rule, results = parts.rule(width, problem.keep, problem.weights, problem.gain), parts.results(problem, width)
     arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
-    module.line(f"{ATTENTION}.in_registers({arguments}, dtype={type_name(problem.dtype)}, stages={plan['stages']})")
+    held = registers_of(problem, target, plan["br"], plan["bc"], plan["warps"])
+    options = (
+        f"stages={plan['stages']}" + ", prefetch=False" * (not held.prefetches) + ", hoist=False" * (not held.hoists)
+    )
+    module.line(f"{ATTENTION}.in_registers({arguments}, dtype={type_name(problem.dtype)}, {options})")
     threads = plan["warps"] * target.wave
     # Tiles are sized for these registers. Where WMMA has more, reaching them takes extra instructions.
     is_capped = target.matrix == "wmma" and target.max_registers > _DIRECT_REGISTERS
+    is_capped |= target.vendor == "nvidia" and not held.prefetches  # or ptxas may settle for far fewer
     resident = max(target.register_file // (_DIRECT_REGISTERS * threads), 1) if is_capped else None
     return module.text(problem.items(plan["br"], plan["splits"]), threads, blocks_per_unit=resident)
 

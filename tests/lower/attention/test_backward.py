@@ -22,6 +22,12 @@ def test_variants_at_awkward_lengths(target, name):
     assert plans(program).count("FlashAttention") == 3
 
 
+@pytest.mark.parametrize("target", ["gfx1100", "sm_86"])
+def test_large_heads_on_chips_with_few_registers(target):
+    program = check("causal", operands(heads=1, key_heads=1, queries=70, keys=40, depth=128), target, gradients=True)
+    assert plans(program).count("FlashAttention") == 4 and not any(k.resources.spills for k in program.kernels)
+
+
 def test_packed_heads_and_another_size_of_values(target):
     check("causal", operands(1, 4, 2, queries=9, keys=40, depth=16, features=48, dtype=np.float16), target, None, True)
 

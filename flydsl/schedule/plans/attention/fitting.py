@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ _LIGHT_FEATURES = 96
 _TILE_ALIGNMENT, _RING_BYTES = 1024, 16  # the second for the mbarriers of one stage
 _WGMMA_REGISTERS = {1: 200, 2: 196, 3: 128}  # that hold data, by the number of warpgroups
 _DATA_REGISTERS = 176  # without TMA, of 256
-_MOST_REGISTERS = 1.5  # times those: a pinned tile may spill, but not without end
+_WAVE32_REGISTERS = 148  # the same for 16 bits on WMMA and `mma.sync`, whose operands take more of the rest
+_MOST_REGISTERS = 1.5  # times the first: a pinned tile may spill, but not without end
 
 
 class _Shape(NamedTuple):
@@ -34,6 +36,28 @@ class _Shape(NamedTuple):
     stages: int
     crowding: float  # its registers, over those that it may have
     shared_bytes: int
+    prefetches: bool = True
+
+
+class Registers(NamedTuple):
+    """What a thread holds without TMA: what it must, the next tile, and RDNA 3's second copy of its own rows."""
+
+    needed: float
+    next_tile: float
+    copies: float
+    room: float
+
+    @property
+    def prefetches(self) -> bool:
+        return self.needed + self.next_tile <= self.room
+
+    @property
+    def hoists(self) -> bool:
+        return not self.copies or self.needed + self.next_tile + self.copies <= self.room
+
+    @property
+    def overflows(self) -> bool:
+        return self.needed > max(self.room, _DATA_REGISTERS)
 
 
 def choose(problem: Problem, target: Target, pins: Pins) -> tuple[FlashAttention, str]:
@@ -74,7 +98,7 @@ def _fitting(shapes: Sequence[_Shape], target: Target, pins: Pins) -> _Shape:
         least = min(shape.shared_bytes for shape in shapes)
         message = f"this needs {least:,} B of shared memory; {target} has {target.shared_bytes:,} B. Lower bc or stages"
         raise pins.refusal(message, "too big", "stages", "bc", "br")
-    best = min(roomy, key=lambda shape: max(shape.crowding, 1))
+    best = min(roomy, key=lambda shape: (not shape.prefetches, max(shape.crowding, 1)))
     if best.crowding > _MOST_REGISTERS and pins.values.keys() & {"br", "bc", "warps"}:
         message = f"tiles of {best.br} x {best.bc} need far more registers than {best.warps} warps have"
         raise pins.refusal(f"{message}; lower br or bc, or add warps", "too big", "br", "bc", "warps")
@@ -145,26 +169,40 @@ def lines_of(problem: Problem, target: Target) -> int:
     return 16 if target.matrix == "mfma" or (target.matrix == "wmma" and problem.dtype.bits == 16) else 8
 
 
+def _tile_bytes(problem: Problem, bc: int) -> int:
+    widths = [x.cols for x in problem.own] + [problem.region.cols] * len(problem.sums)
+    return bc * sum(round_up(width, PADDING) for width in widths) * problem.dtype.itemsize
+
+
+def registers_of(problem: Problem, target: Target, br: int, bc: int, warps: int) -> Registers:
+    size, threads = problem.dtype.itemsize, warps * target.wave
+    own = sum(round_up(x.cols, PADDING) for x in problem.own) * size / 4 * br / threads
+    sums = (len(problem.sums) * round_up(problem.region.cols, PADDING) + len(problem.own) * bc) * br / threads
+    room = _WAVE32_REGISTERS if target.wave == 32 and size == 2 else math.inf
+    copies = own if target.isa == "gfx1100" and size == 2 else 0
+    room -= 8 * bool(copies)  # the other operand is doubled too
+    return Registers(own + sums, _tile_bytes(problem, bc) / 4 / threads, copies, room)
+
+
 def _register_shapes(problem: Problem, target: Target, pins: Pins) -> list[_Shape]:
     space, size, lines = problem.space.largest, problem.dtype.itemsize, lines_of(problem, target)
     least, step = lines if size == 4 else 16, 64 // size
-    depth = sum(round_up(x.cols, PADDING) for x in problem.own)
-    features = len(problem.sums) * round_up(problem.region.cols, PADDING)
-    copies = 2 if target.isa == "gfx1100" and size == 2 else 1
-    usual = 4 if space.rows > 2 * least else 2
+    usual = [4] if space.rows > 2 * least else [2, 4] if target.wave == 32 and size == 2 else [2]
+    if target.isa == "gfx1100" and size == 2 and space.rows > 4 * least:
+        usual.append(8)  # each of which fetches less of a tile
     if "br" in pins.values:
-        usual = next((n for n in (4, 2) if pins.get("br") % (n * least) == 0), 1)
-    warps, shapes = pins.get("warps", usual), []
-    heights = [n * least * warps for n in (2, 1) if n == 1 or space.rows > least * warps]
-    lengths = [min(n * step, round_up(space.others, step)) for n in (2, 1)]
-    for br, bc in itertools.product(_options(pins, "br", heights), _options(pins, "bc", lengths)):
-        if br % (warps * least) or bc % step or warps * target.wave > target.max_threads:
-            message = f"on {target}, br is a multiple of {least} for each of up to {target.max_threads // target.wave}"
-            raise pins.refusal(f"{message} warps, and bc a multiple of {step}", "no plan", "br", "bc", "warps")
-        tile = bc * (depth + features) * size
-        in_row = depth * size / 4 * copies + features + len(problem.own) * bc
-        registers = (in_row * br + tile / 4) / (warps * target.wave)
-        # Two stages save a barrier, but are not worth a resident block.
-        for stages in _options(pins, "stages", (2, 1) if 4 * tile <= target.shared_bytes else (1,)):
-            shapes.append(_Shape(br, bc, warps, stages, registers / _DATA_REGISTERS, tile * stages))
+        usual = [next((n for n in (4, 2) if pins.get("br") % (n * least) == 0), 1)]
+    lengths, shapes = [min(n * step, round_up(space.others, step)) for n in (2, 1)], []
+    for warps in _options(pins, "warps", usual):
+        heights = [n * least * warps for n in (2, 1) if n == 1 or space.rows > least * warps]
+        for br, bc in itertools.product(_options(pins, "br", heights), _options(pins, "bc", lengths)):
+            if br % (warps * least) or bc % step or warps * target.wave > target.max_threads:
+                most = target.max_threads // target.wave
+                message = f"on {target}, br is a multiple of {least} for each of up to {most} warps"
+                raise pins.refusal(f"{message}, and bc a multiple of {step}", "no plan", "br", "bc", "warps")
+            tile, held = _tile_bytes(problem, bc), registers_of(problem, target, br, bc, warps)
+            crowding = (held.needed + held.next_tile) / _DATA_REGISTERS
+            # Two stages save a barrier, but are not worth a resident block.
+            for stages in _options(pins, "stages", (2, 1) if 4 * tile <= target.shared_bytes else (1,)):
+                shapes.append(_Shape(br, bc, warps, stages, crowding, tile * stages, held.prefetches))
     return shapes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from flydsl import dtypes
@@ -14,7 +14,7 @@ from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, Load, in_order
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.attention.exprs import OTHER, Weighted
-from flydsl.schedule.plans.attention.fitting import choose
+from flydsl.schedule.plans.attention.fitting import choose, registers_of
 from flydsl.schedule.plans.attention.limits import Limit, limits_of
 from flydsl.schedule.plans.attention.problem import Problem
 from flydsl.schedule.plans.attention.records import FlashAttention
@@ -44,9 +44,27 @@ def plan_attention(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     """Raises ScheduleError if no engine runs the region as pinned."""
     if why := _obstacle(region, pins):
         raise pins.refusal(why, "no plan", "plan")
-    problem, later = Problem.of(region), []
-    plan, reason = choose(problem, target, pins)
-    fields = plan.pinned()
+    first, *rest = _kernel_for_each_sum(Problem.of(region), target)
+    plan, reason = choose(first, target, pins)
+    return [kernel for problem in (first, *rest) for kernel in _kernels(problem, target, pins, plan, reason)]
+
+
+def _kernel_for_each_sum(problem: Problem, target: Target) -> list[Problem]:
+    """The gradients of k and v part where registers cannot hold both. The larger problem comes first."""
+    if len(problem.sums) == 1:
+        return [problem]
+    usual = choose(problem, target, Pins())[0].pinned()
+    if usual["tma"] or not registers_of(problem, target, usual["br"], usual["bc"], usual["warps"]).overflows:
+        return [problem]
+    region = problem.region
+    stores = [tuple(store for store in region.stores if total in in_order(store.roots)) for total in problem.sums]
+    if sorted(id(store) for some in stores for store in some) != sorted(map(id, region.stores)):
+        return [problem]  # a result needs both sums, or neither
+    return sorted((Problem.of(replace(region, stores=some)) for some in stores), key=lambda each: -len(each.own))
+
+
+def _kernels(problem: Problem, target: Target, pins: Pins, plan: FlashAttention, reason: str) -> list[Kernel]:
+    region, fields, later = problem.region, plan.pinned(), []
     if fields["splits"] > 1:
         region, rest = split_region(problem, fields["splits"])
         later = [kernel for each in rest for kernel in plan_kernels(each, target, Pins())]
