@@ -1,7 +1,7 @@
 """Fuses tensor graphs into GPU kernels. See `flydsl.graph`, `flydsl.expr` and `flydsl.compiler`."""
 
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flydsl.autotune import Config, autotune
 from flydsl.errors import (
@@ -31,6 +31,7 @@ __all__ = [
     "TraceError",
     "__version__",
     "autotune",
+    "compile",
     "load",
 ]
 
@@ -40,3 +41,10 @@ def load(path: str | PathLike[str], *, target: str | None = None) -> "SavedProgr
     from flydsl.runtime.export import saved
 
     return saved.load(path, target)
+
+
+def compile(module: Any) -> Any:
+    """A callable for the host functions of a FLIR module. For a `@flyc.jit` function, see `flyc.compile`."""
+    from flydsl.compat.flir.modules import Executor
+
+    return Executor(module)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flydsl.runtime.tuning.autotuner import Autotuner
 
-__all__ = ["Config", "autotune"]
+__all__ = ["Config", "autotune", "do_bench"]
 
 Hook = Callable[[dict[str, Any]], None]  # called with the arguments by name, the configuration's included
 
@@ -63,6 +63,7 @@ def autotune(
     post_hook: Hook | None = None,
     do_bench: Callable[..., float] | None = None,
     default: Config | Callable[..., Config] | None = None,
+    artifact_name: str | None = None,
 ) -> Callable[[Any], Autotuner]:
     """Times each of `configs` on the GPU at the first call with a new key, and then calls with the fastest.
 
@@ -72,6 +73,8 @@ def autotune(
 
     With no GPU and no `do_bench(launch, warmup=, rep=)`, nothing is timed: the call uses
     `default`, or else the first configuration, and warns that it did.
+
+    The winner is kept in the disk cache, under the function's own name, so `artifact_name` changes nothing.
     """
     from flydsl.runtime.tuning.autotuner import Autotuner
 
@@ -81,3 +84,10 @@ def autotune(
     hooks = (pre_hook, post_hook)
     options = Options(configs, names[0], warmup, rep, prune_configs_by, names[1], names[2], *hooks, do_bench, default)
     return lambda function: Autotuner(function, options)
+
+
+def do_bench(fn: Callable[[], object], warmup: int = 5, rep: int = 25, quantiles: Sequence[float] | None = None) -> Any:
+    """The median milliseconds of `fn` on the default GPU, or else a list of those `quantiles`."""
+    from flydsl.runtime.tuning.autotuner import time_calls
+
+    return time_calls(fn, warmup, rep, quantiles)

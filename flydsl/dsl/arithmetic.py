@@ -11,7 +11,7 @@ import numpy as np
 
 from flydsl.dsl import float_ops, folding, integer_ops, trace
 from flydsl.dsl.fastmath import flag_attributes
-from flydsl.dsl.numeric import Boolean, Numeric, as_numeric, as_numeric_type, literal_type
+from flydsl.dsl.numeric import Boolean, Numeric, as_numeric, as_numeric_type, integer_type, literal_type
 from flydsl.dsl.operand import Operand
 from flydsl.dsl.promotion import arithmetic_type, promote, quotient_type
 from flydsl.dsl.vector import Vector, broadcast_together
@@ -64,6 +64,11 @@ def cast(value: Any, dtype: Any, rounding_mode: Any = None) -> Any:
     if value.is_static() and rounding_mode is None:
         return dest(value.value)
     return value.with_value(convert.convert(value.ir_value(), source, dest, rounding_mode), dest)
+
+
+def with_sign(value: Any, signed: bool) -> Any:
+    """An integer's bits as a signed or an unsigned one. A float stays as it is."""
+    return value if value.dtype.is_float else cast(value, integer_type(value.dtype.width, signed))
 
 
 def broadcast(*operands: Any) -> list[Any]:

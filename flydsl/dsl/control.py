@@ -29,7 +29,7 @@ class Flat(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> Flat:
-        return cls(value, *values.flatten(value, carried=True))
+        return cls(value, *values.flatten(value, "__fly_carried__"))
 
 
 def condition_of(condition: Any) -> Any:

@@ -34,6 +34,10 @@ class TracedFunction:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)  # type: ignore[arg-type]
 
+    @property
+    def _func(self) -> FunctionType:
+        return self.function
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.__name__}>"
 

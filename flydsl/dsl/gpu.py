@@ -64,18 +64,18 @@ thread_idx, block_idx = Coordinates("thread_id"), Coordinates("block_id")
 block_dim, grid_dim = Coordinates("block_dim"), Coordinates("grid_dim")
 
 
-def _along(coordinates: Coordinates, dimension: Any) -> Index:
+def along(coordinates: Coordinates, dimension: Any) -> Index:
     if str(dimension) not in _AXES:
         raise ArgumentError(f"dimension: {dimension!r} is not 'x', 'y' or 'z'")
     return getattr(coordinates, str(dimension)).to(Index)
 
 
 def thread_id(dimension: Any) -> Index:
-    return _along(thread_idx, dimension)
+    return along(thread_idx, dimension)
 
 
 def block_id(dimension: Any) -> Index:
-    return _along(block_idx, dimension)
+    return along(block_idx, dimension)
 
 
 def lane_id() -> Int32:

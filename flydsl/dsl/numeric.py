@@ -32,10 +32,11 @@ class NumericMeta(type):
     width: int
     ir_name: str
     numpy_name: str
+    is_storage_only: bool
 
     @property
     def ir_type(cls) -> ir.Type:
-        return trace.parse_type(cls.ir_name)
+        return _storage_type(cls) if cls.is_storage_only else trace.parse_type(cls.ir_name)
 
     @property
     def numpy_dtype(cls) -> np.dtype[Any]:
@@ -55,6 +56,13 @@ class NumericMeta(type):
         return bool(cls.width) and cls.numpy_name == name_of(other)
 
     __hash__ = type.__hash__
+
+
+@functools.cache
+def _storage_type(dtype: NumericMeta) -> ir.Type:
+    """The integer type that holds a narrow float's bits, as an object that remembers which float it stands for."""
+    bits = trace.parse_type(dtype.ir_name)
+    return type(type(bits).__name__, (type(bits),), {"stands_for": dtype})(bits)
 
 
 class Numeric(Operand, metaclass=NumericMeta):
@@ -269,6 +277,8 @@ class Float4E2M1FN(Float, width=4, numpy_name="float4_e2m1fn"): ...
 SCALAR_TYPES: tuple[type[Numeric], ...] = (*Integer.__subclasses__(), *Float.__subclasses__())
 _BY_NUMPY_NAME = {cls.numpy_name: cls for cls in reversed(SCALAR_TYPES)}
 _BY_IR_NAME = {cls.ir_name: cls for cls in reversed(SCALAR_TYPES)}  # MLIR's integers have no sign: signed wins
+_BY_IR_NAME |= {f"f{cls.__name__.removeprefix('Float')}": cls for cls in SCALAR_TYPES if cls.is_storage_only}
+_BY_IR_NAME["index"] = Index
 _BY_PYTHON_TYPE: dict[type, type[Numeric]] = {bool: Boolean, int: Int32, float: Float32}
 
 
@@ -288,7 +298,7 @@ def as_numeric_type(dtype: Any, argument: str = "dtype") -> type[Numeric]:
     if isinstance(dtype, type) and dtype in _BY_PYTHON_TYPE:
         return _BY_PYTHON_TYPE[dtype]
     if trace.is_ir_type(dtype) and str(dtype) in _BY_IR_NAME:
-        return _BY_IR_NAME[str(dtype)]
+        return getattr(dtype, "stands_for", None) or _BY_IR_NAME[str(dtype)]
     raise ArgumentError(f"{argument}: {dtype!r} is not a scalar type such as fx.Float32")
 
 
@@ -314,8 +324,8 @@ def as_numeric(obj: Any, argument: str = "value") -> Numeric:
         return _BY_NUMPY_NAME[obj.dtype.name](obj.item())
     if isinstance(obj, numbers.Real):
         return as_numeric(int(obj) if isinstance(obj, numbers.Integral) else float(obj))
+    if hasattr(obj, "__fly_scalar__"):  # a leaf of an integer tuple, or an MLIR value that knows its sign
+        return as_numeric(obj.__fly_scalar__(), argument)
     if trace.is_ir_value(obj):
         return as_numeric_type(obj.type, argument).wrap(obj)
-    if hasattr(obj, "__fly_scalar__"):  # a leaf of an integer tuple
-        return as_numeric(obj.__fly_scalar__(), argument)
     raise ArgumentError(f"{argument}: expected a scalar, got {obj!r}")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from flydsl.dsl.trace import LazyModule
+from flydsl.dsl.trace import LazyModule, parse_type
 
 if TYPE_CHECKING:
     from mlir import ir
@@ -43,7 +44,7 @@ class Operand:
     __array_ufunc__ = None  # makes a NumPy scalar on the left defer to the reflected operator
 
     @property
-    def dtype(self) -> type[Numeric]:
+    def dtype(self) -> builtins.type[Numeric]:
         raise NotImplementedError
 
     def is_static(self) -> bool:
@@ -52,11 +53,15 @@ class Operand:
     def ir_value(self) -> ir.Value:
         raise NotImplementedError
 
-    def type_text(self, dtype: type[Numeric] | None = None) -> str:
+    def type_text(self, dtype: builtins.type[Numeric] | None = None) -> str:
         """MLIR's spelling of this value's type, or of the same shape with elements of `dtype`."""
         raise NotImplementedError
 
-    def with_value(self, value: ir.Value, dtype: type[Numeric] | None = None) -> Any:
+    @property
+    def type(self) -> ir.Type:
+        return parse_type(self.type_text())
+
+    def with_value(self, value: ir.Value, dtype: builtins.type[Numeric] | None = None) -> Any:
         """Wraps `value` as a run-time operand of this shape, and of this dtype unless another is given."""
         raise NotImplementedError
 
@@ -124,3 +129,26 @@ class Operand:
 
     def shrui(self, amount: Any) -> Any:
         return arith.shrui(self, amount)
+
+    def rsqrt(self, *, fastmath: Any = None) -> Any:
+        return fly_math.rsqrt(self, fastmath=fastmath)
+
+    # Casts under MLIR's names. Each takes a scalar or a vector type.
+
+    def with_signedness(self, signed: bool | None) -> Any:
+        return self if signed is None else arithmetic.with_sign(self, signed)
+
+    def extf(self, target_type: Any, *, fastmath: Any = None) -> Any:
+        return self.to(getattr(target_type, "element_type", target_type))
+
+    def extui(self, target_type: Any) -> Any:
+        return self.with_signedness(False).extf(target_type)
+
+    def extsi(self, target_type: Any) -> Any:
+        return (-self if self.dtype.width == 1 else self.with_signedness(True)).extf(target_type)
+
+    def trunci(self, target_type: Any) -> Any:
+        is_one_bit = str(getattr(target_type, "element_type", target_type)) in ("i1", "Boolean")
+        return (self & 1 if is_one_bit else self).extf(target_type)
+
+    truncf, index_cast = extf, extsi

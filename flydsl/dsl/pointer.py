@@ -13,7 +13,7 @@ from flydsl.dsl.elements import check_alignment, stored_bits, stored_bytes, type
 from flydsl.dsl.layout import int_tuple_add, leaves
 from flydsl.dsl.layout.int_tuple import as_nested
 from flydsl.dsl.layout.types import Swizzle
-from flydsl.dsl.numeric import Boolean, Int8, Int32, Int64, Numeric, Uint8, as_numeric, as_numeric_type
+from flydsl.dsl.numeric import Boolean, Int8, Int32, Int64, Numeric, NumericMeta, Uint8, as_numeric, as_numeric_type
 from flydsl.dsl.typing import VectorAlias
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError
@@ -58,11 +58,19 @@ def as_offset(value: Any) -> Any:
     return offset
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class PointerType:
+    """`PointerType(other)` is a copy of `other`."""
+
     element_type: type[Numeric]
     address_space: AddressSpace
     alignment: int
+
+    def __init__(self, element_type: Any, address_space: Any = None, alignment: int | None = None) -> None:
+        fields = {"element_type": element_type, "address_space": address_space, "alignment": alignment}
+        if address_space is None and not isinstance(element_type, PointerType):
+            raise ArgumentError(f"{element_type!r} is not a pointer type; make one with PointerType.get")
+        vars(self).update(vars(element_type) if address_space is None else fields)
 
     @classmethod
     def get(cls, elem_ty: Any, address_space: Any = AddressSpace.Global, alignment: int | None = None) -> PointerType:
@@ -120,6 +128,10 @@ class Pointer:
 
     def ir_value(self) -> ir.Value:
         return self._stepped(self.base, self.offset) if self.offset else self.base
+
+    @property
+    def llvm_ptr(self) -> ir.Value:
+        return to_llvm_ptr(self)
 
     def with_address(self, address: ir.Value) -> Self:
         """A pointer like this one, to an address that is aligned at least as well."""
@@ -199,6 +211,12 @@ class Pointer:
         """Converts a scalar or a vector to the element type, and stores it."""
         self.put(self.converted(value), self.alignment)
 
+    def _address_of(self, offset: Any) -> Pointer:
+        return self + offset
+
+    def _store_vector(self, vector: Vector, alignment: int | None = None) -> None:
+        self.put(self.converted(vector), self.alignment if alignment is None else check_alignment(alignment))
+
     def __getitem__(self, offset: Any) -> Any:
         return (self + offset).load()
 
@@ -210,6 +228,9 @@ class Pointer:
 
     def view(self, layout: Any) -> tensor.Tensor:
         return tensor.make_view(self, layout)
+
+    def __fly_settled__(self) -> Self:
+        return self._settled() if self.offset else self
 
     def __fly_carried__(self) -> Self:
         natural = min(self.alignment, stored_bytes(self.dtype))
@@ -240,6 +261,8 @@ def loaded_type(dtype: Any) -> tuple[type[Numeric], int | None]:
     """The element type and the vector length (None for a scalar) that a type names."""
     if isinstance(dtype, VectorAlias):
         return dtype.dtype, dtype.lanes
+    if not isinstance(dtype, NumericMeta):
+        dtype = getattr(dtype, "ir_type", dtype)
     if trace.is_ir_type(dtype) and isinstance(dtype, trace.ir.VectorType):
         return as_numeric_type(dtype.element_type), dtype.shape[0]
     return as_numeric_type(dtype), None
@@ -255,6 +278,9 @@ class SwizzledPointer:
 
     def resolved(self) -> Pointer:
         return self.pointer + self.swizzle(self.offset)
+
+    def _address_of(self, offset: Any) -> Pointer:
+        return self.resolved() + offset
 
     def __add__(self, offset: Any) -> SwizzledPointer:
         return replace(self, offset=leaves.add(self.offset, as_offset(offset)))

@@ -199,6 +199,11 @@ class Struct(_Record):
             elif isinstance(kind, type) and issubclass(kind, Struct) and not isinstance(value, kind):
                 raise ArgumentError(f"{name}: expected a {kind.__name__}, but found {value!r}")
 
+    def __cache_signature__(self) -> tuple[Any, ...]:
+        """Equal for structs of one type with equal fields."""
+        fields = (getattr(self, name) for name in self._fields)
+        return type(self), *(field.__cache_signature__() if isinstance(field, Struct) else field for field in fields)
+
     def replace(self, **fields: Any) -> Self:
         if unknown := fields.keys() - self._fields.keys():
             raise ArgumentError(f"{min(unknown)}: {type(self).__name__} has only {', '.join(self._fields)}")
@@ -271,7 +276,7 @@ def union(cls: type) -> Any:
     return _define(Union, cls, _annotations(cls))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Storage:
     """The place of one value in memory. Each field of a struct or a union is an attribute, itself a `Storage`."""
 
@@ -283,6 +288,15 @@ class Storage:
 
     def poke(self, value: Any) -> None:
         poke_into_ptr(self._type, self._ptr, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A field may be replaced by the handle that peeking it gives, which stores nothing."""
+        if not name.startswith("_") and not isinstance(value, Array | Struct | Storage | Tensor | Pointer):
+            raise ArgumentError(f"{name}: assigning stores nothing; use .{name}.poke(value)")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise ArgumentError(f"{name}: a place in memory has the fields of its type, and none can be deleted")
 
     def __getattr__(self, name: str) -> Storage:
         kind = _unaligned(vars(self).get("_type"))

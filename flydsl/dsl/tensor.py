@@ -16,7 +16,7 @@ from flydsl.dsl.layout.ranges import apply_ranges
 from flydsl.dsl.layout.tuples import Nested
 from flydsl.dsl.layout.types import AnyLayout, ComposedLayout, Layout, Swizzle, layout_of
 from flydsl.dsl.numeric import Int32, Numeric, as_numeric_type, integer_type
-from flydsl.dsl.pointer import AddressSpace, Pointer, SwizzledPointer, allocate_registers
+from flydsl.dsl.pointer import AddressSpace, Pointer, SwizzledPointer, allocate_registers, as_pointer
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, BoundsError
 
@@ -91,6 +91,9 @@ class Tensor:
         if type(offset) is int or isinstance(self.layout, ComposedLayout):
             return self.iter.advanced(offset)
         return self.iter.advanced(offset, self.layout.offset_multiple(coord))
+
+    def _address_of(self, coord: Any) -> Pointer:
+        return as_pointer(self.iter_at(as_nested(coord, "indices")), "memref")
 
     def sliced(self, coord: Nested) -> Self:
         if isinstance(self.layout, ComposedLayout):
@@ -174,6 +177,11 @@ class Tensor:
 
     def fill(self, value: Any) -> None:
         self.store(value)
+
+    @property
+    def type(self) -> Self:
+        """A tensor is its own type: it has the element type, address space, alignment and layout."""
+        return self
 
     def __repr__(self) -> str:
         return f"Tensor<{self.iter.notation()}, {self.layout.notation()}{self.iter.alignment_note()}>"

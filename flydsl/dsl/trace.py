@@ -209,14 +209,14 @@ def create(
     point: ir.InsertionPoint | None = None,
 ) -> ir.Operation:
     """Any operation, at the user's line. `point` may be `current().prologue`, for an alloca."""
-    where = point or current().scopes[-1].point
-    return ir.Operation.create(name, results, operands, attributes, None, regions, location(), where)
+    current()
+    return ir.Operation.create(name, results, operands, attributes, None, regions, location(), point)
 
 
 def op(name: str, result: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:
-    """An operation with one result."""
-    point = current().scopes[-1].point
-    return ir.Operation.create(name, [result], operands, attributes or None, None, 0, location(), point).result
+    """An operation with one result, at MLIR's insertion point: the innermost scope's, unless raw MLIR has moved it."""
+    current()
+    return ir.Operation.create(name, [result], operands, attributes or None, None, 0, location()).result
 
 
 def instruction(name: str, *operands: ir.Value, **immediates: Any) -> list[ir.Value]:

@@ -10,7 +10,7 @@ This is how values become kernel arguments and pass through run-time branches an
 
 Anything else is a constant. So is a Python number inside one of the last three, such as a static extent.
 A class may define `__fly_carried__(self)`, to give a copy without the facts (an alignment, say) that another
-iteration or branch need not keep.
+iteration or branch need not keep. With `__fly_settled__(self)` it gives one with no static offset left over.
 """
 
 from __future__ import annotations
@@ -108,16 +108,16 @@ def _split(value: Any) -> tuple[Iterable[Any], Any, Callable[[list[Any]], Any], 
     return (), value, lambda parts: value, False
 
 
-def flatten(value: Any, *, carried: bool = False) -> tuple[list[Any], Structure]:
-    """The leaves (scalars, vectors, MLIR values and Python numbers) and the rest. `carried` applies that hook."""
+def flatten(value: Any, hook: str | None = None) -> tuple[list[Any], Structure]:
+    """The leaves (scalars, vectors, MLIR values and Python numbers) and the rest. `hook` names one to apply first."""
     leaves: list[Any] = []
 
     def visit(node: Any, numbers_are_leaves: bool) -> Structure:
         if isinstance(node, Operand) or trace.is_ir_value(node) or (numbers_are_leaves and type(node) in NUMBERS):
             leaves.append(node)
             return _LEAF
-        if carried and hasattr(type(node), "__fly_carried__"):
-            node = node.__fly_carried__()
+        if hook and hasattr(type(node), hook):
+            node = getattr(node, hook)()
         children, static, build, is_container = _split(node)
         before = len(leaves)
         parts = tuple(visit(child, numbers_are_leaves and is_container) for child in children)
@@ -139,12 +139,12 @@ def like(leaf: Any, value: ir.Value) -> Any:
 
 def extract_to_ir_values(value: Any) -> list[ir.Value]:
     """The MLIR values of all the leaves; static ones become constants."""
-    return [as_ir_value(leaf) for leaf in flatten(value)[0]]
+    return [as_ir_value(leaf) for leaf in flatten(value, "__fly_settled__")[0]]
 
 
 def construct_from_ir_values(exemplar: Any, values: Iterable[ir.Value]) -> Any:
     """The inverse of `extract_to_ir_values`: a value like `exemplar`, around other MLIR values."""
-    (leaves, structure), values = flatten(exemplar), list(values)
+    (leaves, structure), values = flatten(exemplar, "__fly_settled__"), list(values)
     if len(values) != len(leaves):
         raise ArgumentError(f"values: {exemplar!r} is made of {len(leaves)} MLIR values, not {len(values)}")
     return structure.rebuild(map(like, leaves, values))

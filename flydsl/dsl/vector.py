@@ -20,11 +20,10 @@ from flydsl.errors import ArgumentError, BoundsError, TraceError
 if TYPE_CHECKING:
     from mlir import ir
 
-    from flydsl.dsl import arithmetic, gpu, vector_functions
+    from flydsl.dsl import arithmetic, gpu
 else:
     arithmetic = trace.LazyModule("flydsl.dsl.arithmetic")
     gpu = trace.LazyModule("flydsl.dsl.gpu")
-    vector_functions = trace.LazyModule("flydsl.dsl.vector_functions")
 
 Shape = tuple[Any, ...]  # extents, perhaps nested
 
@@ -59,7 +58,8 @@ def _positions(numbers: Sequence[int]) -> ir.Attribute:
 class Vector(Operand):
     """`Vector(value, shape=None, dtype=None)` wraps an MLIR vector or another `Vector`; `dtype` names its elements.
 
-    A shape given here is a tensor's, and counts its first mode fastest, so `t.load()[i, j]` is `t[i, j]`.
+    Without a shape it is flat. One given here is a tensor's, and counts its first mode fastest, so
+    `t.load()[i, j]` is `t[i, j]`.
     A shape given to `reshape` or `broadcast_to` counts its last axis fastest, as in NumPy.
     """
 
@@ -74,7 +74,7 @@ class Vector(Operand):
 
     def __init__(self, value: Any, shape: Any = None, dtype: Any = None) -> None:
         if isinstance(value, Vector):
-            self._fill(value.ir_value(), value.shape, value.numel, value.dtype, value._first_fastest)
+            self._fill(value.ir_value(), (value.numel,), value.numel, value.dtype, False)
         elif trace.is_ir_value(value) and isinstance(value.type, trace.ir.VectorType):
             (numel,) = value.type.shape
             self._fill(value, (numel,), numel, as_numeric_type(value.type.element_type), False)
@@ -117,6 +117,10 @@ class Vector(Operand):
         return template.splat(as_numeric(arithmetic.cast(fill_value, dtype or template.dtype), "fill_value"))
 
     @staticmethod
+    def zeros_like(template: Any, dtype: Any = None) -> Vector:
+        return Vector.filled_like(template, 0, dtype)
+
+    @staticmethod
     def from_elements(elements: Any, dtype: Any = None) -> Vector:
         """Without a `dtype`, the elements are promoted together."""
         elements = list(elements)
@@ -130,10 +134,10 @@ class Vector(Operand):
     @staticmethod
     def load(result_type: Any, memref: Any, indices: Any) -> Vector:
         """Neighbours in memory, starting at one element of a tensor or a pointer."""
-        return vector_functions.load(result_type, memref, indices)
+        return _address(memref, indices).load(result_type)
 
     def store(self, memref: Any, indices: Any, *, alignment: int | None = None) -> None:
-        vector_functions.store(self, memref, indices, alignment=alignment)
+        _address(memref, indices)._store_vector(self, alignment)
 
     @property
     def dtype(self) -> type[Numeric]:
@@ -287,6 +291,14 @@ class Vector(Operand):
 
     def __repr__(self) -> str:
         return f"Vector<{self._dtype}, {self.shape}>"
+
+
+def _address(memref: Any, indices: Any) -> Any:
+    if not hasattr(memref, "_address_of"):
+        raise ArgumentError(f"memref: expected a tensor or a pointer, but found {memref!r}")
+    if isinstance(indices, list | tuple):
+        indices = indices[0] if len(indices) == 1 else tuple(indices)
+    return memref._address_of(indices)
 
 
 def checked_index(index: Any, extent: int) -> Any:

@@ -9,16 +9,20 @@ from flydsl.expr import (
     arith,
     buffer_ops,
     control,
+    coop,
     derived,
     enum,
     gpu,
     llvm,
     math,
+    meta,
     numeric,
     nvvm,
     primitive,
+    random,
     rocdl,
     typing,
+    utils,
     vector,
 )
 from flydsl.expr.arith import *
@@ -49,5 +53,5 @@ _CHILDREN = (
     typing,
 )
 
-__all__ = ["buffer_ops", "nvvm", "rocdl", "vector"]
+__all__ = ["buffer_ops", "coop", "meta", "nvvm", "random", "rocdl", "utils", "vector"]
 __all__ += sorted({name for child in _CHILDREN for name in child.__all__})

@@ -1,23 +1,17 @@
 """Arithmetic that has no operator."""
 
+from flydsl.compat.arith import ArithValue, cmpf, cmpi, constant_vector, divf, index_cast, mulf, subf
+from flydsl.compat.lazy import names_from
 from flydsl.dsl.arith import (
-    ArithValue,
     addf,
     ceildiv,
-    cmpf,
-    cmpi,
-    constant_vector,
-    divf,
-    index_cast,
     max,
     maximumf,
     maxnumf,
     min,
     minimumf,
     minnumf,
-    mulf,
     shrui,
-    subf,
     truncdiv,
     truncrem,
 )
@@ -49,3 +43,6 @@ __all__ = [
     "truncrem",
     "where",
 ]
+
+# `select`, `constant`, and the rest of MLIR's `arith` dialect.
+__getattr__ = names_from(__name__, "flydsl.compat.raw.arith", "flydsl._mlir.dialects.arith")

@@ -4,6 +4,7 @@ from flydsl.dsl.copies.atom import CopyAtom, CopyAtomType, gather, scatter
 from flydsl.dsl.copies.tiled import (
     ThrCopy,
     TiledCopy,
+    make_tiled_copy,
     make_tiled_copy_A,
     make_tiled_copy_B,
     make_tiled_copy_C,
@@ -28,6 +29,7 @@ __all__ = [
     "local_tile",
     "make_layout_tv",
     "make_rmem_tensor",
+    "make_tiled_copy",
     "make_tiled_copy_A",
     "make_tiled_copy_B",
     "make_tiled_copy_C",

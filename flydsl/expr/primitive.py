@@ -1,5 +1,24 @@
 """Layouts, pointers, tensors and copies."""
 
+from flydsl.compat.types import (
+    BasisType,
+    CachePolicy,
+    ComposedLayoutType,
+    CoordSwizzleType,
+    CoordTensorType,
+    CopyOpUniversalAtomicType,
+    CopyOpUniversalCopyType,
+    IntTupleType,
+    LayoutType,
+    MemRefType,
+    MmaOpUniversalFMAType,
+    TiledCopyType,
+    TiledMmaType,
+    TileType,
+    assume,
+    make_ptr,
+    memref_alloca,
+)
 from flydsl.dsl.atomics import AtomicOp
 from flydsl.dsl.copies.atom import (
     AtomLayouts,
@@ -33,16 +52,6 @@ from flydsl.dsl.copies.universal import (
     UniversalCopy32b,
     UniversalCopy64b,
     UniversalCopy128b,
-)
-from flydsl.dsl.ir_level import (
-    ComposedLayoutType,
-    IntTupleType,
-    LayoutType,
-    MemRefType,
-    TileType,
-    assume,
-    make_ptr,
-    memref_alloca,
 )
 from flydsl.dsl.layout import (
     Basis,
@@ -145,6 +154,8 @@ from flydsl.dsl.pointer import (
     recast_iter,
     to_llvm_ptr,
 )
+from flydsl.dsl.printing import printf
+from flydsl.dsl.rewrite.statements import const_expr, range_constexpr
 from flydsl.dsl.shared import get_dyn_shared
 from flydsl.dsl.tensor import (
     Tensor,
@@ -163,11 +174,17 @@ __all__ = [
     "AtomLayouts",
     "AtomicOp",
     "Basis",
+    "BasisType",
+    "CachePolicy",
     "ComposedLayout",
     "ComposedLayoutType",
+    "CoordSwizzleType",
+    "CoordTensorType",
     "CopyAtom",
     "CopyAtomType",
     "CopyOp",
+    "CopyOpUniversalAtomicType",
+    "CopyOpUniversalCopyType",
     "E",
     "GemmTraversalOrder",
     "IntTuple",
@@ -177,6 +194,7 @@ __all__ = [
     "MemRefType",
     "MmaAtomType",
     "MmaOp",
+    "MmaOpUniversalFMAType",
     "MmaOperand",
     "OperandSpec",
     "Pointer",
@@ -187,7 +205,9 @@ __all__ = [
     "Tile",
     "TileType",
     "TiledCopy",
+    "TiledCopyType",
     "TiledMma",
+    "TiledMmaType",
     "UniversalAtomic",
     "UniversalAtomicAdd",
     "UniversalAtomicAnd",
@@ -216,6 +236,7 @@ __all__ = [
     "composed_get_offset",
     "composed_get_outer",
     "composition",
+    "const_expr",
     "coprofile",
     "copy",
     "copy_atom_call",
@@ -281,10 +302,12 @@ __all__ = [
     "mma_atom_call",
     "mma_make_fragment",
     "prepend",
+    "printf",
     "ptr_load",
     "ptr_store",
     "ptrtoint",
     "raked_product",
+    "range_constexpr",
     "rank",
     "recast_iter",
     "recast_layout",

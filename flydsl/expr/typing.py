@@ -1,8 +1,9 @@
 """The types of traced values, and the annotations of parameters."""
 
+from flydsl.compat.types import Tuple3D, Types, is_generic_address_space, is_target_address_space
 from flydsl.dsl.copies.atom import CopyAtom
 from flydsl.dsl.copies.tiled import TiledCopy
-from flydsl.dsl.layout import ComposedLayout, IntTuple, Layout, Swizzle, SwizzleType, Tile
+from flydsl.dsl.layout import Basis, ComposedLayout, E, IntTuple, Layout, Swizzle, SwizzleType, Tile
 from flydsl.dsl.mma.atom import MmaAtom
 from flydsl.dsl.mma.tiled import TiledMma
 from flydsl.dsl.pointer import AddressSpace, Pointer, PointerType
@@ -17,9 +18,11 @@ from flydsl.expr.numeric import *  # noqa: F403
 __all__ = [
     "AddressSpace",
     "Array",
+    "Basis",
     "ComposedLayout",
     "Constexpr",
     "CopyAtom",
+    "E",
     "IntTuple",
     "Layout",
     "MmaAtom",
@@ -34,6 +37,8 @@ __all__ = [
     "Tile",
     "TiledCopy",
     "TiledMma",
+    "Tuple3D",
+    "Types",
     "Vector",
     "VectorAlias",
     "as_dsl_value",
@@ -41,6 +46,8 @@ __all__ = [
     "empty_like",
     "full",
     "full_like",
+    "is_generic_address_space",
+    "is_target_address_space",
     "ones_like",
     "zeros_like",
 ]

@@ -1,7 +1,6 @@
 """Vectors, and the older functional spellings of their methods."""
 
-from flydsl.dsl.vector import ReductionOp, Vector, empty_like, full, full_like, ones_like, zeros_like
-from flydsl.dsl.vector_functions import (
+from flydsl.compat.vector import (
     bitcast,
     broadcast,
     extract,
@@ -12,6 +11,7 @@ from flydsl.dsl.vector_functions import (
     shuffle,
     store,
 )
+from flydsl.dsl.vector import ReductionOp, Vector, empty_like, full, full_like, ones_like, zeros_like
 
 __all__ = [
     "ReductionOp",

@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[2] / "flydsl"
 
-LEAVES = {"abi", "dtypes", "errors", "files", "isa", "sizes", "targets", "version"}
+LEAVES = {"abi", "dtypes", "errors", "files", "isa", "philox", "sizes", "targets", "version"}
 BELOW_RUNTIME = {"graph", "schedule", "lower", "blocks", "dsl", "expr", "backend", "autotune"}
 MAY_IMPORT = {
     **{leaf: set() for leaf in LEAVES},
@@ -19,11 +19,15 @@ MAY_IMPORT = {
     "lower": {"schedule", "graph", "blocks", "expr"},
     "blocks": {"expr"},
     "dsl": set(),
-    "expr": {"dsl"},
+    "expr": {"dsl", "compat"},
+    "compat": {"dsl", "expr", "blocks", "backend", "runtime"},
+    "_mlir": {"compat"},
+    "dialects": {"compat", "expr"},
+    "utils": {"compat"},
     "backend": set(),
     "runtime": BELOW_RUNTIME,
     "torch": {"runtime", "graph"},
-    "compiler": {"dsl", "runtime", "backend"},
+    "compiler": {"dsl", "runtime", "backend", "compat"},
     "kernels": {"graph", "schedule", "blocks", "expr", "compiler", "autotune"},
     "doctor": BELOW_RUNTIME | {"runtime"},
     "cli": BELOW_RUNTIME | {"runtime", "doctor"},
@@ -32,7 +36,7 @@ MAY_IMPORT = {
 }
 # Only inside a function or for the type checker. Calling a decorated function is what reaches upward.
 MAY_IMPORT_LATE = {
-    "__init__": {"runtime"},
+    "__init__": {"runtime", "compat"},
     "autotune": {"runtime"},
     "dsl": {"runtime"},
     "runtime": {"torch"},
@@ -71,6 +75,17 @@ def test_imports_point_down():
     paths = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "kernels").rglob("*.py")})  # a search follows no link
     assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in paths} == set(MAY_IMPORT)
     assert [wrong for path in paths for wrong in wrong_imports(path.relative_to(PACKAGE), path.read_text())] == []
+
+
+def test_only_tables_of_public_names_import_the_compatibility_package():
+    users = {}
+    for path in PACKAGE.rglob("*.py"):
+        inside, tree = path.relative_to(PACKAGE), ast.parse(path.read_text())
+        parts = {part for part, _, _ in imports(tree, ("flydsl", *inside.parts[:-1]))}
+        if "compat" in parts and inside.parts[0] != "compat":
+            users[str(inside)] = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    assert "expr/arith.py" in users
+    assert {path: defined for path, defined in users.items() if defined} == {"__init__.py": ["load", "compile"]}
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,19 @@ class Pipeline:
         """Runs `inner` on each `operation` that the module holds directly."""
         return Pipeline((*self.passes, *(f"{operation}({text})" for text in inner.passes)))
 
+    def Gpu(self, inner: Pipeline) -> Pipeline:
+        return self.nested("gpu.module", inner)
+
     def __add__(self, other: Pipeline) -> Pipeline:
         return Pipeline(self.passes + other.passes)
 
     def __str__(self) -> str:
         return f"builtin.module({','.join(self.passes)})"
 
-    def run(self, text: str, observer: Observer | None = None) -> str:
-        """Returns the MLIR text after the passes."""
+    def run(self, text: Any, observer: Observer | None = None) -> Any:
+        """Returns the MLIR text after the passes. A FLIR module gives another such module."""
+        if hasattr(text, "__fly_run_pipeline__"):
+            return text.__fly_run_pipeline__(self, observer)
         with new_context():
             module = parse(text)
             self.apply(module, observer)

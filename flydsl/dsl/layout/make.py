@@ -127,7 +127,7 @@ def make_composed_layout(inner: Any, offset: Any = 0, outer: Any = None) -> Comp
     """Takes `(inner, outer)` or `(inner, offset, outer)`."""
     if outer is None:
         offset, outer = 0, offset
-    if not isinstance(inner, Swizzle | Layout | ComposedLayout):
+    if not isinstance(inner, Swizzle) and not hasattr(inner, "offset_of"):
         raise ArgumentError(f"inner: expected a swizzle or a layout, but found {inner!r}")
     if not isinstance(outer, Layout | ComposedLayout):
         raise ArgumentError(f"outer: expected a layout, but found {outer!r}")
@@ -136,6 +136,6 @@ def make_composed_layout(inner: Any, offset: Any = 0, outer: Any = None) -> Comp
 
 def static(result_type: Any) -> Any:
     """The value that a static type stands for. Swizzles, layouts and tiles are their own types."""
-    if not isinstance(result_type, Swizzle | Tile | Layout | ComposedLayout | IntTuple):
+    if not isinstance(result_type, Swizzle | Tile | IntTuple) and not hasattr(result_type, "offset_of"):
         raise ArgumentError(f"result_type: expected a swizzle, a layout or a tile, but found {result_type!r}")
     return result_type

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from flydsl.dsl import trace
 from flydsl.dsl.atom_state import Stateful
 from flydsl.dsl.layout import tuples
 from flydsl.dsl.layout.int_tuple import wrap
@@ -127,12 +126,10 @@ class MmaAtomType:
 
 
 def make_mma_atom(mma_op_type: Any) -> MmaAtom:
-    """While a function is traced, this refuses an operation that its target lacks."""
+    """An operation that the target lacks is refused when the atom is first used."""
     operation = mma_op_type.mma_op if isinstance(mma_op_type, MmaAtomType) else mma_op_type
     if not isinstance(operation, MmaOp):
         raise ArgumentError(f"mma_op_type: {mma_op_type!r} is not an operation such as fx.UniversalFMA(fx.Float32)")
-    if trace.active() is not None:
-        operation.check(trace.current_target())
     return MmaAtom(operation, dict(operation.fields))
 
 

@@ -123,9 +123,11 @@ class TDM(CopyOp):
         is_plain = type(far.iter) is Pointer and far.address_space is AddressSpace.Global
         if not is_plain or near.address_space is not AddressSpace.Shared:
             raise ArgumentError(f"{self} copies between plain global and shared memory, not from {src} to {dst}")
-        if src.dtype is not dst.dtype or stored_bits(src.dtype) not in (8, 16, 32, 64):
+        # Shared memory may be viewed as any integers; the global tile says how wide an element is.
+        is_bits = not (near.dtype.is_float or far.dtype.is_float)
+        if not (src.dtype is dst.dtype or is_bits) or stored_bits(far.dtype) not in (8, 16, 32, 64):
             raise ArgumentError(f"{self} needs one type of 8 to 64 bits on both sides, not {src.dtype} and {dst.dtype}")
-        size = stored_bits(src.dtype) // 8
+        size = stored_bits(far.dtype) // 8
         fields = self._padding(size, loading) | self._place(atom, far, near, size)
         fields["count"] = 1 if pred is None else arithmetic.truth(pred[0] if isinstance(pred, Tensor) else pred)
         if loading:

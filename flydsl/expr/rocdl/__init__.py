@@ -1,5 +1,9 @@
 """AMD's buffer tensors, atoms and scheduling hints."""
 
+from flydsl.compat.buffer_ops import BufferResourceDescriptor, get_buffer_rsrc
+from flydsl.compat.lazy import names_from
+from flydsl.compat.matrix import MFMA_INTRINSICS as _MFMA_INTRINSICS
+from flydsl.compat.types import CopyOpCDNA3BufferCopyType
 from flydsl.dsl.rocdl.buffer import make_buffer_ptr, make_buffer_tensor, s_buffer_load
 from flydsl.dsl.rocdl.copies import (
     BufferAtomic,
@@ -15,7 +19,6 @@ from flydsl.dsl.rocdl.copies import (
     BufferCopy128b,
 )
 from flydsl.dsl.rocdl.cross_lane import ballot, permlane16_swap, permlane32_swap, readfirstlane, readlane
-from flydsl.dsl.rocdl.descriptor import BufferResourceDescriptor, get_buffer_rsrc
 from flydsl.dsl.rocdl.hints import (
     SyncScope,
     iglp_opt,
@@ -39,9 +42,8 @@ from flydsl.dsl.rocdl.lds import (
     wait_asyncmark,
 )
 from flydsl.dsl.rocdl.matrix import MFMA, WMMA, WMMAScale
-from flydsl.dsl.rocdl.mfma_intrinsics import MFMA_INTRINSICS as _MFMA_INTRINSICS
 from flydsl.dsl.rocdl.tdm import TDM, advance_tdm_atom, make_tdm_atom, tensor_wait
-from flydsl.expr.rocdl import cdna3, cdna4, enum, rdna3, rdna4
+from flydsl.expr.rocdl import cdna3, cdna4, cdna5, cluster, enum, rdna3, rdna4, tdm_ops, universal
 
 __all__ = [
     "MFMA",
@@ -63,6 +65,7 @@ __all__ = [
     "BufferCopyLDS64b",
     "BufferCopyLDS128b",
     "BufferResourceDescriptor",
+    "CopyOpCDNA3BufferCopyType",
     "SyncScope",
     "WMMAScale",
     "advance_tdm_atom",
@@ -70,6 +73,8 @@ __all__ = [
     "ballot",
     "cdna3",
     "cdna4",
+    "cdna5",
+    "cluster",
     "enum",
     "get_buffer_rsrc",
     "iglp_opt",
@@ -93,10 +98,15 @@ __all__ = [
     "sched_group_barrier",
     "sched_mfma",
     "sched_vmem",
+    "tdm_ops",
     "tensor_wait",
+    "universal",
     "wait_asyncmark",
 ]
 
 # mfma_f32_16x16x16f16 and the rest.
 globals().update(_MFMA_INTRINSICS)
 __all__ += list(_MFMA_INTRINSICS)
+
+# The rest of MLIR's `rocdl` dialect, such as `rcp` and `cvt_pk_fp8_f32`.
+__getattr__ = names_from(__name__, "flydsl._mlir.dialects.rocdl")

@@ -1,5 +1,6 @@
 """What gfx950 has beyond `fx.rocdl`."""
 
+from flydsl.compat.amd import cvt_sr_f32_to_bf16
 from flydsl.dsl.rocdl.hints import s_waitcnt
 from flydsl.dsl.rocdl.lds import (
     BufferLoadAsyncLDS,
@@ -30,5 +31,6 @@ __all__ = [
     "LDSReadTrans16_64b",
     "MFMAScale",
     "MFMA_Scale",
+    "cvt_sr_f32_to_bf16",
     "s_waitcnt",
 ]

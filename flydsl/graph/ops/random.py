@@ -20,10 +20,7 @@ from flydsl.graph.ops.manipulation import reshape
 from flydsl.graph.ops.promotion import as_tensor, astype
 from flydsl.graph.tracing.builder import Graph, graph_of
 from flydsl.graph.tracing.tensor import Tensor
-
-_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
-_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
-_ROUNDS = 10
+from flydsl.philox import philox
 
 
 def _halves(wide: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,13 +35,8 @@ def _as_key(graph: Graph, value: Any, argument: str) -> tuple[Tensor, Tensor]:
     return _halves(astype(reshape(value, ()), dtypes.uint64))
 
 
-def _philox(counter: list[Tensor], key: tuple[Tensor, Tensor]) -> list[Tensor]:
-    for _ in range(_ROUNDS):
-        low0, high0 = _halves(astype(counter[0], dtypes.uint64) * _MULTIPLIERS[0])
-        low1, high1 = _halves(astype(counter[2], dtypes.uint64) * _MULTIPLIERS[1])
-        counter = [high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0]
-        key = (key[0] + _KEY_STEPS[0], key[1] + _KEY_STEPS[1])
-    return counter
+def _product(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
+    return _halves(astype(word, dtypes.uint64) * factor)
 
 
 def _words(seed: Any, stream: Any, shape: Any, count: int) -> list[Tensor]:
@@ -54,7 +46,7 @@ def _words(seed: Any, stream: Any, shape: Any, count: int) -> list[Tensor]:
     block, lane = index // sharing, index % sharing
     low = astype(block, dtypes.uint32)
     high = zeros_like(low) if block.dtype.bits == 32 else astype(block >> 32, dtypes.uint32)
-    words = _philox([low, high, *_as_key(graph, stream, "stream")], _as_key(graph, seed, "seed"))
+    words = philox([low, high, *_as_key(graph, stream, "stream")], _as_key(graph, seed, "seed"), _product)
     chosen = words[:count]
     for other in range(1, sharing):
         chosen = [where(lane == other, words[other * count + k], word) for k, word in enumerate(chosen)]

@@ -7,7 +7,7 @@ import logging
 import statistics
 import types
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from flydsl.autotune import Config, Options
 from flydsl.backend.devices.device import Gpu
 from flydsl.dsl.launcher import JitFunction
-from flydsl.errors import ArgumentError, CompileError, TargetError, user_location
+from flydsl.errors import ArgumentError, CompileError, DeviceError, TargetError, user_location
 from flydsl.runtime import cache, environment, placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.arrays import memory
@@ -160,6 +160,16 @@ class Autotuner:
             measure = functools.partial(place.gpu.time, launch, stream)
             times = [trial(measure) for _ in range(options.warmup + options.rep)]
         return statistics.median(times[options.warmup :])
+
+
+def time_calls(work: Callable[[], object], warmup: int, rep: int, quantiles: Sequence[float] | None) -> Any:
+    if rep < 1:
+        raise ArgumentError(f"rep: at least one run must be timed, not {rep}")
+    place = placement.place([], placement.default_target())
+    if place.gpu is None:
+        raise DeviceError("do_bench needs a GPU; the simulator does not model time")
+    times = [place.gpu.time(work, place.current_stream()) for _ in range(warmup + rep)][warmup:]
+    return statistics.median(times) if quantiles is None else np.quantile(times, quantiles).tolist()
 
 
 def _as_array(value: Any, name: str) -> arrays.Array | None:

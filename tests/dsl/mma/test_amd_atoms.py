@@ -345,7 +345,7 @@ def zeros(count, dtype):
 )
 def test_refusals(arch, make, error, message):
     def body(a):
-        fx.make_mma_atom(make())
+        fx.gemm(fx.make_mma_atom(make()), a, a, a, a)
 
     with pytest.raises(error, match=message):
         traced(body, arch, "float32")

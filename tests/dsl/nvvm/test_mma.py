@@ -235,7 +235,7 @@ def test_stmatrix(target, count, transposed):
 )
 def test_a_missing_atom_is_refused_by_name(chip, operation, message):
     def body(x):
-        fx.make_mma_atom(operation)
+        fx.gemm(fx.make_mma_atom(operation), x, x, x, x)
 
     with pytest.raises(TargetError, match=message):
         traced(body, chip, "float32")

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from flydsl.dsl.elements import check_alignment
-from flydsl.dsl.layout.int_tuple import as_nested
-from flydsl.dsl.pointer import Pointer, as_pointer
-from flydsl.dsl.tensor import Tensor
+from flydsl.dsl import trace
+from flydsl.dsl.elements import stored_bytes
+from flydsl.dsl.pointer import AddressSpace, Pointer
 from flydsl.dsl.typing import VectorAlias
 from flydsl.dsl.vector import Vector, checked_index
 from flydsl.errors import ArgumentError
@@ -57,23 +56,22 @@ def insert(value: Any, dest: Any, static_position: Any = None, dynamic_position:
     return dest.with_value(lanes.ir_value(), lanes.dtype).select(value, dest)
 
 
-def _address(memref: Any, indices: Any) -> Pointer:
-    if isinstance(indices, list | tuple):
-        indices = indices[0] if len(indices) == 1 else tuple(indices)
-    if isinstance(memref, Tensor):
-        return as_pointer(memref.iter_at(as_nested(indices, "indices")), "memref")
-    return as_pointer(memref, "memref") + indices
+def _memory(memref: Any, dtype: Any) -> Any:
+    """A bare LLVM pointer, which is what `as_ir_value` leaves of a tensor, is taken to point at `dtype`."""
+    if not trace.is_ir_value(memref):
+        return memref
+    space = AddressSpace.Shared if str(memref.type).endswith("<3>") else AddressSpace.Global
+    return Pointer(memref, dtype, space, stored_bytes(dtype))
 
 
 def load(result_type: Any, memref: Any, indices: Any) -> Vector:
-    return _address(memref, indices).load(_alias(result_type))
+    alias = _alias(result_type)
+    return Vector.load(alias, _memory(memref, alias.dtype), indices)
 
 
 def store(value: Any, memref: Any, indices: Any, *, alignment: int | None = None) -> None:
-    pointer = _address(memref, indices)
-    pointer.put(
-        pointer.converted(Vector(value)), pointer.alignment if alignment is None else check_alignment(alignment)
-    )
+    vector = Vector(value)
+    vector.store(_memory(memref, vector.dtype), indices, alignment=alignment)
 
 
 def shuffle(first: Any, second: Any, mask: Sequence[int]) -> Vector:

@@ -1,0 +1,1 @@
+"""FLIR, the language's earlier form, over `fx`."""

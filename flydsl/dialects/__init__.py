@@ -1,0 +1,1 @@
+"""The import path of FLIR, the language's earlier form."""

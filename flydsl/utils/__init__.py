@@ -1,0 +1,5 @@
+"""The logger."""
+
+from flydsl.compat.utils import log
+
+__all__ = ["log"]
