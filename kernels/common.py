@@ -7,6 +7,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks import (
+    Check,
     Joint,
     Live,
     LookBack,
@@ -24,6 +25,7 @@ from flydsl.blocks import (
 )
 
 __all__ = [
+    "Check",
     "Joint",
     "Live",
     "LookBack",

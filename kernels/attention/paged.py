@@ -16,7 +16,18 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.errors import TargetError
 from flydsl.kernels import mma
-from flydsl.kernels.common import Live, load, maximum, shape_of, shared_array, store, strides_of, total, warp_reduce
+from flydsl.kernels.common import (
+    Check,
+    Live,
+    load,
+    maximum,
+    shape_of,
+    shared_array,
+    store,
+    strides_of,
+    total,
+    warp_reduce,
+)
 
 WIDTH = 8  # 16-bit elements in the widest load
 WAVES = 4  # in a block, unless their sums would take more than this much shared memory:
@@ -87,6 +98,7 @@ class _Pages:
     def __init__(self, table: Any, sequence: Any, length: Any, shape: tuple[int, ...], tile: int) -> None:
         self.table, self.sequence, self.last, self.tile = table, sequence, length - 1, tile
         self.count, self.size = shape[:2]
+        self.in_cache = Check()
 
     def find(self, start: Any, offsets: list[Any]) -> list[tuple[Any, Any]]:
         """The page and the place in it of some keys of a tile. Those past the end repeat the last."""
@@ -102,8 +114,7 @@ class _Pages:
     def rows(self, cache: Any, head: Any, places: list[tuple[Any, Any]]) -> list[Any]:
         strides, rows = strides_of(cache), []
         for page, place in places:
-            fx.check((page >= 0) & (page < self.count), "page_table names a page that the cache lacks")
-            page = fx.min(fx.Uint32(page), self.count - 1)
+            page = self.in_cache.at_most(fx.Uint32(page), self.count - 1)
             rows.append(cache.iter + sum(fx.Int64(i) * n for i, n in zip((page, place, head), strides, strict=False)))
         return rows
 
@@ -146,8 +157,8 @@ def paged_decode_kernel(
     rest, key_head = divmod(rest, key_heads)
     sequence, split = divmod(rest, splits)
     wave, room = fx.Uint32(fx.thread_idx.x) // fx.num_warp_threads(), shape_of(table)[1] * page_size
-    fx.check(lengths[sequence] <= room, "lengths counts more keys than page_table has room for")
-    length = fx.Uint32(fx.min(fx.max(lengths[sequence], 0), room))
+    in_table = Check()
+    length = fx.Uint32(in_table.at_most(fx.max(lengths[sequence], 0), room))
 
     strides, head = strides_of(q), key_head * group + fx.min(chunk * f.heads + f.b.row, group - 1)
     query = f.unpacked(f.terms(q.iter + (fx.Int64(sequence) * strides[0] + fx.Int64(head) * strides[1]), f.b))
@@ -215,6 +226,8 @@ def paged_decode_kernel(
         line = (fx.Int64(sequence) * heads + fx.Int64(head)) * splits + fx.Int64(split)
         store(means.iter + line * features, column * width, mean.to(means.dtype), Live(width))
         store(statistics.iter, line * 2, fx.Vector.from_elements(both), Live(2).where(column == 0))
+    in_table.report("lengths counts more keys than page_table has room for")
+    pages.in_cache.report("page_table names a page that the cache lacks")
 
 
 def _of(rows: Any) -> Any:

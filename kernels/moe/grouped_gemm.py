@@ -14,7 +14,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.kernels import mma
 from flydsl.kernels._epilogue import IN_KERNELS
-from flydsl.kernels.common import Live, load, shape_of, store, strides_of
+from flydsl.kernels.common import Check, Live, load, shape_of, store, strides_of
 
 WIDTH = 8  # 16-bit elements in a vector
 WARPGROUP = 128
@@ -32,28 +32,35 @@ def _epilogue(out: Any, gate: str | None, width: int) -> mma.Epilogue:
     return mma.Epilogue(width, compute, [write])
 
 
-def _below(value: Any, limit: int, message: str) -> Any:
-    """A fault on the simulator. A GPU clamps it, as it does a graph's indices."""
-    fx.check(fx.Uint32(value) < limit, message)
-    return fx.min(fx.Uint32(value), limit - 1)
+class _Indices:
+    """Reads the indices and keeps them in range. `report` asserts that they were."""
 
+    def __init__(self) -> None:
+        self._owners, self._used, self._tokens = Check(), Check(), Check()
 
-def _owner(owners: Any, tile: Any, experts: int) -> Any:
-    return _below(load(owners.iter, tile, Live(), cache="readonly"), experts, "owners names an expert without weights")
+    def owner(self, owners: Any, tile: Any, experts: int) -> Any:
+        return self._owners.at_most(fx.Uint32(load(owners.iter, tile, Live(), cache="readonly")), experts - 1)
 
+    def used(self, used: Any, out: Any) -> Any:
+        return self._used.at_most(fx.Uint32(used[0]), shape_of(out)[0])
 
-def _used(used: Any, out: Any) -> Any:
-    return _below(used[0], shape_of(out)[0] + 1, "used counts more tiles than x has")
+    def tokens(self, tokens: Any, first: Any, live: Live, rows: int) -> Any:
+        return self._tokens.at_most(load(tokens.iter, first, live), rows - 1)
+
+    def report(self) -> None:
+        self._used.report("used counts more tiles than x has")
+        self._owners.report("owners names an expert without weights")
+        self._tokens.report("tokens names a row that x lacks")
 
 
 @flyc.kernel
 def grouped_gemm_kernel(
     x: fx.Tensor, weights: Any, owners: fx.Tensor, used: fx.Tensor, out: fx.Tensor, tiling: Any, gate: Any
 ) -> None:
-    tile = tiling.place(fx.block_idx.x).batch
-    if tile >= _used(used, out):
+    tile, indices = tiling.place(fx.block_idx.x).batch, _Indices()
+    if tile >= indices.used(used, out):
         return
-    owner = fx.Int64(_owner(owners, tile, shape_of(weights[0])[0]))
+    owner = fx.Int64(indices.owner(owners, tile, shape_of(weights[0])[0]))
     if fx.current_target().vendor == "amd":  # a buffer descriptor has to be the same in a whole wave
         owner = fx.Int64(fx.rocdl.readfirstlane(fx.Int32, fx.Int32(owner)))
 
@@ -69,6 +76,7 @@ def grouped_gemm_kernel(
         operation=mma.half_operation(x.dtype),
         warps=(2, 2),
     )
+    indices.report()
 
 
 @dataclass(frozen=True)
@@ -105,8 +113,8 @@ def grouped_wgmma_kernel(
     gate: Any,
 ) -> None:
     """`x` is a TMA atom or, with `tokens`, the tensor whose rows those pick."""
-    shared = fx.SharedAllocator(static=False)
-    tiling = dataclasses.replace(tiling, used=fx.nvvm.warp_uniform(_used(used, out)))
+    shared, indices = fx.SharedAllocator(static=False), _Indices()
+    tiling = dataclasses.replace(tiling, used=fx.nvvm.warp_uniform(indices.used(used, out)))
     _, rows, columns, _ = tiling.shape
     epilogue = mma.FragmentEpilogue(
         shared,
@@ -117,17 +125,18 @@ def grouped_wgmma_kernel(
         warps=4 * tiling.consumers,
         is_ragged=(False, columns % tiling.tile[1] != 0),
     )
-    rights = [mma.Matrices(each, lambda tile, split: (_owner(owners, tile, tiling.experts),)) for each in weights]
+    rights = [
+        mma.Matrices(each, lambda tile, split: (indices.owner(owners, tile, tiling.experts),)) for each in weights
+    ]
     if tokens is None:
         mma.HopperProduct(shared, tiling, mma.Matrices(x, lambda tile, split: (tile,)), rights).run(epilogue)
-        return
+    else:
 
-    def pick(tile: Any, row: Any, live: Live) -> Any:
-        picked = load(tokens.iter, tile * rows + row, live)
-        fx.check(picked.reduce("max") < shape_of(x)[0], "tokens names a row that x lacks")
-        return fx.min(picked, shape_of(x)[0] - 1)
+        def pick(tile: Any, row: Any, live: Live) -> Any:
+            return indices.tokens(tokens, tile * rows + row, live, shape_of(x)[0])
 
-    mma.GatheringProduct(shared, tiling, mma.GatheredRows(x.iter, strides_of(x)[0], pick), rights).run(epilogue)
+        mma.GatheringProduct(shared, tiling, mma.GatheredRows(x.iter, strides_of(x)[0], pick), rights).run(epilogue)
+    indices.report()
 
 
 def _hopper_tiling(shape: tuple[int, int, int, int], parts: int, experts: int, units: int) -> _GroupedTiling:

@@ -97,7 +97,7 @@ def test_the_simulator_reports_a_bad_owner_or_count(target, monkeypatch):
         moe.grouped_linear(x, weights, one, one)
     with pytest.raises(KernelFault, match="used counts more tiles"):
         moe.grouped_linear(x, weights, one * 0, one * 2)
-    with pytest.raises(KernelFault, match=r"tokens names a row that x lacks|gather .* out of range"):
+    with pytest.raises(KernelFault, match=r"tokens names a row that x lacks|index is out of range"):
         moe.grouped_linear(x[0], weights, one * 0, one, tokens=one.expand(1, 64) * 64)
 
 

@@ -16,11 +16,14 @@ class Check:
         self._wrong = fx.make_rmem_tensor(1, fx.Uint32)
         self._wrong[0] = fx.Uint32(0)
 
-    def expect_equal(self, a: Value, b: Value, live: Live) -> None:
-        """Of the live elements of two integers. It takes one instruction for each, if they have 32 bits."""
-        differences = live.select((a ^ b if a.dtype.width == 32 else a != b).to(fx.Uint32), fx.Uint32(0))
-        for k in range(live.width if isinstance(differences, fx.Vector) else 1):
-            self._wrong[0] = self._wrong[0] | element(differences, k)
+    def at_most(self, value: Value, limit: Value, live: Live | None = None) -> Value:
+        """The smaller of two integers. A live `value` above the limit fails the check."""
+        clamped = fx.min(value, limit)
+        wrong = (clamped ^ value if value.dtype.width == 32 else clamped != value).to(fx.Uint32)
+        wrong = live.select(wrong, fx.Uint32(0)) if live else wrong
+        for k in range(len(wrong) if isinstance(wrong, fx.Vector) else 1):
+            self._wrong[0] = self._wrong[0] | element(wrong, k)
+        return clamped
 
     def report(self, message: str) -> None:
         fx.device_assert(self._wrong[0] == 0, message)
@@ -47,8 +50,7 @@ def checked_index(index: Value, extent: int | Extent, live: Live, dtype: Any, ch
     axis, own = Extent.of(extent), check or Check()
     wide, _ = _from_the_start(index, axis)
     unsigned = fx.Uint64 if wide.dtype.width > 32 else fx.Uint32
-    clamped = fx.min(wide.to(unsigned), axis.to(unsigned) - 1)
-    own.expect_equal(clamped, wide.to(unsigned), live)
+    clamped = own.at_most(wide.to(unsigned), axis.to(unsigned) - 1, live)
     if check is None:
         own.report("an index is out of range")
     return clamped.to(dtype)
