@@ -41,6 +41,11 @@ def _linear(xp: Any, a: Any, b: Any) -> Any:
     return a @ b.T
 
 
+def _blur(xp: Any, x: Any) -> Any:
+    across = x[:, :-2] + x[:, 1:-1] + x[:, 2:]
+    return across[:-2] + across[1:-1] + across[2:]
+
+
 _F32, _BF16 = fg.float32, fg.bfloat16
 _ROWS, _SQUARE, _LONG = ((5, 1500),), ((4096, 4096),), ((8, 1 << 22),)
 
@@ -57,6 +62,7 @@ PROBES = (
         ((1000,), (3000,)),
         is_chosen=True,
     ),
+    _alike(plans.LoopNest, "3x3 blur", _blur, _F32, ((37, 70),), _SQUARE),
     _alike(plans.ReductionSingleBlock, "row sums", _row_sums, _F32, _ROWS, _SQUARE),
     _alike(plans.ReductionWarpRows, "row sums", _row_sums, _F32, ((37, 200),), ((65536, 256),)),
     _alike(plans.ReductionTree, "long sums", _row_sums, _F32, ((2, 20000),), _LONG),

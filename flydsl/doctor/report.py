@@ -22,8 +22,8 @@ from flydsl.targets import TARGETS, Target
 from flydsl.version import __version__
 
 _PACKAGES = ("numpy", "ml_dtypes", "xtc-mlir-python-bindings", "llvmlite", "hip-python", "cuda-bindings", "torch")
-_VARIABLES = ("ARCH", "COMPILE_ONLY", "HSA_OVERRIDE_GFX_VERSION", "HSA_XNACK", "ROCM_PATH", "ROCM_HOME")
-_VARIABLES += ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_VARIABLES = {"ARCH", "COMPILE_ONLY", "HSA_OVERRIDE_GFX_VERSION", "HSA_XNACK", "ROCM_PATH", "ROCM_HOME"}
+_VARIABLES |= {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
 
 
 class Report:

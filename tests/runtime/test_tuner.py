@@ -202,7 +202,7 @@ def test_a_real_search_on_torch_tensors():
 def test_the_replay_uses_calls_that_cuda_has_and_frees_what_it_makes(monkeypatch):
     driver, calls = pytest.importorskip("cuda.bindings.driver"), Counter()
 
-    def call(name, *arguments):
+    def call(name, *arguments, tolerated=0):
         inspect.signature(getattr(driver, name)).bind(*arguments)
         calls[name.removeprefix("cu")] += 1
         return 7
