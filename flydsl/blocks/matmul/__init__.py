@@ -9,13 +9,14 @@ from flydsl.blocks.matmul.hopper.product import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper.shifted_rows import Rows
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
 from flydsl.blocks.matmul.hopper.vector_stores import Vectors
-from flydsl.blocks.matmul.hopper.windows import Windows, window_atom
+from flydsl.blocks.matmul.hopper.windows import TmaWindows, window_atom
 from flydsl.blocks.matmul.matrix_units import mma_tile
 from flydsl.blocks.matmul.vector_units import block_tile
 from flydsl.blocks.mma.operands import Operand, Source, Spot, Strided
 from flydsl.blocks.mma.ring import Ring, Turns, specialize
 from flydsl.blocks.mma.tiling import Place, Tiling
 from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles, tma_atom
+from flydsl.blocks.mma.windows import Images, Windows
 
 __all__ = [
     "Epilogue",
@@ -24,6 +25,7 @@ __all__ = [
     "GatheringProduct",
     "HopperProduct",
     "HopperTiling",
+    "Images",
     "Inlets",
     "LaneMap",
     "Matrices",
@@ -40,6 +42,7 @@ __all__ = [
     "TileOrder",
     "Tiling",
     "TmaTiles",
+    "TmaWindows",
     "Turns",
     "Vectors",
     "Windows",

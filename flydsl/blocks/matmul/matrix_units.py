@@ -17,6 +17,7 @@ from flydsl.blocks.mma.pipeline import Phase, Pipeline
 from flydsl.blocks.mma.staggered import Staggered
 from flydsl.blocks.mma.staging import CHUNK_BITS, Staged
 from flydsl.blocks.mma.tiling import Place, Tiling
+from flydsl.blocks.mma.window_loaders import window_loader
 
 _HALF_TF32_ULP = 1 << 12
 
@@ -48,10 +49,10 @@ def mma_tile(
     products, threads = _Products(unit, staged), math.prod(warps) * fx.num_warp_threads()
 
     def one_tile(place: Place) -> None:
-        loaders = [
-            best_loader(operand, to, tiling, side, threads, stages)(operand, to, tiling, place, side, threads)
-            for (operand, side), to in zip(sides, staged, strict=True)
-        ]
+        loaders = []
+        for (operand, side), to in zip(sides, staged, strict=True):
+            kind = (window_loader if operand.images else best_loader)(operand, to, tiling, side, threads, stages)
+            loaders.append(kind(operand, to, tiling, place, side, threads))
         staggers = tiling.tile[0] % (2 * warps[0] * unit.extents[0]) == 0 and Staggered.suits(loaders)
         sums = (Staggered if staggers else Pipeline)(tiling, place, loaders, stages).run(products)
         epilogue.run(tiling, place, unit.finished(sums))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from flydsl.blocks.memory.access import Live, Value, load, splat
 from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.mma.windows import Images
 
 Along = Literal["rows", "cols"]
 
@@ -57,7 +58,7 @@ class Operand:
 
     A vector is `compute(spot, *values)`, with a value from each of `sources`, so that an engine can load early and
     compute late. If it is only read, `compute` is None. `memory` then may say where every vector lies, whole and
-    aligned, for engines that have faster ways to fetch it.
+    aligned, for engines that have faster ways to fetch it; for the windows of a convolution, `images` may.
     """
 
     dtype: Any
@@ -66,6 +67,7 @@ class Operand:
     sources: Sequence[Source]
     compute: Callable[..., Value] | None = None
     memory: Strided | None = None
+    images: Images | None = None
 
     @staticmethod
     def of(memory: Strided, width: int) -> Operand:

@@ -11,6 +11,7 @@ from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.fusion.rewrites import PART
 from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
@@ -19,6 +20,7 @@ from flydsl.schedule.plans.dot.split import SPLIT
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.sizes import Extent
 
+VECTOR_BYTES = 16
 MATMUL = "blocks.matmul"
 _CHIPLETS = {"gfx942": 8, "gfx950": 8}
 
@@ -88,7 +90,31 @@ class Parts:
             with self.module.block(f"def {name}({', '.join(['at', *parameters])}):"):
                 self.module.line(f"return {inner.value(operand.expr)}")
             arguments += f", {name}"
+        elif (
+            (load := operand.window_vectors) and along == operand.along and width * load.dtype.itemsize == VECTOR_BYTES
+        ):
+            arguments += f", images={self._images(load)}"
         return self.define(hint, f"{MATMUL}.Operand({arguments})")
+
+    def windows(self, load: WindowLoad) -> str:
+        """A `blocks.matmul.Windows`."""
+        images = load.images
+        window = ", ".join(
+            f"{name}={getattr(images.window, name)}" for name in ("taps", "stride", "dilation", "before")
+        )
+        terms = f"channels={images.shape[-1] // images.groups}, depth={images.depth}" + ", contiguous=0" * (
+            load.pixel == K
+        )
+        return self.define("windows", f"{MATMUL}.Windows({self._extents(images.positions)}, {window}, {terms})")
+
+    def _images(self, load: WindowLoad) -> str:
+        images = load.images
+        pointer = self.module.pointers[load.buffer] + (f" + {images.start}" if images.start else "")
+        layout = f"{self._extents(images.shape[1:-1])}, {self._extents(images.strides[:-1])}"
+        return self.define("images", f"{MATMUL}.Images({pointer}, {layout}, {self.windows(load)})")
+
+    def _extents(self, extents: Sequence[Extent]) -> str:
+        return tuple_of([self.module.extent(extent) for extent in extents])
 
     def staged_operands(self, threads: int) -> str:
         """The text of `a, [b, ...]`, for a block whose threads all load."""

@@ -44,15 +44,12 @@ def expand(module: Module) -> str:
         return parts.define(hint, f"{MATMUL}.Matrices({atom}{outer})")
 
     def windows(load: WindowLoad) -> str:
-        images, window, atom = load.images, load.images.window, module.fresh("map_a")
+        images, atom = load.images, module.fresh("map_a")
         tensor = _tensor(module, load.buffer, images.start - load.buffer.origin, images.shape, images.strides)
         options = ", contiguous=0" * (load.pixel == K)
         walk = "".join(f", {name}={value}" for name, value in window_walk(images).items())
         host[atom] = f"{MATMUL}.window_atom({tensor}, {(shape.bm, shape.bk)}, {images.depth}{options}{walk})"
-        geometry = ", ".join(f"{name}={getattr(window, name)}" for name in ("taps", "stride", "dilation", "before"))
-        sizes = f"channels={images.shape[-1] // images.groups}, depth={images.depth}{options}"
-        positions = tuple_of([module.extent(count) for count in images.positions])
-        return parts.define("a", f"{MATMUL}.Windows({atom}, {positions}, {geometry}, {sizes})")
+        return parts.define("a", f"{MATMUL}.TmaWindows({atom}, {parts.windows(load)})")
 
     operands = []
     for operand in problem.operands:

@@ -2,36 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 import flydsl.graph as fg
 from flydsl.schedule import MmaTile
-from tests.support.graphs import BF16, assert_close, normal
+from tests.support.convolutions import exact, image, with_gradients
+from tests.support.graphs import BF16, assert_close
 
 hopper = pytest.mark.parametrize("target", ["sm_90"])
-
-
-def image(*shape, dtype=BF16, last=False, seed=0):
-    x = normal(*shape, dtype=dtype, seed=seed)
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1) if last else x
-
-
-def exact(x, weight, transposed, **options):
-    """The result, a cotangent in x's dtype, and both gradients."""
-    operands = [torch.from_numpy(each.astype(np.float64)).requires_grad_() for each in (x, weight)]
-    y = getattr(F, f"conv{'_transpose' * transposed}{x.ndim - 2}d")(*operands, **options)
-    cotangent = normal(*y.shape, dtype=x.dtype, seed=2)
-    gradients = torch.autograd.grad(y, operands, torch.from_numpy(cotangent.astype(np.float64)))
-    return y.detach().numpy(), cotangent, *(gradient.numpy() for gradient in gradients)
-
-
-def with_gradients(transposed, **options):
-    def function(x, weight, cotangent):
-        y, pull_back = fg.vjp(lambda x, w: (fg.conv_transpose if transposed else fg.conv)(x, w, **options), x, weight)
-        return y, *pull_back(cotangent)
-
-    return fg.jit(function)
 
 
 def on_wgmma(s):
@@ -41,7 +18,9 @@ def on_wgmma(s):
 
 def check(x, weight, transposed, target, schedule=None, **options):
     y, cotangent, *gradients = exact(x, weight, transposed, **options)
-    program = with_gradients(transposed, **options).compile(x, weight, cotangent, target=target, schedule=schedule)
+    program = fg.jit(with_gradients(transposed, **options), schedule=schedule).compile(
+        x, weight, cotangent, target=target
+    )
     for found, expected in zip(program(x, weight, cotangent), (y, *gradients), strict=True):
         assert_close(found, expected)
     return program
@@ -72,6 +51,19 @@ def test_values_and_gradients_on_wgmma(target, name):
     x, weight, transposed, options = CASES[name]
     program = check(image(*x), image(*weight, seed=1), transposed, target, on_wgmma, **options)
     assert any("window_atom" in kernel.source for kernel in program.kernels)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100", "sm_80"])
+@pytest.mark.parametrize("name", ["padded", "odd channels", "large groups", "3-D"])
+def test_values_and_gradients_on_the_other_matrix_units(target, name):
+    def schedule(s):
+        for stage in s.all("dot"):
+            stage.plan(MmaTile(bm=32, bn=32, bk=32, warps_m=2, warps_n=1, stages=2))
+
+    x, weight, transposed, options = CASES[name]
+    program = check(image(*x), image(*weight, seed=1), transposed, target, schedule, **options)
+    assert sum("images=" in kernel.source for kernel in program.kernels) == 3
 
 
 @hopper

@@ -11,7 +11,7 @@ import flydsl.expr as fx
 from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, Patch
 from flydsl.blocks.matmul.hopper.inlets import Inlets
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
-from flydsl.blocks.matmul.hopper.windows import Windows, WindowTiles
+from flydsl.blocks.matmul.hopper.windows import TmaWindows, WindowTiles
 from flydsl.blocks.memory.access import Value, join
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.ring import WARPGROUP, Ring, Turns, specialize
@@ -91,7 +91,7 @@ class HopperProduct:
         self,
         allocator: Any,
         tiling: HopperTiling,
-        left: Matrices | Windows,
+        left: Matrices | TmaWindows,
         rights: Sequence[Matrices],
         scales: Scales | None = None,
     ) -> None:
@@ -101,7 +101,7 @@ class HopperProduct:
         stages = t.resident * t.most_steps or t.stages
         self.left = (
             WindowTiles(allocator, left, (bm, bk), stages)
-            if isinstance(left, Windows)
+            if isinstance(left, TmaWindows)
             else TmaTiles(allocator, [left], (bm, bk), stages)
         )
         self.right = TmaTiles(allocator, rights, (bn, bk), t.stages, t.cluster)

@@ -4,33 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Value
-from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.tma_tiles import SWIZZLE_BYTES
+from flydsl.blocks.mma.windows import Windows, digits
 from flydsl.expr import nvvm
 
 
-@dataclass(frozen=True)
-class Windows:
-    """A matrix with a line for each pixel of the result, which has `depth` terms for each tap.
-
-    `atom` comes from `window_atom`. A group of the batch has `channels` channels, and an image has `positions` along
-    each axis. The lines are the rows if `contiguous` is 1, and else the columns, as for the gradient of a filter.
-    """
+class TmaWindows(NamedTuple):
+    """`atom` comes from `window_atom`."""
 
     atom: Any
-    positions: tuple[int | Extent, ...]
-    taps: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    before: tuple[int, ...]
-    channels: int
-    depth: int
-    contiguous: int = 1
+    windows: Windows
 
 
 def _run(dtype: Any, shape: tuple[int, int], contiguous: int, depth: int) -> int:
@@ -44,38 +31,31 @@ def window_atom(tensor: Any, shape: tuple[int, int], depth: int, *, contiguous: 
     return nvvm.make_im2col_atom(tensor, nvvm.swizzled_layout(box, tensor.dtype), **walk)
 
 
-def _digits(number: Value, extents: Sequence[Any]) -> list[Value]:
-    """Row-major, with one more in front that has no limit."""
-    digits: list[Value] = []
-    for extent in reversed(extents):
-        number, digit = divmod(number, extent)
-        digits.insert(0, digit)
-    return [number, *digits]
-
-
 class WindowTiles:
-    """As `TmaTiles`, for one `Windows`."""
+    """As `TmaTiles`, for `TmaWindows`."""
 
-    def __init__(self, allocator: Any, windows: Windows, shape: tuple[int, int], stages: int) -> None:
-        self.windows, self.shape, self.rows = windows, shape, shape[0]
-        self.dtype, self.contiguous, self.run = windows.atom.op.dtype, windows.contiguous, windows.atom.op.channels
+    def __init__(self, allocator: Any, source: TmaWindows, shape: tuple[int, int], stages: int) -> None:
+        (self.atom, self.windows), self.shape, self.rows = source, shape, shape[0]
+        self.dtype, self.contiguous, self.run = self.atom.op.dtype, self.windows.contiguous, self.atom.op.channels
         swizzle = self.run * self.dtype.width // 8
         layout = nvvm.swizzled_layout(shape, self.dtype, contiguous=self.contiguous, swizzle=swizzle, stages=stages)
         self.tensor = nvvm.allocate_tile(allocator, layout, self.dtype)
         self.nbytes = math.prod(shape) * self.dtype.width // 8
 
     def prefetch_descriptors(self) -> None:
-        nvvm.prefetch_descriptor(self.windows.atom)
+        nvvm.prefetch_descriptor(self.atom)
 
     def load(self, stage: Value, batch: Value, row: Value, column: Value, mbarrier: Any) -> None:
         w, order = self.windows, 1 if self.contiguous else -1
         (pixels, terms), (pixel, term) = self.shape[::order], (row, column)[::order]
-        image, *position = _digits(fx.Uint32(pixel) * pixels, [Extent.of(n).to(fx.Uint32) for n in w.positions])
-        corner = [fx.Int32(p) * step - zeros for p, step, zeros in zip(position, w.stride, w.before, strict=True)]
+        image, padded = w.corner(fx.Uint32(pixel) * pixels)
+        corner = [fx.Int32(start) - zeros for start, zeros in zip(padded, w.before, strict=True)]
         runs = terms // self.run
         for number in range(runs):
-            past, *tap, run = _digits(fx.Uint32(term) * runs + number, (*w.taps, w.depth // self.run))
+            past, *tap, run = digits(fx.Uint32(term) * runs + number, (*w.taps, w.depth // self.run))
             # Terms after the last tap have to be zeros, as those of an image that does not exist are.
             first = fx.where(past == 0, fx.Int32(image), 1 << 30), *corner, batch * w.channels + run * self.run
             tile = fx.local_tile(self.tensor[None, None, stage], (pixels, self.run)[::order], (0, number)[::order])
-            nvvm.im2col_load(w.atom, first, [t * gap for t, gap in zip(tap, w.dilation, strict=True)], tile, mbarrier)
+            nvvm.im2col_load(
+                self.atom, first, [t * gap for t, gap in zip(tap, w.dilation, strict=True)], tile, mbarrier
+            )

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, CALL_INSTRUCTIONS, LAUNCH_BYTES, accesses, bytes_moved
+from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT
 from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.ir.scalar import COL, Apply, Call, Expr, Load
+from flydsl.schedule.ir.scalar import COL, Apply, Call, Expr, K, Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.problem import Operand, Problem, gap
 from flydsl.schedule.plans.dot.records import DotPlan
@@ -25,7 +26,7 @@ GROUP = 8
 CACHE_SPEEDUP = 2.5  # of reads from L2, over those from memory
 LINE_BYTES = 128  # memory is slower if a step takes less than this from a row
 CACHE_BYTES = 16 << 20
-WINDOW_INSTRUCTIONS = 4  # for each element of a vector whose address and padding a thread works out
+WINDOW_INSTRUCTIONS, MASK_INSTRUCTIONS = 16, 2  # for an address in a window: in general, and in the same pixel again
 LATENCY_BYTES = 2 << 20  # a load takes about as long to arrive as moving this much
 
 P = TypeVar("P", bound=DotPlan)
@@ -92,8 +93,11 @@ def _fetch_cost(operand: Operand) -> float:
 
 def _prologue(operand: Operand) -> float:
     """The instructions for one element, beside its load."""
-    finds_windows = isinstance(operand.expr, WindowLoad) and not operand.direct
-    return instructions(operand.exprs) + WINDOW_INSTRUCTIONS * finds_windows
+    if not isinstance(load := operand.expr, WindowLoad) or operand.direct:
+        return instructions(operand.exprs)
+    is_masked = operand.window_vectors and load.pixel != K
+    vector = ALLOCATION_ALIGNMENT // load.dtype.itemsize if operand.window_vectors else 1
+    return (MASK_INSTRUCTIONS if is_masked else WINDOW_INSTRUCTIONS) / vector
 
 
 def estimate(

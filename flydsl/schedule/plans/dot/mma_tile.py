@@ -127,7 +127,8 @@ def _is_copied(operand: Operand, atom: Atom, target: Target, plan: MmaTile) -> b
     can_copy = plan.stages != 1 and (target.vendor == "nvidia" or target.isa == "gfx950")
     transposable = (2, 8) if target.vendor == "nvidia" else (2,)
     keeps_form = operand.dtype in atom.types and (operand.along == "cols" or operand.dtype.itemsize in transposable)
-    return can_copy and keeps_form and operand.is_aligned(4 if target.vendor == "nvidia" else 16)
+    is_aligned = bool(operand.window_vectors) or operand.is_aligned(4 if target.vendor == "nvidia" else 16)
+    return can_copy and keeps_form and is_aligned
 
 
 def _needs(problem: Problem, target: Target, plan: MmaTile) -> Needs:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.schedule.ir.buffers import Buffer
+from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer
 from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Region, Store
@@ -108,6 +108,18 @@ class Operand:
             return False
         length = (self.rows if self.along == "rows" else self.cols) * self.dtype.itemsize
         return gcd(self.alignment or 1, length) % nbytes == 0
+
+    @cached_property
+    def window_vectors(self) -> WindowLoad | None:
+        """Its load, if it is the windows of a convolution, in whole and aligned vectors that 31 bits can address."""
+        if not isinstance(load := self.expr, WindowLoad) or self.direct:
+            return None
+        images, size = load.images, load.dtype.itemsize
+        runs = images.start - load.buffer.origin, images.shape[-1] // images.groups, images.depth, *images.strides[:-1]
+        is_aligned = gcd(load.buffer.alignment, *(run * size for run in runs)) % ALLOCATION_ALIGNMENT == 0
+        reach = load.offset.most - min(load.offset.least, 0) + images.depth
+        is_near = min(map(least, images.strides)) >= 0 and reach * size < 1 << 31
+        return load if images.strides[-1] == 1 and is_aligned and is_near else None
 
 
 class Extents(NamedTuple):
