@@ -42,11 +42,11 @@ def finish(sums: fg.Tensor, bias: fg.Tensor | None, activation: str | None, dtyp
     return ACTIVATIONS[activation](sums if bias is None else sums + bias).to(dtype).named("out")
 
 
-def finish_by_hand(bias: Any, activation: str | None, out: Any, width: int, columns: int = 0) -> mma.Epilogue:
-    """`finish` for an engine. The products of a batch lie side by side in `out`, with so many `columns` each."""
+def finish_by_hand(bias: Any, activation: str | None, out: Any, width: int) -> mma.Epilogue:
+    """`finish` for an engine."""
 
     def column(at: mma.Spot) -> Any:
-        return (at.batch * (columns // width) + at.col) * width
+        return at.col * width
 
     def compute(at: mma.Spot, sums: Any, *biases: Any) -> list[Any]:
         return [IN_KERNELS[activation](sums + biases[0].to(fx.Float32) if biases else sums).to(out.dtype)]

@@ -1,33 +1,19 @@
-"""Convolutions. Those in 2-D and 3-D are implicit GEMMs: the product's loads find the windows."""
+"""Convolutions. Those in 2-D and 3-D are graphs around `fg.conv`."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import flydsl.graph as fg
-from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.kernels._checks import FLOATS, HALVES, expect, in_reach, multiple, optional
+from flydsl.kernels._checks import FLOATS, expect, in_reach, multiple, optional
 from flydsl.kernels._epilogue import finish
 from flydsl.kernels.common import VECTOR_BYTES
-from flydsl.kernels.conv import implicit_gemm, sliding_filter
+from flydsl.kernels.conv import sliding_filter
 from flydsl.targets import TARGETS
 
 PerAxis = int | Sequence[int]
-_WINDOW = ("stride", "padding", "dilation")
-
-
-def _each(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, Sequence) else (value,) * rank
-    if not all(type(number) is int for number in values):
-        raise ArgumentError(f"{name}: expected an integer, or {rank} of them, got {value!r}")
-    return values
-
-
-def _padded(x: Tensor, axis: int, zeros: int) -> Tensor:
-    return fg.pad(x, tuple((0, zeros * (each == axis % x.ndim)) for each in range(x.ndim))) if zeros else x
 
 
 def _everywhere(by_hand: Tensor, as_graph: Tensor) -> Tensor:
@@ -50,23 +36,10 @@ def _conv(
     expect("x", x, FLOATS, *axes("batch", "channels"))
     expect("weight", weight, (x.dtype,), *axes("filters", "channels / groups"))
     optional("bias", bias, FLOATS, weight.shape[0])
-    if not channels_last:
-        x, weight = fg.moveaxis(x, 1, -1), fg.moveaxis(weight, 1, -1)
-
-    sums = fg.conv(fg.moveaxis(x, -1, 1), fg.moveaxis(weight, -1, 1), bias, **geometry)  # which checks the geometry
-    result = finish(fg.moveaxis(sums, 1, -1), None, activation, x.dtype)
-    window = implicit_gemm.Window(*(_each(name, geometry[name], len(space)) for name in _WINDOW))
-    groups, width = geometry["groups"], implicit_gemm.WIDTH
-    has_vectors = groups == 1 or not (weight.shape[-1] % width or weight.shape[0] // groups % width)
-    sizes = [math.prod(t.shape[:-1]) * (t.shape[-1] + -t.shape[-1] % width) for t in (x, weight, result)]
-    if x.dtype in HALVES and has_vectors and all(0 < size < 1 << 31 for size in sizes):
-        channels, filters = -x.shape[-1] % width, -weight.shape[0] % width  # zeros that make whole vectors
-        x, weight = _padded(x, -1, channels), _padded(_padded(weight, -1, channels), 0, filters)
-        bias = None if bias is None else _padded(bias, 0, filters)
-        out = fg.spec((*result.shape[:-1], weight.shape[0]), x.dtype)
-        padded = fg.kernel_call(implicit_gemm.launch, x, weight, bias, window, activation, static=True, out=out)
-        result = _everywhere(padded[..., : result.shape[-1]], result)
-    return result if channels_last else fg.moveaxis(result, -1, 1)
+    if channels_last:
+        x, weight = fg.moveaxis(x, -1, 1), fg.moveaxis(weight, -1, 1)
+    sums = fg.conv(x, weight, bias, **geometry)
+    return finish(fg.moveaxis(sums, 1, -1) if channels_last else sums, None, activation, x.dtype)
 
 
 @fg.jit

@@ -4,7 +4,6 @@ import torch.nn.functional as F
 
 from flydsl import ArgumentError
 from flydsl.kernels import conv
-from tests.support.graphs import plans
 from tests.support.library import close, randn, wide
 
 
@@ -23,28 +22,8 @@ def test_conv2d_with_channels_last(target):
     close(conv.conv2d(x, weight, bias, padding=1, channels_last=True), expected.movedim(1, -1))
 
 
-@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
-@pytest.mark.parametrize(
-    ("shape", "filters", "geometry"),
-    [
-        ((3, 72, 3, 5, 6), (136, 72, 2, 1, 3), {"padding": (1, 0, 3), "dilation": (1, 1, 2)}),
-        ((2, 32, 12, 9), (8, 32, 3, 2), {"stride": (2, 3), "padding": 1}),
-        ((1, 35, 7, 5), (5, 35, 3, 3), {"stride": 2, "padding": 3, "dilation": (2, 1)}),
-        ((1, 3, 1, 9), (8, 3, 3, 3), {"stride": 2, "padding": 1}),
-        ((2, 48, 5, 4), (72, 16, 3, 2), {"groups": 3, "padding": 1}),
-        ((1, 128, 4, 5), (128, 64, 2, 1), {"groups": 2, "padding": 1}),
-    ],
-)
-def test_the_hand_written_kernels(target, shape, filters, geometry):
-    x, weight, name = randn(*shape), randn(*filters, scale=0.1), f"conv{len(shape) - 2}d"
-    bias = randn(len(weight))
-    program = getattr(conv, name).compile(x, weight, bias, activation="silu", **geometry)
-    assert "KernelCall" in plans(program)
-    close(program(x, weight, bias), F.silu(getattr(F, name)(*wide(x, weight, bias), **geometry)))
-
-
 @pytest.mark.parametrize("target", ["sm_90"])
-def test_gradients_of_the_hand_written_kernel(target):
+def test_gradients_of_conv2d(target):
     primals, grad = (randn(1, 8, 4, 5), randn(8, 8, 3, 3), randn(8)), randn(1, 8, 2, 3)
     ours, theirs = [x.clone().requires_grad_() for x in primals], [x.requires_grad_() for x in wide(*primals)]
     conv.conv2d(*ours).backward(grad)

@@ -1,4 +1,4 @@
-"""Convolutions with random options, and their values and gradients from PyTorch in float64."""
+"""Dense convolutions with random options, and their values and gradients from PyTorch in float64."""
 
 import numpy as np
 import torch
@@ -40,6 +40,8 @@ def random_case(seed):
 
     rank, groups, transposed = pick(1, 2, 2, 3), pick(1, 1, 1, 2, 3, 8), pick(False, True)
     channels, filters = pick(1, 2, 3, 4, 8, 12, *(16, 24, 33, 64) * (groups < 3), count=2)
+    if (filters if transposed else channels) == 1:  # a depthwise one would be no product
+        groups, channels, filters = 1, *((channels + 1, 1) if transposed else (1, filters + 1))
     taps = pick(1, 2, 3, 3, *(4, 5, 7) * (rank < 3), count=rank)
     stride, dilation, padding = (
         pick(1, 1, 2, 2, 3, count=rank),

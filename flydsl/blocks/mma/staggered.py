@@ -33,7 +33,7 @@ class Staggered(Pipeline):
     @staticmethod
     def suits(loaders: Sequence[Loader]) -> bool:
         """The loader of A comes first."""
-        a, are_direct = loaders[0], all(type(loader) is LdsCopier for loader in loaders)
+        a, are_direct = loaders[0], all(isinstance(loader, LdsCopier) for loader in loaders)
         if not are_direct or a.threads != 2 * _SIMDS * fx.num_warp_threads() or len(a.pieces) % 2:
             return False
         return int(a.staged.offset(a.shape[0] // 2, 0)) == a.staged.size // 2

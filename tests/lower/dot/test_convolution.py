@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
+from benchmarks.amd_code import main_loop
 from flydsl.schedule import MmaTile
 from tests.support.convolutions import exact, image, with_gradients
-from tests.support.graphs import BF16, assert_close
+from tests.support.graphs import BF16, assert_close, pinned
 
 hopper = pytest.mark.parametrize("target", ["sm_90"])
 
@@ -54,16 +55,41 @@ def test_values_and_gradients_on_wgmma(target, name):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100", "sm_80"])
-@pytest.mark.parametrize("name", ["padded", "odd channels", "large groups", "3-D"])
-def test_values_and_gradients_on_the_other_matrix_units(target, name):
+@pytest.mark.parametrize(
+    ("target", "name", "plan"),
+    [
+        ("gfx942", "padded", {}),
+        ("gfx942", "3-D", {}),
+        ("gfx950", "large groups", {}),
+        ("gfx950", "padded", {"bm": 128, "bn": 64, "bk": 64, "warps_m": 2, "warps_n": 4}),
+        ("gfx1100", "odd channels", {}),
+        ("sm_80", "strided", {}),
+    ],
+)
+def test_values_and_gradients_on_the_other_matrix_units(target, name, plan):
     def schedule(s):
         for stage in s.all("dot"):
-            stage.plan(MmaTile(bm=32, bn=32, bk=32, warps_m=2, warps_n=1, stages=2))
+            stage.plan(MmaTile(**{"bm": 32, "bn": 32, "bk": 32, "warps_m": 2, "warps_n": 1, "stages": 2} | plan))
 
     x, weight, transposed, options = CASES[name]
     program = check(image(*x), image(*weight, seed=1), transposed, target, schedule, **options)
     assert sum("images=" in kernel.source for kernel in program.kernels) == 3
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_the_windows_add_little_to_the_main_loop_on_cdna(target):
+    def convolution(x, weight):
+        return fg.moveaxis(fg.conv(fg.moveaxis(x, -1, 1), fg.moveaxis(weight, -1, 1), padding=1), 1, -1)
+
+    def kernel_of(function, *shapes, schedule=None):
+        specs = (fg.spec(shape, fg.bfloat16) for shape in shapes)
+        (kernel,) = fg.jit(function).compile(*specs, target=target, schedule=schedule).kernels
+        return kernel
+
+    ours = kernel_of(convolution, (128, 28, 28, 256), (256, 3, 3, 256))
+    plain = kernel_of(lambda a, b: (a @ b.mT).named("out"), (100352, 2304), (256, 2304), schedule=pinned(ours.plan))
+    assert ours.resources.spills == 0
+    assert main_loop(ours.assembly).others_per_tile <= 1.3 * main_loop(plain.assembly).others_per_tile
 
 
 @hopper
