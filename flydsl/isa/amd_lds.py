@@ -62,12 +62,21 @@ annotation("asyncmark", GFX950, Effect(lambda lanes: lanes.commit(_QUEUE)))
 annotation("retire_asyncmarks", GFX950, Effect(lambda lanes, count: lanes.wait(_QUEUE, count)))
 
 
+def _count_loads(lanes: Lanes, bitfield: Array, for_marks: bool = False) -> None:
+    """Loads finish in order. Ordinary ones are left out of the count, since the compiler may move them."""
+    if not for_marks:
+        lanes.wait(_QUEUE, int(bitfield) & 15 | int(bitfield) >> 14 << 4, by_access=True)
+
+
+intrinsic("s_waitcnt", GFX950, "llvm.amdgcn.s.waitcnt", (), Effect(_count_loads))
+
+
 @composite("wait_asyncmark", GFX950)
 def _wait_asyncmark(target: Target, count: int, loads: int = 0) -> list[ir.Value]:
     """LLVM 22 cannot count marks, so the hardware counts `loads`. The simulator holds a kernel to `count`."""
     high, low = divmod(min(loads, _MOST_LOADS), 16)
     emit("retire_asyncmarks", target, count=count)
-    return emit("s_waitcnt", target, build.constant(_ALL_LOADS | high << 14 | low))
+    return emit("s_waitcnt", target, build.constant(_ALL_LOADS | high << 14 | low), for_marks=True)
 
 
 def _transposing(bits: int) -> Effect:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flydsl.isa.meaning import Effect
-from flydsl.isa.table import AMD, GFX12, HOPPER, NVIDIA, intrinsic, ptx
+from flydsl.isa.table import AMD, GFX12, GFX950, HOPPER, NVIDIA, intrinsic, ptx
 
 _NOTHING = Effect(lambda lanes, *operands: None)
 
@@ -13,7 +13,7 @@ intrinsic("sleep", NVIDIA, "llvm.nvvm.nanosleep", (), _NOTHING)  # in nanosecond
 intrinsic("sleep", AMD, "llvm.amdgcn.s.sleep", (), _NOTHING)  # in steps of 64 clocks
 intrinsic("sched_barrier", AMD, "llvm.amdgcn.sched.barrier", (), _NOTHING)
 intrinsic("sched_group_barrier", AMD, "llvm.amdgcn.sched.group.barrier", (), _NOTHING)
-intrinsic("s_waitcnt", AMD - GFX12, "llvm.amdgcn.s.waitcnt", (), _NOTHING)
+intrinsic("s_waitcnt", AMD - GFX12 - GFX950, "llvm.amdgcn.s.waitcnt", (), _NOTHING)
 intrinsic("s_setprio", AMD, "llvm.amdgcn.s.setprio", (), _NOTHING)
 intrinsic("s_nop", AMD, "llvm.amdgcn.s.nop", (), _NOTHING)
 intrinsic("iglp_opt", AMD, "llvm.amdgcn.iglp.opt", (), _NOTHING)

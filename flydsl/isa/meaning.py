@@ -147,8 +147,8 @@ class Lanes(Protocol):
     def commit(self, queue: Hashable) -> None:
         """Closes each lane's group of asynchronous accesses."""
 
-    def wait(self, queue: Hashable, pending: int) -> None:
-        """Retires all but each lane's `pending` newest groups."""
+    def wait(self, queue: Hashable, pending: int, by_access: bool = False) -> None:
+        """Retires all but each lane's `pending` newest groups, or single accesses."""
 
     def arrive(
         self,

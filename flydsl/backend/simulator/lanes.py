@@ -177,9 +177,9 @@ class ActiveLanes:
         if self.sanitizer:
             self.sanitizer.races.commit(queue, self.mask)
 
-    def wait(self, queue: Hashable, pending: int) -> None:
+    def wait(self, queue: Hashable, pending: int, by_access: bool = False) -> None:
         if self.sanitizer:
-            self.sanitizer.races.wait(queue, self.mask, pending)
+            self.sanitizer.races.wait(queue, self.mask, pending, by_access)
 
     def complete_groups(self, size: int) -> Array:
         blocks, threads = self.batch.shape

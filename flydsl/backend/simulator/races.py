@@ -32,6 +32,7 @@ class _Transfer:
     lanes: Array
     offsets: Array
     groups: Array
+    ordinals: Array  # for each lane, how many accesses it had begun on the queue before
     size: int
     site: int
     writes: bool
@@ -127,7 +128,9 @@ class RaceDetector:
             self._fail("race", site, lane, int(granules[row, column]) * self.shadow.granule, message)
 
     def begin(self, queue: Hashable, lanes: Array, offsets: Array, size: int, site: int, writes: bool) -> None:
-        transfer = _Transfer(lanes, offsets, self._committed(queue)[lanes], size, site, writes)
+        begun = self._committed((queue, "accesses"))
+        transfer = _Transfer(lanes, offsets, self._committed(queue)[lanes], begun[lanes], size, site, writes)
+        begun[lanes] += 1
         self.transfers.setdefault(queue, []).append(transfer)
         if not writes:
             granules = self.shadow.cover(offsets, size)
@@ -136,7 +139,7 @@ class RaceDetector:
     def begin_delivery(self, lanes: Array, offsets: Array, size: int, site: int) -> Callable[[], None]:
         """For a write that an mbarrier tracks. The result makes it an ordinary one, which that mbarrier orders."""
         key, stamps = object(), self._stamps(lanes, site, self.clocks.now)
-        self.transfers[key] = [_Transfer(lanes, offsets, None, size, site, writes=True)]
+        self.transfers[key] = [_Transfer(lanes, offsets, None, None, size, site, writes=True)]
         self.delivering_sites.add(site)
 
         def land() -> None:
@@ -169,11 +172,14 @@ class RaceDetector:
     def commit(self, queue: Hashable, mask: Array) -> None:
         self._committed(queue)[np.broadcast_to(mask, self.batch.shape).ravel()] += 1
 
-    def wait(self, queue: Hashable, mask: Array, pending: int) -> None:
+    def wait(self, queue: Hashable, mask: Array, pending: int, by_access: bool = False) -> None:
         """A finished access counts as an ordinary one, made now by the thread that waited."""
-        active, limit = np.broadcast_to(mask, self.batch.shape).ravel(), self._committed(queue) - pending
+        active = np.broadcast_to(mask, self.batch.shape).ravel()
+        limit = self._committed((queue, "accesses") if by_access else queue) - pending
         for transfer in self.transfers.get(queue, ()):
-            done = active[transfer.lanes] & (transfer.groups < limit[transfer.lanes])
+            done = active[transfer.lanes] & (
+                (transfer.ordinals if by_access else transfer.groups) < limit[transfer.lanes]
+            )
             if not done.any():
                 continue
             lanes, granules = transfer.lanes[done], self.shadow.cover(transfer.offsets[done], transfer.size)
@@ -184,7 +190,7 @@ class RaceDetector:
                 np.subtract.at(self.shadow.table("locks"), granules, 1)
                 self.read(lanes, granules, transfer.site, atomic=False)
             transfer.lanes, transfer.offsets = transfer.lanes[~done], transfer.offsets[~done]
-            transfer.groups = transfer.groups[~done]
+            transfer.groups, transfer.ordinals = transfer.groups[~done], transfer.ordinals[~done]
         self.transfers[queue] = [transfer for transfer in self.transfers.get(queue, ()) if len(transfer.lanes)]
 
     def _visit(self, lanes: Array, granules: Array, stamps: Array, site: int) -> None:

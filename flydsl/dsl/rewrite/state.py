@@ -58,9 +58,9 @@ class Slot:
 
     @property
     def looks_constant(self) -> bool:
-        """Whether this is an attribute that none of its object's methods assigns, once the object is made."""
+        """Whether this is an attribute that none of its object's methods updates, by reading and then assigning it."""
         is_attribute = self.key is not None and not isinstance(self.holder, dict | list)
-        return is_attribute and self.key not in _reassigned_attributes(self.holder.__class__)
+        return is_attribute and self.key not in _updated_attributes(self.holder.__class__)
 
     @property
     def is_flag(self) -> bool:
@@ -84,16 +84,18 @@ def _nonlocal_writes(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _reassigned_attributes(kind: type) -> frozenset[str]:
+def _updated_attributes(kind: type) -> frozenset[str]:
     members = (member for base in kind.__mro__ for member in vars(base).values())
     functions = [inspect.unwrap(member) for member in members if callable(member)]
-    return frozenset(
-        instruction.argval
-        for function in functions
-        if isinstance(function, FunctionType) and function.__name__ not in ("__init__", "__post_init__")
-        for instruction in dis.get_instructions(function)
-        if instruction.opname == "STORE_ATTR"
-    )
+    updated = set()
+    for function in (function for function in functions if isinstance(function, FunctionType)):
+        read = set()
+        for instruction in dis.get_instructions(function):
+            if instruction.opname == "LOAD_ATTR":
+                read.add(instruction.argval)
+            elif instruction.opname == "STORE_ATTR" and instruction.argval in read:
+                updated.add(instruction.argval)
+    return frozenset(updated)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -69,13 +69,13 @@ class BufferCopyLDS(_LoadToLDS):
 
 
 class BufferLoadAsyncLDS(BufferCopyLDS):
-    """From a buffer tensor. The data is there once `wait_asyncmark` has passed the next `asyncmark`."""
+    """From a buffer tensor. The data is there after `wait_asyncmark` or `s_waitcnt(vmcnt=)` covers it."""
 
     is_asynchronous = True
 
 
 class GlobalLoadAsyncLDS(_LoadToLDS):
-    """From plain global memory. The data is there once `wait_asyncmark` has passed the next `asyncmark`."""
+    """From plain global memory. The data is there after `wait_asyncmark` or `s_waitcnt(vmcnt=)` covers it."""
 
     is_asynchronous = True
 

@@ -578,6 +578,9 @@ def test_a_function_without_source_says_so():
 
 class Group:
     def __init__(self):
+        self.set_up()
+
+    def set_up(self):
         self.width, self.total = fx.Int32(8), fx.Int32(1)
 
     def swapped(self, x):

@@ -246,6 +246,26 @@ def test_too_short_a_wait_for_an_asynchronous_load_is_a_fault(target, monkeypatc
 
 
 @on_gfx950
+def test_a_counted_wait_covers_all_but_the_newest_loads(target, monkeypatch):
+    def reading(row):
+        def body(x, out):
+            t, atom = fx.thread_idx.x, fx.make_copy_atom(rocdl.cdna4.GlobalLoadAsyncLDS32b(), fx.Int32)
+            shared = fx.SharedAllocator().allocate(fx.Array[fx.Int32, 192]).peek()
+            for start in fx.range_constexpr(0, 192, 64):
+                fx.copy(atom, (x.iter + start + t).view(L(1, 1)), (shared.ptr + start + t).view(L(1, 1)))
+            rocdl.s_waitcnt(vmcnt=1)
+            out[t] = shared[64 * row + t]
+
+        run(body, np.arange(192, dtype=np.int32), out := np.zeros(64, np.int32), block=64)
+        return out
+
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    np.testing.assert_array_equal(reading(1), np.arange(64, 128))
+    with pytest.raises(KernelFault, match="missing wait"):
+        reading(2)
+
+
+@on_gfx950
 @pytest.mark.parametrize(("dtype", "operation"), [("int16", "LDSReadTrans16_64b"), ("int8", "LDSReadTrans8_64b")])
 def test_a_transposing_read_gives_each_lane_a_column(target, dtype, operation):
     rows = 8 // np.dtype(dtype).itemsize
