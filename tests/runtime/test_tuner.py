@@ -213,3 +213,16 @@ def test_the_replay_uses_calls_that_cuda_has_and_frees_what_it_makes(monkeypatch
     assert gpu.time_replays([streams.append] * 2, streams.append, 3) == [[7] * 3] * 2 and streams == [7] * 3
     made = [calls[name] for name in ("StreamCreate", "StreamEndCapture", "GraphInstantiate", "EventCreate")]
     assert made == [calls[f"{kind}Destroy"] for kind in ("Stream", "Graph", "GraphExec", "Event")] == [1, 3, 3, 12]
+
+
+def test_a_position_that_the_program_advances_stays_in_range_while_it_is_timed(monkeypatch):
+    def timer(found, rounds):
+        for trial in found * 4:
+            trial.run()
+        return [[20.0] * rounds for _ in found]
+
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    monkeypatch.setattr(trials, "timer_for", lambda gpu, target: timer)
+    step = fg.jit(lambda table, position: (table[position], position + 1), donate="position")
+    table, position = normal(3, 8), np.array([2])
+    assert step.tune(table, position, seconds=1e-3).tuning and position == 2

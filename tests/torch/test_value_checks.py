@@ -75,3 +75,14 @@ def test_the_last_of_repeated_updates_stays_under_deterministic_algorithms(name,
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.equal(result.cpu(), expected)
+
+
+def test_equal_programs_on_two_lines_each_name_their_own(monkeypatch):
+    def function(table, first, second):
+        rows = F.embedding(first, table).sort()[0]
+        return F.embedding(second, rows)
+
+    monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
+    with pytest.raises(KernelFault) as caught, pytest.warns(flydsl.torch.FallbackWarning):
+        torch.compile(function, backend="flydsl")(torch.rand(2, 4), torch.tensor([0, 1]), torch.tensor([0, 2]))
+    assert caught.value.location == (__file__, _line_of(function))

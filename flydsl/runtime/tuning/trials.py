@@ -29,7 +29,10 @@ CHUNK = 1 << 22
 
 
 class Trial:
-    """Some steps on `given` memory. Their other buffers lie in a workspace of its own."""
+    """Some steps on `given` memory. Their other buffers lie in a workspace of its own.
+
+    Before each launch, every storage of `restored` is copied from its address.
+    """
 
     def __init__(
         self,
@@ -38,8 +41,9 @@ class Trial:
         gpu: Gpu | None,
         given: Mapping[Buffer, int],
         sizes: Mapping[str, int] | None = None,
+        restored: Sequence[tuple[Storage, int]] = (),
     ) -> None:
-        self.steps, self._gpu = found, gpu
+        self.steps, self._gpu, self._restored = found, gpu, restored
         used = {buffer for step in found for buffer in (*step.reads, *step.writes)}
         self._given = {buffer: address for buffer, address in given.items() if buffer in used}
         launchers = [steps.launcher_for(step, target) for step in found]
@@ -58,6 +62,8 @@ class Trial:
 
     def launch(self, stream: int) -> None:
         execution, workspace = self._prepared
+        for storage, address in self._restored:
+            storage.copy_from(address, stream)
         execution.launch_only(list(self._given.values()), stream, workspace.address)
 
     def run(self) -> None:
@@ -126,13 +132,13 @@ class Storage:
         elif self._size:
             self._gpu.upload(self._start, bits.ctypes.data, self._size)
 
-    def copy_from(self, address: int) -> None:
+    def copy_from(self, address: int, stream: int = 0) -> None:
         """`address` is that of element 0 of an array that is laid out like the buffer."""
         source, size = address + self._start - self.address, self.buffer.dtype.itemsize
         if self._gpu is None:
             self.reset(dlpack.bits_at(source, size, (self._size // size,), (1,)))
         elif self._size:
-            self._gpu.copy(self._start, source, self._size, 0)
+            self._gpu.copy(self._start, source, self._size, stream)
 
 
 def tolerance(computed: Sequence[dtypes.DType]) -> float:

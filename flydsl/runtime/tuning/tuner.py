@@ -164,10 +164,12 @@ class _Session:
         for buffer, copy in copies.items():
             copy.copy_from(self.inputs[buffer])
         addresses = [copies[buffer].address if buffer in copies else address for buffer, address in self.inputs.items()]
-        whole = [
-            Trial(each.steps, self.program.target, self.gpu, dict(zip(each.inputs, addresses, strict=True)), self.sizes)
-            for each in (contender.lowered for contender in contenders)
-        ]
+        # A position that the program advances would, over many runs, leave the range of what it indexes.
+        counters = [(copy, self.inputs[b]) for b, copy in copies.items() if b.dtype.is_integer and b.dtype.bits >= 32]
+        target, whole = self.program.target, []
+        for each in (contender.lowered for contender in contenders):
+            given = dict(zip(each.inputs, addresses, strict=True))
+            whole.append(Trial(each.steps, target, self.gpu, given, self.sizes, counters))
         samples = self.timer(whole, 3 * rounds_for(microseconds))
         won = len(samples) > 1 and wins(samples[1], samples[0])
         times = statistics.median(samples[0]), statistics.median(samples[won])

@@ -6,17 +6,19 @@ before a matrix product that follows a normalisation, whose result has to be sto
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Hashable
 
 import sympy
 from torch import fx
 
 from flydsl.torch.translate.formulas import SYMBOLIC
-from flydsl.torch.translate.nodes import name_of, tensors_of
+from flydsl.torch.translate.nodes import location_of, name_of, tensors_of
 from flydsl.torch.translate.symbols import numbers_of, symbols_of
 
 MOST_PRODUCTS_UNCUT = 10
 _PRODUCTS = {"aten.mm", "aten.addmm", "aten.convolution", "aten.convolution_backward"}
+_MAY_ASSERT = re.compile(r"aten\.(embedding|gather|index|masked_scatter|scatter)|flydsl\.require")
 _STATISTICS = {"aten.native_layer_norm", "aten.mean", "aten.sum", "aten.var", "aten.var_mean"}
 
 
@@ -69,6 +71,7 @@ def signature(piece: fx.Graph) -> Hashable:
         (
             node.target,
             "channels_last" in node.meta,
+            bool(_MAY_ASSERT.match(name_of(node))) and location_of(node),  # an assertion names its line
             repr(fx.node.map_arg((node.args, node.kwargs), positions.__getitem__)),
         )
         if node.op != "placeholder"
