@@ -8,6 +8,7 @@ import keyword
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from flydsl.dtypes import DType
 from flydsl.errors import Location
@@ -43,6 +44,7 @@ class Module:
         self._lines: list[str] = []
         self._depth = 1
         self._largest = 0
+        self._quotients: dict[str, tuple[str, str]] = {}  # the name and the formula of each
         self.captured: dict[str, object] = {}  # the user's functions, by the names that the text calls them
         self.origins: dict[str, Location] = {}
         self._checks: dict[str, str] = {}  # the name of each `blocks.Check`, by its message
@@ -94,12 +96,27 @@ class Module:
         for atom, scale in sorted(index.terms, key=lambda term: term[1] < 0):
             text = atom.name if isinstance(atom, Variable) else self._function(atom)
             self.reach(scale)
-            parts.append(("+ " if scale > 0 else "- ") + (text if abs(scale) == 1 else f"{text} * {abs(scale)}"))
+            parts.append(
+                ("+ " if scale > 0 else "- ") + (text if abs(scale) == 1 else f"{text} * {self._size(abs(scale))}")
+            )
         self.reach(constant := index.constant)
         if not parts or parts[0].startswith("-"):
-            return " ".join([f"Index({constant})", *parts])
-        parts += [f"+ {constant}" if most(constant) > 0 else f"- {-constant}"] if constant else []
+            return " ".join([f"Index({self._size(constant)})", *parts])
+        parts += (
+            [f"+ {self._size(constant)}" if most(constant) > 0 else f"- {self._size(-constant)}"] if constant else []
+        )
         return " ".join(parts).removeprefix("+ ")
+
+    def _size(self, extent: Extent) -> str:
+        """A kernel computes each quotient of dynamic sizes once, at its start."""
+
+        def spell(variable: Any) -> str:
+            if variable.parts and variable.text not in self._quotients:
+                formula = " // ".join(map(self._size, variable.parts))
+                self._quotients[variable.text] = self.fresh("quotient"), formula
+            return self._quotients[variable.text][0] if variable.parts else str(variable.text)
+
+        return extent.domain.text(extent.expr, spell) if isinstance(extent, Size) else str(extent)
 
     def index_value(self, index: Index, dtype: DType) -> str:
         """Indices are unsigned, so one that can be negative gets its sign only after it is converted."""
@@ -118,7 +135,7 @@ class Module:
         self.reach(division.divisor)
         operand = self.index(division.operand)
         operand = f"({operand})" if " + " in operand or " - " in operand else operand
-        return f"{operand} {'%' if division.remainder else '//'} {division.divisor}"
+        return f"{operand} {'%' if division.remainder else '//'} {self._size(division.divisor)}"
 
     def not_negative(self, index: Index) -> str:
         """The condition, with what is subtracted moved across so that neither side wraps."""
@@ -176,6 +193,7 @@ class Module:
         body = "".join(f"    {name} = blocks.Check()\n" for name in self._checks.values())
         body += "\n".join(self._lines).rstrip() + "\n"
         body += "".join(f"    {name}.report({message!r})\n" for message, name in self._checks.items())
+        body = "".join(f"    {name} = {formula}\n" for name, formula in self._quotients.values()) + body
         used = self._used(body)
         body = "".join(f"    {name} = Index({name})\n" for name in used) + body
         typed = [*(f"{name}: fx.Int64" for name in used), *(f"{name}: fx.Tensor" for name in self.pointers.values())]

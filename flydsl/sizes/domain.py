@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 import warnings
-from fractions import Fraction
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import sympy
-
 from flydsl.errors import Location, TraceError, user_location
-from flydsl.sizes.queries import example, gcd, least, magnitude, most, same, surely
+from flydsl.sizes.polynomial import Polynomial
+from flydsl.sizes.queries import example, gcd, least, magnitude, most, same, surely, symbols_in
 from flydsl.sizes.size import Extent, Size
 
 Relation = Literal[">=", "==", "!="]
@@ -29,38 +31,32 @@ class Guard(NamedTuple):
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
     def __str__(self) -> str:
-        right = self.size.domain.size(sum(c * term for term, c in _terms(-self.size.expr) if c > 0))
+        right = self.size.domain.size(Polynomial((term, -c) for term, c in self.size.expr.terms.items() if c < 0))
         return f"{self.size + right} {self.relation} {right}"
 
 
-class Quotient(sympy.Function):
-    """The floor quotient of a numerator that is never negative by a positive divisor."""
+class Form(NamedTuple):
+    """`numerator / denominator`, in variables that are each measured from the low end of their range."""
 
-    is_integer = is_nonnegative = True
-
-
-def _terms(expr: Any) -> list[tuple[Any, int]]:
-    return [(term, int(coefficient)) for term, coefficient in expr.as_coefficients_dict().items()]
+    numerator: Polynomial
+    denominator: int = 1
 
 
-def _expr(extent: Extent) -> Any:
-    return extent.expr if type(extent) is Size else sympy.Integer(extent)
+class Variable(NamedTuple):
+    """A symbol, or the floor quotient of `parts`: a numerator that is never negative, and a positive divisor.
+
+    It has two `forms`. In the second, a quotient by an int is its numerator less a remainder, which is a variable too.
+    """
+
+    text: str
+    example: int
+    forms: tuple[Form, Form]
+    names: frozenset[str]
+    parts: tuple[Extent, ...] = ()
 
 
-def _text(expr: Any) -> str:
-    """Python that means the same on unsigned integers, as long as the result is not negative."""
-    if isinstance(expr, Quotient):
-        return f"({_text(expr.args[0])} // {_text(expr.args[1])})"
-    if expr.is_Symbol or expr.is_Integer:
-        return str(expr)
-    parts = []
-    for term, coefficient in _terms(expr):
-        powers = () if term == 1 else term.as_powers_dict().items()
-        factors = sorted(_text(base) for base, power in powers for _ in range(power))
-        factors += [str(abs(coefficient))] * (abs(coefficient) != 1 or not factors)
-        parts.append((coefficient < 0, term == 1, " * ".join(factors)))
-    text = " ".join(f"{'-' if negative else '+'} {product}" for negative, _, product in sorted(parts))
-    return f"({text[2:] if text[0] == '+' else f'0 {text}'})"
+def _expr(extent: Extent) -> Polynomial:
+    return extent.expr if type(extent) is Size else Polynomial.number(extent)
 
 
 class Domain:
@@ -72,32 +68,62 @@ class Domain:
         self.tracing = False
         self.quiet = False  # about sizes that a trace fixes
         self.unaligned: list[Size] = []  # extents whose aligned values deserve another program
-        self._ranges: dict[Any, tuple[int, int]] = {}
-        self._examples: dict[str, int] = {}
-        self._sizes: dict[Any, Size] = {}
+        self.variables: dict[int, Variable] = {}  # of its polynomials
+        self._numbers = itertools.count()  # threads may compile in one domain
+        self._quotients: dict[tuple[Polynomial, Polynomial], int] = {}  # by numerator and divisor
+        self._spans: dict[int, int] = {}  # of each variable's range
+        self._partitions: list[tuple[Polynomial, Polynomial]] = []  # sums of quotients, and what they come to
+        self._bounds: dict[Polynomial, tuple[int, int]] = {}  # of polynomials without a constant
+        self._sizes: dict[Polynomial, Size] = {}
         self._results: dict[tuple[Any, ...], Extent] = {}
 
     def symbol(self, example: int, low: int, high: int) -> Size:
         name = f"s{len(self.symbols)}"
-        symbol = sympy.Symbol(name, integer=True)
-        self._ranges[symbol], self._examples[name] = (low, high), example
-        self.symbols[name] = self.size(symbol)
+        number, form = self._ranging(low, high)
+        self.variables[number] = Variable(name, example, (form, form), frozenset([name]))
+        self.symbols[name] = self.size(Polynomial.variable(number))
         return self.symbols[name]
 
-    def size(self, expr: Any) -> Extent:
-        expr = sympy.expand(expr)
-        if expr.is_Integer:
-            return int(expr)
-        if expr not in self._sizes:
-            size = Size(self, expr, _text(expr), 0)
-            size.example = size.at(self._examples)
-            self._sizes.setdefault(expr, size)
-        return self._sizes[expr]
+    def _ranging(self, low: int, high: int) -> tuple[int, Form]:
+        self._spans[number := next(self._numbers)] = high - low
+        return number, Form(Polynomial([((number,), 1), ((), low)]))
+
+    def size(self, expr: Polynomial) -> Extent:
+        if not expr.degree:
+            return expr.constant
+        if (known := self._sizes.get(expr)) is not None:
+            return known
+        if (joined := self._joined(expr)) is not None:
+            return self.size(joined)
+        value = sum(c * math.prod([self.variables[k].example for k in term]) for term, c in expr.terms.items())
+        return self._sizes.setdefault(expr, Size(self, expr, value))
+
+    def text(self, expr: Polynomial, spell: Callable[[Variable], str] = operator.attrgetter("text")) -> str:
+        """Python that means the same on unsigned integers, as long as the result is not negative."""
+        parts = []
+        for term, coefficient in expr.terms.items():
+            factors = sorted(spell(self.variables[variable]) for variable in term)
+            if coefficient == 1 and len(factors) == len(expr.terms) == 1:
+                return factors[0]
+            factors += [str(abs(coefficient))] * (abs(coefficient) != 1 or not factors)
+            parts.append((coefficient < 0, not term, " * ".join(factors)))
+        text = " ".join(f"{'-' if negative else '+'} {product}" for negative, _, product in sorted(parts))
+        return f"({text[2:] if text[0] == '+' else f'0 {text}'})"
+
+    def _joined(self, expr: Polynomial) -> Polynomial | None:
+        """With a whole in the place of its pieces, if it has all of them."""
+        for pieces, whole in self._partitions:
+            (first,) = next(iter(pieces.terms))
+            for term in (term for term in expr.terms if first in term):
+                factor = Polynomial([(term, expr.terms[term])]) // Polynomial.variable(first)
+                if (pieces * factor).terms.items() <= expr.terms.items():
+                    return expr + (whole - pieces) * factor
+        return None
 
     # Arithmetic
 
     def apply(self, name: str, a: Extent, b: Extent) -> Extent:
-        key = (name, *((id(x),) if type(x) is Size else x for x in (a, b)))
+        key = name, (id(a),) if type(a) is Size else a, (id(b),) if type(b) is Size else b
         if key not in self._results:
             if any(type(x) is Size and x.domain is not self for x in (a, b)):
                 raise TraceError("a dynamic size of an earlier trace is still in use; take it from this call's tensors")
@@ -114,7 +140,7 @@ class Domain:
         return self.size(_expr(a) * _expr(b))
 
     def _gcd(self, a: Size, b: Size) -> Extent:
-        return self.size(sympy.gcd(a.expr, b.expr))
+        return self.size(a.expr.gcd(b.expr))
 
     def _mod(self, a: Extent, b: Extent) -> Extent:
         return a - a // b * b
@@ -123,17 +149,18 @@ class Domain:
         if b <= 0:
             return -a // -b if b < 0 else 1 // 0
         if type(b) is Size:
-            whole = sympy.div(_expr(a), b.expr, domain="QQ")[0]
-            whole = self.size(sum(c * term for term, c in whole.as_coefficients_dict().items() if c.is_Integer))
+            whole = self.size(_expr(a) // b.expr)
         else:
-            whole = self.size(sum(c // b * term for term, c in _terms(_expr(a)) if c % b == 0 or term == 1))
+            whole = self.size(
+                Polynomial((term, c // b) for term, c in _expr(a).terms.items() if c % b == 0 or not term)
+            )
         rest = a - whole * b
         guess = example(rest) // example(b)
         if surely(guess * b, rest) and surely(rest + 1, (guess + 1) * b):
             return whole + guess
         shift = min(least(rest), 0) // max(least(b), 1)
         rest -= shift * b
-        constant = int(_expr(rest).as_coeff_Add()[0])
+        constant = _expr(rest).constant
         factor = gcd(rest - constant, b)
         numerator = (rest - constant) // factor + constant // factor if factor > 1 else rest
         divisor = b // factor if factor > 1 else b
@@ -141,27 +168,62 @@ class Domain:
             return whole + shift + numerator
         if not (self.fits_kernels(numerator) and self.fits_kernels(divisor)):
             return int(a) // int(b)
-        return whole + shift + self.size(Quotient(_expr(numerator), _expr(divisor)))
+        return whole + shift + self._quotient(numerator, divisor)
 
-    @staticmethod
-    def quotients(expr: Any) -> set[Quotient]:
-        return set(expr.atoms(Quotient))
+    def _quotient(self, numerator: Extent, divisor: Extent) -> Size:
+        if (key := (_expr(numerator), _expr(divisor))) not in self._quotients:
+            low, high = max(least(numerator), 0) // most(divisor), most(numerator) // max(least(divisor), 1)
+            number, plain = self._ranging(low, high)
+            exact = plain
+            if type(divisor) is int:
+                (whole, scale), rest = self._form(key[0], 1), self._ranging(0, divisor - 1)[1].numerator
+                exact = Form(whole - rest.scaled(scale), scale * divisor)
+            parts, text, value = (
+                (numerator, divisor),
+                f"({numerator} // {divisor})",
+                example(numerator) // example(divisor),
+            )
+            self.variables[number] = Variable(text, value, (plain, exact), symbols_in(parts), parts)
+            self._quotients.setdefault(key, number)
+            if type(divisor) is int:
+                self._note_partition(key[0] - _expr(key[0].constant % divisor), divisor)
+        size: Size = self.size(Polynomial.variable(self._quotients[key]))
+        return size
 
-    def bounds(self, expr: Any) -> tuple[int, int]:
+    def _note_partition(self, whole: Polynomial, count: int) -> None:
+        """The lengths of `x[0::k]` to `x[k - 1::k]` add up to that of `x`: so do `(n + i) // k` for all `i < k`."""
+        keys = [(whole + _expr(k), _expr(count)) for k in range(count)] if count <= len(self._quotients) else []
+        if keys and all(key in self._quotients for key in keys):
+            self._partitions.append((Polynomial(((self._quotients[key],), 1) for key in keys), whole))
+
+    def _form(self, expr: Polynomial, which: int) -> Form:
+        products = []
+        for term, coefficient in expr.terms.items():
+            forms = [self.variables[number].forms[which] for number in term] or [Form(_expr(1))]
+            product = functools.reduce(Polynomial.__mul__, [form.numerator for form in forms])
+            products.append((product, coefficient, math.prod([form.denominator for form in forms])))
+        common = math.lcm(*[denominator for *_, denominator in products])
+        terms = [(term, a * b * (common // below)) for each, b, below in products for term, a in each.terms.items()]
+        return Form(Polynomial(terms), common)
+
+    def bounds(self, expr: Polynomial) -> tuple[int, int]:
         """Each quotient is taken once as a number in its range, and once as its numerator less a remainder."""
-        ranges, linear = dict(self._ranges), expr
-        for quotient in expr.atoms(Quotient):
-            (low, high), (small, large) = (self.bounds(part) for part in quotient.args)
-            ranges[quotient] = (max(low, 0) // large, high // max(small, 1))
-        while by_ints := [quotient for quotient in linear.atoms(Quotient) if quotient.args[1].is_Integer]:
-            outer = max(by_ints, key=lambda quotient: (sympy.count_ops(quotient), str(quotient)))
-            ranges[remainder := sympy.Dummy()] = (0, int(outer.args[1]) - 1)
-            kept = {quotient: quotient for quotient in linear.atoms(Quotient) - {outer} if quotient.has(outer)}
-            if (replaced := linear.xreplace(kept | {outer: (outer.args[0] - remainder) / outer.args[1]})) == linear:
-                break
-            linear = replaced
-        lows, highs = zip(*(_interval(form, ranges) for form in {expr, linear}), strict=True)
-        return math.ceil(max(lows)), math.floor(min(highs))
+        if (varying := expr - _expr(expr.constant)) not in self._bounds:
+            has_quotients = any(self.variables[number].parts for number in expr.variables)
+            lows, highs = zip(*(self._interval(self._form(varying, k)) for k in range(1 + has_quotients)), strict=True)
+            self._bounds[varying] = max(lows), min(highs)
+        low, high = self._bounds[varying]
+        return low + expr.constant, high + expr.constant
+
+    def _interval(self, form: Form) -> tuple[int, int]:
+        """Measured from the low ends of the ranges, the terms of `m * n - m` no longer work against each other."""
+        low = high = form.numerator.constant
+        for term, reach in form.numerator.terms.items():
+            for number in term:
+                reach *= self._spans[number]
+            if term:
+                low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+        return -(-low // form.denominator), high // form.denominator
 
     # Questions
 
@@ -185,7 +247,7 @@ class Domain:
     def is_zero(self, size: Extent) -> bool:
         if type(size) is not Size:
             return bool(size == 0)
-        constant = int(size.expr.as_coeff_Add()[0])
+        constant = size.expr.constant
         if least(size) > 0 or most(size) < 0 or constant % gcd(size - constant):
             return False
         self._guard(size, "!=" if size.example else "==")
@@ -197,17 +259,3 @@ class Domain:
             warnings.warn_explicit(message, RuntimeWarning, *(user_location() or ("flydsl", 0)))
         self._guard(size - size.example, "==")
         return size.example
-
-
-def _interval(expr: Any, ranges: dict[Any, tuple[int, int]]) -> tuple[Fraction, Fraction]:
-    """Measured from the low ends of the ranges, the terms of `m * n - m` no longer work against each other."""
-    atoms = [atom for atom in ranges if expr.has(atom)]
-    above = {atom: sympy.Dummy() for atom in atoms}
-    spans = {above[atom]: ranges[atom][1] - ranges[atom][0] for atom in atoms}
-    low = high = Fraction(0)
-    shifted = sympy.expand(expr.xreplace({atom: above[atom] + ranges[atom][0] for atom in atoms}))
-    for term, coefficient in shifted.as_coefficients_dict().items():
-        powers = () if term == 1 else term.as_powers_dict().items()
-        reach = Fraction(coefficient.p, coefficient.q) * math.prod(spans[base] ** int(power) for base, power in powers)
-        low, high = low + (reach if term == 1 else min(reach, 0)), high + (reach if term == 1 else max(reach, 0))
-    return low, high

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flydsl.sizes.domain import Domain
+    from flydsl.sizes.polynomial import Polynomial
 
 Extent = Any  # an int or a Size
 _OWN_MODULES = ("flydsl.graph", "flydsl.sizes", "flydsl.torch")
@@ -35,6 +36,8 @@ def _integer(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any],
     otherwise = _real(getattr(operator, name))[0]
 
     def apply(size: Size, a: Any, b: Any) -> Any:
+        if type(a) in (Size, int) and type(b) in (Size, int):
+            return size.domain.apply(name, a, b)
         if all(isinstance(x, Size | numbers.Integral) for x in (a, b)):
             return size.domain.apply(name, *(x if isinstance(x, Size) else int(x) for x in (a, b)))
         return otherwise(a, b)
@@ -64,13 +67,17 @@ class _Symbolic:
 
 
 class Size(_Symbolic):
-    """A polynomial in its domain's symbols and in floor quotients, as the SymPy expression `expr`.
+    """A polynomial in its domain's symbols and in floor quotients, which is `expr`.
 
     The domain makes one object for each, and gives an int for what is constant. It prints as Python.
     """
 
-    def __init__(self, domain: Domain, expr: Any, text: str, example: int) -> None:
-        self.domain, self.expr, self.example, self._text = domain, expr, example, text
+    def __init__(self, domain: Domain, expr: Polynomial, example: int) -> None:
+        self.domain, self.expr, self.example = domain, expr, example
+
+    @cached_property
+    def _text(self) -> str:
+        return self.domain.text(self.expr)
 
     def __repr__(self) -> str:
         return self._text
@@ -85,17 +92,24 @@ class Size(_Symbolic):
     @cached_property
     def peak(self) -> int:
         """A bound on its magnitude, and on all that is divided in computing it."""
-        parts = [self.expr, *(part for quotient in self.domain.quotients(self.expr) for part in quotient.args)]
-        return max(abs(bound) for part in parts for bound in self.domain.bounds(part))
+        parts = (part for number in self.expr.variables for part in self.domain.variables[number].parts)
+        return max(*map(abs, self.bounds), *(part.peak if isinstance(part, Size) else abs(part) for part in parts))
+
+    @cached_property
+    def divisors(self) -> frozenset[int]:
+        """The ints by which anything is divided in computing it."""
+        quotients = [parts for number in self.expr.variables if (parts := self.domain.variables[number].parts)]
+        inner = (part.divisors for parts in quotients for part in parts if isinstance(part, Size))
+        return frozenset(divisor for _, divisor in quotients if isinstance(divisor, int)).union(*inner)
 
     @cached_property
     def multiple(self) -> int:
         """Every value is a multiple of this."""
-        return math.gcd(*map(int, self.expr.as_coefficients_dict().values()))
+        return math.gcd(*self.expr.terms.values())
 
     @cached_property
     def names(self) -> frozenset[str]:
-        return frozenset(symbol.name for symbol in self.expr.free_symbols)
+        return frozenset(name for number in self.expr.variables for name in self.domain.variables[number].names)
 
     @cached_property
     def _code(self) -> Any:

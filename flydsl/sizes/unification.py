@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from flydsl.sizes.domain import Domain, Quotient
+from flydsl.sizes.domain import Domain
 from flydsl.sizes.queries import at, gcd, same
 from flydsl.sizes.size import Extent, Size
 
@@ -40,7 +40,7 @@ def _solved(zero: Size, names: Sequence[str]) -> dict[str, Extent] | None:
 def _stepped(zero: Size, names: Sequence[str], order: list[str]) -> dict[str, Extent] | None:
     """For `n % 8 == 3`, n is `8 * t + 3`."""
     domain = zero.domain
-    step = math.lcm(*(int(each.args[1]) for each in zero.expr.atoms(Quotient) if each.args[1].is_Integer))
+    step = math.lcm(*zero.divisors)
     for name in names if step > 1 else ():
         count, offset = divmod(domain.symbols[name].example, step)
         new = domain.symbol(count, 0, domain.symbols[name].bounds[1])

@@ -51,6 +51,18 @@ def test_what_a_compiler_needs_to_know():
     assert not domain.guards
 
 
+def test_strided_pieces_add_up_to_their_whole():
+    _, n, m = symbols()
+    assert (n + 1) // 2 + n // 2 is n and m * ((n + 2) // 3) + m * ((n + 1) // 3) + 1 + m * (n // 3) is m * n + 1
+    assert values((n + 2) // 3 + n // 3) == [(point["s0"] + 2) // 3 + point["s0"] // 3 for point in POINTS]
+
+
+def test_common_factors_that_are_sums():
+    _, n, m = symbols()
+    assert sizes.common_factor((n + 1) * (m + 1) * 2, (n + 1) * (m + 2) * 4) is (n + 1) * 2
+    assert sizes.common_factor((n + 1) * m, (n + 1) * (n + 3)) is n + 1 and sizes.common_factor(n + 1, n + 2) == 1
+
+
 @pytest.mark.filterwarnings("ignore:this needs a dynamic size")
 @pytest.mark.parametrize(
     "question",

@@ -204,7 +204,7 @@ def ramp(index: Index, mirrored: bool = False) -> Index:
 def split_constant(index: Index) -> tuple[Index, int]:
     """The index without its static addend, and that addend. Indices a static distance apart share the first."""
     constant = index.constant
-    static = int(constant.expr.as_coeff_Add()[0]) if is_dynamic(constant) else constant
+    static = constant.expr.constant if is_dynamic(constant) else constant
     return Index(index.terms, constant - static), static
 
 
