@@ -141,7 +141,6 @@ from flydsl.graph.ops.manipulation import (
     flip,
     matrix_transpose,
     moveaxis,
-    pad,
     permute_dims,
     repeat,
     reshape,
@@ -152,6 +151,7 @@ from flydsl.graph.ops.manipulation import (
     tile,
     unstack,
 )
+from flydsl.graph.ops.padding import pad
 from flydsl.graph.ops.products import dot_general, einsum, matmul, tensordot, vecdot
 from flydsl.graph.ops.promotion import astype, bitcast, result_type
 from flydsl.graph.ops.random import dropout

@@ -37,7 +37,7 @@ def expand(module: Module) -> str:
     module.reach(batches * down * rows * across * cols)
 
     module.line(f"layout = fx.make_layout(({batches}, {down}, {across}), ({down * across}, {across}, 1))")
-    module.line("batch, row, col = map(Index, fx.idx2crd(Index(fx.block_idx.x), layout).unpack())")
+    module.line("batch, row, col = map(Index, fx.idx2crd(block_number, layout).unpack())")
     module.line(f"tile = blocks.Tile({module.extent(height, length)}, {(rows, cols)}, (row, col), {threads}, {width})")
     outer = Scope(module, [], 1, "blocks.Live()")
 

@@ -18,7 +18,7 @@ WARPS_IN_A_LINE = 4  # at least, since a warp with a vector that crosses into th
 
 def expand(module: Module) -> str:
     threads = module.kernel.plan.pinned()["threads"]
-    return module.text(_sweep(module, module.kernel, threads, "Index(fx.block_idx.x)"), threads)
+    return module.text(_sweep(module, module.kernel, threads, "block_number"), threads)
 
 
 def expand_pack(module: Module) -> str:
@@ -27,7 +27,7 @@ def expand_pack(module: Module) -> str:
         name = module.fresh("part")
         with module.block(f"def {name}(block):"):
             parts[name] = _sweep(module, kernel, threads, "block")
-    module.line(f"blocks.dispatch(Index(fx.block_idx.x), [{', '.join(parts)}], {list(parts.values())})")
+    module.line(f"blocks.dispatch(block_number, [{', '.join(parts)}], {list(parts.values())})")
     return module.text(sum(parts.values()), threads)
 
 

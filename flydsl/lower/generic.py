@@ -50,7 +50,7 @@ def expand(module: Module) -> str:
     name, count = ("col", region.cols) if region.is_elementwise else ("row", region.rows)
     module.reach(count + threads)
     module.reach(region.cols)
-    module.line(f"{name} = Index(fx.block_idx.x) * {threads} + Index(fx.thread_idx.x)")
+    module.line(f"{name} = block_number * {threads} + Index(fx.thread_idx.x)")
     outer = Scope(module, [], 1, _LIVE)
     with module.block(f"if {name} < {count}:"):
         for reduction in region.reductions:

@@ -23,7 +23,8 @@ from flydsl.targets import Target
 # What the plans' own text uses.
 _RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row col live v part block batch shift
     left right layout group states one_group leave carry ahead running one_part before thread first_block
-    fetch fetched line along value state split first last"""
+    fetch fetched line along value state split first last block_number"""
+BLOCK = "block_number"  # the name of a block's number in the whole grid
 _NARROW_LIMIT = 1 << 31
 _SYMBOL = re.compile(r"\bs\d+\b")  # of a dynamic size
 
@@ -62,7 +63,7 @@ class Module:
         return name
 
     def line(self, text: str = "") -> None:
-        if text or (self._lines[-1] and not self._lines[-1].endswith(":")):
+        if text or (self._lines and self._lines[-1] and not self._lines[-1].endswith(":")):
             self._lines.append("    " * self._depth + text if text else "")
 
     @contextlib.contextmanager
@@ -73,6 +74,17 @@ class Module:
         yield
         self._depth -= 1
         self.line()
+
+    @contextlib.contextmanager
+    def plain_function(self, hint: str) -> Iterator[None]:
+        """Prints the lines into a function outside the kernel, which calls it. Long code then skips the rewriting."""
+        lines, depth = self._lines, self._depth
+        self._lines, self._depth = [], 0
+        yield
+        body = "\n".join(self._lines).strip("\n")
+        parameters = ", ".join([BLOCK, *self.pointers.values(), *self._used(body)])
+        self._lines, self._depth = lines, depth
+        self.line(f"{self.helper(hint, parameters, body.splitlines())}({parameters})")
 
     def reach(self, value: Extent) -> None:
         """Notes that an index can grow to `value`, which decides whether indices have 32 or 64 bits."""
@@ -160,7 +172,7 @@ class Module:
 
     def helper(self, hint: str, parameters: str, lines: Sequence[str]) -> str:
         """The name of a module-level function with this body."""
-        code = f"({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+        code = f"({parameters}):\n" + "".join(f"    {line}".rstrip() + "\n" for line in lines)
         if code not in self._helpers:
             self._helpers[code] = self.fresh(hint)
         return self._helpers[code]
@@ -203,12 +215,14 @@ class Module:
             options += f', value_attrs={{"min_blocks_per_unit": {blocks_per_unit}}}'
         arguments = ", ".join([*used, *self.pointers.values(), *host])
         launches = [(arguments, blocks)]
-        # A grid that is too large becomes several launches. A family's blocks find their own numbers, so cannot.
+        # A grid that is too large becomes several launches. Not so where blocks find their own numbers.
         limit = largest_grid(self.target, most(threads)) // cluster * cluster
-        if not self.kernel.region.family and blocks > limit:
+        number, is_numbered = "Index(fx.block_idx.x)", BLOCK in body
+        if is_numbered and blocks > limit:
             parameters += ", first_block: fx.Int64"
-            body = body.replace("fx.block_idx.x", "(Index(fx.block_idx.x) + Index(first_block))")
+            number += " + Index(first_block)"
             launches = [(f"{arguments}, {first}", min(limit, blocks - first)) for first in range(0, blocks, limit)]
+        body = f"    {BLOCK} = {number}\n" * is_numbered + body
         known = "" if isinstance(threads, Size) else f"(known_block_size=[{threads}, 1, 1])"
         header = f"@flyc.kernel{known}\ndef {self.name}({parameters}):\n"
         lines = [f"{name} = {text}" for name, text in host.items()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Sequence
 
-from flydsl.lower.module import Module
+from flydsl.lower.module import BLOCK, Module
 from flydsl.lower.spelling import application, number, tuple_of, type_name
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.index import Index, Variable, split_constant, variable
@@ -27,14 +27,15 @@ from flydsl.schedule.plans.nest.program import tile_program
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.sizes import Extent
 
-_THREAD, _BLOCK = "Index(fx.thread_idx.x)", "Index(fx.block_idx.x)"
+_THREAD = "Index(fx.thread_idx.x)"
 
 
 def expand(module: Module) -> str:
     region, plan = module.kernel.region, module.kernel.plan
     assert isinstance(region, Pipeline) and isinstance(plan, LoopNest)
     program = tile_program(region, plan, module.target)
-    _Printer(module, program).kernel()
+    with module.plain_function("nest"):
+        _Printer(module, program).kernel()
     return module.text(program.blocks, program.threads)
 
 
@@ -54,7 +55,7 @@ class _Printer:
         for tile, start in program.places.items():
             self.pointers[tile] = self._define(f"{tile.name}_tile", f"{pools[tile.dtype]} + {start}")
         if program.variables:
-            self._unpack(program.variables, self._define("block", _BLOCK))
+            self._unpack(program.variables, BLOCK)
         self._block(program.body)
 
     def _define(self, hint: str, text: str) -> str:
@@ -95,46 +96,50 @@ class _Printer:
         count = _factor(loop.count)
         if loop.halo:
             self.names[LANE] = lane = self._define(LANE, f"{_THREAD} % {wave}")
-            waves = f"({_BLOCK} * {threads // wave} + {_THREAD} // {wave})"
+            waves = f"({BLOCK} * {threads // wave} + {_THREAD} // {wave})"
             self.names[POSITION] = position = self._define(POSITION, f"{waves} * {wave - sum(loop.halo)} + {lane}")
             # A lane past the end repeats the last one's work, since its neighbours' shuffles need it to take part.
             self._unpack(loop.variables, self._define(POSITION, f"fx.min({position}, Index({count} - 1))"))
             self._block(loop.body)
         else:
-            if loop.whole_grid or loop.count <= threads:
-                position = self._define(POSITION, f"{_BLOCK} * {threads} + {_THREAD}" if loop.whole_grid else _THREAD)
-                header = f"if {position} < {count}:"
-            else:
-                position = module.fresh(POSITION)
-                header = f"for {position} in range({_THREAD}, Index({count}), Index({threads}), unroll=1):"
-            with module.block(header):
+            position, each = module.fresh(POSITION), module.fresh("each_thread")
+            with module.block(f"def {each}({position}, _=()):"):
                 self._unpack(loop.variables, position)
                 self._block(loop.body)
-                if not loop.body:
-                    module.line("pass")
+                module.line("return ()")
+            if loop.whole_grid or loop.count <= threads:
+                position = self._define(POSITION, f"{BLOCK} * {threads} + {_THREAD}" if loop.whole_grid else _THREAD)
+                module.line(f"fx.branch({position} < {count}, lambda: {each}({position}), lambda: ())")
+            else:
+                module.line(f"fx.loop({_THREAD}, Index({count}), Index({threads}), {each}, (), unroll=1)")
         self.names = outer
 
     def _loop(self, loop: Loop) -> None:
         module, outer = self.module, self.names
-        carried = [self._define("carried", self.names[initial]) for initial in loop.initial]
+        carried = [module.fresh("carried") for _ in loop.carried]
+        initial = tuple_of([self.names[value] for value in loop.initial])
         self.names = outer.new_child(dict(zip(loop.carried, carried, strict=True)))
         self.names[loop.counter.name] = counter = module.fresh(loop.counter.name)
         module.reach(loop.counter.extent)
-        with module.block(f"for {counter} in range(Index(0), Index({loop.counter.extent}), unroll=1):"):
-            self._block(loop.body)
+        each = module.fresh(f"each_{loop.counter.name}")
+        with module.block(f"def {each}({counter}, state):"):
             if carried:
-                module.line(f"{tuple_of(carried)} = {tuple_of([self.names[e] for e in loop.following])}")
-            elif not loop.body:
-                module.line("pass")
+                module.line(f"{tuple_of(carried)} = state")
+            self._block(loop.body)
+            module.line(f"return {tuple_of([self.names[value] for value in loop.following])}")
         self.names = outer
-        self.names.update({(loop, k): name for k, name in enumerate(carried)})
+        call = f"fx.loop(Index(0), Index({loop.counter.extent}), Index(1), {each}, {initial}, unroll=1)"
+        if carried:
+            self.names[loop] = self._define("last", call)
+        else:
+            module.line(call)
 
     def _part(self, part: Part) -> str:
         (source,) = part.operands
         if isinstance(source, Fetch):
             name = self.names[source]
             return name if source.width == 1 else self._define("element", f"{name}[{part.position}]")
-        return self.names[source, part.position]
+        return f"{self.names[source]}[{part.position}]"
 
     def _spell(self, expr: Expr) -> tuple[str, str]:
         """A hint for the expression's name, and its text."""

@@ -64,7 +64,7 @@ class _RowKernel:
         else:
             if prefetch:
                 module.line(f"{prefetch}()")
-            module.line("block = Index(fx.block_idx.x)")
+            module.line("block = block_number")
         self._locate()
 
         if g.resident:
@@ -133,12 +133,12 @@ class _RowKernel:
             self._enter("block")
             for text in texts:
                 module.line(f"sweep.run(lambda at: {text.replace('blocks.load(', 'blocks.prefetch(', 1)}, [])")
-        within = f"fx.block_idx.x < {g.launched - distance}"
+        within = f"block_number < {g.launched - distance}"
         if not surely(distance, g.launched):
-            within = f"Index(fx.block_idx.x) + {distance} < {g.launched}"
+            within = f"block_number + {distance} < {g.launched}"
         name = module.fresh("prefetch")
         with module.block(f"def {name}():"), module.block(f"if {within}:"):
-            module.line(f"ahead(Index(fx.block_idx.x) + {distance})")
+            module.line(f"ahead(block_number + {distance})")
         return name
 
     def _rows(self, group: str) -> None:

@@ -10,7 +10,6 @@ from flydsl import dtypes
 from flydsl.errors import TraceError
 from flydsl.graph.autodiff.backward import ADJOINTS, Cotangents, Tape
 from flydsl.graph.autodiff.derivatives import DERIVATIVES
-from flydsl.graph.ir.convolution_nodes import ROLES
 from flydsl.graph.ir.core import Combiner, Function, Node
 from flydsl.graph.ir.rounding import is_float8, widened
 from flydsl.graph.ops import reductions
@@ -30,12 +29,13 @@ from flydsl.graph.ops.manipulation import (
     sliced,
     split,
 )
+from flydsl.graph.ops.patches import overlap_add
 from flydsl.graph.ops.products import dot_general
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.scans import cumulative_sum, emit_scan, scan, shifted
 from flydsl.graph.ops.scatters import Places, scatter_at
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import same
+from flydsl.sizes import is_dynamic, same
 
 Tensors = list[Tensor]
 
@@ -95,6 +95,10 @@ def _concat(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors
 
 
 def _gather(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]) -> Cotangents:
+    if node.attrs.get("side") == "patches" and not is_dynamic(*(window := node.attrs["window"]).taps):
+        rank, space = len(window.taps), operands[0].shape[-len(window.taps) :]
+        if same(window.positions(space), results[0].shape[-2 * rank : -rank]):
+            return [overlap_add(cotangents[0], window, space)]
     return [scatter_at(zeros_like(operands[0]), Places(operands[1:], results[0].shape), cotangents[0], "add")]
 
 
@@ -116,13 +120,9 @@ def _dot(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, w
 def _convolution(
     node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]
 ) -> Cotangents:
-    """The cotangent takes the result's role, and each operand's gradient follows from the other two."""
-    attrs, dtype = node.attrs, dtypes.bfloat16 if is_float8(operands[0].dtype) else operands[0].dtype
-    given = [role for role in ROLES if role != attrs["gives"]]
-    known = {role: astype(x, dtype) for role, x in zip((*given, attrs["gives"]), (*operands, *cotangents), strict=True)}
-    give = Convolution(attrs["window"], attrs["groups"], "tf32" if attrs["tf32"] else None).give
-    pairs = ([known[other] for other in ROLES if other != role] for role in given)
-    return [give(role, a, b, known[role].shape) for role, (a, b) in zip(given, pairs, strict=True)]
+    attrs = node.attrs
+    convolution = Convolution(attrs["window"], attrs["groups"], "tf32" if attrs["tf32"] else None)
+    return list(convolution.gradients(attrs["gives"], operands[0], operands[1], cotangents[0]))
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +11,10 @@ from typing import Any
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError
-from flydsl.graph.ir.convolution_nodes import Role, Window
+from flydsl.graph.autodiff.custom_gradients import custom_vjp
+from flydsl.graph.ir.convolution_nodes import ROLES, Role, Window
 from flydsl.graph.ir.core import Shape
-from flydsl.graph.ir.rounding import widened
+from flydsl.graph.ir.rounding import is_float8, widened
 from flydsl.graph.ops import depthwise
 from flydsl.graph.ops.checks import as_int, as_ints
 from flydsl.graph.ops.manipulation import reshape
@@ -41,13 +43,24 @@ class Convolution:
             return a.graph.constant(0, shape, dtype)
         filter_shape = shape if role == "filter" else (a if role == "x" else b).shape
         if depthwise.is_depthwise(filter_shape, self.groups):
-            return _DEPTHWISE[role](a, b, shape, self.window, self.groups, self.precision)
+            # The gradient of its sums over windows would add up the filter's in one slow reduction.
+            sums = functools.partial(_DEPTHWISE[role], shape=shape, window=self.window, groups=self.groups)
+            result: Tensor = custom_vjp(sums, lambda operands, _, g: self.gradients(role, *operands, g))(a, b)
+            return result
         filters, channels = map(int, filter_shape[:2])  # the layout of the operands depends on them
         terms = {"y": channels, "x": filters // self.groups}.get(role, math.inf) * math.prod(self.window.taps)
         a, b, accumulator = multiplied(a, b, dtype)
         tf32 = self.precision == "tf32" and a.dtype == dtypes.float32 and terms > FEW_TERMS
         attrs = {"gives": role, "window": self.window, "groups": self.groups, "tf32": tf32}
         return astype(a.graph.emit("convolution", (a, b), shape, accumulator, **attrs), dtype)
+
+    def gradients(self, role: Role, a: Tensor, b: Tensor, cotangent: Tensor) -> tuple[Tensor, ...]:
+        """The cotangent takes the result's role, and each operand's gradient follows from the other two."""
+        dtype = dtypes.bfloat16 if is_float8(a.dtype) else product_dtype(a, b)
+        given = [other for other in ROLES if other != role]
+        known = {each: astype(x, dtype) for each, x in zip((*given, role), (a, b, cotangent), strict=True)}
+        pairs = ([known[other] for other in ROLES if other != each] for each in given)
+        return tuple(self.give(each, p, q, known[each].shape) for each, (p, q) in zip(given, pairs, strict=True))
 
 
 def window_of(taps: Sequence[int], stride: PerAxis, padding: Any, dilation: PerAxis) -> Window:

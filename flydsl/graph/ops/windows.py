@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flydsl.errors import ArgumentError
+from flydsl.graph.ir.convolution_nodes import Window
 from flydsl.graph.ir.core import Number
 from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops import reductions
 from flydsl.graph.ops.checks import as_extents, as_ints, as_shape, replaced
 from flydsl.graph.ops.combiners import worst
-from flydsl.graph.ops.creation import positions
-from flydsl.graph.ops.indexing import gather
 from flydsl.graph.ops.manipulation import expand_dims, pad, pad_axis, reshape, sliced
+from flydsl.graph.ops.patches import patches
 from flydsl.graph.ops.promotion import as_tensor, astype
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, most, same
+from flydsl.sizes import Extent, same
 
 PerAxis = int | Sequence[int]
 
@@ -51,14 +51,12 @@ def windows_of(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any,
     window, stride = positive(window, rank, "window", dynamic=True), positive(stride, rank, "stride")
     dilation = positive(dilation, rank, "dilation")
     spans = [(extent - 1) * gap + 1 for extent, gap in zip(window, dilation, strict=True)]
-    x = pad(x, [(0, 0), (0, 0), *margins_of(padding, spans)], fill)
-    counts = [(extent - span) // step + 1 for extent, span, step in zip(x.shape[2:], spans, stride, strict=True)]
+    before, after = zip(*margins_of(padding, spans), strict=True)
+    padded = tuple(map(sum, zip(x.shape[2:], before, after, strict=True)))
+    counts = [(extent - span) // step + 1 for extent, span, step in zip(padded, spans, stride, strict=True)]
     if any(count < 1 for count in counts):
-        raise ArgumentError(f"a window that spans {tuple(spans)} does not fit the padded extents {x.shape[2:]}")
-    shape = (*x.shape[:2], *counts, *window)
-    at = [positions(x.graph, shape, axis, reach=max(map(most, x.shape))) for axis in range(len(shape))]
-    space = [at[2 + k] * stride[k] + at[2 + rank + k] * dilation[k] for k in range(rank)]
-    return gather(x, [*at[:2], *space], shape)
+        raise ArgumentError(f"a window that spans {tuple(spans)} does not fit the padded extents {padded}")
+    return patches(x, Window(window, stride, dilation, before, after), counts, fill)
 
 
 def framed(x: Tensor, frames: Mapping[int, tuple[Extent, Extent]]) -> Tensor:

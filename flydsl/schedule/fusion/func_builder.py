@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from flydsl.graph.ir.core import Value
+from flydsl.schedule.fusion.boundaries import without_nested_clamps, without_wrapping
 from flydsl.schedule.fusion.builder import Builder, Building, Coordinates, Home, Unfusable
 from flydsl.schedule.ir.buffers import slowest_first
-from flydsl.schedule.ir.funcs import Fold, Func, Pipeline, Read, own_coordinates
+from flydsl.schedule.ir.funcs import Fold, Func, Pipeline, Read, funcs_behind, own_coordinates
 from flydsl.schedule.ir.guards import Guards, in_bounds
 from flydsl.schedule.ir.index import Index, Variable, reshape, variable
+from flydsl.schedule.ir.index_values import as_index
 from flydsl.schedule.ir.region import Frame, Store
 from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Load, Part
 from flydsl.sizes import most
@@ -43,6 +46,9 @@ def build_pipeline(
         at = reshape(own, shape, value.shape)
         stores.append(Store(home.buffer, home.offset(at), builder.result(value, at), "element"))
     root = Func(ROOT, shape, tuple(store.value for store in stores))
+    for rewrite in (without_wrapping, without_nested_clamps):
+        root = rewrite(funcs_behind(root))[-1]
+    stores = [replace(store, value=value) for store, value in zip(stores, root.values, strict=True)]
     order = slowest_first(strides or [stores[-1].offset.step(name) for name in root.axes])
     return Pipeline(Frame(shape, (), order), tuple(stores), root=root)
 
@@ -69,7 +75,11 @@ def _funcs(cone: Sequence[Value], results: Sequence[Value], kept: Collection[str
     """Those that hold data and that are read twice or at other coordinates. What depends on positions is an index."""
     uses = Counter(operand for value in cone for operand in set(value.node.operands))
     uses.update(results)
-    moved = {x for value in cone if value.node.op in (*_VIEWS, "pad", "concat") for x in value.node.operands}
+    moved: set[Value] = set()
+    for value in reversed(cone):
+        is_one_to_one = value.node.op in ("reshape", "transpose") and uses[value] == 1 and value not in moved
+        if value.node.op in (*_VIEWS, "pad", "concat") and not is_one_to_one:
+            moved.update(value.node.operands)
     positional: set[Value] = set()
     for value in cone:
         if positional.issuperset(value.node.operands) and value.node.op != "reduce":
@@ -122,10 +132,20 @@ class _FuncBuilder(Builder):
         return self._read(value, at) if value in self.funcs else None
 
     def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value, source: Value) -> Index:
+        if "window" in user.node.attrs and (known := as_index(index)) is not None:
+            return known
         coordinate = super()._coordinate(index, extent, guards, user, source)
         if any(v.source for v in coordinate.variables):
             raise Unfusable("a gather by computed indices cannot be inside a window")
         return coordinate
+
+    def _concat(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        """Pieces that rotate one tensor, as `roll` makes them, are one read at a wrapped coordinate."""
+        axis = value.node.attrs["axis"]
+        if not (rotation := _rotation(value)):
+            return (yield from super()._concat(value, at, guards))
+        source, shift = rotation
+        return (yield source, (*at[:axis], (at[axis] + shift) % source.shape[axis], *at[axis + 1 :]), guards)
 
     def _pad(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         """An input is 0 outside its shape already, so padding it with zeros selects nothing."""
@@ -149,6 +169,16 @@ class _FuncBuilder(Builder):
             Fold, dtype=operands[0].dtype, operands=operands, combiner=node.attrs["combiner"], over=variables
         )
         return self.make(Part, dtype=value.dtype, operands=(fold,), position=value.position)
+
+
+def _rotation(concat: Value) -> tuple[Value, int] | None:
+    axis, (first, *others) = concat.node.attrs["axis"], concat.node.operands
+    if len(others) != 1 or not all(piece.node.op == "slice" for piece in (first, *others)):
+        return None
+    (source,), starts = first.node.operands, first.node.attrs["starts"]
+    is_plain = all(set(x.node.attrs["steps"]) == {1} and x.node.operands[0] is source for x in (first, *others))
+    ends = starts[axis] + first.shape[axis] == source.shape[axis] and not any(others[0].node.attrs["starts"])
+    return (source, starts[axis]) if is_plain and ends and source.shape == concat.shape else None
 
 
 def _uncast(expr: Expr) -> Expr:

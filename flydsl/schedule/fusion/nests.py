@@ -14,7 +14,7 @@ from flydsl.schedule.fusion.func_builder import build_pipeline, computed_values
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.plans.nest.bounds import Unbounded
-from flydsl.schedule.plans.nest.footprints import footprints
+from flydsl.schedule.plans.nest.footprints import SHORT_WINDOW, footprints
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.sizes import most
 
@@ -57,10 +57,20 @@ def offer_nest(
     windowed = {func.name for func in facts.windowed}
     if is_asked or any(stage.name in windowed for stage in placed):
         return Offer(pipeline, Preference.ONLY)
-    if facts.has_windows or crosses_axes(values):
-        by_default = Preference.FIRST if facts.has_windows else Preference.CHEAPER
+    has_windows = facts.has_windows or any(map(_is_short_window, values))
+    if has_windows or crosses_axes(values):
+        by_default = Preference.FIRST if has_windows else Preference.CHEAPER
         return Offer(pipeline, Preference.LAST if is_shaped else by_default)
     return None if pipeline.folds or not (is_shaped or placed) else Offer(pipeline, Preference.LAST)
+
+
+def _is_short_window(value: Value) -> bool:
+    """Whether it is one of several windows that are not each worth a team of threads."""
+    if value.node.op != "gather" or not (window := value.node.attrs.get("window")):
+        return False
+    return most(math.prod(window.taps)) <= SHORT_WINDOW and any(
+        n != 1 for n in value.shape[-2 * len(window.taps) : -len(window.taps)]
+    )
 
 
 def _may_have_windows(values: Sequence[Value]) -> bool:

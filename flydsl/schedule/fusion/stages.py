@@ -12,6 +12,7 @@ from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.channel_order import is_row_major
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.fusion.copies import Copier
+from flydsl.schedule.fusion.inlining import filters_of, inside_windows, standing_for
 from flydsl.schedule.fusion.memory_order import MemoryOrder, after_convolutions, is_convolution, strides_behind
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.ir.region import Frame
@@ -87,12 +88,20 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     for dot, value in _per_channel_work(nodes, inlined) if orders.operands else ():
         stages.convolved[dot].append(value)
         stages.narrowed.add(value)
-    chosen = _choose(nodes, {*required, *stages.homes, *stages.narrowed, *orders.wanted}, inlined, stages.handed)
+    given = {*required, *stages.homes, *stages.narrowed, *orders.wanted}
+    inside = inside_windows(nodes)
+    filters = {value for value in filters_of(nodes, inside) if value not in inlined}
+    given |= filters
+    unwanted = inside | standing_for(nodes, inlined)
+    chosen = _choose(nodes, set(given), unwanted, stages.handed)
+    if inlined:  # what an inlined value is made of is inlined with it, unless it would be a stage in any case
+        chosen &= _choose(nodes, given | set(inlined), unwanted, stages.handed)
     multiplied = _multiplied(nodes)
     for node in nodes:
         for value in node.results:
             if value in chosen and value not in stages.homes:
                 order, wanted = orders.of(value, stages.strides), value not in orders.wanted and multiplied.get(value)
+                order = _channels_last(value) if value in filters else order
                 stages.homes[value] = _for_dots(value, order, wanted) if wanted else _temporary(value, order)
             home = stages.homes.get(value)
             stages.strides[value] = home.strides if home else strides_behind(value, stages.strides)
@@ -127,6 +136,11 @@ def _per_channel_work(nodes: Sequence[Node], inlined: Collection[Value]) -> Iter
             is_small = _count(x) * MIN_REUSE <= _count(node.results[0])
             if dot and is_small and x.node.op == "elementwise" and x not in convolved and x not in inlined:
                 yield dot, x
+
+
+def _channels_last(filter: Value) -> tuple[int, ...]:
+    channels = next(axis for axis, extent in enumerate(filter.shape) if extent != 1)
+    return (*range(channels + 1, len(filter.shape)), *range(channels + 1))
 
 
 def _temporary(value: Value, order: Sequence[int]) -> Home:

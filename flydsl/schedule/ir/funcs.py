@@ -32,6 +32,7 @@ class Func:
     name: str
     shape: tuple[int, ...]
     values: tuple[Expr, ...]
+    wrapped: frozenset[int] = frozenset()  # the axes along which it takes its coordinates modulo its shape
 
     def __repr__(self) -> str:
         return self.name
@@ -47,6 +48,15 @@ class Func:
     @cached_property
     def load(self) -> Load | None:
         return self.values[0] if isinstance(self.values[0], Load) else None
+
+    @cached_property
+    def is_source(self) -> bool:
+        """Whether evaluating it is one load: it is an input, or the periodic continuation of one."""
+        return bool(self.load or (self.wrapped and isinstance(read := self.values[0], Read) and read.func.load))
+
+    def inside(self, axis: int, coordinate: Index) -> Index:
+        """The value of the axis's variable at a coordinate."""
+        return coordinate % self.shape[axis] if axis in self.wrapped else coordinate
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -107,6 +117,12 @@ def local_order(roots: Sequence[Expr], into_folds: bool = True) -> list[Expr]:
     return list(order)
 
 
+def funcs_behind(root: Func) -> list[Func]:
+    """Each after those that it reads, so the root is last."""
+    reads = (expr for expr in in_order(root.values) if isinstance(expr, Read))
+    return [*dict.fromkeys(read.func for read in reads), root]
+
+
 @dataclass(frozen=True, eq=False)
 class Pipeline(Region):
     """Its stores are written in the coordinates of `root`, whose values they are, and whose shape the frame has."""
@@ -119,9 +135,7 @@ class Pipeline(Region):
 
     @cached_property
     def funcs(self) -> list[Func]:
-        """Each after those that it reads, so the root is last."""
-        reads = (expr for expr in in_order(self.root.values) if isinstance(expr, Read))
-        return [*dict.fromkeys(read.func for read in reads), self.root]
+        return funcs_behind(self.root)
 
     @cached_property
     def inputs(self) -> list[Func]:

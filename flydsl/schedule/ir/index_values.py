@@ -48,6 +48,8 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType, ramps: boo
         result = b * a.constant if b.terms else a * b.constant
     elif function in ("floordiv", "mod") and divisor:
         result = a // divisor if function == "floordiv" else a % divisor
+    elif function in ("truncdiv", "truncrem") and divisor and a.least >= 0:
+        result = a // divisor if function == "truncdiv" else a % divisor
     elif ramps and function == "abs":
         result = ramp(a, mirrored=True)
     elif ramps and function in ("maximum", "minimum") and not (a.terms and b.terms):

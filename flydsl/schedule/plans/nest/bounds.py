@@ -150,7 +150,7 @@ def infer(
         if func not in boxes or not func.reads or (func in stored and func not in seeds):
             continue
         box = computed(func, boxes[func]) if computed else boxes[func]
-        options = {name: [span.coordinate(name) for span in spans] for name, spans in zip(func.axes, box, strict=True)}
+        options = {name: [func.inside(k, span.coordinate(name)) for span in box[k]] for k, name in enumerate(func.axes)}
         for read in func.reads:
             wanted = list(boxes.get(read.func) or [()] * len(read.indices))
             for axis, index in enumerate(read.indices):

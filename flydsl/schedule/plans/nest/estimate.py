@@ -263,7 +263,7 @@ class _Thread:
                 axis = phase.slides[func].axis
                 window = phase.slides[func]
                 held += volume / own[axis] * max(window.first - box[axis][0].low, 0) + (
-                    volume if func.load and phase.prefetch else 0
+                    volume if func.is_source and phase.prefetch else 0
                 )
                 passing = max(passing, math.prod(sizes) * _words(func) / max(lines, 1))
             elif in_memory and not phase.streams(func):

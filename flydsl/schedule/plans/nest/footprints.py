@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from flydsl.schedule.ir.funcs import Fold, Func, Pipeline, own_coordinates
 from flydsl.schedule.ir.index import Index, split_constant
-from flydsl.schedule.plans.nest.bounds import NEAR, Box, box_at, fold_terms, infer, unrolling
+from flydsl.schedule.plans.nest.bounds import NEAR, Box, Span, box_at, fold_terms, infer, unrolling
 from flydsl.sizes import magnitude, most
 
 ALL_TERMS = 1 << 30
@@ -89,7 +89,15 @@ class Footprints:
         """Whether the region is a stencil, a filter or a pooling, which only a nest runs well."""
         if any(not func.only_selects for func in self.windowed):
             return True
-        return any(_shifted_by(reader, SHIFTED_READS) for reader in self.funcs)
+        if any(_shifted_by(reader, SHIFTED_READS) for reader in self.funcs):
+            return True
+        inputs = (span for func, box in self.boxes.items() if func.load for spans in box for span in spans)
+        return any(func.folds for func in self.funcs) and any(map(self._is_window, inputs))
+
+    def _is_window(self, span: Span) -> bool:
+        """Whether it is several coordinates that move with a result, and that overlap the next result's."""
+        slopes = [abs(slope) for name in self.root.axes if (slope := span.slope(name))]
+        return span.size > 1 and span.is_affine and bool(slopes) and span.step <= NEAR and min(slopes) < span.length
 
 
 def _shifted_by(reader: Func, least: int) -> set[Func]:

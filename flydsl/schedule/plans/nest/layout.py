@@ -126,7 +126,7 @@ class Phase:
     def _slides(self) -> dict[Func, Window]:
         found = {}
         for func, box in self.full.items():
-            early = self.prefetch and func.load is not None
+            early = self.prefetch and func.is_source
             if func is not self.func and (early or func.name in self.sliding) and (moving := _moving(box, STEP)):
                 axis, span, slope = moving
                 if early or span.length > slope:
@@ -141,7 +141,7 @@ class Phase:
                 first = (span.low + span.high + 1 - slope) // 2
                 # An input's own window is an aligned vector.
                 found[func] = Window(
-                    axis, span.base, (first + slope // 2) // slope * slope if func.load else first, slope
+                    axis, span.base, (first + slope // 2) // slope * slope if func.is_source else first, slope
                 )
         return found
 

@@ -109,7 +109,7 @@ class Unroller:
         if func.load:  # an input that is staged in shared memory
             self.arrays[func] = Array.of_input(func)
             return [self._fetch(func, at)]
-        return self._evaluate(func.values, dict(zip(func.axes, at, strict=True)))
+        return self._evaluate(func.values, {name: func.inside(k, at[k]) for k, name in enumerate(func.axes)})
 
     def _evaluate(self, roots: Sequence[Expr], given: Environment) -> list[Expr]:
         done: dict[Expr, Any] = {}
