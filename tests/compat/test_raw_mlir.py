@@ -164,23 +164,31 @@ def test_matrix_instructions_on_values(target):
     np.testing.assert_array_equal(d, 2 * a.astype(np.float32) @ b.astype(np.float32).T)
 
 
+@on("gfx942")
+def test_a_nibble_in_sixteenths(target):
+    def body(x, out):
+        out[fx.thread_idx.x] = fx.rocdl.cvt_off_f32_i4(x[fx.thread_idx.x], byte_sel=2)
+
+    run(body, x := words(16), out := np.full(16, 7, np.float32), block=16)
+    np.testing.assert_array_equal(out, (x << 12 >> 28) / 16)
+
+
 @pytest.mark.emulated
 @on("gfx942")
-def test_bytes_nibbles_and_eight_bit_floats(target):
+def test_bytes_and_eight_bit_floats(target):
     def body(x, out):
         lane = fx.thread_idx.x
         out[0, lane] = fx.rocdl.perm_b32(x[0, lane], x[1, lane], 0x0C090502)
-        out[1, lane] = fx.rocdl.cvt_off_f32_i4(x[0, lane], byte_sel=2) * 16
-        out[2, lane] = fx.rocdl.cvt_pk_fp8_f32(T.i32, lane.to(fx.Float32), -2.0, x[0, lane], 1)
-        out[3, lane] = fx.rocdl.cvt_pk_f32_fp8(res=T.f32x2, src=out[2, lane], word_sel=True)[0]
-        out[4, lane] = fx.rocdl.ds_bpermute(T.i32, 4 * (15 - lane), x[0, lane])
+        out[1, lane] = fx.rocdl.cvt_pk_fp8_f32(T.i32, lane.to(fx.Float32), -2.0, x[0, lane], 1)
+        out[2, lane] = fx.rocdl.cvt_pk_f32_fp8(res=T.f32x2, src=out[1, lane], word_sel=True)[0]
+        out[3, lane] = fx.rocdl.ds_bpermute(T.i32, 4 * (15 - lane), x[0, lane])
 
-    run(body, x := words(2, 16), out := np.full((5, 16), 7, np.int32), block=16)
+    run(body, x := words(2, 16), out := np.full((4, 16), 7, np.int32), block=16)
     high, low = x.view(np.uint8).reshape(2, 16, 4)
     permuted = np.stack([low[:, 2], high[:, 1], (x[1] >> 31).astype(np.uint8), 0 * low[:, 0]], 1)
     narrow = np.stack([np.arange(16), [-2] * 16], 1).astype(ml_dtypes.float8_e4m3fnuz).view(np.uint8)
     packed = np.concatenate([high[:, :2], narrow], 1)
-    expected = [permuted.view(np.int32)[:, 0], x[0] << 12 >> 28, packed.view(np.int32)[:, 0], range(16), x[0, ::-1]]
+    expected = [permuted.view(np.int32)[:, 0], packed.view(np.int32)[:, 0], range(16), x[0, ::-1]]
     np.testing.assert_array_equal(out, expected)
 
 
