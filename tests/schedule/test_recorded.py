@@ -162,3 +162,14 @@ def test_the_picture_colours_by_kernel_and_keeps_names_plain():
     tags = {element.tag.removeprefix(SVG) for element in root.iter()}
     assert tags == {"svg", "g", "rect", "text", "title", "path"}
     comes_back(program.function, "gfx942", program.schedule)
+
+
+def test_the_correction_of_a_mean_does_not_count_among_the_numbered_stages():
+    def schedule(s):
+        s.kernel("reduce0", "reduce1", "mul1")
+        s.kernel("dot0")
+        s.kernel("reduce2", "reduce3", "reduce4", "reduce5", "div4")
+
+    function = fg.jit(lambda x, w: fg.softmax(fg.layer_norm(fg.layer_norm(x) @ w)))
+    specs = fg.spec((256, 96), fg.float32), fg.spec((96, 96), fg.float32)
+    assert len(function.compile(*specs, target="sm_90", schedule=schedule).kernels) == 3

@@ -79,6 +79,7 @@ class Node:
     attrs: dict[str, Any]
     location: Location | None = None
     results: tuple[Value, ...] = ()
+    prefix: str = ""  # of its results' names, if it only checks or corrects; such nodes are numbered apart
 
 
 @dataclass(frozen=True)

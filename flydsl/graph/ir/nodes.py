@@ -19,8 +19,9 @@ def make_node(
     attrs: dict[str, Any],
     types: Sequence[tuple[Shape, DType]],
     location: Location | None,
+    prefix: str = "",
 ) -> Node:
-    node = Node(op, tuple(operands), attrs, location)
+    node = Node(op, tuple(operands), attrs, location, prefix=prefix)
     node.results = tuple(Value(node, k, tuple(shape), dtype, "") for k, (shape, dtype) in enumerate(types))
     return node
 
@@ -43,7 +44,7 @@ def number_values(function: Function) -> None:
     for value in values:
         if keeps_name(value):
             continue
-        stem = operation(value.node)
+        stem = value.node.prefix + operation(value.node)
         stem += "_" if stem[-1].isdigit() else ""
         while f"{stem}{counts[stem]}" in taken:
             counts[stem] += 1

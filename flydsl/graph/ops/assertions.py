@@ -13,6 +13,9 @@ def require(condition: Tensor, x: Tensor, message: str) -> Tensor:
 
     It is one: a table of one element is read at 0 where the condition holds, and at 1 elsewhere.
     """
+    mark = x.graph.mark()
     table, index = x.graph.constant(True, (1,), dtypes.bool_), astype(~condition, dtypes.int32)
     passed = x.graph.emit("gather", (table, index), index.shape, dtypes.bool_, message=message)
-    return where(passed, x, False)
+    checked = where(passed, x, False)
+    x.graph.set_prefix(mark, "check_")
+    return checked

@@ -73,7 +73,10 @@ def never_negative(index: Tensor, extent: int) -> Tensor:
     """For callers to whom a negative index is out of range, and does not count from the end."""
     if not index.dtype.is_integer or range_of(index.value).low >= 0:
         return index
-    return where(index < 0, extent, _beside(index, extent))
+    mark = index.graph.mark()
+    moved = where(index < 0, extent, _beside(index, extent))
+    index.graph.set_prefix(mark, "check_")
+    return moved
 
 
 def gather(x: Tensor, indices: Sequence[Tensor], shape: Shape) -> Tensor:

@@ -146,11 +146,14 @@ def moments(x: Tensor, axis: Axes) -> Moments:
     squares = sum(deviation * deviation, axis, keepdims=True)
     if _sums_exactly(x, count(x, axis)):
         return Moments(centre, deviation, squares)
+    mark = x.graph.mark()
     drift = sum(deviation, axis, keepdims=True)
     # Both corrections are zero in exact arithmetic, so they have no gradient.
     error = stop_gradient(where(isfinite(drift), drift / count(x, axis), 0))
     excess = stop_gradient(where(isinf(squares), 0, minimum(drift * error, squares)))
-    return Moments(centre + error, deviation - error, squares - excess)
+    corrected = Moments(centre + error, deviation - error, squares - excess)
+    x.graph.set_prefix(mark, "correction_")
+    return corrected
 
 
 def var(x: Any, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:

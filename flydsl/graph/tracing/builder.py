@@ -153,6 +153,11 @@ class Graph:
     def nodes_since(self, mark: int) -> list[Node]:
         return self._function.nodes[mark:]
 
+    def set_prefix(self, mark: int, prefix: str) -> None:
+        """Puts it before the names of the values since a mark, so that they do not count among the others."""
+        for node in self.nodes_since(mark):
+            node.prefix = prefix
+
     def discard(self, mark: int, nodes: Sequence[Node]) -> None:
         """Takes out some of the nodes since a mark."""
         unwanted = set(nodes)
