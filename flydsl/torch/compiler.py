@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from flydsl.torch import private
 from flydsl.torch.options import Options, parse_options
 from flydsl.torch.passes import attention, floats
 from flydsl.torch.passes.channels_last import keep_channels_last
@@ -22,6 +22,7 @@ from flydsl.torch.passes.seeds import draw_seeds
 from flydsl.torch.passes.value_checks import check_one_hot
 from flydsl.torch.run import replay
 from flydsl.torch.run.execution import Runner
+from flydsl.torch.run.subgraphs import compile_subgraphs
 
 
 def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -30,21 +31,27 @@ def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: 
     share_heads(joint.graph)
     pad_products(joint.graph)
     keep_channels_last(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    return private.min_cut_partition(joint, inputs, **kwargs)
 
 
 def aot_arguments(options: Options) -> dict[str, Any]:
     """What AOTAutograd needs to compile one function. It rebuilds the outputs that alias inputs."""
     replayer = replay.Replayer()
 
+    def compile_graph(module: torch.fx.GraphModule) -> Runner:
+        if not options.fallback_random:
+            draw_seeds(module.graph)
+        return Runner(compile_subgraphs(module, compile_subgraph), module.graph, options)
+
+    def compile_subgraph(module: torch.fx.GraphModule) -> Runner:
+        return compile_graph(torch.fx.GraphModule(module, copy.deepcopy(module.graph)))  # both passes may share it
+
     def compile_aten(phase: replay.Phase, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         if phase == "inference":
             simplify_masks(module.graph)
             share_heads(module.graph)
             keep_channels_last(module.graph)
-        if not options.fallback_random:
-            draw_seeds(module.graph)
-        runner = Runner(module, module.graph, options)
+        runner = compile_graph(module)
         return replayer.wrap(runner, module, phase) if options.cuda_graphs else runner
 
     return {
@@ -65,7 +72,7 @@ def backend(
     mode: str | None = None,
 ) -> Any:
     """What `torch.compile(fn, backend="flydsl")` calls."""
-    compiler = aot_autograd(**aot_arguments(parse_options(options, mode)))
+    compiler = private.aot_autograd(**aot_arguments(parse_options(options, mode)))
     with floats.steady_floats_fixed(module.graph), attention.as_one_operator():
         check_one_hot(module)
         attention.keep_layouts(module)

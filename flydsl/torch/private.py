@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from flydsl.errors import CompileError
 TESTED = "2.11 to 2.14"
 
 PLACES = {
+    "assert_async": "torch:_assert_async",
     "DispatchKey": "torch._C:DispatchKey",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
@@ -37,6 +39,7 @@ PLACES = {
     "cudagraph_manager": "torch._inductor.cudagraph_trees:get_manager",
     "reset_cudagraphs": "torch._inductor.cudagraph_trees:reset_cudagraph_trees",
     "placeholder_info": "torch._inductor.cudagraph_utils:get_placeholder_info",
+    "inductor_decompositions": "torch._inductor.decomposition:decompositions",
     "first_uncapturable_node": "torch._inductor.utils:get_first_incompatible_cudagraph_node",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
@@ -48,7 +51,6 @@ PLACES = {
     "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",
     "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "sym_eq": "torch.fx.experimental.symbolic_shapes:sym_eq",
-    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
@@ -74,6 +76,11 @@ def __getattr__(name: str) -> Any:
     return found
 
 
+def is_loaded(name: str) -> bool:
+    """Whether anything has imported the module that holds this interface."""
+    return PLACES[name].partition(":")[0] in sys.modules
+
+
 def _attribute(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         with _needing(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"):
@@ -95,6 +102,17 @@ def formula_of(number: Any) -> Any:
 def hint_of(number: Any) -> Any:
     """A symbolic number's value in the call that is being traced. None if that depends on data."""
     return _attribute(number.node, "hint")
+
+
+def storage_of(tensor: Any) -> int:
+    """Equal for fake tensors that share memory."""
+    identity: int = _attribute(tensor.untyped_storage(), "_cdata")
+    return identity
+
+
+def writes_to(tensor: Any) -> int:
+    """How often a tensor, or a view of its base, has been written in place."""
+    return 0 if tensor.is_inference() else int(_attribute(tensor, "_version"))
 
 
 def static_inputs() -> list[int]:

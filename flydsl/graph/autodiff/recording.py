@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -157,10 +158,15 @@ def _resized_node(node: Node, sizes: Mapping[str, Extent]) -> tuple[str, dict[st
 def _resized(value: Any, sizes: Mapping[str, Extent]) -> Any:
     if isinstance(value, Size):
         return value.at(sizes)
-    if type(value) in (tuple, list):
-        return type(value)(_resized(item, sizes) for item in value)
-    if not isinstance(value, Function):
+    if isinstance(value, tuple | list):
+        items = [_resized(item, sizes) for item in value]
+        return value if all(map(operator.is_, items, value)) else getattr(value, "_make", type(value))(items)
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
+    if not isinstance(value, Function):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+        changed = {name: new for name, old in fields.items() if (new := _resized(old, sizes)) is not old}
+        return dataclasses.replace(value, **changed) if changed else value
     copies: dict[Value, Value] = {}
     nodes = []
     for node in value.nodes:

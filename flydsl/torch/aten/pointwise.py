@@ -16,6 +16,7 @@ from flydsl.graph import Tensor
 from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.elementwise import in_float32
+from flydsl.torch import private
 from flydsl.torch.aten.table import Lowering, lowers, shape_of
 
 _SAME_NAME = """
@@ -126,9 +127,7 @@ def fmin(out: Any, x: Tensor, other: Tensor) -> Tensor:
 @functools.cache
 def _e4m3_saturates() -> bool:
     """PyTorch's conversion overflows to NaN in some versions, and to the greatest value in others."""
-    from torch._subclasses.fake_tensor import unset_fake_temporarily
-
-    with unset_fake_temporarily():
+    with private.unset_fake_temporarily():
         return bool(torch.tensor(2 * _E4M3_MAX, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
 
 

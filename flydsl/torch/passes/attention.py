@@ -5,17 +5,14 @@ PyTorch would choose a vendor's kernel, or a decomposition that multiplies in fl
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._C import DispatchKey
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
+from flydsl.torch import private
 from flydsl.torch.passes.operators import LIBRARY, operator
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -63,9 +60,10 @@ torch.library.register_autograd("flydsl::attention", _backward, setup_context=_s
 def _is_ours(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool) -> bool:
     """False for what is invalid too, which PyTorch then reports."""
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
-    if any(type(x) not in (FakeTensor, FunctionalTensor) or x.device != q.device or not x.numel() for x in tensors):
+    traced = (private.FakeTensor, private.FunctionalTensor)
+    if any(type(x) not in traced or x.device != q.device or not x.numel() for x in tensors):
         return False
-    if torch._C._are_functorch_transforms_active() or q.dtype not in _DTYPES or not 0 <= dropout < 1:
+    if private.are_transforms_active() or q.dtype not in _DTYPES or not 0 <= dropout < 1:
         return False
     if not q.dtype == k.dtype == v.dtype or min(q.ndim, k.ndim, v.ndim) < (3 if grouped else 2):
         return False
@@ -123,7 +121,7 @@ def _traced(
     if not _is_ours(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-            return _SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, scale=scale, enable_gqa=enable_gqa)
+            return private.call_composite(_SDPA, *arguments, scale=scale, enable_gqa=enable_gqa)
     layers = _layers(query, key, value, enable_gqa) or ()
     batch, key_heads = layers[:-1], torch.sym_max(_heads(key), _heads(value))
     q = _of_rank_four(query, batch, layers[-1] if layers else 1)
@@ -139,7 +137,7 @@ def _traced(
 
 def _axis_order(x: torch.Tensor) -> list[int]:
     """The axes of more than one element, from the outermost in memory."""
-    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in x.stride()]
+    strides = [stride if isinstance(stride, int) else private.hint_of(stride) or 0 for stride in x.stride()]
     return sorted((k for k, n in enumerate(x.shape) if not (isinstance(n, int) and n == 1)), key=lambda k: -strides[k])
 
 
@@ -166,15 +164,5 @@ def keep_layouts(module: torch.nn.Module) -> None:
                 each.recompile()
 
 
-@contextlib.contextmanager
-def as_one_operator() -> Iterator[None]:
-    """It acts in Python's dispatcher, which is on only while a graph is traced."""
-    before = dict(_SDPA.py_kernels)
-    _SDPA.py_kernels[DispatchKey.CompositeImplicitAutograd] = _traced
-    _SDPA._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        _SDPA.py_kernels.clear()
-        _SDPA.py_kernels.update(before)
-        _SDPA._dispatch_cache.clear()
+def as_one_operator() -> AbstractContextManager[None]:
+    return private.composite_replaced(_SDPA, _traced)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._decomp import core_aten_decompositions, get_decompositions
 
+from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.passes.value_checks import CHECKED, probability
 
@@ -203,9 +202,9 @@ def _encoder_layer(x: Any, features: int, heads: int, *rest: Any) -> Any:
 @functools.cache
 def decompositions(*, own_random: bool) -> dict[Any, Decomposition]:
     if torch.version.hip:  # ROCm's batch norm is `miopen_batch_norm`, which importing this rewrites as the native one
-        importlib.import_module("torch._inductor.decomposition")
-    extra = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
-    table = {**dict(core_aten_decompositions().items()), **extra, **_foreach_table(), **_OWN}
+        _ = private.inductor_decompositions
+    extra = private.get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
+    table = {**dict(private.core_aten_decompositions().items()), **extra, **_foreach_table(), **_OWN}
     table[aten.linspace.default] = functools.partial(_only_floats, table[aten.linspace.default])
     for operator in CHECKED.keys() & table.keys():
         table[operator] = functools.partial(CHECKED[operator], table[operator])

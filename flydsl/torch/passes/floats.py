@@ -11,9 +11,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
 
+from flydsl.torch import private
 from flydsl.torch.translate.symbols import symbol_of
 
 _values: dict[tuple[int, str], set[str]] = {}  # by Dynamo's frame and the input's name
@@ -25,24 +24,24 @@ def steady_floats_fixed(graph: fx.Graph) -> Iterator[None]:
     """Around the compilation of Dynamo's graph. If that has such inputs, Dynamo traces again without them."""
     if steady := _steady_floats(graph):
         _asked.update(steady)
-        TensorifyState.force_specializations.update(steady)
-        raise TensorifyScalarRestartAnalysis
+        private.TensorifyState.force_specializations.update(steady)
+        raise private.TensorifyScalarRestartAnalysis
     yield
-    TensorifyState.force_specializations.difference_update(_asked)  # Dynamo would keep them for every later graph
+    private.TensorifyState.force_specializations.difference_update(_asked)  # Dynamo would keep them for later graphs
     _asked.clear()
 
 
 def _steady_floats(graph: fx.Graph) -> list[str]:
-    compilation = torch._guards.CompileContext.current_compile_id()
-    if compilation is None or torch._dynamo.config.assume_static_by_default:
+    compilation = private.current_compile_id()
+    if compilation is None or private.dynamo_config.assume_static_by_default:
         return []
     steady = []
     for node in graph.find_nodes(op="placeholder"):
         number = getattr(node.meta.get("example_value"), "item_memo", None)
-        if isinstance(number, torch.SymFloat) and number.node.hint is not None and (symbol := symbol_of(number)):
+        if isinstance(number, torch.SymFloat) and private.hint_of(number) is not None and (symbol := symbol_of(number)):
             seen = _values.setdefault((compilation.frame_id, node.name), set())
-            seen.add(repr(number.node.hint))
-            if len(seen) == 1 and not TensorifyState.should_specialize(symbol.name):
+            seen.add(repr(private.hint_of(number)))
+            if len(seen) == 1 and not private.TensorifyState.should_specialize(symbol.name):
                 steady.append(symbol.name)
     return steady
 

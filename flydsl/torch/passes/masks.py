@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
+from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.passes.attention import FIRST_ARGUMENT
 from flydsl.torch.translate.nodes import is_static, name_of, tensors_of
@@ -46,7 +45,7 @@ def _evaluate(mask: fx.Node, constants: dict[fx.Node, None]) -> torch.Tensor:
 
 def _as_causal(mask: fx.Node, queries: int, keys: int, constants: dict[fx.Node, None]) -> bool | None:
     """True for the causal mask, False for one that hides nothing, and None for any other."""
-    with unset_fake_temporarily(), _disable_current_modes():
+    with private.unset_fake_temporarily(), private.disable_current_modes():
         value = _evaluate(mask, constants)
         if value.is_floating_point():
             if not ((value == 0) | (value == -math.inf)).all():

@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from flydsl.torch import private
 from flydsl.torch.passes.operators import operator
 
 aten = torch.ops.aten
 
 
 def _in_pytorch(condition: torch.Tensor, x: torch.Tensor, message: str) -> torch.Tensor:
-    torch._assert_async(condition.all(), message)
+    private.assert_async(condition.all(), message)
     return x.clone()
 
 

@@ -6,14 +6,13 @@ backward graphs and across graph breaks.
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import torch
 from torch import fx
 
+from flydsl.torch import private
 from flydsl.torch.report import ReplayWarning
 from flydsl.torch.translate.nodes import is_update, tensors_of
 
@@ -23,12 +22,10 @@ Boxed = Callable[[list[Any]], Any]
 
 def obstacle(module: fx.GraphModule) -> str | None:
     """Why the graph cannot be captured."""
-    from torch._inductor.utils import get_first_incompatible_cudagraph_node
-
     devices = {tensor.device for node in module.graph.nodes for tensor in tensors_of(node)}
     if len(devices) != 1 or next(iter(devices)).type != "cuda":
         return f"its tensors are on {' and '.join(sorted(map(str, devices))) or 'no device'}, not on one GPU"
-    if node := get_first_incompatible_cudagraph_node(module):
+    if node := private.first_uncapturable_node(module):
         return f"{node.target} waits for the GPU"
     return None
 
@@ -37,7 +34,7 @@ def _fixed_inputs(inputs: Sequence[fx.Node], phase: Phase) -> list[int]:
     """Those that keep their address: parameters and buffers, or what the forward graph saved."""
     if phase == "backward":
         return [k for k, node in enumerate(inputs) if not node.name.startswith("tangents")]
-    return list(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+    return private.static_inputs()
 
 
 class Replayer:
@@ -51,16 +48,13 @@ class Replayer:
             return run
         reason = obstacle(module)
         if reason is not None:
-            torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] += 1  # where PyTorch's own tools look
+            private.counters["inductor"]["cudagraph_skips"] += 1  # where PyTorch's own tools look
             warnings.warn(f"flydsl does not replay the {phase} graph: {reason}", ReplayWarning, stacklevel=2)
             return self._ending_the_step(run) if phase == "backward" else run
         self._device = next(tensor.device.index for node in module.graph.nodes for tensor in tensors_of(node))
         return self._replayed(run, module, phase)
 
     def _replayed(self, run: Boxed, module: fx.GraphModule, phase: Phase) -> Boxed:
-        from torch._inductor import cudagraph_trees
-        from torch._inductor.cudagraph_utils import get_placeholder_info
-
         graph = module.graph
         inputs = graph.find_nodes(op="placeholder")
         fixed = _fixed_inputs(inputs, phase)
@@ -69,7 +63,7 @@ class Replayer:
             "is_backward": phase == "backward",
             "is_inference": phase == "inference",
             "stack_traces": [getattr(result, "stack_trace", None) for result in graph.output_node().args[0]],
-            "placeholders": tuple(get_placeholder_info(graph)),
+            "placeholders": tuple(private.placeholder_info(graph)),
             "mutated_input_idxs": tuple(k for k, node in enumerate(inputs) if _is_written(node)),
         }
         replay: Boxed | None = None
@@ -77,17 +71,16 @@ class Replayer:
         def call(arguments: list[Any]) -> Any:
             nonlocal replay
             if replay is None:  # it needs real arguments, to tell the sizes among them from the tensors
-                replay = cudagraph_trees.cudagraphify_impl(run, arguments, fixed, **details)
+                replay = private.cudagraphify(run, arguments, fixed, **details)
             return replay(arguments)
 
         return _boxed(call)
 
     def _ending_the_step(self, run: Boxed) -> Boxed:
         """The pool is reused only once the forward graph's backward has run."""
-        from torch._inductor import cudagraph_trees
 
         def call(arguments: list[Any]) -> Any:
-            if manager := cudagraph_trees.get_manager(self._device, create_if_none_exists=False):
+            if manager := private.cudagraph_manager(self._device, create_if_none_exists=False):
                 manager.set_to_running_backward()
             return run(arguments)
 
@@ -104,5 +97,5 @@ def _boxed(function: Any) -> Boxed:
 
 
 def reset() -> None:
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()
+    if private.is_loaded("reset_cudagraphs"):
+        private.reset_cudagraphs()

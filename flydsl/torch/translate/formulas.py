@@ -12,6 +12,7 @@ import sympy
 import torch
 
 from flydsl.sizes import Extent, Real, Size
+from flydsl.torch import private
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -59,12 +60,12 @@ def evaluate(expr: Any, values: Mapping[sympy.Symbol, Any]) -> Any:
 
 def has_example(extent: int | torch.SymInt) -> bool:
     """False for a size that depends on data."""
-    return not isinstance(extent, torch.SymInt) or extent.node.hint is not None
+    return not isinstance(extent, torch.SymInt) or private.hint_of(extent) is not None
 
 
 def example_of(extent: int | torch.SymInt) -> int:
     """Its value in the call that PyTorch traces. It makes no guard."""
-    return int(extent.node.hint if isinstance(extent, torch.SymInt) and has_example(extent) else extent)
+    return int(private.hint_of(extent) if isinstance(extent, torch.SymInt) and has_example(extent) else extent)
 
 
 def _fixed(number: Any) -> Any:
@@ -79,7 +80,7 @@ class Evaluator:
 
     def __call__(self, recorded: Any) -> Any:
         if isinstance(recorded, SYMBOLIC):
-            return self._evaluate(recorded.node.expr)
+            return self._evaluate(private.formula_of(recorded))
         if isinstance(recorded, torch.Tensor):
             return Described(recorded, self)
         return tuple(map(self, recorded)) if isinstance(recorded, tuple | list) else recorded

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.fake_tensor import is_fake
 
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.graph.ir.core import Function
 from flydsl.graph.tracing.dynamic import with_shape
 from flydsl.sizes import Extent, domain_of, example
+from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.translate.formulas import Described, Evaluator
 from flydsl.torch.translate.nodes import is_static, is_update, location_of
@@ -45,7 +44,7 @@ def translate(
     refused: dict[fx.Node, str] = {}
     alignments = [alignment_of(argument) for argument in arguments]
     remaining = iter(zip(arguments, alignments, strict=True))
-    with FakeTensorMode(), torch.no_grad(), fg.Graph("compiled") as graph:
+    with private.FakeTensorMode(), torch.no_grad(), fg.Graph("compiled") as graph:
         graph.domain = domain_of(carried)  # their inputs come last
         for node in run.nodes:
             graph.location = location_of(node)
@@ -74,7 +73,7 @@ def translate(
 def alignment_of(argument: Any) -> int:
     if not isinstance(argument, torch.Tensor):
         return 16
-    address = argument.storage_offset() * argument.itemsize if is_fake(argument) else argument.data_ptr()
+    address = argument.storage_offset() * argument.itemsize if private.is_fake(argument) else argument.data_ptr()
     return 16 if address % argument.itemsize else math.gcd(address, 16)  # one that starts at an odd byte is copied
 
 

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._pytree import tree_leaves
 
 from flydsl.errors import Location
+from flydsl.torch import private
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -29,7 +28,7 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
         return [value]
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def name_of(node: fx.Node) -> str:
@@ -56,7 +55,7 @@ def is_static(node: fx.Node) -> bool:
 
 def is_same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether that is known without a guard."""
-    return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
+    return len(first) == len(second) and private.statically_known_true(private.sym_eq(tuple(first), tuple(second)))
 
 
 def is_host_scalar(tensor: torch.Tensor) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Container, Hashable
 import sympy
 from torch import fx
 
+from flydsl.torch import private
 from flydsl.torch.translate.formulas import SYMBOLIC
 from flydsl.torch.translate.nodes import location_of, name_of, tensors_of
 from flydsl.torch.translate.symbols import numbers_of, symbols_of
@@ -56,7 +57,7 @@ def _symbolic_inputs(piece: fx.Graph) -> Hashable:
         (
             *((x.dtype, x.device) for x in tensors_of(node)),
             *(
-                number.node.expr.xreplace(names) if isinstance(number, SYMBOLIC) else number
+                private.formula_of(number).xreplace(names) if isinstance(number, SYMBOLIC) else number
                 for number in numbers_of(node)
             ),
         )

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from flydsl.torch import private
 from flydsl.torch.translate.formulas import SYMBOLIC, evaluate
 from flydsl.torch.translate.nodes import is_arithmetic, tensors_of
 
@@ -19,7 +20,8 @@ Sources = dict[sympy.Symbol, fx.Node]
 
 def symbol_of(number: Any) -> sympy.Symbol | None:
     """If the number is one symbol and no more."""
-    return number.node.expr if isinstance(number, SYMBOLIC) and number.node.expr.is_Symbol else None
+    formula = private.formula_of(number) if isinstance(number, SYMBOLIC) else None
+    return formula if formula is not None and formula.is_Symbol else None
 
 
 def numbers_of(node: fx.Node) -> list[Any]:
@@ -33,7 +35,7 @@ def numbers_of(node: fx.Node) -> list[Any]:
 
 def symbols_in(numbers: Iterable[Any]) -> list[sympy.Symbol]:
     """In the order of first use."""
-    formulas = dict.fromkeys(number.node.expr for number in numbers if isinstance(number, SYMBOLIC))
+    formulas = dict.fromkeys(private.formula_of(number) for number in numbers if isinstance(number, SYMBOLIC))
     return list(dict.fromkeys(symbol for expr in formulas for symbol in sorted(expr.free_symbols, key=str)))
 
 
@@ -69,7 +71,7 @@ def _read_symbols(node: fx.Node, sources: Sources) -> None:
 
 def _compute(node: fx.Node, sources: Sources, computed: dict[Any, fx.Node]) -> None:
     """`node` reads a size from a tensor."""
-    expr, symbols = node.meta["val"].node.expr, symbols_of([node])
+    expr, symbols = private.formula_of(node.meta["val"]), symbols_of([node])
     if not all(symbol in sources for symbol in symbols):
         return
     first = sources.get(expr) or computed.setdefault(expr, node)
