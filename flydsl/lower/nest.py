@@ -27,6 +27,7 @@ from flydsl.schedule.plans.nest.program import tile_program
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.sizes import Extent
 
+FEWEST_REGISTERS = 128
 _THREAD = "Index(fx.thread_idx.x)"
 
 
@@ -36,7 +37,11 @@ def expand(module: Module) -> str:
     program = tile_program(region, plan, module.target)
     with module.plain_function("nest"):
         _Printer(module, program).kernel()
-    return module.text(program.blocks, program.threads)
+    # Without a limit, ptxas hoists a long box's loads until it has used every register.
+    limit = max(program.registers * 3 // 2, FEWEST_REGISTERS)
+    is_limited = module.target.vendor == "nvidia" and limit < module.target.max_registers
+    resident = module.target.register_file // (limit * program.threads) if is_limited else 0
+    return module.text(program.blocks, program.threads, blocks_per_unit=resident if resident > 1 else None)
 
 
 class _Printer:

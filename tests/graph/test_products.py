@@ -103,7 +103,8 @@ def test_accumulators(dtypes, out_dtype, expected):
 def test_conv(shapes, options):
     arrays = random(*shapes, shapes[1][:1])
     expected = getattr(F, f"conv{len(shapes[0]) - 2}d")(*map(torch.from_numpy, arrays), **options)
-    assert len(assert_gives(lambda *xs: fg.conv(*xs, **options), arrays, expected.numpy())) == 1
+    is_depthwise = shapes[1][1] == 1  # and then a sum over each window
+    assert len(assert_gives(lambda *xs: fg.conv(*xs, **options), arrays, expected.numpy())) == (not is_depthwise)
 
 
 def test_pooling():

@@ -45,8 +45,7 @@ class Convolution:
         if depthwise.is_depthwise(filter_shape, self.groups):
             # The gradient of its sums over windows would add up the filter's in one slow reduction.
             sums = functools.partial(_DEPTHWISE[role], shape=shape, window=self.window, groups=self.groups)
-            result: Tensor = custom_vjp(sums, lambda operands, _, g: self.gradients(role, *operands, g))(a, b)
-            return result
+            return astype(custom_vjp(sums, lambda pair, _, g: self.gradients(role, pair[0], pair[1], g))(a, b), dtype)
         filters, channels = map(int, filter_shape[:2])  # the layout of the operands depends on them
         terms = {"y": channels, "x": filters // self.groups}.get(role, math.inf) * math.prod(self.window.taps)
         a, b, accumulator = multiplied(a, b, dtype)

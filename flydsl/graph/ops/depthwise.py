@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from flydsl import dtypes
 from flydsl.graph.ir.convolution_nodes import Window
 from flydsl.graph.ir.core import Shape
 from flydsl.graph.ir.rounding import widened
@@ -30,8 +31,13 @@ def is_depthwise(filter_shape: Shape, groups: int) -> bool:
     return filter_shape[1] == 1 and (groups > 1 or filter_shape[0] == 1)
 
 
+def _accumulator(a: Tensor, b: Tensor) -> dtypes.DType:
+    dtype = product_dtype(a, b)
+    return dtypes.int32 if dtype == dtypes.bool_ else widened(dtype)
+
+
 def _times(a: Tensor, b: Tensor) -> Tensor:
-    dtype = widened(product_dtype(a, b))
+    dtype = _accumulator(a, b)
     return astype(a, dtype) * astype(b, dtype)
 
 
@@ -57,7 +63,7 @@ def output(x: Tensor, weight: Tensor, shape: Shape, window: Window, groups: int)
 
 def input(weight: Tensor, y: Tensor, shape: Shape, window: Window, groups: int) -> Tensor:
     rank, (values, taps, beyond) = len(window.taps), covering(y, window, shape[2:])
-    wide = astype(weight, widened(product_dtype(weight, y)))
+    wide = astype(weight, _accumulator(weight, y))
     wide = pad(reshape(wide, (weight.shape[0], *window.taps)), [(0, 0), *beyond])
     weights = gather(wide, [positions(y.graph, values.shape, 1), *taps], values.shape)
     terms = _by_group(astype(values, wide.dtype) * weights, groups)

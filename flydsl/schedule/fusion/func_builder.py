@@ -13,7 +13,7 @@ from flydsl.schedule.fusion.builder import Builder, Building, Coordinates, Home,
 from flydsl.schedule.ir.buffers import slowest_first
 from flydsl.schedule.ir.funcs import Fold, Func, Pipeline, Read, funcs_behind, own_coordinates
 from flydsl.schedule.ir.guards import Guards, in_bounds
-from flydsl.schedule.ir.index import Index, Variable, reshape, variable
+from flydsl.schedule.ir.index import ZERO, Index, Variable, reshape, variable
 from flydsl.schedule.ir.index_values import as_index
 from flydsl.schedule.ir.region import Frame, Store
 from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Load, Part
@@ -43,7 +43,7 @@ def build_pipeline(
     for value, home in stored:
         if math.prod(value.shape) != math.prod(shape):
             raise Unfusable(f"{value.name} has another size than the kernel's other results")
-        at = reshape(own, shape, value.shape)
+        at = _laid_over(value, home, own, shape, strides)
         stores.append(Store(home.buffer, home.offset(at), builder.result(value, at), "element"))
     root = Func(ROOT, shape, tuple(store.value for store in stores))
     for rewrite in (without_wrapping, without_nested_clamps):
@@ -51,6 +51,20 @@ def build_pipeline(
     stores = [replace(store, value=value) for store, value in zip(stores, root.values, strict=True)]
     order = slowest_first(strides or [stores[-1].offset.step(name) for name in root.axes])
     return Pipeline(Frame(shape, (), order), tuple(stores), root=root)
+
+
+def _laid_over(
+    value: Value, home: Home, own: Coordinates, shape: tuple[int, ...], strides: tuple[int, ...] | None
+) -> Coordinates:
+    """The value's coordinates at a point of the kernel's space: those of a transpose if it is one, else a reshape's."""
+    if strides and [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
+        mine, theirs = (
+            [k for k in slowest_first(each) if extents[k] != 1]
+            for each, extents in ((home.strides, value.shape), (strides, shape))
+        )
+        if [value.shape[k] for k in mine] == [shape[k] for k in theirs]:
+            return tuple(own[theirs[mine.index(k)]] if k in mine else ZERO for k in range(len(value.shape)))
+    return reshape(own, shape, value.shape)
 
 
 def computed_values(results: Sequence[Value], home_of: Callable[[Value], Home | None]) -> list[Value]:

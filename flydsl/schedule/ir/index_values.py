@@ -53,7 +53,7 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType, ramps: boo
     elif ramps and function == "abs":
         result = ramp(a, mirrored=True)
     elif ramps and function in ("maximum", "minimum") and not (a.terms and b.terms):
-        a, b = (b, a) if b.terms else (a, b)
+        a, b = (a, b) if b.terms else (b, a)  # the constant first
         result = a + (ramp(b - a) if function == "maximum" else ramp(a - b) * -1)
     else:
         return None

@@ -115,6 +115,7 @@ class TileProgram:
     variables: tuple[Variable, ...]
     places: dict[SharedTile, int]
     body: list[Statement]
+    registers: int  # of each thread, by estimate
 
     @property
     def shared(self) -> dict[DType, int]:

@@ -24,15 +24,20 @@ from flydsl.schedule.plans.nest.order import BYTES_AHEAD
 from flydsl.schedule.plans.nest.unroll import fused_product
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import magnitude, most
+from flydsl.targets import Target
 
-ISSUE_BYTES = 0.14  # one instruction of one thread
+# These were fitted to the times of 900 plans for 22 stencils, filters and poolings on an H200.
+ISSUE_BYTES = 0.15  # one instruction of one thread
 WAVEFRONT_BYTES = 16.0  # one pass of 32 threads through L1 or shared memory, which moves a line at the most
-L2_BYTES = 0.7  # one byte between L2 and a compute unit
+L2_BYTES = 0.45  # one byte between L2 and a compute unit
+BYTES_IN_FLIGHT = 4 << 10  # a compute unit that has asked for this many gets half of its bandwidth
+LATENT_THREADS = 96  # and one with this many threads issues at half its rate
+DRAIN = 0.3  # the share of one round of blocks that is lost while the last ones end
+OVERLAP = 3.4  # the units' times add up as in a norm of this order, since they never overlap perfectly
+
 LINE, SECTOR, LANES, BANKS = 128, 32, 32, 32
-BYTES_IN_FLIGHT = 32 << 10  # in each compute unit, to keep device memory busy
-LATENT_THREADS = 96  # a compute unit with this many threads issues at half its rate
 ACCESS_INSTRUCTIONS = 2.0  # a load or a store, with its share of addresses and masks
-BARRIER_INSTRUCTIONS = 30
+BARRIER_INSTRUCTIONS = 10
 BASE_REGISTERS = 24
 
 
@@ -50,50 +55,59 @@ class Work:
 
 @dataclass(frozen=True)
 class Estimate:
-    time: float
-    registers: int
-    code: int
+    """`work` is summed over all threads, but for its code, its registers and what it has loaded."""
+
+    work: Work
+    working: float  # the share of a block's threads that have work
+    device_bytes: int
     shared_bytes: int
+    blocks: int
+    threads: int
+    target: Target
+
+    @property
+    def registers(self) -> int:
+        return math.ceil(self.work.registers + BASE_REGISTERS)
+
+    @property
+    def time(self) -> float:
+        work, target = self.work, self.target
+        room = min(target.threads_per_unit, target.register_file // min(self.registers, target.max_registers))
+        fitting = max(min(room // self.threads, target.shared_bytes // max(self.shared_bytes, 1)), 1)
+        working = min(fitting, self.blocks / target.units) * self.threads * self.working
+        in_flight = working * max(work.loaded, 4)
+        times = (
+            self.device_bytes * (1 + BYTES_IN_FLIGHT / in_flight),
+            work.l2_bytes * L2_BYTES,
+            work.wavefronts * WAVEFRONT_BYTES,
+            work.instructions * ISSUE_BYTES * (1 + LATENT_THREADS / working),
+        )
+        tail = 1 + DRAIN / max(self.blocks / (fitting * target.units), 1)
+        return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP) * tail)
 
 
 def estimate(layout: Layout) -> Estimate:
     target, total = layout.target, Work()
     blocks, turns = most(layout.blocks), layout.turns + layout.warm_up
-    busy = asking = 0.0
+    busy = 0.0
     for phase in layout.phases:
         work = _Thread(layout, phase).work()
+        threads, share = blocks * layout.threads, 1.0
         if layout.plan.tile:
-            rounds = ceil_div(phase.count, layout.threads)
             threads = blocks * turns * ceil_div(phase.count, target.wave) * target.wave
-            total.instructions += blocks * turns * layout.threads * BARRIER_INSTRUCTIONS * bool(layout.tiles)
-            share = min(phase.count / (rounds * layout.threads), 1)
-        else:
-            threads, share = blocks * layout.threads, 1
-        total.instructions += threads * work.instructions
+            share = phase.count / (ceil_div(phase.count, layout.threads) * layout.threads)
+        instructions = threads * work.instructions + blocks * turns * layout.threads * BARRIER_INSTRUCTIONS * bool(
+            layout.tiles
+        )
+        total.instructions += instructions
         total.wavefronts += threads * work.wavefronts / LANES
         total.l2_bytes += threads * work.l2_bytes
         total.code += work.code
         total.registers = max(total.registers, work.registers)
-        busy += threads * work.instructions * share
-        asking += threads * work.instructions * share * min(work.loaded, BYTES_AHEAD)
-
-    registers, shared = math.ceil(total.registers + BASE_REGISTERS), layout.shared_bytes
-    fitting = (
-        min(target.threads_per_unit, target.register_file // min(registers, target.max_registers)) // layout.threads
-    )
-    fitting = max(min(fitting, target.shared_bytes // shared) if shared else fitting, 1)
-    resident = min(fitting, blocks / target.units) * layout.threads
-    working = resident * busy / total.instructions
-    in_flight = resident * max(asking / total.instructions, 4) * (1 if layout.plan.prefetch else 0.6)
-    times = (
-        _device_bytes(layout) * max(BYTES_IN_FLIGHT / in_flight, 1) ** 0.7,
-        total.l2_bytes * L2_BYTES,
-        total.wavefronts * WAVEFRONT_BYTES,
-        total.instructions * ISSUE_BYTES * (working + LATENT_THREADS) / working,
-    )
-    tail = 1 + 0.3 / max(blocks / (fitting * target.units), 1)  # while the last blocks run, the device drains
-    # The units work side by side, but never in perfect overlap.
-    return Estimate(sum(time**3 for time in times) ** (1 / 3) * tail, registers, math.ceil(total.code), shared)
+        total.loaded = max(total.loaded, min(work.loaded, BYTES_AHEAD))
+        busy += instructions * share
+    sizes = _device_bytes(layout), layout.shared_bytes, blocks, layout.threads
+    return Estimate(total, busy / total.instructions, *sizes, target)
 
 
 def _device_bytes(layout: Layout) -> int:

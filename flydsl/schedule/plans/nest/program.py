@@ -10,6 +10,7 @@ from flydsl.schedule.ir.index import Variable, split_constant, variable
 from flydsl.schedule.ir.scalar import Constant, Expr
 from flydsl.schedule.ir.tile_checks import Hazards, verify
 from flydsl.schedule.ir.tiles import Barrier, Fetch, Loop, SharedTile, Statement, Threads, TileProgram, Write
+from flydsl.schedule.plans.nest.estimate import estimate
 from flydsl.schedule.plans.nest.layout import TURN, Layout, Phase
 from flydsl.schedule.plans.nest.order import Ordering, narrow_loads
 from flydsl.schedule.plans.nest.records import LoopNest
@@ -29,7 +30,9 @@ def tile_program(pipeline: Pipeline, plan: LoopNest, target: Target) -> TileProg
         fence: list[Statement] = [Barrier()] * bool(layout.tiles)
         each = _with_barriers(phases, Hazards(layout.places)) + fence
         body += [*(fence if body else []), Loop(dtype=dtypes.bool_, counter=Variable(TURN, turns), body=each)]
-    program = TileProgram(layout.blocks, layout.threads, layout.variables, layout.places, body)
+    program = TileProgram(
+        layout.blocks, layout.threads, layout.variables, layout.places, body, estimate(layout).registers
+    )
     verify(program, target.wave)
     return program
 

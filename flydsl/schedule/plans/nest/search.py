@@ -18,7 +18,7 @@ from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.sizes import is_dynamic, magnitude, most
 from flydsl.targets import Target
 
-USUAL_REGISTERS = 168  # the estimate is rough, so a default stays well below a thread's limit
+USUAL_REGISTERS = 192  # the estimate is rough, so a default stays well below a thread's limit
 USUAL_CODE, MAX_CODE = 2500, 12000  # instructions; longer code is slow to compile, and misses the instruction cache
 LONGEST_BOX = 16
 PROMISING = 2.5  # a form whose start is this much slower than the best so far is not followed up
@@ -77,7 +77,7 @@ class Search:
         limits = [
             (found.shared_bytes, target.shared_bytes, "B of shared memory", "tile"),
             (found.registers, room, "registers in each thread, by estimate", "box"),
-            (found.code, MAX_CODE, "unrolled instructions", "box"),
+            (math.ceil(found.work.code), MAX_CODE, "unrolled instructions", "box"),
         ]
         for needed, limit, what, field in limits:
             if needed > limit:
@@ -86,7 +86,15 @@ class Search:
                     sum(max(n / top - 1, 0) for n, top, *_ in limits), found.time, plan, Impossible(message, field)
                 )
         crowding = max(found.registers / min(USUAL_REGISTERS, room * 3 // 4), 1) ** 3
-        return Trial(0, found.time * crowding * max(found.code / USUAL_CODE, 1) ** 0.5 + found.code, plan)
+        return Trial(
+            0,
+            found.time
+            * crowding
+            * (1 + found.work.code / (8 * USUAL_CODE))
+            * max(found.work.code / USUAL_CODE, 1) ** 0.5
+            + found.work.code,
+            plan,
+        )
 
     # The forms
 
