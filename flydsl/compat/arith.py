@@ -6,6 +6,7 @@ from typing import Any
 
 from flydsl.dsl import arithmetic, float_ops, integer_ops, trace
 from flydsl.dsl.arith import float_binary, reinterpreted, require_kind
+from flydsl.dsl.math.raw import FLOAT_PREDICATES
 from flydsl.dsl.numeric import Boolean, Index, as_numeric_type
 from flydsl.dsl.operand import Operand
 from flydsl.dsl.typing import VectorAlias
@@ -43,7 +44,7 @@ def cmpi(predicate: Any, lhs: Any, rhs: Any) -> Any:
 
 def cmpf(predicate: Any, lhs: Any, rhs: Any) -> Any:
     """Compares floats. On NaN an ordered predicate such as "olt" is false, and an unordered one such as "ult" true."""
-    name = _predicate(predicate, float_ops.PREDICATES)
+    name = _predicate(predicate, FLOAT_PREDICATES)
     a, b = arithmetic.unify(lhs, rhs, dtype=require_kind("cmpf", True, lhs, rhs))
     if not (a.is_static() and b.is_static()):
         return float_ops.compare_as(name, a, b)

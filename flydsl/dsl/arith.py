@@ -9,6 +9,7 @@ from typing import Any
 from flydsl.dsl import arithmetic
 from flydsl.dsl.fastmath import fastmath as fastmath_context
 from flydsl.dsl.numeric import integer_type
+from flydsl.dsl.operations import provide
 from flydsl.dsl.promotion import arithmetic_type
 from flydsl.errors import ArgumentError
 
@@ -53,10 +54,12 @@ def float_binary(function: str, name: str, a: Any, b: Any, fastmath: Any) -> Any
         return arithmetic.binary(name, a, b)
 
 
+@provide
 def maximumf(a: Any, b: Any, *, fastmath: Any = None) -> Any:
     return float_binary("maximumf", "max", a, b, fastmath)
 
 
+@provide
 def minimumf(a: Any, b: Any, *, fastmath: Any = None) -> Any:
     return float_binary("minimumf", "min", a, b, fastmath)
 
@@ -71,6 +74,7 @@ def minnumf(a: Any, b: Any, *, fastmath: Any = None) -> Any:
     return float_binary("minnumf", "minnum", a, b, fastmath)
 
 
+@provide
 def addf(a: Any, b: Any, *, fastmath: Any = None) -> Any:
     return float_binary("addf", "add", a, b, fastmath)
 
@@ -96,6 +100,7 @@ def reinterpreted(value: Any, dtype: Any, signed: bool) -> Any:
     return arithmetic.cast(value, dtype).to(integer_type(dtype.width, signed))
 
 
+@provide
 def shrui(value: Any, amount: Any, *, is_exact: bool | None = None) -> Any:
     """Shifts zeros in from the left, whatever the sign of `value`, and keeps its type. `is_exact` changes nothing."""
     require_kind("shrui", False, value, amount)

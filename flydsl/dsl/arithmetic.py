@@ -5,28 +5,25 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from flydsl.dsl import float_ops, folding, integer_ops, trace
+from flydsl.dsl import convert, float_ops, folding, integer_ops, trace
 from flydsl.dsl.fastmath import flag_attributes
 from flydsl.dsl.numeric import Boolean, Numeric, as_numeric, as_numeric_type, integer_type, literal_type
 from flydsl.dsl.operand import Operand
+from flydsl.dsl.operations import provide
 from flydsl.dsl.promotion import arithmetic_type, promote, quotient_type
-from flydsl.dsl.vector import Vector, broadcast_together
+from flydsl.dsl.vector import Vector, broadcast, broadcast_together
 from flydsl.errors import ArgumentError, TraceError
-
-if TYPE_CHECKING:
-    from flydsl.dsl import convert
-else:
-    convert = trace.LazyModule("flydsl.dsl.convert")
 
 _LITERALS = (int, float, bool)
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _INTEGER_ONLY = {**_BITWISE, "lshift": "<<", "rshift": ">>"}
 
 
+@provide
 def is_operand(value: Any) -> bool:
     if type(value) in _LITERALS or isinstance(value, Operand):
         return True
@@ -50,6 +47,7 @@ def common_type(*operands: Any) -> type[Numeric]:
     return functools.reduce(promote, map(type_of, operands))
 
 
+@provide
 def cast(value: Any, dtype: Any, rounding_mode: Any = None) -> Any:
     """Converts by value. A Python number goes straight to `dtype`, so Float64 sees all of its digits."""
     dest = as_numeric_type(dtype)
@@ -66,16 +64,10 @@ def cast(value: Any, dtype: Any, rounding_mode: Any = None) -> Any:
     return value.with_value(convert.convert(value.ir_value(), source, dest, rounding_mode), dest)
 
 
+@provide
 def with_sign(value: Any, signed: bool) -> Any:
     """An integer's bits as a signed or an unsigned one. A float stays as it is."""
     return value if value.dtype.is_float else cast(value, integer_type(value.dtype.width, signed))
-
-
-def broadcast(*operands: Any) -> list[Any]:
-    """Gives scalars and vectors one shape, keeping their dtypes. Scalars alone stay scalars."""
-    shaped = broadcast_together(operands)
-    like = next((operand for operand in shaped if isinstance(operand, Vector)), None)
-    return shaped if like is None else [like.splat(operand) for operand in shaped]
 
 
 def unify(*operands: Any, dtype: type[Numeric] | None = None) -> list[Any]:
@@ -106,6 +98,7 @@ def _operating_type(name: str, a: type[Numeric], b: type[Numeric]) -> type[Numer
     return quotient_type(dtype) if name == "truediv" else dtype
 
 
+@provide
 def binary(name: str, a: Any, b: Any) -> Any:
     dtype = _operating_type(name, type_of(a), type_of(b))
     a, b = cast(a, dtype), cast(b, dtype)
@@ -127,6 +120,7 @@ def truth(value: Any) -> Any:
     return value if value.dtype is Boolean else value != value.dtype(0)
 
 
+@provide
 def where(condition: Any, true_value: Any, false_value: Any) -> Any:
     """`true_value` where `condition` is non-zero, else `false_value`. The two are promoted together."""
     condition = truth(condition)
@@ -141,6 +135,7 @@ def where(condition: Any, true_value: Any, false_value: Any) -> Any:
     return a.with_value(trace.op("arith.select", value.type, condition.ir_value(), value, b.ir_value()))
 
 
+@provide
 def negate(x: Any) -> Any:
     dtype = arithmetic_type(x.dtype)
     if not dtype.is_float:
@@ -151,12 +146,14 @@ def negate(x: Any) -> Any:
     return x.with_value(trace.op("arith.negf", value.type, value, **flag_attributes()))
 
 
+@provide
 def invert(x: Any) -> Any:
     if x.dtype.is_float:
         raise TraceError(f"~ takes an integer, not {x.dtype}; bitcast a float to reach its bits")
     return x ^ x.dtype(-1)
 
 
+@provide
 def absolute(x: Any) -> Any:
     dtype = arithmetic_type(x.dtype)
     if x.is_static():

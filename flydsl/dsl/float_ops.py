@@ -5,24 +5,45 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flydsl.dsl import trace
+from flydsl.dsl import convert, trace
 from flydsl.dsl.fastmath import flag_attributes
 from flydsl.dsl.integer_ops import emit
+from flydsl.dsl.math import division, logarithm, raw
+from flydsl.dsl.math.formats import FORMATS
+from flydsl.dsl.math.raw import Raw
 from flydsl.dsl.numeric import Boolean, Float32
-
-fly_math = trace.LazyModule("flydsl.dsl.math")
+from flydsl.dsl.vector import Vector, broadcast
 
 Operator = Callable[[Any, Any], Any]
 
-# In MLIR's numbering.
-PREDICATES = (
-    *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
-    *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
-)
+
+def as_raw(x: Any) -> Raw:
+    return convert.widen(Raw.of(x.ir_value()), FORMATS[x.dtype.numpy_name])
+
+
+def from_raw(result: Raw, *operands: Any) -> Any:
+    like = next((x for x in operands if isinstance(x, Vector)), operands[0])
+    if result.element == "i1":
+        return like.with_value(result.value, Boolean)
+    return like.with_value(convert.narrow(result, FORMATS[like.dtype.numpy_name]).value)
+
+
+def compute(algorithm: Callable[..., Raw], *operands: Any) -> Any:
+    """An algorithm of `math`, in float32 or float64, rounded once to the operands' type."""
+    return from_raw(algorithm(*map(as_raw, broadcast(*operands))), *operands)
+
+
+def copysign(size: Any, sign: Any) -> Any:
+    size, sign = broadcast(size, sign)
+    return size.with_value(raw.copysign(Raw.of(size.ir_value()), Raw.of(sign.ir_value())).value)
+
+
+def _rounded(direction: str, x: Any) -> Any:
+    return compute(lambda x: x.intrinsic(direction), x)
 
 
 def compare_as(predicate: str, a: Any, b: Any) -> Any:
-    number = trace.parse_attribute(str(PREDICATES.index(predicate)))
+    number = trace.parse_attribute(str(raw.FLOAT_PREDICATES.index(predicate)))
     return emit("arith.cmpf", a, b, Boolean, predicate=number, **flag_attributes())
 
 
@@ -45,24 +66,24 @@ def _wraps(remainder: Any, b: Any) -> Any:
 
 
 def _mod(a: Any, b: Any) -> Any:
-    remainder = fly_math.fmod(a, b)
-    return _wraps(remainder, b).select(remainder + b, fly_math.copysign(remainder, b))
+    remainder = compute(division.fmod, a, b)
+    return _wraps(remainder, b).select(remainder + b, copysign(remainder, b))
 
 
 def _floordiv(a: Any, b: Any) -> Any:
     """Python's: floor(a / b) alone would be one too high when the quotient rounds up to an integer."""
-    remainder, plain = fly_math.fmod(a, b), a / b
+    remainder, plain = compute(division.fmod, a, b), a / b
     near = (a - remainder) / b
     near = _wraps(remainder, b).select(near - 1.0, near)
-    floor = fly_math.floor(near)
+    floor = _rounded("floor", near)
     floor = (near - floor > 0.5).select(floor + 1.0, floor)
-    return (b == 0.0).select(plain, fly_math.copysign(floor, plain))
+    return (b == 0.0).select(plain, copysign(floor, plain))
 
 
 def _power(a: Any, b: Any) -> Any:
     if b.is_static() and b.value in (1, 2):
         return a if b.value == 1 else a * a
-    return fly_math.powf(a, b)
+    return compute(logarithm.powf, a, b)
 
 
 OPERATORS: dict[str, Operator] = {
@@ -72,8 +93,8 @@ OPERATORS: dict[str, Operator] = {
     "truediv": _widened(_direct("arith.divf")),
     "floordiv": _widened(_floordiv),
     "mod": _widened(_mod),
-    "truncdiv": _widened(lambda a, b: fly_math.trunc(a / b)),
-    "truncrem": lambda a, b: fly_math.fmod(a, b),
+    "truncdiv": _widened(lambda a, b: _rounded("trunc", a / b)),
+    "truncrem": lambda a, b: compute(division.fmod, a, b),
     "pow": _power,
     "max": _direct("arith.maximumf"),
     "min": _direct("arith.minimumf"),

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from flydsl.dsl import arithmetic, control, trace
-from flydsl.dsl.numeric import Index, Int32, Uint32, as_numeric, integer_type
+from flydsl.dsl.numeric import Index, Int32, Uint32, as_numeric, check_scalar, integer_type
+from flydsl.dsl.operations import provide
 from flydsl.dsl.pointer import AddressSpace, as_pointer
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, TraceError
@@ -117,15 +118,7 @@ def wave_barrier() -> None:
 def check(condition: Any, message: str) -> None:
     """A fault on the simulator wherever `condition` is false. It costs nothing on a GPU."""
     condition = arithmetic.truth(condition)
-    if isinstance(condition, Vector):
-        condition = condition.reduce("min")
-    if condition.is_static() and condition.value:
-        return
-    current = trace.current()
-    if current.is_kernel:
-        trace.instruction("check", condition.ir_value(), message=str(message))
-    elif condition.is_static() and len(current.scopes) == 1:
-        raise TraceError(f"check failed: {message}")
+    check_scalar(condition.reduce("min") if isinstance(condition, Vector) else condition, message)
 
 
 def device_assert(condition: Any, message: str) -> None:
@@ -164,6 +157,7 @@ def _shuffle(mode: str, value: Any, offset: Any, width: Any) -> Any:
     return move_any(value)
 
 
+@provide
 def shuffle_xor(value: Any, offset: Any, width: Any) -> Any:
     """Lane k gets the value of lane `k ^ offset`."""
     return _shuffle("xor", value, offset, width)

@@ -6,16 +6,12 @@ Both operands have the same dtype, and either may be a static scalar. Vectors ha
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flydsl.dsl import trace
+from flydsl.dsl.math.raw import Raw, repeat, where
 from flydsl.dsl.numeric import Boolean
-from flydsl.dsl.vector import Vector
-
-if TYPE_CHECKING:
-    from flydsl.dsl import math as fly_math
-else:
-    fly_math = trace.LazyModule("flydsl.dsl.math")
+from flydsl.dsl.vector import Vector, broadcast
 
 PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")  # in MLIR's numbering
 
@@ -127,14 +123,29 @@ def _shift(name: str, a: Any, b: Any) -> Any:
     return compare_as("ule", b, last).select(emit(name, a, b & last), dtype(0))
 
 
+def _power_by_loop(a: Any, b: Any) -> Any:
+    a, b = broadcast(a, b)
+    square, rest = Raw.of(a.ir_value()), Raw.of(b.ir_value())
+    power, _, _ = repeat(
+        (square.like(1), square, rest),
+        lambda power, square, rest: rest.differs(0),
+        lambda power, square, rest: (where((rest & 1).differs(0), power * square, power), square * square, rest >> 1),
+    )
+    return a.with_value(power.value)
+
+
 def _power(a: Any, b: Any) -> Any:
-    exponent = _known(b)
-    if exponent is None or exponent < 0:
-        return fly_math.ipowi(a, b)
-    result = _constant(a, 1)
-    for bit in bin(exponent)[2:]:
-        result = result * result * a if bit == "1" else result * result
-    return result
+    """A negative power truncates: it is 0 unless `a` is 1 or -1."""
+    dtype, exponent = a.dtype, _known(b)
+    if exponent is None:
+        result = _power_by_loop(a, b)
+    else:
+        result = _constant(a, 1)
+        for bit in bin(dtype.to_bits(exponent))[2:]:
+            result = result * result * a if bit == "1" else result * result
+    if not dtype.signed or (exponent is not None and exponent >= 0):
+        return result
+    return ((b < 0) & (abs(a) != 1)).select(dtype(0), result)
 
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {

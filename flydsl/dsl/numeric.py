@@ -11,17 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from flydsl import dtypes
-from flydsl.dsl import trace
+from flydsl.dsl import convert, trace
 from flydsl.dsl.operand import Operand
 from flydsl.dtypes import name_of
 from flydsl.errors import ArgumentError, TraceError
 
 if TYPE_CHECKING:
     from mlir import ir
-
-    from flydsl.dsl import convert
-else:
-    convert = trace.LazyModule("flydsl.dsl.convert")
 
 Number = bool | int | float
 
@@ -329,3 +325,14 @@ def as_numeric(obj: Any, argument: str = "value") -> Numeric:
     if trace.is_ir_value(obj):
         return as_numeric_type(obj.type, argument).wrap(obj)
     raise ArgumentError(f"{argument}: expected a scalar, got {obj!r}")
+
+
+def check_scalar(condition: Numeric, message: str) -> None:
+    """`fx.check` of one Boolean."""
+    if condition.is_static() and condition.value:
+        return
+    current = trace.current()
+    if current.is_kernel:
+        trace.instruction("check", condition.ir_value(), message=str(message))
+    elif condition.is_static() and len(current.scopes) == 1:
+        raise TraceError(f"check failed: {message}")

@@ -6,33 +6,27 @@ import builtins
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from flydsl.dsl.trace import LazyModule, parse_type
+from flydsl.dsl import operations
+from flydsl.dsl.trace import parse_type
 
 if TYPE_CHECKING:
     from mlir import ir
 
-    from flydsl.dsl import arith, arithmetic, gpu
-    from flydsl.dsl import math as fly_math
     from flydsl.dsl.numeric import Numeric
-else:
-    arith = LazyModule("flydsl.dsl.arith")
-    arithmetic = LazyModule("flydsl.dsl.arithmetic")
-    gpu = LazyModule("flydsl.dsl.gpu")
-    fly_math = LazyModule("flydsl.dsl.math")
 
 Operator = Callable[[Any, Any], Any]
 
 
 def _forward(name: str) -> Operator:
     def method(self: Operand, other: Any) -> Any:
-        return arithmetic.binary(name, self, other) if arithmetic.is_operand(other) else NotImplemented
+        return operations.binary(name, self, other) if operations.is_operand(other) else NotImplemented
 
     return method
 
 
 def _reflected(name: str) -> Operator:
     def method(self: Operand, other: Any) -> Any:
-        return arithmetic.binary(name, other, self) if arithmetic.is_operand(other) else NotImplemented
+        return operations.binary(name, other, self) if operations.is_operand(other) else NotImplemented
 
     return method
 
@@ -67,11 +61,11 @@ class Operand:
 
     def to(self, dtype: Any, *, rounding_mode: Any = None) -> Any:
         """Converts by value. Float to integer truncates toward zero."""
-        return arithmetic.cast(self, dtype, rounding_mode)
+        return operations.cast(self, dtype, rounding_mode)
 
     def select(self, true_value: Any, false_value: Any) -> Any:
         """`true_value` where this is non-zero, else `false_value`."""
-        return arithmetic.where(self, true_value, false_value)
+        return operations.where(self, true_value, false_value)
 
     __add__, __radd__ = _forward("add"), _reflected("add")
     __sub__, __rsub__ = _forward("sub"), _reflected("sub")
@@ -102,41 +96,41 @@ class Operand:
         return self
 
     def __neg__(self) -> Any:
-        return arithmetic.negate(self)
+        return operations.negate(self)
 
     def __invert__(self) -> Any:
-        return arithmetic.invert(self)
+        return operations.invert(self)
 
     def __abs__(self) -> Any:
-        return arithmetic.absolute(self)
+        return operations.absolute(self)
 
     # Deprecated spellings of free functions.
 
     def shuffle_xor(self, offset: Any, width: Any) -> Any:
-        return gpu.shuffle_xor(self, offset, width)
+        return operations.shuffle_xor(self, offset, width)
 
     def addf(self, other: Any, *, fastmath: Any = None) -> Any:
-        return arith.addf(self, other, fastmath=fastmath)
+        return operations.addf(self, other, fastmath=fastmath)
 
     def exp2(self, *, fastmath: Any = None) -> Any:
-        return fly_math.exp2(self, fastmath=fastmath)
+        return operations.exp2(self, fastmath=fastmath)
 
     def maximumf(self, other: Any) -> Any:
-        return arith.maximumf(self, other)
+        return operations.maximumf(self, other)
 
     def minimumf(self, other: Any) -> Any:
-        return arith.minimumf(self, other)
+        return operations.minimumf(self, other)
 
     def shrui(self, amount: Any) -> Any:
-        return arith.shrui(self, amount)
+        return operations.shrui(self, amount)
 
     def rsqrt(self, *, fastmath: Any = None) -> Any:
-        return fly_math.rsqrt(self, fastmath=fastmath)
+        return operations.rsqrt(self, fastmath=fastmath)
 
     # Casts under MLIR's names. Each takes a scalar or a vector type.
 
     def with_signedness(self, signed: bool | None) -> Any:
-        return self if signed is None else arithmetic.with_sign(self, signed)
+        return self if signed is None else operations.with_sign(self, signed)
 
     def extf(self, target_type: Any, *, fastmath: Any = None) -> Any:
         return self.to(getattr(target_type, "element_type", target_type))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from flydsl.abi import PointerSpec
-from flydsl.dsl import arithmetic, trace
+from flydsl.dsl import arithmetic, operations, trace
 from flydsl.dsl.elements import check_alignment, stored_bits, stored_bytes, type_name
 from flydsl.dsl.layout import int_tuple_add, leaves
 from flydsl.dsl.layout.int_tuple import as_nested
@@ -21,9 +21,7 @@ from flydsl.errors import ArgumentError
 if TYPE_CHECKING:
     from mlir import ir
 
-    from flydsl.dsl import tensor
-else:
-    tensor = trace.LazyModule("flydsl.dsl.tensor")
+    from flydsl.dsl.tensor import Tensor
 
 _RUN_TIME_INDEX = -(2**31)  # how `llvm.getelementptr` marks an index that is an operand
 _MOST_PRIVATE_BYTES = 512 * 1024  # the largest of any target
@@ -226,8 +224,8 @@ class Pointer:
     def __iter__(self) -> Any:
         raise ArgumentError("a pointer has no length to iterate over; make a tensor of it with .view(layout)")
 
-    def view(self, layout: Any) -> tensor.Tensor:
-        return tensor.make_view(self, layout)
+    def view(self, layout: Any) -> Tensor:
+        return operations.make_view(self, layout)
 
     def __fly_settled__(self) -> Self:
         return self._settled() if self.offset else self
@@ -300,8 +298,8 @@ class SwizzledPointer:
     def store(self, value: Any) -> None:
         self.resolved().store(value)
 
-    def view(self, layout: Any) -> tensor.Tensor:
-        return tensor.make_view(self, layout)
+    def view(self, layout: Any) -> Tensor:
+        return operations.make_view(self, layout)
 
     def __repr__(self) -> str:
         return f"Pointer<{self.pointer.notation()}, {self.swizzle}>"

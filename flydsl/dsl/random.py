@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from flydsl.dsl import arith, arithmetic
-from flydsl.dsl import math as fly_math
+from flydsl.dsl.math.functions import cos, log, sin, sqrt
 from flydsl.dsl.numeric import Float32, Int32, Uint32, Uint64
 from flydsl.errors import ArgumentError
 from flydsl.philox import ROUNDS, philox
@@ -47,8 +47,8 @@ def randn4x(seed: Any, offset: Any, n_rounds: int = ROUNDS) -> tuple[Any, ...]:
     """Four standard normal `Float32`s, by the Box-Muller transform."""
     uniform, normal = rand4x(seed, offset, n_rounds), []
     for size, turn in uniform[:2], uniform[2:]:
-        radius, angle = fly_math.sqrt(-2.0 * fly_math.log(arith.max(size, _LEAST_UNIFORM))), math.tau * turn
-        normal += [radius * fly_math.cos(angle), radius * fly_math.sin(angle)]
+        radius, angle = sqrt(-2.0 * log(arith.max(size, _LEAST_UNIFORM))), math.tau * turn
+        normal += [radius * cos(angle), radius * sin(angle)]
     return tuple(normal)
 
 

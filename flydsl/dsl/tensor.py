@@ -16,6 +16,7 @@ from flydsl.dsl.layout.ranges import apply_ranges
 from flydsl.dsl.layout.tuples import Nested
 from flydsl.dsl.layout.types import AnyLayout, ComposedLayout, Layout, Swizzle, layout_of
 from flydsl.dsl.numeric import Int32, Numeric, as_numeric_type, integer_type
+from flydsl.dsl.operations import provide
 from flydsl.dsl.pointer import AddressSpace, Pointer, SwizzledPointer, allocate_registers, as_pointer
 from flydsl.dsl.vector import Vector
 from flydsl.errors import ArgumentError, BoundsError
@@ -237,6 +238,7 @@ def as_tensor(value: Any, argument: str) -> Tensor:
     return value
 
 
+@provide
 def make_view(iter: Any, layout: Any) -> Tensor:
     """A tensor over a pointer; or, over an integer or a tuple, a coordinate tensor."""
     if not isinstance(layout, Layout | ComposedLayout):

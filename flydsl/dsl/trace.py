@@ -19,7 +19,7 @@ from flydsl.targets import Target
 
 
 class LazyModule:
-    """Stands for a module that is costly to import, or that imports its importer."""
+    """Stands for a module that is costly to import."""
 
     def __init__(self, name: str) -> None:
         self._module_name = name

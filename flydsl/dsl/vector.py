@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -10,20 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flydsl.dsl import trace
+from flydsl.dsl import operations, trace
 from flydsl.dsl.fastmath import fastmath as fastmath_context
-from flydsl.dsl.numeric import Integer, Numeric, as_numeric, as_numeric_type
+from flydsl.dsl.numeric import Integer, Numeric, as_numeric, as_numeric_type, check_scalar
 from flydsl.dsl.operand import Operand
-from flydsl.dsl.promotion import arithmetic_type
+from flydsl.dsl.promotion import arithmetic_type, promote
 from flydsl.errors import ArgumentError, BoundsError, TraceError
 
 if TYPE_CHECKING:
     from mlir import ir
-
-    from flydsl.dsl import arithmetic, gpu
-else:
-    arithmetic = trace.LazyModule("flydsl.dsl.arithmetic")
-    gpu = trace.LazyModule("flydsl.dsl.gpu")
 
 Shape = tuple[Any, ...]  # extents, perhaps nested
 
@@ -107,14 +103,14 @@ class Vector(Operand):
     def filled(shape: Any, fill_value: Any, dtype: Any) -> Vector:
         shape = _as_shape(shape)
         numel = math.prod(_extents(shape))
-        scalar = as_numeric(arithmetic.cast(fill_value, dtype), "fill_value")
+        scalar = as_numeric(operations.cast(fill_value, dtype), "fill_value")
         return object.__new__(Vector)._fill(_splat(scalar, numel), shape, numel, scalar.dtype, False)
 
     @staticmethod
     def filled_like(template: Any, fill_value: Any, dtype: Any = None) -> Vector:
         if not isinstance(template, Vector):
             return Vector.filled(template.shape, fill_value, dtype or template.dtype)
-        return template.splat(as_numeric(arithmetic.cast(fill_value, dtype or template.dtype), "fill_value"))
+        return template.splat(as_numeric(operations.cast(fill_value, dtype or template.dtype), "fill_value"))
 
     @staticmethod
     def zeros_like(template: Any, dtype: Any = None) -> Vector:
@@ -126,8 +122,8 @@ class Vector(Operand):
         elements = list(elements)
         if not elements:
             raise ArgumentError("elements: a vector needs at least one element")
-        dtype = as_numeric_type(dtype) if dtype is not None else arithmetic.common_type(*elements)
-        values = [as_numeric(arithmetic.cast(element, dtype), "elements").ir_value() for element in elements]
+        dtype = as_numeric_type(dtype) if dtype is not None else _common_type(elements)
+        values = [as_numeric(operations.cast(element, dtype), "elements").ir_value() for element in elements]
         result = trace.parse_type(f"vector<{len(values)}x{dtype.ir_name}>")
         return Vector.wrap(trace.op("vector.from_elements", result, *values), len(values), dtype)
 
@@ -227,16 +223,16 @@ class Vector(Operand):
         except ValueError:
             raise ArgumentError(f"op: {op!r} is not a ReductionOp or one of 'add', 'mul', 'max', 'min'") from None
         dtype = arithmetic_type(self._dtype) if name in ("add", "mul") else self._dtype
-        rest, pending = self.to(dtype), [] if init_val is None else [arithmetic.cast(init_val, dtype)]
+        rest, pending = self.to(dtype), [] if init_val is None else [operations.cast(init_val, dtype)]
         with fastmath_context(fastmath):
             while rest.numel > 2:  # halves keep 16-bit lanes paired, for the packed instructions
                 half = rest.numel // 2
                 if rest.numel % 2:
                     pending.append(rest[-1])
-                rest = arithmetic.binary(name, rest[:half], rest[half : 2 * half])
+                rest = operations.binary(name, rest[:half], rest[half : 2 * half])
             result, *others = list(rest) + pending
             for other in others:
-                result = arithmetic.binary(name, result, other)
+                result = operations.binary(name, result, other)
         return result.to(dtype)
 
     def __len__(self) -> int:
@@ -293,6 +289,10 @@ class Vector(Operand):
         return f"Vector<{self._dtype}, {self.shape}>"
 
 
+def _common_type(elements: Sequence[Any]) -> type[Numeric]:
+    return functools.reduce(promote, (as_numeric(element, "elements").dtype for element in elements))
+
+
 def _address(memref: Any, indices: Any) -> Any:
     if not hasattr(memref, "_address_of"):
         raise ArgumentError(f"memref: expected a tensor or a pointer, but found {memref!r}")
@@ -309,7 +309,7 @@ def checked_index(index: Any, extent: int) -> Any:
             raise ArgumentError(f"index: a vector is indexed by integers, not by {index.dtype}")
         if not index.is_static():
             index = (index < 0).select(index + extent, index)
-            gpu.check((index >= 0) & (index < extent), f"an index is out of range for a vector of {extent}")
+            check_scalar((index >= 0) & (index < extent), f"an index is out of range for a vector of {extent}")
             return index
         index = int(index)
     if not -extent <= index < extent:
@@ -336,6 +336,13 @@ def broadcast_together(operands: Sequence[Any]) -> list[Any]:
     shape = next((vector.shape for vector in vectors if _extents(vector.shape) == extents), extents)
     first_fastest = any(vector._first_fastest for vector in vectors)
     return [x._broadcast(shape, first_fastest) if isinstance(x, Vector) else x for x in operands]
+
+
+def broadcast(*operands: Any) -> list[Any]:
+    """Gives scalars and vectors one shape, keeping their dtypes. Scalars alone stay scalars."""
+    shaped = broadcast_together(operands)
+    like = next((operand for operand in shaped if isinstance(operand, Vector)), None)
+    return shaped if like is None else [like.splat(operand) for operand in shaped]
 
 
 def full(shape: Any, fill_value: Any, dtype: Any) -> Vector:

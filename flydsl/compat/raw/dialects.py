@@ -14,9 +14,9 @@ from flydsl.compat.raw import assembly, fly
 from flydsl.compat.raw.builders import adapted, as_type, as_value, giving_raw
 from flydsl.compat.raw.values import raw
 from flydsl.dsl import gpu, trace
-from flydsl.dsl import math as fly_math
 from flydsl.dsl.numeric import Index
 from flydsl.dsl.tensor import memref_load, memref_store
+from flydsl.expr import math as fly_math
 
 
 class IndexType(ir.IndexType):

@@ -12,8 +12,8 @@ from typing import Any
 from flydsl.compat import matrix
 from flydsl.compat.raw import rocdl
 from flydsl.dsl import arithmetic, atomics, gpu, trace
-from flydsl.dsl import math as fly_math
 from flydsl.dsl.elements import words
+from flydsl.dsl.math.functions import fma
 from flydsl.dsl.numeric import Boolean, Float32, Int32, Int64, Numeric, Uint32, Uint64, integer_type
 from flydsl.dsl.pointer import AddressSpace, Pointer, PointerType, allocate_registers, inttoptr, loaded_type
 from flydsl.dsl.rocdl import cross_lane, hints
@@ -201,7 +201,7 @@ def _binary(line: Line, registers: Registers, unit: str, name: str, reverse: Any
 
 @_handles("v_fma_f32")
 def _fma(line: Line, registers: Registers, a: str, b: str, c: str) -> Any:
-    return fly_math.fma(*(registers.read(operand, Float32) for operand in (a, b, c)))
+    return fma(*(registers.read(operand, Float32) for operand in (a, b, c)))
 
 
 @_handles(f"v_cmp_({'|'.join(_COMPARISONS)})_([iuf]32)")

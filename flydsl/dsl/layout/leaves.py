@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flydsl.dsl import trace
-from flydsl.dsl.numeric import Int32, Int64, as_numeric
+from flydsl.dsl.numeric import Boolean, Int32, Int64, as_numeric, check_scalar
 from flydsl.errors import ArgumentError
 
 Leaf = Any
@@ -152,9 +152,7 @@ def divisibility(leaf: Leaf) -> int:
 def require(condition: Any, message: str) -> None:
     """Raises now if a static condition is false; the simulator checks a run-time one."""
     if not isinstance(condition, bool):
-        from flydsl.dsl.gpu import check
-
-        check(condition, message)
+        check_scalar(as_numeric(condition, "condition").to(Boolean), message)
     elif not condition:
         raise ArgumentError(message)
 

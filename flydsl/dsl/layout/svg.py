@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from html import escape
+from typing import TYPE_CHECKING
 
 from flydsl.dsl.layout import tuples
 from flydsl.dsl.layout.leaves import show
-from flydsl.dsl.layout.types import AnyLayout, Layout
+
+if TYPE_CHECKING:
+    from flydsl.dsl.layout.types import AnyLayout, Layout
 
 # The lines of text in a cell, and a number that picks its colour.
 Cell = tuple[Sequence[str], int]

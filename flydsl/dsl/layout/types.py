@@ -11,6 +11,7 @@ from typing import Any
 from flydsl.dsl.layout import leaves, tuples
 from flydsl.dsl.layout.int_tuple import as_nested, wrap
 from flydsl.dsl.layout.leaves import Basis, Leaf, show
+from flydsl.dsl.layout.svg import draw_layout
 from flydsl.dsl.layout.tuples import Nested
 from flydsl.dsl.numeric import Numeric
 from flydsl.errors import ArgumentError
@@ -157,8 +158,6 @@ class Layout:
         return f"Layout<{self.notation()}>"
 
     def _repr_svg_(self) -> str | None:
-        from flydsl.dsl.layout.svg import draw_layout
-
         return draw_layout(self)
 
 
@@ -306,8 +305,6 @@ class ComposedLayout:
         return f"ComposedLayout<{self.notation()}>"
 
     def _repr_svg_(self) -> str | None:
-        from flydsl.dsl.layout.svg import draw_layout
-
         return draw_layout(self)
 
 

@@ -5,25 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from flydsl.dsl import arithmetic, trace
+from flydsl.dsl import arithmetic, float_ops, trace
 from flydsl.dsl.fastmath import FastMathFlags, resolve_flags
 from flydsl.dsl.fastmath import fastmath as fastmath_context
+from flydsl.dsl.float_ops import as_raw, from_raw
 from flydsl.dsl.math import division, exponential, logarithm, raw, trigonometry
 from flydsl.dsl.math.formats import FORMATS
 from flydsl.dsl.math.raw import Raw
 from flydsl.dsl.numeric import Boolean, Float32, Float64, Numeric
+from flydsl.dsl.operations import provide
 from flydsl.dsl.promotion import arithmetic_type, quotient_type
-from flydsl.dsl.vector import Vector, broadcast_together
+from flydsl.dsl.vector import broadcast_together
 from flydsl.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from flydsl.dsl import convert
-else:
-    convert = trace.LazyModule("flydsl.dsl.convert")  # it imports this package
 
 Algorithm = Callable[..., Raw]
 
@@ -35,17 +32,6 @@ def _floats(**operands: Any) -> list[Any]:
     return broadcast_together([arithmetic.cast(x, dtype) for x in checked])
 
 
-def _widen(x: Any) -> Raw:
-    return convert.widen(Raw.of(x.ir_value()), FORMATS[x.dtype.numpy_name])
-
-
-def _wrap(result: Raw, *operands: Any) -> Any:
-    like = next((x for x in operands if isinstance(x, Vector)), operands[0])
-    if result.element == "i1":
-        return like.with_value(result.value, Boolean)
-    return like.with_value(convert.narrow(result, FORMATS[like.dtype.numpy_name]).value)
-
-
 def _fold(reference: Callable[..., Any], *operands: Numeric) -> Any:
     with np.errstate(all="ignore"):
         result = reference(*(x.value for x in operands))
@@ -55,7 +41,7 @@ def _fold(reference: Callable[..., Any], *operands: Numeric) -> Any:
 def _apply(algorithm: Algorithm, reference: Callable[..., Any], *operands: Any) -> Any:
     if all(x.is_static() for x in operands):
         return _fold(reference, *operands)
-    return _wrap(algorithm(*map(_widen, arithmetic.broadcast(*operands))), *operands)
+    return float_ops.compute(algorithm, *operands)
 
 
 def _is_approximate(x: Any, fastmath: Any) -> bool:
@@ -103,14 +89,14 @@ round = _unary("round", raw.round_away, _round_away)
 roundeven = _unary("roundeven", _intrinsic("roundeven"), np.rint)
 
 exp = _unary("exp", exponential.exp, np.exp, lambda x: (x * exponential.LOG2_E).hardware("exp2"))
-exp2 = _unary("exp2", exponential.exp2, np.exp2)
+exp2 = provide(_unary("exp2", exponential.exp2, np.exp2))
 expm1 = _unary("expm1", exponential.expm1, np.expm1)
 log = _unary("log", logarithm.log, np.log, _hardware("log2", math.log(2)))
 log2 = _unary("log2", logarithm.log2, np.log2, _hardware("log2"))
 log10 = _unary("log10", logarithm.log10, np.log10, _hardware("log2", math.log10(2)))
 log1p = _unary("log1p", logarithm.log1p, np.log1p)
 sqrt = _unary("sqrt", division.sqrt, np.sqrt, _hardware("sqrt"))
-rsqrt = _unary("rsqrt", division.rsqrt, lambda x: 1 / np.sqrt(x), _hardware("rsqrt"))
+rsqrt = provide(_unary("rsqrt", division.rsqrt, lambda x: 1 / np.sqrt(x), _hardware("rsqrt")))
 cbrt = _unary("cbrt", logarithm.cbrt, np.cbrt)
 reciprocal = _unary("reciprocal", division.reciprocal, np.reciprocal, _hardware("rcp"))
 
@@ -144,7 +130,7 @@ def isnormal(x: Any, *, fastmath: Any = None) -> Any:
 def signbit(x: Any, *, fastmath: Any = None) -> Any:
     """Whether the sign bit is set, as it is in -0.0."""
     (x,) = _floats(x=x)
-    return _fold(np.signbit, x) if x.is_static() else _wrap(Raw.of(x.ir_value()).is_negative, x)
+    return _fold(np.signbit, x) if x.is_static() else from_raw(Raw.of(x.ir_value()).is_negative, x)
 
 
 def absf(x: Any, *, fastmath: Any = None) -> Any:
@@ -154,10 +140,10 @@ def absf(x: Any, *, fastmath: Any = None) -> Any:
 
 def copysign(mag: Any, sign: Any, *, fastmath: Any = None) -> Any:
     """The size of `mag` with the sign bit of `sign`."""
-    mag, sign = arithmetic.broadcast(*_floats(mag=mag, sign=sign))
+    mag, sign = _floats(mag=mag, sign=sign)
     if mag.is_static() and sign.is_static():
         return _fold(math.copysign, mag, sign)
-    return mag.with_value(raw.copysign(Raw.of(mag.ir_value()), Raw.of(sign.ir_value())).value)
+    return float_ops.copysign(mag, sign)
 
 
 def sincos(x: Any, *, fastmath: Any = None) -> tuple[Any, Any]:
@@ -165,8 +151,8 @@ def sincos(x: Any, *, fastmath: Any = None) -> tuple[Any, Any]:
     (x,) = _floats(x=x)
     if x.is_static():
         return sin(x), cos(x)
-    sine, cosine = trigonometry.sincos(_widen(x))
-    return _wrap(sine, x), _wrap(cosine, x)
+    sine, cosine = trigonometry.sincos(as_raw(x))
+    return from_raw(sine, x), from_raw(cosine, x)
 
 
 def atan2(y: Any, x: Any, *, fastmath: Any = None) -> Any:
@@ -231,7 +217,7 @@ def quotient(a: Any, b: Any, *, fastmath: Any = None) -> Any:
         return _apply(lambda a: division.quotient_by_constant(a, b.value), lambda a: np.divide(a, b.value), a)
     if a.is_static() and a.value == 1:
         return reciprocal(b, fastmath=fastmath)
-    dividend, divisor = _widen(a).broadcast(getattr(b, "numel", None)), _widen(b)
+    dividend, divisor = as_raw(a).broadcast(getattr(b, "numel", None)), as_raw(b)
     if _is_approximate(a, fastmath):
-        return _wrap(dividend * divisor.hardware("rcp"), a, b)
-    return _wrap(division.quotient(dividend, divisor), a, b)
+        return from_raw(dividend * divisor.hardware("rcp"), a, b)
+    return from_raw(division.quotient(dividend, divisor), a, b)

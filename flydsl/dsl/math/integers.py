@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flydsl.dsl import arithmetic
-from flydsl.dsl.math.raw import Raw, repeat, where
+from flydsl.dsl.math.raw import Raw
 from flydsl.dsl.promotion import arithmetic_type
 from flydsl.errors import ArgumentError
 
@@ -49,33 +49,4 @@ def ctpop(x: Any) -> Any:
 
 def ipowi(base: Any, exp: Any) -> Any:
     """`base` to the power `exp`, wrapping. A negative power truncates: it is 0 unless `base` is 1 or -1."""
-    base, exp = _integer(base, "base"), _integer(exp, "exp")
-    dtype = arithmetic.common_type(base, exp)
-    base, exp = base.to(dtype), exp.to(dtype)
-    if exp.is_static():
-        result = _static_power(base, exp.value % (1 << dtype.width))
-    else:
-        base, exp = arithmetic.broadcast(base, exp)
-        square, rest = Raw.of(base.ir_value()), Raw.of(exp.ir_value())
-        power, _, _ = repeat(
-            (square.like(1), square, rest),
-            lambda power, square, rest: rest.differs(0),
-            lambda power, square, rest: (
-                where((rest & 1).differs(0), power * square, power),
-                square * square,
-                rest >> 1,
-            ),
-        )
-        result = base.with_value(power.value)
-    if not dtype.signed or (exp.is_static() and exp.value >= 0):
-        return result
-    return arithmetic.where((exp < 0) & (abs(base) != 1), dtype(0), result)
-
-
-def _static_power(base: Any, exp: int) -> Any:
-    if exp == 0:
-        return base * base.dtype(0) + base.dtype(1)
-    if exp == 1:
-        return base
-    root = _static_power(base, exp // 2)
-    return root * root * base if exp % 2 else root * root
+    return _integer(base, "base") ** _integer(exp, "exp")

@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from flydsl.dsl import trace
-from flydsl.dsl.float_ops import PREDICATES
 from flydsl.dsl.math.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 
 if TYPE_CHECKING:
@@ -27,7 +26,12 @@ else:
 
 NATIVE = {"f16": FLOAT16, "bf16": BFLOAT16, "f32": FLOAT32, "f64": FLOAT64}
 
-_INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge")  # in MLIR's numbering
+# In MLIR's numbering.
+FLOAT_PREDICATES = (
+    *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
+    *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
+)
+_INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge")
 
 
 def _binary(on_floats: str | None, on_integers: str | None, swap: bool = False) -> Callable[[Raw, Raw | float], Raw]:
@@ -39,7 +43,7 @@ def _binary(on_floats: str | None, on_integers: str | None, swap: bool = False) 
 
 
 def _comparison(on_floats: str, on_integers: str) -> Callable[[Raw, Raw | float], Raw]:
-    choices = ("arith.cmpi", _INTEGER_PREDICATES.index(on_integers)), ("arith.cmpf", PREDICATES.index(on_floats))
+    choices = ("arith.cmpi", _INTEGER_PREDICATES.index(on_integers)), ("arith.cmpf", FLOAT_PREDICATES.index(on_floats))
 
     def method(self: Raw, other: Raw | float) -> Raw:
         operation, number = choices[self.is_float]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from flydsl.dsl import math
 from flydsl.dsl.layout.types import Layout
+from flydsl.dsl.math.functions import fma
 from flydsl.dsl.mma.atom import MmaAtom, MmaOp, MmaOperand, OperandSpec
 from flydsl.dsl.numeric import Boolean, Numeric, as_numeric_type
 from flydsl.errors import ArgumentError
@@ -32,4 +32,4 @@ class UniversalFMA(MmaOp):
         return OperandSpec(self.ty, Layout((1, 1), (0, 0)))
 
     def emit(self, atom: MmaAtom, a: Any, b: Any, c: Any) -> Any:
-        return (math.fma(a, b, c) if self.ty.is_float else a * b + c).to(self.ty)
+        return (fma(a, b, c) if self.ty.is_float else a * b + c).to(self.ty)
