@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from flydsl.dsl import forks
 from flydsl.errors import TraceError, _is_user_file
 from flydsl.targets import Target
 
@@ -43,12 +44,13 @@ else:
 _contexts: list[ir.Context] = []
 
 
-@functools.cache
 def context() -> ir.Context:
     """One context serves every trace, so types can be cached and can be made outside a trace."""
-    shared = ir.Context()
-    shared.enable_multithreading(False)
-    _contexts.append(shared)
+    forks.note_thread()
+    if not _contexts:
+        shared = ir.Context()
+        shared.enable_multithreading(False)
+        _contexts.append(shared)
     return _contexts[0]  # threads whose first traces meet here must all get the same one
 
 

@@ -6,13 +6,12 @@ import contextlib
 import copy
 import functools
 import inspect
-import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from flydsl.backend.codegen import llvm
-from flydsl.dsl import compile_hints
+from flydsl.dsl import compile_hints, forks
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays import memory
@@ -125,7 +124,7 @@ class Caller:
         self.hinted: dict[Hashable, Any] = {}
         self._guards, self._hint = Guards(), Hint()
         self._specialisations: dict[Hashable, Specialisation] = {}
-        self._tracing = threading.RLock()
+        self._tracing = forks.new_lock()
 
     def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any], by_position: bool = False) -> Sequence[Any]:
         """A value for each parameter, with `*args` in its place. `by_position` covers keyword-only ones too."""
