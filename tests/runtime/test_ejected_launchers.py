@@ -42,8 +42,8 @@ def test_a_graph_cannot_give_it_other_arrays(eject):
         in_graph(launch, x.astype(np.float16))
     with pytest.raises(ArgumentError, match=r"has the shape \(512,\)"):
         in_graph(launch, x, out=fg.spec((512,), fg.float32))
-    with pytest.raises(TargetError, match="was made for gfx942"):
-        in_graph(launch, x, target="gfx1100")
+    with pytest.raises(TargetError, match=r"test_ejected.*was made for \w+, and cannot run on gfx1201"):
+        in_graph(launch, x, target="gfx1201")
 
 
 def test_nor_can_python_or_another_launcher(eject):

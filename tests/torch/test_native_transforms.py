@@ -198,9 +198,11 @@ class Layer(torch.nn.Module):
 
 def test_methods_in_a_compiled_model():
     model, x = torch.nn.Sequential(Layer(2), Layer(3)), torch.ones(2, requires_grad=True)
-    y = torch.compile(model, backend="flydsl", fullgraph=True)(x)
+    y = torch.compile(model, backend="flydsl", fullgraph=torch.__version__ >= "2.13")(x)
     assert y.tolist() == [19, 19] and torch.autograd.grad(y.sum(), x)[0].tolist() == [6, 6]
     assert [torch.compile(Layer(gain), backend="aot_eager")(x)[0].item() for gain in (4, 5)] == [9, 11]
+    plain = type("Plain", (), {"gain": 6, "scaled": Layer.scaled})()
+    assert torch.compile(lambda x: plain.scaled(x) + 1, backend="aot_eager")(x).tolist() == [7, 7]
     whole = type("Whole", (Layer,), {"forward": Layer.scaled})(7)
     for module in (whole, torch.nn.Sequential(whole)):
         assert torch.compile(module, backend="aot_eager")(x).tolist() == [7, 7]

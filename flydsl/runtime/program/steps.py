@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from flydsl import dtypes
 from flydsl.abi import ArgumentSpec, ScalarSpec, StreamSpec, TensorSpec
 from flydsl.backend.codegen import registry
-from flydsl.errors import CompileError
+from flydsl.errors import CompileError, FlyError
 from flydsl.runtime import cache, dump
 from flydsl.runtime.arrays.description import span
 from flydsl.runtime.launch.adapters import beyond_4gib
@@ -28,7 +28,12 @@ def launcher_for(step: Step, target: Target) -> Launcher:
     specs: tuple[ArgumentSpec, ...] = (ScalarSpec(dtypes.int64),) * len(step.sizes)
     specs += tuple(map(_spec, (*step.reads, *step.writes)))
     if step.captured or dump.wanted():  # the text does not say what captured functions do; binaries are still cached
-        return _trace(step.source, specs, target, step.captured)
+        try:
+            return _trace(step.source, specs, target, step.captured)
+        except FlyError as error:
+            if error.location and error.location.file.startswith("<generated"):
+                error.location = step.origins.get(step.name, error.location)
+            raise
     largest = tuple(map(most, step.sizes))
     return _cached(step.source, specs, largest, target, type(registry.get_backend(arch=target.name)))
 

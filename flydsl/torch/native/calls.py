@@ -15,6 +15,7 @@ from flydsl.torch.native.callees import Call, flat
 from flydsl.torch.private import guard_scalar, is_fake, tree_leaves, tree_map_only
 
 _GRAPH_ARGUMENTS = (torch.Tensor, bool, int, float, str, type(None), torch.dtype)
+_TAKES_OBJECTS = torch.__version__ >= "2.13"  # as the arguments of a function with a constant result
 
 
 class _Nestings:
@@ -79,8 +80,15 @@ def _handle_of_method(handle: str, instance: Any, identity: int) -> str:
     return BY_HANDLE[handle].__get__(instance).handle
 
 
+@torch.compiler.disable
+def _method_unseen_by_dynamo(handle: str, instance: Any, args: Any, kwargs: Any) -> Any:
+    return BY_HANDLE[handle].__get__(instance)(*args, **kwargs)
+
+
 def method_in_graph(function: JitFunction, instance: Any) -> Callable[..., Any]:
     """Dynamo traces this. Taking the `id` has it guard the instance, whose programs the graph will run."""
+    if not _TAKES_OBJECTS:
+        return lambda *args, **kwargs: _method_unseen_by_dynamo(function.handle, instance, args, kwargs)
     handle = _handle_of_method(function.handle, instance, id(instance))
     return lambda *args, **kwargs: call_in_graph(function, handle, args, kwargs)
 
