@@ -105,7 +105,7 @@ class _Collective:
     """`Name[dtype, block_size]`. Every thread must make each call, and a barrier must part two that share storage."""
 
     dtype: Any
-    block_size: tuple[int, int, int]
+    block_size: tuple[int, ...]
     algorithm: Any = None
 
     def __class_getitem__(cls, parameters: Any) -> Self:

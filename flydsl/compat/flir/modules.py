@@ -74,7 +74,8 @@ def _spec(declared: Any) -> abi.ArgumentSpec:
         return abi.ScalarSpec(dtypes.as_dtype(declared.numpy_name))
     dtype = dtypes.as_dtype(as_numeric_type(declared.element_type).numpy_name)
     shape = tuple(abi.Dynamic(32) if extent < 0 else extent for extent in declared.shape)
-    return abi.TensorSpec(dtype, shape, (*[abi.Dynamic(64)] * (len(shape) - 1), 1)[-len(shape) :], dtype.itemsize)
+    strides = tuple(1 if axis == len(shape) - 1 else abi.Dynamic(64) for axis in range(len(shape)))
+    return abi.TensorSpec(dtype, shape, strides, dtype.itemsize)
 
 
 def _checked(name: str, value: Any, declared: Any) -> Any:

@@ -64,7 +64,7 @@ def operation_class(builder: Any) -> Any:
 
 def parameters(builder: Any) -> list[str]:
     return (
-        list(inspect.signature(builder.__init__).parameters)[1:]
+        list(inspect.signature(builder.__init__).parameters)[1:]  # type: ignore[misc]
         if isinstance(builder, type)
         else list(inspect.signature(builder).parameters)
     )
@@ -113,7 +113,7 @@ def adapted(builder: Any) -> Any:
         def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
             positional, keywords = _arguments(builder, args, kwargs)
             with _at_users_line():
-                builder.__init__(self, *positional, **keywords)
+                builder.__init__(self, *positional, **keywords)  # type: ignore[misc]
 
         return type(builder.__name__, (builder,), {"__init__": initialize})
     if not inspect.isfunction(builder):

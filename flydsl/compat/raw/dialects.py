@@ -75,7 +75,7 @@ def _builders(**functions: Any) -> dict[str, Any]:
     return {name: giving_raw(function) for names, function in functions.items() for name in names.split("__")}
 
 
-REPLACED = {
+REPLACED: dict[str, dict[str, Any]] = {
     "ir": {"IndexType": IndexType, "MemRefType": MemRefType},
     "extras.types": {"index": IndexType.get, "dynamic": lambda: ir.ShapedType.get_dynamic_size()},
     "dialects.arith": _builders(index_cast__IndexCastOp=_index_cast, index_castui__IndexCastUIOp=_index_castui),

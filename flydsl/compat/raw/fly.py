@@ -65,8 +65,8 @@ def mma_atom_call_ssa(results_: Sequence[Any], mma_atom: Any, a: Any, b: Any, c:
     return _loaded(sums, results_[0])
 
 
-OPERATIONS = {
+OPERATIONS: dict[str, Any] = {
     function.__name__: giving_raw(function)
     for function in (extract_aligned_pointer_as_index, copy_atom_call_ssa, mma_atom_call_ssa)
 }
-ROCDL_TYPES = {"TargetAddressSpace": TargetAddressSpace}
+ROCDL_TYPES: dict[str, Any] = {"TargetAddressSpace": TargetAddressSpace}

@@ -142,6 +142,10 @@ def execute(line: Line, registers: Registers) -> None:
     raise TraceError(f"inline assembly cannot hold {line.mnemonic}, which is not in the instruction table")
 
 
+def _entry(operation: str) -> str:
+    return rocdl.entry_name(operation) or operation
+
+
 def _emit(name: str, *operands: Any, **immediates: Any) -> Any:
     values = (
         operand if trace.is_ir_value(operand) else arithmetic.as_operand(operand).ir_value() for operand in operands
@@ -233,14 +237,14 @@ def _pack_bf16(line: Line, registers: Registers, low: str, high: str) -> Any:
 def _pack_bytes(line: Line, registers: Registers, format: str, destination: str, low: str, high: str) -> None:
     is_tied = destination in registers.values
     old, upper = registers.read(destination) if is_tied else Int32(0), line.take_list("op_sel")[-1]
-    name = rocdl.entry_name(f"cvt_pk_{format}_f32")
+    name = _entry(f"cvt_pk_{format}_f32")
     word = _emit(name, registers.read(low, Float32), registers.read(high, Float32), old, bool(upper))
     registers[destination] = Int32(word)
 
 
 @_handles("v_(cvt_off_f32_i4|perm|mbcnt_lo|mbcnt_hi)(?:_u32)?(?:_b32)?")
 def _of_words(line: Line, registers: Registers, name: str, *sources: str) -> Any:
-    return _emit(rocdl.entry_name(name), *map(registers.read, sources))
+    return _emit(_entry(name), *map(registers.read, sources))
 
 
 # Other lanes

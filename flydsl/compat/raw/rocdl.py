@@ -148,5 +148,7 @@ _FUNCTIONS = {
     **{name: _mfma(function) for name, function in matrix.MFMA_INTRINSICS.items()},
     **matrix.WMMA_INTRINSICS,
 }
-REPLACED = {name: giving_raw(function) for names, function in _FUNCTIONS.items() for name in names.split()}
+REPLACED: dict[str, Any] = {
+    name: giving_raw(function) for names, function in _FUNCTIONS.items() for name in names.split()
+}
 REPLACED |= {"mask_mfma": 0x8, "mask_vmem_rd": 0x20, "mask_dsrd": 0x100, "mask_dswr": 0x200}
