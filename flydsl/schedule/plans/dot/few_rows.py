@@ -196,7 +196,9 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
     line = b_bytes * atom.repeats / (bn if problem.bs[0].along == "cols" else bk)
     shortfall = max(AMPLE_BYTES_IN_FLIGHT / in_flight - 1, 0) / 3
     ramp = stages / (2 * steps)  # a block's first loads overlap nothing of its own
-    risk = total * max(lanes.registers / SAFE_REGISTERS - 1, 0) * 4
+    # LLVM's AMD scheduler computes an operand for all the stages at once, in float32.
+    computed = sum(lanes.slots(x) * lanes.terms for x in problem.operands if not x.direct and target.vendor == "amd")
+    risk = total * max((lanes.registers + stages * computed) / SAFE_REGISTERS - 1, 0) * 4
     return total, traffic / 20 + reading * (ramp + PAGE_BYTES / max(line, 1) + shortfall) + tail / 2 + risk
 
 

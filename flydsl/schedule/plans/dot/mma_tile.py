@@ -36,6 +36,12 @@ _NVIDIA = (
     (128, 128, 64, 2, 4, 3),
     (128, 64, 128, 2, 2, 3),
 )
+# Four warps on 128 x 128 with long steps spill. With short ones, that tile and a larger one suit 99 KiB too.
+_OTHER_NVIDIA = (
+    *(shape for shape in _NVIDIA if shape != (128, 128, 128, 2, 2, 3)),
+    (128, 256, 64, 2, 4, 4),
+    (128, 128, 64, 2, 2, 3),
+)
 _SHAPES = {
     "gfx90a": ((256, 128, 128, 4, 2, 1), (128, 128, 128, 2, 2, 1), (128, 64, 128, 2, 2, 1)),
     "gfx942": ((256, 128, 128, 4, 2, 1), (128, 128, 128, 2, 2, 1), (128, 64, 128, 2, 2, 1)),
@@ -43,8 +49,8 @@ _SHAPES = {
     "gfx1100": _RDNA,
     "gfx1201": _RDNA,
     "gfx1250": ((256, 256, 128, 4, 4, 2), (128, 128, 128, 2, 2, 2), *_RDNA),
-    "sm_80": _NVIDIA,
-    "sm_89": _NVIDIA,
+    "sm_80": _OTHER_NVIDIA,
+    "sm_89": _OTHER_NVIDIA,
     "sm_90": _NVIDIA,
 }
 # Tiles with a side that is no power of two, for a count of units that is none either.
