@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -114,12 +115,27 @@ class RecordedSchedule:
 
 
 def load(path: str | os.PathLike[str]) -> RecordedSchedule:
-    """Reads what `program.schedule.save` wrote. The result is a schedule function."""
+    """Reads what `program.schedule.save` wrote, or a tuning result of the disk cache. It gives a schedule function."""
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ArgumentError(f"path: cannot read {path}: {error.strerror}") from error
+    if re.match(rb"[0-9a-f]{64}\n", data):  # the cache's checksum
+        return _of_tuning(data[65:], Path(path).name)
     return RecordedSchedule.from_json(data, Path(path).name)
+
+
+def _of_tuning(body: bytes, origin: str) -> RecordedSchedule:
+    try:
+        entry = json.loads(body)
+    except (ValueError, RecursionError):
+        entry = None
+    match entry:
+        case {"format": 1, "schedule": str(text)}:
+            return RecordedSchedule.from_json(text, origin)
+        case {"format": 1, "schedule": None}:  # the default plans won
+            return RecordedSchedule("any function", "any target", (), origin)
+    raise ArgumentError(f"{origin} cannot be read as a schedule: it is not a tuning result of format 1")
 
 
 def record(scheduled: Scheduled, better: Mapping[int, Plan] | None = None) -> RecordedSchedule:
