@@ -79,6 +79,18 @@ class Forwarding:
         return self.values[name]
 
 
+def constructs(state):
+    class Made:
+        def __init__(self):
+            self.gain = state["gain"]
+
+        @functools.cached_property
+        def value(self):
+            return self.gain
+
+    return lambda: Made().value
+
+
 def nested():
     return types.SimpleNamespace(inner=types.SimpleNamespace(g1=1.0))
 
@@ -96,6 +108,8 @@ WATCHED = {
     "tensor's data": (lambda: torch.ones(()), lambda s: lambda: s.item(), lambda s: s.data.fill_(2)),
     "torch module": (layer, lambda s: lambda: float(s.gain.detach()), lambda s: s.gain.data.fill_(2)),
     "module passed on": (lambda: Scaling(1), lambda s: lambda: (lambda m: m.gain)(s), lambda s: setattr(s, "gain", 2)),
+    "module in a list": (layer, lambda s: lambda: s[0].eps, lambda s: setattr(s[0], "eps", 2)),
+    "constructor": (lambda: {"gain": 1}, constructs, lambda s: s.update(gain=2)),
     "deque": (lambda: collections.deque([1.0]), lambda s: lambda: s[0], lambda s: s.appendleft(2.0)),
     "chain map": (lambda: collections.ChainMap({"a": 1}), lambda s: lambda: s["a"], lambda s: s.update(a=2)),
     "__getattr__": (Forwarding, lambda s: lambda: s.gain, lambda s: s.values.update(gain=2.0)),
@@ -269,7 +283,7 @@ def test_what_has_hidden_state_is_not(function):
 class Scaling(torch.nn.Module):
     def __init__(self, gain):
         super().__init__()
-        self.gain, self.calls = gain, 0
+        self.gain, self.calls, self.unused = gain, 0, torch.nn.Linear(1, 1)
 
     @fg.jit(dynamic={"x": 0})
     def forward(self, x):

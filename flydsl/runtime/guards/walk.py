@@ -31,11 +31,20 @@ _READS_CONTENTS = frozenset({"array", "asarray", "bool", "cpu", "float", "int", 
 _MOST_TENSOR_BYTES = 1 << 16  # that are compared at each call
 # A torch module keeps some attributes in tables, and shares these names of methods with tensors.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MODULE_LISTS = ("ModuleDict", "ModuleList", "Sequential")
 _MODULE_NAMESAKES = frozenset({"__call__", "__init__", "apply", "compile", "float", "forward", "to", "type"})
+# An object that exists already is made again only by code that mentions one of the second set.
+_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "__setstate__"})
+_MAY_CONSTRUCT = _CONSTRUCTORS | {"__class__", "copy", "deepcopy", "replace", "type"}
+
+
+def _from_torch(name: str) -> Any:
+    """A class, or while torch is not loaded a tuple of none."""
+    return operator.attrgetter(name)(sys.modules["torch"]) if "torch" in sys.modules else ()
 
 
 def _is_torch(value: Any, name: str) -> bool:
-    return "torch" in sys.modules and isinstance(value, operator.attrgetter(name)(sys.modules["torch"]))
+    return isinstance(value, _from_torch(name))
 
 
 def _is_own(value: Any) -> bool:
@@ -92,6 +101,8 @@ class Guards(Snapshot):
         return not known
 
     def _is_wanted(self, name: Any, value: Any) -> bool:
+        if name in _CONSTRUCTORS and self._names.isdisjoint(_MAY_CONSTRUCT):
+            return False
         if isinstance(name, str) and name.startswith("__") and name.endswith("__"):  # syntax calls these unnamed
             return isinstance(_undecorated(value), types.FunctionType | staticmethod | classmethod)
         return self._any_name or name in self._names
@@ -124,6 +135,8 @@ class Guards(Snapshot):
             if type(value) is list and self._is_new(value, key):
                 self._checks.append(lambda: len(value) >= least and value[key] is item)
             return [item], [rest]
+        if any(type(value) is _from_torch(f"nn.{name}") for name in _MODULE_LISTS) and str(key) in value._modules:
+            return [self._entry(self._attribute(value, "_modules"), str(key))], [rest]
         return [value], [()]
 
     def _module_attribute(self, module: types.ModuleType, name: str, rest: Path) -> None:
@@ -208,6 +221,7 @@ class Guards(Snapshot):
             self._module(value)
         elif isinstance(value, type):
             self._class(value)
+            self._add(self._member(value, name) for name in _CONSTRUCTORS if origin_of(value) is Origin.USER)
         elif isinstance(value, np.ndarray):
             self._array(value)
             self._add(value.flat if value.dtype == object else ())
@@ -215,6 +229,8 @@ class Guards(Snapshot):
             self._tensor(value)
         elif isinstance(value, functools.partial):
             self._add([value.func, value.args, value.keywords])
+        elif isinstance(value, functools.cached_property):
+            self._add([value.func])
         elif isinstance(value, property | staticmethod | classmethod):
             self._add([value.fget if isinstance(value, property) else value.__func__])
         elif _is_own(value):  # a decorated function, or a record, leads to the user's own
@@ -265,11 +281,14 @@ class Guards(Snapshot):
             self._suspects.append((impure, f"the module {module.__name__}"))
 
     def _class(self, kind: type) -> None:
+        if not self._is_first(kind, "class"):
+            return
         if (origin := origin_of(kind)) is Origin.USER:
             self._all_of(self._vars(kind))
             self._names.update(getattr(kind, "__dataclass_fields__", ()))  # a trace takes these apart by itself
-            self._add([*kind.__bases__, type(kind)])
-        elif "torch" in sys.modules and kind is sys.modules["torch"].nn.Module:
+            for other in (*kind.__bases__, type(kind)):
+                self._class(other)
+        elif kind is _from_torch("nn.Module"):
             self._names.add("forward")
             methods = frozenset(name for name, member in vars(kind).items() if callable(member))
             self._suspects.append((methods - _MODULE_NAMESAKES, "a method of torch.nn.Module"))
@@ -307,7 +326,7 @@ class Guards(Snapshot):
     def _object(self, value: Any) -> None:
         kind = type(value)
         if origin_of(kind) is not Origin.PURE or kind is types.SimpleNamespace:
-            self._add([kind])
+            self._class(kind)
             if hasattr(value, "__dict__"):
                 self._all_of(self._attribute(value, "__dict__"))
             for table in _MODULE_TABLES if _is_torch(value, "nn.Module") else ():
