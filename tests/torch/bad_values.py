@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import flydsl.graph as fg
+import flydsl.torch
 
 
 def _cached(cache, at):
@@ -54,7 +55,7 @@ def main(name, mode=None):
     """Prints "good" once the good indices have worked, often enough for a graph to be replayed."""
     if name in CASES:
         function, good, bad = CASES[name]
-        compiled = torch.compile(function, backend="flydsl", mode=mode)
+        compiled = torch.compile(function, backend=flydsl.torch.backend, mode=mode)
     else:
         compiled, good, bad = fg.jit({"graph": _graph, "product": _product}[name]), [0, -10], [0, 10]
     x, indices = torch.rand(10, 10, device="cuda"), torch.tensor(good, device="cuda")
