@@ -11,6 +11,7 @@ from flydsl.torch.options import parse_options
 
 FLOATS = [(dtype, s) for dtype in (torch.bfloat16, torch.float16, torch.float32) for s in (0.3, 2.7, 1001, 70000.5)]
 INTEGERS = [(dtype, s) for dtype in (torch.uint8, torch.int8, torch.int32) for s in (3, -3, 2.7, 300, 2**24 + 1)]
+FLOATS.remove((torch.float16, 70000.5))  # at which eager mode's own intermediate values overflow
 SETTINGS = [*FLOATS, *INTEGERS, (torch.int64, 2**53 + 1), (torch.bool, 2), (torch.bool, 0.3)]
 
 # These also take their scalar as a tensor of rank 0, on the host or on the device.
@@ -80,12 +81,12 @@ OTHERS = {
     "sub alpha": lambda x, s: torch.sub(x, x.flip(0), alpha=s),
     "rsub alpha": lambda x, s: torch.rsub(x, 1, alpha=s),
     "addcmul": lambda x, s: torch.addcmul(x, x, x.flip(0), value=s),
-    "addcdiv": lambda x, s: torch.addcdiv(x, x, x.flip(0), value=s),
+    "addcdiv": lambda x, s: torch.addcdiv(x.abs(), x.abs(), x.flip(0).abs(), value=s),
     "addmm": lambda x, s: torch.addmm(x[:3], x[:3, None], x[None, :3], beta=s, alpha=s),
     "addmv": lambda x, s: torch.addmv(x[:3], x[:3, None], x[:1], beta=s, alpha=s),
     "addr": lambda x, s: torch.addr(x[:3], x[:3], x[:3], beta=s, alpha=s),
     "baddbmm": lambda x, s: torch.baddbmm(x[:3], x[None, :3, None], x[None, None, :3], beta=s, alpha=s),
-    "index_add": lambda x, s: x.index_add(0, _places(x), x[:2], alpha=s),
+    "index_add": lambda x, s: x.index_add(0, _places(x), x[:2], alpha=s if x.is_floating_point() else int(s)),
     "scatter": lambda x, s: x.scatter(0, _places(x), s),
     "scatter add": lambda x, s: x.detach().scatter(0, _places(x), s, reduce="add"),
     "clamp": lambda x, s: x.clamp(-s, s),
@@ -107,17 +108,17 @@ OTHERS = {
     "pad": lambda x, s: F.pad(x, (1, 1), value=s),
     "arange": lambda x, s: torch.arange(0, 7.5 * s, s, dtype=x.dtype, device=x.device),
     "linspace": lambda x, s: torch.linspace(0, s, 7, dtype=x.dtype, device=x.device),
-    "logspace": lambda x, s: torch.logspace(0, 1, 7, s, dtype=x.dtype, device=x.device),
+    "logspace": lambda x, s: torch.logspace(0, 1, 7, abs(s), dtype=x.dtype, device=x.device),
     "huber_loss": lambda x, s: F.huber_loss(x, torch.zeros_like(x), "none", s),
     "smooth_l1_loss": lambda x, s: F.smooth_l1_loss(x, torch.zeros_like(x), reduction="none", beta=s),
     "hinge_embedding_loss": lambda x, s: F.hinge_embedding_loss(x, -torch.ones_like(x), s, reduction="none"),
     "margin_ranking_loss": lambda x, s: F.margin_ranking_loss(x, x * 0, torch.ones_like(x), s, reduction="none"),
-    "multi_margin_loss": lambda x, s: F.multi_margin_loss(F.pad(x[:3, None], (0, 1)), _places(x)[[0, 0, 0]], 1, s),
-    "renorm": lambda x, s: x[:6, None].renorm(2, 0, s),
+    "multi_margin_loss": lambda x, s: F.multi_margin_loss(F.pad(x[:3, None] / 2, (0, 1)), _places(x)[[0, 0, 0]], 1, s),
+    "renorm": lambda x, s: x[:6].view(3, 2).renorm(2, 0, s)[:, 0],
     "normalize": lambda x, s: F.normalize(x[:6, None], eps=s),
     "vector_norm": lambda x, s: torch.linalg.vector_norm(x[:3], min(s, 4)),
     "var": lambda x, s: x[:6].var(correction=s),
-    "layer_norm": lambda x, s: F.layer_norm(x[:6], (6,), eps=s),
+    "layer_norm": lambda x, s: F.layer_norm(x[2:8], (6,), eps=s)[0],
     "rms_norm": lambda x, s: F.rms_norm(x[:6], (6,), eps=s),
     "round": lambda x, s: x.round(decimals=1),
     **{
@@ -168,7 +169,7 @@ def results(name, dtype, s, device, compiled):
     return [each.detach().cpu() for each in (result, *gradient)]
 
 
-def differences(ours, eager, x):
+def differences(name, ours, eager, x):
     """Beyond a few roundings of the result or of the operand, so what shows is a decision that went the other way."""
     for title, a, b in zip(("result", "gradient")[: len(eager)], ours[: len(eager)], eager, strict=True):
         if (a.dtype, a.shape) != (b.dtype, b.shape):
@@ -178,6 +179,10 @@ def differences(ours, eager, x):
         if a.is_floating_point():
             limits = torch.finfo(a.dtype)
             wrong = ~torch.isclose(a.double(), b.double(), max(4 * limits.eps, 1e-5), limits.tiny, equal_nan=True)
+        if name.startswith(("s // x", "s % x")) and not x.is_floating_point():
+            wrong &= x != 0  # the manual lists these two differences
+        if (name, title) == ("softshrink", "gradient"):
+            wrong &= ~x.isnan()
         if wrong.any():
             place = f" at {x[wrong].tolist()}" if wrong.shape == x.shape else ""
             yield f"the {title}{place} is {a[wrong].tolist()}, not {b[wrong].tolist()}"

@@ -13,18 +13,19 @@ import flydsl.graph as fg
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
-from flydsl.graph.ir.rounding import widened
+from flydsl.graph.ir.rounding import is_narrow, round_number, widened
 from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.elementwise import in_float32
 from flydsl.torch import private
 from flydsl.torch.aten.table import Lowering, lowers, shape_of
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift
-    bitwise_xor ceil copysign cos cosh erf erfc exp exp2 expm1 floor floor_divide fmod hypot isinf isnan log log10
-    log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum pow reciprocal relu
-    remainder rsqrt sigmoid signbit silu sin sinh sqrt square tan tanh trunc
+    abs acos acosh asin asinh atan atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil
+    copysign cos cosh erf erfc exp exp2 expm1 floor isinf isnan log log10 log1p log2 logical_and logical_not logical_or
+    logical_xor maximum minimum reciprocal relu rsqrt sigmoid signbit silu sin sinh sqrt square tan tanh trunc
 """
+# Beside a narrow float, `fg` keeps a scalar's precision in these. PyTorch does so only in the four basic operations.
+_ROUNDING_SCALARS = "atan2 fmod hypot logaddexp pow remainder"
 _OTHER_NAME = {
     "__lshift__": "bitwise_left_shift",
     "__rshift__": "bitwise_right_shift",
@@ -40,7 +41,6 @@ _OTHER_NAME = {
     "ne": "not_equal",
     "neg": "negative",
     "round.default": "round",
-    "true_divide": "divide",
     "where.self": "where",
 }
 _E4M3_MAX = 448.0
@@ -62,6 +62,24 @@ for _name, _function in {**{name: name for name in _SAME_NAME.split()}, **_OTHER
     lowers(_name)(_direct(getattr(fg, _function)))
 
 
+def _rounded(out: Any, x: Any) -> Any:
+    """A scalar as an element of a narrow float result."""
+    dtype = as_dtype(out.dtype)
+    if not is_narrow(dtype):
+        return x
+    if isinstance(x, int | float):
+        return round_number(x, dtype)
+    return x.to(dtype) if isinstance(x, Tensor) else fg.asarray(x, dtype=dtype)
+
+
+def _rounding_scalars(function: Callable[..., Tensor]) -> Lowering:
+    return lambda out, *operands: function(*(_rounded(out, x) for x in _promoted(out, *operands)))
+
+
+for _name in _ROUNDING_SCALARS.split():
+    lowers(_name)(_rounding_scalars(getattr(fg, _name)))
+
+
 def _scaled(out: Any, function: Callable[[Any, Any], Tensor], x: Any, other: Any, alpha: Any) -> Tensor:
     x, other = _promoted(out, x, other)
     if alpha == 1:
@@ -81,12 +99,31 @@ def sub(out: Any, x: Any, other: Any, alpha: Any = 1) -> Tensor:
     return _scaled(out, fg.subtract, x, other, alpha)
 
 
-@lowers("div")
+@lowers("div", "true_divide")
 def div(out: Any, x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode == "trunc" and out.dtype.is_floating_point:
-        return fg.trunc(fg.divide(x, other))  # PyTorch rounds the quotient to a narrow float first
+    """Only a divisor that is a scalar keeps its precision."""
+    x, other = _promoted(out, x, other)
+    x = _rounded(out, x)
+    if (
+        rounding_mode == "trunc"
+        and out.dtype.is_floating_point
+        and getattr(other, "dtype", None) == as_dtype(out.dtype)
+    ):
+        return fg.trunc(fg.divide(x, other))  # PyTorch rounds the quotient of two tensors to a narrow float first
     function = {None: fg.divide, "floor": fg.floor_divide, "trunc": fg.trunc_divide}[rounding_mode]
-    return function(*_promoted(out, x, other))
+    return function(x, other)
+
+
+@lowers("floor_divide")
+def floor_divide(out: Any, x: Any, other: Any) -> Tensor:
+    return div(out, x, other, "floor")
+
+
+@lowers("threshold")
+def threshold(out: Any, x: Tensor, threshold: Any, value: Any) -> Tensor:
+    if not x.dtype.is_float and float in (type(threshold), type(value)):
+        threshold, value = int(threshold), int(value)
+    return fg.where(x <= threshold, value, x)
 
 
 @lowers("fma", namespace="prims")

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
+from flydsl.torch.passes.scalars import AMENDED
 from flydsl.torch.passes.value_checks import CHECKED, probability
 
 aten = torch.ops.aten
@@ -26,7 +27,7 @@ _ALSO_DECOMPOSED = """
 """
 _FOREACH = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
-    lerp log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc
+    lerp log log10 log1p log2 max mul neg reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc
 """
 
 _OWN: dict[Any, Decomposition] = {}
@@ -72,6 +73,13 @@ def _with_value(function: Decomposition) -> Decomposition:
     return lambda x, first, second, value=1: function(x, first, second, value=value)
 
 
+def _unrounded_power(x: Any, exponent: Any) -> Any:
+    """Unlike `pow`, `_foreach_pow` does not round an exponent that is a number to a narrow float."""
+    if isinstance(exponent, torch.Tensor) or x.dtype not in (torch.float16, torch.bfloat16):
+        return torch.pow(x, exponent)
+    return x.float().pow(exponent).to(x.dtype)
+
+
 def _foreach_table() -> dict[Any, Decomposition]:
     functions = {name: getattr(torch, name) for name in _FOREACH.split()}
     functions |= {
@@ -81,6 +89,7 @@ def _foreach_table() -> dict[Any, Decomposition]:
         "maximum": torch.clamp_min,
         "minimum": torch.clamp_max,
         "norm": torch.linalg.vector_norm,
+        "pow": _unrounded_power,
         "zero": torch.zeros_like,
     }
     table: dict[Any, Decomposition] = {}
@@ -206,8 +215,9 @@ def decompositions(*, own_random: bool) -> dict[Any, Decomposition]:
     extra = private.get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
     table = {**dict(private.core_aten_decompositions().items()), **extra, **_foreach_table(), **_OWN}
     table[aten.linspace.default] = functools.partial(_only_floats, table[aten.linspace.default])
-    for operator in CHECKED.keys() & table.keys():
-        table[operator] = functools.partial(CHECKED[operator], table[operator])
+    for operator, wrapper in (CHECKED | AMENDED).items():
+        if operator in table:
+            table[operator] = functools.partial(wrapper, table[operator])
     for operator, function in _RANDOM.items():
         table.pop(operator, None)
         if own_random:

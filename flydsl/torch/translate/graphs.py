@@ -20,7 +20,9 @@ from flydsl.sizes import Extent, domain_of, example
 from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.translate.formulas import Described, Evaluator
-from flydsl.torch.translate.nodes import is_static, is_update, location_of
+from flydsl.torch.translate.nodes import is_host_scalar, is_static, is_update, location_of, name_of, tensors_of
+
+_ARITHMETIC = {"aten.add", "aten.sub", "aten.mul", "aten.div", "aten.true_divide", "aten.floor_divide"}
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,15 @@ def _lower(node: fx.Node, fake: Any, traced: dict[fx.Node, Any]) -> Any:
         inspect.signature(lowering).bind(fake, *args, **kwargs)
     except TypeError as error:
         raise ArgumentError(f"flydsl does not take this form of the operator: {error}") from None
-    return _conform(lowering(fake, *args, **kwargs), fake)
+    return _conform(lowering(fake, *_with_device_scalars_rounded(node, fake, args), **kwargs), fake)
+
+
+def _with_device_scalars_rounded(node: fx.Node, fake: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """In arithmetic, only a scalar on the host keeps its precision. One on the GPU is loaded as any operand is."""
+    if name_of(node) not in _ARITHMETIC or fake.dtype not in (torch.float16, torch.bfloat16):
+        return args
+    on_device = [isinstance(x, fx.Node) and not all(map(is_host_scalar, tensors_of(x))) for x in node.args]
+    return [x.to(fake.dtype) if rounds else x for x, rounds in zip(args, on_device, strict=True)]
 
 
 def _conform(result: Any, fake: Any) -> Any:
