@@ -14,6 +14,7 @@ from flydsl.torch.options import Options, parse_options
 from flydsl.torch.passes import attention, floats
 from flydsl.torch.passes.channels_last import keep_channels_last
 from flydsl.torch.passes.decompositions import decompositions
+from flydsl.torch.passes.group_norm import normalise_by_channel
 from flydsl.torch.passes.heads import share_heads
 from flydsl.torch.passes.masks import simplify_masks
 from flydsl.torch.passes.padding import pad_products
@@ -77,6 +78,7 @@ def backend(
         check_one_hot(module)
         attention.keep_layouts(module)
         recognise_attention(module)
+        normalise_by_channel(module)
         return compiler(module, example_inputs)
 
 

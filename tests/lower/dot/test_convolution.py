@@ -7,6 +7,7 @@ import flydsl.graph as fg
 from benchmarks.amd_code import main_loop
 from flydsl.schedule import MmaTile
 from tests.support.convolutions import exact, image, with_gradients
+from tests.support.dynamic import programs_of
 from tests.support.graphs import BF16, assert_close, pinned
 
 hopper = pytest.mark.parametrize("target", ["sm_90"])
@@ -109,3 +110,20 @@ def test_the_sums_of_each_channel_stay_in_registers_across_tiles(target, filters
     assert_close(y.astype(BF16), exact(x, weight, False, padding=1)[0])
     assert_close(squares, np.square(y.astype(np.float64)).sum((0, 2, 3)))
     np.testing.assert_array_equal(peaks, y.max((0, 2, 3)))
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_one_program_takes_any_batch_and_picture(target):
+    dims = {0: fg.Dim(max=4), 2: fg.Dim(min=3, max=40), 3: fg.Dim(min=3, max=40)}
+
+    def function(x, weight):
+        y, pull_back = fg.vjp(lambda x, weight: fg.conv(x, weight, stride=2, padding=1), x, weight)
+        return y, *pull_back(y * 0 + 1)
+
+    weight, jitted = image(32, 16, 3, 3, seed=1), fg.jit(function, dynamic={"x": dims})
+    for batch, height, width in ((2, 6, 9), (3, 7, 4)):
+        x = image(batch, 16, height, width)
+        for found, expected in zip(jitted(x, weight), fg.jit(function).reference(x, weight), strict=True):
+            assert_close(found, expected)
+    (program,) = programs_of(jitted)
+    assert sum("Windows(" in kernel.source for kernel in program.kernels) == 3
