@@ -20,6 +20,8 @@ from flydsl.torch.passes.masks import simplify_masks
 from flydsl.torch.passes.padding import pad_products
 from flydsl.torch.passes.plain_attention import recognise_attention
 from flydsl.torch.passes.seeds import draw_seeds
+from flydsl.torch.passes.strided_views import reshape_strided_views
+from flydsl.torch.passes.upsampling import repeat_pixels
 from flydsl.torch.passes.value_checks import check_one_hot
 from flydsl.torch.run import replay
 from flydsl.torch.run.execution import Runner
@@ -31,6 +33,7 @@ def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: 
     simplify_masks(joint.graph)
     share_heads(joint.graph)
     pad_products(joint.graph)
+    reshape_strided_views(joint.graph)
     keep_channels_last(joint.graph)
     return private.min_cut_partition(joint, inputs, **kwargs)
 
@@ -51,6 +54,7 @@ def aot_arguments(options: Options) -> dict[str, Any]:
         if phase == "inference":
             simplify_masks(module.graph)
             share_heads(module.graph)
+            reshape_strided_views(module.graph)
             keep_channels_last(module.graph)
         runner = compile_graph(module)
         return replayer.wrap(runner, module, phase) if options.cuda_graphs else runner
@@ -79,6 +83,7 @@ def backend(
         attention.keep_layouts(module)
         recognise_attention(module)
         normalise_by_channel(module)
+        repeat_pixels(module)
         return compiler(module, example_inputs)
 
 

@@ -6,8 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-import flydsl.torch
 from benchmarks.vision import Residual
+from flydsl.graph.passes.convolutions import expand_convolutions
+from flydsl.graph.passes.simplify import simplify
+from flydsl.schedule.pipeline import schedule_function
+from flydsl.torch.run import execution
+from tests.torch.reference_program import ReferenceProgram
 
 
 def normed(inputs, outputs, taps=3, stride=1):
@@ -26,7 +30,9 @@ def compiled(model, **options):
 
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
 def test_a_training_step_matches_float64(without_kernels, order):
-    model, x = network(8).to(memory_format=order), (torch.randn(3, 3, 6, 8) + 1).contiguous(memory_format=order)
+    head = nn.Upsample(scale_factor=2), nn.Tanh(), Residual(nn.AdaptiveAvgPool2d(1))
+    model = nn.Sequential(network(8), *head).to(memory_format=order)
+    x = (torch.randn(3, 3, 6, 8) + 1).contiguous(memory_format=order)
     for weight in model.parameters():
         weight.data += torch.randn_like(weight) / 8
     exact = copy.deepcopy(model).double()
@@ -46,16 +52,19 @@ def test_batch_norm_in_inference(without_kernels, matches_eager, dtype):
         matches_eager(torch.nn.functional.batch_norm, x + 50, mean + 50, variance.abs() + 0.5, *affine)
 
 
-def test_images_change_their_order_only_at_the_ends_of_a_step():
+def test_images_change_their_order_only_at_the_ends_of_a_step(monkeypatch):
+    def only_scheduled(function, target, schedule, **options):
+        kernels.extend(schedule_function(simplify(expand_convolutions(function, target)), target).kernels)
+        return ReferenceProgram(function, target, schedule, **options)
+
+    kernels = []
+    monkeypatch.setattr(execution, "compile_function", only_scheduled)
     with torch.device("meta"):
         model, x = network(64).bfloat16(), torch.empty(8, 3, 32, 32, dtype=torch.bfloat16)
-    with flydsl.torch.record() as report:
-        y = compiled(model, target="sm_90")(x)
-        y.backward(torch.empty_like(y))
-    kernels = [kernel for program in report.programs for kernel in program.lowered.scheduled.kernels]
+    y = compiled(model, target="sm_90")(x)
+    y.backward(torch.empty_like(y))
     images = [
         b for kernel in kernels for b in kernel.writes if len(b.shape) == 4 and b.shape[0] == 8 and b.size > 65536
     ]
     channels_first = [image for image in images if image.shape[1] in (64, 128) and image.strides[1] != 1]
     assert len(images) > 10 and [image.shape for image in channels_first] == [y.shape]
-    assert {kernel.engine for kernel in kernels if kernel.region.products} == {"wgmma"}

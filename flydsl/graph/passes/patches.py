@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import astuple
 
 from flydsl.graph.ir.convolution_nodes import Window
 from flydsl.graph.ir.core import Shape
@@ -11,7 +11,7 @@ from flydsl.graph.ops.checks import replaced
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.elementwise import where
 from flydsl.graph.ops.indexing import gather
-from flydsl.graph.ops.manipulation import broadcast_to, expand_dims, reshape
+from flydsl.graph.ops.manipulation import broadcast_to, expand_dims, moveaxis, reshape
 from flydsl.graph.ops.windows import framed
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.targets import Target
@@ -19,7 +19,8 @@ from flydsl.targets import Target
 VECTOR_BYTES, LINE_BYTES = 16, 128
 MAX_JOINED_FILTERS = 128
 # What a byte costs, by how many bytes of a pixel TMA loads at a time.
-TMA_COSTS = {128: 1.0, 64: 1.15, 32: 1.8, 16: 3.5}
+TMA_COSTS = {128: 1.0, 64: 1.2, 32: 2.0, 16: 4.0}
+FOLDING_GAIN = 0.75  # folding takes a padded copy of the images, so it has to bring the cost down to this share
 
 
 def _round_up(count: int, step: int) -> int:
@@ -42,9 +43,10 @@ def padded_channels(x: Tensor, groups: int, count: int) -> Tensor:
 class Patches:
     """For images of (batch, *space, groups * channels), and filters of (groups, filters, *taps, channels).
 
-    Three things make a tap's channels a run of whole vectors:
+    Four things make a tap's channels a run of whole vectors:
 
     - `joined` small groups become one, whose filter is block diagonal.
+    - With a stride along the axis before the last, `stacked` neighbours along it count as channels of one pixel.
     - Each group gets zeros, up to `stored` channels in memory and `depth` in the matrix.
     - If the patches are `folded`, the taps along the last axis count as channels: they lie side by side in memory.
     """
@@ -60,35 +62,46 @@ class Patches:
         self.joined = max((n for n in fitting if groups % n == 0), default=1)
         self.groups, channels = groups // self.joined, channels * self.joined
 
+        is_worth_it = is_matrix or 2 * channels > self.vector
+        self.stored = self.depth = _round_up(channels, self.vector) if is_worth_it else channels
+        self.stacked, self.folded = 1, False
+        if uses_tma and window != Window.pointwise(len(window.taps)):
+            self._suit_tma(channels, size)
+
+    def _suit_tma(self, channels: int, size: int) -> None:
         def cheapest(count: int) -> tuple[float, int]:
             depths = {_round_up(count, nbytes // size): cost for nbytes, cost in reversed(TMA_COSTS.items())}
             return min((cost * depth, depth) for depth, cost in depths.items())
 
-        is_worth_it = is_matrix or 2 * channels > self.vector
-        self.stored = self.depth = _round_up(channels, self.vector) if is_worth_it else channels
-        self.folded = False
-        if not uses_tma or window == Window.pointwise(len(window.taps)):
-            return
-        cost, self.depth = cheapest(channels)
+        window, (cost, self.depth) = self.window, cheapest(channels)
         if self.groups > 1:  # TMA gives zeros only after the last group
             self.stored = self.depth
-        elif window.dilation[-1] == 1 and window.before[-1] >= 0 and channels * size <= 2 * VECTOR_BYTES:
-            stored = _round_up(channels, self.vector // math.gcd(self.vector, window.stride[-1]))
-            folded_cost, depth = cheapest(window.taps[-1] * stored)
-            if folded_cost < 0.75 * cost * window.taps[-1]:  # it takes a padded copy of the images
-                self.folded, self.stored, self.depth = True, stored, depth
+        if self.groups > 1 or window.dilation[-1] > 1 or min(window.before) < 0 or channels * size > 2 * VECTOR_BYTES:
+            return
+        *others, last = window.taps
+        best = FOLDING_GAIN * cost * last * math.prod(others[-1:])
+        for stacked in (1, *(window.stride[-2:-1] if window.dilation[-2:-1] == (1,) else ())):
+            stored = _round_up(stacked * channels, self.vector // math.gcd(self.vector, window.stride[-1]))
+            cost, depth = cheapest(last * stored)
+            if (cost := cost * -(-math.prod(others[-1:]) // stacked)) < best:
+                best, self.stacked, self.folded, self.stored, self.depth = cost, stacked, True, stored, depth
 
     def of_images(self, x: Tensor, places: Shape) -> Tensor:
         """(groups, batch * places, terms)."""
-        x, window = padded_channels(x, self.groups, self.stored), self.window
+        window = self.window
+        if self.stacked > 1:
+            axis, taps = len(places) - 1, -(-window.taps[-2] // self.stacked)
+            x = self._stack(framed(x, {axis: (window.before[-2], (places[-2] + taps - 1) * self.stacked)}))
+            window = _with_axis(window, -2, taps)
+        x = padded_channels(x, self.groups, self.stored)
         if self.folded:
             taps, step, rank = window.taps[-1], window.stride[-1], len(places)
             reach = _round_up(taps, self.vector // math.gcd(self.vector, self.stored))
-            x, none = framed(x, {rank: (window.before[-1], places[-1] * step + reach)}), Window.pointwise(rank)
-            along = replace(none, taps=(*none.taps[1:], taps), stride=(*none.stride[1:], step))
+            x = framed(x, {rank: (window.before[-1], places[-1] * step + reach)})
+            along = _with_axis(Window.pointwise(rank), -1, taps, step)
             lines = (*x.shape[1:rank], places[-1])
             x = reshape(im2col(x, along, lines, 1, self.stored), (x.shape[0], *lines, taps * self.stored))
-            window = Window(*((*mine[:-1], one[-1]) for mine, one in zip(*map(_fields, (window, none)), strict=True)))
+            window = _with_axis(window, -1, 1)
         return im2col(x, window, places, self.groups, self.depth)
 
     def of_filters(self, weight: Tensor) -> Tensor:
@@ -100,6 +113,8 @@ class Patches:
             is_diagonal = positions(weight.graph, shape, 1) == positions(weight.graph, shape, len(shape) - 2)
             weight = where(is_diagonal, blocks, weight.graph.constant(0, shape, weight.dtype))
         weight = reshape(weight, (self.groups, joined * self.filters, *taps, joined * self.channels))
+        if self.stacked > 1:
+            weight = self._stack(framed(weight, {len(taps): (0, _round_up(taps[-2], self.stacked))}))
         if self.folded:
             weight = reshape(padded_channels(weight, 1, self.stored), (*weight.shape[:-2], -1))
         return reshape(padded_channels(weight, 1, self.depth), (*weight.shape[:2], -1))
@@ -109,6 +124,11 @@ class Patches:
         taps, joined, lines = self.window.taps, self.joined, matrix.shape[:2]
         if self.folded:
             matrix = padded_channels(reshape(matrix, (*lines, -1, self.depth)), 1, taps[-1] * self.stored)
+        if self.stacked > 1:
+            stacks = reshape(matrix, (*lines, *taps[:-2], -1, taps[-1], self.stored))
+            stacks = padded_channels(stacks, 1, self.stacked * joined * self.channels)
+            rows = moveaxis(reshape(stacks, (*stacks.shape[:-1], self.stacked, -1)), -2, -3)
+            matrix = framed(reshape(rows, (*rows.shape[:-4], -1, *rows.shape[-2:])), {len(taps): (0, taps[-2])})
         weight = padded_channels(reshape(matrix, (*lines, *taps, -1)), 1, joined * self.channels)
         shape = (self.groups, joined, self.filters, *taps, self.channels)
         if joined > 1:
@@ -117,6 +137,14 @@ class Patches:
             weight = gather(blocks, [*at[:-1], at[1], at[-1]], shape)
         return reshape(weight, replaced(shape[1:], 0, self.groups * joined))
 
+    def _stack(self, x: Tensor) -> Tensor:
+        """From (..., rows, columns, channels) to (..., rows / stacked, columns, stacked * channels)."""
+        *outer, rows, columns, channels = x.shape
+        stacks = moveaxis(reshape(x, (*outer, rows // self.stacked, self.stacked, columns, channels)), -3, -2)
+        return reshape(stacks, (*stacks.shape[:-2], self.stacked * channels))
 
-def _fields(window: Window) -> tuple[tuple[int, ...], ...]:
-    return window.taps, window.stride, window.dilation, window.before, window.after
+
+def _with_axis(window: Window, axis: int, taps: int, stride: int = 1) -> Window:
+    """With no padding and no dilation along one axis."""
+    fields = zip(astuple(window), (taps, stride, 1, 0, 0), strict=True)
+    return Window(*(replaced(old, axis % len(old), new) for old, new in fields))

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from flydsl import dtypes
 from flydsl.graph.ir.core import Number, Value
 from flydsl.graph.ir.ranges import is_in_range
+from flydsl.schedule.fusion.rewrites import column_deviations
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
 from flydsl.schedule.ir.images import Images, WindowLoad, own_coordinates, strides_of
@@ -90,6 +91,7 @@ class Builder:
         self.aliases: dict[Value, Value | Expr] = {}  # what the inputs of a nested function stand for
         self._built: dict[Request, Expr] = {}
         self._shared: dict[Any, Any] = {}
+        self._moments: dict[Expr, Reduction] = {}
         self._gathers: dict[Expr, str] = {}
         self._needed: set[Expr] = set()  # by the stores so far
 
@@ -432,6 +434,10 @@ class Builder:
         if (inside := in_bounds(at, value.shape)) is None:
             return self._number(0, value.dtype)
         operands = yield from self._all(node.operands, inner, inside)
+        waits = over == ROW and combiner.builtin == "add" and FINAL in operands[0].free
+        is_statistic = waits and any(isinstance(e, WindowLoad) for e in in_order(operands))  # of a convolution
+        if is_statistic and (total := column_deviations(operands[0], length, self._moments)):
+            return total
         if any(FINAL in e.free for e in operands):
             raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
         reduction = self.make(Reduction, dtype=operands[0].dtype, operands=operands, combiner=combiner, over=over)

@@ -19,6 +19,7 @@ from flydsl.schedule.fusion.builder import Builder, Home, Unfusable
 from flydsl.schedule.fusion.cost import cost
 from flydsl.schedule.fusion.nests import Preference, continues_chain, crosses_axes, offer_nest, shape_of_short_reduction
 from flydsl.schedule.fusion.obstacles import obstacle
+from flydsl.schedule.fusion.per_channel import LARGE_IMAGES, size_of
 from flydsl.schedule.fusion.stages import ANCHORS, find_stages, is_anchor
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.funcs import Pipeline
@@ -256,6 +257,8 @@ class Fusion:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
         if any(x in members or x in self.dissolved for v in members for x in self.stages.convolved.get(v, ())):
             raise Unfusable("a convolution fetches whole tiles of it from memory")
+        if self._redoes_per_channel_work(members):
+            raise Unfusable("it depends on the channel alone, and is computed once")
         group = self._build(members, old, bounded=True)
         # Outside a nest, a stencil of a stencil multiplies the loads. They hit the cache, so bytes do not show it.
         if _loads(group) > max(MAX_REPEATED_LOADS, sum(map(_loads, [*old, *dissolved]))):
@@ -269,6 +272,11 @@ class Fusion:
                 raise Unfusable("each result needs several elements of one dot, which different threads make")
             raise Unfusable(f"no plan would run both: {group.kernels.message}")
         return group
+
+    def _redoes_per_channel_work(self, members: Sequence[Value]) -> bool:
+        vectors = self.stages.per_channel.intersection(members)
+        readers = (group for vector in vectors for group in self.readers[self.stages.homes[vector].buffer])
+        return any(size_of(value) >= LARGE_IMAGES and value in members for group in readers for value in group.members)
 
     # Dissolving
 

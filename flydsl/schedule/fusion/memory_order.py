@@ -28,14 +28,12 @@ def is_convolution(value: Value) -> bool:
     return bool(value.node.attrs.get("convolution"))
 
 
-def after_convolutions(nodes: Sequence[Node]) -> dict[Value, Value]:
-    """The values that follow from a convolution with no other dot in between, each with one such convolution."""
-    found: dict[Value, Value] = {}
+def _after_convolutions(nodes: Sequence[Node]) -> set[Value]:
+    """The values that follow from a convolution with no other dot in between."""
+    found: set[Value] = set()
     for node in nodes:
-        if is_convolution(node.results[0]):
-            found[node.results[0]] = node.results[0]
-        elif node.op in (*KEEP_ORDER, "transpose") and (sources := [found[x] for x in node.operands if x in found]):
-            found |= dict.fromkeys(node.results, sources[0])
+        if is_convolution(node.results[0]) or (node.op in (*KEEP_ORDER, "transpose") and found & set(node.operands)):
+            found.update(node.results)
     return found
 
 
@@ -50,7 +48,7 @@ class MemoryOrder:
             found = dict(filter(None, (self._stored_for(operand, inlined) for operand in value.node.operands)))
             self.operands[value] = list(found)
             self.wanted |= found
-        self._convolved = after_convolutions(nodes)
+        self._convolved = _after_convolutions(nodes)
         plain = (x for x, home in homes.items() if home.buffer.role == "output" and is_row_major(x.shape, home.strides))
         self._channels_first = wanted_channels_first(nodes, plain, self.wanted) if self.operands else set()
 

@@ -15,6 +15,7 @@ from flydsl.schedule.ir.index import ZERO, Index, dot, variable
 from flydsl.schedule.ir.region import Frame, Region, Store
 from flydsl.schedule.ir.scalar import (
     COL,
+    FINAL,
     MOMENTS,
     ONLINE,
     ROW,
@@ -38,12 +39,12 @@ def builtin_of(reduction: Reduction) -> str | None:
     return reduction.combiner.builtin
 
 
-def _reduces(expr: Expr, function: str) -> Expr | None:
-    """The operand, if `expr` is the row reduction of one float32 value with this function."""
+def _reduces(expr: Expr, function: str, over: str = COL) -> Expr | None:
+    """The operand, if `expr` is the reduction over `over` of one float32 value with this function."""
     if not isinstance(expr, Reduced) or expr.dtype != dtypes.float32:
         return None
     reduction = expr.reduction
-    return reduction.operands[0] if reduction.over == COL and builtin_of(reduction) == function else None
+    return reduction.operands[0] if reduction.over == over and builtin_of(reduction) == function else None
 
 
 def _applies(expr: Expr | None, function: str) -> tuple[Expr, ...]:
@@ -103,23 +104,64 @@ def _is_count(expr: Expr, count: Extent) -> bool:
     return isinstance(expr, Constant) and expr.value == count
 
 
-def _is_mean(expr: Expr, x: Expr, count: Extent) -> bool:
+def _is_mean(expr: Expr, x: Expr, count: Extent, over: str = COL) -> bool:
     if quotient := _applies(expr, "div"):
-        return _reduces(quotient[0], "add") is x and _is_count(quotient[1], count)
+        return _reduces(quotient[0], "add", over) is x and _is_count(quotient[1], count)
     factors = _applies(expr, "mul")
     if not factors or is_dynamic(count) or not isinstance(factors[1], Constant):
         return False
-    return _reduces(factors[0], "add") is x and factors[1].value == round_number(1 / count, dtypes.float32)
+    return _reduces(factors[0], "add", over) is x and factors[1].value == round_number(1 / count, dtypes.float32)
+
+
+def _is_deviation(expr: Expr, count: Extent, over: str = COL) -> bool:
+    """Whether it is x - mean(x), for the mean of `count` elements over `over`."""
+    difference = _applies(expr, "sub")
+    return bool(difference) and _is_mean(difference[1], difference[0], count, over)
+
+
+def _squared(expr: Expr | None) -> Expr | None:
+    factors = _applies(expr, "mul")
+    return factors[0] if factors and factors[0] is factors[1] else None
+
+
+def _moments_of(x: Expr, over: str) -> Reduction:
+    operands = (_number(1.0), x, _number(-0.0))  # adding -0.0 takes no instruction
+    return Reduction(dtype=x.dtype, operands=operands, combiner=MOMENTS, over=over)
+
+
+def column_deviations(term: Expr, rows: Extent, known: dict[Expr, Reduction]) -> Expr | None:
+    """The sum down a column of x - mean(x) or of its square, from the moments of x. None for any other `term`.
+
+    `known` keeps the moments of each x.
+    """
+    deviation = _squared(term) or term
+    if term.dtype != dtypes.float32 or not _is_deviation(deviation, rows, ROW) or FINAL in deviation.operands[0].free:
+        return None
+    x, mean = deviation.operands
+    count, centre, squares = results_of(known.setdefault(x, _moments_of(x, ROW)))
+    error = _apply("sub", centre, mean)
+    drift = _apply("mul", count, error)
+    return drift if deviation is term else _apply("fma", drift, error, squares)
+
+
+@functools.lru_cache(maxsize=4)
+def sums_from_moments(region: Region) -> Region:
+    """Takes the sum of a column from its moments, if it has those anyway. Otherwise it returns `region` itself."""
+    moments = {r.operands[1]: r for r in region.column_reductions if r.combiner is MOMENTS}
+    sums = {e: moments[x] for e in region.exprs if (x := _reduces(e, "add", ROW)) and x in moments}
+    if not sums:
+        return region
+    kept = {e: e for e in in_order(moments.values())}
+    rewriter = Rewriter(kept | {total: _apply("mul", *results_of(found)[:2]) for total, found in sums.items()})
+    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 
 def _one_pass_variance(region: Region) -> Region:
     """Finds sum((x - mean(x))²), and sum(x - mean(x)) if that is wanted too, in the pass that finds the mean."""
     found = []
     for total in () if region.scans else region.exprs:
-        factors = _applies(_reduces(total, "add"), "mul")
-        difference = _applies(factors[0], "sub") if factors and factors[0] is factors[1] else ()
-        if difference and _is_mean(difference[1], difference[0], region.cols):
-            found.append((factors[0], total))
+        if (deviation := _squared(_reduces(total, "add"))) and _is_deviation(deviation, region.cols):
+            found.append((deviation, total))
     if not found:
         return region
 
@@ -129,8 +171,7 @@ def _one_pass_variance(region: Region) -> Region:
         x, mean = map(rewriter.expr, deviation.operands)
         first = Rewriter({e: e for e in in_order([x]) if COL not in e.free}, {COL: ZERO}).expr(x)
         shifted = Apply(dtype=x.dtype, operands=(x, first), function="sub")
-        operands = (_number(1.0), shifted, _number(-0.0))  # adding -0.0 takes no instruction
-        count, centre, squares = results_of(Reduction(dtype=x.dtype, operands=operands, combiner=MOMENTS, over=COL))
+        count, centre, squares = results_of(_moments_of(shifted, COL))
         rewriter.done[total] = squares
         for drift in (e for e in region.exprs if _reduces(e, "add") is deviation):
             error = _apply("add", _apply("sub", first, mean), centre)

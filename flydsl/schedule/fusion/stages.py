@@ -13,14 +13,14 @@ from flydsl.graph.passes.channel_order import is_row_major
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.fusion.copies import Copier
 from flydsl.schedule.fusion.inlining import filters_of, inside_windows, standing_for
-from flydsl.schedule.fusion.memory_order import MemoryOrder, after_convolutions, is_convolution, strides_behind
+from flydsl.schedule.fusion.memory_order import MemoryOrder, is_convolution, strides_behind
+from flydsl.schedule.fusion.per_channel import per_channel_work
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.ir.region import Frame
 from flydsl.schedule.plans.families import ATTENTION_OPS, hook
 from flydsl.sizes import most
 
 MAX_STAGE_NODES = 128
-LARGE_CONVOLUTION, MIN_REUSE = 1 << 20, 1024  # results; and those for each element of a vector that they read
 MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
 CACHE_LINE_BYTES, LONG_LINE_BYTES = 128, 2048  # a dot's operand is padded only where that adds little
 
@@ -47,6 +47,7 @@ class Stages:
     handed: dict[Node, list[Value]] = field(default_factory=dict)  # what a scatter or a launcher takes in memory
     narrowed: set[Value] = field(default_factory=set)  # not to be recomputed by their readers, such as an anchor's cast
     convolved: dict[Value, list[Value]] = field(default_factory=dict)  # what each convolution's dot reads from memory
+    per_channel: set[Value] = field(default_factory=set)  # vectors that no kernel over their images may compute
 
     def frames(self, value: Value) -> list[Frame]:
         """The frames in which a stage can run alone, their axes in the order of the memory that it walks."""
@@ -84,10 +85,9 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
 
     stages.narrowed = {value for value in _narrowing_casts(nodes, stages.homes) if value not in inlined}
     orders = MemoryOrder(nodes, dict(stages.homes), inlined)
-    stages.convolved = {dot: list(operands) for dot, operands in orders.operands.items()}
-    for dot, value in _per_channel_work(nodes, inlined) if orders.operands else ():
-        stages.convolved[dot].append(value)
-        stages.narrowed.add(value)
+    stages.convolved = orders.operands
+    vectors = [(images, vector) for images, vector in per_channel_work(nodes) if vector not in inlined]
+    stages.narrowed.update(vector for _, vector in vectors if orders.operands)
     given = {*required, *stages.homes, *stages.narrowed, *orders.wanted}
     inside = inside_windows(nodes)
     filters = {value for value in filters_of(nodes, inside) if value not in inlined}
@@ -107,6 +107,8 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
             stages.strides[value] = home.strides if home else strides_behind(value, stages.strides)
             if value in chosen and node.op not in _GIVEN and 0 not in value.shape:
                 stages.values.append(value)
+    stages.per_channel = {vector for images, vector in vectors if vector in chosen and stages.strides[images][1] == 1}
+    stages.narrowed |= stages.per_channel
     return stages
 
 
@@ -123,19 +125,6 @@ def _narrowing_casts(nodes: Sequence[Node], stored: Collection[Value]) -> Iterat
             wide |= {value: convolved for value in node.results if uses[value] == 1 and value not in stored}
         elif only_use and operation(node) == "cast" and node.results[0].dtype.bits < node.operands[0].dtype.bits:
             yield node.results[0]
-
-
-def _per_channel_work(nodes: Sequence[Node], inlined: Collection[Value]) -> Iterator[tuple[Value, Value]]:
-    """Vectors, such as a norm's scale, that the epilogue of a large convolution would compute again for each tile."""
-    convolved = after_convolutions(nodes)
-    for node in nodes:
-        dot = convolved.get(node.results[0])
-        for x in node.operands if dot and node.op == "elementwise" and _count(dot) >= LARGE_CONVOLUTION else ():
-            while x.node.op in _VIEWS or operation(x.node) == "cast":
-                (x,) = x.node.operands
-            is_small = _count(x) * MIN_REUSE <= _count(node.results[0])
-            if dot and is_small and x.node.op == "elementwise" and x not in convolved and x not in inlined:
-                yield dot, x
 
 
 def _channels_last(filter: Value) -> tuple[int, ...]:

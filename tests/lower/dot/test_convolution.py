@@ -18,6 +18,11 @@ def on_wgmma(s):
         stage.plan(MmaTile(producer_warps=4))
 
 
+def on_matrix_units(s):
+    for stage in s.all("dot"):
+        stage.plan(MmaTile())
+
+
 def check(x, weight, transposed, target, schedule=None, **options):
     y, cotangent, *gradients = exact(x, weight, transposed, **options)
     program = fg.jit(with_gradients(transposed, **options), schedule=schedule).compile(
@@ -120,10 +125,31 @@ def test_one_program_takes_any_batch_and_picture(target):
         y, pull_back = fg.vjp(lambda x, weight: fg.conv(x, weight, stride=2, padding=1), x, weight)
         return y, *pull_back(y * 0 + 1)
 
-    weight, jitted = image(32, 16, 3, 3, seed=1), fg.jit(function, dynamic={"x": dims})
+    weight, jitted = image(32, 16, 3, 3, seed=1), fg.jit(function, dynamic={"x": dims}, schedule=on_matrix_units)
     for batch, height, width in ((2, 6, 9), (3, 7, 4)):
         x = image(batch, 16, height, width)
         for found, expected in zip(jitted(x, weight), fg.jit(function).reference(x, weight), strict=True):
             assert_close(found, expected)
     (program,) = programs_of(jitted)
     assert sum("Windows(" in kernel.source for kernel in program.kernels) == 3
+
+
+@hopper
+@pytest.mark.parametrize(("filters", "height"), [(64, 16), (24, 13)])
+def test_the_epilogue_finds_a_small_variance_beside_a_large_mean(target, filters, height):
+    def function(x, weight, bias):
+        y = fg.conv(x, weight, bias, padding=1).named("y")
+        wide = y.to(fg.float32)
+        return y, fg.mean(wide, (0, 2, 3)).named("mean"), fg.var(wide, (0, 2, 3)).named("variance")
+
+    def schedule(s):
+        plan = MmaTile(producer_warps=4, blocks=2, splits=1)
+        s.kernel("y", "mean", "variance", *s.all("reduce"), *s.all("dot"), plan=plan)
+
+    x, weight = image(3, 16, height, 16, dtype=np.float16, last=True), image(filters, 16, 3, 3, dtype=np.float16) / 8
+    bias = np.linspace(-1000, 1000, filters, dtype=np.float16)
+    program = fg.jit(function).compile(x, weight, bias, target=target, schedule=schedule)
+    y, mean, variance = program(x, weight, bias)
+    assert any("totals=True" in kernel.source and "Moments" in kernel.source for kernel in program.kernels)
+    np.testing.assert_allclose(mean, y.astype(np.float64).mean((0, 2, 3)), rtol=1e-6)
+    np.testing.assert_allclose(variance, y.astype(np.float64).var((0, 2, 3)), rtol=2e-4)

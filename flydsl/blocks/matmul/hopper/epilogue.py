@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -205,7 +205,7 @@ class FragmentEpilogue:
         """Call it first, in the warps that run it."""
         if self.keeps_totals and (down := self.epilogue.down_columns):
             columns = math.gcd(self.bn, CHUNK)
-            self._totals = ColumnTotals(down.reducer, self.bn // columns, columns // (PAIR * QUAD))
+            self._totals = ColumnTotals.of(down.reducer, self.bn // columns, columns // (PAIR * QUAD))
 
     def start(self, bands: int) -> list[State]:
         """The state of the row reduction in each of the thread's rows."""
@@ -216,7 +216,6 @@ class FragmentEpilogue:
         """`sums` has a vector for each band and product. `warp` counts from 0, and the new `states` are returned."""
         e, states, sent = self.epilogue, list(states), itertools.count()
         stored = len(e.stores)
-        above: dict[int, State] = {}  # for each pair of a chunk, from the earlier bands
         reduced = stored + (len(e.along_rows.reducer.identity) if e.along_rows else 0)
         shifted = {
             (number, band): self._shifted(outlet, patch, first, warp)
@@ -256,16 +255,13 @@ class FragmentEpilogue:
                         _masked(results[i, j][stored:reduced], patch.col_live[j], along) for i, j in cells if i == row
                     ]
                     states[row] = along.reducer.absorb(states[row], terms, along=True)
-            if e.down_columns:
-                by_column = self._by_column(e.down_columns, patch, {cell: results[cell][reduced:] for cell in cells})
-                if not self.keeps_totals:
-                    self._reduce_band(e.down_columns, patch, band, by_column)
-                    continue
-                for j, state in by_column:
-                    above[j] = e.down_columns.reducer.combine(above[j], state) if band else state
+            if e.down_columns and self.keeps_totals:
+                for i, j in cells:
+                    self._totals.take(j, results[i, j][reduced:], patch.at(i, None).live)
                 if band == len(patch.bands) - 1:
-                    self._totals.add(cells[0][1] // len(above), list(above.values()))
-                    above.clear()
+                    self._totals.settle(cells[0][1] // self._totals.pairs)
+            elif e.down_columns:
+                self._reduce_band(e.down_columns, patch, band, {cell: results[cell][reduced:] for cell in cells})
         if self.inlets:
             self.inlets.ring.release_in_warp(patch.fill)
         return states
@@ -331,18 +327,13 @@ class FragmentEpilogue:
                     )
             outlet.store(Spot(patch.batch, place[0], place[1], live, patch.split), vector)
 
-    def _by_column(self, partial: Partial, patch: Patch, terms: dict[Cell, list[Value]]) -> Iterator[tuple[int, State]]:
-        """For each pair of a chunk, the state of the thread's two rows."""
-        rows = list(dict.fromkeys(i for i, _ in terms))
-        for j in dict.fromkeys(j for _, j in terms):
-            yield j, partial.reducer.combine(*(_masked(terms[i, j], patch.at(i, None).live, partial) for i in rows))
-
-    def _reduce_band(self, partial: Partial, patch: Patch, band: int, states: Iterable[tuple[int, State]]) -> None:
-        first, m = patch.bands[band], self.shape[0]
+    def _reduce_band(self, partial: Partial, patch: Patch, band: int, terms: dict[Cell, list[Value]]) -> None:
+        rows, first, m = (2 * band, 2 * band + 1), patch.bands[band], self.shape[0]
         part = patch.batch * m.pieces(BAND).value + self.index(first // BAND)
         leads = (fx.lane_id() < QUAD) & (first < m.value)
-        for j, own in states:
-            state = warp_reduce(own, partial.reducer, BAND // 2, QUAD)
+        for j in dict.fromkeys(j for _, j in terms):
+            upper, lower = (_masked(terms[i, j], patch.at(i, None).live, partial) for i in rows)
+            state = warp_reduce(partial.reducer.combine(upper, lower), partial.reducer, BAND // 2, QUAD)
             at = patch.at(None, j)
             partial.leave(Spot(at.batch, at.row, at.col, at.live.where(leads)), part, state)
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from flydsl.errors import ScheduleError
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES, cost
-from flydsl.schedule.fusion.rewrites import Sinks, cut, online_softmax
+from flydsl.schedule.fusion.rewrites import Sinks, cut, online_softmax, sums_from_moments
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
-from flydsl.schedule.ir.scalar import COL, ROW
+from flydsl.schedule.ir.scalar import COL, MOMENTS, ROW
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot import block_tile, few_rows, mma_tile, wgmma
 from flydsl.schedule.plans.dot.engine import DotKernel, Engine, Offer
@@ -109,7 +109,7 @@ def _unpinned(region: Region, target: Target) -> _Choice:
 
 
 def _best(region: Region, target: Target, pins: Pins) -> _Choice:
-    region = online_softmax(region)
+    region = sums_from_moments(online_softmax(region))
     if why := _obstacle(region, pins):
         raise pins.refusal(why, "no plan", "plan")
     problem = Problem.of(region)
@@ -119,6 +119,8 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
         engines = (wgmma.ENGINE,)
     elif is_free and len(problem.bs) == 1 and wgmma.takes_windows(problem.swapped, target):
         raise pins.refusal("a convolution is faster with its windows as the rows", "no plan")
+    elif is_free and any(reduction.combiner is MOMENTS for reduction in region.column_reductions):
+        raise pins.refusal("only the wgmma engine finds a variance in its epilogue cheaply", "no plan")
     choices, refusals = [], []
     for (form, copies), engine in itertools.product(forms, engines):
         try:

@@ -19,6 +19,7 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.problem import Operand, Problem
 from flydsl.schedule.plans.dot.records import AligningCopy, TransposingCopy
 from flydsl.schedule.plans.dot.rewrites import rewritten
+from flydsl.schedule.plans.dot.tma import window_load
 from flydsl.schedule.plans.elementwise import choose_elementwise
 from flydsl.schedule.plans.records import ElementwiseRank2
 from flydsl.schedule.plans.rows.geometry import ceil_div
@@ -60,8 +61,8 @@ def _keeps_order(operand: Operand) -> bool:
 
 def _is_awkward(operand: Operand) -> bool:
     load = operand.expr
-    if isinstance(load, WindowLoad) and load.images.window.overlaps:
-        return False  # a copy would hold each element several times
+    if isinstance(load, WindowLoad) and (load.images.window.overlaps or window_load(operand)):
+        return False  # the engines fetch such windows well, or a copy would hold each element several times
     is_plain = isinstance(load, Load) and not load.inputs and not load.guards and {operand.row, K} <= load.free
     return is_plain and not (operand.alignment >= ALLOCATION_ALIGNMENT and _keeps_order(operand))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from flydsl.dtypes import DType
@@ -67,6 +68,7 @@ def operand_view(operand: Operand) -> TmaView | None:
     return view if view and (view.contiguous or operand.dtype.bits == 16) else None
 
 
+@functools.lru_cache(maxsize=8)
 def window_load(operand: Operand) -> WindowLoad | None:
     """The operand's load, if it is made of windows that TMA's im2col mode can fetch."""
     load = operand.expr

@@ -11,7 +11,7 @@ from typing import Any
 from flydsl.graph.passes.patches import TMA_COSTS
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES, Access, accesses, bytes_moved
 from flydsl.schedule.ir.images import WindowLoad
-from flydsl.schedule.ir.scalar import COL, ROW
+from flydsl.schedule.ir.scalar import COL, MOMENTS, ROW
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.engine import Engine, Offer, check_splits, estimate, instructions, split_choices
 from flydsl.schedule.plans.dot.fitting import Flaw, Search, resource_flaw
@@ -46,6 +46,7 @@ MIN_WORKING_REGISTERS = 40
 SHORT_ROOM = 32  # registers; L1 has no place for more inputs at once, and a short loop does not hide a second batch
 _KINDS = ({"float16"}, {"bfloat16"}, {"float32"}, {"float8_e4m3fn", "float8_e5m2"}, {"int8", "uint8"})
 _TEAMS = ((128, 2, 1), (256, 2, 1), (192, 3, 1), (128, 1, 2), (64, 1, 2), (64, 1, 1))  # bm, warpgroups on it, turns
+_NARROW_TEAMS = ((256, 1, 2),)  # for the few filters and many pixels of a convolution
 
 # What one multiprocessor does in a cycle, and how many cycles some waits take.
 BYTES_PER_CYCLE = 2940  # the whole card's memory, which is the cost model's unit
@@ -62,6 +63,7 @@ ADDING_ALONE = 1.5  # the tensor cores idle while a lone warpgroup adds a step's
 LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more if their warpgroups alternate
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
+WINDOWS_IN_TURNS = 0.93  # as measured: a convolution gains more from turns than the figures above say
 IDLE_SHARE = 0.5
 SAMPLES = 8  # sizes of a dynamic range at which plans are compared
 
@@ -92,8 +94,8 @@ def takes_windows(problem: Problem, target: Target) -> bool:
     return (is_large or bool(window_load(problem.a))) and _applies(problem, target, Pins())
 
 
-def _teams(pins: Pins) -> Iterator[tuple[int, int, int]]:
-    for bm, groups, turns in _TEAMS:
+def _teams(problem: Problem, pins: Pins) -> Iterator[tuple[int, int, int]]:
+    for bm, groups, turns in _TEAMS + _NARROW_TEAMS * problem.is_convolution:
         warps = pins.get("warps_m", groups * GROUP_WARPS)
         yield pins.get("bm", bm // groups * warps // GROUP_WARPS), warps, pins.get("turns", turns)
 
@@ -114,9 +116,9 @@ def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[Shape]:
     count, bk = len(problem.bs), pins.get("bk", line if 2 * problem.k > line else line // 2)
     widths = range(COLUMN_STEP, min(MAX_COLUMNS // count, problem.n + COLUMN_STEP - 1) + 1, COLUMN_STEP)
     widths_wanted = choices("bn", *([pins.get("atom")[1] // count or 1] if "atom" in pins.values else widths))
-    for (bm, warps, turns), bn in itertools.product(dict.fromkeys(_teams(pins)), widths_wanted):
+    for (bm, warps, turns), bn in itertools.product(dict.fromkeys(_teams(problem, pins)), widths_wanted):
         across = ceil_div(problem.n, bn)
-        paired = problem.m > bm and pins.get("blocks", 0) % 2 == 0
+        paired = problem.m > bm and not window_load(problem.a) and pins.get("blocks", 0) % 2 == 0
         clusters = choices("cluster", *((1, 2) if paired else (1,)))
         for cluster, splits in itertools.product(clusters, split_choices(problem, target, pins, (bm, bn, bk))):
             shape = Shape(bm, bn, bk, warps, turns, cluster, splits, pins.get("sweep", 1))
@@ -228,9 +230,12 @@ class _Estimates:
         self.moved = bytes_moved(region) * share + self.scattered
         self.element_bytes = sum(access.buffer.dtype.itemsize for access in whole)
         self.narrowest = min((access.buffer.dtype.itemsize for access in whole), default=LINE_BYTES)
+        self.has_windows = bool(window_load(problem.a))
         self.lines = _lines_touched(problem.a), max(map(_lines_touched, problem.bs))
         each = [e for e in problem.epilogue if {ROW, COL} <= e.free]
-        self.instructions = 1.5 + instructions(each) + 3 * len(region.column_reductions)
+        self.instructions = (
+            1.5 + instructions(each) + sum(7 if r.combiner is MOMENTS else 3 for r in region.column_reductions)
+        )
 
     def cost(self, plan: MmaTile) -> float:
         problem, s, stages = self.problem, Shape.of(plan), plan.stages or 1
@@ -266,6 +271,7 @@ class _Estimates:
         cycles = tiles * (loop + epilogue)
         if s.turns > 1 or (s.groups > 1 and 2 * steps <= stages):
             cycles = (tiles - 1) * (max(loop, epilogue) + EPILOGUE_SHARE * epilogue) + loop + 1.3 * epilogue
+            cycles *= WINDOWS_IN_TURNS if s.turns > 1 and self.has_windows and longest > 1 else 1
         cycles += LOAD_LATENCY + CLUSTER_LATENCY * (s.cluster > 1)
 
         shares_lines = s.splits == 1 and s.bn < problem.n and s.bn * self.narrowest % LINE_BYTES != 0
