@@ -45,7 +45,9 @@ class MemoryOrder:
         self.operands: dict[Value, list[Value]] = {}  # for each convolution, the values that it has to find in memory
         self.wanted: dict[Value, Order] = {}  # the order of each of those
         for value in (node.results[0] for node in nodes if is_convolution(node.results[0])):
-            found = dict(filter(None, (self._stored_for(operand, inlined) for operand in value.node.operands)))
+            found = {
+                x: order for x, order in filter(None, map(self._stored_for, value.node.operands)) if x not in inlined
+            }
             self.operands[value] = list(found)
             self.wanted |= found
         self._convolved = _after_convolutions(nodes)
@@ -60,14 +62,12 @@ class MemoryOrder:
             return tuple(range(len(value.shape)))
         return slowest_first(strides_behind(value, known))
 
-    def _stored_for(self, operand: Value, inlined: Collection[Value]) -> tuple[Value, Order] | None:
+    def _stored_for(self, operand: Value) -> tuple[Value, Order] | None:
         """What has to be stored, and how, for an operand to be read in whole vectors along its last axis."""
         x = matrix = operand
         while x.node.op in ("transpose", "reshape", "im2col"):
             operand = x.node.operands[0] if x.node.op == "im2col" else operand
             (x,) = x.node.operands
-        if x in inlined or operand in inlined:
-            return None
         if self._is_readable(operand, either_axis=operand is matrix):
             return (x, slowest_first(self.homes[x].strides)) if x in self.homes else None
         x, order = operand, tuple(range(len(operand.shape)))

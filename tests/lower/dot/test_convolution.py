@@ -5,7 +5,11 @@ import pytest
 
 import flydsl.graph as fg
 from benchmarks.amd_code import main_loop
+from flydsl.lower import lower
 from flydsl.schedule import MmaTile
+from flydsl.schedule.language.recorded import record
+from flydsl.schedule.plans.dot import planning
+from flydsl.targets import TARGETS
 from tests.support.convolutions import exact, image, with_gradients
 from tests.support.dynamic import programs_of
 from tests.support.graphs import BF16, assert_close, pinned
@@ -136,20 +140,30 @@ def test_one_program_takes_any_batch_and_picture(target):
 
 @hopper
 @pytest.mark.parametrize(("filters", "height"), [(64, 16), (24, 13)])
-def test_the_epilogue_finds_a_small_variance_beside_a_large_mean(target, filters, height):
+def test_the_epilogue_finds_a_small_variance_beside_a_large_mean(target, monkeypatch, filters, height):
     def function(x, weight, bias):
-        y = fg.conv(x, weight, bias, padding=1).named("y")
+        y = fg.conv(x, weight, bias, padding=1)
         wide = y.to(fg.float32)
-        return y, fg.mean(wide, (0, 2, 3)).named("mean"), fg.var(wide, (0, 2, 3)).named("variance")
+        return y, fg.mean(wide, (0, 2, 3)), fg.var(wide, (0, 2, 3))
 
-    def schedule(s):
-        plan = MmaTile(producer_warps=4, blocks=2, splits=1)
-        s.kernel("y", "mean", "variance", *s.all("reduce"), *s.all("dot"), plan=plan)
-
+    monkeypatch.setattr(planning, "LAUNCH_BYTES", 0)  # or so small a result would be read again
     x, weight = image(3, 16, height, 16, dtype=np.float16, last=True), image(filters, 16, 3, 3, dtype=np.float16) / 8
     bias = np.linspace(-1000, 1000, filters, dtype=np.float16)
-    program = fg.jit(function).compile(x, weight, bias, target=target, schedule=schedule)
+    program = fg.jit(function).compile(x, weight, bias, target=target)
     y, mean, variance = program(x, weight, bias)
     assert any("totals=True" in kernel.source and "Moments" in kernel.source for kernel in program.kernels)
     np.testing.assert_allclose(mean, y.astype(np.float64).mean((0, 2, 3)), rtol=1e-6)
     np.testing.assert_allclose(variance, y.astype(np.float64).var((0, 2, 3)), rtol=2e-4)
+
+
+@hopper
+def test_a_recorded_schedule_gives_the_same_kernels(target):
+    def function(x, first, second, scale):
+        y = fg.relu(fg.conv(x, first, stride=2, padding=3) * fg.reshape(fg.rsqrt(scale), (-1, 1, 1)))
+        return fg.conv_transpose(y, second, stride=2, padding=1)
+
+    specs = [fg.spec(shape, fg.bfloat16) for shape in ((16, 3, 64, 64), (64, 3, 7, 7), (64, 8, 4, 4), (64,))]
+    traced = fg.jit(function).trace(*specs)
+    first = lower(traced, TARGETS[target])
+    again = lower(traced, TARGETS[target], record(first.scheduled))
+    assert [step.source for step in again.steps] == [step.source for step in first.steps]
