@@ -25,6 +25,7 @@ from flydsl.dtypes import (
 from flydsl.dtypes import bool_ as bool
 from flydsl.graph.autodiff.custom_gradients import custom_vjp, stop_gradient
 from flydsl.graph.autodiff.gradients import grad, value_and_grad, vjp
+from flydsl.graph.ops import methods as _methods  # noqa: F401  (it gives `Tensor` its operators)
 from flydsl.graph.ops import random
 from flydsl.graph.ops.attention import flash_attention
 from flydsl.graph.ops.checks import broadcast_shapes

@@ -10,7 +10,6 @@ from typing import Any
 from flydsl.errors import ArgumentError
 from flydsl.graph.autodiff import adjoints  # noqa: F401  (it fills the table of gradients)
 from flydsl.graph.autodiff.backward import Tape
-from flydsl.graph.ops import methods  # noqa: F401
 from flydsl.graph.ops.checks import as_ints
 from flydsl.graph.ops.creation import ones_like
 from flydsl.graph.ops.promotion import as_tensor
