@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import flydsl
 import flydsl.graph as fg
 import flydsl.torch
+from tests.support.launchers import axpy
 
 GAINS = (1.0, 10.0, 100.0)
 
@@ -171,6 +172,18 @@ def test_what_cannot_be_transformed_is_refused(name):
     for function in (fg.jit(fg.exp).compile(x), fg.jit(lambda x: x + 1, donate="x")):
         with pytest.raises(flydsl.ArgumentError, match=r"compiled program|writes into its arguments"):
             TRANSFORMS[name](function, x)
+
+
+def test_a_bare_launcher_is_refused_by_make_fx_and_breaks_dynamos_graph():
+    program = fg.jit(fg.negative).compile(torch.ones(4))
+
+    def function(x):
+        axpy(x, y := x * 2, 1.0, 4)
+        return program(y) + 1
+
+    assert torch.compile(function, backend="aot_eager")(torch.ones(4)).tolist() == [-2] * 4
+    with pytest.raises(flydsl.ArgumentError, match="make_fx would leave this launch out"):
+        make_fx(function)(torch.ones(4))
 
 
 def test_a_compiled_model_notices_other_python_results():

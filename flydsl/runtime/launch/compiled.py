@@ -14,7 +14,7 @@ from flydsl.files import write_atomically
 from flydsl.runtime import placement
 from flydsl.runtime.export import c_export
 from flydsl.runtime.launch.arguments import Arguments
-from flydsl.runtime.launch.jit_call import Caller, Specialisation, caller_of, with_hints
+from flydsl.runtime.launch.jit_call import Caller, Specialisation, caller_of, watchfully, with_hints
 from flydsl.runtime.launch.launcher import LaunchedKernel
 
 
@@ -31,6 +31,9 @@ class CompiledFunction:
         self.kernels = tuple(LaunchedKernel(kernel, shape) for kernel, shape in launches)
 
     def __call__(self, *args: Any) -> None:
+        watchfully(self._launch, args)
+
+    def _launch(self, args: tuple[Any, ...]) -> None:
         values = list(self._caller.in_order((*self._receiver, *args), {}, by_position=True))
         for position, constant in self._constants.items():
             values[position] = constant

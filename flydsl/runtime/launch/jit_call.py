@@ -13,6 +13,7 @@ from typing import Any
 from flydsl.backend.codegen import llvm
 from flydsl.dsl import compile_hints, forks
 from flydsl.errors import ArgumentError, FlyError
+from flydsl.graph.tracing.interception import may_be_watched
 from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays import memory
 from flydsl.runtime.arrays.borrowing import borrowed
@@ -27,6 +28,20 @@ MAX_SPECIALISATIONS = 1024  # of one function; the oldest makes room
 
 
 def call(jit_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    watchfully(_call, jit_function, args, kwargs)
+
+
+def watchfully(launch: Callable[..., None], *arguments: Any) -> None:
+    """PyTorch's tracers must neither look into a launch nor miss it."""
+    if may_be_watched():
+        from flydsl.torch.native.calls import run_launcher
+
+        run_launcher(launch, *arguments)
+    else:
+        launch(*arguments)
+
+
+def _call(jit_function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     ambient = compile_hints.current()
     caller = caller_of(with_hints(jit_function, ambient) if ambient else jit_function)
     arguments = caller.bind(caller.in_order(args, kwargs))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
-from flydsl.graph.tracing.interception import probe
+from flydsl.graph.tracing.interception import may_be_watched
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.arrays.description import Array
@@ -92,12 +92,11 @@ class Executable(ABC):
         return f"<{type(self).__name__} {self.name} for {self.target}: {[kernel.name for kernel in self.kernels]}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = self._bind(args, kwargs)
-        if (torch := sys.modules.get("torch")) is not None and probe(torch)():
-            from flydsl.torch.native.calls import refuse_transforms
+        if may_be_watched():
+            from flydsl.torch.native.calls import run_program
 
-            refuse_transforms(self.name, values)
-        return self.pack(self.run(values))
+            return run_program(self, args, kwargs)
+        return self.pack(self.run(self._bind(args, kwargs)))
 
     def run(self, values: Sequence[Any], like: Any = None) -> list[Any]:
         """Flat arrays in and out. `like`, a `torch.device`, says where the outputs go when there are no inputs."""

@@ -10,6 +10,8 @@ import torch
 from flydsl.errors import ArgumentError
 from flydsl.graph.tracing.jit import BY_HANDLE, JitFunction
 from flydsl.graph.tracing.trees import Tree, unflatten
+from flydsl.runtime.program.executable import Executable
+from flydsl.torch import private
 from flydsl.torch.native.autograd import Step, is_differentiated, is_traced
 from flydsl.torch.native.callees import Call, flat
 from flydsl.torch.private import guard_scalar, is_fake, tree_leaves, tree_map_only
@@ -34,11 +36,30 @@ def is_intercepted(arrays: Sequence[Any]) -> bool:
     return any(isinstance(x, torch.Tensor) for x in arrays) and (is_traced(arrays) or is_differentiated(arrays))
 
 
-def refuse_transforms(name: str, arrays: Sequence[Any]) -> None:
-    """For a compiled program, which a tracer would leave out of its graph, and which would drop tangents."""
+@torch.compiler.disable
+def run_launcher(launch: Callable[..., None], *arguments: Any) -> None:
+    """It may serve a custom gradient, so only a tracer refuses it."""
+    if private.get_proxy_mode() is not None and any(isinstance(x, torch.Tensor) for x in _tensors_in(arguments)):
+        raise ArgumentError(
+            "make_fx would leave this launch out of its graph; call it through fg.kernel_call or a custom operator"
+        )
+    launch(*arguments)
+
+
+def _tensors_in(arguments: Any) -> list[Any]:
+    return [getattr(leaf, "tensor", leaf) for leaf in tree_leaves(arguments)]  # `flyc.from_dlpack` wraps one
+
+
+@torch.compiler.disable
+def run_program(program: Executable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A tracer would leave it out of its graph, and it would drop tangents."""
+    arrays = program._bind(args, kwargs)
     with torch.no_grad():
         if is_intercepted(arrays):
-            raise ArgumentError(f"{name} is a compiled program, which PyTorch cannot transform; call the jit function")
+            raise ArgumentError(
+                f"{program.name} is a compiled program, which PyTorch cannot transform; call the jit function"
+            )
+    return program.pack(program.run(arrays))
 
 
 def call(function: JitFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
