@@ -45,7 +45,12 @@ def access_widths(assembly: str) -> dict[str, dict[str, int]]:
 
 
 def main_loop(assembly: str) -> Loop | None:
-    """Of the innermost loops that have matrix instructions, the one that multiplies the most."""
+    """Of the `matrix_loops`, the one that multiplies the most; of equals the last, since masked steps come first."""
+    return max(reversed(matrix_loops(assembly)), key=lambda loop: loop.tiles, default=None)
+
+
+def matrix_loops(assembly: str) -> list[Loop]:
+    """The innermost loops that have matrix instructions, each with all its branches, however rarely they are taken."""
     labels: dict[str, int] = {}
     lines: list[str] = []
     loops: dict[int, Loop] = {}  # by where they start
@@ -56,9 +61,9 @@ def main_loop(assembly: str) -> Loop | None:
             lines.append(" ".join(words))
             if "branch" in words[0] and (start := labels.get(words[-1])) is not None:
                 loop = _count(lines[start:])
-                if loop.matrix and not any(start <= inner for inner in loops):  # those all end before this one
+                if loop.matrix and not any(start < inner for inner in loops):  # those all end before this one
                     loops[start] = loop
-    return max(loops.values(), key=lambda loop: loop.tiles, default=None)
+    return list(loops.values())
 
 
 def _count(body: list[str]) -> Loop:

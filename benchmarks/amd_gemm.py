@@ -1,11 +1,13 @@
 """What can be said of AMD's matrix kernels without a card: their main loops, registers and LDS bank conflicts.
 
-`python -m benchmarks.amd_gemm` prints this part of the benchmark alone, for any targets and dtypes. It has no times.
+`python -m benchmarks.amd_gemm` prints this part of the benchmark alone, and the same for attention, for any targets
+and dtypes. It has no times.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import flydsl.graph as fg
+from benchmarks import amd_attention
 from benchmarks.amd_code import Loop, main_loop
 from flydsl.backend import simulator
 from flydsl.dtypes import DType, as_dtype
@@ -99,7 +102,8 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16"])
     parser.add_argument("--orders", nargs="+", default=ORDERS, choices=ORDERS)
     options = parser.parse_args()
-    for line in table(options.targets, options.dtypes, options.orders):
+    products = table(options.targets, options.dtypes, options.orders)
+    for line in itertools.chain(products, [""], amd_attention.table(options.targets, options.dtypes)):
         print(line, flush=True)
 
 

@@ -5,12 +5,26 @@ own and other matrices into scores, makes weights of those, and adds up other ma
 are queries for attention and for the gradient of q, and keys for the gradients of k and v.
 """
 
+from flydsl.blocks.attention.cdna import on_mfma
 from flydsl.blocks.attention.hopper import Hopper
-from flydsl.blocks.attention.matrix import Matrix
+from flydsl.blocks.attention.matrix import Matrix, Memory
 from flydsl.blocks.attention.reach import Limit
 from flydsl.blocks.attention.registers import in_registers
 from flydsl.blocks.attention.rows import Results, Rule
 from flydsl.blocks.attention.survey import survey
 from flydsl.blocks.attention.tiling import Lists, Spot, Tiling
 
-__all__ = ["Hopper", "Limit", "Lists", "Matrix", "Results", "Rule", "Spot", "Tiling", "in_registers", "survey"]
+__all__ = [
+    "Hopper",
+    "Limit",
+    "Lists",
+    "Matrix",
+    "Memory",
+    "Results",
+    "Rule",
+    "Spot",
+    "Tiling",
+    "in_registers",
+    "on_mfma",
+    "survey",
+]

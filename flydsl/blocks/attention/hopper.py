@@ -98,7 +98,7 @@ class Hopper:
                 tiles.load(self.held.stage(serial), walk.layer * t.repeats, walk.tile, 0, landed)
 
             def load(step: Value, nothing: tuple[()]) -> tuple[()]:
-                tile, repeat = walk.step(step)
+                tile, repeat, _ = walk.step(step)
                 for tiles, ring in zip(self.others, self.rings, strict=True):
                     landed = ring.acquire(fill + step, tiles.nbytes)
                     tiles.load(ring.stage(fill + step), walk.layer * t.repeats + repeat, tile, 0, landed)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.attention.matrix import Matrix, product_of_rows
-from flydsl.blocks.attention.tiling import Spot, Walk
-from flydsl.blocks.memory.access import Live, Value, both, element, join, splat
+from flydsl.blocks.attention.tiling import Spot, Step, Walk
+from flydsl.blocks.memory.access import Live, Truth, Value, both, element, join, splat
 
 Strip = list[Value]  # a vector for each of the thread's rows
 _HUGE = 2.0**24
@@ -66,8 +66,15 @@ class Seat(NamedTuple):
 
     def reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         for level in range(self.groups.bit_length() - 1):
-            value = combine(value, fx.shuffle_xor(value, self.gap << level, fx.num_warp_threads()))
+            value = combine(*_of_both(value, self.gap << level))
         return value
+
+
+def _of_both(value: Value, distance: int) -> tuple[Value, Value]:
+    """This lane's value and that of the lane `distance` away, in either order."""
+    if fx.current_target().isa == "gfx950" and distance >= 16:  # it stays in the registers, where a shuffle uses LDS
+        return (fx.rocdl.permlane16_swap if distance == 16 else fx.rocdl.permlane32_swap)(None, value, value)
+    return value, fx.shuffle_xor(value, distance, fx.num_warp_threads())
 
 
 def span(registers: Any, first: int, count: int) -> Any:
@@ -93,6 +100,15 @@ def _largest(row: Value) -> Value:
     return peak
 
 
+def scale_and_shift(peak: Value, exponent: float) -> tuple[Value, Value]:
+    """What a score is multiplied by and what is added, to give the power of two that is its weight."""
+    # The FMA leaves the rounding error of peak * scale in each power, which at a huge peak would overflow.
+    # Neighbouring scores are then far apart, so a power of two, which is exact, does as well for a scale.
+    scale = fx.where(abs(peak) < _HUGE / exponent, exponent, 2.0 ** math.floor(math.log2(exponent)))
+    shift = -peak * scale
+    return scale, fx.where(shift == math.inf, 0.0, shift)
+
+
 class Rows:
     """For one walk. The thread's scores come in runs of `run`."""
 
@@ -110,51 +126,60 @@ class Rows:
             self.peaks.fill(-math.inf)
             self.totals.fill(0)
 
-    def weights(
-        self, number: Value, step: tuple[Value, Value], scores: Sequence[Strip]
-    ) -> tuple[list[Strip], Strip | None]:
+    def weights(self, number: Value, step: Step, scores: Sequence[Strip]) -> tuple[list[Strip], Strip | None]:
         """The weights of the walk's step with this number, and any factors by which the earlier sums must shrink."""
+        strips, gain = self.weighed(step, scores, lambda: fx.Uint32(number) < self.walk.masked), self.rule.gain
+        return self._softmax(strips[0], gain * math.log2(math.e)) if gain else (strips, None)
+
+    def weighed(
+        self, step: Step, scores: Sequence[Strip], is_masked: Callable[[], Truth], corner: tuple[int, int] = (0, 0)
+    ) -> list[Strip]:
+        """The weights before any softmax. If tiles are skipped or ragged, only a step that `is_masked` gets a mask.
+
+        The scores may be only some of the thread's, from the row and the run of `corner` on.
+        """
         t, rule, width = self.tiling, self.rule, self.rule.width
-        first = t.index(step[0]) * (t.tile[1] // width)
+        first, spots, fixed = (
+            t.index(step.tile) * (t.tile[1] // width),
+            self.spots[corner[0] :],
+            self.fixed[corner[0] :],
+        )
+        if corner[1]:
+            first += corner[1] * self.run * self.seat.groups // width
         others = [first + t.index(k) for k in self.seat.vectors(len(scores[0][0]), self.run, width)]
         exist = [other < t.others // width if t.is_ragged else True for other in others]
         if t.is_ragged:
             others = [fx.min(other, t.index(t.others // width - 1)) for other in others]
 
         def at(row: int, k: int) -> Spot:
-            return replace(self.spots[row], repeat=t.index(step[1]), other=others[k], live=Live(width))
+            return replace(spots[row], repeat=t.index(step.repeat), other=others[k], live=Live(width))
 
         def weighed(row: int, weigh: Callable[..., Sequence[Value]]) -> list[Value]:
             pieces = [
-                weigh(at(row, k), *self.fixed[row], *(_piece(strip[row], k, width) for strip in scores))
+                weigh(at(row, k), *fixed[row], *(_piece(strip[row], k, width) for strip in scores))
                 for k in range(len(others))
             ]
             return [_joined(of_one_sum, width) for of_one_sum in zip(*pieces, strict=True)]
 
         def masked(row: int) -> list[Value]:
-            kept = [both(exist[k], rule.keep(at(row, k), *self.fixed[row]) if rule.keep else True) for k in columns]
+            kept = [both(exist[k], rule.keep(at(row, k), *fixed[row]) if rule.keep else True) for k in columns]
             mask, hidden = _joined(kept, width), fx.Float32(-math.inf if rule.gain else 0)
             return [fx.where(mask, weights, hidden) for weights in plain[row]]
 
-        rows, columns = range(len(self.spots)), range(len(others))
+        rows, columns = range(len(scores[0])), range(len(others))
         plain = by_row = [weighed(row, rule.weigh) if rule.weigh else [strip[row] for strip in scores] for row in rows]
         if rule.keep and not t.skips:
             by_row = list(map(masked, rows))
         elif rule.keep or t.is_ragged:
-            by_row = fx.branch(fx.Uint32(number) < self.walk.masked, lambda: list(map(masked, rows)), lambda: plain)
-        strips = [list(strip) for strip in zip(*by_row, strict=True)]
-        return self._softmax(strips[0], rule.gain * math.log2(math.e)) if rule.gain else (strips, None)
+            by_row = fx.branch(is_masked(), lambda: list(map(masked, rows)), lambda: plain)
+        return [list(strip) for strip in zip(*by_row, strict=True)]
 
     def _softmax(self, scores: Strip, exponent: float) -> tuple[list[Strip], Strip]:
         weights, factors = [], []
         for row, values in enumerate(scores):
             before = self.peaks[row]
             peak = fx.maxnumf(before, self.seat.reduce(_largest(values), fx.maxnumf))
-            # The FMA leaves the rounding error of peak * scale in each power, which at a huge peak would overflow.
-            # Neighbouring scores are then far apart, so a power of two, which is exact, does as well for a scale.
-            scale = fx.where(abs(peak) < _HUGE / exponent, exponent, 2.0 ** math.floor(math.log2(exponent)))
-            shift = -peak * scale
-            weights.append(fx.exp2(fx.fma(values, scale, fx.where(shift == math.inf, 0.0, shift))))
+            weights.append(fx.exp2(fx.fma(values, *scale_and_shift(peak, exponent))))
             factors.append(fx.exp2((before - fx.where(peak == -math.inf, 0.0, peak)) * exponent))
             self.peaks[row] = peak
             self.totals[row] = fx.fma(self.totals[row], factors[-1], weights[-1].reduce("add"))
@@ -196,7 +221,7 @@ class Rows:
         exponent, size = (rule.gain or 1) * math.log2(math.e), t.tile[1]
 
         def add(number: Value, sums: Value) -> Value:
-            position = t.index(self.walk.step(number // size)[0]) * size + t.index(number % size)
+            position = t.index(self.walk.step(number // size).tile) * size + t.index(number % size)
             at = replace(self.spots[row], other=fx.min(position, t.index(t.others - 1)))
             among, which = replace(at, other=at.other // rule.width, live=Live(rule.width)), at.other % rule.width
 

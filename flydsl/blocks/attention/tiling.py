@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.attention.reach import Limit, Reach
-from flydsl.blocks.memory.access import Live, Value
+from flydsl.blocks.memory.access import Live, Truth, Value
 from flydsl.blocks.memory.extents import Extent
 
 HEADER = 2
@@ -26,6 +26,14 @@ class Spot:
     other: Value
     feature: Value
     live: Live = field(default_factory=Live)
+
+
+class Step(NamedTuple):
+    """A tile of other rows, and which `repeat` of it. One that is fetched past the end of a walk is not `needed`."""
+
+    tile: Value
+    repeat: Value
+    needed: Truth = True
 
 
 class Lists(NamedTuple):
@@ -119,7 +127,7 @@ class Walk:
             for coordinate, extent in zip((batch, head, self.tile), map(Extent.of, t.lists.shape), strict=True):
                 position = position * extent.to(fx.Uint64) + (fx.Uint64(coordinate) if extent.most > 1 else 0)
             self._list = t.lists.pointer + position * (HEADER + across)
-            partial, total = (fx.Uint32((self._list + k).load()) for k in range(HEADER))
+            partial, total = (_entry(self._list + k) for k in range(HEADER))
         elif t.limits:
             first = t.index(self.tile) * t.tile[0]
             limits = t.limits(self.at, first, fx.min(first + t.tile[0], t.rows) - 1)
@@ -132,12 +140,26 @@ class Walk:
         self.count = fx.max((last - self._first) * t.repeats, fx.Uint32(1))
         self.masked = (fx.max(partial, self._first) - self._first) * t.repeats
 
-    def step(self, number: Value) -> tuple[Value, Value]:
-        """The tile of other rows, and the repeat. If none is skipped, the last and ragged tile comes first."""
+    def step(self, number: Value) -> Step:
+        """If no tile is skipped, the last and ragged one comes first."""
         t = self.tiling
         entry, repeat = divmod(fx.Uint32(number), t.repeats)
         if t.lists:
-            return fx.Uint32((self._list + (HEADER + self._first + entry)).load()), repeat
+            return Step(_entry(self._list + (HEADER + self._first + entry)), repeat)
         if t.limits:
-            return self._reach.tile(self._first + entry), repeat
-        return t.counts[1] - 1 - self._first - entry, repeat
+            return Step(self._reach.tile(self._first + entry), repeat)
+        return Step(t.counts[1] - 1 - self._first - entry, repeat)
+
+
+def _entry(pointer: Any) -> Value:
+    """On AMD the scalar unit reads it, so that no wait for it also waits for the tiles."""
+    return fx.Uint32(
+        fx.rocdl.s_buffer_load(as_buffer(pointer, 1), 0) if fx.current_target().vendor == "amd" else pointer.load()
+    )
+
+
+def as_buffer(pointer: Any, most: int, nbytes: Value = None) -> Any:
+    """An AMD buffer for up to `most` elements, however large the tensor that they lie in."""
+    return fx.get_iter(
+        fx.rocdl.make_buffer_tensor(fx.make_view(pointer, fx.make_layout(most)), num_records_bytes=nbytes)
+    )

@@ -8,12 +8,17 @@ therefore be multiplied where they are.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.attention.rows import Seat, Strip, span
-from flydsl.blocks.memory.access import Live, Value, join, load
+from flydsl.blocks.attention.matrix import Matrix
+from flydsl.blocks.attention.rows import Rows, Seat, Strip, span
+from flydsl.blocks.memory.access import Value, join
+
+Reader = Callable[
+    [int, int, Value, Value], Value
+]  # a tile's vector for a call, a chunk of the depth, a line and a group
 
 # What each group's lines are XORed with in shared memory, so that neither reads nor writes meet in a bank.
 # The keys are the lines that span the banks, and the groups.
@@ -78,6 +83,18 @@ class Wave:
         first = row // self.together * values * calls + row % self.together * self.results
         return fx.make_view(fx.get_iter(sums) + first, layout)
 
+    def call(self, sums: Any, row: int, call: int) -> Any:
+        """The accumulators of one MFMA."""
+        return span(sums, (row * sums.shape.unpack()[1] + call) * self.results, self.results)
+
+    def vector(self, sums: Any, row: int, run: int) -> Value:
+        return join(list(self.row(sums, row, run).load()))
+
+    def own_rows(self, rows: Rows, matrix: Matrix) -> Strip:
+        vectors = [rows.tiling.index(self.group + k) for k in range(0, matrix.padded // self.width, self.groups)]
+        words = ([word for k in vectors for word in matrix.fetch(at, k).bitcast(fx.Int32)] for at in rows.spots)
+        return [join(row).bitcast(self.dtype) for row in words]
+
     def operand(self, row: Value) -> Value:
         """A row of own elements, as `multiply` wants it."""
         if not self.is_doubled:
@@ -88,24 +105,24 @@ class Wave:
         order = [k + e + half for k in range(0, len(words), 4) for half in (0, len(words)) for e in range(4)]
         return low.shuffle(high, order).bitcast(self.dtype)
 
-    def multiply(self, sums: Any, own: Strip, tile: Any, is_raw: bool = False) -> None:
+    def multiply(self, sums: Any, own: Strip, read: Reader, is_raw: bool = False) -> None:
         """Adds the products of the own rows with each row of the tile. Raw rows become operands a piece at a time."""
         if self.operation is None:
-            self._by_fma(sums, own, tile)
+            self._by_fma(sums, own, read)
             return
         atom, (values, calls, repeats) = fx.make_mma_atom(self.operation), sums.shape.unpack()
         groups = [fx.Uint32(k) for k in range(self.groups)] if self.is_doubled else [self.group]
         elements = len(own[0]) * (len(groups) if is_raw else 1)
         places = [(chunk, group) for chunk in range(elements // self.width // len(groups)) for group in groups]
         depth = self.operation.k // self.groups * len(groups)  # of one lane in one call
-        length, chunks = max(depth, self.width), len(places) // len(groups)
+        length = max(depth, self.width)
         swapped = fx.make_view(fx.get_iter(sums), fx.make_layout((values, repeats, calls), (1, values * calls, values)))
         for first in range(0, elements, length):
             taken = places[first // self.width : (first + length) // self.width]
             other = fx.make_rmem_tensor(fx.make_layout((depth, calls, length // depth), (1, length, depth)), self.dtype)
             for call in range(calls):
                 for k, (chunk, group) in enumerate(taken):
-                    vector = load(tile, self.offset(call, chunk, chunks, self.line, group), Live(self.width))
+                    vector = read(call, chunk, self.line, group)
                     span(other, call * length + k * self.width, self.width).store(vector)
             if is_raw and self.is_doubled:
                 pieces = [self.operand(row[first // len(groups) : (first + length) // len(groups)]) for row in own]
@@ -135,18 +152,17 @@ class Wave:
         span(fragment, 0, len(elements)).store(fx.Vector.from_elements(elements))
         return fragment
 
-    def _by_fma(self, sums: Any, own: Sequence[Value], tile: Any) -> None:
+    def _by_fma(self, sums: Any, own: Sequence[Value], read: Reader) -> None:
         calls, chunks = sums.shape.unpack()[1], len(own[0]) // self.width
         rows = [span(sums, k * calls * self.results, calls * self.results) for k in range(self.rows)]
         totals = [row.load() for row in rows]
         for chunk in range(chunks):
             for group in range(self.groups):
-                offsets = (
-                    self.offset(call, chunk, chunks, self.group * self.results + k, fx.Uint32(group))
+                vectors = [
+                    read(call, chunk, self.group * self.results + k, fx.Uint32(group))
                     for call in range(calls)
                     for k in range(self.results)
-                )
-                vectors = [load(tile, offset, Live(self.width)) for offset in offsets]
+                ]
                 for e in range(self.width):
                     theirs = join([vector[e] for vector in vectors])
                     for k, row in enumerate(own):

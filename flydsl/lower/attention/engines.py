@@ -7,7 +7,14 @@ from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.plans.attention.exprs import OWN, Survey
-from flydsl.schedule.plans.attention.fitting import PADDING, lines_of, registers_of, stored_features, tma_bytes
+from flydsl.schedule.plans.attention.fitting import (
+    PADDING,
+    holds_two_waves,
+    lines_of,
+    registers_of,
+    stored_features,
+    tma_bytes,
+)
 from flydsl.schedule.plans.attention.limits import descends
 from flydsl.schedule.plans.attention.planning import AttentionKernel
 from flydsl.schedule.plans.attention.problem import Problem, round_up
@@ -65,20 +72,26 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
         across *= 2
     sides = zip(problem.own, problem.paired, strict=True)
     pairs = [
-        f"({parts.matrix('own', own, width)}, {parts.matrix('other', problem.others[k], width)})" for own, k in sides
+        f"({parts.matrix('own', own, width)}, {parts.matrix('other', problem.others[k], width, is_tiled=True)})"
+        for own, k in sides
     ]
-    summed = [parts.matrix("summed", problem.others[k], across) for k in problem.summed]
-    rule, results = parts.rule(width, problem.keep, problem.weights, problem.gain), parts.results(problem, width)
+    summed = [parts.matrix("summed", problem.others[k], across, is_tiled=True) for k in problem.summed]
+    # On AMD, what vectors share would take a register for each of their elements. Only loads gain from them.
+    run = 1 if target.matrix == "mfma" and not problem.rule_loads else width
+    rule, results = parts.rule(run, problem.keep, problem.weights, problem.gain), parts.results(problem, width)
     arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
-    held = registers_of(problem, target, plan["br"], plan["bc"], plan["warps"])
-    options = (
-        f"stages={plan['stages']}" + ", prefetch=False" * (not held.prefetches) + ", hoist=False" * (not held.hoists)
-    )
-    module.line(f"{ATTENTION}.in_registers({arguments}, dtype={type_name(problem.dtype)}, {options})")
-    threads = plan["warps"] * target.wave
-    # Tiles are sized for these registers. Where WMMA has more, reaching them takes extra instructions.
-    is_capped = target.matrix == "wmma" and target.max_registers > _DIRECT_REGISTERS
-    is_capped |= target.vendor == "nvidia" and not held.prefetches  # or ptxas may settle for far fewer
+    arguments += f", dtype={type_name(problem.dtype)}, stages={plan['stages']}"
+    shape, threads = (plan["br"], plan["bc"], plan["warps"]), plan["warps"] * target.wave
+    if target.matrix == "mfma":
+        module.line(f"{ATTENTION}.on_mfma({arguments}{', interleave=False' * problem.waits_in_step})")
+        is_capped = holds_two_waves(problem, target, *shape, plan["stages"])
+    else:
+        held = registers_of(problem, target, *shape)
+        arguments += ", prefetch=False" * (not held.prefetches) + ", hoist=False" * (not held.hoists)
+        module.line(f"{ATTENTION}.in_registers({arguments})")
+        # Tiles are sized for these registers. Where WMMA has more, reaching them takes extra instructions.
+        is_capped = target.matrix == "wmma" and target.max_registers > _DIRECT_REGISTERS
+        is_capped |= target.vendor == "nvidia" and not held.prefetches  # or ptxas may settle for far fewer
     resident = max(target.register_file // (_DIRECT_REGISTERS * threads), 1) if is_capped else None
     return module.text(problem.items(plan["br"], plan["splits"]), threads, blocks_per_unit=resident)
 

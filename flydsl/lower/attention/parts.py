@@ -11,7 +11,7 @@ from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Constant, Expr, Load, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
 from flydsl.schedule.plans.attention.limits import FIRST, LAST, Limit
-from flydsl.schedule.plans.attention.problem import Problem
+from flydsl.schedule.plans.attention.problem import Problem, rows_in_memory
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, gcd, most
@@ -63,12 +63,15 @@ class Parts:
         arguments = ", ".join([self.module.extent(*s.shape), str(self.tile), *given, "index=Index"])
         return self.define("tiling", f"{ATTENTION}.Tiling({arguments})")
 
-    def limits(self, limits: Sequence[Limit]) -> str:
-        def text(index: Index) -> str:
-            at = index.substitute(lambda v: variable(f"at.{v.name}", v.extent) if v.name in (BATCH, HEAD) else None)
-            return self.module.index(at)
+    def _at(self, index: Index) -> str:
+        """The text of an index, in which a place called `at` gives the batch, the head and the repeat."""
+        outer = (BATCH, HEAD, REPEAT)
+        return self.module.index(
+            index.substitute(lambda v: variable(f"at.{v.name}", v.extent) if v.name in outer else None)
+        )
 
-        name = self.module.fresh("limits")
+    def limits(self, limits: Sequence[Limit]) -> str:
+        name, text = self.module.fresh("limits"), self._at
         with self.module.block(f"def {name}(at, {FIRST}, {LAST}):"):
             each = (f"{ATTENTION}.Limit({x.scale}, {text(x.least)}, {text(x.most)})" for x in limits)
             self.module.line(f"return [{', '.join(each)}]")
@@ -88,13 +91,17 @@ class Parts:
             scope.define(e, name, is_vector=bool(e.free & {OTHER, COL}))
         return ", ".join(["at", *names])
 
-    def matrix(self, hint: str, x: Operand, width: int) -> str:
+    def matrix(self, hint: str, x: Operand, width: int, *, is_tiled: bool = False) -> str:
         scope, name = self.scope(width, x.cols), self.module.fresh(f"read_{hint}")
         with self.module.block(f"def {name}(at):"):
             value = scope.value(x.expr)
             is_zeroed = isinstance(x.expr, Load) and scope.known[x.expr].is_vector
             self.module.line(f"return {value if is_zeroed else f'at.live.select({value}, {number(0, x.dtype)})'}")
-        return self.define(hint, f"{ATTENTION}.Matrix({name}, {x.cols}, {width})")
+        arguments = f"{name}, {x.cols}, {width}"
+        if is_tiled and self.module.target.vendor == "amd" and (memory := rows_in_memory(x, self.tile[1])):
+            start = f"{self.module.pointers[memory.buffer]} + ({self._at(memory.start)})"
+            arguments += f", {ATTENTION}.Memory(lambda at: {start}, {self.module.extent(memory.strides[0])})"
+        return self.define(hint, f"{ATTENTION}.Matrix({arguments})")
 
     def rule(self, run: int, keep: Expr | None, weights: Sequence[Expr] = (), gain: float | None = None) -> str:
         """A thread has `run` neighbouring scores of a row."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flydsl import sizes
 from flydsl.errors import ScheduleError
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.attention.exprs import Score
-from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.exprs import OWN, Score
+from flydsl.schedule.plans.attention.problem import Problem, round_up, rows_in_memory
 from flydsl.schedule.plans.attention.records import FlashAttention
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.rows.geometry import ceil_div
@@ -26,6 +26,8 @@ _TILE_ALIGNMENT, _RING_BYTES = 1024, 16  # the second for the mbarriers of one s
 _WGMMA_REGISTERS = {1: 200, 2: 196, 3: 128}  # that hold data, by the number of warpgroups
 _DATA_REGISTERS = 176  # without TMA, of 256
 _WAVE32_REGISTERS = 148  # the same for 16 bits on WMMA and `mma.sync`, whose operands take more of the rest
+_EXTRA_REGISTERS = 8  # on CDNA, for changing scores, and for each matrix's addresses if it is no buffer
+_PAIRED_WAVES, _USUAL_ROWS = 8, 128  # two waves for each of CDNA's SIMDs, and the rows of four
 _MOST_REGISTERS = 1.5  # times the first: a pinned tile may spill, but not without end
 
 
@@ -37,6 +39,7 @@ class _Shape(NamedTuple):
     crowding: float  # its registers, over those that it may have
     shared_bytes: int
     prefetches: bool = True
+    is_alone: bool = False  # on CDNA: whether each SIMD gets only one wave, which nothing covers while it waits
 
 
 class Registers(NamedTuple):
@@ -98,7 +101,7 @@ def _fitting(shapes: Sequence[_Shape], target: Target, pins: Pins) -> _Shape:
         least = min(shape.shared_bytes for shape in shapes)
         message = f"this needs {least:,} B of shared memory; {target} has {target.shared_bytes:,} B. Lower bc or stages"
         raise pins.refusal(message, "too big", "stages", "bc", "br")
-    best = min(roomy, key=lambda shape: (not shape.prefetches, max(shape.crowding, 1)))
+    best = min(roomy, key=lambda shape: (not shape.prefetches, shape.is_alone, max(shape.crowding, 1)))
     if best.crowding > _MOST_REGISTERS and pins.values.keys() & {"br", "bc", "warps"}:
         message = f"tiles of {best.br} x {best.bc} need far more registers than {best.warps} warps have"
         raise pins.refusal(f"{message}; lower br or bc, or add warps", "too big", "br", "bc", "warps")
@@ -190,6 +193,8 @@ def _register_shapes(problem: Problem, target: Target, pins: Pins) -> list[_Shap
     usual = [4] if space.rows > 2 * least else [2, 4] if target.wave == 32 and size == 2 else [2]
     if target.isa == "gfx1100" and size == 2 and space.rows > 4 * least:
         usual.append(8)  # each of which fetches less of a tile
+    if target.matrix == "mfma" and space.rows > 4 * least:
+        usual.append(_PAIRED_WAVES)  # where only one block fits in shared memory
     if "br" in pins.values:
         usual = [next((n for n in (4, 2) if pins.get("br") % (n * least) == 0), 1)]
     lengths, shapes = [min(n * step, round_up(space.others, step)) for n in (2, 1)], []
@@ -202,7 +207,41 @@ def _register_shapes(problem: Problem, target: Target, pins: Pins) -> list[_Shap
                 raise pins.refusal(f"{message}, and bc a multiple of {step}", "no plan", "br", "bc", "warps")
             tile, held = _tile_bytes(problem, bc), registers_of(problem, target, br, bc, warps)
             crowding = (held.needed + held.next_tile) / _DATA_REGISTERS
+            is_paired = target.matrix == "mfma" and warps == _PAIRED_WAVES
             # Two stages save a barrier, but are not worth a resident block.
-            for stages in _options(pins, "stages", (2, 1) if 4 * tile <= target.shared_bytes else (1,)):
+            for stages in _options(pins, "stages", (2, 1) if 4 * tile <= target.shared_bytes or is_paired else (1,)):
                 shapes.append(_Shape(br, bc, warps, stages, crowding, tile * stages, held.prefetches))
-    return shapes
+    return _on_mfma(problem, target, shapes) if target.matrix == "mfma" else shapes
+
+
+def _on_mfma(problem: Problem, target: Target, shapes: Sequence[_Shape]) -> list[_Shape]:
+    """The most products for each read of shared memory come first."""
+    shapes = [
+        shape._replace(crowding=min(shape.crowding, 1))
+        if holds_two_waves(problem, target, shape.br, shape.bc, shape.warps, shape.stages)
+        else shape._replace(is_alone=True)
+        for shape in shapes
+    ]
+    preferences: list[Callable[[_Shape], bool]] = [
+        lambda shape: shape.stages == 1 or target.isa == "gfx950",  # whose loads into LDS need a second
+        lambda shape: shape.warps < _PAIRED_WAVES or not shape.is_alone,  # so many cannot have more registers
+        lambda shape: shape.br <= _USUAL_ROWS or sizes.most(problem.items(shape.br)) >= target.units,
+    ]
+    for is_preferred in preferences:
+        shapes = list(filter(is_preferred, shapes)) or shapes
+    return sorted(shapes, key=lambda shape: (-shape.br // shape.warps, -shape.stages, -shape.bc))
+
+
+def holds_two_waves(problem: Problem, target: Target, br: int, bc: int, warps: int, stages: int) -> bool:
+    """Whether the registers of a CDNA SIMD do, and shared memory has room for that many. Few rows fill fewer."""
+    held, size = registers_of(problem, target, br, bc, warps), problem.dtype.itemsize
+    are_plain = all(rows_in_memory(x, bc) for x in problem.others)
+    is_direct = target.isa == "gfx950" and are_plain and stages > 1 and size == 2
+    scores, columns = br * bc / (warps * target.wave), bc * lines_of(problem, target) / target.wave
+    weights = len(problem.sums) * scores * size / 4 * (1 if problem.gain else 2)  # a gradient holds two steps'
+    loaded = sum(max(e.dtype.itemsize, 2) / 4 * (scores if OWN in e.free else columns) for e in problem.rule_loads)
+    is_modified = problem.rule_loads or (problem.gain and not isinstance(problem.weights[0], Score))
+    working = _EXTRA_REGISTERS * (bool(is_modified) + 2 * (not are_plain))
+    registers = held.needed + held.next_tile * (not is_direct) + weights + loaded + working
+    shared = ceil_div(_PAIRED_WAVES, max(warps, 4)) * stages * _tile_bytes(problem, bc)
+    return registers <= _DATA_REGISTERS and shared <= target.shared_bytes

@@ -6,18 +6,35 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from flydsl.dtypes import DType
-from flydsl.schedule.ir.index import unflatten, variable
+from flydsl.schedule.ir.index import Index, Variable, unflatten, variable
 from flydsl.schedule.ir.region import Region
-from flydsl.schedule.ir.scalar import BATCH, Constant, Expr, Load, Rewriter
-from flydsl.schedule.plans.attention.exprs import HEAD, OTHER, OWN, REPEAT, Space, Weighted
-from flydsl.schedule.plans.dot.problem import Operand
+from flydsl.schedule.ir.scalar import BATCH, Constant, Expr, Load, Rewriter, in_order
+from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, Space, Weighted
+from flydsl.schedule.plans.dot.problem import Operand, Strided
 from flydsl.schedule.plans.dot.tma import TmaView, operand_view
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent
+from flydsl.sizes import Extent, gcd, least, most
+
+_INNER = (OTHER, FEATURE)
+_VECTOR_BYTES, _TILE_BYTES = 16, 1 << 30
 
 
 def round_up(number: int, step: int) -> int:
     return ceil_div(number, step) * step
+
+
+def rows_in_memory(x: Operand, tile: int) -> Strided | None:
+    """Where other rows lie, if buffers can hold them `tile` at a time. `start` is in the batch, head and repeat."""
+    if not isinstance(load := x.expr, Load) or load.guards or load.inputs:
+        return None
+    inner = {atom: scale for atom, scale in load.offset.terms if isinstance(atom, Variable) and atom.name in _INNER}
+    start = Index(tuple(term for term in load.offset.terms if term[0] not in inner), load.offset.constant)
+    scales, size = {atom.name: scale for atom, scale in inner.items()}, x.dtype.itemsize
+    memory = Strided(load.buffer, start, (scales.get(OTHER, 0), scales.get(FEATURE, 0)))
+    is_plain = all(v.name in (BATCH, HEAD, REPEAT) for v in start.variables)
+    is_aligned = gcd(memory.alignment("cols") or 1, x.cols * size) % _VECTOR_BYTES == 0
+    is_near = least(memory.strides[0]) >= x.cols and tile * most(memory.strides[0]) * size < _TILE_BYTES
+    return memory if is_plain and is_aligned and is_near else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +85,17 @@ class Problem:
     @property
     def weights(self) -> list[Expr]:
         return [e.operands[1] for e in self.sums]
+
+    @cached_property
+    def rule_loads(self) -> list[Load]:
+        """What the weights and the mask read along the other rows."""
+        exprs = in_order([*self.weights, self.sums[0].operands[0]])
+        return [e for e in exprs if isinstance(e, Load) and OTHER in e.free]
+
+    @property
+    def waits_in_step(self) -> bool:
+        """Whether a step computes with something that it loads itself."""
+        return bool(self.rule_loads) or not all(isinstance(x.expr, Load) for x in self.others)
 
     @property
     def layers(self) -> Extent:
