@@ -14,7 +14,7 @@
 | `slice` | x | `starts`, `steps` (any sign): result index i reads `starts + i * steps` |
 | `concat` | 2 or more | `axis` |
 | `pad` | x | `before` (for each axis, not negative), `value` |
-| `gather` | x, an index for each axis of x | optionally `message`, or `window` and `side`; see below |
+| `gather` | x, an index for each axis of x | optionally `message`, or `side` and `window`; see below |
 | `reduce` | n of one shape | `axes` (sorted, dropped from the shape), `combiner`; it has n results |
 | `scan` | n of one shape | `axis`, `combiner`, `exclusive`; it has n results |
 | `dot` | a of (B, M, K), b of (B, N, K) | `tf32`; the result is (B, M, N), in the accumulator's dtype |
@@ -29,7 +29,8 @@ The indices of a `gather` are integer values of the result's shape, and `result[
 An axis that passes through has an `iota` for its index. A negative index counts from the end. One that is out of range
 is an error at run time, which `message` may describe.
 
-A gather with a `window` is `ops.patches.patches` or `covering`, as `side` says. Its indices are always in range.
+A gather with a `side` has indices that are always in range. It is "padding", or "patches" or "covering" of a `window`,
+as in `ops.patches`.
 
 The indices of a `scatter` have the shape of its updates, and mean the same. With `combine` its dtype is an integer of
 32 or 64 bits, or for "add" also float32 or float64. If it `drops`, an update that is out of range is left out.

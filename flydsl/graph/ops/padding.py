@@ -13,7 +13,6 @@ from flydsl.graph.ops import elementwise, manipulation, reductions
 from flydsl.graph.ops.checks import replaced
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.elementwise import maximum, minimum, where
-from flydsl.graph.ops.indexing import gather
 from flydsl.graph.ops.promotion import as_tensor, astype
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Extent, most
@@ -68,7 +67,7 @@ def _repeated(x: Tensor, widths: dict[int, tuple[Extent, Extent]], mode: str) ->
     at = [positions(x.graph, shape, axis, reach=4 * most(extent)) for axis, extent in enumerate(shape)]
     for axis, (before, after) in widths.items():
         at[axis] = _REPEATING[mode](at[axis] - before, x.shape[axis], max(before, after))
-    return gather(x, at, shape)
+    return x.graph.emit("gather", (x, *at), shape, x.dtype, side="padding")
 
 
 def _real(x: Tensor) -> dtypes.DType:

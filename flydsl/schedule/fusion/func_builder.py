@@ -146,7 +146,7 @@ class _FuncBuilder(Builder):
         return self._read(value, at) if value in self.funcs else None
 
     def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value, source: Value) -> Index:
-        if "window" in user.node.attrs and (known := as_index(index)) is not None:
+        if "side" in user.node.attrs and (known := as_index(index)) is not None:
             return known
         coordinate = super()._coordinate(index, extent, guards, user, source)
         if any(v.source for v in coordinate.variables):

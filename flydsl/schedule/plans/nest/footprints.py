@@ -47,10 +47,17 @@ class Footprints:
             for spans, axes in zip(box, self.lineage[func], strict=True):
                 for span in spans:
                     for axis in axes:
-                        slope = span.slope(self.root.axes[axis])
-                        shared = span.size if slope is None else span.length - abs(slope) if slope else 0
-                        found[axis] = max(found.get(axis, 0), shared)
+                        found[axis] = max(found.get(axis, 0), self._shared(span, axis))
         return {axis: halo for axis, halo in found.items() if halo > 0}
+
+    def overlapping(self, axis: int) -> set[str]:
+        """The names of the funcs of which neighbouring results along the axis need the same elements."""
+        spans = ((func, span) for func, box in self.boxes.items() for each in box for span in each)
+        return {func.name for func, span in spans if self._shared(span, axis) > 0 and span.size > 1}
+
+    def _shared(self, span: Span, axis: int) -> int:
+        slope = span.slope(self.root.axes[axis])
+        return span.size if slope is None else span.length - abs(slope) if slope else 0
 
     @cached_property
     def spanned(self) -> list[int]:
@@ -91,13 +98,18 @@ class Footprints:
             return True
         if any(_shifted_by(reader, SHIFTED_READS) for reader in self.funcs):
             return True
-        inputs = (span for func, box in self.boxes.items() if func.load for spans in box for span in spans)
-        return any(func.folds for func in self.funcs) and any(map(self._is_window, inputs))
+        spans = [span for func, box in self.boxes.items() if func.load for each in box for span in each]
+        windows = [span for span in spans if self._is_window(span)]
+        return len(windows) > (0 if any(func.folds for func in self.funcs) else 1)
 
     def _is_window(self, span: Span) -> bool:
-        """Whether it is several coordinates that move with a result, and that overlap the next result's."""
-        slopes = [abs(slope) for name in self.root.axes if (slope := span.slope(name))]
-        return span.size > 1 and span.is_affine and bool(slopes) and span.step <= NEAR and min(slopes) < span.length
+        """Whether it is several coordinates that move with a result, and that a result near it needs too."""
+        if span.size == 1 or not span.is_affine or span.step > NEAR:
+            return False
+        slopes = (
+            (abs(span.slope(name) or 0), most(n)) for name, n in zip(self.root.axes, self.root.shape, strict=True)
+        )
+        return any(0 < slope < span.length and slope * n > 2 * span.step for slope, n in slopes)
 
 
 def _shifted_by(reader: Func, least: int) -> set[Func]:

@@ -89,7 +89,8 @@ def _loops(loop: Axis | Tile | None) -> tuple[Axis, ...]:
 def _parts(last: Stage, order: Sequence[int], placed: Sequence[Stage]) -> dict[Axis, Part]:
     """The role of each part of each axis."""
     named = {loop: stage for stage in placed if stage.placed for loop in _loops(stage.placed.loop)}
-    serial = {loop: stage for loop, stage in named.items() if stage.stored_at}
+    between = {leaf for axis in last.axes for leaf in axis.leaves()[1:-1]}
+    serial = {loop: stage for loop, stage in named.items() if stage.stored_at or loop in between}
     parts: dict[Axis, Part] = {}
     for axis in order:
         leaves = last.axes[axis].leaves()

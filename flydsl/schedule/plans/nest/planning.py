@@ -12,6 +12,7 @@ from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.limits import check_threads
+from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.layout import Layout
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.nest.search import Search, Trial
@@ -32,11 +33,15 @@ def plan_nest(pipeline: Pipeline, target: Target, pins: Pins) -> list[Kernel]:
         raise pins.refusal(f"{best.problem}{advice}", "too big", *best.problem.fields)
     _times[pipeline] = best.time
     plan = best.plan
-    if "sliding" not in pins.values:
+    if plan.sliding:
         layout = Layout(pipeline, plan, target)
         rings = (func for func, tile in layout.tiles.items() if tile.ring is not None)
         sliding = {func.name for func in (*rings, *layout.phases[-1].slides)}
-        plan = replace(plan, sliding=tuple(name for name in plan.sliding or () if name in sliding))
+        if "sliding" not in pins.values:
+            plan = replace(plan, sliding=tuple(name for name in plan.sliding if name in sliding))
+        for name in footprints(pipeline).overlapping(plan.axis or 0) & {*pins.get("sliding", ())} - sliding:
+            message = f"{name} cannot slide: the results must move forwards through it in plain steps, along one axis"
+            raise pins.refusal(message, "no plan", "sliding")
     return [
         Kernel(pipeline, plan, "its stages are read through windows or reductions, and stay on the chip", pins.lines)
     ]
