@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
 
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.graph.passes.simplify import simplify
-from flydsl.lower import elementwise_rank2, elementwise_vector, generic, kernel_call, rows
 from flydsl.lower.module import Module
 from flydsl.lower.steps import Lowered, Step
 from flydsl.schedule.fusion.in_place import write_in_place
 from flydsl.schedule.fusion.packing import pack
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.pipeline import Scheduled, ScheduleFunction, schedule_function
-from flydsl.schedule.plans import records as plans
-from flydsl.schedule.plans.dot.records import AligningCopy, TransposingCopy
-from flydsl.schedule.plans.families import hook
 from flydsl.schedule.validate import validate
 from flydsl.targets import Target
-
-_EXPANDERS: dict[type[plans.Plan], Callable[[Module], str]] = {
-    plans.Generic: generic.expand,
-    plans.ElementwiseVector: elementwise_vector.expand,
-    plans.ElementwisePack: elementwise_vector.expand_pack,
-    plans.ElementwiseRank2: elementwise_rank2.expand,
-    plans.KernelCall: kernel_call.expand,
-    AligningCopy: elementwise_vector.expand,
-    TransposingCopy: elementwise_rank2.expand,
-    **dict.fromkeys(plans.SWEEPING, rows.expand),
-}
 
 
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
@@ -45,8 +30,8 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
 
 def expand(kernel: Kernel, scheduled: Scheduled) -> Step:
     module = Module(kernel, scheduled.target, scheduled.domain.symbols if scheduled.domain else None)
-    family = kernel.region.family
-    source = (hook(family, "expand", "lower") if family else _EXPANDERS[type(kernel.plan)])(module)
+    home, _, printer = kernel.plan.PRINTER.rpartition(".")
+    source = getattr(importlib.import_module(f"{__name__}.{home}"), printer)(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
     updates = tuple(scheduled.memory(store.buffer) for store in kernel.stores if store.scatters)

@@ -12,7 +12,7 @@ from flydsl.schedule.ir.buffers import dense
 from flydsl.schedule.ir.index import Index, dot, unflatten, variable
 from flydsl.schedule.ir.region import Frame
 from flydsl.schedule.ir.scalar import COL
-from flydsl.schedule.plans.elementwise import staged_loads
+from flydsl.schedule.plans.elementwise.planning import staged_loads
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import gcd
 

@@ -39,8 +39,7 @@ class Passes:
     def source(self, load: Expr, scope: Scope | None = None, *, deferred: bool = False) -> Source:
         """A `deferred` one only says where a vector lies, for a `Sweep` to copy it to shared memory."""
         if load not in self.sources:
-            text, is_vector = (scope or self.inner()).spell(load)
-            text = text.replace("blocks.load(", "blocks.Deferred(", 1) if deferred else text
+            text, is_vector = (scope or self.inner()).spell(load, "Deferred" if deferred else "load")
             self.sources[load] = Source(self.module.fresh(self.outer.hint(load).replace("from_", "load_")), is_vector)
             with self.module.block(f"def {self.sources[load].name}(at):"):
                 self.module.line(f"return {text}")

@@ -126,13 +126,13 @@ class _RowKernel:
         g, module, distance = self.geometry, self.module, getattr(self.kernel.plan, "prefetch", None)
         if not distance:
             return None
-        texts = [self._step_scope("at.live").spell(load).text for load in whole_loads(self.region)]
-        texts = [text for text in texts if text.startswith("blocks.load(")]
+        scope = self._step_scope("at.live")
+        texts = [scope.spell(load, "prefetch").text for load in whole_loads(self.region) if scope.is_run(load)]
         with module.block("def ahead(block):"):
             self._locate()
             self._enter("block")
             for text in texts:
-                module.line(f"sweep.run(lambda at: {text.replace('blocks.load(', 'blocks.prefetch(', 1)}, [])")
+                module.line(f"sweep.run(lambda at: {text}, [])")
         within = f"block_number < {g.launched - distance}"
         if not surely(distance, g.launched):
             within = f"block_number + {distance} < {g.launched}"

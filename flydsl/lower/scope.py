@@ -66,8 +66,12 @@ class Scope:
             f"blocks.update(fx.{_ATOMICS[atomic]}, {arguments})" if atomic else f"blocks.store({arguments}{options})"
         )
 
-    def spell(self, expr: Expr) -> Printed:
-        """The text of one expression whose inputs have names."""
+    def is_run(self, load: Load) -> bool:
+        """Whether it takes an element for each of the vector's, rather than one for all."""
+        return self.width == 1 or self._narrowed(load.guards)[1] or self._varies(self._place(load.offset))
+
+    def spell(self, expr: Expr, access: str = "load") -> Printed:
+        """The text of one expression whose inputs have names. `access` is what in `blocks` is called for a run."""
         operands = [self.known[operand] for operand in expr.operands]
         is_vector = any(operand.is_vector for operand in operands)
         if isinstance(expr, Constant):
@@ -96,11 +100,11 @@ class Scope:
             return Printed(f"blocks.checked_index({given}, {live}, Index, {check})", is_vector)
         if isinstance(expr, Load):
             pointer, offset = self.module.pointers[expr.buffer], self._place(expr.offset)
-            live, varies = self._narrowed(expr.guards)
-            if self.width > 1 and not varies and not self._varies(offset):
+            live, _ = self._narrowed(expr.guards)
+            if not self.is_run(expr):
                 return Printed(f"blocks.load_one({pointer}, {self._index(offset)}, {live})", False)
             address, options = self._address(expr.buffer, offset)
-            return Printed(f"blocks.load({pointer}, {address}, {live}{options})", self.width > 1)
+            return Printed(f"blocks.{access}({pointer}, {address}, {live}{options})", self.width > 1)
         raise TypeError(f"the plan has not given a name to a {type(expr).__name__}")
 
     def _callee(self, node: Node) -> str:

@@ -11,8 +11,7 @@ from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import COL, FINAL, ROW, Load
 from flydsl.schedule.pipeline import Scheduled
-from flydsl.schedule.plans.records import SWEEPING, ReductionAtomic
-from flydsl.schedule.plans.rows.geometry import Geometry
+from flydsl.schedule.plans.families import family_of
 from flydsl.sizes import least, most
 from flydsl.targets import Target
 
@@ -43,14 +42,10 @@ def _problems(kernel: Kernel, target: Target) -> list[str]:
     plan, problems = kernel.plan, []
     if open_fields := [f.name for f in fields(plan) if f.name not in (*plan.pinned(), *plan.OPTIONAL)]:
         problems.append(f"leaves {', '.join(open_fields)} open")
-    elif isinstance(plan, SWEEPING):
-        geometry = Geometry.of(plan, kernel.region)
-        if geometry.threads > target.max_threads or geometry.shared_bytes(target) > target.shared_bytes:
-            problems.append(f"needs more threads or shared memory than {target} has")
+    else:
+        problems += family_of(kernel.region).check(kernel, target)
     if len(kernel.reads) + len(kernel.writes) > MAX_ARGUMENTS:
         problems.append(f"has more than {MAX_ARGUMENTS} arguments")
-    if isinstance(plan, ReductionAtomic) and len(kernel.fills) != len(kernel.region.reductions):
-        problems.append("adds into memory that nothing fills")
     for store in kernel.stores:
         variables = {*kernel.region.root.axes} if isinstance(kernel.region, Pipeline) else _VARIABLES[store.placement]
         if not store.value.free <= variables or store.value.dtype != store.buffer.dtype:

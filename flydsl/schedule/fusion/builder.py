@@ -46,7 +46,7 @@ from flydsl.schedule.ir.scalar import (
     Reduction,
     in_order,
 )
-from flydsl.schedule.plans.families import ATTENTION_OPS, hook
+from flydsl.schedule.plans.families import ATTENTION_OPS, attention_builder
 from flydsl.sizes import Size, is_dynamic, most, surely
 
 MAX_EXPRS = 400
@@ -217,7 +217,7 @@ class Builder:
     def _compute(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         """The coordinates are in range wherever the guards hold."""
         if value.node.op in ATTENTION_OPS:
-            expr = yield from hook("attention", "build")(self, value, at, guards)
+            expr = yield from attention_builder().build(self, value, at, guards)
         else:
             expr = yield from getattr(self, f"_{value.node.op}")(value, at, guards)
         if value.named and expr.label is None:

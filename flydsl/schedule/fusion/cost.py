@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from flydsl.graph.ir.functions import FUNCTIONS
-from flydsl.schedule.fusion.rewrites import fewer_passes
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.region import Region, Store
-from flydsl.schedule.ir.scalar import COL, FINAL, ROW, Apply, Call
-from flydsl.schedule.plans.families import hook
+from flydsl.schedule.ir.scalar import COL, ROW, Apply, Call
+from flydsl.schedule.plans.families import family_of
 from flydsl.sizes import Extent, magnitude, most
 from flydsl.targets import Target
 
@@ -23,8 +22,6 @@ LAUNCH_BYTES = 4 << 20  # a launch and its drain take about as long as moving th
 BYTES_PER_INSTRUCTION = 0.08
 CALL_INSTRUCTIONS = 100  # a guess for a loop or a user's function
 SECTOR_BYTES = 32  # the least that a read fetches
-SATURATING_SHARE = 0.5  # this share of the compute units can draw all the bandwidth
-ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a unit's registers
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Access:
         return self.nbytes * (self.gap(along) - 1)
 
 
-def _written(region: Region, store: Store) -> Access:
+def written(region: Region, store: Store) -> Access:
     whole = store.placement == "element"
     return Access(store.buffer, store.offset, region.rows * region.cols if whole else store.buffer.size)
 
@@ -55,7 +52,7 @@ def accesses(region: Region) -> Iterator[Access]:
     for load in region.loads:
         yield Access(load.buffer, load.offset, region.points(load.free))
     for store in region.stores:
-        yield _written(region, store)
+        yield written(region, store)
 
 
 def bytes_moved(region: Region, along: str | None = None) -> int:
@@ -90,29 +87,4 @@ def instructions(region: Region) -> int:
 
 
 def cost(region: Region, target: Target) -> float:
-    if region.family:
-        return hook(region.family, "{}_cost")(region, target)
-    if region.is_elementwise:
-        # Transposed loads can be staged in shared memory; transposed stores are not.
-        scattered = sum(_written(region, s).waste(COL) for s in region.stores)
-        return LAUNCH_BYTES + max(bytes_moved(region) + scattered, instructions(region) * BYTES_PER_INSTRUCTION)
-
-    strided, rows = is_strided(region), most(region.rows)
-    moved: float = bytes_moved(region, ROW if strided else COL)
-    if is_one_scan(region):
-        return LAUNCH_BYTES + max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
-    streamed = fewer_passes(region)
-    if len(streamed.passes) > 1:
-        row_bytes = most(region.cols) * sum(load.dtype.itemsize for load in region.reread)
-        on_chip = 4 * target.register_file * ON_CHIP_SHARE * target.max_cluster
-        if strided or row_bytes > on_chip:
-            moved += (len(streamed.passes) - 1) * row_bytes * rows
-    time = max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
-
-    busy = target.units * SATURATING_SHARE
-    blocks = rows / (SECTOR_BYTES // 4) if strided else rows * target.max_cluster
-    alone = time * max(1, busy / max(blocks, 1))
-    if any(FINAL in store.value.free for store in region.stores):
-        return 2 * LAUNCH_BYTES + alone
-    # One pass can be cut among any number of blocks, for a second launch. Several passes cannot.
-    return LAUNCH_BYTES + (min(alone, time + LAUNCH_BYTES) if len(streamed.passes) == 1 else alone)
+    return family_of(region).cost(region, target)

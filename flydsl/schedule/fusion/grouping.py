@@ -61,8 +61,8 @@ def _loads(group: Group) -> int:
     return len(group.region.loads) if group.region else 0
 
 
-def _has_family(group: Group) -> bool:
-    return bool(group.region and group.region.family)
+def _is_tiled(group: Group) -> bool:
+    return bool(group.region and group.region.family not in ("elementwise", "rows"))
 
 
 def _is_nest(group: Group) -> bool:
@@ -289,7 +289,7 @@ class Fusion:
             return
         if value in self.stages.narrowed or (len(readers) > MAX_READERS and len(group.reads) > 1):
             return
-        if (len(readers) > 1 or any(map(_has_family, readers))) and self._is_epilogue(group):
+        if (len(readers) > 1 or any(map(_is_tiled, readers))) and self._is_epilogue(group):
             return
         self.dissolved.add(value)
         try:
@@ -434,7 +434,7 @@ class Fusion:
         if math.isfinite(a.cost + b.cost) and merged.cost >= a.cost + b.cost:
             extra = math.ceil(merged.cost - a.cost - b.cost)
             raise Unfusable(f"one kernel for both would be slower, by the time of moving {extra:,} B")
-        if _has_family(b) and not _has_family(a) and self._is_better_later(a, a.cost + b.cost - merged.cost):
+        if _is_tiled(b) and not _is_tiled(a) and self._is_better_later(a, a.cost + b.cost - merged.cost):
             raise Unfusable("it saves more in the kernel of what follows it")
         return merged
 
@@ -451,7 +451,7 @@ class Fusion:
         if group.region is None or group.region.is_elementwise or not math.isfinite(saving):
             return False
         for consumer in self._consumers(group):
-            if not _has_family(consumer) and set(consumer.reads) & set(group.reads):
+            if not _is_tiled(consumer) and set(consumer.reads) & set(group.reads):
                 with contextlib.suppress(Unfusable):
                     both = self._candidate(group.members + consumer.members, [group, consumer])
                     if group.cost + consumer.cost - both.cost > saving:

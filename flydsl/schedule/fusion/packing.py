@@ -9,7 +9,7 @@ from flydsl.schedule.fusion.cost import LAUNCH_BYTES, bytes_moved
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Packed
 from flydsl.schedule.pipeline import Fused, Scheduled
-from flydsl.schedule.plans.elementwise import THREADS
+from flydsl.schedule.plans.elementwise.planning import THREADS
 from flydsl.schedule.plans.records import ElementwisePack, ElementwiseVector
 from flydsl.schedule.validate import MAX_ARGUMENTS
 

@@ -17,7 +17,7 @@ from flydsl.schedule.fusion.memory_order import MemoryOrder, is_convolution, str
 from flydsl.schedule.fusion.per_channel import per_channel_work
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.ir.region import Frame
-from flydsl.schedule.plans.families import ATTENTION_OPS, hook
+from flydsl.schedule.plans.families import ATTENTION_OPS, attention_builder
 from flydsl.sizes import most
 
 MAX_STAGE_NODES = 128
@@ -53,7 +53,7 @@ class Stages:
         """The frames in which a stage can run alone, their axes in the order of the memory that it walks."""
         node = value.node
         if node.op in ATTENTION_OPS:
-            return hook("attention", "frames")(value)
+            return attention_builder().frames(value)
         if node.op == "dot":
             return [Frame(value.shape, (0, 1), (2,)), Frame(value.shape, (0, 2), (1,))]
         if node.op not in ("reduce", "scan", "scatter"):

@@ -121,8 +121,9 @@ class Region:
         return [e for e in self.exprs if isinstance(e, Contraction)]
 
     @property
-    def family(self) -> str | None:
-        return self.contractions[0].family if self.contractions else None
+    def family(self) -> str:
+        """The name of the plans that can run it."""
+        return self.contractions[0].family if self.contractions else "elementwise" if self.is_elementwise else "rows"
 
     @cached_property
     def scans(self) -> list[Prefix]:

@@ -86,8 +86,13 @@ class Stage:
 
     @property
     def pins_plan(self) -> bool:
-        given = self.records or self.settings or self.fusions or self.order or self.memory or self.stored_at
-        return bool(given) or any(axis.touched for axis in self.axes + self.reduce_axes)
+        given = self.records or self.settings or self.order or self.memory or self.stored_at
+        return bool(given) or self.is_shaped
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether one of its axes was fused, split or bound."""
+        return bool(self.fusions) or any(axis.touched for axis in self.axes + self.reduce_axes)
 
     @property
     def location(self) -> Location | None:

@@ -84,7 +84,7 @@ def check_order(region: Region, stage: Stage) -> str | None:
         return ScheduleError(f"reorder: {why}", kind="no plan", location=stage.ordered_at)
 
     frame, roots = region.frame, wanted_order(stage)
-    if region.family:
+    if region.contractions:
         raise refusal(f"the loops of a {region.family} kernel have one order; rasterize orders a dot's tiles")
     numbers = frame_axes(frame, stage)
     if not all(axis in numbers for axis in roots):
@@ -112,7 +112,7 @@ def check_fusions(region: Region, stage: Stage) -> None:
     """Fused axes have to be neighbours among the kernel's rows or among its columns."""
     for fused in stage.fusions:
         axes = [axis for axis in fused if axis.extent != 1]
-        if region.family:  # its frame has a single axis for all that it merges
+        if region.contractions:  # its frame has a single axis for all that it merges
             neighbours = fused[-1].span in region.frame.shape or fused[-1].reduced
             runs = [list(stage.axes), list(stage.reduce_axes)] if neighbours else []
         else:

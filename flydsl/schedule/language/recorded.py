@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from flydsl.errors import ArgumentError, Location, ScheduleError
 from flydsl.files import write_atomically
 from flydsl.schedule.language.catalogue import Schedule
-from flydsl.schedule.plans.records import Plan
+from flydsl.schedule.plans.families import pinnable
+from flydsl.schedule.plans.records import ElementwisePack, KernelCall, Plan
 
 if TYPE_CHECKING:
     from flydsl.schedule.pipeline import Fused, Scheduled
@@ -31,10 +32,7 @@ class Origin(Location):
 
 def records() -> dict[str, type[Plan]]:
     """Every plan record, by its name."""
-    import flydsl.schedule as package
-
-    public = {name: getattr(package, name) for name in package.__all__ if name != "Plan"}
-    return {name: item for name, item in public.items() if isinstance(item, type) and issubclass(item, Plan)}
+    return {record.__name__: record for record in (*pinnable(), ElementwisePack, KernelCall)}
 
 
 def _settings(plan: Plan) -> list[str]:

@@ -1,18 +1,63 @@
-"""Families of plans that live in packages of their own, and are imported only for a graph that needs them.
+"""The registry of plans, and the one interface that their families have.
 
-`schedule.plans.NAME` has `plan_NAME(region, target, pins)`, `NAME_cost(region, target)` and
-`pin_NAME(pins, region, stage, target)`, and `flydsl.lower.NAME` has `expand(module)`. The attention family also says
-how its nodes enter a region, with `frames(value)` and `build(builder, value, at, guards)`.
+A family is a package here whose module `family` defines `FAMILY`. Each of its records names the function in
+`flydsl.lower` that prints it.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from flydsl.schedule.ir.kernels import Kernel
+    from flydsl.schedule.ir.region import Region
+    from flydsl.schedule.language.directives import Stage
+    from flydsl.schedule.language.pins import Pins
+    from flydsl.schedule.plans.records import Plan
+    from flydsl.targets import Target
+
+FAMILIES = ("elementwise", "rows", "nest", "dot", "attention")
 ATTENTION_OPS = ("attention", "attention_backward")
 
+Constrain = Callable[["Pins", Any, Sequence["Stage"], "Target"], None]
 
-def hook(family: str, name: str, layer: str = "schedule.plans") -> Any:
-    """One of a family's functions. `{}` in `name` stands for the family."""
-    return getattr(importlib.import_module(f"flydsl.{layer}.{family}"), name.format(family))
+
+@dataclass(frozen=True)
+class Family:
+    """The plans for one kind of region. Each function takes a region of that kind, or a kernel of one."""
+
+    records: tuple[type[Plan], ...]  # that a schedule can pin
+    needs: str  # what such a region has
+    constrain: Constrain  # reads the stages' directives as pinned fields
+    complete: Callable[[Any, Target, Pins], list[Kernel]]  # chooses the other fields, or raises `ScheduleError`
+    cost: Callable[[Any, Target], float]  # the time that fusion compares
+    explain: Callable[[Kernel, Target], dict[str, str]]  # why each field has its value
+    check: Callable[[Kernel, Target], list[str]] = lambda kernel, target: []  # what is wrong with a complete plan
+    outline: Callable[[Kernel, Target], str] = lambda kernel, target: ""  # its loops, for `explain()`
+
+
+@functools.cache
+def _family(name: str) -> Family:
+    family: Family = importlib.import_module(f"flydsl.schedule.plans.{name}.family").FAMILY
+    return family
+
+
+def family_of(region: Region) -> Family:
+    return _family(region.family)
+
+
+def family_with(record: type[Plan]) -> Family:
+    return next((family for family in map(_family, FAMILIES) if issubclass(record, family.records)), _family("dot"))
+
+
+def pinnable() -> list[type[Plan]]:
+    return list(dict.fromkeys(record for family in map(_family, FAMILIES) for record in family.records))
+
+
+def attention_builder() -> Any:
+    """The module by which attention nodes enter a region. It imports the builder that calls it."""
+    return importlib.import_module("flydsl.schedule.plans.attention.building")

@@ -18,6 +18,7 @@ _OFF_AT_ZERO = ("prefetch", "parked")
 class Plan:
     """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
 
+    PRINTER: ClassVar[str]  # the function in `flydsl.lower` that prints its kernel
     OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks", "prefetch", "parked")  # may stay None in a complete plan
     PREPARES: ClassVar[bool] = False  # its kernel runs ahead of the one that a schedule pins
 
@@ -43,12 +44,16 @@ class Plan:
 class Generic(Plan):
     """A thread for each element or row, with plain loops. It runs any chain, slowly."""
 
+    PRINTER: ClassVar[str] = "generic.expand"
+
     threads: int | None = None
 
 
 @dataclass(frozen=True)
 class ElementwiseVector(Plan):
     """Walks the output in memory order, a vector at a time."""
+
+    PRINTER: ClassVar[str] = "elementwise_vector.expand"
 
     threads: int | None = None
     width: int | None = None
@@ -58,6 +63,8 @@ class ElementwiseVector(Plan):
 @dataclass(frozen=True)
 class ElementwiseRank2(Plan):
     """A block for each `rows` x `cols` tile over two `axes`. Transposed inputs go through shared memory."""
+
+    PRINTER: ClassVar[str] = "elementwise_rank2.expand"
 
     rows: int | None = None
     cols: int | None = None
@@ -71,6 +78,8 @@ class ElementwiseRank2(Plan):
 class ReductionSingleBlock(Plan):
     """A block for each output."""
 
+    PRINTER: ClassVar[str] = "rows.expand"
+
     threads: int | None = None
     width: int | None = None
     unroll: int | None = None
@@ -79,6 +88,8 @@ class ReductionSingleBlock(Plan):
 @dataclass(frozen=True)
 class ReductionWarpRows(Plan):
     """`rows` outputs a block, each reduced by a warp or a part of one."""
+
+    PRINTER: ClassVar[str] = "rows.expand"
 
     threads: int | None = None
     rows: int | None = None
@@ -93,6 +104,8 @@ class ReductionTree(Plan):
     With `vector_axis="rows"` a vector holds neighbouring outputs, which suits a strided reduced axis.
     """
 
+    PRINTER: ClassVar[str] = "rows.expand"
+
     threads: int | None = None
     blocks: int | None = None
     rows: int | None = None
@@ -104,6 +117,8 @@ class ReductionTree(Plan):
 @dataclass(frozen=True)
 class ReductionAtomic(Plan):
     """Like `ReductionTree`, but the parts meet in atomic operations, so float results vary from run to run."""
+
+    PRINTER: ClassVar[str] = "rows.expand"
 
     threads: int | None = None
     blocks: int | None = None
@@ -120,6 +135,8 @@ class RowPipeline(Plan):
     `residence` says where a row stays between passes; "streaming" reads it again. `blocks` counts the resident
     blocks that share the rows when the kernel also reduces columns.
     """
+
+    PRINTER: ClassVar[str] = "rows.expand"
 
     threads: int | None = None
     rows: int | None = None
@@ -142,6 +159,8 @@ class Scan(Plan):
     With `vector_axis="rows"` a vector holds neighbouring rows, for a strided axis.
     """
 
+    PRINTER: ClassVar[str] = "rows.expand"
+
     blocks: int | None = None
     threads: int | None = None
     items: int | None = None
@@ -157,6 +176,8 @@ class Scan(Plan):
 class ElementwisePack(Plan):
     """`parts` independent `ElementwiseVector` kernels in one launch. It is only chosen, never pinned."""
 
+    PRINTER: ClassVar[str] = "elementwise_vector.expand_pack"
+
     threads: int | None = None
     parts: int | None = None
 
@@ -164,6 +185,8 @@ class ElementwisePack(Plan):
 @dataclass(frozen=True)
 class KernelCall(Plan):
     """A hand-written launcher. It has nothing to pin."""
+
+    PRINTER: ClassVar[str] = "kernel_call.expand"
 
 
 SWEEPING = (ReductionSingleBlock, ReductionWarpRows, ReductionTree, ReductionAtomic, RowPipeline, Scan)

@@ -12,9 +12,11 @@ from flydsl.schedule.ir.kernels import Called, Kernel
 from flydsl.schedule.ir.scalar import ROW, Apply, Call, Contraction, OnePass, Prefix, Reduction
 from flydsl.schedule.language.recorded import Origin
 from flydsl.schedule.pipeline import Scheduled
-from flydsl.schedule.report.reasons import reasons
+from flydsl.schedule.plans.families import family_of
 from flydsl.schedule.report.traffic import bytes_moved, least_bytes
 from flydsl.targets import Target
+
+LONGEST_OUTLINE = 30
 
 
 def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
@@ -37,6 +39,9 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
                 names += [e.label for e in kernel.exprs if e.label and e.label not in names]
                 rows[1:1] = [("stages", ", ".join(dict.fromkeys(names)))] if names else []
                 rows += [("not fused", f"{value.name}: {reason}") for value, reason in group.boundaries.items()]
+            loops = family_of(kernel.region).outline(kernel, scheduled.target).splitlines()
+            rows += [("" if k else "loops", line) for k, line in enumerate(loops[:LONGEST_OUTLINE])]
+            rows += [("", f"and {len(loops) - LONGEST_OUTLINE} more lines")] * (len(loops) > LONGEST_OUTLINE)
             if number < len(resources):
                 rows.append(("resources", resources[number]))
             why = _pinned(kernel.pinned["plan"]) if "plan" in kernel.pinned else f"chosen: {kernel.reason}"
@@ -84,13 +89,13 @@ def _pinned(location: Location | None) -> str:
 
 
 def _fields(kernel: Kernel, target: Target) -> Iterator[tuple[str, str]]:
-    pinned, why = dict(kernel.pinned), reasons(kernel, target)
+    pinned, why = dict(kernel.pinned), family_of(kernel.region).explain(kernel, target)
     for alias, names in {"lanes": ("threads", "warps"), "unroll": ("items",)}.items():
         if alias in pinned:
             pinned = dict.fromkeys(names, pinned[alias]) | pinned
     by_origin: dict[str, list[str]] = {}
     for name, value in kernel.plan.pinned().items():
-        origin = _pinned(pinned[name]) if name in pinned else f"chosen: {why[name]}"
+        origin = _pinned(pinned[name]) if name in pinned else f"chosen: {why.get(name, 'the usual value')}"
         by_origin.setdefault(origin, []).append(f"{name}={value}")
     for k, (origin, settings) in enumerate(by_origin.items()):
         yield "" if k else "plan", f"{', '.join(settings)} ({origin})"

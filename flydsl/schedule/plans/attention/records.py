@@ -18,6 +18,7 @@ class FlashAttention(Plan):
     the tiles in turn, and `pingpong` has the other warpgroups take turns at the tensor cores.
     """
 
+    PRINTER: ClassVar[str] = "attention.expand"
     OPTIONAL: ClassVar[tuple[str, ...]] = ("blocks", "pingpong")
 
     br: int | None = None
@@ -41,6 +42,7 @@ class FlashAttention(Plan):
 class MaskSurvey(Plan):
     """Finds the tiles that a mask hides, wholly or in part, ahead of a `FlashAttention` kernel."""
 
+    PRINTER: ClassVar[str] = "attention.expand"
     PREPARES: ClassVar[bool] = True
 
     threads: int | None = None

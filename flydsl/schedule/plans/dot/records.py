@@ -33,6 +33,7 @@ class DotPlan(Plan):
     an operand waits: in shared memory, "swizzled" against bank conflicts or plainly "shared", or in "registers".
     """
 
+    PRINTER: ClassVar[str] = "dot.expand"
     OPTIONAL: ClassVar[tuple[str, ...]] = ("blocks", "cache_a", "cache_b")
 
     bm: int | None = None

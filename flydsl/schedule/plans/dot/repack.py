@@ -20,7 +20,7 @@ from flydsl.schedule.plans.dot.problem import Operand, Problem
 from flydsl.schedule.plans.dot.records import AligningCopy, TransposingCopy
 from flydsl.schedule.plans.dot.rewrites import rewritten
 from flydsl.schedule.plans.dot.tma import window_load
-from flydsl.schedule.plans.elementwise import choose_elementwise
+from flydsl.schedule.plans.elementwise.planning import choose_elementwise
 from flydsl.schedule.plans.records import ElementwiseRank2
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, is_dynamic, most

@@ -14,7 +14,6 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.limits import check_threads
 from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.layout import Layout
-from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.nest.search import Search, Trial
 from flydsl.targets import Target
 
@@ -22,8 +21,6 @@ _times: WeakKeyDictionary[Pipeline, float] = WeakKeyDictionary()
 
 
 def plan_nest(pipeline: Pipeline, target: Target, pins: Pins) -> list[Kernel]:
-    if pins.kind not in (None, LoopNest):
-        raise pins.refusal(f"{pins.kind.__name__} cannot keep one stage for another; LoopNest can", "no plan", "plan")
     _check_fields(pipeline, target, pins)
     best = Search(pipeline, target, pins.values).best()
     if best.problem:

@@ -41,6 +41,7 @@ class LoopNest(Plan):
     `terms` of its terms.
     """
 
+    PRINTER: ClassVar[str] = "nest.expand"
     OPTIONAL: ClassVar[tuple[str, ...]] = ("tile", "axis")
 
     threads: int | None = None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from flydsl.schedule.fusion.cost import instructions
+from flydsl.schedule.fusion import cost
+from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, bytes_moved, instructions, written
 from flydsl.schedule.ir.buffers import dense
+from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, Load
 from flydsl.schedule.language.pins import Pins
@@ -21,6 +23,16 @@ STENCIL_READS, STENCIL_WIDTH = 3, 2
 TILE = 64
 LEAST_TILED_EXTENT = 8
 HEAVY_INSTRUCTIONS = 100  # for each element; beyond this, unrolling only makes the code longer
+
+
+def plan_elementwise(region: Region, target: Target, pins: Pins) -> list[Kernel]:
+    return [Kernel(region, *choose_elementwise(region, target, pins), pins.lines)]
+
+
+def elementwise_cost(region: Region, target: Target) -> float:
+    # Transposed loads can be staged in shared memory; transposed stores are not.
+    scattered = sum(written(region, store).waste(COL) for store in region.stores)
+    return cost.LAUNCH_BYTES + max(bytes_moved(region) + scattered, instructions(region) * BYTES_PER_INSTRUCTION)
 
 
 def choose_elementwise(region: Region, target: Target, pins: Pins) -> tuple[Plan, str]:

@@ -1,0 +1,1 @@
+"""Plans for regions in which each result needs only its own inputs."""
