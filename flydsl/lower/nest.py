@@ -37,9 +37,9 @@ def expand(module: Module) -> str:
     program = tile_program(region, plan, module.target)
     with module.plain_function("nest"):
         _Printer(module, program).kernel()
-    # Without a limit, ptxas hoists a long box's loads until it has used every register.
+    # Without a limit, ptxas hoists a long box's loads from shared memory until it has used every register.
     limit = max(program.registers * 3 // 2, FEWEST_REGISTERS)
-    is_limited = module.target.vendor == "nvidia" and limit < module.target.max_registers
+    is_limited = module.target.vendor == "nvidia" and program.places and limit < module.target.max_registers
     resident = module.target.register_file // (limit * program.threads) if is_limited else 0
     return module.text(program.blocks, program.threads, blocks_per_unit=resident if resident > 1 else None)
 

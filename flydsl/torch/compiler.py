@@ -13,6 +13,7 @@ from flydsl.torch import private
 from flydsl.torch.options import Options, parse_options
 from flydsl.torch.passes import attention, floats
 from flydsl.torch.passes.channels_last import keep_channels_last
+from flydsl.torch.passes.circular_padding import concatenate_circular_padding
 from flydsl.torch.passes.decompositions import decompositions
 from flydsl.torch.passes.group_norm import normalise_by_channel
 from flydsl.torch.passes.heads import share_heads
@@ -84,6 +85,7 @@ def backend(
         recognise_attention(module)
         normalise_by_channel(module)
         repeat_pixels(module)
+        concatenate_circular_padding(module)
         return compiler(module, example_inputs)
 
 

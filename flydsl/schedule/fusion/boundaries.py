@@ -51,10 +51,10 @@ def without_wrapping(funcs: list[Func]) -> list[Func]:
     wraps: dict[Func, frozenset[int]] = {}
     for func in reversed(funcs):
         wraps[func] = frozenset(axis for axis in periodic[func] if not _commutes_with_shifts(func, axis))
-        passed = {func.axes[axis] for axis in periodic[func] - wraps[func]}
+        passed = {func.axes[axis]: func.shape[axis] for axis in periodic[func] - wraps[func]}
         for read in func.reads:
             for axis, (index, extent) in enumerate(zip(read.indices, read.func.shape, strict=True)):
-                if _unwrapped(index, extent) or any(v.name in passed for v in index.variables):
+                if _unwrapped(index, extent) or any(passed.get(v.name) == extent for v in index.variables):
                     periodic[read.func].add(axis)
     if not any(periodic.values()):
         return funcs
@@ -80,21 +80,34 @@ def _is_input(func: Func) -> bool:
     return bool(func.load) or (func.only_selects and all(_is_input(read.func) for read in func.reads))
 
 
+def _uses(func: Func, axis: int) -> list[tuple[Expr, int, Index]]:
+    """The indices that depend on the axis, each with its expression and its place there."""
+    indices = ((expr, k, index) for expr in func.exprs for k, index in enumerate(expr.indices))
+    return [use for use in indices if any(v.name == func.axes[axis] for v in use[2].variables)]
+
+
 def _commutes_with_shifts(func: Func, axis: int) -> bool:
     """Whether it is periodic along the axis if all that it reads is."""
     own, extent = variable(func.axes[axis], func.shape[axis]), func.shape[axis]
-    for expr in func.exprs:
-        for k, index in enumerate(expr.indices):
-            if any(v.name == func.axes[axis] for v in index.variables):
-                if (
-                    not isinstance(expr, Read)
-                    or expr.func.shape[k] != extent
-                    or in_bounds(expr.indices, expr.func.shape) != ()
-                ):
-                    return False
-                if (_unwrapped(index, extent) or index).terms != own.terms:
-                    return False
-    return True
+    return all(
+        isinstance(expr, Read)
+        and (expr.func.shape[k] == extent or _repeats(expr.func, k, extent))
+        and in_bounds(expr.indices, expr.func.shape) == ()
+        and (_unwrapped(index, extent) or index).terms == own.terms
+        for expr, k, index in _uses(func, axis)
+    )
+
+
+def _repeats(func: Func, axis: int, period: int) -> bool:
+    """Whether it only reads axes of this extent, modulo the extent, as wrapped padding does."""
+    own = variable(func.axes[axis], func.shape[axis])
+    return all(
+        isinstance(expr, Read)
+        and expr.func.shape[k] == period
+        and in_bounds(expr.indices, expr.func.shape) == ()
+        and (_unwrapped(index, period) or ZERO).terms == own.terms
+        for expr, k, index in _uses(func, axis)
+    )
 
 
 def without_nested_clamps(funcs: list[Func]) -> list[Func]:

@@ -20,7 +20,7 @@ from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
 from flydsl.schedule.ir.images import Images, WindowLoad, own_coordinates, strides_of
 from flydsl.schedule.ir.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
-from flydsl.schedule.ir.index_values import as_index, fold_index
+from flydsl.schedule.ir.index_values import as_index, fold_comparison, fold_index
 from flydsl.schedule.ir.region import Frame, Placement, Region, Store
 from flydsl.schedule.ir.scalar import (
     BATCH,
@@ -251,6 +251,10 @@ class Builder:
         function = value.node.attrs["function"]
         if (index := fold_index(function, operands, value.dtype, self.RAMPS)) is not None:
             return self.make(IndexValue, dtype=value.dtype, indices=(index,))
+        if (truth := fold_comparison(function, operands)) is not None:
+            return self._number(truth, value.dtype)
+        if function == "where" and isinstance(operands[0], Constant) and None not in map(as_index, operands[1:]):
+            return operands[1 if operands[0].value else 2]
         return self.make(Apply, dtype=value.dtype, operands=operands, function=function)
 
     def _iterate(self, value: Value, at: Coordinates, guards: Guards) -> Building:

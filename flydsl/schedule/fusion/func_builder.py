@@ -85,6 +85,14 @@ def computed_values(results: Sequence[Value], home_of: Callable[[Value], Home | 
     return list(order)
 
 
+def _is_view(value: Value) -> bool:
+    """Padding by a gather is not one: as a func, it has plain shifts among its readers."""
+    if value.node.op == "gather" and "window" not in value.node.attrs:
+        source = value.node.operands[0]
+        return len(source.shape) != len(value.shape) or source.shape == value.shape
+    return value.node.op in _VIEWS
+
+
 def _funcs(cone: Sequence[Value], results: Sequence[Value], kept: Collection[str]) -> list[Value]:
     """Those that hold data and that are read twice or at other coordinates. What depends on positions is an index."""
     uses = Counter(operand for value in cone for operand in set(value.node.operands))
@@ -99,7 +107,7 @@ def _funcs(cone: Sequence[Value], results: Sequence[Value], kept: Collection[str
         if positional.issuperset(value.node.operands) and value.node.op != "reduce":
             positional.add(value)
     computed = (value for value in cone if value not in positional)
-    funcs = [v for v in computed if v.name in kept or (v.node.op not in _VIEWS and (uses[v] > 1 or v in moved))]
+    funcs = [v for v in computed if v.name in kept or (not _is_view(v) and (uses[v] > 1 or v in moved))]
     if len(funcs) > MAX_FUNCS:
         raise Unfusable("one kernel for both would be too large")
     return funcs
@@ -154,7 +162,7 @@ class _FuncBuilder(Builder):
         return coordinate
 
     def _concat(self, value: Value, at: Coordinates, guards: Guards) -> Building:
-        """Pieces that rotate one tensor, as `roll` makes them, are one read at a wrapped coordinate."""
+        """Pieces that go round one tensor, as in `roll` and circular padding, are one read at a wrapped coordinate."""
         axis = value.node.attrs["axis"]
         if not (rotation := _rotation(value)):
             return (yield from super()._concat(value, at, guards))
@@ -185,14 +193,21 @@ class _FuncBuilder(Builder):
         return self.make(Part, dtype=value.dtype, operands=(fold,), position=value.position)
 
 
+def _piece(value: Value, axis: int) -> tuple[Value, int]:
+    """The value that this one is a plain slice of along the axis, or else itself, and where it starts there."""
+    if value.node.op == "slice" and set(value.node.attrs["steps"]) == {1}:
+        (source,) = value.node.operands
+        if all(k == axis or a == b for k, (a, b) in enumerate(zip(value.shape, source.shape, strict=True))):
+            return source, value.node.attrs["starts"][axis]
+    return value, 0
+
+
 def _rotation(concat: Value) -> tuple[Value, int] | None:
-    axis, (first, *others) = concat.node.attrs["axis"], concat.node.operands
-    if len(others) != 1 or not all(piece.node.op == "slice" for piece in (first, *others)):
-        return None
-    (source,), starts = first.node.operands, first.node.attrs["starts"]
-    is_plain = all(set(x.node.attrs["steps"]) == {1} and x.node.operands[0] is source for x in (first, *others))
-    ends = starts[axis] + first.shape[axis] == source.shape[axis] and not any(others[0].node.attrs["starts"])
-    return (source, starts[axis]) if is_plain and ends and source.shape == concat.shape else None
+    """The source and the first piece's start, if each piece but the last runs to its end and the next starts at 0."""
+    axis, operands = concat.node.attrs["axis"], concat.node.operands
+    (source, start), *others = pieces = [_piece(x, axis) for x in operands]
+    ends = [first + x.shape[axis] == source.shape[axis] for x, (_, first) in zip(operands[:-1], pieces, strict=False)]
+    return (source, start) if all(ends) and all(piece == (source, 0) for piece in others) else None
 
 
 def _uncast(expr: Expr) -> Expr:

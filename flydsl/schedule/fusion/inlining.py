@@ -41,6 +41,20 @@ def inside_windows(nodes: Sequence[Node]) -> set[Value]:
     return inside
 
 
+def index_arithmetic(nodes: Sequence[Node]) -> set[Value]:
+    """The integers that gathers compute their indices from, out of positions alone. They fold into the addresses."""
+    positional: set[Value] = set()
+    for node in nodes:
+        is_plain = node.op in ("constant", "size", "iota", "elementwise", *VIEWS) and not node.results[0].dtype.is_float
+        if is_plain and positional.issuperset(node.operands):
+            positional.add(node.results[0])
+    found = {index for node in nodes if node.op == "gather" for index in node.operands[1:] if index in positional}
+    for node in reversed(nodes):
+        if node.results[0] in found:
+            found.update(node.operands)
+    return found
+
+
 def filters_of(nodes: Sequence[Node], inside: Collection[Value]) -> Iterator[Value]:
     """The small tensors that the terms of windows are multiplied by. With the channels last, a copy can pay."""
     products = (node for node in nodes if operation(node) == "mul" and node.results[0] in inside)

@@ -12,7 +12,7 @@ from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.channel_order import is_row_major
 from flydsl.schedule.fusion.builder import Home
 from flydsl.schedule.fusion.copies import Copier
-from flydsl.schedule.fusion.inlining import filters_of, inside_windows, standing_for
+from flydsl.schedule.fusion.inlining import filters_of, index_arithmetic, inside_windows, standing_for
 from flydsl.schedule.fusion.memory_order import MemoryOrder, is_convolution, strides_behind
 from flydsl.schedule.fusion.per_channel import per_channel_work
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
@@ -92,7 +92,7 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     inside = inside_windows(nodes)
     filters = {value for value in filters_of(nodes, inside) if value not in inlined}
     given |= filters
-    unwanted = inside | standing_for(nodes, inlined)
+    unwanted = inside | index_arithmetic(nodes) | standing_for(nodes, inlined)
     chosen = _choose(nodes, set(given), unwanted, stages.handed)
     if inlined:  # what an inlined value is made of is inlined with it, unless it would be a stage in any case
         chosen &= _choose(nodes, given | set(inlined), unwanted, stages.handed)

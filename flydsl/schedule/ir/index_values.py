@@ -58,3 +58,14 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType, ramps: boo
     else:
         return None
     return result if _fits(result, dtype) and result.weight <= _HEAVIEST else None
+
+
+def fold_comparison(function: str, operands: Sequence[Expr]) -> bool | None:
+    """The outcome of an order comparison of such expressions, if their ranges settle it."""
+    if function not in ("lt", "le", "gt", "ge"):
+        return None
+    a, b = (as_index(operand) for operand in (operands if function in ("lt", "le") else operands[::-1]))
+    if a is None or b is None or not (_fits(a, operands[0].dtype) and _fits(b, operands[0].dtype)):
+        return None
+    room = b - a - (function in ("lt", "gt"))
+    return True if room.least >= 0 else False if room.most < 0 else None

@@ -25,7 +25,8 @@ def _over(variables: Sequence[Variable]) -> str:
 
 def _block(body: Sequence[Statement]) -> Iterator[str]:
     for is_control, run in itertools.groupby(body, lambda statement: isinstance(statement, Barrier | Threads | Loop)):
-        lines = (line for statement in run for line in _control(statement)) if is_control else _counted(list(run))
+        each = list(run)
+        lines = (line for statement in each for line in _control(statement)) if is_control else _counted(each)
         yield from (f"  {line}" for line in lines)
 
 
