@@ -81,12 +81,10 @@ class _RowKernel:
         """Blocks that wait for each other need many to be resident, and ptxas left alone spends too many registers."""
         g = self.geometry
         if self.region.scans:
-            waits = self.look_back and not g.strided and g.registers <= REGISTERS
-            return (
-                max(self.module.target.register_file // (2 * REGISTERS * g.threads), 1)
-                if waits and g.threads >= THREADS
-                else None
-            )
+            target = self.module.target
+            waits = self.look_back and not g.strided and g.registers <= REGISTERS and target.vendor == "nvidia"
+            room = (2 if target.isa == "sm_90" else 2.5) * REGISTERS  # only on Hopper are a few spills known to pay
+            return max(int(target.register_file / (room * g.threads)), 1) if waits and g.threads >= THREADS else None
         waits = g.cluster > 1 and g.residence == "registers"
         return g.blocks_per_unit(self.module.target) if waits else None
 
