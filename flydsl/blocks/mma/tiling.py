@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,8 @@ class Tiling:
     Tiles are numbered down bands that are `group` tiles high. The hardware deals blocks to `chiplets` in turn, each
     with a cache of its own, so each of those gets a run of neighbouring tiles. `blocks` blocks take the tiles in turn;
     by default there is one for each. Coordinates are of the unsigned type `index`.
+
+    If B is zero outside some steps, and K is not split, `spans` has the first and the count for each column of tiles.
     """
 
     shape: tuple[Any, Any, Any, Any]  # each an int or an Extent
@@ -39,6 +42,7 @@ class Tiling:
     blocks: int | None = None
     chiplets: int = 1
     index: Any = fx.Uint32
+    spans: tuple[tuple[int, int], ...] = ()
 
     @property
     def extents(self) -> tuple[Extent, ...]:
@@ -83,6 +87,8 @@ class Tiling:
         each, longer = divmod(steps.to(fx.Uint32), self.splits)
         first = split * each + fx.min(split, longer)
         count = (split < longer).to(fx.Uint32) + each if steps.is_ragged(self.splits) else each
+        if self.spans:
+            first, count = span_of(self.spans, col)
         index = self.index
         return Place(index(batch), index(band * group + row), index(col), index(split), index(first), count)
 
@@ -99,6 +105,17 @@ class Tiling:
             return carried
 
         fx.loop(block, fx.Uint32(self.places), fx.Uint32(self.blocks), turn, unroll=1)
+
+
+def span_of(spans: Sequence[tuple[int, int]], column: Value) -> tuple[Value, Value]:
+    """The entry for a column that is known at run time, as `Uint32`s."""
+    first, count = map(fx.Uint32, spans[0])
+    for number, (earlier, span) in enumerate(itertools.pairwise(spans), 1):
+        if span != earlier:
+            first, count = (
+                fx.where(column >= number, fx.Uint32(n), old) for n, old in zip(span, (first, count), strict=True)
+            )
+    return first, count
 
 
 def _divide(number: Value, divisor: Extent, bound: int) -> tuple[Value, Value]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flydsl.dtypes import DType
 from flydsl.graph.ir.convolution_nodes import Window, shapes_of
 from flydsl.graph.ir.core import Function, Node, Shape, Value
-from flydsl.graph.ir.nodes import operation
+from flydsl.graph.ir.nodes import operation, row_major_strides
 from flydsl.graph.ir.rounding import is_narrow
 from flydsl.graph.ops.manipulation import broadcast_to, moveaxis, permute_dims, reshape, sliced
 from flydsl.graph.ops.promotion import astype
@@ -68,6 +70,7 @@ class _Phases(NamedTuple):
     live: range
     gap: int
     before: int
+    used: tuple[tuple[int, ...], ...]  # which of those each live phase reads
 
     @staticmethod
     def of(window: Window, axis: int, may_crop: bool) -> _Phases:
@@ -78,7 +81,9 @@ class _Phases(NamedTuple):
             shifts, phases = zip(*(divmod(place, stride) for place in places), strict=True)
             gap = math.gcd(*(shift - shifts[0] for shift in shifts)) or 1
             live = range(min(phases), max(phases) + 1)
-            found.append(_Phases((shifts[-1] - shifts[0]) // gap + 1, crop, live, gap, shifts[-1]))
+            taps = [(shifts[-1] - shift) // gap for shift in shifts]
+            used = tuple(tuple(tap for tap, its in zip(taps, phases, strict=True) if its == phase) for phase in live)
+            found.append(_Phases(taps[0] + 1, crop, live, gap, shifts[-1], used))
         return min(found, key=lambda phases: phases.taps * len(phases.live))
 
 
@@ -130,10 +135,12 @@ class _Expansion:
         pixels = moveaxis(reshape(images, (batch, channels, math.prod(space))), 1, 2)
         return reshape(self._dot(matrix, pixels), self.node.results[0].shape)
 
-    def _convolved(self, images: Tensor, weight: Tensor, window: Window, places: Shape) -> Tensor:
+    def _convolved(
+        self, images: Tensor, weight: Tensor, window: Window, places: Shape, used: tuple[range, ...] = ()
+    ) -> Tensor:
         """`weight` is (groups, filters, *taps, channels), and the result (batch, *places, groups * filters)."""
         patches = self._patches(window, weight.shape[1], weight.shape[-1])
-        sums = self._dot(patches.of_images(images, places), patches.of_filters(weight), convolution=True)
+        sums = self._dot(patches.of_images(images, places, used), patches.of_filters(weight), convolution=True)
         return reshape(moveaxis(sums, 0, 1), (images.shape[0], *places, self.groups * weight.shape[1]))
 
     def _filter(self, x: Tensor, y: Tensor) -> Tensor:
@@ -165,9 +172,11 @@ class _Expansion:
 
         extra = [self._further_places(k, space[k], y.shape[1 + k], axes[k].crop) for k in range(rank)]
         places = tuple(count + more for count, more in zip(y.shape[1:-1], extra, strict=True))
-        counts, _, _, gaps, before = zip(*axes, strict=True)
+        counts, _, _, gaps, before, _ = zip(*axes, strict=True)
         after = tuple(more + (a.taps - 1) * a.gap - a.before for more, a in zip(extra, axes, strict=True))
-        x = self._convolved(y, weight, Window(counts, (1,) * rank, gaps, before, after), places)
+        x = self._convolved(
+            y, weight, Window(counts, (1,) * rank, gaps, before, after), places, _used_taps(axes, channel)
+        )
 
         if any(len(axis.live) < step for axis, step in zip(axes, window.stride, strict=True)):
             x = astype(x, self.rounded)  # a later kernel adds the zeros, so this is stored
@@ -186,6 +195,17 @@ class _Expansion:
         if is_dynamic(beyond):
             beyond = window.spans[axis] - window.before[axis] - window.after[axis] - 1
         return -(-(beyond + crop) // step)
+
+
+def _used_taps(axes: Sequence[_Phases], apart: int) -> tuple[range, ...]:
+    """For each phase of the first `apart` axes, the range of row-major taps that it reads in any of the others'."""
+    strides = row_major_strides(tuple(axis.taps for axis in axes))
+    each = [axis.used if k < apart else (tuple(range(axis.taps)),) for k, axis in enumerate(axes)]
+
+    def tap(extreme: Callable[..., int], phase: Sequence[Sequence[int]]) -> int:
+        return sum(extreme(taps, default=0) * stride for taps, stride in zip(phase, strides, strict=True))
+
+    return tuple(range(tap(min, phase), tap(max, phase) + 1) for phase in itertools.product(*each))
 
 
 def _by_phase(weight: Tensor, axis: int, phases: _Phases, stride: int, dilation: int, before: int) -> Tensor:

@@ -27,9 +27,9 @@ def _round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def im2col(x: Tensor, window: Window, places: Shape, groups: int, depth: int) -> Tensor:
+def im2col(x: Tensor, window: Window, places: Shape, groups: int, depth: int, used: tuple[range, ...] = ()) -> Tensor:
     shape = (groups, x.shape[0] * math.prod(places), math.prod(window.taps) * depth)
-    return x.graph.emit("im2col", (x,), shape, x.dtype, window=window, positions=places, depth=depth)
+    return x.graph.emit("im2col", (x,), shape, x.dtype, window=window, positions=places, depth=depth, used=used)
 
 
 def padded_channels(x: Tensor, groups: int, count: int) -> Tensor:
@@ -86,8 +86,8 @@ class Patches:
             if (cost := cost * -(-math.prod(others[-1:]) // stacked)) < best:
                 best, self.stacked, self.folded, self.stored, self.depth = cost, stacked, True, stored, depth
 
-    def of_images(self, x: Tensor, places: Shape) -> Tensor:
-        """(groups, batch * places, terms)."""
+    def of_images(self, x: Tensor, places: Shape, used: tuple[range, ...] = ()) -> Tensor:
+        """(groups, batch * places, terms). `used` is that of an `im2col`, for one group's filters."""
         window = self.window
         if self.stacked > 1:
             axis, taps = len(places) - 1, -(-window.taps[-2] // self.stacked)
@@ -102,7 +102,7 @@ class Patches:
             lines = (*x.shape[1:rank], places[-1])
             x = reshape(im2col(x, along, lines, 1, self.stored), (x.shape[0], *lines, taps * self.stored))
             window = _with_axis(window, -1, 1)
-        return im2col(x, window, places, self.groups, self.depth)
+        return im2col(x, window, places, self.groups, self.depth, () if self.folded else used * self.joined)
 
     def of_filters(self, weight: Tensor) -> Tensor:
         """(groups, filters, terms)."""

@@ -21,7 +21,7 @@ def expand(module: Module) -> str:
     atom = replace(lanes.atom, types=lanes.atom.types[::-1]) if target.vendor == "amd" else lanes.atom
     module.reach(parts.problem.k + (parts.fields["stages"] + 1) * parts.tile[2])
 
-    tiling = parts.tiling()
+    tiling = parts.tiling(skips=False)
     a, *bs = (parts.operand(x, lanes.width(x), lanes.along(x)) for x in parts.problem.operands)
     epilogue, operation = parts.epilogue(lanes.epilogue_width), parts.define("operation", operation_text(atom))
     options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}, run={lanes.run}"

@@ -54,10 +54,13 @@ class Parts:
         wanted = tuple(self.fields.get(name) != "shared" for name in ("cache_a", "cache_b"))
         return "" if all(wanted) else f", swizzle={wanted}"
 
-    def tiling(self) -> str:
+    def tiling(self, *, skips: bool = True) -> str:
+        """An engine that `skips` leaves out the steps at which B is zero."""
         options = self.fields | {"chiplets": _CHIPLETS.get(self.module.target.isa, 1)}
         given = [f"{name}={options[name]}" for name in ("splits", "group", "chiplets") if options[name] > 1]
         given += [f"blocks={options['blocks']}"] if "blocks" in options else []
+        spans = self.problem.spans(*self.tile[1:]) if skips and options["splits"] == 1 else ()
+        given += [f"spans={spans}"] if spans else []
         arguments = ", ".join([self.module.extent(*self.problem.extents), str(self.tile), *given, "index=Index"])
         return self.define("tiling", f"{MATMUL}.Tiling({arguments})")
 

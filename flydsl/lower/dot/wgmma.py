@@ -79,6 +79,7 @@ def expand(module: Module) -> str:
     counts |= {name: plan[name] for name in ("turns", "cluster", "splits", "sweep")}
     given = [f"{name}={value}" for name, value in counts.items() if value > 1]
     given += [f"resident={shape.resident}"] if shape.resident else []
+    given += [f"spans={spans}"] if (spans := shape.spans(problem)) else []
     sizes = f"{module.extent(*problem.extents)}, {parts.tile}"
     arguments = ", ".join([sizes, f"stages={plan['stages']}", f"blocks={plan['blocks']}", *given])
     tiling = parts.define("tiling", f"{MATMUL}.HopperTiling({arguments})")

@@ -334,7 +334,9 @@ class Builder:
         first = yield x, own_coordinates(x.shape), ()
         if not isinstance(first, Load) or first.guards or not (strides := strides_of(first.offset, len(x.shape))):
             return element
-        images = Images(x.shape, strides, first.offset.constant, window, positions, groups, depth)
+        images = Images(
+            x.shape, strides, first.offset.constant, window, positions, groups, depth, value.node.attrs["used"]
+        )
         fields = {"indices": element.indices, "buffer": element.buffer, "images": images, "pixel": names[0]}
         return self.make(WindowLoad, dtype=value.dtype, **fields)
 

@@ -24,6 +24,7 @@ class Images:
     positions: tuple[Extent, ...]
     groups: int
     depth: int
+    used: tuple[range, ...]
 
 
 @dataclass(eq=False, kw_only=True)

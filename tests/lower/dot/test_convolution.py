@@ -12,7 +12,7 @@ from flydsl.schedule.plans.dot import planning
 from flydsl.targets import TARGETS
 from tests.support.convolutions import exact, image, with_gradients
 from tests.support.dynamic import programs_of
-from tests.support.graphs import BF16, assert_close, pinned
+from tests.support.graphs import BF16, assert_close, pinned, run
 
 hopper = pytest.mark.parametrize("target", ["sm_90"])
 
@@ -167,3 +167,23 @@ def test_a_recorded_schedule_gives_the_same_kernels(target):
     first = lower(traced, TARGETS[target])
     again = lower(traced, TARGETS[target], record(first.scheduled))
     assert [step.source for step in again.steps] == [step.source for step in first.steps]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("target", "plan"),
+    [
+        ("sm_90", {"producer_warps": 4, "bm": 64, "turns": 2, "blocks": 3, "stages": 3}),
+        ("sm_90", {"producer_warps": 4, "bm": 64, "cluster": 2, "blocks": 2, "warps_m": 4}),
+        ("gfx942", {"bm": 32}),
+    ],
+)
+def test_each_phase_of_a_transposed_convolution_skips_the_taps_that_it_lacks(target, plan):
+    def function(x, weight):
+        return fg.moveaxis(fg.conv_transpose(x, weight, **options), 1, -1)
+
+    x, weight = image(2, 96, 7, 6, last=True), image(96, 32, 3, 3, seed=1)
+    options, record = {"stride": 2, "padding": 1}, MmaTile(bn=32, bk=64, splits=1, **plan)
+    program, y = run(function, x, weight, target=target, schedule=lambda s: s.find("dot").plan(record))
+    assert "spans=((0, 2), (0, 3), (0, 5), (0, 6))" in program.kernels[-1].source
+    assert_close(np.moveaxis(y, -1, 1), exact(x, weight, True, **options)[0])

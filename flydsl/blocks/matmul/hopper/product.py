@@ -15,6 +15,7 @@ from flydsl.blocks.matmul.hopper.windows import TmaWindows, WindowTiles
 from flydsl.blocks.memory.access import Value, join
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.ring import WARPGROUP, Ring, Turns, specialize
+from flydsl.blocks.mma.tiling import span_of
 from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles
 from flydsl.expr import nvvm
 
@@ -31,6 +32,7 @@ class HopperTiling:
 
     `groups` warpgroups share a tile's rows, or `turns` of them each take whole tiles. A block takes `sweep` tiles of
     one row in a run. With `resident`, that many runs' tiles of A stay in shared memory, with all of their K.
+    `spans` are those of `Tiling`, and exclude `sweep` and `resident`.
     """
 
     shape: tuple[Any, Any, Any, Any]  # each an int or an Extent
@@ -44,6 +46,7 @@ class HopperTiling:
     band: int = 1
     sweep: int = 1
     resident: int = 0
+    spans: tuple[tuple[int, int], ...] = ()
 
     @property
     def _steps(self) -> Extent:
@@ -62,7 +65,7 @@ class HopperTiling:
     def last_terms(self) -> int:
         """The most terms that a last step has."""
         k, bk = Extent.of(self.shape[3]), self.tile[2]
-        return (k.most - 1) % bk + 1 if k.is_static and self.splits == 1 else bk
+        return (k.most - 1) % bk + 1 if k.is_static and self.splits == 1 and not self.spans else bk
 
     @property
     def consumers(self) -> int:
@@ -79,6 +82,35 @@ class HopperTiling:
         grid = batches * self.splits, m.pieces(self.tile[0]), n.pieces(self.tile[1] * self.sweep)
         layers, down, across = (count.plain for count in grid)
         return TileOrder(layers, down, across, self.blocks, self.band, self.cluster)
+
+
+class _Fills:
+    """Numbers the fills of the ring, for one role. With `spans`, tiles differ in their steps, so it has to count."""
+
+    def __init__(self, tiling: HopperTiling) -> None:
+        self.tiling = tiling
+        if tiling.spans:
+            self._count = fx.make_rmem_tensor(1, fx.Int32)
+            self._count[0] = fx.Int32(0)
+
+    def take(self, number: Value, column: Value) -> tuple[Value, Value, Value]:
+        """The first fill of the block's tile with this number, its first step along K, and how many it has."""
+        if not self.tiling.spans:
+            return number * self.tiling.steps, 0, self.tiling.steps
+        fill, (first, count) = self._count[0], map(fx.Int32, span_of(self.tiling.spans, column))
+        self._count[0] = fill + count
+        return fill, first, count
+
+    def skip(self, serial: Value, when: Value) -> None:
+        """With `spans`: counts a tile that another warpgroup takes."""
+        count = fx.Int32(span_of(self.tiling.spans, self.tiling.order.place(serial)[2])[1])
+        self._count[0] = self._count[0] + fx.where(when, count, 0)
+
+    @property
+    def total(self) -> Value:
+        """In the producer, after its last tile."""
+        t = self.tiling
+        return self._count[0] if t.spans else t.order.count * (t.sweep * t.steps)
 
 
 class HopperProduct:
@@ -122,7 +154,7 @@ class HopperProduct:
         specialize(produce, consume, t.consumers, t.cluster)
 
     def _produce(self, inlets: Inlets | None) -> None:
-        t = self.tiling
+        t, fills = self.tiling, _Fills(self.tiling)
         self.left.prefetch_descriptors()
         self.right.prefetch_descriptors()
 
@@ -132,26 +164,28 @@ class HopperProduct:
                 landed, first = self.held.acquire(serial, t.steps * self.left.nbytes), self.held.stage(serial) * t.steps
                 _repeat(t.steps, lambda k: self.left.load(first + k, batch, row, split * t.steps + k, landed))
 
-            def step(tile: Value, k: Value) -> None:
-                fill = (serial * t.sweep + tile) * t.steps + k
-                landed = self.ring.acquire(fill, self.right.nbytes + (0 if self.held else self.left.nbytes))
-                if not self.held:
-                    self.left.load(self.ring.stage(fill), batch, row, split * t.steps + k, landed)
-                self.right.load(self.ring.stage(fill), batch, run * t.sweep + tile, split * t.steps + k, landed)
-
             def one_tile(tile: Value) -> None:
                 if inlets:
                     inlets.load(serial * t.sweep + tile, batch, row, run * t.sweep + tile)
-                _repeat(t.steps, partial(step, tile))
+                first, start, steps = fills.take(serial * t.sweep + tile, run)
+
+                def step(k: Value) -> None:
+                    fill, terms = first + k, split * t.steps + start + k
+                    landed = self.ring.acquire(fill, self.right.nbytes + (0 if self.held else self.left.nbytes))
+                    if not self.held:
+                        self.left.load(self.ring.stage(fill), batch, row, terms, landed)
+                    self.right.load(self.ring.stage(fill), batch, run * t.sweep + tile, terms, landed)
+
+                _repeat(steps, step)
 
             _repeat(t.sweep, one_tile)
 
         t.order.run(run_of_tiles)
         if t.cluster > 1:
-            self.ring.drain(t.order.count * (t.sweep * t.steps))
+            self.ring.drain(fills.total)
 
     def _consume(self, group: Value, epilogue: FragmentEpilogue) -> None:
-        t, bm = self.tiling, self.tiling.tile[0]
+        t, bm, fills = self.tiling, self.tiling.tile[0], _Fills(self.tiling)
         in_tile = group if t.groups > 1 else 0
         warp = nvvm.warp_uniform(fx.Uint32(fx.thread_idx.x) // fx.num_warp_threads())
         first_row = fx.Uint32(in_tile) * ROWS + warp % 4 * 16
@@ -176,7 +210,10 @@ class HopperProduct:
                 patch = epilogue.patch(batch, split, rows, run * t.sweep + fx.Uint32(tile), number)
                 if epilogue.inputs:
                     ask(serial, tile)
-                sums = self._multiply(group, in_tile, number, held, patch)
+                for back in range(t.turns - 1, 0, -1) if t.spans else ():
+                    fills.skip(fx.max(serial - back, 0), serial >= back)
+                first, _, steps = fills.take(number, run)
+                sums = self._multiply(group, in_tile, number, (first, steps), held, patch)
                 if self.adds_steps:
                     patch.prefetch(self.right.rows // 4)  # into half of the registers that a step's sums had
                 return epilogue.run(patch, self._by_product(sums, len(rows)), states, warp - 4)
@@ -193,13 +230,15 @@ class HopperProduct:
             epilogue.leave_totals(*t.order.column(), warp - 4)
         epilogue.drain()
 
-    def _multiply(self, group: Value, in_tile: Value, number: Value, held: Value | None, patch: Patch) -> Any:
-        """The group's sums for the block's tile with this number."""
+    def _multiply(
+        self, group: Value, in_tile: Value, number: Value, fills: tuple[Value, Value], held: Value | None, patch: Patch
+    ) -> Any:
+        """The group's sums for the block's tile with this number. `fills` are its first, and their count."""
         t, mine = self.tiling, self.mma.get_slice(in_tile * WARPGROUP)
         left, right = mine.partition_A(self.left.tensor), mine.partition_B(self.right.tensor)
         sums = self.mma.make_fragment_C(fx.make_layout((self.left.rows, self.right.rows)))
         sums.fill(0)
-        first, pending = number * t.steps, int(t.stages > 1 and not self.adds_steps)
+        (first, steps), pending = fills, int(t.stages > 1 and not self.adds_steps)
 
         def landed(k: Value) -> tuple[Any, Any]:
             stage = self.ring.wait(first + k)
@@ -225,17 +264,17 @@ class HopperProduct:
         if self.turns:
             self.turns.take(group, fx.Int32(fx.Uint32(number) // t.turns))
         if self.adds_steps:
-            fx.loop(0, t.steps, 1, added_step, scales(fx.Int32(0)), unroll=1)
+            fx.loop(0, steps, 1, added_step, scales(fx.Int32(0)), unroll=1)
         elif self._slices(t.last_terms) != self._slices(t.tile[2]):
             _repeat(t.steps - 1, step)
             step(fx.Int32(t.steps - 1), t.last_terms)
         else:
-            _repeat(t.steps, step)
+            _repeat(steps, step)
         if self.turns:
             self.turns.hand_on(group)
         if pending:
             nvvm.wgmma_wait(0, sums)
-            self.ring.release(first + t.steps - 1)
+            self.ring.release(first + steps - 1)
         return sums
 
     def _slices(self, terms: int) -> range:

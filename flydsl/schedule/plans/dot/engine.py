@@ -119,7 +119,8 @@ def estimate(
     (bm, bn, bk), region, count = tile, problem.region, len(problem.bs)
     tiles = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn)
     padded = ceil_div(tiles * splits, target.units) * target.units  # idle units count as if they worked
-    depth = (ceil_div(ceil_div(problem.k, bk), splits) + 1) * bk
+    depth: float = (ceil_div(ceil_div(problem.k, bk), splits) + 1) * bk
+    depth *= problem.used_share(bn, bk) if splits == 1 else 1
     staged = [(problem.a, bm), *((b, bn) for b in problem.bs)]
     prologue = sum(_prologue(operand) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
     fetches = sum(_fetch_cost(operand) * rows for operand, rows in staged)

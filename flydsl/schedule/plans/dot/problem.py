@@ -191,6 +191,24 @@ class Problem:
     def is_convolution(self) -> bool:
         return any(isinstance(operand.expr, WindowLoad) for operand in self.operands)
 
+    def spans(self, bn: int, bk: int) -> tuple[tuple[int, int], ...]:
+        """For each column of tiles, the first step at which B is not zero and how many follow; or none, if all do."""
+        load = self.a.expr
+        if not isinstance(load, WindowLoad) or not load.images.used or len(self.bs) > 1:
+            return ()
+        used, depth, spans = load.images.used, load.images.depth, []
+        run = self.n // len(used)
+        for column in range(0, self.n, bn):
+            mine = used[column // run : ceil_div(column + bn, run)]
+            first = min(taps.start for taps in mine) * depth // bk
+            spans.append((first, ceil_div(max(taps.stop for taps in mine) * depth, bk) - first))
+        return tuple(spans) if any(count < ceil_div(self.k, bk) for _, count in spans) else ()
+
+    def used_share(self, bn: int, bk: int) -> float:
+        """Of the steps, if tiles keep to their `spans`."""
+        spans = self.spans(bn, bk)
+        return sum(count for _, count in spans) / (len(spans) * ceil_div(self.k, bk)) if spans else 1
+
     @property
     def tf32(self) -> bool:
         return all(product.tf32 for product in self.region.products)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -153,6 +154,8 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
         band, across = max(min(BAND_ROWS // shape.bm, ceil_div(problem.m, shape.bm)), 1), ceil_div(problem.n, shape.bn)
         if wants_totals(problem) and across <= (most_teams := target.units // shape.cluster):
             band, teams = 1, min(ceil_div(teams, across), most_teams // across) * across
+        elif shape.spans(problem):  # each block then takes the columns in turn, and as much work as any other
+            band, teams = 1, next(count for count in range(teams, 0, -1) if math.gcd(count, across) == 1)
         fills = max(waves, ceil_div(runs, teams)) * shape.sweep * shape.steps(problem)
         # An epilogue that takes turns can afford to wait for its one buffer.
         fixed = shape.fixed_bytes(problem, buffers=1 if shape.turns > 1 else 2)
@@ -252,7 +255,8 @@ class _Estimates:
         waiting = LOAD_LATENCY / max(stages - 1, 1) if stages < steps * longest else 0
         step = max(multiplying, arriving, fetched, reading, waiting)
         step += TRAFFIC_SHARE * (arriving + reading + fetched / 2) * (multiplying / step if longest == 1 else 1)
-        loop = steps * step * (SHALLOW_RING if waiting and stages < 4 else 1)
+        loop = steps * step * (problem.used_share(s.bn, s.bk) if s.spans(problem) else 1)
+        loop *= SHALLOW_RING if waiting and stages < 4 else 1
         if s.cluster > 1:
             loop *= LOCKSTEP[s.turns > 1 or adds_steps(problem)]
 
@@ -271,7 +275,7 @@ class _Estimates:
         cycles = tiles * (loop + epilogue)
         if s.turns > 1 or (s.groups > 1 and 2 * steps <= stages):
             cycles = (tiles - 1) * (max(loop, epilogue) + EPILOGUE_SHARE * epilogue) + loop + 1.3 * epilogue
-            cycles *= WINDOWS_IN_TURNS if s.turns > 1 and self.has_windows and longest > 1 else 1
+            cycles *= WINDOWS_IN_TURNS if s.turns > 1 and self.has_windows and longest > 1 == s.splits else 1
         cycles += LOAD_LATENCY + CLUSTER_LATENCY * (s.cluster > 1)
 
         shares_lines = s.splits == 1 and s.bn < problem.n and s.bn * self.narrowest % LINE_BYTES != 0

@@ -99,6 +99,9 @@ class Shape:
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.k, self.bk * self.splits)
 
+    def spans(self, problem: Problem) -> tuple[tuple[int, int], ...]:
+        return problem.spans(self.bn, self.bk) if (self.splits, self.sweep, self.resident) == (1, 1, 0) else ()
+
     def runs(self, problem: Problem) -> int:
         """How many runs of tiles there are, each for one cluster."""
         stacks, across = ceil_div(problem.m, self.bm * self.cluster), ceil_div(problem.n, self.bn * self.sweep)
