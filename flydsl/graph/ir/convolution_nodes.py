@@ -17,7 +17,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -93,8 +93,12 @@ def _meetings(window: Window, space: Shape, positions: Shape) -> Iterator[tuple[
 
 def convolution(node: Node, result: Value, a: Array, b: Array) -> Array:
     shapes, groups, gives = shapes_of(node), node.attrs["groups"], node.attrs["gives"]
-    exact, given = np.float64 if result.dtype.is_float else np.int64, iter((a, b))
-    x, w, y = (np.zeros(shapes[role], exact) if role == gives else next(given).astype(exact) for role in ROLES)
+    exact: Any = np.float64 if result.dtype.is_float else np.int64
+    given = iter((a, b))
+    arrays: list[Any] = [
+        np.zeros(shapes[role], exact) if role == gives else next(given).astype(exact) for role in ROLES
+    ]
+    x, w, y = arrays
     x, y = (each.reshape(each.shape[0], groups, each.shape[1] // groups, *each.shape[2:]) for each in (x, y))
     w, space = w.reshape(groups, w.shape[0] // groups, *w.shape[1:]), "ijklmpqr"[: w.ndim - 2]
     with np.errstate(all="ignore"):
@@ -105,7 +109,7 @@ def convolution(node: Node, result: Value, a: Array, b: Array) -> Array:
                 x[(..., *in_x)] += np.einsum(f"ngo{space},goc->ngc{space}", y[(..., *in_y)], w[(..., *tap)])
             else:
                 w[(..., *tap)] = np.einsum(f"ngo{space},ngc{space}->goc", y[(..., *in_y)], x[(..., *in_x)])
-        return (x, w, y)[ROLES.index(gives)].reshape(result.shape).astype(result.dtype.numpy)
+        return np.asarray((x, w, y)[ROLES.index(gives)]).reshape(result.shape).astype(result.dtype.numpy)
 
 
 def im2col(node: Node, result: Value, x: Array) -> Array:

@@ -142,7 +142,8 @@ class Builder:
         """Stores what follows from each element of a convolution's dot, wherever that goes, unless it is cropped."""
         if not (path := self._path_from_convolution(value)):
             return None
-        at, inside = self.frame.coordinates, ()
+        at = self.frame.coordinates
+        inside: Guards = ()
         for x, y in itertools.pairwise(path):
             if y.node.op == "transpose":
                 at = tuple(at[axis] for axis in y.node.attrs["axes"])
