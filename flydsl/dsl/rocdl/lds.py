@@ -109,6 +109,8 @@ def wait_asyncmark(count: int = 0, *, loads: int = 0) -> None:
     for name, number in (("count", count), ("loads", loads)):
         if not isinstance(number, int) or number < 0:
             raise ArgumentError(f"{name}: {number!r} is not a static, non-negative integer")
+    if loads and not count:
+        raise ArgumentError(f"loads: {loads} cannot stay in flight when count=0 waits for every group")
     trace.instruction("wait_asyncmark", count=int(count), loads=int(loads))
 
 
