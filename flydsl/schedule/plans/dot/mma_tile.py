@@ -10,7 +10,16 @@ from typing import Any
 
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.atoms import Atom, atoms_for
-from flydsl.schedule.plans.dot.engine import Engine, Offer, block_order, estimate, split_choices, splittable, step_for
+from flydsl.schedule.plans.dot.engine import (
+    Engine,
+    Offer,
+    block_order,
+    estimate,
+    instructions,
+    split_choices,
+    splittable,
+    step_for,
+)
 from flydsl.schedule.plans.dot.fitting import Flaw, Needs, Search, resource_flaw
 from flydsl.schedule.plans.dot.problem import Operand, Problem
 from flydsl.schedule.plans.dot.records import DotPlan, MmaTile
@@ -21,6 +30,7 @@ from flydsl.targets import Target
 WORKING_REGISTERS = 16  # for addresses
 MAX_WARPS = 4  # along one side, unless a schedule asks for more
 MAX_UNROLLED = 1024  # matrix instructions in one wave's step
+LONG_EPILOGUE = 22  # instructions for an element
 _FIELDS = {field.name for field in dataclasses.fields(DotPlan)}
 _FIELDS |= {"warps_m", "warps_n", "atom", "cluster", "producer_warps"}
 
@@ -188,6 +198,8 @@ def _cost(problem: Problem, target: Target, plan: MmaTile) -> float:
     # A small tile spends its time reading shared memory, and a unit has four matrix units to feed.
     useful = 1.3 / (1 + 8 / rows + 8 / cols + 8 / (fields["bk"] * atom.types[0].itemsize))
     busy = min(fields["warps_m"] * fields["warps_n"] / 4, 1)
+    if target.matrix == "mma.sync" and rows * cols >= 64 * 64 and instructions(problem.epilogue) > LONG_EPILOGUE:
+        useful *= 0.7  # beside so many sums, it would spill
     ahead = min(fields["stages"] - 1 if _is_copied(x, atom, target, plan) else 1 for x in problem.operands)
     rate, resident = atom.rate * useful * busy, _needs(problem, target, plan).resident(target)
     return estimate(problem, target, plan.tile, fields["splits"], rate, ahead=ahead, resident=resident)
