@@ -123,7 +123,8 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100, redu
     expect("labels", labels, INDICES, *logits.shape[:-1])
     one_of("reduction", reduction, ("mean", "sum", "none"))
     is_bad = _is_bad(labels, logits.shape[-1], ignore_index)
-    losses = fg.cross_entropy(logits.to(fg.float32), fg.where(is_bad, 0, labels), ignore_index=ignore_index)
+    classes = fg.clip(labels, 0, logits.shape[-1] - 1)
+    losses = fg.where(labels == ignore_index, 0, fg.cross_entropy(logits.to(fg.float32), classes, ignore_index=None))
     losses = (losses * fg.where(is_bad, math.nan, 1.0)).named("losses")
     if reduction == "none":
         return losses

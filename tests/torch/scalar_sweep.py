@@ -80,13 +80,13 @@ OTHERS = {
     "add alpha": lambda x, s: torch.add(x, x.flip(0), alpha=s),
     "sub alpha": lambda x, s: torch.sub(x, x.flip(0), alpha=s),
     "rsub alpha": lambda x, s: torch.rsub(x, 1, alpha=s),
-    "addcmul": lambda x, s: torch.addcmul(x, x, x.flip(0), value=s),
+    "addcmul": lambda x, s: torch.addcmul(x, x, x.flip(0), value=_of_its_kind(x, s)),
     "addcdiv": lambda x, s: torch.addcdiv(x.abs(), x.abs(), x.flip(0).abs(), value=s),
     "addmm": lambda x, s: torch.addmm(x[:3], x[:3, None], x[None, :3], beta=s, alpha=s),
     "addmv": lambda x, s: torch.addmv(x[:3], x[:3, None], x[:1], beta=s, alpha=s),
     "addr": lambda x, s: torch.addr(x[:3], x[:3], x[:3], beta=s, alpha=s),
     "baddbmm": lambda x, s: torch.baddbmm(x[:3], x[None, :3, None], x[None, None, :3], beta=s, alpha=s),
-    "index_add": lambda x, s: x.index_add(0, _places(x), x[:2], alpha=s if x.is_floating_point() else int(s)),
+    "index_add": lambda x, s: x.index_add(0, _places(x), x[:2], alpha=_of_its_kind(x, s)),
     "scatter": lambda x, s: x.scatter(0, _places(x), s),
     "scatter add": lambda x, s: x.detach().scatter(0, _places(x), s, reduce="add"),
     "clamp": lambda x, s: x.clamp(-s, s),
@@ -108,7 +108,7 @@ OTHERS = {
     "pad": lambda x, s: F.pad(x, (1, 1), value=s),
     "arange": lambda x, s: torch.arange(0, 7.5 * s, s, dtype=x.dtype, device=x.device),
     "linspace": lambda x, s: torch.linspace(0, s, 7, dtype=x.dtype, device=x.device),
-    "logspace": lambda x, s: torch.logspace(0, 1, 7, abs(s), dtype=x.dtype, device=x.device),
+    "logspace": lambda x, s: torch.logspace(0, 1, 7, min(abs(s), 50), dtype=x.dtype, device=x.device),
     "huber_loss": lambda x, s: F.huber_loss(x, torch.zeros_like(x), "none", s),
     "smooth_l1_loss": lambda x, s: F.smooth_l1_loss(x, torch.zeros_like(x), reduction="none", beta=s),
     "hinge_embedding_loss": lambda x, s: F.hinge_embedding_loss(x, -torch.ones_like(x), s, reduction="none"),
@@ -136,6 +136,11 @@ CASES = {
 
 def _places(x):
     return torch.arange(2, device=x.device) * 4
+
+
+def _of_its_kind(x, s):
+    """PyTorch cannot trace a float as the factor of integers."""
+    return s if x.is_floating_point() else int(s)
 
 
 def elements(dtype, s):

@@ -16,6 +16,7 @@ ON_A_GPU = {
     "fmod": (lambda x: torch.fmod(x, 1001), [-1004], [-4], [1]),
     "pow": (lambda x: x**1001, [-1], [1], [1000]),
     "threshold": (lambda x: F.threshold(x, 0.3, -1), [0.3, 1], [-1, 1], [0, 1]),
+    "hardtanh": (lambda x: F.hardtanh(x, -1001, 1001), [1000], [1000], [1]),
     "a difference": (lambda x: x - 1001, [1000], [-1], [1]),
     "a truncated quotient": (lambda x: torch.div(x, 1001, rounding_mode="trunc"), [1000, 2000], [0, 1], [0, 0]),
     "a dividend": (lambda x: 1001 // x.detach() + x * 0, [-1000], [-1], [0]),

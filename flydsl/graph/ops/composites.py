@@ -8,6 +8,7 @@ from typing import Any
 
 from flydsl.errors import ArgumentError
 from flydsl.graph.autodiff.custom_gradients import custom_vjp, stop_gradient
+from flydsl.graph.ir.ranges import range_of
 from flydsl.graph.ir.rounding import integer_range
 from flydsl.graph.ops import reductions
 from flydsl.graph.ops.assertions import require
@@ -119,7 +120,8 @@ def cross_entropy(logits: Any, target: Any, axis: int = -1, *, ignore_index: int
     low, high = integer_range(target.dtype)
     ignored = target == ignore_index if ignore_index is not None and low <= ignore_index <= high else None
     classes = target if ignored is None else where(ignored, 0, target)
-    classes = require(classes >= 0, classes, "target: a negative class is out of range, unless it is ignore_index")
+    if range_of(classes.value).low < 0:
+        classes = require(classes >= 0, classes, "a negative class is out of range, unless it is ignore_index")
 
     def body(wide: Tensor) -> Tensor:
         peak = _peak(wide, axis)

@@ -26,6 +26,11 @@ def _isin(decomposition: Decomposition, elements: Any, tested: Any, **options: A
     return decomposition(elements, tested.reshape(-1), **options)
 
 
+def _hardtanh_backward(decomposition: Decomposition, grad: Any, x: Any, *limits: Any) -> Any:
+    """The kernel compares with the limits in float32."""
+    return decomposition(grad, x.to(torch.promote_types(x.dtype, torch.float32)), *limits)
+
+
 def _logit_backward(decomposition: Decomposition, grad: Any, x: Any, *rest: Any, **options: Any) -> Any:
     """The decomposition gives a NaN the gradient 0, which would hide it from a loss scaler."""
     return torch.where(x.isnan(), x, decomposition(grad, x, *rest, **options))
@@ -41,6 +46,7 @@ AMENDED: dict[Any, Decomposition] = {
     aten.lerp.Tensor: _with_rounded_operands,
     aten.xlogy.Tensor: _with_rounded_operands,
     aten.special_xlog1py.default: _with_rounded_operands,
+    aten.hardtanh_backward.default: _hardtanh_backward,
     aten.isin.Tensor_Tensor: _isin,
     aten.logit_backward.default: _logit_backward,
     aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
