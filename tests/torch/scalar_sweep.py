@@ -120,7 +120,7 @@ OTHERS = {
     "var": lambda x, s: x[:6].var(correction=s),
     "layer_norm": lambda x, s: F.layer_norm(x[2:8], (6,), eps=s)[0],
     "rms_norm": lambda x, s: F.rms_norm(x[:6], (6,), eps=s),
-    "round": lambda x, s: x.round(decimals=1),
+    "round": lambda x, s: x[:6].round(decimals=1),
     **{
         f"foreach {name}": lambda x, s, name=name: getattr(torch, f"_foreach_{name}")([x.detach()], s)[0]
         for name in ["add", "sub", "mul", "div", "pow", "clamp_min", "clamp_max"]
