@@ -82,7 +82,8 @@ class Module:
         self._lines, self._depth = [], 0
         yield
         body = "\n".join(self._lines).strip("\n")
-        parameters = ", ".join([BLOCK, *self.pointers.values(), *self._used(body)])
+        quotients = (name for name, _ in self._quotients.values())
+        parameters = ", ".join([BLOCK, *self.pointers.values(), *self._used(body), *quotients])
         self._lines, self._depth = lines, depth
         self.line(f"{self.helper(hint, parameters, body.splitlines())}({parameters})")
 

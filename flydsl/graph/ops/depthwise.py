@@ -23,12 +23,13 @@ from flydsl.graph.ops.promotion import astype
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Extent, is_dynamic, most
 
+FEW_FILTERS = 8  # of an image with one channel; so few would leave most of a matrix instruction idle
 PARTIAL_SUMS = 1 << 21  # of a filter's gradient: enough to fill a device, and few beside the images
 FEWEST_TERMS, MOST_TERMS, LONGEST_RUN = 64, 2048, 32  # of one partial sum, and of its run along the last axis
 
 
 def is_depthwise(filter_shape: Shape, groups: int) -> bool:
-    return filter_shape[1] == 1 and (groups > 1 or filter_shape[0] == 1)
+    return filter_shape[1] == 1 and (groups > 1 or most(filter_shape[0]) <= FEW_FILTERS)
 
 
 def _accumulator(a: Tensor, b: Tensor) -> dtypes.DType:

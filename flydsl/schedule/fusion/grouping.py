@@ -36,6 +36,7 @@ MAX_BUFFERS = 96  # in a region that fusion makes by choice
 MAX_REDUCTIONS = 12
 MAX_REPEATED_LOADS = 32  # beyond this, a step may not add to the loads that its kernels had
 MAX_READERS = 16  # a stage with more is not dissolved
+NEST_MARGIN = 1.1  # the search for a nest misses the best by about this much, while a merge surely saves its traffic
 SIBLINGS = 4  # the latest readers of a buffer that a group tries to join
 
 
@@ -359,7 +360,7 @@ class Fusion:
                 groups = self._with_all_between(groups)
                 with contextlib.suppress(Unfusable):
                     merged = self._candidate([member for group in groups for member in group.members], groups)
-                    if _is_nest(merged) and merged.cost < sum(group.cost for group in groups) / 2:
+                    if _is_nest(merged) and merged.cost < sum(group.cost for group in groups) / NEST_MARGIN:
                         self._force(groups, merged)
                         self.nested.update(merged.members)
 
@@ -421,17 +422,18 @@ class Fusion:
         reductions = {value.node for value in a.members + b.members if is_anchor(value)}
         outer = {*a.reads, *b.reads} - {*a.writes, *b.writes}
         buffers = len(outer) + len(self._stored(a.members + b.members, [a, b]))
-        is_crowded = len(reductions) > MAX_REDUCTIONS
-        if buffers > MAX_BUFFERS or (is_crowded and not (_is_nest(a) or _is_nest(b))):
+        is_crowded = len(reductions) > MAX_REDUCTIONS and all(any(map(is_anchor, g.members)) for g in (a, b))
+        if buffers > MAX_BUFFERS or is_crowded:
             raise Unfusable("one kernel for both would be too large")
         if any(value in self.stages.convolved for value in b.members) and self._is_first_of_two_reductions(a, b):
             raise Unfusable("it can share a pass with the reduction that follows it")
         merged = self._candidate(a.members + b.members, [a, b])
-        if is_crowded and not _is_nest(merged):
-            raise Unfusable("one kernel for both would be too large")
         if any(buffer in self.value_in for buffer in outer.difference(merged.reads)):
             raise Unfusable("only a part of the value is used")
-        if math.isfinite(a.cost + b.cost) and merged.cost >= a.cost + b.cost:
+        if not _is_nest(merged) and any(isinstance(g.region, Pipeline) and g.region.folds for g in (a, b)):
+            raise Unfusable("its windows share their loads only in a nest, which cannot hold the other")
+        margin = NEST_MARGIN if _is_nest(merged) else 1
+        if math.isfinite(a.cost + b.cost) and merged.cost >= margin * (a.cost + b.cost):
             extra = math.ceil(merged.cost - a.cost - b.cost)
             raise Unfusable(f"one kernel for both would be slower, by the time of moving {extra:,} B")
         if _is_tiled(b) and not _is_tiled(a) and self._is_better_later(a, a.cost + b.cost - merged.cost):

@@ -61,7 +61,10 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType, ramps: boo
 
 
 def fold_comparison(function: str, operands: Sequence[Expr]) -> bool | None:
-    """The outcome of an order comparison of such expressions, if their ranges settle it."""
+    """The outcome of a comparison of such expressions, if their ranges settle it."""
+    if function in ("eq", "ne"):
+        differ = fold_comparison("lt", operands) or fold_comparison("gt", operands)
+        return function == "ne" if differ else None
     if function not in ("lt", "le", "gt", "ge"):
         return None
     a, b = (as_index(operand) for operand in (operands if function in ("lt", "le") else operands[::-1]))

@@ -21,22 +21,23 @@ from flydsl.schedule.plans.nest.bounds import Box, counts
 from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.layout import STEP, Layout, Phase, open_name
 from flydsl.schedule.plans.nest.order import BYTES_AHEAD
-from flydsl.schedule.plans.nest.unroll import fused_product
+from flydsl.schedule.plans.nest.unroll import fused_product, sums_steps_apart
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import magnitude, most
 from flydsl.targets import Target
 
 # These were fitted to the times of 900 plans for 22 stencils, filters and poolings on an H200.
 ISSUE_BYTES = 0.15  # one instruction of one thread
-WAVEFRONT_BYTES = 16.0  # one pass of 32 threads through L1 or shared memory, which moves a line at the most
+WAVEFRONT_BYTES = 12.0  # one pass of 32 threads through L1 or shared memory, which moves a line at the most
 L2_BYTES = 0.45  # one byte between L2 and a compute unit
 BYTES_IN_FLIGHT = 4 << 10  # a compute unit that has asked for this many gets half of its bandwidth
 LATENT_THREADS = 96  # and one with this many threads issues at half its rate
-DRAIN = 0.3  # the share of one round of blocks that is lost while the last ones end
+DRAIN = 0.2  # the share of one round of blocks that is lost while the last ones end
 OVERLAP = 3.4  # the units' times add up as in a norm of this order, since they never overlap perfectly
 
 LINE, SECTOR, LANES, BANKS = 128, 32, 32, 32
-ACCESS_INSTRUCTIONS = 2.0  # a load or a store, with its share of addresses and masks
+ACCESS_INSTRUCTIONS = 1.5  # a load or a store, with its share of addresses
+MASK_INSTRUCTIONS = 1.5  # more for one that can be outside
 BARRIER_INSTRUCTIONS = 10
 BASE_REGISTERS = 24
 
@@ -162,6 +163,7 @@ class _Thread:
         self.layout, self.phase, self.total = layout, phase, Work()
         self.trips = {how.counter.name: most(how.counter.extent) for how in phase.unrollings.values() if how.counter}
         self.trips[open_name(STEP)] = phase.steps + phase.warm_up
+        self.masks = 0.0
         self.closed = layout.closed | phase.closed
         self.terms: dict[str, tuple[int, str | None]] = {}  # how often a reduction's variable is unrolled, and its loop
         for fold, how in phase.unrollings.items():
@@ -171,10 +173,14 @@ class _Thread:
     def work(self) -> Work:
         phase, total = self.phase, self.total
         total.instructions = total.code = 10 + 5 * (len(phase.variables) + len(self.layout.variables))
+        wrapped = {func.reads[0].func for func in phase.read if func.is_source and func.reads}  # loaded as those
         for func, box in phase.read.items():
             own = phase.owned(func, box)
-            if func.load or (func in phase.stored and func is not phase.func):
-                self._access(Array.of_input(func) if func is phase.func else self.layout.array(func), own, func)
+            if func in phase.stored and func is not phase.func:
+                self._access(self.layout.array(func), own, func)
+            elif func.is_source:
+                if func not in wrapped:
+                    self._access(Array.of_input(func if func.load else func.reads[0].func), own, func)
             else:
                 self._compute(func, own)
             if func in phase.lanes:
@@ -193,7 +199,7 @@ class _Thread:
             self._add(math.prod(counts(phase.read[func])), _loops(phase.read[func]))
         for array in self.layout.results(phase):
             self._access(array, phase.read[phase.func], None)
-        total.registers = self._registers()
+        total.registers = self._registers() + self.masks / 2
         return total
 
     def _repeats(self, loops: Iterable[str | None]) -> int:
@@ -224,7 +230,13 @@ class _Thread:
             )
             width = min(width, ceil_div(counts(box)[axis], sizes[axis]))
         accesses, loops, nbytes = math.prod(sizes), _loops(box), width * size
-        self._add(accesses * (ACCESS_INSTRUCTIONS + nbytes / 16), loops)
+        unmasked = 1.0
+        for first, (span, *_), extent in zip(at, box, array.shape, strict=True):
+            outside = min(max(-first.least, 0) + max(most(first.bounds[1] + span.length - extent), 0), span.length)
+            if first.terms:  # else it is known while tracing which are outside
+                unmasked *= 1 - outside / span.length
+                self.masks += outside / span.step
+        self._add(accesses * (ACCESS_INSTRUCTIONS + (1 - unmasked) * (MASK_INSTRUCTIONS + nbytes / 8)), loops)
 
         address, (*_, far, near) = array.address(at), (None, None, *self.phase.variables)
         steps = [magnitude(address.step(v.name)) * size if v else 0 for v in (near, far)]
@@ -237,13 +249,13 @@ class _Thread:
         if func is None:
             total.l2_bytes += accesses * repeats * sectors * SECTOR / LANES
         else:
-            total.l2_bytes += min(self._block_bytes(func) / self.layout.threads, accesses * repeats * sectors)
+            total.l2_bytes += min(self._block_bytes(func, axis) / self.layout.threads, accesses * repeats * sectors)
             total.loaded += accesses * nbytes * self.phase.streams(func)
 
     def _first(self, index: Index) -> Index:
         return index.substitute(lambda v: self.closed.get(v.name))
 
-    def _block_bytes(self, func: Func) -> float:
+    def _block_bytes(self, func: Func, axis: int | None) -> float:
         """What the threads of one block read of an input. Their L1 serves what they read twice."""
         room, neighbours = float(self.layout.threads), {name: float(trips) for name, trips in self.trips.items()}
         for v in reversed(self.phase.variables):
@@ -257,7 +269,7 @@ class _Thread:
                 spread = span.length + sum(abs(1 if slope is None else slope) * (n - 1) for slope, n in moves)
                 length += min(max(spread, span.size), span.size * math.prod(n for _, n in moves))
             lengths.append(min(length, most(extent)))
-        if (axis := Array.of_input(func).unit_axis) is not None and lengths[axis] < most(func.shape[axis]):
+        if axis is not None and lengths[axis] < most(func.shape[axis]):
             lengths[axis] = max(lengths[axis], SECTOR / func.dtype.itemsize)
         return math.prod(lengths) * func.dtype.itemsize * max(room, 1)
 
@@ -286,7 +298,7 @@ class _Thread:
                 loaded += math.prod(own) * func.dtype.itemsize / 4
                 passing = max(passing, volume / next((n for n in own if n > 1), 1))
             elif any(phase.unrollings[fold].counter for fold in func.folds):
-                held += volume
+                held += volume * (1 + any(sums_steps_apart(fold, phase.unrollings[fold]) for fold in func.folds))
             else:
                 span = min(_window_lines(func), lines)
                 passing = max(passing, volume / lines)

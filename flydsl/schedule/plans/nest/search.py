@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flydsl.schedule.ir.funcs import Func, Pipeline
@@ -19,8 +19,10 @@ from flydsl.sizes import is_dynamic, magnitude, most
 from flydsl.targets import Target
 
 USUAL_REGISTERS = 192  # the estimate is rough, so a default stays well below a thread's limit
-USUAL_CODE, MAX_CODE = 2500, 12000  # instructions; longer code is slow to compile, and misses the instruction cache
+USUAL_CODE, MAX_CODE = 4000, 12000  # instructions; longer code is slow to compile, and misses the instruction cache
 LONGEST_BOX = 16
+SHORT_AXIS = 8  # a thread that takes all of such an axis knows which of its loads are outside
+HOPELESS = 1.2  # a step that is this much slower ends its move
 PROMISING = 2.5  # a form whose start is this much slower than the best so far is not followed up
 Fields = dict[str, Any]
 
@@ -49,15 +51,18 @@ class Search:
         return best
 
     def _descend(self, fields: Fields) -> Trial:
+        """Each move goes on past one step that does not pay, since a size that is ragged often does not."""
         best, moved = self.trial(fields), True
         while moved:
             moved = False
             for change in list(self._moves(fields)):
-                while (following := change(fields)) and (trial := self.trial(following))[:2] < (
-                    best.excess,
-                    best.time * 0.99,
-                ):
-                    fields, best, moved = following, trial, True
+                at, misses = fields, 0
+                while misses < 2 and (following := change(at)):
+                    at, trial = following, self.trial(following)
+                    if trial[:2] < (best.excess, best.time * 0.99):
+                        fields, best, moved, misses = at, trial, True, 0
+                    else:
+                        misses += 1 if trial[:2] < (best.excess, best.time * HOPELESS) else 2
         return best
 
     def trial(self, fields: Fields) -> Trial:
@@ -90,7 +95,7 @@ class Search:
             0,
             found.time
             * crowding
-            * (1 + found.work.code / (8 * USUAL_CODE))
+            * (1 + found.work.code / (10 * USUAL_CODE))
             * max(found.work.code / USUAL_CODE, 1) ** 0.5
             + found.work.code,
             plan,
@@ -135,6 +140,8 @@ class Search:
             }
             plain |= {"prefetch": False, "shuffle": False, "terms": min(max(self._term_counts), 64)}
             yield plain
+            if short := [axis for axis, n in enumerate(self.shape) if axis in facts.halos and 1 < n <= SHORT_AXIS]:
+                yield plain | {"box": tuple(n if axis == short[-1] else 1 for axis, n in enumerate(self.shape))}
             if facts.spanned and all(self.shape[axis] <= LONGEST_BOX for axis in facts.spanned):
                 yield plain | {"box": tuple(n if axis in facts.spanned else 1 for axis, n in enumerate(self.shape))}
             shuffles = [False, True] if fastest in facts.halos and stages else [False]
@@ -185,7 +192,7 @@ class Search:
 
     # The moves within a form
 
-    def _moves(self, fields: Fields) -> Iterator[Any]:
+    def _moves(self, fields: Fields) -> Iterator[Callable[..., Fields | None]]:
         for direction in (1, -1):
             for axis, extent in enumerate(self.shape):
                 if "box" not in self.pinned and extent > 1:
@@ -202,7 +209,13 @@ class Search:
             options = {1 << k for k in range(14) if 1 << k < extent} | {extent}
             options |= {ceil_div(extent, k) for k in (2, 4)}
         else:
-            divisors = () if is_fastest or is_dynamic(self.pipeline.root.shape[axis]) else range(1, 15)
+            divisors: Iterable[int] = (
+                ()
+                if is_dynamic(self.pipeline.root.shape[axis])
+                else [extent] * (extent < LONGEST_BOX)
+                if is_fastest
+                else range(1, 15)
+            )
             options = {n for n in (1, 2, 4, 8, LONGEST_BOX) if n < 2 * extent} | {
                 n for n in divisors if extent % n == 0
             }

@@ -17,6 +17,7 @@ from flydsl.schedule.ir.index import ZERO, Index, Variable, split_constant, vari
 from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Holds, IndexValue, Part
 from flydsl.schedule.ir.tiles import LANE, POSITION, Carried, Fetch, Loop, SharedTile, Shuffle, Write
 from flydsl.schedule.plans.nest.arrays import Array
+from flydsl.schedule.plans.nest.bounds import Unrolling
 from flydsl.schedule.plans.nest.layout import STEP, TURN, Layout, Phase, Window
 from flydsl.sizes import gcd
 
@@ -175,17 +176,19 @@ class Unroller:
             loop = self._loops.setdefault(key, Loop(dtype=dtypes.bool_, counter=how.counter))
             loop.free = frozenset(v.name for index in needed for v in self._close(index).variables)
             first, state = len(loop.carried), [self._carry(loop, initial) for initial in state]
+        # Each step's terms are summed apart, which keeps the error of a long sum near that of a tree.
+        carried, is_apart = state, fold.combiner.builtin and (not how.counter or sums_steps_apart(fold, how))
         product = fused_product(fold)
         for k, term in enumerate(itertools.product(*map(range, how.inner))):
             at = {**given, **{v.name: outer + n for v, outer, n in zip(fold.over, how.outer, term, strict=True)}}
-            if k == 0 and not how.counter and fold.combiner.builtin:
+            if k == 0 and is_apart:
                 state = self._first(fold, self._evaluate(fold.operands, at))
             elif product:
                 state = [self._apply("fma", fold.dtype, *self._evaluate(product.operands, at), *state)]
             else:
                 state = self._combine(fold.combiner, [*state, *self._evaluate(fold.operands, at)])
         if how.counter:
-            loop.following += state
+            loop.following += self._combine(fold.combiner, [*carried, *state]) if is_apart else state
             state = [self.make(Part, dtype=e.dtype, operands=(loop,), position=first + k) for k, e in enumerate(state)]
         self._made[fold, needed] = state
         return state
@@ -195,7 +198,7 @@ class Unroller:
         if fold.combiner.builtin != "add" or not fold.dtype.is_float:
             return terms
         zero = self._number(fold.combiner.identity[0], fold.dtype)
-        if fused_product(fold):
+        if fused_product(fold) and isinstance(terms[0], Apply):
             return [self._apply("fma", fold.dtype, *terms[0].operands, zero)]
         return [self._apply("add", fold.dtype, zero, *terms)]
 
@@ -285,3 +288,7 @@ def fused_product(fold: Fold) -> Apply | None:
         fold.combiner.builtin == "add" and fold.dtype in (dtypes.float32, dtypes.float64),
     )
     return term if is_sum and isinstance(term, Apply) and term.function == "mul" else None
+
+
+def sums_steps_apart(fold: Fold, how: Unrolling) -> bool:
+    return fold.combiner.builtin == "add" and fold.dtype.is_float and how.terms > 2
