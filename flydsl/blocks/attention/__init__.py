@@ -10,11 +10,12 @@ from flydsl.blocks.attention.hopper import Hopper
 from flydsl.blocks.attention.matrix import Matrix, Memory
 from flydsl.blocks.attention.reach import Limit
 from flydsl.blocks.attention.registers import in_registers
-from flydsl.blocks.attention.rows import Results, Rule
+from flydsl.blocks.attention.rows import Ahead, Results, Rule
 from flydsl.blocks.attention.survey import survey
 from flydsl.blocks.attention.tiling import Lists, Spot, Tiling
 
 __all__ = [
+    "Ahead",
     "Hopper",
     "Limit",
     "Lists",

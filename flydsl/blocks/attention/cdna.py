@@ -121,12 +121,17 @@ class _Engine:
             if n < stages - 1:
                 fill(1, n - 1)
         self._arrive(stages - 1, self.scored.loads)
+        loaded = self._load_ahead(steps[0])
         scores = self._scores(fx.Uint32(0), [partial(fill, 1, stages - 2)])
         lds_barrier()
         fill(0, stages)
-        weighed, jobs, finish = self._weighing(steps[0], scores, True)
+        weighed, jobs, finish = self._weighing(steps[0], scores, loaded, True)
         for job in (*jobs, finish):
             job()
+        if not self.softmax:
+            # If these ended as a turn's do, LLVM would move the rounding to the loop's head, and copy the sums there.
+            zero = self.wave.opaque_zero().bitcast(fx.Int32)
+            weighed = [[[run ^ zero for run in row] for row in of_sum] for of_sum in weighed]
         return steps, held, weighed
 
     def _turn(self, is_masked: bool, n: Value, state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -140,10 +145,11 @@ class _Engine:
             self._commit()
 
         self._arrive(stages - 1, loads)
+        loaded = self._load_ahead(steps[1])
         newest, (weights, jobs) = self._step(n + stages + 2), self._weights(weighed)
         scores = self._scores(n, [partial(fill, 1, self.weighted, stages - 2), *jobs])
         self._arrive(stages - 1, loads)
-        weighed, jobs, finish = self._weighing(steps[1], scores, is_masked)
+        weighed, jobs, finish = self._weighing(steps[1], scores, loaded, is_masked)
         self._add(n - 1, weights, [partial(fill, 0, self.scored, stages), *jobs])
         finish()
         return [*steps[1:], newest], held, weighed
@@ -191,7 +197,12 @@ class _Engine:
             products += [Product(read, call, k, runs, sums) for k in range(len(runs[0])) for call in calls]
         multiply(self.wave, products, jobs, in_order=self.interleave)
 
-    def _weighing(self, step: Step, scores: Any, is_masked: bool) -> tuple[Any, list[Job], Job]:
+    def _load_ahead(self, step: Step) -> dict[tuple[int, int], Any]:
+        """By row and run."""
+        places = itertools.product(range(self.wave.rows), range(len(self.calls) // self.calls_in_run))
+        return {place: self.rows.load_ahead(step, *place) for place in places}
+
+    def _weighing(self, step: Step, scores: Any, loaded: Any, is_masked: bool) -> tuple[Any, list[Job], Job]:
         """What crosses the loop's edge, the jobs that fill it in, and one for when the earlier sums are complete.
 
         That is a softmax's scores by row and call, or else the weights by sum, row and run, as whole registers.
@@ -203,7 +214,9 @@ class _Engine:
 
         def weigh(row: int, run: int) -> None:
             strips = [[_zipped(of_pair[row][run * each : (run + 1) * each])] for of_pair in scores]
-            for k, (vector,) in enumerate(self.rows.weighed(step, strips, lambda: is_masked, (row, run))):
+            for k, (vector,) in enumerate(
+                self.rows.weighed(step, strips, lambda: is_masked, (row, run), loaded[row, run])
+            ):
                 if softmax:
                     weighed[row] += [join(list(vector)[call::each]) for call in range(each)]
                 else:
@@ -269,7 +282,7 @@ def on_mfma(
 ) -> None:
     """As `in_registers`, for CDNA. With two `stages` or more, gfx950 loads matrices that have `memory` straight to LDS.
 
-    To `interleave` fixes where among the MFMAs everything else goes. That does not suit a rule that loads or a matrix
-    that is computed, because each would wait for its loads at once.
+    To `interleave` fixes where among the MFMAs everything else goes. That does not suit a rule that loads other than
+    ahead, or a matrix that is computed, because each would wait for its loads at once.
     """
     _Engine(tiling, pairs, summed, rule, dtype, stages, interleave).run(results)

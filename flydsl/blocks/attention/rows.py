@@ -17,13 +17,21 @@ Strip = list[Value]  # a vector for each of the thread's rows
 _HUGE = 2.0**24
 
 
+class Ahead(NamedTuple):
+    """`read(at)` loads what a rule needs of `width` other rows. That must divide their number."""
+
+    read: Callable[[Spot], Sequence[Value]]
+    width: int
+
+
 @dataclass(frozen=True)
 class Rule:
     """How scores become weights, `width` at a time. That must divide the number of other rows.
 
     `fixed(at)` gives what depends only on the own row. `weigh(at, *fixed, *scores)` gives a weight for each sum, and
     by default the scores themselves. `keep(at, *fixed)` is the mask. With a `gain`, the one weight goes through a
-    softmax of `gain` times it.
+    softmax of `gain` times it. Only `on_mfma` takes a rule that loads `ahead`, for a `width` of 1: `weigh` and `keep`
+    then get those values last.
     """
 
     width: int
@@ -31,6 +39,7 @@ class Rule:
     fixed: Callable[[Spot], Sequence[Value]] = lambda at: ()
     weigh: Callable[..., Sequence[Value]] | None = None
     keep: Callable[..., Value] | None = None
+    ahead: Ahead | None = None
 
 
 @dataclass(frozen=True)
@@ -131,38 +140,60 @@ class Rows:
         strips, gain = self.weighed(step, scores, lambda: fx.Uint32(number) < self.walk.masked), self.rule.gain
         return self._softmax(strips[0], gain * math.log2(math.e)) if gain else (strips, None)
 
+    def _others(self, step: Step, start: int, count: int, width: int) -> tuple[list[Value], list[Truth]]:
+        """The vectors that hold `count` of the thread's columns from run `start` on, and which of them exist."""
+        t = self.tiling
+        first = t.index(step.tile) * (t.tile[1] // width)
+        if start:
+            first += start * self.run * self.seat.groups // width
+        others = [first + t.index(k) for k in self.seat.vectors(count, self.run, width)]
+        if not t.is_ragged:
+            return others, [True] * len(others)
+        exist = [other < t.others // width for other in others]
+        return [fx.min(other, t.index(t.others // width - 1)) for other in others], exist
+
+    def load_ahead(self, step: Step, row: int, run: int) -> list[Sequence[Value]]:
+        """What the rule loads ahead for one run of a row, vector by vector."""
+        if not self.rule.ahead:
+            return []
+        (read, width), at = self.rule.ahead, replace(self.spots[row], repeat=self.tiling.index(step.repeat))
+        others, _ = self._others(step, run, self.run, width)
+        return [read(replace(at, other=other, live=Live(width))) for other in others]
+
     def weighed(
-        self, step: Step, scores: Sequence[Strip], is_masked: Callable[[], Truth], corner: tuple[int, int] = (0, 0)
+        self,
+        step: Step,
+        scores: Sequence[Strip],
+        is_masked: Callable[[], Truth],
+        corner: tuple[int, int] = (0, 0),
+        loaded: Sequence[Sequence[Value]] = (),
     ) -> list[Strip]:
         """The weights before any softmax. If tiles are skipped or ragged, only a step that `is_masked` gets a mask.
 
-        The scores may be only some of the thread's, from the row and the run of `corner` on.
+        The scores may be only some of the thread's, from the row and the run of `corner` on. If the rule loads ahead
+        they are a single run, for which `load_ahead` gave `loaded`.
         """
         t, rule, width = self.tiling, self.rule, self.rule.width
-        first, spots, fixed = (
-            t.index(step.tile) * (t.tile[1] // width),
-            self.spots[corner[0] :],
-            self.fixed[corner[0] :],
-        )
-        if corner[1]:
-            first += corner[1] * self.run * self.seat.groups // width
-        others = [first + t.index(k) for k in self.seat.vectors(len(scores[0][0]), self.run, width)]
-        exist = [other < t.others // width if t.is_ragged else True for other in others]
-        if t.is_ragged:
-            others = [fx.min(other, t.index(t.others // width - 1)) for other in others]
+        spots, fixed = self.spots[corner[0] :], self.fixed[corner[0] :]
+        others, exist = self._others(step, corner[1], len(scores[0][0]), width)
+
+        def ahead(k: int) -> list[Value]:
+            return [element(x, k % rule.ahead.width) for x in loaded[k // rule.ahead.width]] if rule.ahead else []
 
         def at(row: int, k: int) -> Spot:
             return replace(spots[row], repeat=t.index(step.repeat), other=others[k], live=Live(width))
 
         def weighed(row: int, weigh: Callable[..., Sequence[Value]]) -> list[Value]:
             pieces = [
-                weigh(at(row, k), *fixed[row], *(_piece(strip[row], k, width) for strip in scores))
+                weigh(at(row, k), *fixed[row], *(_piece(strip[row], k, width) for strip in scores), *ahead(k))
                 for k in range(len(others))
             ]
             return [_joined(of_one_sum, width) for of_one_sum in zip(*pieces, strict=True)]
 
         def masked(row: int) -> list[Value]:
-            kept = [both(exist[k], rule.keep(at(row, k), *fixed[row]) if rule.keep else True) for k in columns]
+            kept = [
+                both(exist[k], rule.keep(at(row, k), *fixed[row], *ahead(k)) if rule.keep else True) for k in columns
+            ]
             mask, hidden = _joined(kept, width), fx.Float32(-math.inf if rule.gain else 0)
             return [fx.where(mask, weights, hidden) for weights in plain[row]]
 
@@ -224,14 +255,19 @@ class Rows:
             position = t.index(self.walk.step(number // size).tile) * size + t.index(number % size)
             at = replace(self.spots[row], other=fx.min(position, t.index(t.others - 1)))
             among, which = replace(at, other=at.other // rule.width, live=Live(rule.width)), at.other % rule.width
+            ahead = []
+            if rule.ahead:
+                read, width = rule.ahead
+                vectors = read(replace(at, other=at.other // width, live=Live(width)))
+                ahead = [element(vector, at.other % width) for vector in vectors]
 
             def with_term() -> Value:
                 score = splat(product_of_rows(own, other, at), rule.width)
-                (score,) = rule.weigh(among, *self.fixed[row], score) if rule.weigh else (score,)
+                (score,) = rule.weigh(among, *self.fixed[row], score, *ahead) if rule.weigh else (score,)
                 terms = _joined([summed.fetch(at, feature) for feature in features], summed.width)
                 return fx.fma(terms.to(fx.Float32), fx.exp2((element(score, which) - peak) * exponent), sums)
 
-            kept = element(rule.keep(among, *self.fixed[row]), which) if rule.keep else True
+            kept = element(rule.keep(among, *self.fixed[row], *ahead), which) if rule.keep else True
             return fx.branch(both(position < t.others, kept), with_term, lambda: sums)
 
         def again() -> Value:

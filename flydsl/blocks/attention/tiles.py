@@ -28,6 +28,9 @@ class Tiles:
         self.chunks = (tiling.tile[1] if transposed else matrix.padded) // wave.chunk
         total = self.size // (wave.size * wave.width * (matrix.width if transposed else 1))
         waves, mine = fx.known_block_size()[0] // wave.size, fx.Uint32(fx.thread_idx.x) // wave.size
+        if fx.current_target().matrix == "mfma" and total % waves:
+            # Around a branch that lanes may take differently, LLVM would keep two copies of the sums.
+            mine = fx.rocdl.readfirstlane(fx.Uint32, mine)
         self.units = []
         for first in range(0, total, waves):
             call, chunk = divmod(mine + first, self.chunks)

@@ -76,9 +76,9 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
         for own, k in sides
     ]
     summed = [parts.matrix("summed", problem.others[k], across, is_tiled=True) for k in problem.summed]
-    # On AMD, what vectors share would take a register for each of their elements. Only loads gain from them.
-    run = 1 if target.matrix == "mfma" and not problem.rule_loads else width
-    rule, results = parts.rule(run, problem.keep, problem.weights, problem.gain), parts.results(problem, width)
+    # On CDNA, what the scores of a vector share would take a register for each of them. Only loads gain from vectors.
+    ahead = problem.rule_loads if target.matrix == "mfma" and problem.can_load_ahead else None
+    rule, results = parts.rule(width, problem.keep, problem.weights, problem.gain, ahead), parts.results(problem, width)
     arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
     arguments += f", dtype={type_name(problem.dtype)}, stages={plan['stages']}"
     shape, threads = (plan["br"], plan["bc"], plan["warps"]), plan["warps"] * target.wave

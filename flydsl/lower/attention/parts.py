@@ -103,13 +103,24 @@ class Parts:
             arguments += f", {ATTENTION}.Memory(lambda at: {start}, {self.module.extent(memory.strides[0])})"
         return self.define(hint, f"{ATTENTION}.Matrix({arguments})")
 
-    def rule(self, run: int, keep: Expr | None, weights: Sequence[Expr] = (), gain: float | None = None) -> str:
-        """A thread has `run` neighbouring scores of a row."""
+    def rule(
+        self,
+        run: int,
+        keep: Expr | None,
+        weights: Sequence[Expr] = (),
+        gain: float | None = None,
+        ahead: Sequence[Load] | None = None,
+    ) -> str:
+        """A thread has `run` neighbouring scores of a row. If loads are made `ahead`, the rest takes single scores."""
         width, roots = gcd(run, self.space.others), [*weights, *filter(None, [keep])]
         varying = [e for e in in_order(roots) if e.free & {OTHER, REPEAT}]
         needed = dict.fromkeys([*(x for e in varying for x in e.inputs), *roots])
         fixed = [e for e in needed if e not in varying and not isinstance(e, Constant)]
+        loading, width, ahead = width, width if ahead is None else 1, ahead or ()
         arguments = [str(width), *([f"gain={gain!r}"] if gain else [])]
+        if ahead:
+            read = self.function("of_others", self.scope(loading), [], ahead)
+            arguments.append(f"ahead={ATTENTION}.Ahead({read}, {loading})")
         if fixed:
             arguments.append(f"fixed={self.function('of_row', self.scope(), [], fixed)}")
         if weights and not isinstance(weights[0], Score):
@@ -117,9 +128,9 @@ class Parts:
             own = Problem.of(self.module.kernel.region).own
             scope = self.scope(width, kind=_ScoreScope if own[0].dtype.bits == 16 else Scope)
             scores = [used.get(k) or Score(dtype=weights[0].dtype, position=k) for k in range(len(own))]
-            arguments.append(f"weigh={self.function('weigh', scope, [*fixed, *scores], weights)}")
+            arguments.append(f"weigh={self.function('weigh', scope, [*fixed, *scores, *ahead], weights)}")
         if keep:
-            arguments.append(f"keep={self.function('keep', self.scope(width), fixed, [keep], many=False)}")
+            arguments.append(f"keep={self.function('keep', self.scope(width), [*fixed, *ahead], [keep], many=False)}")
         return self.define("rule", f"{ATTENTION}.Rule({', '.join(arguments)})")
 
     def results(self, problem: Problem, width: int) -> str:

@@ -241,7 +241,7 @@ def holds_two_waves(problem: Problem, target: Target, br: int, bc: int, warps: i
     weights = len(problem.sums) * scores * size / 4 * (1 if problem.gain else 2)  # a gradient holds two steps'
     loaded = sum(max(e.dtype.itemsize, 2) / 4 * (scores if OWN in e.free else columns) for e in problem.rule_loads)
     is_modified = problem.rule_loads or (problem.gain and not isinstance(problem.weights[0], Score))
-    working = _EXTRA_REGISTERS * (bool(is_modified) + 2 * (not are_plain))
+    working = _EXTRA_REGISTERS * (bool(is_modified) + 2 * (not are_plain) + 2 * (not problem.can_load_ahead))
     registers = held.needed + held.next_tile * (not is_direct) + weights + loaded + working
     shared = ceil_div(_PAIRED_WAVES, max(warps, 4)) * stages * _tile_bytes(problem, bc)
     return registers <= _DATA_REGISTERS and shared <= target.shared_bytes

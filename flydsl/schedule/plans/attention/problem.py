@@ -93,9 +93,14 @@ class Problem:
         return [e for e in exprs if isinstance(e, Load) and OTHER in e.free]
 
     @property
+    def can_load_ahead(self) -> bool:
+        """Whether no address of `rule_loads` needs another value."""
+        return not any(load.inputs for load in self.rule_loads)
+
+    @property
     def waits_in_step(self) -> bool:
         """Whether a step computes with something that it loads itself."""
-        return bool(self.rule_loads) or not all(isinstance(x.expr, Load) for x in self.others)
+        return not self.can_load_ahead or not all(isinstance(x.expr, Load) for x in self.others)
 
     @property
     def layers(self) -> Extent:
