@@ -114,7 +114,7 @@ def in_a_region(q, k, v):
 
 
 def in_a_loop(q, k, v):
-    return torch.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, attend(x, k, v) + x), (torch.tensor(0), q))[1]
+    return torch.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, x + attend(x, k, v)), (torch.tensor(0), q))[1]
 
 
 @pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")
@@ -126,6 +126,6 @@ def test_attention_inside_control_flow(without_kernels, function):
 @pytest.mark.filterwarnings("ignore::flydsl.torch.FallbackWarning")
 @pytest.mark.parametrize("function", [in_a_region, in_a_loop])
 def test_and_at_inference_with_kernels(function, machine):
-    inputs = [torch.randn(1, 1, 5, 16, device=machine) for _ in range(3)]
+    inputs = [torch.randn(1, 2, 5, 16, device=machine) for _ in range(3)]
     ours = torch.compile(function, backend="flydsl", fullgraph=True, dynamic=function is in_a_region)(*inputs)
     torch.testing.assert_close(ours, function(*inputs), atol=1e-4, rtol=1e-4)

@@ -59,6 +59,16 @@ def test_saved_tensors_that_move_give_the_right_gradient_or_an_error():
             gradient_over_gains(scaling, compiled)
 
 
+def test_a_repeated_call_still_joins_autograd(machine):
+    function, x = fg.jit(lambda x: x * 2), torch.ones(4, device=machine)
+    assert [function(x).requires_grad for _ in range(2)] == [False, False] and function(
+        x.requires_grad_()
+    ).requires_grad
+    with torch.no_grad():
+        assert [function(x).requires_grad for _ in range(2)] == [False, False]
+    assert function(x).requires_grad
+
+
 def test_second_derivatives_after_a_change():
     gain, x = 2.0, torch.tensor([3.0], requires_grad=True)
     cube = fg.jit(lambda x: gain * x * x * x)

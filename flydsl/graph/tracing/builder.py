@@ -33,6 +33,7 @@ Backward = Callable[[Any, Any, Any], Any]
 MAX_NODES = 100_000
 
 _open_graphs: ContextVar[tuple[Graph, ...]] = ContextVar("open_graphs", default=())
+open_graphs = _open_graphs.get
 
 
 def spec(shape: Any, dtype: Any, *, strides: Sequence[int] | None = None, alignment: int = 16) -> TensorSpec:
@@ -222,15 +223,11 @@ def _is_one_to_one(shape: Shape, strides: Sequence[int]) -> bool:
     return True
 
 
-def is_tracing() -> bool:
-    return bool(_open_graphs.get())
-
-
 def graph_of(*operands: Any) -> Graph:
     """The graph of the first traced operand, else the one being built."""
     for operand in operands:
         if isinstance(operand, Tensor):
             return operand.graph
-    if not is_tracing():
+    if not open_graphs():
         raise TraceError("fg functions work on traced tensors: call this inside an @fg.jit function or `with graph:`")
-    return _open_graphs.get()[-1]
+    return open_graphs()[-1]

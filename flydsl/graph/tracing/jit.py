@@ -19,7 +19,7 @@ from flydsl.errors import ArgumentError, user_location
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ir.reference import evaluate, to_numpy
 from flydsl.graph.ops.promotion import as_tensor
-from flydsl.graph.tracing.builder import Graph, Schedule, is_tracing, spec
+from flydsl.graph.tracing.builder import Graph, Schedule, open_graphs, spec
 from flydsl.graph.tracing.destinations import Donate, SameAs, destinations, leaves, parse_donations
 from flydsl.graph.tracing.dynamic import Dim, Dynamic, Place, dynamic_places, parse_dynamic, trace_dynamic
 from flydsl.graph.tracing.interception import probe
@@ -42,10 +42,7 @@ _serial_numbers = itertools.count()
 
 
 def _requires_grad(values: Sequence[Any]) -> bool:
-    for value in values:  # noqa: SIM110  (a generator would cost every call half a microsecond)
-        if getattr(value, "requires_grad", False):
-            return True
-    return False
+    return any(getattr(value, "requires_grad", False) for value in values)
 
 
 def is_array(value: Any) -> bool:
@@ -130,21 +127,18 @@ class JitFunction:
             from flydsl.torch.native.calls import call_in_graph
 
             return call_in_graph(self, self.handle, args, kwargs)
-        if is_tracing():
+        if open_graphs():
             if self.schedule is not None:
                 message = f"{self.name} becomes part of another graph here, so its own schedule is not used; "
                 message += f"schedule that graph, and call {self.name}.function to say that this is meant"
                 warnings.warn_explicit(message, RuntimeWarning, *(user_location() or ("flydsl", 0)))
             return self.function(*args, **kwargs)
-        watched = torch is not None and probe(torch)()
-        recording = torch is not None and torch.is_grad_enabled()
-        repeatable = not (kwargs or watched or (recording and _requires_grad(args)))
-        if repeatable and (result := self._dispatcher.recall(args)) is not None:
+        if not kwargs and (result := self._dispatcher.recall(args)) is not None:
             return result
         if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
             return self.function(*args, **kwargs)
         structure, names, arrays = self._arrays(args, kwargs)
-        if watched or (recording and _requires_grad(arrays)):
+        if torch is not None and (probe(torch)() or (torch.is_grad_enabled() and _requires_grad(arrays))):
             from flydsl.torch.native import calls
 
             if calls.is_intercepted(arrays):

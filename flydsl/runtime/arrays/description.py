@@ -211,9 +211,10 @@ def glance(values: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
                     value.shape,
                     value.stride(),
                     value.dtype,
-                    value.device,
+                    value.get_device(),  # quicker than `device`, and a build of PyTorch has one kind of GPU
                     address and address % 16 + 1,
                     value.is_neg(),
+                    value.requires_grad,
                 )
                 addresses.append(address)
             elif kind in _CONSTANTS:

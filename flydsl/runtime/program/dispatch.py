@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from flydsl.abi import TensorSpec
 from flydsl.graph.ir.outlines import handwritten_code
+from flydsl.graph.tracing.interception import probe
 from flydsl.graph.tracing.traced import Traced
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
@@ -73,7 +75,7 @@ class Dispatcher:
         self._entries: dict[Key, _Entry] = {}
         self._earlier: dict[Key, _Entry] = {}  # those that await a new trace
         self._calls: dict[Hashable, Call] = {}
-        self._shortcuts: dict[Hashable, Call] = {}
+        self._shortcuts: dict[Hashable, tuple[Callable[[], Any], Callable[[list[int]], list[Any]], Pack]] = {}
         self._hint = Hint()
 
     @property
@@ -89,7 +91,7 @@ class Dispatcher:
         if given is not None and call.execution.needs_only_addresses:
             seen = arrays.glance(given)
             if seen is not None and seen[1] == addresses:  # not so where a default is an array
-                self._shortcuts[seen[0]] = call
+                self._shortcuts[seen[0]] = _needs_pytorch(values), call.execution.run_addresses, call.pack
         return call.pack(call.execution(values, addresses, owners))
 
     def run(
@@ -103,12 +105,14 @@ class Dispatcher:
     def recall(self, args: Sequence[Any]) -> Any:
         """Repeats an earlier call on GPU tensors without taking its arguments apart. None if there was none."""
         seen = arrays.glance(args) if self._shortcuts else None
-        call = None if seen is None else self._shortcuts.get(seen[0])
-        if seen is None or call is None or not self._guards.hold():
+        if seen is None or (shortcut := self._shortcuts.get(seen[0])) is None:
+            return None
+        needs_pytorch, run, pack = shortcut
+        if needs_pytorch() or not self._guards.hold():
             return None
         if self._schedule is not None and not self._schedule_guards.hold(True):
             return None
-        return call.pack(call.execution.run_addresses(seen[1]))
+        return pack(run(seen[1]))
 
     def adopt(
         self, program: Program, traced: Traced, values: Sequence[Any], static: Hashable, names: Sequence[str]
@@ -170,6 +174,14 @@ class Dispatcher:
         if self._guards.doubt is None or statics != self._guarded or not self._guards.hold(True):
             self._guards, self._guarded = Guards(self._watch, *statics), statics
         self._hint.after_trace(entry.program.name, self._guards.doubt)
+
+
+def _needs_pytorch(values: Sequence[Any]) -> Callable[[], Any]:
+    """Gives a test of whether autograd or a transform has to see a call on tensors like these."""
+    if (torch := sys.modules.get("torch")) is None:
+        return bool
+    is_watched = probe(torch)
+    return (lambda: torch.is_grad_enabled() or is_watched()) if any(x.requires_grad for x in values) else is_watched
 
 
 def _recorded(new: Recording, old: tuple[Recording, _Handwritten] | None) -> tuple[Recording, _Handwritten]:
