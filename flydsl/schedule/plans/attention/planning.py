@@ -57,9 +57,11 @@ def _kernel_for_each_sum(problem: Problem, target: Target) -> list[Problem]:
     if usual["tma"] or not registers_of(problem, target, usual["br"], usual["bc"], usual["warps"]).overflows:
         return [problem]
     region = problem.region
-    stores = [tuple(store for store in region.stores if total in in_order(store.roots)) for total in problem.sums]
-    if sorted(id(store) for some in stores for store in some) != sorted(map(id, region.stores)):
-        return [problem]  # a result needs both sums, or neither
+    needs = [[total for total in problem.sums if total in in_order(store.roots)] for store in region.stores]
+    if any(len(totals) > 1 for totals in needs):
+        return [problem]
+    homes = [(totals or problem.sums)[-1] for totals in needs]  # a store that needs no sum can go with any
+    stores = [tuple(s for s, home in zip(region.stores, homes, strict=True) if home is total) for total in problem.sums]
     return sorted((Problem.of(replace(region, stores=some)) for some in stores), key=lambda each: -len(each.own))
 
 

@@ -50,7 +50,8 @@ def _side(pins: Pins, names: tuple[str, str], extent: int, size: int, each: int)
 
 
 def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[BlockTile]:
-    for bm, bn, bk, tm, tn in _SHAPES[problem.accumulator != dtypes.float32 :]:
+    is_tight = target.matrix == "wmma" and target.max_registers <= 256  # where LLVM spills the first shape's sums
+    for bm, bn, bk, tm, tn in _SHAPES[problem.accumulator != dtypes.float32 or is_tight :]:
         bm, tm = _side(pins, ("bm", "tm"), problem.m, bm, tm)
         bn, tn = _side(pins, ("bn", "tn"), problem.n, bn, tn)
         tile = (bm, bn, step_for(problem, pins, bk, 1))
