@@ -26,11 +26,11 @@ def _vectors(name: str, extent: Extent, width: int) -> Index:
 class _ScoreScope(Scope):
     """For 16-bit operands, a soft cap takes the hardware's tanh. It errs no more than rounding the scores would."""
 
-    def spell(self, expr: Expr) -> Printed:
+    def spell(self, expr: Expr, access: str = "load") -> Printed:
         if isinstance(expr, Apply) and expr.function == "tanh" and any(isinstance(e, Score) for e in in_order([expr])):
             operand = self.known[expr.operands[0]]
             return Printed(f'fx.tanh({operand.text}, fastmath="afn")', operand.is_vector)
-        return super().spell(expr)
+        return super().spell(expr, access)
 
 
 class Parts:

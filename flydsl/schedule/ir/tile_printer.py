@@ -45,7 +45,7 @@ def _control(statement: Statement) -> Iterator[str]:
 
 def _counted(run: Sequence[Statement]) -> Iterator[str]:
     def accesses(kind: type[Fetch] | type[Write], verb: str) -> Iterator[str]:
-        found = Counter((each.memory.name, each.width) for each in run if isinstance(each, kind))  # type: ignore[union-attr]
+        found = Counter((each.memory.name, each.width) for each in run if isinstance(each, kind))
         return (f"{verb} {name}: {count} x {width}" for (name, width), count in found.items())
 
     yield from accesses(Fetch, "load")
