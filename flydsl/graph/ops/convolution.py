@@ -24,7 +24,7 @@ from flydsl.graph.ops.windows import PerAxis, margins_of, positive, space_rank
 from flydsl.graph.tracing.builder import graph_of
 from flydsl.graph.tracing.tensor import Tensor
 
-FEW_TERMS = 32  # a float32 convolution with no more waits for memory, so TF32 would only lose precision
+FEW_TERMS = 32  # an ungrouped float32 convolution with no more waits for memory, so TF32 would only lose precision
 _DEPTHWISE = {"y": depthwise.output, "x": depthwise.input, "filter": depthwise.filter}
 
 
@@ -49,7 +49,7 @@ class Convolution:
         filters, channels = map(int, filter_shape[:2])  # the layout of the operands depends on them
         terms = {"y": channels, "x": filters // self.groups}.get(role, math.inf) * math.prod(self.window.taps)
         a, b, accumulator = multiplied(a, b, dtype)
-        tf32 = self.precision == "tf32" and a.dtype == dtypes.float32 and terms > FEW_TERMS
+        tf32 = self.precision == "tf32" and a.dtype == dtypes.float32 and (terms > FEW_TERMS or self.groups > 1)
         attrs = {"gives": role, "window": self.window, "groups": self.groups, "tf32": tf32}
         return astype(a.graph.emit("convolution", (a, b), shape, accumulator, **attrs), dtype)
 

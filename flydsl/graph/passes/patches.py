@@ -18,6 +18,7 @@ from flydsl.targets import Target
 
 VECTOR_BYTES, LINE_BYTES = 16, 128
 MAX_JOINED_FILTERS = 128
+TMA_FILTERS = 32  # a tile has a multiple of so many, and TMA is slow to fill in those that do not exist
 # What a byte costs, by how many bytes of a pixel TMA loads at a time.
 TMA_COSTS = {128: 1.0, 64: 1.2, 32: 2.0, 16: 4.0}
 FOLDING_GAIN = 0.75  # folding takes a padded copy of the images, so it has to bring the cost down to this share
@@ -57,7 +58,8 @@ class Patches:
         """Elements have `size` bytes, and `is_matrix` says whether the matrix units multiply them."""
         self.window, self.filters, self.channels = window, filters, channels
         self.vector, uses_tma = VECTOR_BYTES // size, is_matrix and target.matrix == "wgmma"
-        widest = (LINE_BYTES if uses_tma else LINE_BYTES // 2) // size if is_matrix else 0
+        widest = LINE_BYTES // (1 if uses_tma else 2 if is_matrix else 4) // size
+        self.whole_filters = TMA_FILTERS if uses_tma else 1
         fitting = (n for n in range(2, widest // channels + 1) if n * filters <= MAX_JOINED_FILTERS)
         self.joined = max((n for n in fitting if groups % n == 0), default=1)
         self.groups, channels = groups // self.joined, channels * self.joined
@@ -105,7 +107,7 @@ class Patches:
         return im2col(x, window, places, self.groups, self.depth, () if self.folded else used * self.joined)
 
     def of_filters(self, weight: Tensor) -> Tensor:
-        """(groups, filters, terms)."""
+        """(groups, filters, terms), which may be the first rows of a larger matrix."""
         taps, joined = self.window.taps, self.joined
         if joined > 1:
             shape = (self.groups, joined, self.filters, *taps, joined, self.channels)
@@ -117,7 +119,10 @@ class Patches:
             weight = self._stack(framed(weight, {len(taps): (0, _round_up(taps[-2], self.stacked))}))
         if self.folded:
             weight = reshape(padded_channels(weight, 1, self.stored), (*weight.shape[:-2], -1))
-        return reshape(padded_channels(weight, 1, self.depth), (*weight.shape[:2], -1))
+        matrix, count = reshape(padded_channels(weight, 1, self.depth), (*weight.shape[:2], -1)), weight.shape[1]
+        if math.prod(taps) == 1:
+            return matrix
+        return framed(framed(matrix, {1: (0, _round_up(count, self.whole_filters))}), {1: (0, count)})
 
     def filters_of(self, matrix: Tensor) -> Tensor:
         """Undoes `of_filters`."""

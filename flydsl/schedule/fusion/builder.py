@@ -411,10 +411,14 @@ class Builder:
         """A reduction of a few terms, such as x, y and z, as plain arithmetic."""
         (x,), axes, combiner = value.node.operands, value.node.attrs["axes"], value.node.attrs["combiner"]
         total = self._number(combiner.identity[0], value.dtype)
+        reductions: set[frozenset[Expr]] = set()  # those that each term needs
         for term in itertools.product(*(range(x.shape[axis]) for axis in axes)):
             kept, reduced = iter(at), iter(term)
             inner = tuple(ZERO + next(reduced) if axis in axes else next(kept) for axis in range(len(x.shape)))
             operands = total, (yield x, inner, guards)
+            reductions.add(frozenset(e for e in in_order(operands[1:]) if isinstance(e, Reduction)))
+            if self.bounded and len(reductions) > 1:
+                raise Unfusable(f"each row would reduce again the other rows that {value.name} joins")
             total = self.make(Apply, dtype=value.dtype, operands=operands, function=combiner.builtin)
         return total
 

@@ -71,6 +71,8 @@ class MemoryOrder:
         if self._is_readable(operand, either_axis=operand is matrix):
             return (x, slowest_first(self.homes[x].strides)) if x in self.homes else None
         x, order = operand, tuple(range(len(operand.shape)))
+        if operand is matrix and x.node.op == "slice" and x.node.operands[0].node.op == "pad":
+            (x,) = x.node.operands  # filters with spare rows
         while x.node.op == "transpose":
             x, order = x.node.operands[0], tuple(x.node.attrs["axes"][axis] for axis in order)
         if x not in self.homes and self.wanted.get(x, order) == order and x.node.op != "kernel_call":

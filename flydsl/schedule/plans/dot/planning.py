@@ -30,6 +30,7 @@ from flydsl.targets import Target
 ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, block_tile.ENGINE)
 MAX_PRODUCTS = 4
 COPY_MARGIN = 1.1
+MOMENTS_APART = 1.3  # for each element: what a kernel that finds only the moments takes, beyond its bytes
 _ORIENTED = {"bm", "bn", "tm", "tn", "warps_m", "warps_n", "cache_a", "cache_b", "group"}
 
 
@@ -97,6 +98,8 @@ def _tiled_cost(region: Region, target: Target) -> float:
             time += LAUNCH_BYTES + 2 * most(parts * count) * sum(
                 e.dtype.itemsize for r in reductions for e in r.operands
             )
+    if any(reduction.combiner is MOMENTS for reduction in region.column_reductions):
+        time -= min(MOMENTS_APART * choice.problem.points + 2 * LAUNCH_BYTES, time / 2)
     if any(store.placement == "row" and store.buffer.role == "temporary" for store in region.stores):
         # As in a softmax or a norm, a later kernel will read these rows anyway, and can reduce them as it does.
         time += sum(2 * (s.buffer.nbytes + LAUNCH_BYTES) for s in region.stores if s.placement == "element")
@@ -128,6 +131,9 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
                 choices.append(_Choice(form, engine, offer, copies))
         except ScheduleError as error:
             refusals.append(error.with_traceback(None))
+    if is_free and problem.is_convolution and problem.points * problem.k >= wgmma.LARGE_PRODUCT:
+        # The vector units find windows by branches, which their estimate leaves out.
+        choices = [choice for choice in choices if choice.engine is not block_tile.ENGINE] or choices
     if choices:
         return min(choices, key=lambda choice: choice.cost(target))
     if refusals:

@@ -11,11 +11,11 @@ from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.images import Images, WindowLoad
 from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Store
-from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M
-from flydsl.schedule.plans.dot.problem import Along, Operand, Problem
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M, N
+from flydsl.schedule.plans.dot.problem import Along, Operand, Problem, Strided
 from flydsl.schedule.plans.dot.split import SPLIT
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, gcd, least, most
+from flydsl.sizes import Extent, gcd, least, most, same, surely
 
 ALIGNMENT = 16
 MAX_OUTER = 3
@@ -60,11 +60,21 @@ def _view(buffer: Buffer, offset: Index, extents: dict[str, Extent]) -> TmaView 
     return TmaView(buffer, start, shape, tuple(strides), outer, 2 + units[0])
 
 
+def _rows_in_memory(operand: Operand, memory: Strided) -> Extent:
+    """With the spare rows of a convolution's filters, which TMA reads faster than it would fill in zeros."""
+    buffer = memory.buffer
+    if buffer.role != "temporary" or len(buffer.shape) != 3 or operand.row != N or memory.start.constant:
+        return operand.rows
+    is_part = same(memory.strides, buffer.strides[1:]) and memory.batch_stride in (0, buffer.strides[0])
+    return buffer.shape[1] if is_part and surely(operand.rows, buffer.shape[1]) else operand.rows
+
+
 def operand_view(operand: Operand) -> TmaView | None:
     """`wgmma` transposes only 16-bit elements, so others must be contiguous along K."""
     if operand.direct is None:
         return None
-    view = _view(operand.direct.buffer, operand.loads[0].offset, {operand.row: operand.rows, K: operand.cols})
+    extents = {operand.row: _rows_in_memory(operand, operand.direct), K: operand.cols}
+    view = _view(operand.direct.buffer, operand.loads[0].offset, extents)
     return view if view and (view.contiguous or operand.dtype.bits == 16) else None
 
 

@@ -58,13 +58,14 @@ INSTRUCTIONS_PER_CYCLE = 90
 LOAD_LATENCY, INPUT_LATENCY, EPILOGUE_LATENCY, CLUSTER_LATENCY = 1750, 1200, 400, 2000
 SECOND_LINE = 1.5  # the cost of the other line that a fetch touches if it is not aligned
 SHARED_LINES = 0.25  # what a result's bytes cost extra, if tiles end within lines of the cache
-TRANSPOSED = 0.25  # likewise, if they lie side by side along the rows
+TRANSPOSED, MAX_ROW_GAP = 0.25, 4  # likewise, if they lie nearly side by side along the rows
 SHALLOW_RING = 1.08  # what fewer than four stages cost
 ADDING_ALONE = 1.5  # the tensor cores idle while a lone warpgroup adds a step's sums; counted from cycles, not timed
 LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more if their warpgroups alternate
 # Work that is hidden behind the tensor cores still takes power, and so lowers the clock. These shares of it count.
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
 WINDOWS_IN_TURNS = 0.93  # as measured: a convolution gains more from turns than the figures above say
+ONE_WARP_SHARE = 0.5  # of the instructions, if each scheduler has a single warp to take them from
 IDLE_SHARE = 0.5
 SAMPLES = 8  # sizes of a dynamic range at which plans are compared
 
@@ -218,7 +219,7 @@ def _lines_touched(operand: Operand) -> float:
 
 def _waste(problem: Problem, access: Access) -> float:
     """Eight lanes have neighbouring rows, so images that have their channels first cost a convolution little."""
-    if not problem.is_convolution:
+    if not problem.is_convolution or access.gap(ROW) > MAX_ROW_GAP:
         return access.waste(COL)
     return min(access.waste(COL), TRANSPOSED * access.nbytes * access.gap(ROW))
 
@@ -261,6 +262,7 @@ class _Estimates:
             loop *= LOCKSTEP[s.turns > 1 or adds_steps(problem)]
 
         work, nbytes = (self.instructions, self.element_bytes) if s.splits == 1 else (2 * count, partial_bytes)
+        work /= ONE_WARP_SHARE if s.consumers == 1 and longest > 1 else 1
         epilogue = EPILOGUE_LATENCY + s.bm * s.bn * max(work / INSTRUCTIONS_PER_CYCLE, nbytes / CACHE_BYTES_PER_CYCLE)
         if s.splits == 1 and (registers := s.input_registers(problem)):  # it waits for each further roomful of them
             room = min(s.room(problem), SHORT_ROOM) if steps <= SHORT_STEPS else s.room(problem)
