@@ -66,9 +66,10 @@ def expand(module: Module) -> str:
         if view := store_view(problem, store):
             return matrices("c", view, "outlet_atom", str(shape.bn))
         if vectors := stored_vectors(problem, store):
-            (along, count), dtype = vectors, type_name(store.buffer.dtype)
+            dtype, function = type_name(store.buffer.dtype), parts.store(store, vectors.width, vectors.along)
+            woven = f", woven={vectors.woven}" * (vectors.woven > 1)
             return parts.define(
-                "c", f'{MATMUL}.Vectors({dtype}, "{along}", {count}, {parts.store(store, count, along)})'
+                "c", f'{MATMUL}.Vectors({dtype}, "{vectors.along}", {vectors.width}, {function}{woven})'
             )
         start = shifted_start(problem, store)
         return "None" if start is None else parts.rows(store.buffer, start)

@@ -187,3 +187,23 @@ def test_each_phase_of_a_transposed_convolution_skips_the_taps_that_it_lacks(tar
     program, y = run(function, x, weight, target=target, schedule=lambda s: s.find("dot").plan(record))
     assert "spans=((0, 2), (0, 3), (0, 5), (0, 6))" in program.kernels[-1].source
     assert_close(np.moveaxis(y, -1, 1), exact(x, weight, True, **options)[0])
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("shape", "transposed", "stride", "outlet"),
+    [
+        ((2, 32, 4, 6), False, 1, '"rows", 8'),
+        ((2, 32, 3, 6), False, 1, '"rows", 2'),
+        ((3, 32, 3, 5), False, 1, '"rows", 1'),
+        ((2, 32, 4, 5), True, 2, "woven=2"),
+    ],
+)
+def test_the_epilogue_writes_the_channels_first(target, shape, transposed, stride, outlet):
+    def function(x, weight):
+        return (fg.conv_transpose if transposed else fg.conv)(x, weight, stride=stride, padding=1)
+
+    x, weight = image(*shape, last=True), image(32, 32, 3, 3, seed=1)
+    program, y = run(function, x, weight, target=target)
+    assert outlet in program.kernels[-1].source and "window_atom" in program.kernels[-1].source
+    assert_close(y, exact(x, weight, transposed, stride=stride, padding=1)[0])

@@ -16,12 +16,16 @@ from flydsl.blocks.mma.operands import Along, Spot
 
 
 class Vectors(NamedTuple):
-    """`store(at, vector)` takes `width` elements that lie side by side `along` the rows or the columns."""
+    """`store(at, vector)` takes `width` elements that lie side by side `along` the rows or the columns.
+
+    The elements of `woven` neighbouring lines take turns in memory, as the phases of a transposed convolution do.
+    """
 
     dtype: Any
     along: Along
     width: int
     store: Callable[[Spot, Value], None]
+    woven: int = 1
 
     @property
     def contiguous(self) -> int:
@@ -33,7 +37,8 @@ class Vectors(NamedTuple):
         lines, length = shape[::order]
         across = length // self.width
         for first in range(0, lines, WARP // across):
-            line, vector = lane // across + first, lane % across
+            line = lane // (across * self.woven) * self.woven + lane % self.woven + first
+            vector = lane // self.woven % across
             offset = fx.get_scalar(fx.crd2idx((line, vector * self.width)[::order], layout))
             row, col = (line, vector)[::order]
             yield row, col, load(pointer, offset, Live(self.width))

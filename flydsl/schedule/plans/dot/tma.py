@@ -122,20 +122,35 @@ def shifted_start(problem: Problem, store: Store) -> Index | None:
     return None if is_other else row_start(problem, store.buffer.dtype, store.offset)
 
 
-def stored_vectors(problem: Problem, store: Store) -> tuple[Along, int] | None:
-    """For a 16-bit store that has no plain rows: the axis along which its elements lie side by side, and how many."""
+class StoredVectors(NamedTuple):
+    """The fields of `blocks.matmul.Vectors`."""
+
+    along: Along
+    width: int
+    woven: int = 1
+
+
+def stored_vectors(problem: Problem, store: Store) -> StoredVectors | None:
+    """For a convolution's 16-bit store that has no plain rows: how its elements lie side by side, if they do."""
     is_plain = store_view(problem, store) or shifted_start(problem, store) is not None
     if store.placement != "element" or store.buffer.dtype.bits != 16 or is_plain or not problem.is_convolution:
         return None
     _, m, n, _ = problem.extents
     offset = store.offset.substitute(lambda v: problem.row if v.name == ROW else None)
-    for along, name, extent, width in (*(("cols", COL, n, w) for w in (8, 4)), *(("rows", M, m, w) for w in (8, 4, 2))):
+
+    def has_vectors(name: str, extent: Extent, width: int) -> bool:
         element = variable("element", width)
-        vectors = {name: variable(name, ceil_div(extent, width)) * width + element}
-        start = offset.substitute(lambda v, vectors=vectors: vectors.get(v.name)) - element  # type: ignore[misc]
-        if all(v.name != "element" for v in start.variables) and start.multiple_of % width == 0:
-            return along, width  # type: ignore[return-value]
-    return ("rows", 1) if offset.step(M) == 1 else None
+        vectors = variable(name, ceil_div(extent, width)) * width + element
+        start = offset.substitute(lambda v: vectors if v.name == name else None) - element
+        return all(v.name != "element" for v in start.variables) and start.multiple_of % width == 0
+
+    found = [StoredVectors("cols", width) for width in (8, 4) if has_vectors(COL, n, width)]
+    found += [StoredVectors("rows", width) for width in (8, 4, 2) if has_vectors(M, m, width)]
+    if offset.step(M) == 1:
+        found.append(StoredVectors("rows", 1))
+    elif (offset.step(M), offset.step(COL)) == (2, 1) and not has_vectors(COL, n, 2):
+        found.append(StoredVectors("rows", 1, woven=2))
+    return next(iter(found), None)
 
 
 def store_view(problem: Problem, store: Store) -> TmaView | None:
