@@ -14,17 +14,18 @@ from flydsl.schedule.fusion.func_builder import build_pipeline, computed_values
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.plans.nest.bounds import Unbounded
-from flydsl.schedule.plans.nest.footprints import SHORT_WINDOW, footprints
+from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.sizes import most
 
+SHORT_WINDOW = 64  # terms; a longer window that overlaps no other is a row to reduce
 SHORT_REDUCTION = 128  # terms; so many along each of two axes still make a matrix that shared memory holds
 
 
 class Preference(Enum):
     ONLY = "the schedule asks for what only a nest does"
     FIRST = "it has windows, which no other plan runs well"
-    CHEAPER = "it reduces a small tensor along different axes"
+    CHEAPER = "its results need whole rows, which other plans may reduce faster"
     LAST = "it may honour a schedule that the other plans refuse"
 
 
@@ -59,7 +60,7 @@ def offer_nest(
         return Offer(pipeline, Preference.ONLY)
     has_windows = facts.has_windows or any(map(_is_short_window, values))
     if has_windows or crosses_axes(values):
-        by_default = Preference.FIRST if has_windows else Preference.CHEAPER
+        by_default = Preference.FIRST if has_windows and not facts.spanned else Preference.CHEAPER
         return Offer(pipeline, Preference.LAST if is_shaped else by_default)
     return None if pipeline.folds or not (is_shaped or placed) else Offer(pipeline, Preference.LAST)
 

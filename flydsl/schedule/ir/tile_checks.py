@@ -57,6 +57,10 @@ def verify(program: TileProgram, wave: int) -> None:
     _Verifier(program, wave).block(program.body, {v.name for v in program.variables}, set(), None)
 
 
+def _starts_inside(access: Fetch | Write, tile: SharedTile) -> bool:
+    return 0 <= access.indices[0].evaluate({}) <= tile.size - access.width
+
+
 class _Verifier:
     def __init__(self, program: TileProgram, wave: int) -> None:
         self.program, self.wave = program, wave
@@ -100,4 +104,6 @@ class _Verifier:
             self.require(threads and threads.halo and abs(expr.distance) < self.wave, "a shuffle has no halo")
         if isinstance(expr, Fetch | Write) and isinstance(tile := expr.memory, SharedTile):
             self.require(tile in self.program.places, f"{tile.name} has no memory")
+            is_masked = len(expr.operands) > (expr.width if isinstance(expr, Write) else 0)
+            self.require(is_masked or _starts_inside(expr, tile), f"an access is outside {tile.name}")
         known.add(expr)

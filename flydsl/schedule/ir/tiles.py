@@ -29,7 +29,7 @@ class SharedTile:
 
     @property
     def size(self) -> int:
-        return max((n * stride for n, stride in zip(self.extents, self.strides, strict=True)), default=1)
+        return max([1, *(n * stride for n, stride in zip(self.extents, self.strides, strict=True))])
 
 
 Memory = Buffer | SharedTile

@@ -181,3 +181,13 @@ def test_the_tile_program_prints_and_its_verifier_misses_no_barrier():
     program.body = [statement for statement in program.body if not isinstance(statement, Barrier)]
     with pytest.raises(CompileError, match="a barrier is missing"):
         verify(program, 64)
+
+
+def test_a_shared_stage_of_one_element_has_memory_and_a_barrier(target):
+    def centred(x):
+        edges = (x[:, :-2] + x[:, 1:-1] + x[:, 2:]).named("edges")
+        return (edges - fg.sum(edges, axis=1, keepdims=True).named("total")).named("out")
+
+    plan = LoopNest(tile=(1, 68), shared=("edges", "total"))
+    program = fg.jit(centred).compile(X, target=target, schedule=lambda s: s.kernel("edges", "total", "out", plan=plan))
+    equal(program(X), ACROSS - ACROSS.sum(1, keepdims=True))

@@ -141,3 +141,17 @@ def test_random_chains_are_right_and_most_schedules_are_accepted(target):
     programs = [random_stencils.check(seed, target) for seed in range(first, first + 16)]
     assert sum(program is not None for program in programs) >= 12
     assert sum("LoopNest" in plans(program) for program in programs if program) >= 8
+
+
+NOT_WINDOWS = {
+    "a norm of each head": lambda x: fg.softmax(fg.reshape(x, (4096, 8, 64)), -1),
+    "a sum over a reshaped axis": lambda x: fg.sum(fg.reshape(x, (256, 16, 512)), axis=0),
+    "odd and even": lambda x: fg.exp(x)[:, ::2] * fg.exp(x)[:, 1::2],
+    "thirds": lambda x: x[:, :16] * x[:, 16:32] + x[:, 32:48],
+}
+
+
+@pytest.mark.parametrize("name", NOT_WINDOWS)
+def test_what_shares_no_elements_is_no_nest(name):
+    program = fg.jit(NOT_WINDOWS[name]).compile(fg.spec((4096, 512), fg.float32), target="sm_90")
+    assert "LoopNest" not in plans(program)

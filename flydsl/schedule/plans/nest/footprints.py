@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from flydsl.schedule.ir.funcs import Fold, Func, Pipeline, own_coordinates
+from flydsl.schedule.ir.funcs import Func, Pipeline, own_coordinates
 from flydsl.schedule.ir.index import Index, split_constant
 from flydsl.schedule.plans.nest.bounds import NEAR, Box, Span, box_at, fold_terms, infer, unrolling
-from flydsl.sizes import magnitude, most
+from flydsl.sizes import gcd, magnitude, most
 
 ALL_TERMS = 1 << 30
-SHORT_WINDOW = 64  # terms; a longer window that overlaps no other is a row to reduce
 SHIFTED_READS = 3  # fewer reads of an input, as in a difference of neighbours, are no stencil
 
 
@@ -115,10 +114,10 @@ class Footprints:
 def _shifted_by(reader: Func, least: int) -> set[Func]:
     """The funcs that are read through a window, or at `least` small shifts."""
     found: set[Func] = set()
-    folds = {v.name: fold for fold in reader.folds for v in fold.over}
+    terms = {v.name for fold in reader.folds for v in fold.over}
     shifts: dict[tuple[Func, tuple[Index, ...]], set[tuple[int, ...]]] = {}
     for read in reader.reads:
-        if any(_is_window(index, folds) for index in read.indices):
+        if any(_overlaps(index, terms) for index in read.indices):
             found.add(read.func)
         elif read.indices:
             bases, constants = zip(*map(split_constant, read.indices), strict=True)
@@ -131,18 +130,21 @@ def _shifted_by(reader: Func, least: int) -> set[Func]:
 
 
 def _is_near(base: Index, a: int, b: int) -> bool:
-    """Whether two shifts of an index overlap in most of their range, unlike the halves of a tensor."""
-    return a == b or abs(a - b) <= min(NEAR, (base.most - base.least) // 2)
+    """Whether two shifts of an index meet the same elements in most of their range, unlike halves or odd and even."""
+    is_short = abs(a - b) <= min(NEAR, (base.most - base.least) // 2)
+    return a == b or (is_short and (a - b) % max(gcd(*(scale for _, scale in base.terms)), 1) == 0)
 
 
-def _is_window(index: Index, folds: dict[str, Fold]) -> bool:
-    terms = [v for v in index.variables if v.name in folds]
-    if not terms or len(terms) == len(index.variables):
+def _overlaps(index: Index, terms: Collection[str]) -> bool:
+    """Whether different results' reductions meet the same element, unlike the rows of a reshaped tensor."""
+    if len({v.name in terms for v in index.variables}) < 2:
         return False
-    length = math.prod(most(v.extent) for v in folds[terms[0].name].over)
-    reach = sum(magnitude(index.step(v.name)) * (most(v.extent) - 1) for v in terms)
-    stride = min(magnitude(index.step(v.name)) for v in index.variables if v not in terms)
-    return length <= SHORT_WINDOW or stride <= reach
+    reach = 0
+    for step, extent in sorted((magnitude(index.step(v.name)), most(v.extent)) for v in index.variables):
+        if 0 < step <= reach:
+            return True
+        reach += step * (extent - 1)
+    return False
 
 
 def _reused_by(reader: Func) -> set[Func]:
