@@ -77,7 +77,7 @@ class _ArithValueMeta(type):
 
     def __call__(cls, value: Any, signed: bool | None = None) -> Any:
         operand = arithmetic.as_operand(value, "value")
-        if operand.is_static() and not trace.is_ir_value(value):
+        if not trace.is_ir_value(value):
             return operand.with_signedness(signed)
         from flydsl.compat.raw.values import raw
 
@@ -85,4 +85,4 @@ class _ArithValueMeta(type):
 
 
 class ArithValue(metaclass=_ArithValueMeta):
-    """`ArithValue(x)` is `x` as an MLIR value with operators and casts such as `extui`. A static scalar stays one."""
+    """`ArithValue(x)` has operators and casts such as `extui`. A scalar or a vector keeps its dtype and its rules."""

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import flydsl.expr as fx
 from flydsl.blocks.reduce import scan, team
@@ -107,6 +107,7 @@ class _Collective:
     dtype: Any
     block_size: tuple[int, ...]
     algorithm: Any = None
+    algorithms: ClassVar[type[enum.Enum]]
 
     def __class_getitem__(cls, parameters: Any) -> Self:
         if not isinstance(parameters, tuple) or len(parameters) not in (2, 3):
@@ -115,6 +116,8 @@ class _Collective:
         extents = (*size, 1, 1)[:3] if isinstance(size, tuple | list) else (size, 1, 1)
         if not all(isinstance(extent, int) and extent > 0 and not extent & (extent - 1) for extent in extents):
             raise ArgumentError(f"block_size: {size!r} is not a power of two in all")
+        if algorithm and not isinstance(algorithm[0], cls.algorithms):
+            raise ArgumentError(f"algorithm: {algorithm[0]!r} is not a {cls.algorithms.__name__}")
         return cls(as_numeric_type(dtype), extents, *algorithm)
 
     @property
@@ -150,6 +153,8 @@ class _Collective:
 
 
 class BlockReduce(_Collective):
+    algorithms = BlockReduceAlgorithm
+
     def __call__(self, value: Any, op: Any, *, storage: Any) -> Any:
         """Every thread gets the reduction over the block."""
         own = functools.reduce(_combiner(op, self.dtype)[0], self._items(value))
@@ -157,6 +162,8 @@ class BlockReduce(_Collective):
 
 
 class BlockScan(_Collective):
+    algorithms = BlockScanAlgorithm
+
     def _scan(self, value: Any, op: Any, storage: Any, init: Any, *, inclusive: bool) -> tuple[Any, Any]:
         items, (combine, _) = self._items(value), _combiner(op, self.dtype)
         _, in_wave, total = warp_scan_with_aggregate(functools.reduce(combine, items), op, width=self._width, init=init)

@@ -88,6 +88,8 @@ def _mfma(name: str, entries: dict[str, MatrixInstruction]) -> Callable[..., Vec
 def _wmma(name: str, entries: dict[str, MatrixInstruction]) -> Callable[..., Vector]:
     def intrinsic(result_type: Any, a: Any, b: Any, c: Any, *scales: Any, **options: Any) -> Vector:
         entry = entry_for(name, entries)
+        if len(scales) != (wanted := 2 * ("scale_a" in dict(entry.parameters))):
+            raise ArgumentError(f"{name} takes {wanted} scales after c, not {len(scales)}; give options by keyword")
         given = {"format_a": 4, "format_b": 4} if "f8f6f4" in name else {}
         for option, value in options.items():
             parameter = _WMMA_OPTIONS.get(option.replace("_", "").lower())

@@ -98,24 +98,29 @@ class TargetAddressSpace(enum.IntEnum):
     BufferDesc = int(AddressSpace.Global)
 
 
+def _member(space: Any, family: type) -> Any:
+    leaves.require(isinstance(space, family), f"expected: {space!r} is not a member of {family.__name__}")
+    return space
+
+
 def is_generic_address_space(address_space: Any, expected: Any) -> bool:
-    if not isinstance(expected, AddressSpace):
-        raise ArgumentError(f"expected: {expected!r} is not an fx.AddressSpace")
-    return not isinstance(address_space, TargetAddressSpace) and address_space == expected
+    return address_space == _member(expected, AddressSpace) and not isinstance(address_space, TargetAddressSpace)
 
 
 def is_target_address_space(address_space: Any, expected: Any) -> bool:
-    if not isinstance(expected, TargetAddressSpace):
-        raise ArgumentError(f"expected: {expected!r} is not a TargetAddressSpace")
-    return address_space is expected
+    return address_space is _member(expected, TargetAddressSpace)
+
+
+def _declares_fields(candidate: Any, *bases: type) -> bool:
+    return hasattr(candidate, "_fields") and any(base in getattr(candidate, "__mro__", ()) for base in bases)
 
 
 def is_composite_type(obj: Any) -> bool:
-    return isinstance(obj, type) and issubclass(obj, Struct | Union) and hasattr(obj, "_fields")
+    return _declares_fields(obj, Struct, Union)
 
 
 def is_struct_type(obj: Any) -> bool:
-    return is_composite_type(obj) and issubclass(obj, Struct)
+    return _declares_fields(obj, Struct)
 
 
 def is_specializable_struct_type(tp: Any) -> bool:

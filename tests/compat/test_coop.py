@@ -54,3 +54,10 @@ def test_a_block_size_that_is_not_the_launchs_is_refused():
 
     with pytest.raises(ArgumentError, match=r"the kernel is launched with \(64, 1, 1\)"):
         run(body, np.zeros(1, np.int32), block=64)
+
+
+def test_an_algorithm_of_another_collective_is_refused():
+    raking = fx.coop.BlockReduceAlgorithm.RAKING
+    assert fx.coop.BlockReduce[fx.Int32, 64, raking].algorithm is raking
+    with pytest.raises(ArgumentError, match="is not a BlockScanAlgorithm"):
+        fx.coop.BlockScan[fx.Int32, 64, raking]

@@ -9,7 +9,7 @@ from flydsl._mlir.dialects.fly_rocdl import TargetAddressSpace
 from flydsl._mlir.extras import types
 
 import flydsl.expr as fx
-from flydsl import CompileError, KernelFault, TargetError, TraceError
+from flydsl import ArgumentError, CompileError, KernelFault, TargetError, TraceError
 from flydsl._mlir import ir
 from flydsl.compiler.ast_rewriter import ASTRewriter, ReplaceIfWithDispatch
 from flydsl.expr import T
@@ -55,7 +55,7 @@ def test_builders_take_and_give_values_that_mix_with_scalars(target):
 def test_casts_and_shifts_have_mlirs_meaning(target):
     def body(x, out):
         lane = fx.thread_idx.x
-        value = ArithValue(x[lane])
+        value = ArithValue(x[lane].ir_value())
         results = [value.extui(T.i64), value.extsi(T.i64), value.trunci(T.i8), value >> 4, x[lane].extui(T.i64)]
         results += [value.with_signedness(True) >> 4, value.bitcast(T.i16x2)[1], value.trunci(T.i1).extsi(T.i32)]
         for row, result in enumerate(results):
@@ -214,3 +214,29 @@ def test_scaled_and_stochastic_conversions(target):
     np.testing.assert_array_equal(out[2], doubled.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) / 2)
     toward_zero = x[0].view(np.int32) & -65536
     np.testing.assert_array_equal(out[3].view(np.int32).T, [toward_zero, toward_zero + 65536])
+
+
+def test_arith_value_keeps_the_rules_of_a_scalar(target):
+    def body(x, out):
+        lane = fx.thread_idx.x
+        out[0, lane] = ArithValue(x[lane]) >> 4
+        out[1, lane] = ArithValue(x[lane].to(fx.Int8)) + 200
+
+    run(body, x := words(16), out := np.full((2, 16), 7, np.int32), block=16)
+    np.testing.assert_array_equal(out, [x >> 4, x.astype(np.int8).astype(np.int32) + 200])
+
+
+@on("gfx1100")
+def test_an_argument_that_would_be_ignored_is_refused(target):
+    def positional(x):
+        halves = fx.Vector.filled(16, 1, fx.Float16)
+        rocdl.wmma_f16_16x16x16_f16(halves.type, halves, halves, halves, True)
+
+    def keyword(x):
+        buffer = fx.buffer_ops.create_buffer_resource(x)
+        x[0] = rocdl.raw_ptr_buffer_load(T.i32, buffer, 4, 0, tbaa=None, cache_modifier=2)
+
+    with pytest.raises(ArgumentError, match="takes 0 scales after c"):
+        run(positional, words(2), block=32)
+    with pytest.raises(TypeError, match="cache_modifier"):
+        run(keyword, words(2), block=32)

@@ -64,8 +64,8 @@ class TensorView:
 
     def coords_from_linear(self, linear_idx: Any) -> tuple[Any, ...]:
         """The same element's coordinate in the whole tensor."""
-        offsets = self.offsets_from_linear(linear_idx)
-        return offsets if self.coordinates is None else _modes(self.coordinates[self._index(offsets)])
+        in_view, whole = self.offsets_from_linear(linear_idx), self.coordinates
+        return in_view if whole is None else _modes(whole[self._index(in_view)])
 
 
 def make_tensor(memref: Any, layout: Any = None, shape: Any = None, strides: Any = None) -> TensorView:
@@ -128,6 +128,7 @@ class _VectorCopy(fx.CopyOp):
 
 
 def make_copy_atom(element_type: Any, vector_size: int = 8, is_coalesced: bool = True) -> fx.CopyAtom:
+    """`is_coalesced` only describes the copy: the layout of its threads decides that."""
     if not isinstance(vector_size, int) or vector_size < 1:
         raise ArgumentError(f"vector_size: {vector_size!r} is not a positive integer")
     dtype = as_numeric_type(element_type, "element_type")

@@ -68,16 +68,29 @@ def _i32(value: Any) -> ir.Value:
     return Int32(value.value if isinstance(value, ir.Attribute) else 0 if value is None else value).ir_value()
 
 
-def _buffer_load(res: Any, rsrc: Any, offset: Any, soffset: Any, aux: Any = None, **scopes: Any) -> Any:
+def _without_aliasing(function: Any) -> Any:
+    """What may alias only steers LLVM's scheduler, so it can be left out. Any other unknown keyword is an error."""
+
+    @functools.wraps(function)
+    def build(*args: Any, alias_scopes: Any = None, noalias_scopes: Any = None, tbaa: Any = None, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return build
+
+
+@_without_aliasing
+def _buffer_load(res: Any, rsrc: Any, offset: Any, soffset: Any, aux: Any = None) -> Any:
     return _emit("buffer_load", [as_value(rsrc), *map(_i32, (offset, soffset, aux))], [as_type(res)])
 
 
-def _buffer_store(vdata: Any, rsrc: Any, offset: Any, soffset: Any, aux: Any = None, **scopes: Any) -> Any:
+@_without_aliasing
+def _buffer_store(vdata: Any, rsrc: Any, offset: Any, soffset: Any, aux: Any = None) -> Any:
     return _emit("buffer_store", [*as_value([vdata, rsrc]), *map(_i32, (offset, soffset, aux))], [])
 
 
 def _buffer_atomic(operation: str) -> Any:
-    def update(vdata: Any, rsrc: Any, offset: Any, soffset: Any, aux: Any = None, **scopes: Any) -> Any:
+    @_without_aliasing
+    def update(vdata: Any, rsrc: Any, offset: Any, soffset: Any, aux: Any = None) -> Any:
         value, target = as_value(vdata), trace.current_kernel("a buffer atomic").target
         if not has_buffer_atomic(target, operation, str(value.type)):
             raise TargetError(f"{target} has no buffer atomic {operation} of {value.type}")
@@ -87,14 +100,16 @@ def _buffer_atomic(operation: str) -> Any:
     return update
 
 
+@_without_aliasing
 def _buffer_load_lds(
-    rsrc: Any, lds_ptr: Any, size: Any, voffset: Any, soffset: Any, offset: Any, aux: Any = None, **scopes: Any
+    rsrc: Any, lds_ptr: Any, size: Any, voffset: Any, soffset: Any, offset: Any, aux: Any = None
 ) -> Any:
     return _emit("buffer_load_lds", [*as_value([rsrc, lds_ptr]), *map(_i32, (size, voffset, soffset, offset, aux))], [])
 
 
+@_without_aliasing
 def _buffer_load_to_lds(
-    rsrc: Any, lds_ptr: Any, voffset: Any, size_bytes: int = 4, soffset: Any = 0, offset: int = 0, **scopes: Any
+    rsrc: Any, lds_ptr: Any, voffset: Any, size_bytes: int = 4, soffset: Any = 0, offset: int = 0
 ) -> Any:
     return _buffer_load_lds(rsrc, lds_ptr, size_bytes, voffset, soffset, offset)
 
