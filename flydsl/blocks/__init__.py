@@ -6,6 +6,7 @@ from flydsl.blocks.loops.lanes import each, iterate
 from flydsl.blocks.loops.sweep import Deferred, Step, Sweep, prefetch
 from flydsl.blocks.loops.tile import Cell, Tile
 from flydsl.blocks.memory.access import Live, counting, load, load_one, shared_array, store, update
+from flydsl.blocks.memory.bins import Bins
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.memory.indices import Check, checked_index, clamped_index
 from flydsl.blocks.reduce.look_back import LookBack, take_ticket
@@ -14,6 +15,7 @@ from flydsl.blocks.reduce.scan import Carry, scan_layout, team_scan, warp_scan
 from flydsl.blocks.reduce.team import Team, warp_reduce
 
 __all__ = [
+    "Bins",
     "Carry",
     "Cell",
     "Check",

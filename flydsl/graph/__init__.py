@@ -181,7 +181,8 @@ from flydsl.graph.ops.scans import (
     scan,
     segmented_scan,
 )
-from flydsl.graph.ops.scatters import put_along_axis, scatter
+from flydsl.graph.ops.scatters import bincount, put_along_axis, scatter
+from flydsl.graph.ops.sorting import argsort, kthvalue, median, sort, top_k
 from flydsl.graph.ops.windows import avg_pool, max_pool
 from flydsl.graph.tracing.builder import Graph, spec
 from flydsl.graph.tracing.dynamic import Dim
@@ -206,6 +207,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -215,6 +217,7 @@ __all__ = [
     "atanh",
     "avg_pool",
     "bfloat16",
+    "bincount",
     "bitcast",
     "bitwise_and",
     "bitwise_invert",
@@ -287,6 +290,7 @@ __all__ = [
     "iterate",
     "jit",
     "kernel_call",
+    "kthvalue",
     "layer_norm",
     "less",
     "less_equal",
@@ -310,6 +314,7 @@ __all__ = [
     "max_pool",
     "maximum",
     "mean",
+    "median",
     "min",
     "minimum",
     "moveaxis",
@@ -351,6 +356,7 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "sort",
     "spec",
     "split",
     "sqrt",
@@ -367,6 +373,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "top_k",
     "tril",
     "triu",
     "trunc",

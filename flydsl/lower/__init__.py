@@ -9,6 +9,7 @@ from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.graph.passes.simplify import simplify
 from flydsl.lower.module import Module
+from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
 from flydsl.schedule.fusion.in_place import write_in_place
 from flydsl.schedule.fusion.packing import pack
@@ -21,7 +22,7 @@ from flydsl.targets import Target
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
     function = expand_convolutions(for_target(function, target.lineage), target)
-    scheduled = schedule_function(simplify(function), target, schedule)
+    scheduled = schedule_function(expand_sorts(simplify(function), target), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
     steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from flydsl.graph.ir.rounding import integer_range
 from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes
-from flydsl.lower.scope import ELEMENT, Scope
+from flydsl.lower.scope import ATOMICS, ELEMENT, Scope
+from flydsl.lower.spelling import application, number
 from flydsl.schedule.ir.index import Division, Index, variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL
+from flydsl.schedule.plans.elementwise.bins import OnChip, on_chip
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, is_dynamic, most
 from flydsl.targets import Target
@@ -18,7 +21,25 @@ WARPS_IN_A_LINE = 4  # at least, since a warp with a vector that crosses into th
 
 def expand(module: Module) -> str:
     threads = module.kernel.plan.pinned()["threads"]
+    if bins := on_chip(module.kernel, module.target):
+        return _expand_on_chip(module, threads, bins)
     return module.text(_sweep(module, module.kernel, threads, "block_number"), threads)
+
+
+def _expand_on_chip(module: Module, threads: int, bins: OnChip) -> str:
+    """A scatter whose blocks each take many runs, into shared memory."""
+    (store,), name, run = module.kernel.stores, module.fresh("bins"), module.fresh("run")
+    pointer, dtype, combine = module.pointers[store.buffer], store.buffer.dtype, str(store.combine)
+    identity = (-0.0 if dtype.is_float else 0) if combine == "add" else integer_range(dtype)[combine == "minimum"]
+    arguments = f"{pointer}, {bins.size}, {bins.copies}, fx.{ATOMICS[combine]}, {number(identity, dtype)}"
+    module.line(f"{name} = blocks.Bins(fx.SharedAllocator(), {arguments})")
+    module.line(f"{pointer} = {name}.pointer")
+    with module.block(f"def {run}(block, _):"):
+        runs = _sweep(module, module.kernel, threads, "block")
+    module.reach(runs + bins.blocks)
+    module.line(f"fx.loop(block_number, Index({runs}), Index({bins.blocks}), {run})")
+    module.line(f"{name}.flush(lambda left, right: {application(combine, ['left', 'right'], dtype)})")
+    return module.text(bins.blocks, threads)
 
 
 def expand_pack(module: Module) -> str:

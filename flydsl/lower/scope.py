@@ -17,7 +17,7 @@ from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import Apply, Call, Checked, Constant, Expr, Holds, IndexValue, Load, Part, in_order
 
 ELEMENT = "v"  # the variable that counts along a vector
-_ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
+ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
 
 
 class Printed(NamedTuple):
@@ -63,7 +63,7 @@ class Scope:
             f"{self.module.pointers[buffer]}, {address}, {value}, {self.live}{f'.where({when})' if when else ''}"
         )
         self.module.line(
-            f"blocks.update(fx.{_ATOMICS[atomic]}, {arguments})" if atomic else f"blocks.store({arguments}{options})"
+            f"blocks.update(fx.{ATOMICS[atomic]}, {arguments})" if atomic else f"blocks.store({arguments}{options})"
         )
 
     def is_run(self, load: Load) -> bool:

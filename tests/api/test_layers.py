@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "autotune": set(),
     "graph": set(),
     "schedule": {"graph"},
-    "lower": {"schedule", "graph", "blocks", "expr"},
+    "lower": {"schedule", "graph", "blocks", "expr", "dsl"},
     "blocks": {"expr"},
     "dsl": set(),
     "expr": {"dsl", "compat"},

@@ -16,31 +16,31 @@ def compiled(function, **options):
     return torch.compile(function, backend="flydsl", options=options)
 
 
-def sorted_between(x):
+def mode_between(x):
     y = x * 2
-    ordered = y.t().sort(dim=0).values
-    return ordered.t() + y
+    commonest = y.t().mode(dim=0, keepdim=True).values
+    return commonest.t() + y
 
 
-SORT_LINE = sorted_between.__code__.co_firstlineno + 2
+MODE_LINE = mode_between.__code__.co_firstlineno + 2
 
 
 def test_an_unknown_operator_runs_in_pytorch_and_is_reported_once(device):
-    x, function = torch.randn(3, 5, device=device), compiled(sorted_between)
-    with pytest.warns(flydsl.torch.FallbackWarning, match=f"aten.sort.* at test_backend.py:{SORT_LINE}"):
-        torch.testing.assert_close(function(x), sorted_between(x))
+    x, function = torch.randn(3, 5, device=device), compiled(mode_between)
+    with pytest.warns(flydsl.torch.FallbackWarning, match=f"aten.mode.* at test_backend.py:{MODE_LINE}"):
+        torch.testing.assert_close(function(x), mode_between(x))
     with warnings.catch_warnings(), flydsl.torch.record() as report:
         warnings.simplefilter("error", flydsl.torch.FallbackWarning)
         function(x)
     assert len(report.programs) == 2
-    assert [fallback.location.line for fallback in report.fallbacks] == [SORT_LINE]
-    assert "aten.sort" in str(report)
+    assert [fallback.location.line for fallback in report.fallbacks] == [MODE_LINE]
+    assert "aten.mode" in str(report)
 
 
 def test_fallback_can_be_forbidden():
-    function = compiled(sorted_between, fallback=False)
+    function = compiled(mode_between, fallback=False)
     for _ in range(2):
-        with pytest.raises(flydsl.CompileError, match=rf"(?s)^test_backend.py:{SORT_LINE}: .*aten.sort"):
+        with pytest.raises(flydsl.CompileError, match=rf"(?s)^test_backend.py:{MODE_LINE}: .*aten.mode"):
             function(torch.randn(3, 5))
 
 
@@ -93,7 +93,7 @@ def test_updates_keep_their_order_and_their_aliases(device):
         old = a.clone()
         a.copy_(b)
         b.copy_(old)
-        c[0] += a.sort().values  # PyTorch's operator reads `a`, and sees the new value
+        c[0] += a.lgamma()  # PyTorch's operator reads `a`, and sees the new value
         return a, b[1:], c.sum(0) + b
 
     ours = [torch.randn(shape, device=device) for shape in ((5,), (5,), (2, 5))]

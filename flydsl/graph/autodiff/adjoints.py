@@ -33,7 +33,7 @@ from flydsl.graph.ops.patches import overlap_add
 from flydsl.graph.ops.products import dot_general
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.scans import cumulative_sum, emit_scan, scan, shifted
-from flydsl.graph.ops.scatters import Places, scatter_at
+from flydsl.graph.ops.scatters import Places, put_along_axis, scatter_at
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import is_dynamic, same
 
@@ -218,6 +218,10 @@ def _iterate(node: Node, operands: Tensors, results: Tensors, cotangents: Tensor
     ]
 
 
+def _sort(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]) -> Cotangents:
+    return [put_along_axis(zeros_like(operands[0]), results[1], cotangents[0]), *[None] * (len(operands) - 1)]
+
+
 def _handwritten(node: Node, *unused: object) -> Cotangents:
     name = getattr(node.attrs["function"], "__name__", "the function")
     raise TraceError(f"the gradient of {name} is unknown; give it one with vjp=", location=node.location)
@@ -231,6 +235,7 @@ ADJOINTS.update(
     dot=_dot,
     convolution=_convolution,
     scan=_scan,
+    sort=_sort,
     reduce=_reduce,
     iterate=_iterate,
     custom=_handwritten,

@@ -17,6 +17,7 @@
 | `gather` | x, an index for each axis of x | optionally `message`, or `side` and `window`; see below |
 | `reduce` | n of one shape | `axes` (sorted, dropped from the shape), `combiner`; it has n results |
 | `scan` | n of one shape | `axis`, `combiner`, `exclusive`; it has n results |
+| `sort` | x, and optionally groups | see `flydsl.graph.ir.sort_nodes` |
 | `dot` | a of (B, M, K), b of (B, N, K) | `tf32`; the result is (B, M, N), in the accumulator's dtype |
 | `convolution`, `im2col` | 2, and 1 | see `flydsl.graph.ir.convolution_nodes` |
 | `attention`, `attention_backward` | q, k, v and more | see `flydsl.graph.ir.attention_nodes` |

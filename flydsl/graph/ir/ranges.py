@@ -64,6 +64,8 @@ def _derived(x: Value, operands: Sequence[Range]) -> Range | None:
         return Range(least(attrs["value"] + 0), attrs["value"] + 0)
     if name == "iota":
         return Range(0, x.shape[attrs["axis"]] - 1)
+    if name == "sort" and x.position == 1:
+        return Range(0, x.node.operands[0].shape[1] - 1)
     if name == "literal" and attrs["array"].size:
         return Range(int(attrs["array"].min()), int(attrs["array"].max()))
     if not operands:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.graph.ir import attention_nodes, convolution_nodes
+from flydsl.graph.ir import attention_nodes, convolution_nodes, sort_nodes
 from flydsl.graph.ir.core import Combiner, Function, Node, Operand, Shape, Value
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.graph.ir.rounding import is_float8, is_narrow, round_number, widened
@@ -28,7 +28,7 @@ def verify(function: Function) -> None:
     for node in function.nodes:
         require(node.op in _RULES, "unknown op", node)
         require(defined.issuperset(node.operands), "an operand is not defined before it", node)
-        many = node.op in ("reduce", "scan", "iterate", "kernel_call", "attention", "attention_backward")
+        many = node.op in ("reduce", "scan", "sort", "iterate", "kernel_call", "attention", "attention_backward")
         require(len(node.results) == 1 or (many and len(node.results) > 1), "wrong result count", node)
         for position, value in enumerate(node.results):
             require(value.node is node and value.position == position, "a result belongs to another node", node)
@@ -207,6 +207,7 @@ _RULES: dict[str, Callable[..., bool]] = {
     "gather": _gather,
     "reduce": _reduce,
     "scan": _scan,
+    "sort": sort_nodes.is_valid,
     "dot": _dot,
     "convolution": convolution_nodes.is_convolution,
     "im2col": convolution_nodes.is_im2col,

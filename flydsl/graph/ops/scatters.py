@@ -12,7 +12,7 @@ from flydsl.errors import ArgumentError, BoundsError
 from flydsl.graph.autodiff.custom_gradients import custom_vjp
 from flydsl.graph.ir.core import Shape
 from flydsl.graph.ir.rounding import PRECISION, integer_range, widened
-from flydsl.graph.ops.checks import as_axis, broadcast_shapes, replaced
+from flydsl.graph.ops.checks import as_axis, as_extent, broadcast_shapes, replaced
 from flydsl.graph.ops.creation import positions, zeros_like
 from flydsl.graph.ops.elementwise import isfinite, isnan, maximum, trunc, where
 from flydsl.graph.ops.indexing import (
@@ -192,3 +192,17 @@ def put_along_axis(
     shape = replaced(x.shape, axis, index.shape[axis])
     every = [broadcast_to(index, shape) if each == axis else positions(x.graph, shape, each) for each in range(x.ndim)]
     return _scatter(x, Places(every, shape, mode == "drop"), Picks(every, x.shape, 0), updates, combine, repeatable)
+
+
+def bincount(x: Any, weights: Any = None, *, length: int) -> Tensor:
+    """How often each of 0 to `length` - 1 occurs in `x`, as int64, or the sums of their `weights`."""
+    x, length = as_tensor(x, graph_of(x, weights)), as_extent(length, "length")
+    if not x.dtype.is_integer or length < 0:
+        raise ArgumentError(f"fg.bincount takes integers and a length of 0 or more, not {x.dtype} and {length}")
+    counter = dtypes.int32 if most(x.size) < 1 << 31 else dtypes.int64
+    terms = x.graph.constant(1, (), counter) if weights is None else as_tensor(weights, x.graph, "weights")
+    wide = astype(x, dtypes.int64)
+    dtype = terms.dtype if weights is None or terms.dtype.is_float else dtypes.int64
+    places = where(wide < 0, length, wide)
+    sums = scatter(x.graph.constant(0, (length,), dtype), places, terms, combine="add", mode="drop")
+    return astype(sums, dtypes.int64) if weights is None else sums

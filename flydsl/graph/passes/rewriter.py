@@ -41,12 +41,12 @@ class Rewriter:
         self._rules = rules
         self._known: dict[Hashable, Node] = {}
 
-    def run(self, replace: Callable[[Node], Value | None] | None = None) -> Function:
+    def run(self, replace: Callable[[Node], Value | Sequence[Value] | None] | None = None) -> Function:
         """`replace` may stand in for the copying of a node of the source."""
         for node in self.source.nodes:
             self.location, self._prefix = node.location, node.prefix
             replacement = replace(node) if replace else None
-            results = (replacement,) if replacement else self._copy(node)
+            results = (replacement,) if isinstance(replacement, Value) else replacement or self._copy(node)
             for old, value in zip(node.results, results, strict=True):
                 self.new[old] = self._renamed(value, old) if keeps_name(old) else value
         self.function.inputs = [self.new[value] for value in self.source.inputs]

@@ -9,6 +9,7 @@ from flydsl.schedule.fusion.cost import LAUNCH_BYTES, bytes_moved
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Packed
 from flydsl.schedule.pipeline import Fused, Scheduled
+from flydsl.schedule.plans.elementwise.bins import on_chip
 from flydsl.schedule.plans.elementwise.planning import THREADS
 from flydsl.schedule.plans.records import ElementwisePack, ElementwiseVector
 from flydsl.schedule.validate import MAX_ARGUMENTS
@@ -29,7 +30,7 @@ def pack(scheduled: Scheduled) -> Scheduled:
         writes = [scheduled.memory(buffer) for kernel in group.kernels for buffer in kernel.writes]
         after = max([-1, *(last_written[b] for b in reads + writes), *(last_read[b] for b in writes)])
         place = len(launches)
-        if _is_small(group):
+        if _is_small(group) and not on_chip(group.kernels[0], scheduled.target):
             # Moving up would keep a large temporary alive for longer.
             stays = any(buffer.role == "temporary" and buffer.nbytes > LAUNCH_BYTES for buffer in writes)
             near = (at for at in packs[-LOOK_BACK:] if at > after and (not stays or at == len(launches) - 1))

@@ -12,6 +12,7 @@ from flydsl.torch.aten import (  # noqa: F401
     scatters,
     searches,
     shapes,
+    sorting,
 )
 from flydsl.torch.aten.table import LOWERINGS, find_lowering
 

@@ -3,6 +3,9 @@
 A lowering takes `out`, the fake tensor (or tuple of them) that PyTorch gives for the operator, and then the
 operator's own arguments with traced tensors in place of PyTorch's. Its result is cast to `out`'s dtype. One that
 raises a `FlyError` leaves the operator to PyTorch, and the message is reported as the reason.
+
+An objection does so before the graph is cut into runs, and for all the values of dynamic sizes. It takes the operator's
+arguments with PyTorch's fake tensors, and returns the reason or None.
 """
 
 from __future__ import annotations
@@ -18,11 +21,13 @@ L = TypeVar("L", bound=Lowering)
 
 # By "aten.add" for all the overloads of an operator, or by "aten.max.dim" for one.
 LOWERINGS: dict[str, Lowering] = {}
+OBJECTIONS: dict[Lowering, Callable[..., str | None]] = {}
 
 
-def lowers(*names: str, namespace: str = "aten") -> Callable[[L], L]:
+def lowers(*names: str, namespace: str = "aten", unless: Callable[..., str | None] | None = None) -> Callable[[L], L]:
     def register(lowering: L) -> L:
         LOWERINGS.update((f"{namespace}.{name}", lowering) for name in names)
+        OBJECTIONS.update({lowering: unless} if unless else {})
         return lowering
 
     return register

@@ -18,6 +18,7 @@ from torch import fx
 
 from flydsl.dtypes import BY_NAME
 from flydsl.torch.aten import find_lowering
+from flydsl.torch.aten.table import OBJECTIONS
 from flydsl.torch.passes.updates import place_updates
 from flydsl.torch.report import Fallback
 from flydsl.torch.translate import pieces
@@ -127,7 +128,7 @@ class Partition:
         return [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
 
     def _objection(self, node: fx.Node) -> str | None:
-        if find_lowering(node.target) is None or not tensors_of(node):
+        if (lowering := find_lowering(node.target)) is None or not tensors_of(node):
             return "flydsl has no lowering for this operator"
         if is_update(node) and node not in self._updates:
             return "PyTorch still reads the tensor"
@@ -141,6 +142,9 @@ class Partition:
                 return "flydsl takes only plain strided tensors"
             if tensor.device != device and not is_host_scalar(tensor):
                 return f"it moves data from {tensor.device} to {device}"
+        if objection := OBJECTIONS.get(lowering):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+            return objection(*args, **kwargs)
         return None
 
     def _cheaply_made(self, is_source: Callable[[fx.Node], bool]) -> set[fx.Node]:

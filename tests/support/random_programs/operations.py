@@ -252,6 +252,12 @@ def scatter(rng, x, y):
     return fg.scatter(x, key, like(rng, y, x[key]), combine=combine, repeatable=rng.random() < 0.15)
 
 
+def sort(rng, x, y):
+    x, axis = with_axis(rng, x)
+    k = rng.choice([x.shape[axis], rng.randint(0, x.shape[axis]), min(x.shape[axis], 3)])
+    return rng.choice(fg.top_k(x, k, axis, largest=rng.random() < 0.5))
+
+
 def dot(rng, x, y):
     x, axis = with_axis(rng, as_number(x))
     other = fit(rng, y, (x.shape[axis], rng.choice([1, 3, 16, 20, min(x.shape[axis], 130)])))
@@ -290,5 +296,5 @@ def pull_back(rng, x, y):
 EXACT = (
     *(unary, binary, binary, binary, select, cast, ramp, iterate, noise, custom, launch),
     *(transpose, reshape, broadcast, subscript, subscript, concat, pad, gather, choose, window, pull_back),
-    *(reduce, reduce, reduce, normalise, normalise, scan, scan, scatter, dot, matmul),
+    *(reduce, reduce, reduce, normalise, normalise, scan, scan, sort, scatter, dot, matmul),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import COL
+from flydsl.schedule.plans.elementwise.bins import on_chip
 from flydsl.schedule.plans.elementwise.planning import is_stencil
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector
 from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, whole_accesses
@@ -41,8 +42,11 @@ def _flat(kernel: Kernel, target: Target) -> dict[str, str]:
     fields = kernel.plan.pinned()
     vectors, unroll = ceil_div(most(kernel.region.cols), fields["width"]), fields["unroll"]
     blocks = ceil_div(vectors, fields["threads"] * unroll)
+    grid = grid_of(blocks, target)
+    if bins := on_chip(kernel, target):
+        grid = f"{grid_of(bins.blocks, target)}, each of which combines its updates in shared memory first"
     return {
-        "threads": f"{counted(vectors, 'vector')} make {grid_of(blocks, target)}",
+        "threads": f"{counted(vectors, 'vector')} make {grid}",
         "width": width_reason(kernel, target),
         "unroll": "one vector for each thread keeps too few bytes in flight"
         if unroll > 1

@@ -1,0 +1,123 @@
+"""What a sort moves: items, which are an element's key above its index, in one or two unsigned words.
+
+No two items of a row are equal, so every way of sorting them is stable.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.blocks.memory.access import Live, Truth, Value, element, load
+
+Item = tuple[Value, ...]
+
+
+def precedes(a: Item, b: Item) -> Value:
+    return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+
+
+def choose(condition: Value, chosen: Item, otherwise: Item) -> Item:
+    return tuple(fx.where(condition, a, b) for a, b in zip(chosen, otherwise, strict=True))
+
+
+def read(words: Sequence[Any], position: Value) -> Item:
+    """`words` has a pointer for each word of an item."""
+    return tuple(pointer[position] for pointer in words)
+
+
+def write(words: Sequence[Any], position: Value, item: Item) -> None:
+    for pointer, word in zip(words, item, strict=True):
+        pointer[position] = word.to(pointer.dtype)
+
+
+class Order:
+    """Makes items of `word_bits` from elements. Both zeros have one key, and all NaNs have that of the largest."""
+
+    def __init__(self, dtype: Any, descending: bool, word_bits: Sequence[int] = (64, 32)) -> None:
+        self.dtype, self.types = dtype, [getattr(fx, f"Uint{bits}") for bits in word_bits]
+        self._bits, self._key = getattr(fx, f"Uint{dtype.width}"), fx.Uint64 if dtype.width == 64 else fx.Uint32
+        self._sign, self._ones = self._key(1 << dtype.width - 1), self._key((1 << dtype.width) - 1)
+        self._descending = descending
+        self._index_bits = 32 - dtype.width if word_bits[0] == 32 else 32
+
+    @property
+    def padding(self) -> Item:
+        """It follows every element's item."""
+        return tuple(word((1 << word.width) - 1) for word in self.types)
+
+    def key(self, value: Value) -> Value:
+        """An unsigned number of the element's width, which is smaller for an element that comes earlier."""
+        key = value.bitcast(self._bits).to(self._key)
+        if self.dtype.is_float:
+            magnitude, infinity = key & (self._sign - 1), self.dtype(math.inf).bitcast(self._bits).to(self._key)
+            key = fx.where(key >= self._sign, self._sign - magnitude, self._sign + magnitude)
+            key = fx.where(magnitude > infinity, self._ones, key)
+        elif self.dtype.signed:
+            key ^= self._sign
+        return key ^ self._ones if self._descending else key
+
+    def item(self, value: Value, index: Value) -> Item:
+        key, index, word = self.key(value), fx.Uint32(index), self.types[0]
+        return (key, index) if len(self.types) == 2 else (key.to(word) << self._index_bits | index.to(word),)
+
+    def index(self, item: Item) -> Value:
+        return fx.Int32(item[1] if len(item) == 2 else item[0] & ((1 << self._index_bits) - 1))
+
+    def value(self, item: Item, row: Any) -> Value:
+        """The item's element. The key lacks a zero's sign and a NaN's payload, so those two are read from `row`."""
+        key = item[0] if len(item) == 2 else (item[0] >> self._index_bits).to(self._key)
+        key = key ^ self._ones if self._descending else key
+        if not self.dtype.is_float:
+            return (key ^ self._sign if self.dtype.signed else key).to(self._bits).bitcast(self.dtype)
+        bits = fx.where(key >= self._sign, key - self._sign, (self._sign - key) | self._sign)
+        is_vague = (key == self._sign) | (key == self._ones)
+        return fx.branch(is_vague, lambda: row[self.index(item)], lambda: bits.to(self._bits).bitcast(self.dtype))
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row of `length` elements at `x`, of which `candidates` compete for the first `count` places.
+
+    With `groups`, the candidates are the runs of `group` elements whose numbers it points at. The results go to
+    `values` and `indices`, either of which may be None, if the row `exists`.
+    """
+
+    order: Order
+    x: Any
+    length: int
+    groups: Any
+    group: int
+    candidates: int
+    count: int
+    values: Any
+    indices: Any
+    exists: Truth
+
+    def take(self, position: Value, width: int = 1) -> list[Item]:
+        """The items of `width` candidates, or padding past the last. `position` is a multiple of `width`."""
+        widest = fx.current_target().access_bytes * 8 // self.order.dtype.width
+        step = math.gcd(width, widest, self.length, 0 if self.groups is None else self.group)
+        return [item for k in range(0, width, step) for item in self._vector(position + k, step)]
+
+    def _vector(self, position: Value, width: int) -> list[Item]:
+        index, inside = position, position < self.candidates
+        if self.groups is not None:
+            number, within = fx.Uint32(fx.where(inside, position, 0)) // self.group, fx.Uint32(position) % self.group
+            index = fx.Int32(self.groups[number]) * self.group + fx.Int32(within)
+            inside &= index < self.length
+        values, order = load(self.x, fx.where(inside, index, 0), Live(width)), self.order
+        return [choose(inside, order.item(element(values, k), index + k), order.padding) for k in range(width)]
+
+    def put(self, place: Value, item: Item, when: Truth = True) -> None:
+        fx.branch((place < self.count) & self.exists & when, partial(self._put, place, item))
+
+    def _put(self, place: Value, item: Item) -> None:
+        if self.values is not None:
+            self.values[place] = self.order.value(item, self.x)
+        if self.indices is not None:
+            self.indices[place] = self.order.index(item).to(self.indices.dtype)

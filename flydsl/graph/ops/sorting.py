@@ -1,0 +1,116 @@
+"""Sorts and selections. Equal elements keep their order, both zeros are equal, and NaN is larger than any number."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from flydsl import dtypes
+from flydsl.errors import ArgumentError
+from flydsl.graph.ir.rounding import integer_range, is_float8
+from flydsl.graph.ops import reductions
+from flydsl.graph.ops.checks import as_axis, as_int, replaced
+from flydsl.graph.ops.creation import positions
+from flydsl.graph.ops.elementwise import isnan, where
+from flydsl.graph.ops.indexing import take_along_axis
+from flydsl.graph.ops.manipulation import moveaxis, pad_axis, reshape, sliced
+from flydsl.graph.ops.promotion import as_tensor, astype, bitcast
+from flydsl.graph.tracing.tensor import Tensor
+
+MAX_LENGTH = 1 << 29
+MIN_GROUPED_LENGTH, MIN_GROUP = 2048, 8
+
+
+def _group_bests(x: Tensor, group: int, descending: bool) -> Tensor:
+    """For each run of `group` elements, a number that sorts as the run's first element in sorted order does."""
+    if x.dtype.is_float and not descending:  # a minimum has to pass over NaN
+        integer = dtypes.BY_NAME[f"int{x.dtype.bits}"]
+        bits, largest = bitcast(x, integer), integer_range(integer)[1]
+        x = where(isnan(x), largest, where(bits < 0, -(bits & largest), bits))
+    worst = -math.inf if x.dtype.is_float else integer_range(x.dtype)[not descending]
+    padded = pad_axis(x, 1, 0, -x.shape[1] % group, worst)
+    runs = reshape(padded, (x.shape[0], padded.shape[1] // group, group))
+    return (reductions.max if descending else reductions.min)(runs, 2)
+
+
+def _first_of_rows(x: Tensor, count: int, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first `count` elements lie in the `count` groups with the best elements, so a long row sorts only those."""
+    rows, length = x.shape
+    group, operands = 1 << (length // count).bit_length() // 2, [x]
+    if length >= MIN_GROUPED_LENGTH and group >= MIN_GROUP:
+        operands.append(_first_of_rows(_group_bests(x, group, descending), count, descending)[1])
+    types = [((rows, count), x.dtype), ((rows, count), dtypes.int64)]
+    attrs = {"descending": descending, "group": group if len(operands) > 1 else 0}
+    values, indices = x.graph.emit_node("sort", operands, types, attrs).results
+    return Tensor(x.graph, values), Tensor(x.graph, indices)
+
+
+def _first(x: Tensor, count: int, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first `count` elements of the sorted axis, whose length becomes static, and their indices."""
+    length = int(x.shape[axis])
+    if length > MAX_LENGTH:
+        raise ArgumentError(f"x: an axis of {length:,} elements is longer than the {MAX_LENGTH:,} that can be sorted")
+    if length == 1 or not count or 0 in x.shape:
+        indices = positions(x.graph, replaced(x.shape, axis, count), axis)
+        return sliced(x, {axis: slice(count)}), astype(indices, dtypes.int64)
+    working = dtypes.uint8 if x.dtype is dtypes.bool_ else dtypes.float32 if is_float8(x.dtype) else x.dtype
+    moved = moveaxis(astype(x, working), axis, -1)
+    others = moved.shape[:-1]
+    found = _first_of_rows(reshape(moved, (math.prod(others), length)), count, bool(descending))
+    values, indices = (moveaxis(reshape(each, (*others, count)), -1, axis) for each in found)
+    return astype(values, x.dtype), indices
+
+
+def _along(x: Any, axis: int) -> tuple[Tensor, int, int]:
+    x = as_tensor(x)
+    axis = as_axis(axis, x.ndim)
+    return x, axis, int(x.shape[axis])
+
+
+def _count(k: Any, least: int, length: int) -> int:
+    if not least <= (k := as_int(k, "k")) <= length:
+        raise ArgumentError(f"k: expected {least} to {length}, the length of the axis, got {k}")
+    return int(k)
+
+
+def sort(x: Any, axis: int = -1, *, descending: bool = False, stable: bool = True, return_indices: bool = False) -> Any:
+    """The elements in order along the axis, with their int64 indices if asked. It is always stable."""
+    x, axis, length = _along(x, axis)
+    values, indices = _first(x, length, axis, descending)
+    return (values, indices) if return_indices else values
+
+
+def argsort(x: Any, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The int64 indices that sort the axis. Of equal elements, the lowest index always comes first."""
+    x, axis, length = _along(x, axis)
+    return _first(x, length, axis, descending)[1]
+
+
+def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest elements and their int64 indices: the best first, the lowest index among equals."""
+    x, axis, length = _along(x, axis)
+    return _first(x, _count(k, 0, length), axis, largest)
+
+
+def _without_axis(x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    return x if keepdims else reshape(x, replaced(x.shape, axis))
+
+
+def kthvalue(x: Any, k: int, axis: int = -1, *, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+    """The `k`-th smallest element, counted from 1, and its int64 index."""
+    x, axis, length = _along(x, axis)
+    values, indices = (sliced(each, {axis: slice(-1, None)}) for each in _first(x, _count(k, 1, length), axis, False))
+    return _without_axis(values, axis, keepdims), _without_axis(indices, axis, keepdims)
+
+
+def median(x: Any, axis: int = -1, *, keepdims: bool = False, return_indices: bool = False) -> Any:
+    """The middle element, or the lower of the two. As in PyTorch, it is the first NaN if the axis has one."""
+    x, axis, length = _along(x, axis)
+    if not length:
+        raise ArgumentError(f"x: axis {axis} of shape {x.shape} is empty, so it has no median")
+    index = kthvalue(x, (length + 1) // 2, axis, keepdims=True)[1]
+    if x.dtype.is_float:
+        first_nan = reductions.min(where(isnan(x), positions(x.graph, x.shape, axis), length), axis, keepdims=True)
+        index = where(first_nan < length, astype(first_nan, dtypes.int64), index)
+    values = _without_axis(take_along_axis(x, index, axis, mode="clip"), axis, keepdims)
+    return (values, _without_axis(index, axis, keepdims)) if return_indices else values
