@@ -13,7 +13,7 @@ from flydsl.blocks.memory.access import Value
 
 Job = Callable[[], Any]  # traces a few instructions
 Runs = list[list[Value]]  # a vector for each of the thread's rows and each chunk of the depth
-_READS_AHEAD = 3  # vectors that are on their way from LDS while the one before them is multiplied
+_LATENCY, _MOST_AHEAD = 8, 3  # the MFMAs that a read of LDS gets to arrive, and the most vectors on their way
 
 
 class Product(NamedTuple):
@@ -51,7 +51,7 @@ def multiply(wave: Wave, products: Sequence[Product], jobs: Sequence[Job], *, in
         registers.store(vector)
         return [span(registers, start, depth) for start in range(0, wave.width, depth)]
 
-    for _ in range(_READS_AHEAD):
+    for _ in range(min(-(-_LATENCY // len(calls)), _MOST_AHEAD)):
         read_next()
     for number, product in enumerate(products):
         for k, (part, row) in enumerate(calls):

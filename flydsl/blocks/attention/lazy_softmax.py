@@ -24,16 +24,16 @@ class LazySoftmax:
 
     def __init__(self, rows: Rows, shrink: Callable[[int, Value], None]) -> None:
         self.rows, self.shrink, self.exponent = rows, shrink, (rows.rule.gain or 1) * math.log2(math.e)
-        self.scales, self.shifts, self.limits = (fx.make_rmem_tensor(len(rows.spots), fx.Float32) for _ in range(3))
+        self.scales, self.shifts = (fx.make_rmem_tensor(len(rows.spots), fx.Float32) for _ in range(2))
         self.totals = [fx.make_rmem_tensor(_PACKED, fx.Float32) for _ in rows.spots]
-        for registers, start in ((self.scales, self.exponent), (self.shifts, 0), (self.limits, -math.inf)):
-            registers.fill(start)
-        for registers in self.totals:
+        self.scales.fill(self.exponent)
+        for registers in (self.shifts, *self.totals):
             registers.fill(0)
 
     def follow(self, tops: Strip) -> None:
         """Takes the thread's largest new score of each row, once all earlier weights have been added up."""
-        is_above = reduce(or_, (top > self.limits[row] for row, top in enumerate(tops)))
+        room = _HEADROOM / self.exponent
+        is_above = reduce(or_, (top > self.rows.peaks[row] + room for row, top in enumerate(tops)))
         fx.branch(fx.rocdl.ballot(fx.Int64, is_above) != 0, lambda: self._raise_peaks(tops))
 
     def _raise_peaks(self, tops: Strip) -> None:
@@ -43,7 +43,7 @@ class LazySoftmax:
             peak = fx.maxnumf(before, rows.seat.reduce(top, fx.maxnumf))
             factor = fx.exp2((before - fx.where(peak == -math.inf, 0.0, peak)) * self.exponent)
             self.scales[row], self.shifts[row] = scale_and_shift(peak, self.exponent)
-            rows.peaks[row], self.limits[row] = peak, peak + _HEADROOM / self.exponent
+            rows.peaks[row] = peak
             self.totals[row].store(self.totals[row].load() * factor)
             self.shrink(row, factor)
 

@@ -26,7 +26,7 @@ _TILE_ALIGNMENT, _RING_BYTES = 1024, 16  # the second for the mbarriers of one s
 _WGMMA_REGISTERS = {1: 200, 2: 196, 3: 128}  # that hold data, by the number of warpgroups
 _DATA_REGISTERS = 176  # without TMA, of 256
 _WAVE32_REGISTERS = 148  # the same for 16 bits on WMMA and `mma.sync`, whose operands take more of the rest
-_EXTRA_REGISTERS = 8  # on CDNA, for changing scores, and for each matrix's addresses if it is no buffer
+_EXTRA_REGISTERS = 8  # on CDNA, the unit for changed scores, 64-bit addresses and an order that LLVM picks
 _PAIRED_WAVES, _USUAL_ROWS = 8, 128  # two waves for each of CDNA's SIMDs, and the rows of four
 _MOST_REGISTERS = 1.5  # times the first: a pinned tile may spill, but not without end
 
@@ -241,7 +241,7 @@ def holds_two_waves(problem: Problem, target: Target, br: int, bc: int, warps: i
     weights = len(problem.sums) * scores * size / 4 * (1 if problem.gain else 2)  # a gradient holds two steps'
     loaded = sum(max(e.dtype.itemsize, 2) / 4 * (scores if OWN in e.free else columns) for e in problem.rule_loads)
     is_modified = problem.rule_loads or (problem.gain and not isinstance(problem.weights[0], Score))
-    working = _EXTRA_REGISTERS * (bool(is_modified) + 2 * (not are_plain) + 2 * (not problem.can_load_ahead))
+    working = _EXTRA_REGISTERS * (bool(is_modified) + 4 * (not are_plain or problem.waits_in_step))
     registers = held.needed + held.next_tile * (not is_direct) + weights + loaded + working
     shared = ceil_div(_PAIRED_WAVES, max(warps, 4)) * stages * _tile_bytes(problem, bc)
     return registers <= _DATA_REGISTERS and shared <= target.shared_bytes
