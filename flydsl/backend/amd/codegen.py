@@ -25,6 +25,9 @@ IMMOVABLE = ("llvm.amdgcn.wmma", "llvm.amdgcn.mfma.scale")
 # every instruction makes up the last one.
 LONGEST_MFMA = "llvm.amdgcn.mfma.scale.f32.32x32x64"
 _PADDING = "-amdgpu-snop-padding"
+# A pipelined loop starts as it ends, and LLVM moves the work that both share into the loop's head. If that kept the
+# test there, the loop would copy all its accumulators in every turn.
+_SCHEDULED = ("llvm.amdgcn.mfma", "llvm.amdgcn.sched.barrier")
 
 
 class RocmBackend(BaseBackend):
@@ -46,6 +49,8 @@ class RocmBackend(BaseBackend):
 
     def machine_for(self, kernel: KernelIR) -> llvm.Machine:
         machine = self.machine()
+        if all(name in kernel.text for name in _SCHEDULED):
+            machine = replace(machine, loop_head=512)
         return replace(machine, options=(*machine.options, f"{_PADDING}=1")) if LONGEST_MFMA in kernel.text else machine
 
     def gpu_passes(self) -> Pipeline:

@@ -30,6 +30,7 @@ class Machine:
     provided: tuple[str, ...] = ()  # functions that the driver defines
     immovable: tuple[str, ...] = ()  # prefixes of intrinsics that LLVM would wrongly sink into a branch
     options: tuple[str, ...] = ()  # LLVM's own; they persist, so a triple's machines must all set the same ones
+    loop_head: int = 16  # the most instructions that LLVM copies to move a loop's test to its end
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ def generate(
         "provided": machine.provided,
         "immovable": machine.immovable,
         "options": machine.options,
+        "loop_head": machine.loop_head,
         "own_options": list(options),
         "libraries": [base64.b64encode(library).decode() for library in libraries],
         "keep_optimized": keep_optimized,

@@ -38,7 +38,7 @@ def _hide_all_but(module: Any, kernel: str) -> None:
 
 def generate(binding: Any, request: dict[str, Any]) -> dict[str, str]:
     logged = os.fstat(2).st_size
-    for option in request["own_options"]:
+    for option in (f"-rotation-max-header-size={request['loop_head']}", *request["own_options"]):
         binding.set_option("LLVM", option)
     if os.fstat(2).st_size != logged:  # of a bad value, LLVM only prints a complaint, which the parent reads
         sys.exit(1)

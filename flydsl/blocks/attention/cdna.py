@@ -128,10 +128,6 @@ class _Engine:
         weighed, jobs, finish = self._weighing(steps[0], scores, loaded, True)
         for job in (*jobs, finish):
             job()
-        if not self.softmax:
-            # If these ended as a turn's do, LLVM would move the rounding to the loop's head, and copy the sums there.
-            zero = self.wave.opaque_zero().bitcast(fx.Int32)
-            weighed = [[[run ^ zero for run in row] for row in of_sum] for of_sum in weighed]
         return steps, held, weighed
 
     def _turn(self, is_masked: bool, n: Value, state: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -35,7 +35,7 @@ class DirectTiles:
         self.staged = Staged.swizzled(allocator, wave.dtype, shape, slots, source, along, True)
         self.share, self.each = wave_share(self.staged.pointer), fx.known_block_size()[0] * wave.width
         # LLVM would split a lane's offset into so many steps that it lost track of the array, and waited for its loads.
-        self.zero = wave.opaque_zero()
+        self.zero = fx.rocdl.readfirstlane(fx.Uint32, wave.lane)
         mine = fx.Uint32(fx.thread_idx.x) * wave.width
         self.offsets = [self._source(mine + first) for first in range(0, self.size, self.each)]
 

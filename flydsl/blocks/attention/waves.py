@@ -54,10 +54,6 @@ class Wave:
         self.lane = fx.Uint32(fx.lane_id())
         self.line, self.group = divmod(self.lane, self.lines)[::-1] if self.own_is_b else divmod(self.lane, self.groups)
 
-    def opaque_zero(self) -> Value:
-        """On AMD, a 0 that LLVM cannot see through."""
-        return fx.rocdl.readfirstlane(fx.Uint32, self.lane)
-
     def seat(self, first_row: Value) -> Seat:
         rows = [first_row + self.line + k * self.lines for k in range(self.rows)]
         return Seat(rows, self.group, self.groups, self.lines if self.own_is_b else 1)

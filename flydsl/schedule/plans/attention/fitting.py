@@ -240,8 +240,10 @@ def holds_two_waves(problem: Problem, target: Target, br: int, bc: int, warps: i
     scores, columns = br * bc / (warps * target.wave), bc * lines_of(problem, target) / target.wave
     weights = len(problem.sums) * scores * size / 4 * (1 if problem.gain else 2)  # a gradient holds two steps'
     loaded = sum(max(e.dtype.itemsize, 2) / 4 * (scores if OWN in e.free else columns) for e in problem.rule_loads)
-    is_modified = problem.rule_loads or (problem.gain and not isinstance(problem.weights[0], Score))
-    working = _EXTRA_REGISTERS * (bool(is_modified) + 4 * (not are_plain or problem.waits_in_step))
+    is_modified = bool(problem.gain) and not isinstance(problem.weights[0], Score)
+    working = _EXTRA_REGISTERS * (
+        bool(problem.rule_loads) + 3 * is_modified + 4 * (not are_plain or problem.waits_in_step)
+    )
     registers = held.needed + held.next_tile * (not is_direct) + weights + loaded + working
     shared = ceil_div(_PAIRED_WAVES, max(warps, 4)) * stages * _tile_bytes(problem, bc)
     return registers <= _DATA_REGISTERS and shared <= target.shared_bytes
