@@ -102,8 +102,13 @@ class _Engine:
         self.rows.finish(results, sums, tiles[0].run)
 
     def _step(self, number: Value) -> Step:
-        """Past the end, it is the last step again, which a buffer does not even load."""
-        return self.walk.step(fx.min(fx.Uint32(number), self.last))._replace(needed=number <= self.last)
+        """Past the end, it is the last step again."""
+        return self.walk.step(fx.min(fx.Uint32(number), self.last))
+
+    def _fill(self, side: _Side, number: Value, steps: Sequence[Step], held: Sequence[Any]) -> list[Any]:
+        """`steps` begin with the one of this `number`. Buffers load nothing past the end."""
+        step, following = (steps[k]._replace(needed=number + k <= self.last) for k in range(2))
+        return side.fill(number, step, held, following)
 
     def _first_step(self) -> tuple[Any, ...]:
         """As a turn in which nothing is added up yet. Returns what the turns pass on."""
@@ -113,7 +118,7 @@ class _Engine:
 
         def fill(side: int, n: int) -> None:
             if n >= 0:
-                held[side] = sides[side].fill(fx.Uint32(n), steps[n], held[side], steps[n + 1])
+                held[side] = self._fill(sides[side], fx.Uint32(n), steps[n:], held[side])
             self._commit()
 
         for n in range(stages):
@@ -135,18 +140,17 @@ class _Engine:
         (steps, before, weighed), stages, loads = state, self.stages, self.scored.loads + self.weighted.loads
         held = list(before)
 
-        def fill(k: int, side: _Side, ahead: int) -> None:
-            number = n + (stages + ahead)  # of the same stage as n + ahead, and never negative
-            held[k] = side.fill(number, steps[ahead + 1], held[k], steps[ahead + 2])
+        def fill(k: int, side: _Side, place: int) -> None:
+            held[k] = self._fill(side, n - 1 + place, steps[place:], held[k])
             self._commit()
 
         self._arrive(stages - 1, loads)
         loaded = self._load_ahead(steps[1])
         newest, (weights, jobs) = self._step(n + stages + 2), self._weights(weighed)
-        scores = self._scores(n, [partial(fill, 1, self.weighted, stages - 2), *jobs])
+        scores = self._scores(n, [partial(fill, 1, self.weighted, stages - 1), *jobs])
         self._arrive(stages - 1, loads)
         weighed, jobs, finish = self._weighing(steps[1], scores, loaded, is_masked)
-        self._add(n - 1, weights, [partial(fill, 0, self.scored, stages), *jobs])
+        self._add(n - 1, weights, [partial(fill, 0, self.scored, stages + 1), *jobs])
         finish()
         return [*steps[1:], newest], held, weighed
 
