@@ -28,6 +28,10 @@ def _tensor(module: Module, buffer: Buffer) -> str:
     return f"fx.make_view(fx.get_iter({name}), fx.make_layout({shape}, {strides}))"
 
 
+def _is_literal(value: object) -> bool:
+    return all(map(_is_literal, value)) if type(value) is tuple else value is None or type(value) in (bool, int, str)
+
+
 def expand(module: Module) -> str:
     kernel = module.kernel
     if not isinstance(kernel, Called):
@@ -39,7 +43,7 @@ def expand(module: Module) -> str:
         elif isinstance(argument, Size):
             arguments.append(_signed(argument))
         else:
-            arguments.append(module.capture(argument, "argument"))
+            arguments.append(repr(argument) if _is_literal(argument) else module.capture(argument, "argument"))
     arguments += [_tensor(module, buffer) for buffer in kernel.results]
     if "stream" in inspect.signature(function).parameters:
         arguments.append("stream=stream")

@@ -1,5 +1,7 @@
 """Sorts, top-k and what is made of them, as kernels against PyTorch's stable sort."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -118,6 +120,12 @@ def test_equal_sorts_run_once_and_an_unread_result_is_not_written():
     x = awkward((3, 20), "float32")
     assert plans(fg.jit(lambda x: (fg.sort(x), fg.argsort(x))).compile(x, target="sm_90")) == ["KernelCall"]
     assert "out1" not in fg.jit(fg.sort).compile(x, target="sm_90").kernels[0].source
+
+
+def test_an_ejected_sort_runs(tmp_path):
+    x, path = awkward((3, 20), "float32"), tmp_path / "ejected.py"
+    path.write_text(fg.jit(fg.argsort).compile(x, target="gfx942").source())
+    equal(runpy.run_path(str(path))["run"](x), first(x, 20, -1, False)[1])
 
 
 @pytest.mark.parametrize(

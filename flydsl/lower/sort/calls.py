@@ -44,7 +44,7 @@ def _radix_passes(rewriter: Rewriter, last: Radix, x: Value, types: Types) -> Se
     arrays: Sequence[Value] = [x]
     for shift in range(0, x.dtype.bits, DIGIT_BITS):
         is_last = shift + DIGIT_BITS == x.dtype.bits
-        geometry = last if is_last else last._replace(count=last.length, has_values=True)
+        geometry = last if is_last else last._replace(kept=last.length, has_values=True)
         numbers = tuple(geometry._replace(takes_indices=len(arrays) > 1)), rows, shift
         counts = _call(rewriter, count_digits, (tuple(last), rows, shift), arrays[:1], [table])
         starts = rewriter.emit("scan", counts, *table, axis=1, combiner=adding, exclusive=True)

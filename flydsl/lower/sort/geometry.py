@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flydsl import dtypes
 from flydsl.blocks.sort.radix import DIGIT_BITS, DIGITS
@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
     length: int
     group: int  # 0 if the whole row competes
     candidates: int
-    count: int
+    kept: int  # the places of the result
     descending: bool
     has_values: bool
     has_indices: bool
@@ -35,6 +35,10 @@ class Geometry(NamedTuple):
     in_registers: bool
     lanes: int
     items: int
+
+    @classmethod
+    def of(cls, fields: Any) -> Geometry:
+        return cls(*fields)
 
     @property
     def threads(self) -> int:
@@ -56,15 +60,19 @@ class Geometry(NamedTuple):
 
 
 class Radix(NamedTuple):
-    """A pass of a radix sort, which keeps the first `count` elements of each row."""
+    """A pass of a radix sort, which keeps the first elements of each row."""
 
     length: int
-    count: int
+    kept: int  # the places of the result
     descending: bool
     has_values: bool
     has_indices: bool
     items: int  # for each thread
     takes_indices: bool = False  # from an earlier pass
+
+    @classmethod
+    def of(cls, fields: Any) -> Radix:
+        return cls(*fields)
 
     @property
     def parts(self) -> int:

@@ -23,7 +23,7 @@ def _tile(g: Radix, shift: Any, x: Any) -> tuple[RadixTile, Any, Any]:
 
 @kernel
 def count_digits_kernel(fields: fx.Constexpr, shift: fx.Int32, x: Any, counts: Any) -> None:
-    g = Radix(*fields)
+    g = Radix.of(fields)
     tile, row, slot = _tile(g, shift, x)
     fx.get_iter(counts)[slot] = tile.count(tile.load(fx.get_iter(x) + row * g.length))
 
@@ -37,10 +37,10 @@ def _move(g: Radix, shift: Any, starts: Any, x: Any, indices: Any, new_x: Any, n
     def store(position: Any, entries: list[Any]) -> None:
         for array, entry in zip((new_x, new_indices), entries, strict=False):
             if array is not None:
-                (fx.get_iter(array) + row * g.count)[position] = entry.to(array.dtype)
+                (fx.get_iter(array) + row * g.kept)[position] = entry.to(array.dtype)
 
     def put(position: Any, entries: list[Any]) -> None:
-        fx.branch(g.count == g.length or position < g.count, partial(store, position, entries))
+        fx.branch(g.kept == g.length or position < g.kept, partial(store, position, entries))
 
     tile.move(arrays, fx.get_iter(starts)[slot], put)
 
@@ -49,17 +49,19 @@ def _move(g: Radix, shift: Any, starts: Any, x: Any, indices: Any, new_x: Any, n
 def move_by_digit_kernel(
     fields: fx.Constexpr, shift: fx.Int32, starts: Any, x: Any, indices: Any, new_x: Any, new_indices: Any
 ) -> None:
-    _move(Radix(*fields), shift, starts, x, indices, new_x, new_indices)
+    _move(Radix.of(fields), shift, starts, x, indices, new_x, new_indices)
 
 
 @jit
 def count_digits(fields: fx.Constexpr, rows: Any, shift: fx.Int32, x: Any, counts: Any, stream: Any = None) -> None:
-    count_digits_kernel(fields, shift, x, counts).launch(grid=rows * Radix(*fields).parts, block=DIGITS, stream=stream)
+    count_digits_kernel(fields, shift, x, counts).launch(
+        grid=rows * Radix.of(fields).parts, block=DIGITS, stream=stream
+    )
 
 
 @jit
 def move_by_digit(fields: fx.Constexpr, rows: Any, shift: fx.Int32, *arrays: Any, stream: Any = None) -> None:
     """`arrays` are the running sums of the counts, the elements, any indices that they have, and the results."""
-    g, given = Radix(*fields), iter(arrays)
+    g, given = Radix.of(fields), iter(arrays)
     slots = [next(given) if has else None for has in (True, True, g.takes_indices, g.has_values, g.has_indices)]
     move_by_digit_kernel(fields, shift, *slots).launch(grid=rows * g.parts, block=DIGITS, stream=stream)

@@ -23,8 +23,8 @@ class _Work:
         number, self.part = fx.Int64(team // g.parts), fx.Int32(team % g.parts)
         self.g, self.number, self.order = g, fx.min(number, rows - 1), Order(x.dtype, g.descending, g.word_bits)
         groups = self._row_of(groups, g.candidates // max(g.group, 1))
-        results = self._row_of(values, g.count), self._row_of(indices, g.count)
-        sizes = g.length, groups, g.group, g.candidates, g.count
+        results = self._row_of(values, g.kept), self._row_of(indices, g.kept)
+        sizes = g.length, groups, g.group, g.candidates, g.kept
         self.row = Row(self.order, self._row_of(x, g.length), *sizes, *results, number < rows)
 
     def _row_of(self, array: Any, length: int) -> Any:
@@ -46,19 +46,19 @@ class _Work:
             position = self.part * tile.size + place
             if scratch is not None:
                 fx.branch(position < self.g.candidates, partial(write, self.words(scratch), position, item))
-            elif k * tile.lanes < self.g.count:
+            elif k * tile.lanes < self.g.kept:
                 self.row.put(position, item)
 
 
 @kernel
 def top_k_kernel(fields: fx.Constexpr, rows: fx.Int64, x: Any, groups: Any, values: Any, indices: Any) -> None:
-    work = _Work(Geometry(*fields), rows, x, groups, values, indices)
+    work = _Work(Geometry.of(fields), rows, x, groups, values, indices)
     warp_top_k(work.row, fx.thread_idx.x & (work.g.lanes - 1), work.g.lanes, work.g.items)
 
 
 @kernel
 def sort_kernel(fields: fx.Constexpr, rows: fx.Int64, x: Any, groups: Any, values: Any, indices: Any, to: Any) -> None:
-    work = _Work(Geometry(*fields), rows, x, groups, values, indices)
+    work = _Work(Geometry.of(fields), rows, x, groups, values, indices)
     tile = work.tile()
     work.finish(tile, tile.sort([work.row.take(work.part * tile.size + place)[0] for place in tile.places]), to)
 
@@ -67,7 +67,7 @@ def sort_kernel(fields: fx.Constexpr, rows: fx.Int64, x: Any, groups: Any, value
 def merge_kernel(
     fields: fx.Constexpr, rows: fx.Int64, x: Any, values: Any, indices: Any, runs: Any, run: fx.Int32, to: Any
 ) -> None:
-    work = _Work(Geometry(*fields), rows, x, None, values, indices)
+    work = _Work(Geometry.of(fields), rows, x, None, values, indices)
     tile = work.tile()
     work.finish(tile, tile.merge(partial(work.fetch, runs), work.part * tile.size, run, work.g.candidates), to)
 
@@ -88,4 +88,4 @@ def _launch(g: Geometry, rows: Any, arrays: Sequence[Any], stream: Any) -> None:
 
 @jit
 def sort_rows(fields: fx.Constexpr, rows: Any, *arrays: Any, stream: Any = None) -> None:
-    _launch(Geometry(*fields), fx.Int64(rows), arrays, stream)
+    _launch(Geometry.of(fields), fx.Int64(rows), arrays, stream)

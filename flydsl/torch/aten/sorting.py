@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 import flydsl.graph as fg
 from flydsl.graph import Tensor
-from flydsl.graph.ir.rounding import widened
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 
@@ -36,8 +37,12 @@ def _against_median(x: Any, dim: int, *_: Any, **__: Any) -> str | None:
 
 
 def _against_histc(x: Any, bins: Any = 100, min: Any = 0, max: Any = 0) -> str | None:
-    if not all(isinstance(end, int | float) and math.isfinite(end) for end in (min, max)) or min >= max:
+    if not all(isinstance(end, int | float) and math.isfinite(end) for end in (min, max)) or np.float32(
+        min
+    ) >= np.float32(max):
         return "flydsl needs the range of a histogram as two finite numbers, the smaller first"
+    if x.is_floating_point() and x.itemsize < 4:
+        return "PyTorch's histogram of narrow floats rounds in its own way"
     is_whole = x.is_floating_point() or (min == int(min) and max == int(max))
     return None if is_whole else "the range of a histogram of integers has a fraction"
 
@@ -68,12 +73,11 @@ def median(out: Any, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]
 
 @lowers("histc.default", unless=_against_histc)
 def histc(out: Any, x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
-    if x.dtype.is_float:
-        x = x.to(widened(x.dtype))
-        low, high = (fg.full((), end, dtype=x.dtype) for end in (min, max))
-        place = (x - low) * bins / (high - low)
+    x = x if x.dtype.is_float else x.to(fg.int64)
+    low, high = (fg.full((), end if x.dtype.is_float else int(end), dtype=x.dtype) for end in (min, max))
+    scaled = (x - low) * bins
+    if x.dtype == fg.float32:  # its fast division could take an element on an edge to the bin below
+        place = (scaled.to(fg.float64) * (1 / float(np.float32(max) - np.float32(min)))).to(fg.float32)
     else:
-        x, low, high = x.to(fg.int64), int(min), int(max)
-        place = (x - low) * bins // (high - low)
-    place = fg.where((x >= low) & (x <= high), fg.minimum(place.to(fg.int32), bins - 1), bins)
-    return fg.bincount(place, length=bins)
+        place = scaled / (high - low) if x.dtype.is_float else scaled // (high - low)
+    return fg.bincount(fg.where((x >= low) & (x <= high), fg.minimum(place.to(fg.int32), bins - 1), bins), length=bins)
