@@ -28,6 +28,7 @@ FLOAT32_FLOPS = 67e12  # of Hopper's vector units
 class Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     outputs: tuple[torch.Tensor, ...]
+    function: Callable[..., Any]  # it may own tensors that the graph reads
 
     def replay_poisoned(self) -> None:
         for output in self.outputs:
@@ -42,7 +43,7 @@ def capture(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Cap
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = function(*inputs)
-    return Captured(graph, as_tuple(outputs))
+    return Captured(graph, as_tuple(outputs), function)
 
 
 @alone()

@@ -67,6 +67,7 @@ SAMPLES = {
     "atomic": under(plans.ReductionAtomic(blocks=2), whole_sum),
     "row pipeline": under(plans.RowPipeline(), lambda x, weight: fg.softmax(x, axis=-1)),
     "scan": under(plans.Scan(blocks=2, threads=64), lambda x, weight: fg.cumulative_sum(x.reshape(-1))),
+    "nest": under(plans.LoopNest(), lambda x, weight: fg.max_pool((x * weight)[None], 3, stride=1, padding=1)),
     "pack": (fg.jit(lambda x, weight: (x * 2, weight + 1)), None),
     "scatter": (fg.jit(lambda x, weight: x.at[fg.argmax(x[:3], axis=1) % 8 + 8 * fg.arange(3)].add(weight)), None),
     "in place": (fg.jit(lambda x, weight: (x * weight, weight[::-1]), donate=("x", "weight")), None),

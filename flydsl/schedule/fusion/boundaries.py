@@ -16,18 +16,17 @@ from flydsl.sizes import is_dynamic, least, most
 MOST_EXCEPTIONS = 3  # at each end of an axis; every one costs each element a select
 
 
-def _rewritten(func: Func, read_of: Callable[[Read], Expr], wrapped: frozenset[int] = frozenset()) -> Func:
+def _rewritten(func: Func, read_of: Callable[[Read], Expr]) -> Func:
     done: dict[Expr, Expr] = {}
     for expr in func.exprs:
         operands = tuple(done[operand] for operand in expr.operands)
         done[expr] = read_of(expr) if isinstance(expr, Read) else replace(expr, operands=operands)
-    return Func(func.name, func.shape, tuple(done[value] for value in func.values), wrapped)
+    return replace(func, values=tuple(done[value] for value in func.values))
 
 
 def _alias(name: str, func: Func, wrapped: frozenset[int]) -> Func:
-    return Func(
-        name, func.shape, (Read(dtype=func.dtype, indices=own_coordinates(name, func.shape), func=func),), wrapped
-    )
+    read = Read(dtype=func.dtype, indices=own_coordinates(name, func.shape), func=func)
+    return Func(name, func.shape, (read,), wrapped, continues=True)
 
 
 def _atoms(index: Index) -> list[Variable | Division | Ramp]:
@@ -71,7 +70,7 @@ def without_wrapping(funcs: list[Func]) -> list[Func]:
         if func.load:
             new[func] = _alias(f"{func.name}%wrapped", func, wraps[func]) if wraps[func] else func
         else:
-            new[func] = _rewritten(func, read_of, wraps[func])
+            new[func] = replace(_rewritten(func, read_of), wrapped=wraps[func], continues=True)
     return [new[func] for func in funcs]
 
 
@@ -126,7 +125,7 @@ def without_nested_clamps(funcs: list[Func]) -> list[Func]:
                     source, indices[axis] = padded, variable(v.name, v.extent)
             return replace(read, func=source, indices=tuple(indices))
 
-        new[func] = _rewritten(func, read_of, func.wrapped) if clamped[func] else func
+        new[func] = _rewritten(func, read_of) if clamped[func] else func
     return [new[func] for func in funcs]
 
 

@@ -36,7 +36,7 @@ MAX_BUFFERS = 96  # in a region that fusion makes by choice
 MAX_REDUCTIONS = 12
 MAX_REPEATED_LOADS = 32  # beyond this, a step may not add to the loads that its kernels had
 MAX_READERS = 16  # a stage with more is not dissolved
-NEST_MARGIN = 1.1  # the search for a nest misses the best by about this much, while a merge surely saves its traffic
+NEST_MARGIN = 0.3  # of the cheaper kernel; a nest's estimate is rough, while a merge surely saves that one's traffic
 SIBLINGS = 4  # the latest readers of a buffer that a group tries to join
 
 
@@ -360,7 +360,7 @@ class Fusion:
                 groups = self._with_all_between(groups)
                 with contextlib.suppress(Unfusable):
                     merged = self._candidate([member for group in groups for member in group.members], groups)
-                    if _is_nest(merged) and merged.cost < sum(group.cost for group in groups) / NEST_MARGIN:
+                    if _is_nest(merged) and merged.cost < sum(group.cost for group in groups):
                         self._force(groups, merged)
                         self.nested.update(merged.members)
 
@@ -432,8 +432,8 @@ class Fusion:
             raise Unfusable("only a part of the value is used")
         if not _is_nest(merged) and any(isinstance(g.region, Pipeline) and g.region.folds for g in (a, b)):
             raise Unfusable("its windows share their loads only in a nest, which cannot hold the other")
-        margin = NEST_MARGIN if _is_nest(merged) else 1
-        if math.isfinite(a.cost + b.cost) and merged.cost >= margin * (a.cost + b.cost):
+        margin = NEST_MARGIN * min(a.cost, b.cost) if _is_nest(merged) else 0
+        if math.isfinite(a.cost + b.cost) and merged.cost >= a.cost + b.cost + margin:
             extra = math.ceil(merged.cost - a.cost - b.cost)
             raise Unfusable(f"one kernel for both would be slower, by the time of moving {extra:,} B")
         if _is_tiled(b) and not _is_tiled(a) and self._is_better_later(a, a.cost + b.cost - merged.cost):

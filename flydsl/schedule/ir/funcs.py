@@ -33,6 +33,7 @@ class Func:
     shape: tuple[int, ...]
     values: tuple[Expr, ...]
     wrapped: frozenset[int] = frozenset()  # the axes along which it takes its coordinates modulo its shape
+    continues: bool = False  # it is periodic along some axis, so results do depend on its values outside its shape
 
     def __repr__(self) -> str:
         return self.name

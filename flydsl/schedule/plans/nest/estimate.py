@@ -28,7 +28,7 @@ from flydsl.targets import Target
 
 # These were fitted to the times of 900 plans for 22 stencils, filters and poolings on an H200.
 ISSUE_BYTES = 0.15  # one instruction of one thread
-WAVEFRONT_BYTES = 12.0  # one pass of 32 threads through L1 or shared memory, which moves a line at the most
+WAVEFRONT_BYTES = 16.0  # one pass of 32 threads through L1 or shared memory, which moves a line at the most
 L2_BYTES = 0.45  # one byte between L2 and a compute unit
 BYTES_IN_FLIGHT = 4 << 10  # a compute unit that has asked for this many gets half of its bandwidth
 LATENT_THREADS = 96  # and one with this many threads issues at half its rate

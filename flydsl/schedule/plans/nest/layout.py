@@ -328,9 +328,9 @@ def _hull(func: Func, axis: int, spans: Sequence[Span]) -> Span:
     extent, span = func.shape[axis], spans[0]
     if len(spans) == 1 and span.is_affine:
         low, high = span.low, span.high
-        if span.base == ZERO and low < most(extent) and high >= 0:
+        if span.base == ZERO and not func.continues and low < most(extent) and high >= 0:
             low, high = max(low, 0), min(high, most(extent) - 1)
         return Span(span.base, low, high)
-    if is_dynamic(extent):
-        raise Impossible(f"a tile reads {func.name} all along a dynamic axis", "shared")
+    if is_dynamic(extent) or func.continues:
+        raise Impossible(f"a tile reads {func.name} at places that no box of a fixed size holds", "shared")
     return whole(extent)
