@@ -11,7 +11,7 @@ import numpy as np
 from flydsl.dtypes import as_dtype
 from flydsl.isa.meaning import GLOBAL, SHARED, Array, Bulk, Effect, Lanes, vector
 from flydsl.isa.nvidia_engine import Data, Engine
-from flydsl.isa.nvidia_tensor_map import IM2COL_BITS, MAX_RANK, NAN_TYPES, TensorMap
+from flydsl.isa.nvidia_tensor_map import IM2COL_BITS, MAX_RANK, ROUNDS_TO_TF32, TensorMap
 from flydsl.isa.table import HOPPER, NVIDIA, ptx
 
 _BULK = "cp.async.bulk"
@@ -121,9 +121,12 @@ def _box(engine: Engine, lane: int, start: int, descriptor: int, origin: Sequenc
 
 
 def _filled(engine: Engine, lane: int, tensor: TensorMap, addresses: Array, inside: Array) -> Array:
-    dtype = as_dtype(NAN_TYPES[tensor.nan_type - 1]).numpy if tensor.nan_type else f"u{tensor.itemsize}"
-    values = np.full(len(addresses), np.nan if tensor.nan_type else 0, dtype)
+    dtype = as_dtype(tensor.nan_name).numpy if tensor.nan_name else f"u{tensor.itemsize}"
+    values = np.full(len(addresses), np.nan if tensor.nan_name else 0, dtype)
     values[inside] = engine.read_global(lane, addresses[inside], dtype)
+    if tensor.nan_type == ROUNDS_TO_TF32:
+        rounded = (values + 0xFFF + (values >> 13 & 1)) >> 13 << 13
+        return np.where(np.isfinite(values.view(np.float32)), rounded, values)
     return values
 
 

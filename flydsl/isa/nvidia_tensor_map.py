@@ -11,6 +11,7 @@ IR_TYPE = "!llvm.array<128 x i8>"
 MAX_RANK, MAX_BOX = 5, 256
 # Only NaN filling depends on the type; everything else travels as unsigned integers.
 NAN_TYPES = ("float16", "bfloat16", "float32", "float64")
+ROUNDS_TO_TF32 = 1 + len(NAN_TYPES)  # a `nan_type` that fills with 0, and rounds what it loads to the nearest TF32
 _ENCODING = struct.Struct("<qBBBB5q5q5HH9h6x")
 MAX_TRAVERSAL_STRIDE = 8
 IM2COL_BITS = {1: 16, 2: 8, 3: 5}  # of a corner and of a tap's offset, by the number of spatial axes
@@ -42,6 +43,11 @@ class TensorMap(NamedTuple):
         end = len(rest) // 6 * 3 + 3 if pixels else len(rest)  # two dimensions are not spatial
         dimensions = rest[0:end:3], rest[1:end:3], rest[2:end:3]
         return cls(numbers[0], numbers[1], numbers[2], numbers[3], *dimensions, pixels, rest[end:-1])
+
+    @property
+    def nan_name(self) -> str | None:
+        """The type whose NaN fills what lies outside the tensor, if any."""
+        return NAN_TYPES[self.nan_type - 1] if 0 < self.nan_type <= len(NAN_TYPES) else None
 
     def checked(self) -> TensorMap:
         """Refuses what the hardware cannot describe. The stride of a dimension of one element is never used."""

@@ -7,7 +7,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from flydsl.errors import DeviceError
-from flydsl.isa.nvidia_tensor_map import NAN_TYPES, TensorMap
+from flydsl.isa.nvidia_tensor_map import ROUNDS_TO_TF32, TensorMap
 
 if TYPE_CHECKING:
     from flydsl.backend.nvidia.device import CudaGpu
@@ -25,9 +25,9 @@ def encode(gpu: CudaGpu, description: TensorMap) -> bytes:
 def _encode(valid: TensorMap) -> bytes:
     from cuda.bindings import driver
 
-    dtype = NAN_TYPES[valid.nan_type - 1] if valid.nan_type else _PLAIN_TYPES[valid.itemsize]
+    dtype = "tfloat32" if valid.nan_type == ROUNDS_TO_TF32 else valid.nan_name or _PLAIN_TYPES[valid.itemsize]
     swizzle = f"{valid.swizzle}B" if valid.swizzle else "NONE"
-    fill = "NAN_REQUEST_ZERO_FMA" if valid.nan_type else "NONE"
+    fill = "NAN_REQUEST_ZERO_FMA" if valid.nan_name else "NONE"
     if valid.pixels:
         name, steps = "cuTensorMapEncodeIm2col", (1, *valid.walk[2::3], 1)
         box: list[object] = [list(valid.walk[0::3]), list(valid.walk[1::3]), valid.box[0], valid.pixels]

@@ -58,10 +58,10 @@ def _share(shape: tuple[int, int], contiguous: int, cluster: int) -> tuple[int, 
     return (shape[0] // cluster, shape[1]) if contiguous else (shape[0], shape[1] // cluster)
 
 
-def tma_atom(tensor: Any, shape: tuple[int, int], *, contiguous: int = 1, cluster: int = 1) -> Any:
+def tma_atom(tensor: Any, shape: tuple[int, int], *, contiguous: int = 1, cluster: int = 1, tf32: bool = False) -> Any:
     """In a jit function: the atom that moves tiles of `shape` of the tensor's last two modes."""
     layout = tile_layout(_share(shape, contiguous, cluster), tensor.dtype, contiguous, shape, None)
-    return nvvm.make_tma_atom(tensor, layout)[0]
+    return nvvm.make_tma_atom(tensor, layout, tf32=tf32)[0]
 
 
 class TmaTiles:

@@ -14,7 +14,7 @@ from flydsl.dsl.layout.types import as_layout, layout_of, plain_layout_of
 from flydsl.dsl.numeric import Int16, Int64, Numeric, as_numeric
 from flydsl.dsl.nvvm.operands import execute, integer, mbarrier_pointer, pointer_in, require, static_integer
 from flydsl.dsl.nvvm.tiles import PLAIN, SharedTile, item_size, row_bytes
-from flydsl.dsl.nvvm.tma import coordinate, descriptor_of
+from flydsl.dsl.nvvm.tma import coordinate, descriptor_of, nan_type
 from flydsl.dsl.pointer import AddressSpace, ptrtoint
 from flydsl.dsl.tensor import Tensor, as_tensor
 from flydsl.errors import ArgumentError, TraceError
@@ -44,12 +44,18 @@ class Im2col(CopyOp):
 
 
 def make_im2col_atom(
-    tensor: Any, tile_layout: Any, *, lower: Sequence[int], upper: Sequence[int], strides: Sequence[int]
+    tensor: Any,
+    tile_layout: Any,
+    *,
+    lower: Sequence[int],
+    upper: Sequence[int],
+    strides: Sequence[int],
+    tf32: bool = False,
 ) -> CopyAtom:
     """In a jit function: an atom for `im2col_load` from a `tensor` of (images, 1 to 3 spatial axes, channels).
 
     Along an axis of n elements, the windows start at `range(lower, n + upper, stride)`. `tile_layout` is that of one
-    load in shared memory: (pixels, channels), with rows as wide as its swizzle.
+    load in shared memory: (pixels, channels), with rows as wide as its swizzle. `tf32` is that of `make_tma_atom`.
     """
     host = trace.current()
     if host.is_kernel:
@@ -68,7 +74,7 @@ def make_im2col_atom(
         raise ArgumentError(f"tile_layout: expected up to {MAX_PIXELS} rows of {width} bytes, but found {tile}")
 
     pixels, channels = extents
-    numbers = [address, size, 0 if width == PLAIN else width, 0]
+    numbers = [address, size, 0 if width == PLAIN else width, nan_type(0, tensor.dtype, tf32)]
     for mode, (extent, stride) in enumerate(reversed(pairs)):
         numbers += [extent, Int64(stride) * size, 1 if mode else channels]
     reach = 1 << IM2COL_BITS[axes] - 1

@@ -14,13 +14,13 @@ from flydsl.dsl.copies.atom import CopyAtom, CopyOp, as_atom, when
 from flydsl.dsl.layout import leaves, tuples
 from flydsl.dsl.layout.leaves import Basis
 from flydsl.dsl.layout.types import Layout, as_layout, layout_of, plain_layout_of
-from flydsl.dsl.numeric import Boolean, Int16, Int32, Int64, Numeric, as_numeric
+from flydsl.dsl.numeric import Boolean, Float32, Int16, Int32, Int64, Numeric, as_numeric
 from flydsl.dsl.nvvm.operands import execute, integer, mbarrier_pointer, pointer_in, require, static_integer
 from flydsl.dsl.nvvm.tiles import PLAIN, SharedTile, item_size, row_bytes, tabulate
 from flydsl.dsl.pointer import AddressSpace, ptrtoint
 from flydsl.dsl.tensor import CoordinateTensor, Tensor, as_tensor, make_view
 from flydsl.errors import ArgumentError, TraceError
-from flydsl.isa.nvidia_tensor_map import IR_TYPE, MAX_BOX, MAX_RANK, NAN_TYPES
+from flydsl.isa.nvidia_tensor_map import IR_TYPE, MAX_BOX, MAX_RANK, NAN_TYPES, ROUNDS_TO_TF32
 
 if TYPE_CHECKING:
     from mlir import ir
@@ -137,19 +137,25 @@ def _largest_box(layout: Layout, modes: Sequence[int]) -> dict[int, int]:
     return box
 
 
-def _nan_type(fill: Any, dtype: type[Numeric]) -> int:
-    if isinstance(fill, int | float) and fill == 0:
-        return 0
+def nan_type(fill: Any, dtype: type[Numeric], tf32: bool) -> int:
+    is_zero = isinstance(fill, int | float) and fill == 0
+    if tf32 and not (is_zero and dtype is Float32):
+        raise ArgumentError(f"tf32: TMA rounds only Float32, and then fills with 0; not {dtype} with {fill!r}")
+    if is_zero:
+        return ROUNDS_TO_TF32 if tf32 else 0
     if isinstance(fill, float) and math.isnan(fill) and dtype.is_float and dtype.numpy_dtype.name in NAN_TYPES:
         return 1 + NAN_TYPES.index(dtype.numpy_dtype.name)
     raise ArgumentError(f"fill: TMA fills with 0, or with NaN in floats of 16 bits or more; not {fill!r} in {dtype}")
 
 
-def make_tma_atom(tensor: Any, tile_layout: Any, *, modes: Any = None, fill: Any = 0) -> tuple[CopyAtom, Tensor]:
+def make_tma_atom(
+    tensor: Any, tile_layout: Any, *, modes: Any = None, fill: Any = 0, tf32: bool = False
+) -> tuple[CopyAtom, Tensor]:
     """In a jit function: an atom that copies tiles of `tensor`, and the tensor's coordinates. Pass both to a kernel.
 
     `tile_layout` is one tile's layout in shared memory; its modes cover the tensor's `modes`, by default the last.
-    A load gives `fill` outside the tensor, and a store leaves out what is outside.
+    A load gives `fill` outside the tensor, and a store leaves out what is outside. With `tf32` a load rounds to the
+    nearest TF32, which the tensor cores would otherwise truncate to.
     """
     host = trace.current()
     if host.is_kernel:
@@ -171,7 +177,7 @@ def make_tma_atom(tensor: Any, tile_layout: Any, *, modes: Any = None, fill: Any
         raise ArgumentError(f"tile_layout: the rows of {tile} are {row} contiguous bytes, and not {needed}")
     box |= {mode: 1 for mode in reversed(range(rank)) if mode not in box}
 
-    numbers = [address, size, 0 if width == PLAIN else width, _nan_type(fill, tensor.dtype)]
+    numbers = [address, size, 0 if width == PLAIN else width, nan_type(fill, tensor.dtype, tf32)]
     for mode, extent in box.items():
         numbers += [pairs[mode][0], Int64(pairs[mode][1]) * size, extent]
     descriptor = host.state["launcher"].tensor_map([as_numeric(number).to(Int64).ir_value() for number in numbers])

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flydsl.dtypes import DType
@@ -92,7 +93,9 @@ class _Expansion:
         """`channels_first` is the order in which the result will probably be stored, and `rounded` its next dtype."""
         self.rounded = rounded if is_narrow(rounded) else node.results[0].dtype
         self.node, self.target, self.shapes, self.channels_first = node, target, shapes_of(node), channels_first
-        self.window: Window = node.attrs["window"]
+        window: Window = node.attrs["window"]
+        gaps = tuple(gap if taps > 1 else 1 for taps, gap in zip(window.taps, window.dilation, strict=True))
+        self.window = replace(window, dilation=gaps)
         self.groups, self.rank = node.attrs["groups"], len(self.window.taps)
         self.filters, self.channels = int(self.shapes["filter"][0]) // self.groups, int(self.shapes["filter"][1])
         dtype = node.operands[0].dtype
@@ -107,7 +110,7 @@ class _Expansion:
         weight = reshape(weight, (self.groups, self.filters, self.channels, *self.window.taps))
         if self._is_plain_product(source):
             return self._plain_product(images, weight if gives == "y" else moveaxis(weight, 1, 2))
-        images = moveaxis(images, 1, -1)
+        images = _channels_last(images, source)
         if gives == "x":
             x = moveaxis(self._transposed(images, moveaxis(weight, 1, -1)), -1, 1)
             return astype(x, self.node.results[0].dtype)
@@ -122,12 +125,11 @@ class _Expansion:
 
     def _is_plain_product(self, images: Value) -> bool:
         """Whether it is pointwise, and the matrix units can read its images as they are given: channels first."""
-        if self.window != Window.pointwise(self.rank) or self.groups > 1 or images.node.op != "input":
+        if self.window != Window.pointwise(self.rank) or self.groups > 1 or not _is_given_channels_first(images):
             return False
         pixels = math.prod(images.shape[2:])
         is_aligned = gcd(pixels * self.size, images.node.attrs["alignment"]) % VECTOR_BYTES == 0
-        is_first = is_row_major(images.shape, images.node.attrs["strides"])
-        return is_first and is_aligned and most(pixels) >= LARGE_PICTURE and (self.size == 2 or not self.is_matrix)
+        return is_aligned and most(pixels) >= LARGE_PICTURE and (self.size == 2 or not self.is_matrix)
 
     def _plain_product(self, images: Tensor, weight: Tensor) -> Tensor:
         (batch, channels, *space), filters = images.shape, weight.shape[1]
@@ -148,8 +150,8 @@ class _Expansion:
         patches, places = self._patches(self.window, self.filters, self.channels), y.shape[2:]
         filters = patches.joined * self.filters
         stored = filters + -filters % patches.vector if self.is_matrix else filters
-        y = padded_channels(moveaxis(y, 1, -1), patches.groups, stored)
-        left = patches.of_images(moveaxis(x, 1, -1), places)
+        y = padded_channels(_channels_last(y, self.node.operands[1]), patches.groups, stored)
+        left = patches.of_images(_channels_last(x, self.node.operands[0]), places)
         right = im2col(y, Window.pointwise(self.rank), places, patches.groups, stored)
         sums = self._dot(moveaxis(left, 1, 2), moveaxis(right, 1, 2), convolution=True)
         weight = patches.filters_of(moveaxis(padded_channels(sums, 1, filters), 1, 2))
@@ -195,6 +197,18 @@ class _Expansion:
         if is_dynamic(beyond):
             beyond = window.spans[axis] - window.before[axis] - window.after[axis] - 1
         return -(-(beyond + crop) // step)
+
+
+def _is_given_channels_first(images: Value) -> bool:
+    return images.node.op == "input" and is_row_major(images.shape, images.node.attrs["strides"])
+
+
+def _channels_last(images: Tensor, source: Value) -> Tensor:
+    """A kernel that has to transpose them fills its tiles better if the space is one axis."""
+    batch, channels, *space = images.shape
+    if not _is_given_channels_first(source):
+        return moveaxis(images, 1, -1)
+    return reshape(moveaxis(reshape(images, (batch, channels, math.prod(space))), 1, 2), (batch, *space, channels))
 
 
 def _used_taps(axes: Sequence[_Phases], apart: int) -> tuple[range, ...]:

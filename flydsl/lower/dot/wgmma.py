@@ -43,12 +43,14 @@ def expand(module: Module) -> str:
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
         return parts.define(hint, f"{MATMUL}.Matrices({atom}{outer})")
 
+    rounding = ", tf32=True" * (problem.tf32 and problem.is_convolution)  # as cuDNN's kernels do
+
     def windows(load: WindowLoad) -> str:
         images, atom = load.images, module.fresh("map_a")
         tensor = _tensor(module, load.buffer, images.start - load.buffer.origin, images.shape, images.strides)
         options = ", contiguous=0" * (load.pixel == K)
         walk = "".join(f", {name}={value}" for name, value in window_walk(images).items())
-        host[atom] = f"{MATMUL}.window_atom({tensor}, {(shape.bm, shape.bk)}, {images.depth}{options}{walk})"
+        host[atom] = f"{MATMUL}.window_atom({tensor}, {(shape.bm, shape.bk)}, {images.depth}{options}{walk}{rounding})"
         return parts.define("a", f"{MATMUL}.TmaWindows({atom}, {parts.windows(load)})")
 
     operands = []
@@ -60,7 +62,7 @@ def expand(module: Module) -> str:
             raise TypeError("the wgmma engine was given an operand that TMA cannot read")
         hint, rows, cluster = ("a", shape.bm, 1) if operand is problem.a else ("b", shape.bn, shape.cluster)
         options = ", contiguous=0" * (not view.contiguous) + f", cluster={cluster}" * (cluster > 1)
-        operands.append(matrices(hint, view, "tma_atom", f"{(rows, shape.bk)}{options}"))
+        operands.append(matrices(hint, view, "tma_atom", f"{(rows, shape.bk)}{options}{rounding}"))
 
     def outlet(store: Store) -> str:
         if view := store_view(problem, store):

@@ -73,6 +73,10 @@ class MemoryOrder:
         x, order = operand, tuple(range(len(operand.shape)))
         if operand is matrix and x.node.op == "slice" and x.node.operands[0].node.op == "pad":
             (x,) = x.node.operands  # filters with spare rows
+        elif operand is not matrix and x.node.op == "reshape":
+            (flat,) = x.node.operands
+            if flat.node.op == "transpose" and flat not in self.homes and len(flat.shape) == 3:
+                return flat, (0, 1, 2)  # images whose space is one axis
         while x.node.op == "transpose":
             x, order = x.node.operands[0], tuple(x.node.attrs["axes"][axis] for axis in order)
         if x not in self.homes and self.wanted.get(x, order) == order and x.node.op != "kernel_call":

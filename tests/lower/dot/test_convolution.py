@@ -207,3 +207,12 @@ def test_the_epilogue_writes_the_channels_first(target, shape, transposed, strid
     program, y = run(function, x, weight, target=target)
     assert outlet in program.kernels[-1].source and "window_atom" in program.kernels[-1].source
     assert_close(y, exact(x, weight, transposed, stride=stride, padding=1)[0])
+
+
+@hopper
+@pytest.mark.parametrize("taps", [1, 3])
+def test_tf32_operands_are_rounded_and_not_truncated(target, taps):
+    x, weight = (np.abs(image(*shape, dtype=np.float32, last=True)) for shape in ((1, 64, 6, 8), (32, 64, taps, taps)))
+    _, y = run(lambda x, w: fg.conv(x, w, precision="tf32"), x, weight, target=target, schedule=on_wgmma)
+    errors = y / exact(x, weight, False)[0] - 1
+    assert abs(errors.mean()) < 5e-5 and 1e-6 < abs(errors).max() < 5e-4  # truncation takes 7e-4 off each

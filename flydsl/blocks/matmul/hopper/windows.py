@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
@@ -25,7 +24,7 @@ def _run(dtype: Any, shape: tuple[int, int], contiguous: int, depth: int) -> int
     return math.gcd(shape[contiguous], depth, 8 * SWIZZLE_BYTES // dtype.width)
 
 
-def window_atom(tensor: Any, shape: tuple[int, int], depth: int, *, contiguous: int = 1, **walk: Sequence[int]) -> Any:
+def window_atom(tensor: Any, shape: tuple[int, int], depth: int, *, contiguous: int = 1, **walk: Any) -> Any:
     """In a jit function: the atom for tiles of `shape`. `tensor` and `walk` are those of `make_im2col_atom`."""
     box = shape[1 - contiguous], _run(tensor.dtype, shape, contiguous, depth)
     return nvvm.make_im2col_atom(tensor, nvvm.swizzled_layout(box, tensor.dtype), **walk)
