@@ -229,7 +229,7 @@ class _Engine:
         for run, row in itertools.product(runs, rows):
             jobs.append(partial(weigh, row, run))
             jobs += [partial(compare, row, run * each + k) for k in range(each if softmax else 0)]
-        return weighed, jobs, lambda: softmax and softmax.follow([tops[row] for row in rows])
+        return weighed, jobs, lambda: softmax.follow([tops[row] for row in rows]) if softmax else None
 
     def _weights(self, weighed: Any) -> tuple[list[Runs], list[Job]]:
         """The weights by sum, row and run, and the jobs that fill them in."""
