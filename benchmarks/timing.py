@@ -28,7 +28,7 @@ FLOAT32_FLOPS = 67e12  # of Hopper's vector units
 class Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     outputs: tuple[torch.Tensor, ...]
-    function: Callable[..., Any]  # it may own tensors that the graph reads
+    function: Callable[..., Any] | None = None  # it may own tensors that the graph reads
 
     def replay_poisoned(self) -> None:
         for output in self.outputs:

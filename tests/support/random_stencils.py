@@ -69,6 +69,28 @@ def _pooled(rng, xp, x):
     return np.lib.stride_tricks.sliding_window_view(padded, taps, -1)[..., ::stride, :].max(-1)
 
 
+def _centred(rng, xp, x):
+    """A reduction along a whole axis, which the next stage reads everywhere."""
+    axis = rng.randrange(x.ndim)
+    return x - xp.max(x, axis=axis, keepdims=True) if axis and x.shape[axis] <= 24 else x[::-1]
+
+
+def _filtered(rng, xp, x):
+    taps, stride, gap = rng.choice([2, 3, 5]), rng.choice([1, 2]), rng.choice([1, 2])
+    weights = np.array([rng.randint(-2, 2) for _ in range(taps)], np.float32)
+    if x.ndim == 1 or x.shape[-1] < 12:
+        return x * 2
+    if xp is fg:
+        channels = x.shape[1] if x.ndim == 3 else 1
+        filters = fg.broadcast_to(fg.asarray(weights).to(x.dtype), (channels, 1, taps))
+        result = fg.conv(
+            x if x.ndim == 3 else x[:, None], filters, stride=stride, dilation=gap, padding=1, groups=channels
+        )
+        return result if x.ndim == 3 else result[:, 0]
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 1)])
+    return np.lib.stride_tricks.sliding_window_view(padded, (taps - 1) * gap + 1, -1)[..., ::stride, ::gap] @ weights
+
+
 def _pointwise(rng, xp, x):
     return rng.choice([abs(x) - 2, xp.maximum(x, 0), x * 2 + 1])
 
@@ -77,7 +99,9 @@ def chain(seed, xp, x):
     """Its stages are named s0, s1 and so on, and the last is the result."""
     rng, earlier = random.Random(seed), [x]
     for k in range(rng.randint(2, 4)):
-        x = rng.choice([_window] * 5 + [_rolled, _interior_updated, _pooled, _pointwise])(rng, xp, x)
+        x = rng.choice([_window] * 5 + [_rolled, _interior_updated, _pooled, _centred, _filtered, _pointwise])(
+            rng, xp, x
+        )
         skipped = rng.choice(earlier)
         x = x - (skipped if rng.random() < 0.4 and skipped.shape == x.shape else 1)
         earlier.append(x := x.named(f"s{k}") if xp is fg else x)
@@ -149,7 +173,8 @@ def check(seed, target):
         *stages, out = (s[name] for name in s if name[0] == "s" and name[1:].isdigit())
         directives(random.Random(seed), s, out, stages)
 
-    function = fg.jit(lambda x: chain(seed, fg, x), dynamic={"x": [0]} if rng.random() < 0.15 else None)
+    is_dynamic = rng.random() < 0.2
+    function = fg.jit(lambda x: chain(seed, fg, x), dynamic={"x": [0]} if is_dynamic else None)
     try:
         program = function.compile(x, target=target, schedule=directives and schedule)
     except ScheduleError:

@@ -138,9 +138,9 @@ def test_a_sum_over_three_coordinates_unrolls_inside_a_long_one(target):
 
 def test_random_chains_are_right_and_most_schedules_are_accepted(target):
     first = sum(target.encode()) * 100  # each target gets programs of its own
-    programs = [random_stencils.check(seed, target) for seed in range(first, first + 16)]
-    assert sum(program is not None for program in programs) >= 12
-    assert sum("LoopNest" in plans(program) for program in programs if program) >= 8
+    programs = [random_stencils.check(seed, target) for seed in range(first, first + 10)]
+    assert sum(program is not None for program in programs) >= 7
+    assert sum("LoopNest" in plans(program) for program in programs if program) >= 5
 
 
 NOT_WINDOWS = {

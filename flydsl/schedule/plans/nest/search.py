@@ -152,7 +152,7 @@ class Search:
             for axis, shuffle in ((axis, shuffle) for axis in axes for shuffle in shuffles):
                 loop = {"axis": axis, "steps": min(16, ceil_div(self.shape[axis], 2)), "sliding": everything}
                 yield plain | unrolled | loop | {"prefetch": True, "shuffle": shuffle}
-            if stages or "tile" in pinned or pinned.get("shared"):
+            if "tile" in pinned or pinned.get("shared", stages):
                 tiled = plain | {"threads": 256, "shared": self._shared(stages), "tile": self._tile(order, box)}
                 yield tiled
                 if len(axes) > 1:
