@@ -144,10 +144,7 @@ def alu(program, inst):
             shuffle = shuffle[0], shuffle[1] & (True if "fi" in mods else enabled[shuffle[0]])
             enabled = (
                 enabled
-                & (
-                    mods.get("row_mask", 15) >> (w.lane >> 4) & mods.get("bank_mask", 15) >> (w.lane >> 2 & 3) & 1
-                    == 1
-                )
+                & (mods.get("row_mask", 15) >> (w.lane >> 4) & mods.get("bank_mask", 15) >> (w.lane >> 2 & 3) & 1 == 1)
                 & (True if "bound_ctrl" in mods or "dpp8" in mods else shuffle[1])
             )
         env = {**fixed, "laneId": Val(w.lane, "u", 32), "SCC": Val(I64(w.scc), "u", 1)}
@@ -162,9 +159,7 @@ def alu(program, inst):
         if "SCC" in assigned:
             w.scc = int(env["SCC"].a != 0)
         masks = [
-            (op, pack_lanes(w, env[key]))
-            for op, key in ((carry_out, "VCC"), (dest if compare else None, "D0"))
-            if op
+            (op, pack_lanes(w, env[key])) for op, key in ((carry_out, "VCC"), (dest if compare else None, "D0")) if op
         ]
         if dest and not compare:
             value = env["D0"].a

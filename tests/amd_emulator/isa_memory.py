@@ -87,9 +87,7 @@ def memory(program, inst):
         atomic and (atomic[4] or "sc0" in mods or "glc" in mods or "RETURN" in mods.get("th", ""))
     )
     dest = (ops.pop(0) if loading or space != "buffer" else ops[0]) if returns else None
-    data = (
-        [] if loading else [ops.pop(0 if space == "buffer" else 1) for _ in range(2 if plain and plain[3] else 1)]
-    )
+    data = [] if loading else [ops.pop(0 if space == "buffer" else 1) for _ in range(2 if plain and plain[3] else 1)]
     if plain:
         size, signed = abs(SIZES[plain[7]]), SIZES[plain[7]] < 0
         half, high = bool(plain[5] or plain[8]), bool(plain[6] or plain[9])

@@ -1,6 +1,5 @@
 """A wave's registers, the memories that it can reach, and its faults."""
 
-
 import numpy as np
 
 from tests.amd_emulator.pcode import (

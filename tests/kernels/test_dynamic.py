@@ -10,9 +10,13 @@ from flydsl.kernels import attention, conv, gemm, moe, norm
 from tests.support.dynamic import programs_of
 from tests.support.graphs import BF16, normal
 
+# Drawn here, since a function that draws random numbers is traced at every call, and lists only its latest program.
+SHAPES = (64,), (32, 1), (32, 64), (64, 4), (4, 64, 64), (4, 64, 32)
+WEIGHTS = {shape: normal(*shape, dtype=BF16, seed=len(shape)) / BF16(8) for shape in SHAPES}
+
 
 def weights(*shape):
-    return normal(*shape, dtype=BF16, seed=len(shape)) / BF16(8)
+    return WEIGHTS[shape]
 
 
 def heads(x):

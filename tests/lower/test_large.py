@@ -118,8 +118,9 @@ def test_attention_over_many_heads(torch, target):
 def test_indices_out_of_range_touch_no_other_memory(torch, target):
     memory = torch.arange(300, device="cuda")
     index = torch.tensor([3, 100, -101, 2**32 + 1, -(2**62)], device="cuda")
-    assert fg.jit(lambda x, index: x[index])(memory[100:200], index).tolist() == [103, 199, 100, 199, 100]
-    fg.jit(lambda x, index: x.at[index].add(1000), donate="x")(memory[100:200], index)
+    clipped = fg.jit(lambda x, index: x.at[index].get(mode="clip"))(memory[100:200], index)
+    assert clipped.tolist() == [103, 199, 100, 199, 100]
+    fg.jit(lambda x, index: x.at[index].add(1000, mode="drop"), donate="x")(memory[100:200], index)
     assert memory.tolist() == [k + 1000 * (k == 103) for k in range(300)]
 
 

@@ -77,7 +77,7 @@ def test_names_that_are_not_identifiers(target):
     assert "größe" in program.explain()
 
 
-HOSTILE = ["\"; import os #", "'''", "</text><script>&amp;", "../../up", "%0 = @x loc(\"", "{0}\\n", "]]>--", "名"]
+HOSTILE = ['"; import os #', "'''", "</text><script>&amp;", "../../up", '%0 = @x loc("', "{0}\\n", "]]>--", "名"]
 SVG_TAGS = {"svg", "g", "rect", "text", "title", "path"}
 
 

@@ -7,7 +7,9 @@ import pytest
 from flydsl.graph.ir import verify
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.graph.ir.nodes import operation
+from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.lower import spelling
+from flydsl.targets import TARGETS
 from tests.support.random_programs.cases import OPERATIONS, Case, Input, Result, Step, random_case
 from tests.support.random_programs.checking import check, describe, failure, shrink
 
@@ -31,6 +33,8 @@ def test_the_operations_reach_every_primitive_and_scalar_function():
     inputs = Input(0, (4, 6), "int32"), Input(0, (4, 6), "float32")
     steps = [Step(name, seed, seed % 2, 1) for name in OPERATIONS for seed in range(tries.get(name, 8))]
     nodes = Case(inputs, tuple(steps), (Result(0),)).build()[0].nodes
+    convolved = Case(inputs, (Step("convolve", 0, 1, 1),), (Result(2),)).build()[0]
+    nodes = [*nodes, *expand_convolutions(convolved, TARGETS["gfx942"]).nodes]  # only this pass makes an im2col
     missed = {*verify._RULES, *FUNCTIONS} - {name for node in nodes for name in (node.op, operation(node))}
     assert missed == {"size"}  # which the random dynamic programs reach
 

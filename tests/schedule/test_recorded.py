@@ -97,10 +97,10 @@ def test_an_unused_value_is_not_given_a_kernel():
 def test_a_saved_schedule_steers_another_compilation(tmp_path):
     x = fg.spec((64, 4096), fg.bfloat16)
     arguments = (x, x, fg.spec((4096,), fg.bfloat16))
-    program = add_rmsnorm.compile(*arguments, schedule=unfused)
+    program = add_rmsnorm.compile(*arguments, target="gfx942", schedule=unfused)
     program.schedule.save(tmp_path / "norm.json")
     loaded = flydsl.schedule.load(tmp_path / "norm.json")
-    again = add_rmsnorm.compile(*arguments, schedule=loaded)
+    again = add_rmsnorm.compile(*arguments, target="gfx942", schedule=loaded)
     assert [kernel.source for kernel in again.kernels] == [kernel.source for kernel in program.kernels]
     assert "(pinned by norm.json)" in again.explain()
     with pytest.raises(ScheduleError, match=r"test_recorded.py:\d+: norm.json, made for add_rmsnorm on gfx942"):

@@ -109,9 +109,12 @@ def test_an_implicit_cast_wraps_as_to_does(matches_eager, dtype):
         written = base.clone()
         written[1, :3] = x
         placed = base[0].slice_scatter(x, end=3), base[:, :3].select_scatter(x, 0, 1), base.diagonal_scatter(x)
-        return *folded, x.nansum(dtype=dtype), written, *placed, torch.empty_like(x, dtype=dtype).copy_(x)
+        return *folded, written, *placed, torch.empty_like(x, dtype=dtype).copy_(x)
 
-    matches_eager(function, torch.tensor([-3.0, 10.0, 40001.0]), torch.zeros(3, 16, dtype=dtype))
+    x = torch.tensor([-3.0, 10.0, 40001.0])
+    matches_eager(function, x, torch.zeros(3, 16, dtype=dtype))
+    total = torch.compile(lambda x: x.nansum(dtype=dtype), backend="flydsl", fullgraph=True)(x)
+    assert torch.equal(total, x.to(dtype).sum(dtype=dtype))  # PyTorch 2.11 has no such nansum on a CPU
 
 
 def test_the_norms_of_constant_rows_are_zero():

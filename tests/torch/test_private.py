@@ -17,9 +17,7 @@ def test_this_pytorch_has_them_all():
 def test_one_that_is_gone_is_named(monkeypatch):
     monkeypatch.delitem(vars(private), "aot_autograd", raising=False)
     monkeypatch.delattr("torch._dynamo.backends.common.aot_autograd")
-    message = (
-        rf"needs torch._dynamo.backends.common.aot_autograd, which PyTorch {re.escape(torch.__version__)} "
-    )
+    message = rf"needs torch._dynamo.backends.common.aot_autograd, which PyTorch {re.escape(torch.__version__)} "
     with pytest.raises(flydsl.CompileError, match=message):
         flydsl.torch.backend(torch.fx.symbolic_trace(lambda x: x + 1), [torch.ones(1)])
 

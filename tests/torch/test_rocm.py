@@ -1,5 +1,6 @@
 """What a ROCm build of PyTorch hands the backend."""
 
+import os
 import subprocess
 import sys
 
@@ -16,4 +17,6 @@ assert [len(program.kernels) for program in report.programs] == [1]
 
 
 def test_miopens_batch_norm_fuses_in_a_process_that_has_not_imported_inductor():
-    subprocess.run([sys.executable, "-c", SCRIPT], check=True)
+    no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}  # PyTorch would ask AMD's libraries about an NVIDIA card
+    done = subprocess.run([sys.executable, "-c", SCRIPT], env=no_gpu, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -166,6 +166,17 @@ def window(rng, x, y):
     return fg.conv(tiny(image, image.dtype), tiny(weight, image.dtype), **options) + 0
 
 
+def convolve(rng, x, y):
+    """Dense or grouped, forwards or transposed, with enough channels for an `im2col`."""
+    dtype, groups = rng.choice([fg.float16, fg.bfloat16, fg.float32]), rng.choice([1, 1, 2])
+    inner, outer = rng.choice([4, 8, 16]), rng.choice([3, 8])
+    image = tiny(fit(rng, x, (rng.choice([1, 2]), groups * inner, 5, rng.choice([4, 7]))), dtype)
+    options = {"stride": rng.choice([1, 2]), "padding": rng.choice([0, 1]), "groups": groups}
+    if rng.random() < 0.3:
+        return fg.conv_transpose(image, tiny(fit(rng, y, (groups * inner, outer, 3, 2)), dtype), **options) + 0
+    return fg.conv(image, tiny(fit(rng, y, (groups * outer, inner, 3, 2)), dtype), **options) + 0
+
+
 def _then(first, second):
     return first[0] * second[0], first[1] * second[0] + second[1]
 
@@ -296,5 +307,5 @@ def pull_back(rng, x, y):
 EXACT = (
     *(unary, binary, binary, binary, select, cast, ramp, iterate, noise, custom, launch),
     *(transpose, reshape, broadcast, subscript, subscript, concat, pad, gather, choose, window, pull_back),
-    *(reduce, reduce, reduce, normalise, normalise, scan, scan, sort, scatter, dot, matmul),
+    *(reduce, reduce, reduce, normalise, normalise, scan, scan, sort, scatter, dot, matmul, convolve),
 )
