@@ -14,7 +14,8 @@ from flydsl.lower.steps import Lowered, Step
 from flydsl.schedule.fusion.in_place import write_in_place
 from flydsl.schedule.fusion.packing import pack
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.pipeline import Scheduled, ScheduleFunction, schedule_function
+from flydsl.schedule.migration import schedule_any_format
+from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
 from flydsl.schedule.validate import validate
 from flydsl.targets import Target
 
@@ -22,7 +23,7 @@ from flydsl.targets import Target
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
     function = expand_convolutions(for_target(function, target.lineage), target)
-    scheduled = schedule_function(expand_sorts(simplify(function), target), target, schedule)
+    scheduled = schedule_any_format(expand_sorts(simplify(function), target), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
     steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)

@@ -119,7 +119,7 @@ def test_a_file_from_another_editor(encoding):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": 2', "upgrade flydsl"),
+        ('"version": 2', '"version": 3', "upgrade flydsl"),
         ("flydsl-schedule", "other", "lacks"),
         ('"width": 8', '"widht": 8', "unknown key 'widht'"),
         ('"width": 8', '"width": 8, "width": 4', "given twice"),

@@ -63,9 +63,10 @@ class Tape:
                     continue
                 operands = [Tensor(graph, value) for value in node.operands]
                 wanted = [value in self._active for value in node.operands]
-                graph.location = node.location
+                graph.location, mark = node.location, graph.mark()
                 try:
                     add(operands, ADJOINTS[node.op](node, operands, outputs, given, wanted))
+                    graph.set_revised(mark, node.revised, inner_first=True)
                 finally:
                     graph.location = outer
         return [known[x.value] if x.value in known else zeros_like(x) for x in self._primals]

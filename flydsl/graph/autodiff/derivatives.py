@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from flydsl.graph.ops.elementwise import apply, isfinite, sign, where
+from flydsl.graph.ops.revisions import revised
 from flydsl.graph.tracing.tensor import Tensor
 
 Rule = Callable[..., Tensor] | None
@@ -15,6 +16,7 @@ def _winner(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
     return where(ties, g * 0.5, where(wins, g, 0))
 
 
+@revised("the gradient of pow")
 def _power_by_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """0 where b is. The formula stays in use there if it is finite, since its own derivative by b is not 0."""
     flat = (b == 0) & ~isfinite(1 / a)

@@ -82,6 +82,7 @@ class Node:
     location: Location | None = None
     results: tuple[Value, ...] = ()
     prefix: str = ""  # of its results' names, if it only checks or corrects; such nodes are numbered apart
+    revised: str = ""  # the operation that it is part of, if that had other nodes when schedules had format 1
 
 
 @dataclass(frozen=True)

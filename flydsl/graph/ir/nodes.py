@@ -19,9 +19,12 @@ def make_node(
     attrs: dict[str, Any],
     types: Sequence[tuple[Shape, DType]],
     location: Location | None,
-    prefix: str = "",
+    origin: Node | None = None,
 ) -> Node:
-    node = Node(op, tuple(operands), attrs, location, prefix=prefix)
+    """`origin` is the node that it is a copy or a part of."""
+    node = Node(op, tuple(operands), attrs, location)
+    if origin:
+        node.prefix, node.revised = origin.prefix, origin.revised
     node.results = tuple(Value(node, k, tuple(shape), dtype, "") for k, (shape, dtype) in enumerate(types))
     return node
 

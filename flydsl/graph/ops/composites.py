@@ -29,6 +29,7 @@ from flydsl.graph.ops.elementwise import (
 from flydsl.graph.ops.indexing import take_along_axis
 from flydsl.graph.ops.manipulation import expand_dims, squeeze
 from flydsl.graph.ops.promotion import as_tensor, astype
+from flydsl.graph.ops.revisions import revised
 from flydsl.graph.tracing.tensor import Tensor
 
 
@@ -52,6 +53,7 @@ def silu(x: Any) -> Tensor:
     return in_float32(lambda wide: wide * sigmoid(wide), x)
 
 
+@revised("softplus")
 def softplus(x: Any) -> Tensor:
     # Each branch is the whole function, so that all derivatives are right at 0. Those of `maximum` and `abs` are not.
     return in_float32(lambda wide: where(wide > 0, wide, 0) + log1p(exp(where(wide > 0, -wide, wide))), x)
@@ -107,6 +109,7 @@ def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return in_float32(body, x)
 
 
+@revised("cross_entropy")
 def cross_entropy(logits: Any, target: Any, axis: int = -1, *, ignore_index: int | None = -100) -> Tensor:
     """The loss of each row, not reduced. `target` holds class indices; rows with `ignore_index` give 0.
 

@@ -51,7 +51,9 @@ class Convolution:
         a, b, accumulator = multiplied(a, b, dtype)
         tf32 = self.precision == "tf32" and a.dtype == dtypes.float32 and (terms > FEW_TERMS or self.groups > 1)
         attrs = {"gives": role, "window": self.window, "groups": self.groups, "tf32": tf32}
-        return astype(a.graph.emit("convolution", (a, b), shape, accumulator, **attrs), dtype)
+        products = a.graph.emit("convolution", (a, b), shape, accumulator, **attrs)
+        products.value.node.revised = "convolution"
+        return astype(products, dtype)
 
     def gradients(self, role: Role, a: Tensor, b: Tensor, cotangent: Tensor) -> tuple[Tensor, ...]:
         """The cotangent takes the result's role, and each operand's gradient follows from the other two."""

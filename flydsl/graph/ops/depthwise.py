@@ -20,6 +20,7 @@ from flydsl.graph.ops.manipulation import expand_dims, pad, reshape
 from flydsl.graph.ops.patches import covering, patches
 from flydsl.graph.ops.products import product_dtype
 from flydsl.graph.ops.promotion import astype
+from flydsl.graph.ops.revisions import DEPTHWISE, revised
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Extent, is_dynamic, most
 
@@ -55,6 +56,7 @@ def _for_each_filter(x: Tensor, filters: int) -> Tensor:
     return x if x.shape[1] == filters else expand_dims(x, 2)
 
 
+@revised(DEPTHWISE)
 def output(x: Tensor, weight: Tensor, shape: Shape, window: Window, groups: int) -> Tensor:
     rank, filters = len(window.taps), weight.shape[0]
     taps = _by_group(reshape(weight, (1, filters, *[1] * rank, *window.taps)), groups)
@@ -62,6 +64,7 @@ def output(x: Tensor, weight: Tensor, shape: Shape, window: Window, groups: int)
     return reshape(_sum(terms, list(range(-rank, 0))), shape)
 
 
+@revised(DEPTHWISE)
 def input(weight: Tensor, y: Tensor, shape: Shape, window: Window, groups: int) -> Tensor:
     rank, (values, taps, beyond) = len(window.taps), covering(y, window, shape[2:])
     wide = astype(weight, _accumulator(weight, y))
@@ -71,6 +74,7 @@ def input(weight: Tensor, y: Tensor, shape: Shape, window: Window, groups: int) 
     return _sum(terms, [2] * (terms.ndim > values.ndim) + list(range(-rank, 0)))
 
 
+@revised(DEPTHWISE)
 def filter(x: Tensor, y: Tensor, shape: Shape, window: Window, groups: int) -> Tensor:
     """One thread sums a chunk of the batch and the positions, and a second reduction adds the chunks."""
     rank, extents = len(window.taps), (y.shape[0], *y.shape[2:])

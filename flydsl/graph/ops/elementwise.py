@@ -15,6 +15,7 @@ from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops.checks import broadcast_shapes
 from flydsl.graph.ops.manipulation import broadcast_to
 from flydsl.graph.ops.promotion import Operand, as_operand, as_tensor, astype, fitting, floating, result_type
+from flydsl.graph.ops.revisions import revised
 from flydsl.graph.tracing.builder import graph_of
 from flydsl.graph.tracing.tensor import Tensor
 
@@ -247,6 +248,7 @@ def _ordered(first: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return where(first, a, b), where(first, b, a)
 
 
+@revised("logaddexp")
 def logaddexp(x1: Any, x2: Any) -> Tensor:
     def body(a: Tensor, b: Tensor) -> Tensor:
         large, small = _ordered(a >= b, a, b)
@@ -256,6 +258,7 @@ def logaddexp(x1: Any, x2: Any) -> Tensor:
     return in_float32(body, x1, x2)
 
 
+@revised("hypot")
 def hypot(x1: Any, x2: Any) -> Tensor:
     def body(a: Tensor, b: Tensor) -> Tensor:
         large, small = _ordered(abs(a) >= abs(b), a, b)

@@ -16,6 +16,7 @@ from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.elementwise import where
 from flydsl.graph.ops.manipulation import pad
 from flydsl.graph.ops.promotion import astype
+from flydsl.graph.ops.revisions import OVERLAP_ADD, revised
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Extent, most
 
@@ -29,6 +30,7 @@ def _gather(x: Tensor, indices: Sequence[Tensor], window: Window, side: str) -> 
     return x.graph.emit("gather", (x, *indices), indices[-1].shape, x.dtype, window=window, side=side)
 
 
+@revised("pooling")
 def patches(x: Tensor, window: Window, counts: Sequence[Extent], fill: Number) -> Tensor:
     """(..., *positions, *taps): the elements that each of `counts` windows meets, with `fill` in the padding."""
     rank = len(window.taps)
@@ -85,6 +87,7 @@ def covering(y: Tensor, window: Window, space: Sequence[Extent], *, by_tap: bool
     return Covering(values if met is None else where(met, values, 0), taps, beyond)
 
 
+@revised(OVERLAP_ADD)
 def overlap_add(y: Tensor, window: Window, space: Sequence[Extent]) -> Tensor:
     """The transpose of `patches`: each element of `space` is the sum of the taps that meet it."""
     terms = covering(y, window, space, by_tap=True).values

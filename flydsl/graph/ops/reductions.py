@@ -153,6 +153,7 @@ def moments(x: Tensor, axis: Axes) -> Moments:
     excess = stop_gradient(where(isinf(squares), 0, minimum(drift * error, squares)))
     corrected = Moments(centre + error, deviation - error, squares - excess)
     x.graph.set_prefix(mark, "correction_")
+    x.graph.set_revised(mark, "variance")
     return corrected
 
 

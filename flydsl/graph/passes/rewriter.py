@@ -37,14 +37,14 @@ class Rewriter:
         self.function = Function(source.name, rewrites=list(source.rewrites))
         self.new: dict[Value, Value] = {}
         self.location: Location | None = None
-        self._prefix = ""
+        self._origin: Node | None = None
         self._rules = rules
         self._known: dict[Hashable, Node] = {}
 
     def run(self, replace: Callable[[Node], Value | Sequence[Value] | None] | None = None) -> Function:
         """`replace` may stand in for the copying of a node of the source."""
         for node in self.source.nodes:
-            self.location, self._prefix = node.location, node.prefix
+            self.location, self._origin = node.location, node
             replacement = replace(node) if replace else None
             results = (replacement,) if isinstance(replacement, Value) else replacement or self._copy(node)
             for old, value in zip(node.results, results, strict=True):
@@ -62,7 +62,7 @@ class Rewriter:
             self.function.rewrites.append(rewrite)
 
     def emit(self, op: str, operands: Sequence[Value], shape: Shape, dtype: DType, /, **attrs: Any) -> Value:
-        return self._add(make_node(op, operands, attrs, [(shape, dtype)], self.location, self._prefix))[0]
+        return self._add(make_node(op, operands, attrs, [(shape, dtype)], self.location, self._origin))[0]
 
     def constant(self, value: Number, like: Value) -> Value:
         return self.emit("constant", (), like.shape, like.dtype, value=round_number(value, like.dtype))
@@ -74,7 +74,7 @@ class Rewriter:
     def _copy(self, node: Node) -> Sequence[Value]:
         operands = [self.new[operand] for operand in node.operands]
         types = [(value.shape, value.dtype) for value in node.results]
-        return self._add(make_node(node.op, operands, dict(node.attrs), types, node.location, node.prefix))
+        return self._add(make_node(node.op, operands, dict(node.attrs), types, node.location, node))
 
     def _add(self, node: Node) -> Sequence[Value]:
         for selector in dict.fromkeys(("*", node.op, operation(node))):

@@ -159,6 +159,11 @@ class Graph:
         for node in self.nodes_since(mark):
             node.prefix = prefix
 
+    def set_revised(self, mark: int, operation: str, *, inner_first: bool = False) -> None:
+        """Marks the nodes since a mark as parts of a revised operation. With `inner_first`, earlier marks stay."""
+        for node in self.nodes_since(mark):
+            node.revised = (inner_first and node.revised) or operation
+
     def discard(self, mark: int, nodes: Sequence[Node]) -> None:
         """Takes out some of the nodes since a mark."""
         unwanted = set(nodes)

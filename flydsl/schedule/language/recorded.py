@@ -19,7 +19,7 @@ from flydsl.schedule.plans.records import ElementwisePack, KernelCall, Plan
 if TYPE_CHECKING:
     from flydsl.schedule.pipeline import Fused, Scheduled
 
-NAME, VERSION = "flydsl-schedule", 1
+NAME, VERSION = "flydsl-schedule", 2
 LINE_LENGTH = 120
 
 
@@ -61,6 +61,7 @@ class RecordedSchedule:
     target: str
     kernels: tuple[KernelChoice, ...]
     origin: str | None = None  # what `explain()` and errors name in place of a line
+    version: int = VERSION  # of the format, which says what the names of unnamed stages stand for
 
     def __call__(self, s: Schedule) -> None:
         location = Origin(self.origin or "a recorded schedule", 0)
@@ -87,7 +88,7 @@ class RecordedSchedule:
             | ({"order": choice.order} if choice.order else {})
             for choice in self.kernels
         ]
-        data = {"format": NAME, "version": VERSION, "function": self.function, "target": self.target}
+        data = {"format": NAME, "version": self.version, "function": self.function, "target": self.target}
         return json.dumps(data | {"kernels": kernels}, indent=2) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -215,13 +216,13 @@ def _read(data: Any, origin: str) -> RecordedSchedule:
     if not isinstance(data, dict) or data.get("format") != NAME:
         raise ValueError(f'it lacks "format": "{NAME}"')
     version = _whole(data.get("version"))
-    if type(version) is not int or version != VERSION:
+    if type(version) is not int or not 1 <= version <= VERSION:
         advice = "; upgrade flydsl" if type(version) is int and version > VERSION else ""
-        raise ValueError(f"its version is {version!r}, and this flydsl reads {VERSION}{advice}")
+        raise ValueError(f"its version is {version!r}, and this flydsl reads 1 to {VERSION}{advice}")
     required = {"format": str, "version": int, "kernels": tuple}
     top = _entries(data, "the file", required, {"function": str, "target": str})
     kernels = tuple(_read_kernel(entry, f"kernels[{k}]") for k, entry in enumerate(top["kernels"]))
-    return RecordedSchedule(top.get("function", "a graph"), top.get("target", "any target"), kernels, origin)
+    return RecordedSchedule(top.get("function", "a graph"), top.get("target", "any target"), kernels, origin, version)
 
 
 def _read_kernel(data: Any, where: str) -> KernelChoice:
