@@ -53,7 +53,9 @@ class Func:
     @cached_property
     def is_source(self) -> bool:
         """Whether evaluating it is one load: it is an input, or the periodic continuation of one."""
-        return bool(self.load or (self.wrapped and isinstance(read := self.values[0], Read) and read.func.load))
+        if not (self.wrapped and isinstance(read := self.values[0], Read) and read.func.load):
+            return bool(self.load)
+        return read.func.shape == self.shape and read.indices == own_coordinates(self.name, self.shape)
 
     def inside(self, axis: int, coordinate: Index) -> Index:
         """The value of the axis's variable at a coordinate."""

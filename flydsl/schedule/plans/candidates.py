@@ -20,6 +20,7 @@ from flydsl.targets import Target
 
 ONLY_ON_REQUEST = (Generic, ReductionAtomic)  # one is never fast, and the other's bits do not repeat
 COUNTS_OF_BLOCKS = ("blocks", "prefetch")  # these start from the size of the device
+EXTENTS = ("box", "tile")  # these have a size for each axis
 FINE_STEPS_FROM = 128  # a size this large is also tried between its powers of two
 
 
@@ -76,6 +77,9 @@ class Space:
 
 def _near(plan: Plan, name: str, target: Target) -> list[Any]:
     value, options = getattr(plan, name), typing.get_args(typing.get_type_hints(type(plan))[name])
+    if name in EXTENTS and value:
+        sizes = ((axis, size) for axis, n in enumerate(value) for size in (2 * n, n // 2) if size)
+        return [(*value[:axis], size, *value[axis + 1 :]) for axis, size in sizes]
     if bool in options:
         return [not value]
     if int not in options:

@@ -12,6 +12,7 @@ from flydsl.errors import CompileError
 from flydsl.schedule import LoopNest
 from flydsl.schedule.ir.tile_checks import verify
 from flydsl.schedule.ir.tiles import Barrier
+from flydsl.schedule.plans.candidates import Candidate, Space
 from flydsl.schedule.plans.nest.program import tile_program
 from flydsl.targets import TARGETS
 from tests.support.graphs import plans
@@ -162,6 +163,7 @@ def test_a_stage_that_cannot_slide_is_refused():
         (lambda s: s["out"].plan(LoopNest(box=(1, 2, 3))), "an extent for each axis"),
         (lambda s: s["out"].plan(LoopNest(box=(3, 1), tile=(8, 8))), "do not divide"),
         (lambda s: s["out"].plan(LoopNest(shared=("nothing",))), "has no stage nothing"),
+        (lambda s: s["out"].plan(LoopNest(order=(0, 1), axis=1, steps=2, shuffle=True)), "no neighbour"),
         (lambda s: s["out"].plan(LoopNest(order=(0, 0))), "each axis"),
         (lambda s: s["out"].plan(LoopNest(shuffle=1)), "True or False"),
     ],
@@ -191,3 +193,9 @@ def test_a_shared_stage_of_one_element_has_memory_and_a_barrier(target):
     plan = LoopNest(tile=(1, 68), shared=("edges", "total"))
     program = fg.jit(centred).compile(X, target=target, schedule=lambda s: s.kernel("edges", "total", "out", plan=plan))
     equal(program(X), ACROSS - ACROSS.sum(1, keepdims=True))
+
+
+def test_the_tuner_tries_other_boxes():
+    (group,) = blur.compile(X, target="sm_90").lowered.scheduled.fused
+    space = Space(group.region, TARGETS["sm_90"], group.pins, group.main.plan)
+    assert len({candidate.plan.box for candidate in space.neighbours(Candidate(group.kernels))}) > 2

@@ -276,6 +276,8 @@ def _check(plan: LoopNest, pipeline: Pipeline, target: Target) -> None:
         raise Impossible("steps and turns need an axis", "steps", "turns")
     if plan.shuffle and (tile or not box or fields["threads"] % target.wave):
         raise Impossible("shuffles are for whole waves, and for a nest without tiles", "shuffle")
+    if plan.shuffle and steps > 1 and plan.axis == fields["order"][-1]:
+        raise Impossible("a thread that steps along the fastest axis has no neighbour to shuffle with", "shuffle")
     if plan.prefetch and steps == 1:
         raise Impossible("prefetching needs several steps", "prefetch")
     for axis, extent in enumerate(tile or ()):
