@@ -117,7 +117,7 @@ def _is_bad(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
 def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
     """The float32 loss. The mean is over the rows whose label is not `ignore_index`.
 
-    Any other label that is no class gives NaN, since raising would mean waiting for the device.
+    Any other label that is no class gives NaN, and leaves the GPU usable.
     """
     expect("logits", logits, FLOATS, ..., "classes")
     expect("labels", labels, INDICES, *logits.shape[:-1])

@@ -1,7 +1,7 @@
 """`check`, `assertion_failure` and `printf`.
 
 `printf` takes a C format and i32, i64, f32 or f64 operands. On AMD hardware printing needs the device library's host
-calls, so for AMD targets only the simulator prints, and a failed assertion is a trap without its message.
+calls, so for AMD targets only the simulator prints, and a failed assertion is a trap, whose message the host knows.
 """
 
 from __future__ import annotations

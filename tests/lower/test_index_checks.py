@@ -10,6 +10,7 @@ import flydsl
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 import flydsl.graph as fg
+from flydsl.backend.amd import assertions
 from flydsl.errors import ArgumentError, BoundsError, DeviceError, KernelFault
 from flydsl.schedule import MmaTile
 from tests.support.devices import on_simulator
@@ -71,8 +72,25 @@ def test_machine_code_stops_at_a_bad_index(target, bad, monkeypatch):
         monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
     x, fn = normal(4, 8), fg.jit(lambda x, i: x[i])
     equal(fn(x, np.array([3, -4])), x[[3, 0]])
-    with pytest.raises(KernelFault if on_simulator(target) else DeviceError, match=r"out of range|LaunchFailure"):
+    named = r"test_index_checks.py:\d+: .*out of range for an axis of 4"
+    with pytest.raises(KernelFault if on_simulator(target) else DeviceError, match=named):
         fn(x, np.array([3, bad]))
+
+
+def test_the_assertions_of_an_amd_kernel_can_be_listed():
+    message = 'a "quoted" \\41 message,\nin Größe'
+
+    @flyc.kernel
+    def positive(x: fx.Tensor):
+        fx.device_assert(x[0] > 0, message)
+
+    @flyc.jit
+    def launch(x: fx.Tensor):
+        positive(x).launch(grid=1, block=1)
+
+    call = fg.jit(lambda x: fg.kernel_call(launch, out=fg.spec(x.shape, x.dtype)))
+    (kernel,) = call.compile(normal(4), target="gfx942").buffers.launchers[0].kernels
+    assert assertions.messages_of(kernel.ir) == [message]
 
 
 def test_a_dynamic_axis_is_checked_at_its_present_length(simulator):

@@ -159,6 +159,15 @@ def test_an_import_inside_the_function(read, settings, work):
     assert follows(read, lambda: setattr(settings, "gain", 2.0), work) == 2
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: lambda: None, lambda: types.ModuleType("options")], ids=["function", "module"]
+)
+@pytest.mark.parametrize("read", [lambda x: getattr(x, "gain", 1), lambda x: x.__dict__.get("gain", 1)])
+def test_an_attribute_that_was_absent(make, read, work):
+    owner = make()
+    assert follows(lambda: read(owner), lambda: setattr(owner, "gain", 2), work) == 2
+
+
 def test_an_environment_variable(monkeypatch, work):
     change = functools.partial(monkeypatch.setenv, "A_GAIN", "2")
     assert follows(lambda: int(os.environ.get("A_GAIN", "1")), change, work) == 2
@@ -303,6 +312,11 @@ def test_a_method_sees_its_own_object(work):
     assert [each.forward(X)[0] for each in (first, *copies)] == [5, 3, 3]
     assert first.forward.reference(X)[0] == first.forward.compile(X)(X)[0] == 5
     assert not pickle.loads(pickle.dumps(vars(first)))["_flydsl_methods"]
+
+
+def test_a_method_can_be_called_through_its_class(work):
+    layer = Scaling(3)
+    assert [Scaling.forward(layer, X)[0], layer.forward(X)[0], work["traces"]] == [3, 3, 1]
 
 
 def test_a_method_does_not_keep_its_object_alive():

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from flydsl.abi import Dim3, KernelIR
-from flydsl.backend.amd import hip_library
+from flydsl.backend.amd import assertions, hip_library
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries, stream_handle
 from flydsl.errors import DeviceError
@@ -22,6 +22,7 @@ from flydsl.targets import target_of_chip
 
 OLDEST_RUNTIME = (6, 3)  # the first that loads code objects of version 6
 _RELAXED = 2  # hipStreamCaptureModeRelaxed
+_LAUNCH_FAILURE = 719  # hipErrorLaunchFailure, which a trap gives
 _binding = threading.Lock()
 
 
@@ -37,7 +38,13 @@ def _hip() -> Any:
 
 def _failure(call: str, status: Any, detail: str = "") -> DeviceError:
     _hip().hipGetLastError()  # HIP keeps the error, and PyTorch would take it for its own
-    return DeviceError(f"{call} failed with {getattr(status, 'name', status)}{detail}")
+    suspects = assertions.report() if int(status) == _LAUNCH_FAILURE else ""
+    return DeviceError(f"{call} failed with {getattr(status, 'name', status)}{detail}{suspects}")
+
+
+def _has_trapped() -> bool:
+    """It does not wait. Once a kernel has failed, so does every later call."""
+    return _LAUNCH_FAILURE in (int(_hip().hipPeekAtLastError()[0]), int(_hip().hipStreamQuery(0)[0]))
 
 
 def _call(name: str, *arguments: Any, tolerated: int = 0) -> Any:
@@ -129,6 +136,7 @@ class HipGpu(Gpu):
         if self.architecture == "gfx1250":
             message = "gfx1250 is for compiling only: LLVM 22 leaves out an entry sequence that this chip needs"
             warnings.warn(message, RuntimeWarning, 1)
+        assertions.watch(kernel, _has_trapped)
         with self.outside_capture():
             return HipKernel(self, kernel, image)
 

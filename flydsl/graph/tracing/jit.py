@@ -104,7 +104,11 @@ class JitFunction:
             {} if dynamic is None else dynamic, dict.fromkeys([*self._signature.parameters, "out"])
         )
         self._donate, self._is_method = donate, next(iter(self._signature.parameters), "") in ("self", "cls")
+        self._owner: type | None = None  # the class whose method it is
         self._positional = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner = owner if self._is_method else None
 
     def __get__(self, instance: Any, owner: type | None = None) -> JitFunction:
         """A method, if its first parameter is `self`. Each object has programs of its own."""
@@ -135,6 +139,8 @@ class JitFunction:
             return self.function(*args, **kwargs)
         if not kwargs and (result := self._dispatcher.recall(args)) is not None:
             return result
+        if self._owner and args and isinstance(args[0], self._owner):  # as in `Base.forward(self, x)`
+            return self.__get__(args[0])(*args[1:], **kwargs)
         if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
             return self.function(*args, **kwargs)
         structure, names, arrays = self._arrays(args, kwargs)

@@ -26,6 +26,7 @@ MAX_VALUES = 20_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, object)
 _CONTAINERS = (tuple, frozenset, list, set, collections.deque, dict, types.MappingProxyType)
 _REFLECTIVE = (getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller)
+_PROBES = frozenset({"AttributeError", "getattr", "hasattr"})  # code that mentions one can read an absent attribute
 _LAYOUT = frozenset({"device", "dtype", "itemsize", "ndim", "numel", "shape", "size", "stride"})
 _READS_CONTENTS = frozenset({"array", "asarray", "bool", "cpu", "float", "int", "item", "numpy", "tolist"})
 _MOST_TENSOR_BYTES = 1 << 16  # that are compared at each call
@@ -75,6 +76,7 @@ class Guards(Snapshot):
         self._namespaces: list[Mapping[str, Any]] = list(beyond._namespaces) if beyond else []
         self._suspects: list[tuple[frozenset[str], str]] = list(beyond._suspects) if beyond else []
         self._seen: dict[tuple[int, Any], Any] = dict(beyond._seen) if beyond else {}
+        self._open: list[Mapping[str, Any]] = []  # the attributes of functions and modules, which may become more
         self._pending: list[tuple[Any, Path]] = []
         self._add(roots)
         while self._pending:
@@ -88,6 +90,8 @@ class Guards(Snapshot):
             for namespace in self._namespaces:
                 wanted = [name for name, value in list(namespace.items()) if self._is_wanted(name, value)]
                 self._add(self._entry(namespace, name) for name in wanted if self._is_first(namespace, ("entry", name)))
+        for namespace in self._open if self._any_name or not _PROBES.isdisjoint(self._names) else ():
+            self._count(namespace)
         for names, what in self._suspects:
             if self._any_name or not names.isdisjoint(self._names):
                 self._distrust(what)
@@ -256,6 +260,7 @@ class Guards(Snapshot):
             self._any_name |= "__dict__" in reads.attributes
             self._code.append((function, function.__code__, function.__defaults__))
             self._namespaces.append(vars(function))
+            self._open.append(vars(function))
             self._add([function.__defaults__, function.__kwdefaults__])
             for name, paths in reads.globals.items():
                 found = self._entry(scope, name)
@@ -277,6 +282,7 @@ class Guards(Snapshot):
     def _module(self, module: types.ModuleType) -> None:
         if origin_of_module(module.__name__) is not Origin.PURE:
             self._namespaces.append(vars(module))
+            self._open.append(vars(module))
         elif impure := IMPURE.get(module.__name__):
             self._suspects.append((impure, f"the module {module.__name__}"))
 
@@ -297,8 +303,11 @@ class Guards(Snapshot):
 
     def _all_of(self, namespace: Mapping[str, Any]) -> None:
         self._namespaces.append(namespace)
+        self._count(namespace)  # a new attribute may hide one of its class
+
+    def _count(self, namespace: Mapping[str, Any]) -> None:
         count = len(namespace)
-        self._checks.append(lambda: len(namespace) == count)  # a new attribute may hide one of its class
+        self._checks.append(lambda: len(namespace) == count)
 
     def _tensor(self, tensor: Any) -> None:
         """Its version misses writes through `.data`, through NumPy and by kernels."""
