@@ -32,7 +32,11 @@ def test_elements_on_the_edges_of_bins(matches_eager, machine):
 
 @pytest.mark.parametrize(
     ("function", "shape", "reason"),
-    [(lambda x: x.histc(4), (9,), "range of a histogram")],
+    [
+        (lambda x: x.histc(4), (9,), "range of a histogram"),
+        (lambda x: x.topk(3000).values, (5000,), "may be faster"),
+        (lambda x: x.median(1).values, (2, 5000), "may be faster"),
+    ],
 )
 def test_what_is_left_to_pytorch_is_reported(function, shape, reason):
     x = torch.randn(shape)

@@ -16,9 +16,11 @@ from flydsl.graph.ops.indexing import take_along_axis
 from flydsl.graph.ops.manipulation import moveaxis, pad_axis, reshape, sliced
 from flydsl.graph.ops.promotion import as_tensor, astype, bitcast
 from flydsl.graph.tracing.tensor import Tensor
+from flydsl.sizes import most
 
 MAX_LENGTH = 1 << 29
-MIN_GROUPED_LENGTH, MIN_GROUP = 2048, 8
+MIN_GROUP = 4
+LONG_ROW, SHORT_ROW, MANY_ELEMENTS = 4096, 256, 1 << 22  # groups take two more launches, which have to pay
 
 
 def _group_bests(x: Tensor, group: int, descending: bool) -> Tensor:
@@ -37,7 +39,8 @@ def _first_of_rows(x: Tensor, count: int, descending: bool) -> tuple[Tensor, Ten
     """The first `count` elements lie in the `count` groups with the best elements, so a long row sorts only those."""
     rows, length = x.shape
     group, operands = 1 << (length // count).bit_length() // 2, [x]
-    if length >= MIN_GROUPED_LENGTH and group >= MIN_GROUP:
+    is_large = length > LONG_ROW or (length >= SHORT_ROW and most(x.size) >= MANY_ELEMENTS)
+    if group >= MIN_GROUP and (is_large or (length >= LONG_ROW // 2 and group > MIN_GROUP)):
         operands.append(_first_of_rows(_group_bests(x, group, descending), count, descending)[1])
     types = [((rows, count), x.dtype), ((rows, count), dtypes.int64)]
     attrs = {"descending": descending, "group": group if len(operands) > 1 else 0}

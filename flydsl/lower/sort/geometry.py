@@ -18,7 +18,8 @@ MIN_LANES = 4  # on a row, so that a warp's loads use whole sectors
 MAX_ITEMS, MAX_ITEMS_OF_FEW_ROWS = 17, 9  # for each thread of a merge sort
 MAX_LANES, MAX_LANES_OF_LONG_ROWS = 512, 256
 BUSY_THREADS = 512  # for each compute unit
-RADIX_ITEMS, MIN_RADIX_ELEMENTS, EXTRA_MERGES = 16, 1 << 21, 0
+RADIX_ITEMS = 16
+MANY_ELEMENTS = 1 << 21  # with fewer, the launches take most of the time, and a radix pass has three
 
 
 class Geometry(NamedTuple):
@@ -103,7 +104,8 @@ def _merge_threads(rows: int, candidates: int, item_bytes: int, target: Target) 
 
 
 def _is_radix_faster(merging: Geometry, rows: int, bits: int) -> bool:
-    return merging.merges > bits // DIGIT_BITS + EXTRA_MERGES and rows * merging.length >= MIN_RADIX_ELEMENTS
+    passes = bits // DIGIT_BITS
+    return merging.merges > passes if rows * merging.length >= MANY_ELEMENTS else merging.merges >= max(2 * passes, 3)
 
 
 def choose_geometry(node: Node, wanted: Sequence[Value], target: Target) -> Geometry | Radix:

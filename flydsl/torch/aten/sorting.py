@@ -11,32 +11,47 @@ import flydsl.graph as fg
 from flydsl.graph import Tensor
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
+# As far as these limits, our kernels were at least as fast as PyTorch's on an H200, for few rows and for many.
+# Beyond them PyTorch's one-sweep radix sort wins, or its radix selection, which sorts nothing that it drops.
+MAX_SORTED = {8: 1 << 17, 4: 1 << 22, 2: 1 << 23, 1: 1 << 23}  # by the bytes of an element
+MAX_SORTED_WITHOUT_INDICES = 1 << 25  # for elements of 4 bytes
+MAX_LENGTH_FOR_ANY_TOP_K, MAX_LENGTH_FOR_ANY_RANK = 4096, 1024
+MAX_K, MIN_LENGTH_PER_K = 2048, 16  # in longer rows
 
-def _against(x: Any, dim: int, count: Any, selects: bool = False) -> str | None:
-    """Why PyTorch should find the first `count` elements along `dim`, or if it `selects`, the last of those."""
-    length = x.shape[dim] if x.ndim else 1
-    if not isinstance(length, int) or not isinstance(count or 0, int):
-        return "flydsl would compile its sort again for each length of a dynamic axis, and for each k"
-    return None
-
-
-def _against_sort(x: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
-    return _against(x, dim, None)
+_DYNAMIC = "flydsl would compile its sort again for each length of a dynamic axis, and for each k"
+_SLOWER = "PyTorch's own kernel may be faster at this size"
 
 
-def _against_topk(x: Any, k: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
-    return _against(x, dim, k)
+def _length(x: Any, dim: int) -> Any:
+    return x.shape[dim] if x.ndim else 1
 
 
-def _against_kthvalue(x: Any, k: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
-    return _against(x, dim, k, selects=True)
+def _against_sort(read: set[int], x: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
+    if not isinstance(length := _length(x, dim), int):
+        return _DYNAMIC
+    longest = MAX_SORTED_WITHOUT_INDICES if read == {0} and x.itemsize == 4 else MAX_SORTED[x.itemsize]
+    return _SLOWER if length > longest else None
 
 
-def _against_median(x: Any, dim: int, *_: Any, **__: Any) -> str | None:
-    return _against(x, dim, None, selects=True)
+def _against_selection(length: Any, k: Any, longest: int) -> str | None:
+    if not isinstance(length, int) or not isinstance(k, int):
+        return _DYNAMIC
+    return None if length <= longest or k <= min(MAX_K, length // MIN_LENGTH_PER_K) else _SLOWER
 
 
-def _against_histc(x: Any, bins: Any = 100, min: Any = 0, max: Any = 0) -> str | None:
+def _against_topk(read: set[int], x: Any, k: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
+    return _against_selection(_length(x, dim), k, MAX_LENGTH_FOR_ANY_TOP_K)
+
+
+def _against_kthvalue(read: set[int], x: Any, k: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
+    return _against_selection(_length(x, dim), k, MAX_LENGTH_FOR_ANY_RANK)
+
+
+def _against_median(read: set[int], x: Any, dim: int, *_: Any, **__: Any) -> str | None:
+    return _against_selection(_length(x, dim), _length(x, dim), MAX_LENGTH_FOR_ANY_RANK)
+
+
+def _against_histc(read: set[int], x: Any, bins: Any = 100, min: Any = 0, max: Any = 0) -> str | None:
     if not all(isinstance(end, int | float) and math.isfinite(end) for end in (min, max)) or np.float32(
         min
     ) >= np.float32(max):

@@ -4,8 +4,8 @@ A lowering takes `out`, the fake tensor (or tuple of them) that PyTorch gives fo
 operator's own arguments with traced tensors in place of PyTorch's. Its result is cast to `out`'s dtype. One that
 raises a `FlyError` leaves the operator to PyTorch, and the message is reported as the reason.
 
-An objection does so before the graph is cut into runs, and for all the values of dynamic sizes. It takes the operator's
-arguments with PyTorch's fake tensors, and returns the reason or None.
+An objection does so before the graph is cut into runs, and for all the values of dynamic sizes. It takes the positions
+of the results that are read, and then the operator's arguments with fake tensors. It returns the reason or None.
 """
 
 from __future__ import annotations

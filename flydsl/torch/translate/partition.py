@@ -144,7 +144,7 @@ class Partition:
                 return f"it moves data from {tensor.device} to {device}"
         if objection := OBJECTIONS.get(lowering):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-            return objection(*args, **kwargs)
+            return objection({user.args[1] for user in node.users if user.target is operator.getitem}, *args, **kwargs)
         return None
 
     def _cheaply_made(self, is_source: Callable[[fx.Node], bool]) -> set[fx.Node]:
