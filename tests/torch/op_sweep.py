@@ -36,6 +36,7 @@ OPERATORS = {op.full_name: op for op in op_db}
 # Two runs of these need not agree: their results are random or uninitialised.
 _UNREPEATABLE = ("empty", "rand", "dropout", "bernoulli", "uniform", "rrelu", "multinomial", "lowrank", "resize")
 _DISTRIBUTIONS = ("normal", "log_normal", "cauchy", "exponential", "geometric")
+_LEAVE_TIES_OPEN = ("sort", "argsort", "topk", "kthvalue")  # so their samples get distinct elements
 _NEEDS_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -63,7 +64,15 @@ def _dropout(op, sample):
 def samples_of(op, dtype):
     torch.manual_seed(0)
     samples = op.sample_inputs("cpu", getattr(torch, dtype.removesuffix(GRADIENT)), requires_grad=GRADIENT in dtype)
-    return [sample for sample in samples if not _dropout(op, sample)]
+    samples = [sample for sample in samples if not _dropout(op, sample)]
+    for sample in samples if op.name in _LEAVE_TIES_OPEN and GRADIENT not in dtype else ():
+        _make_distinct(sample.input)
+    return samples
+
+
+def _make_distinct(x):
+    numbers = torch.randperm(x.numel()).view(x.shape)
+    x.copy_((numbers + 0x2000).short().view(x.dtype) if x.dtype == torch.bfloat16 else numbers - x.numel() // 2)
 
 
 def _as_function(op, sample):
