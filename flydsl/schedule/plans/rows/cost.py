@@ -18,6 +18,7 @@ from flydsl.sizes import most
 from flydsl.targets import Target
 
 SATURATING_SHARE = 0.5  # this share of the compute units can draw all the bandwidth
+STREAMING_BLOCKS = 4  # for each compute unit, to draw it with rows that are read twice
 ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a unit's registers
 
 
@@ -27,14 +28,15 @@ def rows_cost(region: Region, target: Target) -> float:
     if is_one_scan(region):
         return cost.LAUNCH_BYTES + max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
     streamed = fewer_passes(region)
+    busy = target.units * SATURATING_SHARE
     if len(streamed.passes) > 1:
         row_bytes = most(region.cols) * sum(load.dtype.itemsize for load in region.reread)
         on_chip = 4 * target.register_file * ON_CHIP_SHARE * target.max_cluster
         if strided or row_bytes > on_chip:
             moved += (len(streamed.passes) - 1) * row_bytes * rows
+            busy = busy if strided else target.units * STREAMING_BLOCKS
     time = max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
 
-    busy = target.units * SATURATING_SHARE
     blocks = rows / (SECTOR_BYTES // 4) if strided else rows * target.max_cluster
     alone = time * max(1, busy / max(blocks, 1))
     if any(FINAL in store.value.free for store in region.stores):
