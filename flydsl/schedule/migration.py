@@ -73,7 +73,7 @@ class _Migration:
             stages = "; ".join(", ".join(choice.stages) for choice in self._dropped)
             message = (
                 f"{self._old.origin or 'a recorded schedule'} has format 1, and since then the stages of "
-                f"{' and '.join(operations)} have changed. Default plans replace its kernels of {stages}. "
+                f"{', '.join(operations)} have changed. Default plans replace its kernels of {stages}. "
                 "Any other kernel keeps its plan. Save program.schedule to end this warning"
             )
             warnings.warn_explicit(message, RuntimeWarning, *(user_location() or ("flydsl", 0)))

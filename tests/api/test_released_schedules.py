@@ -1,4 +1,4 @@
-"""Commit 1296aae wrote the schedules in `released/schedules`, for gfx942. They must never be written again."""
+"""Commit 1296aae wrote the schedules in `released/schedules`, most for gfx942. They must never be written again."""
 
 import warnings
 from dataclasses import replace
@@ -86,6 +86,14 @@ def test_a_plan_that_never_fitted_an_unchanged_operation_is_refused():
     wrong = replace(old, kernels=(*old.kernels[:2], replace(old.kernels[2], plan=old.kernels[1].plan)))
     with pytest.raises(ScheduleError):
         applied(wrong, graphs.depthwise_then_head)
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "sm_80"])
+def test_the_smallest_tile_of_attention_can_be_pinned_though_it_spills(target):
+    old, q = flydsl.schedule.load(FOLDER / f"wide_heads.{target}.json"), fg.spec((2, 8, 1024, 256), fg.bfloat16)
+    traced = fg.jit(lambda q, k, v: fg.flash_attention(q, k, v, causal=True)).trace(q, q, q)
+    for schedule in (old, record(lower(traced, TARGETS[target]).scheduled)):
+        assert record(lower(traced, TARGETS[target], schedule).scheduled).kernels == schedule.kernels
 
 
 def test_format_2_is_strict_and_saving_keeps_the_format():

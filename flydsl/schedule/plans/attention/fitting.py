@@ -40,6 +40,7 @@ class _Shape(NamedTuple):
     shared_bytes: int
     prefetches: bool = True
     is_alone: bool = False  # on CDNA: whether each SIMD gets only one wave, which nothing covers while it waits
+    is_smallest: bool = False  # for its warps. A default plan may be, so a schedule can pin it however it spills
 
 
 class Registers(NamedTuple):
@@ -102,7 +103,7 @@ def _fitting(shapes: Sequence[_Shape], target: Target, pins: Pins) -> _Shape:
         message = f"this needs {least:,} B of shared memory; {target} has {target.shared_bytes:,} B. Lower bc or stages"
         raise pins.refusal(message, "too big", "stages", "bc", "br")
     best = min(roomy, key=lambda shape: (not shape.prefetches, shape.is_alone, max(shape.crowding, 1)))
-    if best.crowding > _MOST_REGISTERS and pins.values.keys() & {"br", "bc", "warps"}:
+    if best.crowding > _MOST_REGISTERS and not best.is_smallest and pins.values.keys() & {"br", "bc", "warps"}:
         message = f"tiles of {best.br} x {best.bc} need far more registers than {best.warps} warps have"
         raise pins.refusal(f"{message}; lower br or bc, or add warps", "too big", "br", "bc", "warps")
     return best
@@ -210,7 +211,8 @@ def _register_shapes(problem: Problem, target: Target, pins: Pins) -> list[_Shap
             is_paired = target.matrix == "mfma" and warps == _PAIRED_WAVES
             # Two stages save a barrier, but are not worth a resident block.
             for stages in _options(pins, "stages", (2, 1) if 4 * tile <= target.shared_bytes or is_paired else (1,)):
-                shapes.append(_Shape(br, bc, warps, stages, crowding, tile * stages, held.prefetches))
+                shape = _Shape(br, bc, warps, stages, crowding, tile * stages, held.prefetches)
+                shapes.append(shape._replace(is_smallest=(br, bc) == (warps * least, step)))
     return _on_mfma(problem, target, shapes) if target.matrix == "mfma" else shapes
 
 
