@@ -84,6 +84,10 @@ def test_long_rows_sort_by_radix(dtype, k, results, target, monkeypatch):
     assert len(program.kernels) == 3 * x.itemsize
 
 
+def test_a_radix_tile_of_the_widest_elements_fits_the_least_shared_memory():
+    assert "Scan" in plans(fg.jit(fg.argsort).compile(fg.spec((1 << 23,), fg.int64), target="gfx1100"))
+
+
 @pytest.mark.parametrize("fill", [np.nan, -np.inf])
 def test_groups_keep_the_lowest_indices_among_equals(fill):
     x = np.full((2, 2100), fill, np.float32)

@@ -18,7 +18,7 @@ MIN_LANES = 4  # on a row, so that a warp's loads use whole sectors
 MAX_ITEMS, MAX_ITEMS_OF_FEW_ROWS = 17, 9  # for each thread of a merge sort
 MAX_LANES, MAX_LANES_OF_LONG_ROWS = 512, 256
 BUSY_THREADS = 512  # for each compute unit
-RADIX_ITEMS = 16
+RADIX_ITEMS, RADIX_BYTES = 16, 144  # at most, for each thread; with indices, a tile then fits 64 KiB
 MANY_ELEMENTS = 1 << 21  # with fewer, the launches take most of the time, and a radix pass has three
 
 
@@ -118,5 +118,5 @@ def choose_geometry(node: Node, wanted: Sequence[Value], target: Target) -> Geom
     flags = node.attrs["descending"], node.results[0] in wanted, node.results[1] in wanted
     geometry = Geometry(length, group, candidates, count, *flags, word_bits, bool(top_k), *threads)
     if not group and _is_radix_faster(geometry, rows, x.dtype.bits):
-        return Radix(length, count, *flags, RADIX_ITEMS)
+        return Radix(length, count, *flags, min(RADIX_ITEMS, RADIX_BYTES // (x.dtype.itemsize + 4)))
     return geometry
