@@ -121,7 +121,7 @@ def _take_worker() -> _Worker:
 def _known_options() -> frozenset[str]:
     """LLVM ignores an option that it does not know. Asked for its list, it prints that and ends the process."""
     with contextlib.closing(_Worker()) as worker:
-        listing = worker.ask({"own_options": ["-help-list-hidden"]})["error"]
+        listing = worker.ask({"loop_head": 0, "own_options": ["-help-list-hidden"]})["error"]
     return frozenset(re.findall(r"(?m)^ +--?([\w-]+)", listing))
 
 

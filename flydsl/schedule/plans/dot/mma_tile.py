@@ -94,20 +94,23 @@ def _side(pins: Pins, side: str, extent: int, size: int, warps: int, atom: int) 
 
 def _filling_shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[tuple[int, ...]]:
     """Those that leave clearly less of the units idle than the usual tiles do, for a product of plain matrices."""
-    is_plain = all(x.is_aligned(16) and x.dtype.itemsize <= 2 for x in problem.operands) and len(problem.bs) == 1
+    is_plain = all(x.is_aligned(16) and x.dtype.itemsize <= 2 for x in problem.operands) and len(problem.bs) <= 2
     if not is_plain or is_dynamic(*problem.extents) or pins.values.keys() - {"group", "blocks"}:
         return
 
     def busiest(bm: int, bn: int, *_: int) -> int:
         """The sums that the busiest unit computes."""
-        return ceil_div(problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn), target.units) * bm * bn
+        across = ceil_div(problem.n, bn // len(problem.bs))  # two products share a tile's columns
+        return ceil_div(problem.batch * ceil_div(problem.m, bm) * across, target.units) * bm * bn
 
     usual = busiest(*_SHAPES[target.isa][0])
     transposes = [x.along == "rows" for x in problem.operands]
     for shape in _FILLING.get(target.isa, ()):
         bm, bn = shape[:2]
         # A thread could not transpose its share of an odd side in wide pieces.
-        is_awkward = transposes[bm == power_above(bm)] or (any(transposes) and bm * bn > _MOST_SUMS_TRANSPOSING)
+        is_odd = bn != power_above(bn)
+        is_awkward = transposes[is_odd] or (any(transposes) and bm * bn > _MOST_SUMS_TRANSPOSING)
+        is_awkward |= is_odd and len(problem.bs) > 1
         is_large = bm <= problem.m and bn <= problem.n and 2 * problem.points >= target.units * bm * bn
         if is_large and not is_awkward and busiest(bm, bn) <= _WORTH_FILLING * usual:
             yield shape
