@@ -9,7 +9,7 @@ AS_KERNELS = """
 """
 AS_GRAPHS = """
     addmv angle cdist cumprod index_reduce.mean ldexp native_batch_norm nn.functional.embedding put round.decimals_3
-    round.decimals_neg_3 scatter_reduce.amax searchsorted kthvalue topk
+    round.decimals_neg_3 scatter_reduce.amax searchsorted topk
 """
 
 

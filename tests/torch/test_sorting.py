@@ -7,11 +7,11 @@ import flydsl.torch
 
 
 def test_each_operator_matches_eager_mode(matches_eager, without_kernels):
-    def function(x, ties):
-        chosen = *x.topk(3), *x.topk(2, 0, largest=False), *x.kthvalue(2, 1, keepdim=True), *x.median(0)
+    def function(x, ties, rows):
+        chosen = *x.topk(3), *x.topk(2, 0, largest=False), *rows.kthvalue(2, 1, keepdim=True), *rows.T.median(0)
         return *chosen, *x.sort(1), *ties.sort(dim=0, descending=True, stable=True), *x[0, 0, 0].sort(), x[:0].argsort()
 
-    matches_eager(function, torch.randn(4, 5, 6).transpose(0, 2), torch.randint(3, (40, 2)))
+    matches_eager(function, torch.randn(4, 5, 6).transpose(0, 2), torch.randint(3, (40, 2)), torch.randn(4096, 4))
 
 
 def test_a_router_is_trained_with_no_fallback(machine):
@@ -35,6 +35,7 @@ def test_elements_on_the_edges_of_bins(matches_eager, machine):
     [
         (lambda x: x.histc(4), (9,), "range of a histogram"),
         (lambda x: x.topk(3000).values, (5000,), "may be faster"),
+        (lambda x: x.kthvalue(2).values, (3, 50), "may be faster"),
         (lambda x: x.median(1).values, (2, 5000), "may be faster"),
     ],
 )

@@ -9,14 +9,16 @@ import numpy as np
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
+from flydsl.torch import private
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 # As far as these limits, our kernels were at least as fast as PyTorch's on an H200, for few rows and for many.
 # Beyond them PyTorch's one-sweep radix sort wins, or its radix selection, which sorts nothing that it drops.
-MAX_SORTED = {8: 1 << 17, 4: 1 << 22, 2: 1 << 23, 1: 1 << 23}  # by the bytes of an element
+MAX_SORTED = {8: 1 << 17, 4: 1 << 22, 2: 1 << 18, 1: 1 << 23}  # by the bytes of an element
 MAX_SORTED_WITHOUT_INDICES = 1 << 25  # for elements of 4 bytes
-MAX_LENGTH_FOR_ANY_TOP_K, MAX_LENGTH_FOR_ANY_RANK = 4096, 1024
-MAX_K, MIN_LENGTH_PER_K = 2048, 16  # in longer rows
+MAX_LENGTH_FOR_ANY_TOP_K, MAX_LENGTH_FOR_ANY_RANK, MIN_ROWS_FOR_ANY_RANK = 4096, 1024, 4096
+MAX_K, MAX_UNSORTED_K, MIN_LENGTH_PER_K = 2048, 1024, 16  # in longer rows
+MAX_BINS = 1024
 
 _DYNAMIC = "flydsl would compile its sort again for each length of a dynamic axis, and for each k"
 _SLOWER = "PyTorch's own kernel may be faster at this size"
@@ -33,22 +35,29 @@ def _against_sort(read: set[int], x: Any, dim: int = -1, *_: Any, **__: Any) -> 
     return _SLOWER if length > longest else None
 
 
-def _against_selection(length: Any, k: Any, longest: int) -> str | None:
-    if not isinstance(length, int) or not isinstance(k, int):
+def _is_small_part(k: int, length: int) -> bool:
+    return k <= min(MAX_K, length // MIN_LENGTH_PER_K)
+
+
+def _against_topk(
+    read: set[int], x: Any, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> str | None:
+    if not isinstance(length := _length(x, dim), int) or not isinstance(k, int):
         return _DYNAMIC
-    return None if length <= longest or k <= min(MAX_K, length // MIN_LENGTH_PER_K) else _SLOWER
+    is_faster = length <= MAX_LENGTH_FOR_ANY_TOP_K or (_is_small_part(k, length) and (sorted or k <= MAX_UNSORTED_K))
+    return None if is_faster else _SLOWER
 
 
-def _against_topk(read: set[int], x: Any, k: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
-    return _against_selection(_length(x, dim), k, MAX_LENGTH_FOR_ANY_TOP_K)
+def _against_kthvalue(read: set[int], x: Any, k: Any, dim: int = -1, keepdim: bool = False) -> str | None:
+    if not isinstance(length := _length(x, dim), int) or not isinstance(k, int):
+        return _DYNAMIC
+    if length > MAX_LENGTH_FOR_ANY_RANK:
+        return None if _is_small_part(k, length) else _SLOWER
+    return None if private.statically_known_true(x.numel() >= MIN_ROWS_FOR_ANY_RANK * length) else _SLOWER
 
 
-def _against_kthvalue(read: set[int], x: Any, k: Any, dim: int = -1, *_: Any, **__: Any) -> str | None:
-    return _against_selection(_length(x, dim), k, MAX_LENGTH_FOR_ANY_RANK)
-
-
-def _against_median(read: set[int], x: Any, dim: int, *_: Any, **__: Any) -> str | None:
-    return _against_selection(_length(x, dim), _length(x, dim), MAX_LENGTH_FOR_ANY_RANK)
+def _against_median(read: set[int], x: Any, dim: int, keepdim: bool = False) -> str | None:
+    return _against_kthvalue(read, x, _length(x, dim), dim)
 
 
 def _against_histc(read: set[int], x: Any, bins: Any = 100, min: Any = 0, max: Any = 0) -> str | None:
@@ -58,6 +67,8 @@ def _against_histc(read: set[int], x: Any, bins: Any = 100, min: Any = 0, max: A
         return "flydsl needs the range of a histogram as two finite numbers, the smaller first"
     if x.is_floating_point() and x.itemsize < 4:
         return "PyTorch's histogram of narrow floats rounds in its own way"
+    if not isinstance(bins, int) or bins > MAX_BINS:
+        return _SLOWER
     is_whole = x.is_floating_point() or (min == int(min) and max == int(max))
     return None if is_whole else "the range of a histogram of integers has a fraction"
 

@@ -11,6 +11,7 @@ from flydsl.sizes import is_dynamic, most
 from flydsl.targets import Target
 
 MAX_BYTES, MAX_BYTES_OF_COPIES, MAX_COPIES = 32 << 10, 16 << 10, 16
+MAX_BYTES_OF_LINES = 8 << 10  # a warp's global atomics on one line go together, so they are hard to beat
 MIN_UPDATES = 1 << 13
 UPDATES_PER_PLACE = 4  # in each block, at least, so that clearing and flushing its copies pays
 MAX_FEWER_BLOCKS = 8  # than could run at once
@@ -35,7 +36,8 @@ def on_chip(kernel: Kernel, target: Target) -> OnChip | None:
     runs = ceil_div(updates, threads * fields["width"] * fields["unroll"])
     at_once = min(runs, target.units * (target.threads_per_unit // threads))
     blocks = min(at_once, updates // (size * UPDATES_PER_PLACE))
-    if nbytes > MAX_BYTES or blocks * MAX_FEWER_BLOCKS < at_once:
+    has_lines = len(buffer.shape) > 1 and buffer.shape[-1] >= target.wave
+    if nbytes > (MAX_BYTES_OF_LINES if has_lines else MAX_BYTES) or blocks * MAX_FEWER_BLOCKS < at_once:
         return None
     copies = min(MAX_COPIES, MAX_BYTES_OF_COPIES // nbytes, updates // (blocks * size))
     return OnChip(size, max(copies, 1), blocks)
