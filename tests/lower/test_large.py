@@ -161,3 +161,11 @@ def test_a_scan_on_two_streams_at_once(torch, target, shape):
     torch.cuda.synchronize()
     expected = [given.cumsum(0).int() for given in inputs]
     assert all(torch.equal(result, expected[k % 2]) for k, result in enumerate(results))
+
+
+def test_a_stencil(torch, target):
+    x = whole_numbers(torch, SIZE // 2**16, 2**16)
+    result = fg.jit(lambda x: x[:-2, 1:-1] + x[2:, 1:-1] - x[1:-1, :-2] - x[1:-1, 2:])(x)
+    for row in (0, 2**15 - 2, 2**16 - 2, len(x) - 6):  # on both sides of 2**31 and 2**32 elements
+        near = x[row : row + 6]
+        assert torch.equal(result[row : row + 4], near[:-2, 1:-1] + near[2:, 1:-1] - near[1:-1, :-2] - near[1:-1, 2:])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
+from flydsl.schedule import LoopNest
 from tests.support import random_stencils
 from tests.support.graphs import BF16, assert_close, normal, plans
 
@@ -155,3 +156,18 @@ NOT_WINDOWS = {
 def test_what_shares_no_elements_is_no_nest(name):
     program = fg.jit(NOT_WINDOWS[name]).compile(fg.spec((4096, 512), fg.float32), target="sm_90")
     assert "LoopNest" not in plans(program)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int64, BF16])
+def test_stages_of_any_dtype_slide_shuffle_and_are_shared(target, dtype):
+    def dilated(xp, x):
+        for k in range(2):
+            p = xp.pad(x, 1)
+            x = xp.where(p[:-2, 1:-1] > p[2:, 1:-1], p[1:-1, :-2], p[1:-1, 2:])
+            x = x.named(f"step{k}") if xp is fg else x
+        return x
+
+    x = integers(11, 20).clip(0).astype(dtype)
+    for plan in (LoopNest(box=(1, 2), axis=0, steps=4, shuffle=True), LoopNest(tile=(4, 8), shared=("step0",))):
+        schedule = lambda s, plan=plan: s.kernel("step0", "step1", plan=plan)  # noqa: E731
+        equal(fg.jit(lambda x: dilated(fg, x)).compile(x, target=target, schedule=schedule)(x), dilated(np, x))
