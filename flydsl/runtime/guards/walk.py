@@ -41,7 +41,8 @@ _MAY_CONSTRUCT = _CONSTRUCTORS | {"__class__", "copy", "deepcopy", "replace", "t
 
 def _from_torch(name: str) -> Any:
     """A class, or while torch is not loaded a tuple of none."""
-    return operator.attrgetter(name)(sys.modules["torch"]) if "torch" in sys.modules else ()
+    torch = sys.modules.get("torch")
+    return operator.attrgetter(name)(torch) if torch else ()
 
 
 def _is_torch(value: Any, name: str) -> bool:
