@@ -66,6 +66,12 @@ class Module:
         if text or (self._lines and self._lines[-1] and not self._lines[-1].endswith(":")):
             self._lines.append("    " * self._depth + text if text else "")
 
+    def assign(self, hint: str, text: str) -> str:
+        """Prints an assignment to a new identifier, and returns that."""
+        name = self.fresh(hint)
+        self.line(f"{name} = {text}")
+        return name
+
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line()

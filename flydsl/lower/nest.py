@@ -56,17 +56,14 @@ class _Printer:
         if program.places:
             module.line("shared = fx.SharedAllocator()")
         for dtype, size in program.shared.items():
-            pools[dtype] = self._define(f"shared_{dtype}", f"blocks.shared_array(shared, {type_name(dtype)}, {size})")
+            pools[dtype] = self.module.assign(
+                f"shared_{dtype}", f"blocks.shared_array(shared, {type_name(dtype)}, {size})"
+            )
         for tile, start in program.places.items():
-            self.pointers[tile] = self._define(f"{tile.name}_tile", f"{pools[tile.dtype]} + {start}")
+            self.pointers[tile] = self.module.assign(f"{tile.name}_tile", f"{pools[tile.dtype]} + {start}")
         if program.variables:
             self._unpack(program.variables, BLOCK)
         self._block(program.body)
-
-    def _define(self, hint: str, text: str) -> str:
-        name = self.module.fresh(hint)
-        self.module.line(f"{name} = {text}")
-        return name
 
     def _unpack(self, variables: Sequence[Variable], position: str) -> None:
         extents: list[Extent] = [v.extent for v in variables]
@@ -74,8 +71,8 @@ class _Printer:
         for k in reversed(range(len(variables))):
             self.module.reach(extents[k])
             text = f"{rest} % {_factor(extents[k])}" if k else rest
-            self.names[variables[k].name] = self._define(variables[k].name, text)
-            rest = self._define("rest", f"{rest} // {_factor(extents[k])}") if k else rest
+            self.names[variables[k].name] = self.module.assign(variables[k].name, text)
+            rest = self.module.assign("rest", f"{rest} // {_factor(extents[k])}") if k else rest
 
     def _block(self, body: Sequence[Statement]) -> None:
         for statement in body:
@@ -92,7 +89,7 @@ class _Printer:
             elif isinstance(statement, Part):
                 self.names[statement] = self._part(statement)
             else:
-                self.names[statement] = self._define(*self._spell(statement))
+                self.names[statement] = self.module.assign(*self._spell(statement))
 
     def _threads(self, loop: Threads) -> None:
         module, threads, wave, outer = self.module, self.program.threads, self.module.target.wave, self.names
@@ -100,11 +97,13 @@ class _Printer:
         module.reach(loop.count + threads)
         count = _factor(loop.count)
         if loop.halo:
-            self.names[LANE] = lane = self._define(LANE, f"{_THREAD} % {wave}")
+            self.names[LANE] = lane = self.module.assign(LANE, f"{_THREAD} % {wave}")
             waves = f"({BLOCK} * {threads // wave} + {_THREAD} // {wave})"
-            self.names[POSITION] = position = self._define(POSITION, f"{waves} * {wave - sum(loop.halo)} + {lane}")
+            self.names[POSITION] = position = self.module.assign(
+                POSITION, f"{waves} * {wave - sum(loop.halo)} + {lane}"
+            )
             # A lane past the end repeats the last one's work, since its neighbours' shuffles need it to take part.
-            self._unpack(loop.variables, self._define(POSITION, f"fx.min({position}, Index({count} - 1))"))
+            self._unpack(loop.variables, self.module.assign(POSITION, f"fx.min({position}, Index({count} - 1))"))
             self._block(loop.body)
         else:
             position, each = module.fresh(POSITION), module.fresh("each_thread")
@@ -113,7 +112,9 @@ class _Printer:
                 self._block(loop.body)
                 module.line("return ()")
             if loop.whole_grid or loop.count <= threads:
-                position = self._define(POSITION, f"{BLOCK} * {threads} + {_THREAD}" if loop.whole_grid else _THREAD)
+                position = self.module.assign(
+                    POSITION, f"{BLOCK} * {threads} + {_THREAD}" if loop.whole_grid else _THREAD
+                )
                 module.line(f"fx.branch({position} < {count}, lambda: {each}({position}), lambda: ())")
             else:
                 module.line(f"fx.loop({_THREAD}, Index({count}), Index({threads}), {each}, (), unroll=1)")
@@ -135,7 +136,7 @@ class _Printer:
         self.names = outer
         call = f"fx.loop(Index(0), Index({loop.counter.extent}), Index(1), {each}, {initial}, unroll=1)"
         if carried:
-            self.names[loop] = self._define("last", call)
+            self.names[loop] = self.module.assign("last", call)
         else:
             module.line(call)
 
@@ -143,7 +144,7 @@ class _Printer:
         (source,) = part.operands
         if isinstance(source, Fetch):
             name = self.names[source]
-            return name if source.width == 1 else self._define("element", f"{name}[{part.position}]")
+            return name if source.width == 1 else self.module.assign("element", f"{name}[{part.position}]")
         return f"{self.names[source]}[{part.position}]"
 
     def _spell(self, expr: Expr) -> tuple[str, str]:
@@ -190,7 +191,7 @@ class _Printer:
             return f"{self.pointers[access.memory]}, {distance}"
         if (access.memory, base) not in self.names:
             text = f"{self.pointers[access.memory]} + ({self.module.index(self._named(base - low))})"
-            self.names[access.memory, base] = self._define("line", text)
+            self.names[access.memory, base] = self.module.assign("line", text)
         return f"{self.names[access.memory, base]}, {distance + low}"
 
     def _named(self, index: Index) -> Index:

@@ -29,6 +29,11 @@ def splat(value: Value, width: int) -> Value:
     return value if width == 1 or isinstance(value, fx.Vector) else fx.Vector.filled(width, value, value.dtype)
 
 
+def choose(condition: Value, chosen: Sequence[Value], otherwise: Sequence[Value]) -> tuple[Value, ...]:
+    """`fx.where` for values of several parts, such as a reduction's state or a sort's item."""
+    return tuple(fx.where(condition, a, b) for a, b in zip(chosen, otherwise, strict=True))
+
+
 def element(value: Value, k: int) -> Value:
     """Element `k` of a vector. Anything else stands for each of its elements."""
     return value[k] if isinstance(value, fx.Vector) else value

@@ -9,15 +9,11 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.memory.access import Live, Value, join, load, shared_array, splat, store
+from flydsl.blocks.memory.access import Live, Value, choose, join, load, shared_array, splat, store
 from flydsl.blocks.reduce.look_back import LookBack
 from flydsl.blocks.reduce.reducers import Reducer, State, fold, tree
 from flydsl.blocks.reduce.team import Team, warp_reduce
 from flydsl.errors import ArgumentError
-
-
-def _choose(condition: Value, chosen: State, otherwise: State) -> State:
-    return tuple(fx.where(condition, a, b) for a, b in zip(chosen, otherwise, strict=True))
 
 
 def warp_scan(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> tuple[State, State]:
@@ -31,9 +27,9 @@ def warp_scan(state: State, reducer: Reducer, lanes: int, stride: int = 1) -> tu
         return tuple(fx.shuffle_up(value, distance, span) for value in values)
 
     for distance in (stride << k for k in range(lanes.bit_length() - 1)):
-        state = _choose(place >= distance, reducer.combine(from_below(state, distance), state), state)
+        state = choose(place >= distance, reducer.combine(from_below(state, distance), state), state)
     last = fx.Int32(place % stride + (span - stride))
-    before = _choose(place >= stride, from_below(state, stride), reducer.identity)
+    before = choose(place >= stride, from_below(state, stride), reducer.identity)
     return before, tuple(fx.shuffle_idx(value, last, span) for value in state)
 
 
@@ -136,9 +132,9 @@ def _run_total(steps: Iterable[State], reducer: Reducer, lanes: int) -> State:
         span = 1
         while pending and pending[-1][0] == span < lanes:
             earlier, takes_later = pending.pop()[1], (fx.lane_id() & span) != 0
-            given = _choose(takes_later, earlier, state)
+            given = choose(takes_later, earlier, state)
             taken = tuple(fx.shuffle_xor(value, span, fx.num_warp_threads()) for value in given)
-            span, state = 2 * span, reducer.combine(_choose(takes_later, state, earlier), taken)
+            span, state = 2 * span, reducer.combine(choose(takes_later, state, earlier), taken)
         pending.append((span, state))
     return tree([finished(*each) for each in pending], reducer.combine)
 

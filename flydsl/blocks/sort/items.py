@@ -12,17 +12,13 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.memory.access import Live, Truth, Value, element, load
+from flydsl.blocks.memory.access import Live, Truth, Value, choose, element, load
 
 Item = tuple[Value, ...]
 
 
 def precedes(a: Item, b: Item) -> Value:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-
-
-def choose(condition: Value, chosen: Item, otherwise: Item) -> Item:
-    return tuple(fx.where(condition, a, b) for a, b in zip(chosen, otherwise, strict=True))
 
 
 def read(words: Sequence[Any], position: Value) -> Item:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.memory.access import Value, shared_array
+from flydsl.blocks.memory.access import Value, choose, shared_array
 from flydsl.blocks.reduce.reducers import Reducer
 from flydsl.blocks.reduce.team import warp_reduce
-from flydsl.blocks.sort.items import Item, Order, choose, precedes, read, write
+from flydsl.blocks.sort.items import Item, Order, precedes, read, write
 from flydsl.blocks.sort.networks import sort_registers
 
 PROBES = 8  # threads that search global memory together, since each step waits for a load

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 import flydsl.expr as fx
-from flydsl.blocks.memory.access import Value
-from flydsl.blocks.sort.items import Item, Row, choose, precedes
+from flydsl.blocks.memory.access import Value, choose
+from flydsl.blocks.sort.items import Item, Row, precedes
 
 Pair = tuple[int, int]
 

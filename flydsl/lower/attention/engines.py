@@ -105,7 +105,7 @@ def _with_tma(parts: Parts, problem: Problem, tiling: str) -> str:
         tile = (plan["br" if x.row == OWN else "bc"], depth)
         host[atom] = f"blocks.matmul.tma_atom({tensor}, {tile}{'' if view.contiguous else ', contiguous=0'})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
-        sources.append(parts.define(x.row, f"blocks.matmul.Matrices({atom}{outer}), {x.cols}, {depth}"))
+        sources.append(module.assign(x.row, f"blocks.matmul.Matrices({atom}{outer}), {x.cols}, {depth}"))
 
     options = {"paired": problem.paired, "summed": problem.summed}
     options |= {name: plan[name] for name in ("stages", "blocks", "pingpong")}

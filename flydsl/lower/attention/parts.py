@@ -40,11 +40,6 @@ class Parts:
         self.module, self.space, self.tile, self.splits = module, space, tile, splits
         module.reach(max(most(space.rows) + tile[0], most(space.others) + tile[1]))
 
-    def define(self, hint: str, text: str) -> str:
-        name = self.module.fresh(hint)
-        self.module.line(f"{name} = {text}")
-        return name
-
     def scope(self, width: int = 1, features: int | None = None, kind: type[Scope] = Scope) -> Scope:
         """For vectors of a row's `features`, or else of other rows."""
         s = self.space
@@ -61,7 +56,7 @@ class Parts:
         options = {"repeats": s.repeats, "splits": self.splits, **options}
         given = [f"{name}={value}" for name, value in options.items() if value not in usual]
         arguments = ", ".join([self.module.extent(*s.shape), str(self.tile), *given, "index=Index"])
-        return self.define("tiling", f"{ATTENTION}.Tiling({arguments})")
+        return self.module.assign("tiling", f"{ATTENTION}.Tiling({arguments})")
 
     def _at(self, index: Index) -> str:
         """The text of an index, in which a place called `at` gives the batch, the head and the repeat."""
@@ -101,7 +96,7 @@ class Parts:
         if is_tiled and self.module.target.vendor == "amd" and (memory := rows_in_memory(x, self.tile[1])):
             start = f"{self.module.pointers[memory.buffer]} + ({self._at(memory.start)})"
             arguments += f", {ATTENTION}.Memory(lambda at: {start}, {self.module.extent(memory.strides[0])})"
-        return self.define(hint, f"{ATTENTION}.Matrix({arguments})")
+        return self.module.assign(hint, f"{ATTENTION}.Matrix({arguments})")
 
     def rule(
         self,
@@ -131,7 +126,7 @@ class Parts:
             arguments.append(f"weigh={self.function('weigh', scope, [*fixed, *scores, *ahead], weights)}")
         if keep:
             arguments.append(f"keep={self.function('keep', self.scope(width), [*fixed, *ahead], [keep], many=False)}")
-        return self.define("rule", f"{ATTENTION}.Rule({', '.join(arguments)})")
+        return self.module.assign("rule", f"{ATTENTION}.Rule({', '.join(arguments)})")
 
     def results(self, problem: Problem, width: int) -> str:
         module, region, statistics = self.module, problem.region, []
@@ -152,4 +147,4 @@ class Parts:
             widest = module.target.access_bytes // problem.dtype.itemsize
             matrices = zip("qkv", (*problem.own, *problem.others), (widest, widest, width), strict=True)
             arguments.append(f"operands={tuple_of([self.matrix(*each) for each in matrices])}")
-        return self.define("results", f"{ATTENTION}.Results({', '.join(arguments)})")
+        return self.module.assign("results", f"{ATTENTION}.Results({', '.join(arguments)})")

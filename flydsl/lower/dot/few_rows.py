@@ -23,7 +23,7 @@ def expand(module: Module) -> str:
 
     tiling = parts.tiling(skips=False)
     a, *bs = (parts.operand(x, lanes.width(x), lanes.along(x)) for x in parts.problem.operands)
-    epilogue, operation = parts.epilogue(lanes.epilogue_width), parts.define("operation", operation_text(atom))
+    epilogue, operation = parts.epilogue(lanes.epilogue_width), module.assign("operation", operation_text(atom))
     options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}, run={lanes.run}"
     module.line(f"{MATMUL}.few_rows({tiling}, {a}, [{', '.join(bs)}], {epilogue}, {options})")
     # Left to itself, ptxas saves registers by putting loads off until they are needed.

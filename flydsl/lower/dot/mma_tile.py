@@ -25,7 +25,7 @@ def expand(module: Module) -> str:
     width = 2 * atom.width if trades and fields["bn"] % (2 * atom.shape[1] * warps[1]) == 0 else atom.width
 
     tiling, operands, epilogue = parts.tiling(), parts.staged_operands(threads), parts.epilogue(width)
-    operation = parts.define("operation", operation_text(atom))
+    operation = module.assign("operation", operation_text(atom))
     options = f"operation={operation}, warps={warps}, stages={fields['stages']}{parts.swizzle()}"
     module.line(f"{MATMUL}.mma_tile({tiling}, {operands}, {epilogue}, {options})")
     return module.text(parts.blocks, threads)

@@ -44,11 +44,6 @@ class Parts:
         (batch, m, n, _), (bm, bn, _) = self.problem.extents, self.tile
         return self.fields.get("blocks") or batch * ceil_div(m, bm) * ceil_div(n, bn) * self.fields["splits"]
 
-    def define(self, hint: str, text: str) -> str:
-        name = self.module.fresh(hint)
-        self.module.line(f"{name} = {text}")
-        return name
-
     def swizzle(self) -> str:
         """The engine's keyword for operands that are not to be swizzled, with its comma."""
         wanted = tuple(self.fields.get(name) != "shared" for name in ("cache_a", "cache_b"))
@@ -62,7 +57,7 @@ class Parts:
         spans = self.problem.spans(*self.tile[1:]) if skips and options["splits"] == 1 else ()
         given += [f"spans={spans}"] if spans else []
         arguments = ", ".join([self.module.extent(*self.problem.extents), str(self.tile), *given, "index=Index"])
-        return self.define("tiling", f"{MATMUL}.Tiling({arguments})")
+        return self.module.assign("tiling", f"{MATMUL}.Tiling({arguments})")
 
     def operand(self, operand: Operand, width: int, along: Along | None = None) -> str:
         """A `blocks.matmul.Operand`. Its sources are `early_loads([operand.expr])`, in that order."""
@@ -73,7 +68,7 @@ class Parts:
             self.module.reach(operand.loads[0].offset.bounds[1])
             strides = self.module.extent(*operand.direct.strides)
             memory = f"{MATMUL}.Strided({self.module.pointers[operand.direct.buffer]}, {strides}{moves})"
-            return self.define(hint, f"{MATMUL}.Operand.of({memory}, {width})")
+            return self.module.assign(hint, f"{MATMUL}.Operand.of({memory}, {width})")
 
         down, across = (width, 1) if along == "rows" else (1, width)
         place = {
@@ -97,7 +92,7 @@ class Parts:
             (load := operand.window_vectors) and along == operand.along and width * load.dtype.itemsize == VECTOR_BYTES
         ):
             arguments += f", images={self._images(load)}"
-        return self.define(hint, f"{MATMUL}.Operand({arguments})")
+        return self.module.assign(hint, f"{MATMUL}.Operand({arguments})")
 
     def windows(self, load: WindowLoad) -> str:
         """A `blocks.matmul.Windows`."""
@@ -108,13 +103,13 @@ class Parts:
         terms = f"channels={images.shape[-1] // images.groups}, depth={images.depth}" + ", contiguous=0" * (
             load.pixel == K
         )
-        return self.define("windows", f"{MATMUL}.Windows({self._extents(images.positions)}, {window}, {terms})")
+        return self.module.assign("windows", f"{MATMUL}.Windows({self._extents(images.positions)}, {window}, {terms})")
 
     def _images(self, load: WindowLoad) -> str:
         images = load.images
         pointer = self.module.pointers[load.buffer] + (f" + {images.start}" if images.start else "")
         layout = f"{self._extents(images.shape[1:-1])}, {self._extents(images.strides[:-1])}"
-        return self.define("images", f"{MATMUL}.Images({pointer}, {layout}, {self.windows(load)})")
+        return self.module.assign("images", f"{MATMUL}.Images({pointer}, {layout}, {self.windows(load)})")
 
     def _extents(self, extents: Sequence[Extent]) -> str:
         return tuple_of([self.module.extent(extent) for extent in extents])
@@ -164,7 +159,7 @@ class Parts:
             arguments.append(f"along_rows={self._partial(region.reductions, 1)}")
         if region.column_reductions:
             arguments.append(f"down_columns={self._partial(region.column_reductions, width)}")
-        return self.define("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
+        return self.module.assign("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
 
     def store(self, store: Store, width: int, along: Along = "cols") -> str:
         """A function that stores one vector of the result."""
@@ -178,7 +173,7 @@ class Parts:
         """A `blocks.matmul.Rows` of the result."""
         place = self._result_place(1)
         first = self.module.index(start.substitute(lambda v: place.get(v.name)))
-        return self.define("rows", f"{MATMUL}.Rows({self.module.pointers[buffer]}, lambda at: {first})")
+        return self.module.assign("rows", f"{MATMUL}.Rows({self.module.pointers[buffer]}, lambda at: {first})")
 
     def _result_scope(self, width: int, along: Along = "cols") -> Scope:
         return Scope(self.module, [self._result_place(width, along)], width, "at.live")

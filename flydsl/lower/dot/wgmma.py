@@ -41,7 +41,7 @@ def expand(module: Module) -> str:
         atom, tensor = module.fresh(f"map_{hint}"), _tensor(module, view.buffer, view.start, view.shape, view.strides)
         host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
-        return parts.define(hint, f"{MATMUL}.Matrices({atom}{outer})")
+        return module.assign(hint, f"{MATMUL}.Matrices({atom}{outer})")
 
     rounding = ", tf32=True" * (problem.tf32 and problem.is_convolution)  # as cuDNN's kernels do
 
@@ -51,7 +51,7 @@ def expand(module: Module) -> str:
         options = ", contiguous=0" * (load.pixel == K)
         walk = "".join(f", {name}={value}" for name, value in window_walk(images).items())
         host[atom] = f"{MATMUL}.window_atom({tensor}, {(shape.bm, shape.bk)}, {images.depth}{options}{walk}{rounding})"
-        return parts.define("a", f"{MATMUL}.TmaWindows({atom}, {parts.windows(load)})")
+        return module.assign("a", f"{MATMUL}.TmaWindows({atom}, {parts.windows(load)})")
 
     operands = []
     for operand in problem.operands:
@@ -70,7 +70,7 @@ def expand(module: Module) -> str:
         if vectors := stored_vectors(problem, store):
             dtype, function = type_name(store.buffer.dtype), parts.store(store, vectors.width, vectors.along)
             woven = f", woven={vectors.woven}" * (vectors.woven > 1)
-            return parts.define(
+            return module.assign(
                 "c", f'{MATMUL}.Vectors({dtype}, "{vectors.along}", {vectors.width}, {function}{woven})'
             )
         start = shifted_start(problem, store)
@@ -85,7 +85,7 @@ def expand(module: Module) -> str:
     given += [f"spans={spans}"] if (spans := shape.spans(problem)) else []
     sizes = f"{module.extent(*problem.extents)}, {parts.tile}"
     arguments = ", ".join([sizes, f"stages={plan['stages']}", f"blocks={plan['blocks']}", *given])
-    tiling = parts.define("tiling", f"{MATMUL}.HopperTiling({arguments})")
+    tiling = module.assign("tiling", f"{MATMUL}.HopperTiling({arguments})")
     epilogue = parts.epilogue(2)
 
     module.line("shared = fx.SharedAllocator(static=False)")
@@ -105,11 +105,11 @@ def expand(module: Module) -> str:
         if load in views
     ]:
         ring = f"{tile}, stages={shape.input_stages}, warps={shape.warps_m}"
-        inlets = parts.define("inlets", f"{MATMUL}.Inlets(shared, {{{', '.join(staged)}}}, {ring})")
+        inlets = module.assign("inlets", f"{MATMUL}.Inlets(shared, {{{', '.join(staged)}}}, {ring})")
         arguments += f", inlets={inlets}"
     if inputs := [parts.rows(load.buffer, start) for load, start in _asked_for(problem, shape) if load not in views]:
         arguments += f", inputs=[{', '.join(inputs)}], early={shape.steps(problem) <= SHORT_STEPS}"
-    finish = parts.define("fragments", f"{MATMUL}.FragmentEpilogue({arguments})")
+    finish = module.assign("fragments", f"{MATMUL}.FragmentEpilogue({arguments})")
     module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {operands[0]}, [{', '.join(operands[1:])}]).run({finish})")
     threads = WARPGROUP * (1 + shape.consumers)
     return module.text(plan["blocks"], threads, cluster=shape.cluster, blocks_per_unit=1, host=host)
