@@ -10,29 +10,29 @@ from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import type_name
 from flydsl.schedule.ir.buffers import dense
 from flydsl.schedule.ir.index import Index, dot, unflatten, variable
-from flydsl.schedule.ir.region import Frame
+from flydsl.schedule.ir.region import IterationSpace
 from flydsl.schedule.ir.scalar import COL
 from flydsl.schedule.plans.elementwise.planning import staged_loads
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import gcd
 
 
-def _matrices(frame: Frame, axes: tuple[int, int] | None) -> tuple[Index, int, int, int]:
-    """The frame's flat position in terms of (batch, i, j), and the extents of those."""
+def _matrices(space: IterationSpace, axes: tuple[int, int] | None) -> tuple[Index, int, int, int]:
+    """The iteration space's flat position in terms of (batch, i, j), and the extents of those."""
     if axes is None:
-        return variable("j", frame.cols), 1, 1, frame.cols
-    others = [axis for axis in frame.col_axes if axis not in axes]
-    batches, (height, length) = math.prod(frame.shape[axis] for axis in others), (frame.shape[axis] for axis in axes)
-    coordinates = list(unflatten(variable("batch", batches), frame.shape, others))
+        return variable("j", space.cols), 1, 1, space.cols
+    others = [axis for axis in space.col_axes if axis not in axes]
+    batches, (height, length) = math.prod(space.shape[axis] for axis in others), (space.shape[axis] for axis in axes)
+    coordinates = list(unflatten(variable("batch", batches), space.shape, others))
     coordinates[axes[0]], coordinates[axes[1]] = variable("i", height), variable("j", length)
-    return dot(coordinates, dense(frame.shape, frame.col_axes)), batches, height, length
+    return dot(coordinates, dense(space.shape, space.col_axes)), batches, height, length
 
 
 def expand(module: Module) -> str:
     kernel, fields = module.kernel, module.kernel.plan.pinned()
     rows, cols, width = fields["rows"], fields["cols"], fields["width"]
     threads = (fields["threads_y"], fields["threads_x"])
-    flat, batches, height, length = _matrices(kernel.region.frame, fields.get("axes"))
+    flat, batches, height, length = _matrices(kernel.region.space, fields.get("axes"))
     down, across = ceil_div(height, rows), ceil_div(length, cols)
     module.reach(batches * down * rows * across * cols)
 

@@ -13,7 +13,7 @@ from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL
 from flydsl.schedule.plans.elementwise.bins import OnChip, on_chip
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, is_dynamic, most
+from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 WARPS_IN_A_LINE = 4  # at least, since a warp with a vector that crosses into the next line runs both forms
@@ -60,7 +60,7 @@ def _sweep(module: Module, kernel: Kernel, threads: int, block: str) -> Extent:
     blocks = ceil_div(vectors, run)
     module.reach(blocks * run * width)
 
-    module.line(f"layout = fx.make_layout((({threads}, {most(blocks)}), {unroll}), ((1, {run}), {threads}))")
+    module.line(f"layout = fx.make_layout((({threads}, {upper_bound(blocks)}), {unroll}), ((1, {run}), {threads}))")
     module.line(f"thread = (Index(fx.thread_idx.x), {block})")
     module.line(f"sweep = blocks.Sweep({module.extent(length)}, layout, thread, width={width}, index=Index)")
     outer = Scope(module, [], 1, "blocks.Live()")

@@ -9,12 +9,12 @@ from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Called
-from flydsl.sizes import Extent, Size, is_dynamic, most
+from flydsl.sizes import Extent, Size, is_dynamic, upper_bound
 
 
 def _signed(extent: Extent, reach: Extent = 0) -> str:
     """As a launcher would get it from Python: 32 bits wide if that is enough."""
-    bits = 32 if max(most(extent), most(reach)) < 1 << 31 else 64
+    bits = 32 if max(upper_bound(extent), upper_bound(reach)) < 1 << 31 else 64
     return f"fx.Int{bits}({extent})" if is_dynamic(extent) else str(extent)
 
 

@@ -17,7 +17,7 @@ from flydsl.lower.spelling import number, scalar_function, tuple_of, type_name
 from flydsl.schedule.ir.index import Division, Index, Ramp, Variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import Apply, OnePass, Prefix, Reduction
-from flydsl.sizes import Extent, Size, least, magnitude, most
+from flydsl.sizes import Extent, Size, lower_bound, magnitude, upper_bound
 from flydsl.targets import Target
 
 # What the plans' own text uses.
@@ -104,7 +104,7 @@ class Module:
             if isinstance(extent, Size):
                 self.reach(extent)
                 multiple = f", multiple={extent.multiple}" * (extent.multiple > 1)
-                extent = f"blocks.Extent({extent}, {max(least(extent), 0)}, {most(extent)}{multiple})"
+                extent = f"blocks.Extent({extent}, {max(lower_bound(extent), 0)}, {upper_bound(extent)}{multiple})"
             texts.append(str(extent))
         return texts[0] if len(texts) == 1 else tuple_of(texts)
 
@@ -122,7 +122,9 @@ class Module:
         if not parts or parts[0].startswith("-"):
             return " ".join([f"Index({self._size(constant)})", *parts])
         parts += (
-            [f"+ {self._size(constant)}" if most(constant) > 0 else f"- {self._size(-constant)}"] if constant else []
+            [f"+ {self._size(constant)}" if upper_bound(constant) > 0 else f"- {self._size(-constant)}"]
+            if constant
+            else []
         )
         return " ".join(parts).removeprefix("+ ")
 
@@ -158,7 +160,7 @@ class Module:
 
     def not_negative(self, index: Index) -> str:
         """The condition, with what is subtracted moved across so that neither side wraps."""
-        constant = 0 if most(index.constant) <= 0 else index.constant - min(least(index.constant), 0)
+        constant = 0 if upper_bound(index.constant) <= 0 else index.constant - min(lower_bound(index.constant), 0)
         left = Index(tuple(term for term in index.terms if term[1] > 0), constant)
         return f"{self.index(left)} >= {self.index(left - index)}"
 
@@ -223,7 +225,7 @@ class Module:
         arguments = ", ".join([*used, *self.pointers.values(), *host])
         launches = [(arguments, blocks)]
         # A grid that is too large becomes several launches. Not so where blocks find their own numbers.
-        limit = largest_grid(self.target, most(threads)) // cluster * cluster
+        limit = largest_grid(self.target, upper_bound(threads)) // cluster * cluster
         number, is_numbered = "Index(fx.block_idx.x)", BLOCK in body
         if is_numbered and blocks > limit:
             parameters += ", first_block: fx.Int64"

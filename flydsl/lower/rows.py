@@ -16,7 +16,7 @@ from flydsl.schedule.plans.rows.arrange import THREADS
 from flydsl.schedule.plans.rows.choose_rows import loaded_ahead
 from flydsl.schedule.plans.rows.choose_scan import REGISTERS, look_back_digits, look_back_words
 from flydsl.schedule.plans.rows.geometry import Geometry, ceil_div, in_run, whole_loads
-from flydsl.sizes import is_dynamic, surely
+from flydsl.sizes import is_dynamic, provably_le
 
 
 def expand(module: Module) -> str:
@@ -94,7 +94,7 @@ class _RowKernel:
         unroll += [f"batch={g.steps - g.parked}"] if g.parked else []
         if is_dynamic(self.lanes) and self.interleaves:
             filled = self.region.cols // self.col_width - self.head_last
-            unroll += [f"whole={sum(surely((step + 1) * self.lanes, filled) for step in range(g.steps))}"]
+            unroll += [f"whole={sum(provably_le((step + 1) * self.lanes, filled) for step in range(g.steps))}"]
         arguments = ", ".join([f"width={self.col_width}", *unroll, *options, "index=Index"])
         self.module.line(f"sweep = blocks.Sweep({self.module.extent(g.length)}, layout, thread, {arguments})")
 
@@ -132,7 +132,7 @@ class _RowKernel:
             for text in texts:
                 module.line(f"sweep.run(lambda at: {text}, [])")
         within = f"block_number < {g.launched - distance}"
-        if not surely(distance, g.launched):
+        if not provably_le(distance, g.launched):
             within = f"block_number + {distance} < {g.launched}"
         name = module.fresh("prefetch")
         with module.block(f"def {name}():"), module.block(f"if {within}:"):
@@ -157,7 +157,7 @@ class _RowKernel:
                 reducer, names = module.fresh("reducer"), self._name_results(reductions)
                 module.line(f"{reducer} = {module.reducer(reductions)}")
                 module.line(f"{tuple_of(names)} = team.reduce(sweep.reduce({body}, {reducer}), {reducer})")
-                self._sink(reductions, names, self.outer, "team.leads")
+                self._store_partials(reductions, names, self.outer, "team.leads")
             elif stores:
                 module.line(f"sweep.run({self.passes.body(stores)})")
         for store in self.kernel.stores:
@@ -249,12 +249,14 @@ class _RowKernel:
                     self.outer.define(user, names[reduction, k], is_vector=True)
         return list(names.values())
 
-    def _sink(self, reductions: Sequence[Reduction], names: Sequence[str], scope: Scope, when: str | None) -> None:
+    def _store_partials(
+        self, reductions: Sequence[Reduction], names: Sequence[str], scope: Scope, when: str | None
+    ) -> None:
         """Leaves partial results for a later kernel, or adds them into memory."""
-        sinks = [(r, sink) for r in reductions for sink in self.kernel.sinks.get(r, ())]
-        for (reduction, sink), name in zip(sinks, names, strict=False):
+        partials = [(r, share) for r in reductions for share in self.kernel.partials.get(r, ())]
+        for (reduction, share), name in zip(partials, names, strict=False):
             atomic = builtin_of(reduction) if isinstance(self.kernel.plan, ReductionAtomic) else None
-            scope.store(sink.buffer, sink.offset, name, when, atomic)
+            scope.store(share.buffer, share.offset, name, when, atomic)
 
     def _resident_rows(self) -> None:
         """The block takes many groups of rows in turn, and keeps its sums down the columns in registers."""
@@ -288,7 +290,7 @@ class _RowKernel:
             for group in groups:
                 count = sum(len(reduction.operands) for reduction in group)
                 names = [f"{self.columns[group[0]][1]}[at.number][{k}]" for k in range(count)]
-                self._sink(group, names, self._step_scope("at.live"), None)
+                self._store_partials(group, names, self._step_scope("at.live"), None)
         module.line("sweep.run(leave, [])")
 
     def _fetch(self) -> list[str]:

@@ -101,8 +101,8 @@ def schedule_function(function: Function, target: Target, schedule: ScheduleFunc
         reordered = any(stage.order or (stage.apart and stage.apart.arguments["order"]) for stage in mine)
         groups.append(Fused(group.members, tuple(group.kernels), reasons, region, pins, reordered))
     stages = fusion.stages
-    check_placements(directed, stages.homes, {value: group.kernels for group in groups for value in group.members})
+    check_placements(directed, stages.views, {value: group.kernels for group in groups for value in group.members})
     scattered = {handed[0]: node.results[0] for node, handed in stages.handed.items() if node.op == "scatter"}
-    storage = {stages.homes[start].buffer: stages.homes[result].buffer for start, result in scattered.items()}
+    storage = {stages.views[start].buffer: stages.views[result].buffer for start, result in scattered.items()}
     fused = tuple(groups)
     return Scheduled(function, target, tuple(stages.inputs), tuple(stages.outputs), fused, storage, fused)

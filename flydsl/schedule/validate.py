@@ -12,7 +12,7 @@ from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import COL, FINAL, ROW, Load
 from flydsl.schedule.pipeline import Scheduled
 from flydsl.schedule.plans.families import family_of
-from flydsl.sizes import least, most
+from flydsl.sizes import lower_bound, upper_bound
 from flydsl.targets import Target
 
 MAX_ARGUMENTS = 500  # addresses in the 4 KiB that a launch can pass
@@ -62,4 +62,4 @@ def _in_range(offset: Index, buffer: Buffer) -> bool:
     """Interval bounds overshoot where variables repeat, so the corners of the space are tried instead."""
     last = sum((extent - 1) * abs(stride) for extent, stride in zip(buffer.shape, buffer.strides, strict=True))
     far = {v.name: v.extent - 1 for v in offset.variables if not v.source}
-    return all(most(at) >= 0 and least(at - last) <= 0 for at in map(offset.evaluate, ({}, far)))
+    return all(upper_bound(at) >= 0 and lower_bound(at - last) <= 0 for at in map(offset.evaluate, ({}, far)))

@@ -7,12 +7,12 @@ from flydsl.sizes.queries import (
     example,
     gcd,
     is_dynamic,
-    least,
+    lower_bound,
     magnitude,
-    most,
+    provably_le,
     same,
-    surely,
     symbols_in,
+    upper_bound,
 )
 from flydsl.sizes.size import Extent, Real, Size
 
@@ -26,10 +26,10 @@ __all__ = [
     "example",
     "gcd",
     "is_dynamic",
-    "least",
+    "lower_bound",
     "magnitude",
-    "most",
+    "provably_le",
     "same",
-    "surely",
     "symbols_in",
+    "upper_bound",
 ]

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from flydsl.errors import Location, TraceError, user_location
 from flydsl.sizes.polynomial import Polynomial
-from flydsl.sizes.queries import example, gcd, least, magnitude, most, same, surely, symbols_in
+from flydsl.sizes.queries import example, gcd, lower_bound, magnitude, provably_le, same, symbols_in, upper_bound
 from flydsl.sizes.size import Extent, Size
 
 Relation = Literal[">=", "==", "!="]
@@ -156,9 +156,9 @@ class Domain:
             )
         rest = a - whole * b
         guess = example(rest) // example(b)
-        if surely(guess * b, rest) and surely(rest + 1, (guess + 1) * b):
+        if provably_le(guess * b, rest) and provably_le(rest + 1, (guess + 1) * b):
             return whole + guess
-        shift = min(least(rest), 0) // max(least(b), 1)
+        shift = min(lower_bound(rest), 0) // max(lower_bound(b), 1)
         rest -= shift * b
         constant = _expr(rest).constant
         factor = gcd(rest - constant, b)
@@ -172,7 +172,10 @@ class Domain:
 
     def _quotient(self, numerator: Extent, divisor: Extent) -> Size:
         if (key := (_expr(numerator), _expr(divisor))) not in self._quotients:
-            low, high = max(least(numerator), 0) // most(divisor), most(numerator) // max(least(divisor), 1)
+            low, high = (
+                max(lower_bound(numerator), 0) // upper_bound(divisor),
+                upper_bound(numerator) // max(lower_bound(divisor), 1),
+            )
             number, plain = self._ranging(low, high)
             exact = plain
             if type(divisor) is int:
@@ -235,8 +238,8 @@ class Domain:
 
     def decide(self, size: Extent) -> bool:
         """Whether `size >= 0`."""
-        if least(size) >= 0 or most(size) < 0:
-            return least(size) >= 0
+        if lower_bound(size) >= 0 or upper_bound(size) < 0:
+            return lower_bound(size) >= 0
         self._guard(size if size.example >= 0 else -size - 1, ">=")
         return bool(size.example >= 0)
 
@@ -248,7 +251,7 @@ class Domain:
         if type(size) is not Size:
             return bool(size == 0)
         constant = size.expr.constant
-        if least(size) > 0 or most(size) < 0 or constant % gcd(size - constant):
+        if lower_bound(size) > 0 or upper_bound(size) < 0 or constant % gcd(size - constant):
             return False
         self._guard(size, "!=" if size.example else "==")
         return not size.example

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from flydsl.sizes.domain import Domain
 
 
-def most(extent: Extent) -> int:
+def upper_bound(extent: Extent) -> int:
     """An upper bound. Capacities go by it, and so do heuristics."""
     return extent.bounds[1] if type(extent) is Size else extent
 
 
-def least(extent: Extent) -> int:
+def lower_bound(extent: Extent) -> int:
     return extent.bounds[0] if type(extent) is Size else extent
 
 
@@ -32,9 +32,9 @@ def magnitude(extent: Extent) -> int:
     return max(map(abs, extent.bounds)) if type(extent) is Size else abs(extent)
 
 
-def surely(low: Extent, high: Extent) -> bool:
+def provably_le(low: Extent, high: Extent) -> bool:
     """Whether `low <= high` is known for all sizes."""
-    return least(high - low) >= 0
+    return lower_bound(high - low) >= 0
 
 
 def same(a: Any, b: Any) -> bool:
@@ -53,7 +53,7 @@ def common_factor(a: Extent, b: Extent) -> Extent:
     """Like `gcd`, and it may be a size. It is positive."""
     if type(a) is Size and type(b) is Size:
         factor = a.domain.apply("gcd", a, b)
-        if least(factor) > 0:
+        if lower_bound(factor) > 0:
             return factor
     return gcd(a, b)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from flydsl.abi import TensorSpec
 from flydsl.errors import ArgumentError
-from flydsl.sizes.queries import at, least, most, same, symbols_in
+from flydsl.sizes.queries import at, lower_bound, same, symbols_in, upper_bound
 from flydsl.sizes.size import Size
 
 if TYPE_CHECKING:
@@ -81,7 +81,9 @@ class Signature:
         lines = []
         for name in sorted(names):
             position, field, axis, size, _, _ = self.sources[name]
-            lines.append(f"{self.names[position]}.{field}[{axis}] is {size}, from {least(size):,} to {most(size):,}")
+            lines.append(
+                f"{self.names[position]}.{field}[{axis}] is {size}, from {lower_bound(size):,} to {upper_bound(size):,}"
+            )
         return lines
 
     def __str__(self) -> str:

@@ -29,11 +29,11 @@ def test_arithmetic_bounds_and_multiples(seed):
     known = [(x, values(x)) for x in (n, m, 1, 2, 3, 4, 8, -5)]
     for _ in range(40):
         (a, of_a), (b, of_b), operation = rng.choice(known), rng.choice(known[:12]), rng.choice(OPERATIONS)
-        if operation in OPERATIONS[3:] and sizes.least(b) <= 0 <= sizes.most(b):
+        if operation in OPERATIONS[3:] and sizes.lower_bound(b) <= 0 <= sizes.upper_bound(b):
             continue
         result, expected = operation(a, b), list(map(operation, of_a, of_b))
         assert values(result) == expected, (a, operation, b, result)
-        assert sizes.least(result) <= min(expected) and max(expected) <= sizes.most(result), result
+        assert sizes.lower_bound(result) <= min(expected) and max(expected) <= sizes.upper_bound(result), result
         assert all(value % (sizes.gcd(result) or 1) == 0 for value in expected)
         if len(str(result)) < 50:
             known.append((result, expected))
@@ -45,8 +45,8 @@ def test_what_a_compiler_needs_to_know():
     assert (n * m * 8) // n is m * 8 and (n * m + n) // (m + 1) is n
     assert (n * 16) % 8 == 0 and n % 8 != 0
     assert divmod(n * m - 1, n) == (m - 1, n - 1)
-    assert sizes.surely(n, (n + 7) // 8 * 8) and sizes.surely(m, n * m) and not sizes.surely(n, m)
-    assert (sizes.least(n % 4), sizes.most(n % 4)) == (0, 3)
+    assert sizes.provably_le(n, (n + 7) // 8 * 8) and sizes.provably_le(m, n * m) and not sizes.provably_le(n, m)
+    assert (sizes.lower_bound(n % 4), sizes.upper_bound(n % 4)) == (0, 3)
     assert sizes.common_factor(n * m * 4, n * 6) is n * 2
     assert not domain.guards
 

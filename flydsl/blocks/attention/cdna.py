@@ -69,7 +69,7 @@ class _Engine:
         self.interleave = interleave
         self.last = fx.rocdl.readfirstlane(fx.Uint32, self.walk.count - 1)  # or LLVM works it out in a vector register
         first_row = fx.Uint32(fx.thread_idx.x) // wave.size * (tiling.tile[0] // waves)
-        self.rows, allocator = Rows(self.walk, rule, wave.seat(first_row), wave.width), fx.SharedAllocator()
+        self.rows, allocator = Rows(self.walk, rule, wave.fragment_rows(first_row), wave.width), fx.SharedAllocator()
 
         def side(matrices: Sequence[Matrix], transposed: bool) -> _Side:
             suit = [stages > 1 and DirectTiles.suit(tiling, wave, matrix) for matrix in matrices]
@@ -223,7 +223,7 @@ class _Engine:
                     weighed[k][row].append(vector.to(wave.dtype).bitcast(fx.Int32))
 
         def compare(row: int, call: int) -> None:
-            tops[row] = reduce(fx.maxnumf, weighed[row][call], tops.get(row, self.rows.peaks[row]))
+            tops[row] = reduce(fx.maxnumf, weighed[row][call], tops.get(row, self.rows.row_maxima[row]))
 
         jobs: list[Job] = []
         for run, row in itertools.product(runs, rows):

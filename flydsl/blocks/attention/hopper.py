@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.attention.rows import Results, Rows, Rule, Seat, Strip, span
+from flydsl.blocks.attention.rows import FragmentRows, Results, Rows, Rule, Strip, span
 from flydsl.blocks.attention.tiling import Tiling, Walk
 from flydsl.blocks.memory.access import Value, join, shared_array
 from flydsl.blocks.mma.fragments import PAIR, QUAD
@@ -119,11 +119,11 @@ class Hopper:
     def _consume(self, group: Value, rule: Rule, results: Results) -> None:
         thread = fx.Uint32(fx.thread_idx.x) - WARPGROUP
         first = thread // 32 * 16 + thread % 32 // QUAD
-        seat = Seat([first, first + 8], thread % QUAD, QUAD, 1)
+        fragment_rows = FragmentRows([first, first + 8], thread % QUAD, QUAD, 1)
 
         def take(number: Value, serial: Value, fill: Value) -> Value:
             walk = Walk(self.tiling, number)
-            rows = Rows(walk, rule, seat, PAIR)
+            rows = Rows(walk, rule, fragment_rows, PAIR)
             sums = _Item(self, group, rows, serial, fill).run()
             readers = [lambda row, total=total: _read(_rows_of(total)[row]) for total in sums]
             rows.finish(results, readers, PAIR)

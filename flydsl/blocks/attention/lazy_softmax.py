@@ -33,17 +33,17 @@ class LazySoftmax:
     def follow(self, tops: Strip) -> None:
         """Takes the thread's largest new score of each row, once all earlier weights have been added up."""
         room = _HEADROOM / self.exponent
-        is_above = reduce(or_, (top > self.rows.peaks[row] + room for row, top in enumerate(tops)))
-        fx.branch(fx.rocdl.ballot(fx.Int64, is_above) != 0, lambda: self._raise_peaks(tops))
+        is_above = reduce(or_, (top > self.rows.row_maxima[row] + room for row, top in enumerate(tops)))
+        fx.branch(fx.rocdl.ballot(fx.Int64, is_above) != 0, lambda: self._raise_maxima(tops))
 
-    def _raise_peaks(self, tops: Strip) -> None:
+    def _raise_maxima(self, tops: Strip) -> None:
         rows = self.rows
         for row, top in enumerate(tops):
-            before = rows.peaks[row]
-            peak = fx.maxnumf(before, rows.seat.reduce(top, fx.maxnumf))
-            factor = fx.exp2((before - fx.where(peak == -math.inf, 0.0, peak)) * self.exponent)
-            self.scales[row], self.shifts[row] = scale_and_shift(peak, self.exponent)
-            rows.peaks[row] = peak
+            before = rows.row_maxima[row]
+            row_max = fx.maxnumf(before, rows.fragment_rows.reduce(top, fx.maxnumf))
+            factor = fx.exp2((before - fx.where(row_max == -math.inf, 0.0, row_max)) * self.exponent)
+            self.scales[row], self.shifts[row] = scale_and_shift(row_max, self.exponent)
+            rows.row_maxima[row] = row_max
             self.totals[row].store(self.totals[row].load() * factor)
             self.shrink(row, factor)
 

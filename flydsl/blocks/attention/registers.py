@@ -36,7 +36,7 @@ def in_registers(
     waves = fx.known_block_size()[0] // fx.num_warp_threads()
     wave, walk = Wave(dtype, tiling.tile[0] // waves), Walk(tiling, fx.block_idx.x)
     first_row = fx.Uint32(fx.thread_idx.x) // wave.size * (tiling.tile[0] // waves)
-    rows, allocator = Rows(walk, rule, wave.seat(first_row), wave.width), fx.SharedAllocator(static=False)
+    rows, allocator = Rows(walk, rule, wave.fragment_rows(first_row), wave.width), fx.SharedAllocator(static=False)
     scored = [Tiles(allocator, tiling, wave, other, stages, transposed=False) for _, other in pairs]
     weighted = [Tiles(allocator, tiling, wave, matrix, stages, transposed=True) for matrix in summed]
     own, sums = [wave.own_rows(rows, matrix) for matrix, _ in pairs], [wave.accumulators(m.padded) for m in summed]

@@ -57,7 +57,7 @@ class Results:
     operands: tuple[Matrix, Matrix, Matrix] | None = None
 
 
-class Seat(NamedTuple):
+class FragmentRows(NamedTuple):
     """A thread's `rows` of the tile. It is number `group` of the `groups` threads, `gap` lanes apart, that share them.
 
     They take runs of columns in turn.
@@ -103,36 +103,36 @@ def _largest(row: Value) -> Value:
     """It passes over NaN, which reaches the total by its own weight."""
     while len(row) % 2 == 0:
         row = fx.maxnumf(row[: len(row) // 2], row[len(row) // 2 :])
-    peak = row[0]
+    row_max = row[0]
     for k in range(1, len(row)):
-        peak = fx.maxnumf(peak, row[k])
-    return peak
+        row_max = fx.maxnumf(row_max, row[k])
+    return row_max
 
 
-def scale_and_shift(peak: Value, exponent: float) -> tuple[Value, Value]:
+def scale_and_shift(row_max: Value, exponent: float) -> tuple[Value, Value]:
     """What a score is multiplied by and what is added, to give the power of two that is its weight."""
     # The FMA leaves the rounding error of peak * scale in each power, which at a huge peak would overflow.
     # Neighbouring scores are then far apart, so a power of two, which is exact, does as well for a scale.
-    scale = fx.where(abs(peak) < _HUGE / exponent, exponent, 2.0 ** math.floor(math.log2(exponent)))
-    shift = -peak * scale
+    scale = fx.where(abs(row_max) < _HUGE / exponent, exponent, 2.0 ** math.floor(math.log2(exponent)))
+    shift = -row_max * scale
     return scale, fx.where(shift == math.inf, 0.0, shift)
 
 
 class Rows:
     """For one walk. The thread's scores come in runs of `run`."""
 
-    def __init__(self, walk: Walk, rule: Rule, seat: Seat, run: int) -> None:
-        self.walk, self.rule, self.seat, self.run = walk, rule, seat, run
+    def __init__(self, walk: Walk, rule: Rule, fragment_rows: FragmentRows, run: int) -> None:
+        self.walk, self.rule, self.fragment_rows, self.run = walk, rule, fragment_rows, run
         t = self.tiling = walk.tiling
-        own = [t.index(walk.tile) * t.tile[0] + t.index(row) for row in seat.rows]
+        own = [t.index(walk.tile) * t.tile[0] + t.index(row) for row in fragment_rows.rows]
         is_ragged = t.extents[2].is_ragged(t.tile[0])
         self.exist = [row < t.rows if is_ragged else True for row in own]
         # Rows past the end repeat the last, so that nothing they load needs a test.
         self.spots = [replace(walk.at, own=fx.min(row, t.index(t.rows - 1)) if is_ragged else row) for row in own]
         self.fixed = [rule.fixed(at) for at in self.spots]
         if rule.gain:
-            self.peaks, self.totals = (fx.make_rmem_tensor(len(own), fx.Float32) for _ in range(2))
-            self.peaks.fill(-math.inf)
+            self.row_maxima, self.totals = (fx.make_rmem_tensor(len(own), fx.Float32) for _ in range(2))
+            self.row_maxima.fill(-math.inf)
             self.totals.fill(0)
 
     def weights(self, number: Value, step: Step, scores: Sequence[Strip]) -> tuple[list[Strip], Strip | None]:
@@ -145,8 +145,8 @@ class Rows:
         t = self.tiling
         first = t.index(step.tile) * (t.tile[1] // width)
         if start:
-            first += start * self.run * self.seat.groups // width
-        others = [first + t.index(k) for k in self.seat.vectors(count, self.run, width)]
+            first += start * self.run * self.fragment_rows.groups // width
+        others = [first + t.index(k) for k in self.fragment_rows.vectors(count, self.run, width)]
         if not t.is_ragged:
             return others, [True] * len(others)
         exist = [other < t.others // width for other in others]
@@ -208,11 +208,11 @@ class Rows:
     def _softmax(self, scores: Strip, exponent: float) -> tuple[list[Strip], Strip]:
         weights, factors = [], []
         for row, values in enumerate(scores):
-            before = self.peaks[row]
-            peak = fx.maxnumf(before, self.seat.reduce(_largest(values), fx.maxnumf))
-            weights.append(fx.exp2(fx.fma(values, *scale_and_shift(peak, exponent))))
-            factors.append(fx.exp2((before - fx.where(peak == -math.inf, 0.0, peak)) * exponent))
-            self.peaks[row] = peak
+            before = self.row_maxima[row]
+            row_max = fx.maxnumf(before, self.fragment_rows.reduce(_largest(values), fx.maxnumf))
+            weights.append(fx.exp2(fx.fma(values, *scale_and_shift(row_max, exponent))))
+            factors.append(fx.exp2((before - fx.where(row_max == -math.inf, 0.0, row_max)) * exponent))
+            self.row_maxima[row] = row_max
             self.totals[row] = fx.fma(self.totals[row], factors[-1], weights[-1].reduce("add"))
         return [weights], factors
 
@@ -221,14 +221,14 @@ class Rows:
         is_void = self.walk.is_void
         for row in range(len(self.spots)):
             vectors, statistics = [read(row) for read in sums], []
-            features = [self.tiling.index(k) for k in self.seat.vectors(len(vectors[0]), run, results.width)]
+            features = [self.tiling.index(k) for k in self.fragment_rows.vectors(len(vectors[0]), run, results.width)]
             if self.rule.gain:
-                peak, total = self.peaks[row], self.seat.reduce(self.totals[row], lambda a, b: a + b)
+                row_max, total = self.row_maxima[row], self.fragment_rows.reduce(self.totals[row], lambda a, b: a + b)
                 if is_void is not False:
-                    peak, total = fx.where(is_void, -math.inf, peak), fx.where(is_void, 0.0, total)
+                    row_max, total = fx.where(is_void, -math.inf, row_max), fx.where(is_void, 0.0, total)
                 if results.operands:
-                    vectors = [self._mended(row, vectors[0], peak, total, results.operands, features)]
-                vectors, statistics = [vectors[0] * fx.where(total == 0, 0.0, fx.reciprocal(total))], [peak, total]
+                    vectors = [self._mended(row, vectors[0], row_max, total, results.operands, features)]
+                vectors, statistics = [vectors[0] * fx.where(total == 0, 0.0, fx.reciprocal(total))], [row_max, total]
             elif is_void is not False:
                 vectors = [fx.where(is_void, 0.0, vector) for vector in vectors]
             fx.branch(self.exist[row], partial(self._store, results, row, vectors, statistics, features, run))
@@ -237,15 +237,15 @@ class Rows:
         at, width = self.spots[row], results.width
         if results.store:
             for k, feature in enumerate(features):
-                is_whole = (k * width // run + 1) * run * self.seat.groups <= results.features
+                is_whole = (k * width // run + 1) * run * self.fragment_rows.groups <= results.features
                 live = Live(width) if is_whole else Live.of(feature, width, results.features)
                 pieces = [_piece(vector, k, width) for vector in sums]
                 results.store(replace(at, feature=feature, live=live), *pieces, *statistics)
         if results.store_row:
-            results.store_row(replace(at, live=Live().where(self.seat.group == 0)), *statistics)
+            results.store_row(replace(at, live=Live().where(self.fragment_rows.group == 0)), *statistics)
 
     def _mended(
-        self, row: int, sums: Value, peak: Value, total: Value, operands: Sequence[Matrix], features: Strip
+        self, row: int, sums: Value, row_max: Value, total: Value, operands: Sequence[Matrix], features: Strip
     ) -> Value:
         """A masked weight is 0, but 0 times a NaN or an infinity is NaN. Such sums are taken again, slowly."""
         t, rule, (own, other, summed) = self.tiling, self.rule, operands
@@ -265,7 +265,7 @@ class Rows:
                 score = splat(product_of_rows(own, other, at), rule.width)
                 (score,) = rule.weigh(among, *self.fixed[row], score, *ahead) if rule.weigh else (score,)
                 terms = _joined([summed.fetch(at, feature) for feature in features], summed.width)
-                return fx.fma(terms.to(fx.Float32), fx.exp2((element(score, which) - peak) * exponent), sums)
+                return fx.fma(terms.to(fx.Float32), fx.exp2((element(score, which) - row_max) * exponent), sums)
 
             kept = element(rule.keep(among, *self.fixed[row], *ahead), which) if rule.keep else True
             return fx.branch(both(position < t.others, kept), with_term, lambda: sums)

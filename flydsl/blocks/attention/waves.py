@@ -13,7 +13,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.attention.matrix import Matrix
-from flydsl.blocks.attention.rows import Rows, Seat, Strip, span
+from flydsl.blocks.attention.rows import FragmentRows, Rows, Strip, span
 from flydsl.blocks.memory.access import Value, join
 
 Reader = Callable[
@@ -54,9 +54,9 @@ class Wave:
         self.lane = fx.Uint32(fx.lane_id())
         self.line, self.group = divmod(self.lane, self.lines)[::-1] if self.own_is_b else divmod(self.lane, self.groups)
 
-    def seat(self, first_row: Value) -> Seat:
+    def fragment_rows(self, first_row: Value) -> FragmentRows:
         rows = [first_row + self.line + k * self.lines for k in range(self.rows)]
-        return Seat(rows, self.group, self.groups, self.lines if self.own_is_b else 1)
+        return FragmentRows(rows, self.group, self.groups, self.lines if self.own_is_b else 1)
 
     def position(self, call: Value, line: Value, run: int) -> Value:
         """The tile's row that a call takes as this line, if results are to come in runs of `run`."""

@@ -79,23 +79,23 @@ class OnlineSoftmax(Reducer):
 
     def __init__(self) -> None:
         super().__init__(self._combine, (fx.Float32(-math.inf), fx.Float32(0.0)))
-        self._peak, self._total = Reducer(_larger, self.identity[:1]), Reducer(_sum, self.identity[1:])
+        self._row_max, self._total = Reducer(_larger, self.identity[:1]), Reducer(_sum, self.identity[1:])
 
     def _combine(self, left: State, right: State) -> State:
         return self.absorb(left, [right], along=False)
 
     def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
-        (peak,) = self._peak.absorb(state[:1], [chunk[:1] for chunk in chunks], along)
-        first, *terms = self._terms([state, *chunks], peak)
-        return peak, *self._total.absorb(first, terms, along)
+        (row_max,) = self._row_max.absorb(state[:1], [chunk[:1] for chunk in chunks], along)
+        first, *terms = self._terms([state, *chunks], row_max)
+        return row_max, *self._total.absorb(first, terms, along)
 
     def among(self, state: State, meet: Meet) -> State:
-        (peak,) = meet(state[:1], self._peak)
-        return peak, *meet(self._terms([state], peak)[0], self._total)
+        (row_max,) = meet(state[:1], self._row_max)
+        return row_max, *meet(self._terms([state], row_max)[0], self._total)
 
     @staticmethod
-    def _terms(chunks: Sequence[State], peak: Value) -> list[State]:
-        base = fx.where(peak == -math.inf, fx.Float32(0.0), peak)
+    def _terms(chunks: Sequence[State], row_max: Value) -> list[State]:
+        base = fx.where(row_max == -math.inf, fx.Float32(0.0), row_max)
         # The product's rounding grows with the distance from the peak, but the term's share of the sum falls faster.
         return [(weight * fx.exp2((x - base) * math.log2(math.e)),) for x, weight in chunks]
 

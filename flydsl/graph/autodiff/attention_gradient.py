@@ -21,7 +21,7 @@ from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.rewriter import constant_of
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import same, surely
+from flydsl.sizes import provably_le, same
 
 _LOG2_E = math.log2(math.e)
 _SHARED_FEATURES = 128  # above this, one kernel has too few registers for the gradients of both k and v
@@ -36,10 +36,10 @@ class Backward:
         self.node, self.graph = node, graph
         self.modify: Function = node.attrs["modify"]
         self.q, self.k, self.v, *self.captured = (Tensor(graph, x) for x in node.operands)
-        (mean, peak, total), dtype = results, self.q.dtype
+        (mean, row_max, total), dtype = results, self.q.dtype
         self.g = astype(g, dtype)
         # A NaN in a key that counts has already made its rows' totals NaN, and any other must not meet a 0 weight.
-        if is_causal(self.modify) and surely(self.k.shape[2], self.q.shape[2]):  # nothing is padding
+        if is_causal(self.modify) and provably_le(self.k.shape[2], self.q.shape[2]):  # nothing is padding
             self.k = where(isnan(self.k), 0, self.k)
         elif is_masked(self.modify):
             self.k = _finite(self.k)
@@ -55,14 +55,14 @@ class Backward:
         self.exponent = node.attrs["gain"] * _LOG2_E
         shift = -apply("log2", total)
         # Folding the peak into the shift saves a load for each score, but a huge bias would then swallow the total.
-        peaks = [where(total == 0, 0, peak)]
+        row_maxima = [where(total == 0, 0, row_max)]
         if is_plain(self.modify) and dtype.bits == 16:
-            shift, peaks = shift - peak * self.exponent, []
-        self.rows = [expand_dims(x, -1) for x in (delta, where(total == 0, -math.inf, shift), *peaks)]
+            shift, row_maxima = shift - row_max * self.exponent, []
+        self.rows = [expand_dims(x, -1) for x in (delta, where(total == 0, -math.inf, shift), *row_maxima)]
 
     def _weights(self, score: Tensor, rows: Sequence[Tensor]) -> Tensor:
-        _, shift, *peaks = rows
-        return exp2(apply("fma", score - peaks[0] if peaks else score, self.exponent, shift))
+        _, shift, *row_maxima = rows
+        return exp2(apply("fma", score - row_maxima[0] if row_maxima else score, self.exponent, shift))
 
     def of_operands(self) -> list[Tensor]:
         """The cotangents of q, k and v, in float32."""

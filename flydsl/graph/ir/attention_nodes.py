@@ -50,12 +50,12 @@ def attention(run: Run, node: Node, operands: Sequence[Array]) -> list[Array]:
     with np.errstate(all="ignore"):
         score, keep, _ = run(node.attrs["modify"], [_products(q, k), *captured])
         score = np.where(keep, score, -np.inf).astype(np.float64)
-        peak = np.fmax.reduce(score, -1, initial=-np.inf)
-        weights = np.exp((score - np.where(peak == -np.inf, 0, peak)[..., None]) * node.attrs["gain"])
+        row_max = np.fmax.reduce(score, -1, initial=-np.inf)
+        weights = np.exp((score - np.where(row_max == -np.inf, 0, row_max)[..., None]) * node.attrs["gain"])
         total = weights.sum(-1)
         sums = _weighted_sums(weights.astype(v.dtype), keep, _for_each_head(v, q.shape[1]))
         mean = np.where(total[..., None] == 0, 0, sums / total[..., None])
-        return [x.astype(np.float32) for x in (mean, peak, total)]
+        return [x.astype(np.float32) for x in (mean, row_max, total)]
 
 
 def attention_backward(run: Run, node: Node, operands: Sequence[Array]) -> list[Array]:

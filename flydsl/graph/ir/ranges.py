@@ -8,7 +8,7 @@ from typing import NamedTuple
 from flydsl.graph.ir.core import Value
 from flydsl.graph.ir.nodes import VIEWS, operation
 from flydsl.graph.ir.rounding import integer_range
-from flydsl.sizes import Extent, least, most, surely
+from flydsl.sizes import Extent, lower_bound, provably_le, upper_bound
 
 _DEEPEST = 24  # how many operations the analysis looks back
 
@@ -29,7 +29,7 @@ def range_of(value: Value) -> Range:
             operands = _data_operands(x) if depth < _DEEPEST else ()
             found = _derived(x, [visit(each, depth + 1) for each in operands])
             # A result that the dtype cannot hold has wrapped.
-            known[x] = found if found and whole.low <= found.low and most(found.high) <= whole.high else whole
+            known[x] = found if found and whole.low <= found.low and upper_bound(found.high) <= whole.high else whole
         return known[x]
 
     return visit(value, 0)
@@ -38,7 +38,7 @@ def range_of(value: Value) -> Range:
 def is_in_range(index: Value, extent: Extent) -> bool:
     """Whether every element is known to be an index of such an axis, from its start or from its end."""
     low, high = range_of(index)
-    return surely(-low, extent) and surely(high + 1, extent)
+    return provably_le(-low, extent) and provably_le(high + 1, extent)
 
 
 def _data_operands(x: Value) -> Sequence[Value]:
@@ -50,18 +50,18 @@ def _data_operands(x: Value) -> Sequence[Value]:
 
 
 def _larger(a: Extent, b: Extent) -> Extent:
-    return b if surely(a, b) else a if surely(b, a) else max(most(a), most(b))
+    return b if provably_le(a, b) else a if provably_le(b, a) else max(upper_bound(a), upper_bound(b))
 
 
 def _smaller(a: Extent, b: Extent) -> Extent:
     """Either is an upper bound of the minimum. A dynamic size is the likelier to be an axis's extent."""
-    return a if surely(a, b) or (isinstance(b, int) and not surely(b, a)) else b
+    return a if provably_le(a, b) or (isinstance(b, int) and not provably_le(b, a)) else b
 
 
 def _derived(x: Value, operands: Sequence[Range]) -> Range | None:
     name, attrs = operation(x.node), x.node.attrs
     if name in ("constant", "size"):
-        return Range(least(attrs["value"] + 0), attrs["value"] + 0)
+        return Range(lower_bound(attrs["value"] + 0), attrs["value"] + 0)
     if name == "iota":
         return Range(0, x.shape[attrs["axis"]] - 1)
     if name == "sort" and x.position == 1:
@@ -86,14 +86,14 @@ def _of_two(name: str, a: Range, b: Range) -> Range | None:
     if name == "add":
         return Range(a.low + b.low, a.high + b.high)
     if name == "sub":
-        return Range(a.low - most(b.high), a.high - b.low)
+        return Range(a.low - upper_bound(b.high), a.high - b.low)
     if name == "mul":
-        corners = [p * q for p in (a.low, most(a.high)) for q in (b.low, most(b.high))]
+        corners = [p * q for p in (a.low, upper_bound(a.high)) for q in (b.low, upper_bound(b.high))]
         return Range(min(corners), max(corners))
     if name == "mod" and b.low > 0:
         return Range(0, b.high - 1)
     if name == "floordiv" and b.low > 0 and a.low >= 0:
-        return Range(0, most(a.high) // b.low)
+        return Range(0, upper_bound(a.high) // b.low)
     if name == "and" and max(a.low, b.low) >= 0:
-        return Range(0, min(most(each.high) for each in (a, b) if each.low >= 0))
+        return Range(0, min(upper_bound(each.high) for each in (a, b) if each.low >= 0))
     return None

@@ -15,7 +15,7 @@ from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.rewriter import constant_of
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 _RECOMPUTABLE = ("constant", "size", "iota", "elementwise", "gather", *VIEWS)
 _DEEPEST = 48  # of the nodes that are taken in behind one value
@@ -75,7 +75,9 @@ class Scores:
     def _is_recomputed(self, value: Value) -> bool:
         if value.named or value.node.op not in _RECOMPUTABLE:
             return False
-        is_large = value.node.op in VIEWS or most(math.prod(value.shape)) >= most(math.prod(self.shape[2:]))
+        is_large = value.node.op in VIEWS or upper_bound(math.prod(value.shape)) >= upper_bound(
+            math.prod(self.shape[2:])
+        )
         return value in self._positional or (is_large and (self._takes_floats or not value.dtype.is_float))
 
     def attend(
@@ -138,8 +140,8 @@ def _selects_infinity(value: Value) -> bool:
 
 
 def log_sum_exp(attended: Sequence[Tensor]) -> Tensor:
-    _, peak, total = attended
-    return peak * peak.value.node.attrs["gain"] + apply("log", total)
+    _, row_max, total = attended
+    return row_max * row_max.value.node.attrs["gain"] + apply("log", total)
 
 
 def with_empty_rows(attended: Sequence[Tensor], number: float) -> Tensor:

@@ -73,7 +73,7 @@ def gelu(x: Any, approximate: str = "none") -> Tensor:
     return in_float32(lambda wide: wide * (erf(wide * math.sqrt(0.5)) * 0.5 + 0.5), x)
 
 
-def _peak(x: Tensor, axis: Axes) -> Tensor:
+def _row_max(x: Tensor, axis: Axes) -> Tensor:
     """The maximum, kept as an axis; 0 where there are no elements. It cancels, so it needs no gradient."""
     reduction = reductions.max if reductions.count(x, axis) else reductions.sum
     return stop_gradient(reduction(x, axis, keepdims=True))
@@ -81,7 +81,7 @@ def _peak(x: Tensor, axis: Axes) -> Tensor:
 
 def softmax(x: Any, axis: Axes = -1) -> Tensor:
     def body(wide: Tensor) -> Tensor:
-        powers = exp(wide - _peak(wide, axis))
+        powers = exp(wide - _row_max(wide, axis))
         return powers / reductions.sum(powers, axis, keepdims=True)
 
     return in_float32(body, x)
@@ -93,7 +93,7 @@ def _log_of_sum(shifted: Tensor, axis: Axes) -> Tensor:
 
 def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
     def body(wide: Tensor) -> Tensor:
-        shifted = wide - _peak(wide, axis)
+        shifted = wide - _row_max(wide, axis)
         return shifted - _log_of_sum(shifted, axis)
 
     return in_float32(body, x)
@@ -101,9 +101,9 @@ def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
 
 def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     def body(wide: Tensor) -> Tensor:
-        peak = _peak(wide, axis)
-        peak = where(isinf(peak), 0, peak)
-        result = _log_of_sum(wide - peak, axis) + peak
+        row_max = _row_max(wide, axis)
+        row_max = where(isinf(row_max), 0, row_max)
+        result = _log_of_sum(wide - row_max, axis) + row_max
         return result if keepdims else squeeze(result, as_axes(axis, wide.ndim))
 
     return in_float32(body, x)
@@ -127,9 +127,9 @@ def cross_entropy(logits: Any, target: Any, axis: int = -1, *, ignore_index: int
         classes = require(classes >= 0, classes, "a negative class is out of range, unless it is ignore_index")
 
     def body(wide: Tensor) -> Tensor:
-        peak = _peak(wide, axis)
+        row_max = _row_max(wide, axis)
         picked = astype(take_along_axis(logits, expand_dims(classes, axis), axis), wide.dtype)
-        return squeeze(_log_of_sum(wide - peak, axis) - (picked - peak), axis)
+        return squeeze(_log_of_sum(wide - row_max, axis) - (picked - row_max), axis)
 
     loss = in_float32(body, logits)
     return loss if ignored is None else where(ignored, 0, loss)

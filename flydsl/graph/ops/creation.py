@@ -16,7 +16,7 @@ from flydsl.graph.ops.elementwise import where
 from flydsl.graph.ops.promotion import NUMBERS, as_tensor, astype, fitting, index_dtype, number_dtype, result_type
 from flydsl.graph.tracing.builder import Graph, graph_of
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Size, most
+from flydsl.sizes import Size, upper_bound
 
 
 def asarray(obj: Any, *, dtype: Any = None) -> Tensor:
@@ -66,7 +66,7 @@ def ones_like(x: Any, *, dtype: Any = None) -> Tensor:
 
 def positions(graph: Graph, shape: Shape, axis: int, *, reach: int = 0) -> Tensor:
     """Each element's index along `axis`, in the narrowest index dtype that also holds `reach`."""
-    return graph.emit("iota", (), shape, index_dtype(max(most(shape[axis]), most(reach))), axis=axis)
+    return graph.emit("iota", (), shape, index_dtype(max(upper_bound(shape[axis]), upper_bound(reach))), axis=axis)
 
 
 def iota(shape: Any, axis: int = 0, *, dtype: Any = dtypes.int64) -> Tensor:

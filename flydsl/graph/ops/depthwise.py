@@ -22,7 +22,7 @@ from flydsl.graph.ops.products import product_dtype
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.revisions import DEPTHWISE, revised
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, is_dynamic, most
+from flydsl.sizes import Extent, is_dynamic, upper_bound
 
 FEW_FILTERS = 8  # of an image with one channel; so few would leave most of a matrix instruction idle
 PARTIAL_SUMS = 1 << 21  # of a filter's gradient: enough to fill a device, and few beside the images
@@ -30,7 +30,7 @@ FEWEST_TERMS, MOST_TERMS, LONGEST_RUN = 64, 2048, 32  # of one partial sum, and 
 
 
 def is_depthwise(filter_shape: Shape, groups: int) -> bool:
-    return filter_shape[1] == 1 and (groups > 1 or most(filter_shape[0]) <= FEW_FILTERS)
+    return filter_shape[1] == 1 and (groups > 1 or upper_bound(filter_shape[0]) <= FEW_FILTERS)
 
 
 def _accumulator(a: Tensor, b: Tensor) -> dtypes.DType:
@@ -78,7 +78,7 @@ def input(weight: Tensor, y: Tensor, shape: Shape, window: Window, groups: int) 
 def filter(x: Tensor, y: Tensor, shape: Shape, window: Window, groups: int) -> Tensor:
     """One thread sums a chunk of the batch and the positions, and a second reduction adds the chunks."""
     rank, extents = len(window.taps), (y.shape[0], *y.shape[2:])
-    sizes = _chunk(extents, most(math.prod(extents) * math.prod(shape)) // PARTIAL_SUMS)
+    sizes = _chunk(extents, upper_bound(math.prod(extents) * math.prod(shape)) // PARTIAL_SUMS)
     counts = [(extent + size - 1) // size for extent, size in zip(extents, sizes, strict=True)]
     whole = [count * size for count, size in zip(counts, sizes, strict=True)]
     ragged = [axis for axis, size in enumerate(sizes) if size > 1 and (is_dynamic(n := extents[axis]) or n % size)]
@@ -103,7 +103,7 @@ def _chunk(extents: tuple[Extent, ...], terms: int) -> list[int]:
     """The extents of a chunk of about this many terms. A divisor of an axis is preferred to a ragged end."""
     room, sizes = min(max(terms, FEWEST_TERMS), MOST_TERMS), []
     for k, extent in enumerate(reversed(extents)):
-        limit = max(min(room, most(extent), LONGEST_RUN if k == 0 else room), 1)
+        limit = max(min(room, upper_bound(extent), LONGEST_RUN if k == 0 else room), 1)
         divisors = (
             () if is_dynamic(extent) else (n for n in range(limit, limit // 3 if k == 0 else 0, -1) if extent % n == 0)
         )

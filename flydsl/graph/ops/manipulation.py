@@ -24,7 +24,7 @@ from flydsl.graph.ops.checks import (
 from flydsl.graph.ops.promotion import as_tensor, astype, fitting, result_type
 from flydsl.graph.tracing.builder import graph_of
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, most, same
+from flydsl.sizes import Extent, same, upper_bound
 
 
 def reshape(x: Any, shape: Any) -> Tensor:
@@ -110,7 +110,7 @@ def walk(item: slice, extent: Extent) -> tuple[Extent, int, Extent]:
     stop = place(item.stop, last if step > 0 else first)
     distance = max(stop - start if step > 0 else start - stop, 0)
     count = (distance + abs(step) - 1) // abs(step)
-    return start if count else 0, step if most(count) > 1 else 1, count
+    return start if count else 0, step if upper_bound(count) > 1 else 1, count
 
 
 def sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:

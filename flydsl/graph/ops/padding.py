@@ -15,7 +15,7 @@ from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.elementwise import maximum, minimum, where
 from flydsl.graph.ops.promotion import as_tensor, astype
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, upper_bound
 
 
 def _mirrored(at: Tensor, last: Extent, reach: Extent) -> Tensor:
@@ -26,7 +26,7 @@ def _mirrored(at: Tensor, last: Extent, reach: Extent) -> Tensor:
 # From a coordinate that may be outside an axis, its extent and the widest padding, to the element that stands there.
 _REPEATING: dict[str, Callable[[Tensor, Extent, Extent], Tensor]] = {
     "edge": lambda at, n, _: minimum(maximum(at, 0), n - 1),
-    "reflect": lambda at, n, reach: _mirrored(at, n - 1, reach) if most(n) > 1 else at * 0,
+    "reflect": lambda at, n, reach: _mirrored(at, n - 1, reach) if upper_bound(n) > 1 else at * 0,
     "symmetric": lambda at, n, reach: minimum(_mirrored(2 * at + 1, 2 * n, 2 * reach) // 2, n - 1),
     "wrap": lambda at, n, _: at % n,
 }
@@ -64,7 +64,7 @@ def pad(x: Any, pad_width: Any, value: Number = 0, *, mode: str = "constant") ->
 
 def _repeated(x: Tensor, widths: dict[int, tuple[Extent, Extent]], mode: str) -> Tensor:
     shape = tuple(extent + sum(widths.get(axis, ())) for axis, extent in enumerate(x.shape))
-    at = [positions(x.graph, shape, axis, reach=4 * most(extent)) for axis, extent in enumerate(shape)]
+    at = [positions(x.graph, shape, axis, reach=4 * upper_bound(extent)) for axis, extent in enumerate(shape)]
     for axis, (before, after) in widths.items():
         at[axis] = _REPEATING[mode](at[axis] - before, x.shape[axis], max(before, after))
     return x.graph.emit("gather", (x, *at), shape, x.dtype, side="padding")

@@ -18,11 +18,11 @@ from flydsl.graph.ops.manipulation import pad
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.revisions import OVERLAP_ADD, revised
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, upper_bound
 
 
 def _positions(x: Tensor, shape: Sequence[Extent]) -> list[Tensor]:
-    reach = 2 * max(map(most, (*x.shape, *shape)))
+    reach = 2 * max(map(upper_bound, (*x.shape, *shape)))
     return [positions(x.graph, tuple(shape), axis, reach=reach) for axis in range(len(shape))]
 
 

@@ -14,7 +14,7 @@ from flydsl.graph.ir.core import Number
 from flydsl.graph.ir.rounding import holds, integer_range, is_float8
 from flydsl.graph.tracing.builder import Graph, graph_of
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, Real, Size, most
+from flydsl.sizes import Extent, Real, Size, upper_bound
 
 Operand = Tensor | Number
 NUMBERS: Any = (bool, int, float, Size, Real)
@@ -111,7 +111,7 @@ def floating(dtype: DType) -> DType:
 
 def index_dtype(extent: Extent) -> DType:
     """Holds every index of an axis, and one value more."""
-    return dtypes.int32 if most(extent) < 1 << 31 else dtypes.int64
+    return dtypes.int32 if upper_bound(extent) < 1 << 31 else dtypes.int64
 
 
 def astype(x: Any, dtype: Any) -> Tensor:

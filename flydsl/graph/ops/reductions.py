@@ -21,7 +21,7 @@ from flydsl.graph.ops.elementwise import in_float32, isfinite, isinf, isnan, min
 from flydsl.graph.ops.manipulation import expand_dims, reshape, squeeze
 from flydsl.graph.ops.promotion import as_tensor, astype
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, upper_bound
 
 
 def _emit(operands: Sequence[Tensor], combiner: Combiner, axis: Axes, keepdims: bool) -> list[Tensor]:
@@ -133,7 +133,7 @@ def _sums_exactly(x: Tensor, terms: Extent) -> bool:
     source = x.value
     while operation(source.node) in ("cast", *VIEWS) and holds(source.dtype, source.node.operands[0].dtype):
         (source,) = source.node.operands
-    return PRECISION.get(source.dtype, source.dtype.bits) + (most(terms) - 1).bit_length() <= PRECISION[x.dtype]
+    return PRECISION.get(source.dtype, source.dtype.bits) + (upper_bound(terms) - 1).bit_length() <= PRECISION[x.dtype]
 
 
 def moments(x: Tensor, axis: Axes) -> Moments:

@@ -28,7 +28,7 @@ from flydsl.graph.ops.manipulation import broadcast_to, reshape
 from flydsl.graph.ops.promotion import NUMBERS, as_tensor, astype, bitcast, fitting
 from flydsl.graph.tracing.builder import graph_of
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 _COMBINES = (None, "add", "maximum", "minimum")
 WriteMode = Literal["raise", "clip", "wrap", "drop"]
@@ -76,7 +76,7 @@ def _repeatable_sum(base: Tensor, updates: Tensor, places: Places) -> Tensor:
     exponents = bitcast(abs(finite), integer) >> fraction
     largest = places.write(zeros_like(base, dtype=integer), exponents, "maximum")
     unit = bitcast(maximum(largest, 1) << fraction, dtype)
-    scale = 2.0 ** (61 - most(updates.size).bit_length())  # so that no sum overflows 63 bits
+    scale = 2.0 ** (61 - upper_bound(updates.size).bit_length())  # so that no sum overflows 63 bits
     rest, total, weight = finite / places.read(unit, 1), zeros_like(base), 1.0
     for _ in range(dtype.bits // 32):
         whole = trunc(rest * scale)
@@ -91,7 +91,7 @@ def _last_updates(updates: Tensor, picks: Picks, drops: bool) -> Tensor:
     """Each update replaced by the last one for its place, so that it does not matter which of them stays."""
     block = broadcast_shapes(*(index.shape for index in picks.indices))
     count = math.prod(block)
-    if most(count) < 2 or not updates.size or 0 in picks.extents:
+    if upper_bound(count) < 2 or not updates.size or 0 in picks.extents:
         return updates
     places = Places([broadcast_to(index, block) for index in picks.indices], block, drops)
     numbers = reshape(positions(updates.graph, (count,), 0), block)
@@ -199,7 +199,7 @@ def bincount(x: Any, weights: Any = None, *, length: int) -> Tensor:
     x, length = as_tensor(x, graph_of(x, weights)), as_extent(length, "length")
     if not x.dtype.is_integer or length < 0:
         raise ArgumentError(f"fg.bincount takes integers and a length of 0 or more, not {x.dtype} and {length}")
-    counter = dtypes.int32 if most(x.size) < 1 << 31 else dtypes.int64
+    counter = dtypes.int32 if upper_bound(x.size) < 1 << 31 else dtypes.int64
     terms = x.graph.constant(1, (), counter) if weights is None else as_tensor(weights, x.graph, "weights")
     wide = astype(x, dtypes.int64)
     dtype = terms.dtype if weights is None or terms.dtype.is_float else dtypes.int64

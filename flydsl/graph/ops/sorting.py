@@ -16,7 +16,7 @@ from flydsl.graph.ops.indexing import take_along_axis
 from flydsl.graph.ops.manipulation import moveaxis, pad_axis, reshape, sliced
 from flydsl.graph.ops.promotion import as_tensor, astype, bitcast
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 MAX_LENGTH = 1 << 29
 MIN_GROUP = 4
@@ -39,7 +39,7 @@ def _first_of_rows(x: Tensor, count: int, descending: bool) -> tuple[Tensor, Ten
     """The first `count` elements lie in the `count` groups with the best elements, so a long row sorts only those."""
     rows, length = x.shape
     group, operands = 1 << (length // count).bit_length() // 2, [x]
-    is_large = length > LONG_ROW or (length >= SHORT_ROW and most(x.size) >= MANY_ELEMENTS)
+    is_large = length > LONG_ROW or (length >= SHORT_ROW and upper_bound(x.size) >= MANY_ELEMENTS)
     if group >= MIN_GROUP and (is_large or (length >= LONG_ROW // 2 and group > MIN_GROUP)):
         operands.append(_first_of_rows(_group_bests(x, group, descending), count, descending)[1])
     types = [((rows, count), x.dtype), ((rows, count), dtypes.int64)]

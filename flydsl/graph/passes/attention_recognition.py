@@ -84,8 +84,8 @@ class _Match:
         if self._bare(self._of_rows(total, "add")) is not self._bare(powers):
             raise _NoMatchError
         (shifted,) = self._take(self._bare(powers), "exp")
-        scores, peak = self._take(self._bare(shifted), "sub")
-        if self._bare(self._of_rows(peak, "maximum")) is not self._bare(scores) or scores.shape != value.shape:
+        scores, row_max = self._take(self._bare(shifted), "sub")
+        if self._bare(self._of_rows(row_max, "maximum")) is not self._bare(scores) or scores.shape != value.shape:
             raise _NoMatchError
         return scores
 

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from flydsl.graph.ir.core import Node, Shape, Value
 from flydsl.graph.ir.nodes import row_major_strides
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, upper_bound
 
 KEEP_ORDER = ("elementwise", "iterate", "custom", "scan", "reshape", "slice", "pad", "concat", "gather", "reduce")
 
@@ -18,7 +18,7 @@ def is_row_major(shape: Shape, strides: Sequence[Extent]) -> bool:
 
 def is_image(shape: Shape) -> bool:
     """Whether it has both channels and space, so that their order matters."""
-    return len(shape) > 2 and most(shape[1]) > 1 and most(math.prod(shape[2:])) > 1
+    return len(shape) > 2 and upper_bound(shape[1]) > 1 and upper_bound(math.prod(shape[2:])) > 1
 
 
 def wanted_channels_first(nodes: Sequence[Node], outputs: Iterable[Value], stops: Container[Value] = ()) -> set[Value]:
@@ -33,4 +33,4 @@ def wanted_channels_first(nodes: Sequence[Node], outputs: Iterable[Value], stops
 
 def _groups_channels(old: Shape, new: Shape) -> bool:
     """Whether a reshape cuts the channels of each image into groups, and makes its space one axis."""
-    return is_image(old) and len(new) in (3, 4) and new[0] == old[0] and most(new[1]) < most(old[1])
+    return is_image(old) and len(new) in (3, 4) and new[0] == old[0] and upper_bound(new[1]) < upper_bound(old[1])

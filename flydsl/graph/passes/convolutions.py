@@ -22,7 +22,7 @@ from flydsl.graph.passes.patches import VECTOR_BYTES, Patches, im2col, padded_ch
 from flydsl.graph.passes.rewriter import Rewriter
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import Extent, gcd, is_dynamic, most
+from flydsl.sizes import Extent, gcd, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 LARGE_PICTURE = 512  # pixels; tiles that stay within a smaller one would be partly empty
@@ -129,7 +129,7 @@ class _Expansion:
             return False
         pixels = math.prod(images.shape[2:])
         is_aligned = gcd(pixels * self.size, images.node.attrs["alignment"]) % VECTOR_BYTES == 0
-        return is_aligned and most(pixels) >= LARGE_PICTURE and (self.size == 2 or not self.is_matrix)
+        return is_aligned and upper_bound(pixels) >= LARGE_PICTURE and (self.size == 2 or not self.is_matrix)
 
     def _plain_product(self, images: Tensor, weight: Tensor) -> Tensor:
         (batch, channels, *space), filters = images.shape, weight.shape[1]

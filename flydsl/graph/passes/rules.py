@@ -14,7 +14,7 @@ from flydsl.graph.ir.ranges import is_in_range
 from flydsl.graph.ir.rounding import holds, is_narrow, round_number, to_number, widened
 from flydsl.graph.ops.checks import replaced
 from flydsl.graph.passes.rewriter import Rewriter, Rule, constant_of, producer
-from flydsl.sizes import most, same
+from flydsl.sizes import same, upper_bound
 
 _LONGEST_FLOAT_PRODUCT = 4  # longer products gather more error than `pow` has
 _MOST_PARTS = 64  # of one concat: each may be a parameter of a kernel, and a kernel's parameters are limited
@@ -47,7 +47,7 @@ def _before_broadcast(rewriter: Rewriter, node: Node) -> Value | None:
         return None
     sources = {operand: operand.node.operands[0] for operand in varying}
     axes = zip(*(source.shape for source in sources.values()), strict=True)
-    shape = tuple(max(extents, key=most) for extents in axes)
+    shape = tuple(max(extents, key=upper_bound) for extents in axes)
     if same(shape, result.shape):
         return None
     operands = [

@@ -20,7 +20,7 @@ from flydsl.graph.ir.rounding import Array, round_number, to_number
 from flydsl.graph.ops.checks import as_extents, as_int, as_shape
 from flydsl.graph.printer import format_function
 from flydsl.graph.tracing.tensor import OPERATIONS, Tensor
-from flydsl.sizes import Real, Size, domain_of, most
+from flydsl.sizes import Real, Size, domain_of, upper_bound
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -221,8 +221,8 @@ class Graph:
 
 def _is_one_to_one(shape: Shape, strides: Sequence[int]) -> bool:
     reach = 0
-    for stride, extent in sorted(zip(strides, shape, strict=True), key=lambda axis: tuple(map(most, axis))):
-        if most(extent) > 1 and stride <= reach:
+    for stride, extent in sorted(zip(strides, shape, strict=True), key=lambda axis: tuple(map(upper_bound, axis))):
+        if upper_bound(extent) > 1 and stride <= reach:
             return 0 in shape
         reach += stride * max(extent - 1, 0)
     return True

@@ -130,7 +130,7 @@ def trace_dynamic(
 
 def _in_last_axes(function: Function) -> frozenset[str]:
     """The symbols that decide where the rows of some large value start."""
-    counts = {value: sizes.most(math.prod(value.shape)) for node in function.nodes for value in node.results}
+    counts = {value: sizes.upper_bound(math.prod(value.shape)) for node in function.nodes for value in node.results}
     lasts, largest = [], max(counts.values())
     for value in (value for value, count in counts.items() if count * ALIGNED >= largest):
         strides = value.node.attrs["strides"] if value.node.op == "input" else row_major_strides(value.shape)
@@ -191,7 +191,7 @@ def with_shape(spec: TensorSpec, shape: Sequence[Extent]) -> TensorSpec:
         stride = abs(given.strides[axis])
         if stride and sizes.is_dynamic(below) and stride >= actual:
             multiple = sizes.gcd(stride, below, ALIGNED)
-            high = 1 << max(stride - 1, 2 * sizes.most(below) - 1).bit_length()
+            high = 1 << max(stride - 1, 2 * sizes.upper_bound(below) - 1).bit_length()
             stride = below if stride == actual else domain.symbol(stride // multiple, 1, high // multiple) * multiple
         strides[axis] = -stride if given.strides[axis] < 0 else stride
         if given.strides[axis]:

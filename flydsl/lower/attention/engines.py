@@ -6,7 +6,7 @@ from flydsl.lower.attention.parts import ATTENTION, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer
-from flydsl.schedule.plans.attention.exprs import OWN, Survey
+from flydsl.schedule.plans.attention.exprs import OWN, BlockMask
 from flydsl.schedule.plans.attention.fitting import (
     PADDING,
     holds_two_waves,
@@ -18,18 +18,18 @@ from flydsl.schedule.plans.attention.fitting import (
 from flydsl.schedule.plans.attention.limits import descends
 from flydsl.schedule.plans.attention.planning import AttentionKernel
 from flydsl.schedule.plans.attention.problem import Problem, round_up
-from flydsl.sizes import gcd, most
+from flydsl.sizes import gcd, upper_bound
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
 _DIRECT_REGISTERS = 256
-_SURVEY_WIDTH = 4
+_BLOCK_MASK_WIDTH = 4
 _PRODUCER_THREADS = 128
 
 
 def expand(module: Module) -> str:
     kernel = module.kernel
     if not isinstance(kernel, AttentionKernel):
-        return _survey(module)
+        return _block_mask(module)
     problem, plan, options = Problem.of(kernel.region), kernel.plan.pinned(), {}
     parts = Parts(module, problem.space, (plan["br"], plan["bc"]), plan["splits"])
     if kernel.lists:
@@ -46,17 +46,17 @@ def _lists(module: Module, buffer: Buffer) -> str:
 
 
 def _band(problem: Problem) -> int:
-    each = sum(load.buffer.nbytes for x in problem.others for load in x.loads) // most(problem.layers)
+    each = sum(load.buffer.nbytes for x in problem.others for load in x.loads) // upper_bound(problem.layers)
     multiple = gcd(problem.layers)
     return next((n for n in range(min(_CACHED_BYTES // max(each, 1), multiple), 1, -1) if multiple % n == 0), 1)
 
 
-def _survey(module: Module) -> str:
+def _block_mask(module: Module) -> str:
     (store,) = module.kernel.stores
-    if not isinstance(survey := store.value, Survey):
+    if not isinstance(survey := store.value, BlockMask):
         raise TypeError(f"a region with attention needs an AttentionKernel, not a {type(module.kernel).__name__}")
     parts, (keep,) = Parts(module, survey.space, survey.tile), survey.operands
-    arguments = f"{parts.tiling()}, {parts.rule(_SURVEY_WIDTH, keep)}, {_lists(module, store.buffer)}"
+    arguments = f"{parts.tiling()}, {parts.rule(_BLOCK_MASK_WIDTH, keep)}, {_lists(module, store.buffer)}"
     module.line(f"{ATTENTION}.survey({arguments}, by_row={OWN in keep.free})")
     return module.text(module.kernel.region.rows, module.kernel.plan.pinned()["threads"])
 

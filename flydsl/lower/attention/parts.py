@@ -14,7 +14,7 @@ from flydsl.schedule.plans.attention.limits import FIRST, LAST, Limit
 from flydsl.schedule.plans.attention.problem import Problem, rows_in_memory
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, gcd, most
+from flydsl.sizes import Extent, gcd, upper_bound
 
 ATTENTION = "blocks.attention"
 
@@ -38,7 +38,7 @@ class Parts:
 
     def __init__(self, module: Module, space: Space, tile: tuple[int, int], splits: int = 1) -> None:
         self.module, self.space, self.tile, self.splits = module, space, tile, splits
-        module.reach(max(most(space.rows) + tile[0], most(space.others) + tile[1]))
+        module.reach(max(upper_bound(space.rows) + tile[0], upper_bound(space.others) + tile[1]))
 
     def scope(self, width: int = 1, features: int | None = None, kind: type[Scope] = Scope) -> Scope:
         """For vectors of a row's `features`, or else of other rows."""

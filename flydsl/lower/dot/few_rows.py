@@ -11,7 +11,7 @@ from flydsl.lower.module import Module
 from flydsl.schedule.plans.dot.few_rows import Lanes
 from flydsl.schedule.plans.dot.records import MmaTile
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 
 def expand(module: Module) -> str:
@@ -27,5 +27,5 @@ def expand(module: Module) -> str:
     options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}, run={lanes.run}"
     module.line(f"{MATMUL}.few_rows({tiling}, {a}, [{', '.join(bs)}], {epilogue}, {options})")
     # Left to itself, ptxas saves registers by putting loads off until they are needed.
-    per_unit = min(lanes.blocks_per_unit, ceil_div(most(parts.blocks), target.units))
+    per_unit = min(lanes.blocks_per_unit, ceil_div(upper_bound(parts.blocks), target.units))
     return module.text(parts.blocks, lanes.threads, blocks_per_unit=per_unit if target.vendor == "nvidia" else None)

@@ -132,7 +132,7 @@ class Parts:
     @cached_property
     def _results(self) -> list[Expr]:
         region = self.kernel.region
-        reductions = [r for r in (*region.reductions, *region.column_reductions) if r in self.kernel.sinks]
+        reductions = [r for r in (*region.reductions, *region.column_reductions) if r in self.kernel.partials]
         return [*(store.value for store in self.kernel.stores), *(e for r in reductions for e in r.operands)]
 
     @cached_property
@@ -206,8 +206,8 @@ class Parts:
     def _partial(self, reductions: Sequence[Reduction], width: int) -> str:
         name, scope = self.module.fresh("leave"), self._result_scope(width)
         with self.module.block(f"def {name}(at, {PART}, state):"):
-            for k, sink in enumerate(sink for reduction in reductions for sink in self.kernel.sinks[reduction]):
-                scope.store(sink.buffer, sink.offset, f"state[{k}]")
+            for k, share in enumerate(share for reduction in reductions for share in self.kernel.partials[reduction]):
+                scope.store(share.buffer, share.offset, f"state[{k}]")
         return f"{MATMUL}.Partial({self.module.reducer(reductions)}, {name})"
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from flydsl import dtypes
 from flydsl.blocks.sort.radix import DIGIT_BITS, DIGITS
 from flydsl.graph.ir.core import Node, Shape, Value
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, upper_bound
 from flydsl.targets import Target
 
 THREADS = 128  # in a block, unless one tile has more
@@ -110,7 +110,7 @@ def _is_radix_faster(merging: Geometry, rows: int, bits: int) -> bool:
 
 def choose_geometry(node: Node, wanted: Sequence[Value], target: Target) -> Geometry | Radix:
     (x, *groups), group = node.operands, node.attrs["group"]
-    rows, length, count = most(x.shape[0]), int(x.shape[1]), int(node.results[0].shape[1])
+    rows, length, count = upper_bound(x.shape[0]), int(x.shape[1]), int(node.results[0].shape[1])
     candidates = int(groups[0].shape[1]) * group if groups else length
     word_bits = (64, 32) if x.dtype.bits == 64 else (32,) if x.dtype.bits + length.bit_length() <= 32 else (64,)
     top_k = _top_k_threads(rows, candidates, count, target)

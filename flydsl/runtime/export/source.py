@@ -18,7 +18,7 @@ from flydsl.runtime.export.launchers import Interface, number
 from flydsl.runtime.program.executable import Executable, OutputSlot
 from flydsl.runtime.program.execution import literal_bytes
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
-from flydsl.sizes import is_dynamic, least, most
+from flydsl.sizes import is_dynamic, lower_bound, upper_bound
 from flydsl.sizes.signature import Signature
 
 if TYPE_CHECKING:
@@ -147,7 +147,8 @@ def _sizes(signature: Signature, inputs: Sequence[str]) -> Iterator[str]:
     """Reads the symbols off the inputs, and checks what the kernels assume of them."""
     for name, (position, field, axis, size, multiple, offset) in signature.sources.items():
         of = f', of="{field}"' * (field != "shape")
-        text = f'arrays.size("{inputs[position]}", {inputs[position]}, {axis}, {least(size)}, {most(size)}{of})'
+        bounds = f"{lower_bound(size)}, {upper_bound(size)}"
+        text = f'arrays.size("{inputs[position]}", {inputs[position]}, {axis}, {bounds}{of})'
         text = f"({text} {'-' if offset > 0 else '+'} {abs(offset)})" if offset else text
         yield f"{name} = {text}{f' // {multiple}' * (multiple != 1)}"
     for guard in signature.guards:

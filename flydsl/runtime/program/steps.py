@@ -16,7 +16,7 @@ from flydsl.runtime import cache, dump
 from flydsl.runtime.arrays.description import span
 from flydsl.runtime.launch.adapters import beyond_4gib
 from flydsl.runtime.launch.launcher import Launcher
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def launcher_for(step: Step, target: Target) -> Launcher:
             if error.location and error.location.file.startswith("<generated"):
                 error.location = step.origins.get(step.name, error.location)
             raise
-    largest = tuple(map(most, step.sizes))
+    largest = tuple(map(upper_bound, step.sizes))
     return _cached(step.source, specs, largest, target, type(registry.get_backend(arch=target.name)))
 
 

@@ -11,7 +11,7 @@ from flydsl.schedule.ir.funcs import Func, Read, own_coordinates
 from flydsl.schedule.ir.guards import in_bounds
 from flydsl.schedule.ir.index import ZERO, Division, Index, Ramp, Variable, variable
 from flydsl.schedule.ir.scalar import Apply, Expr, Holds
-from flydsl.sizes import is_dynamic, least, most
+from flydsl.sizes import is_dynamic, lower_bound, upper_bound
 
 MOST_EXCEPTIONS = 3  # at each end of an axis; every one costs each element a select
 
@@ -41,7 +41,7 @@ def _unwrapped(index: Index, extent: int) -> Index | None:
         return None
     if atom.divisor != extent:
         return None
-    return min((atom.operand, atom.operand - extent), key=lambda option: abs(most(option.constant)))
+    return min((atom.operand, atom.operand - extent), key=lambda option: abs(upper_bound(option.constant)))
 
 
 def without_wrapping(funcs: list[Func]) -> list[Func]:
@@ -136,7 +136,7 @@ def _clamped_axes(read: Read) -> list[int]:
 
 def _padded(name: str, source: Func, axis: int, index: Index) -> Func | None:
     """`source` at `index`, if that is a shift of its one variable but for a few points at the two ends."""
-    if len(index.variables) != 1 or least(extent := index.variables[0].extent) <= 2 * MOST_EXCEPTIONS + 1:
+    if len(index.variables) != 1 or lower_bound(extent := index.variables[0].extent) <= 2 * MOST_EXCEPTIONS + 1:
         return None
 
     def shift_at(coordinate: Index) -> Index:

@@ -21,7 +21,7 @@ from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
 from flydsl.schedule.ir.images import Images, WindowLoad, own_coordinates, strides_of
 from flydsl.schedule.ir.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
 from flydsl.schedule.ir.index_values import as_index, fold_comparison, fold_index
-from flydsl.schedule.ir.region import Frame, Placement, Region, Store
+from flydsl.schedule.ir.region import IterationSpace, Placement, Region, Store
 from flydsl.schedule.ir.scalar import (
     BATCH,
     COL,
@@ -47,7 +47,7 @@ from flydsl.schedule.ir.scalar import (
     in_order,
 )
 from flydsl.schedule.plans.families import ATTENTION_OPS, attention_builder
-from flydsl.sizes import Size, is_dynamic, most, surely
+from flydsl.sizes import Size, is_dynamic, provably_le, upper_bound
 
 MAX_EXPRS = 400
 MAX_INDEX_WEIGHT = 100
@@ -64,7 +64,7 @@ class Unfusable(Exception):
 
 
 @dataclass(frozen=True)
-class Home:
+class BufferView:
     """Where a value lies in memory. The strides are for the value's shape, which may differ from the buffer's."""
 
     buffer: Buffer
@@ -83,10 +83,12 @@ class Builder:
 
     RAMPS = False  # whether clamped positions fold into indices, as those of replicated and reflected padding
 
-    def __init__(self, frame: Frame, home_of: Callable[[Value], Home | None], bounded: bool = False) -> None:
+    def __init__(
+        self, space: IterationSpace, view_of: Callable[[Value], BufferView | None], bounded: bool = False
+    ) -> None:
         self.bounded = bounded
-        self.frame = frame
-        self.home_of = home_of
+        self.space = space
+        self.view_of = view_of
         self.stores: list[Store] = []
         self.aliases: dict[Value, Value | Expr] = {}  # what the inputs of a nested function stand for
         self._built: dict[Request, Expr] = {}
@@ -96,13 +98,13 @@ class Builder:
         self._needed: set[Expr] = set()  # by the stores so far
 
     def region(self) -> Region:
-        return Region(self.frame, tuple(self.stores))
+        return Region(self.space, tuple(self.stores))
 
-    def store(self, value: Value, home: Home) -> None:
-        """Adds a store of `value`, laid over the frame in the way that needs the least new loading."""
+    def store(self, value: Value, view: BufferView) -> None:
+        """Adds a store of `value`, laid over the iteration space in the way that needs the least new loading."""
         options: list[tuple[int, int, Store]] = []
         problem = ""
-        for placement, coordinates in self._placements(value, home, lambda: not options):
+        for placement, coordinates in self._placements(value, view, lambda: not options):
             try:
                 expr = self._run(self._compute(value, coordinates, ()))
             except Unfusable as error:
@@ -111,38 +113,38 @@ class Builder:
             if (FINAL in expr.free) != (placement == "column") or (placement == "column" and ROW in expr.free):
                 continue
             new = sum(isinstance(e, Load | Reduction) for e in in_order([expr], self._needed.__contains__))
-            options.append((new, len(options), Store(home.buffer, home.offset(coordinates), expr, placement)))
+            options.append((new, len(options), Store(view.buffer, view.offset(coordinates), expr, placement)))
             if not new:
                 break
-        best = min(options)[-1] if options else self._store_after_convolution(value, home)
+        best = min(options)[-1] if options else self._store_after_convolution(value, view)
         if best is None:
             raise Unfusable(problem or f"{value.name} has another size than the kernel's other results")
         self.stores.append(best)
         self._needed.update(in_order(self.stores[-1].roots, self._needed.__contains__))
 
     def _placements(
-        self, value: Value, home: Home, failed: Callable[[], bool]
+        self, value: Value, view: BufferView, failed: Callable[[], bool]
     ) -> Iterable[tuple[Placement, Coordinates]]:
-        frame, size, order = self.frame, math.prod(value.shape), slowest_first(home.strides)
-        row, col = variable(ROW, frame.rows), variable(COL, frame.cols)
-        if size == frame.rows * frame.cols:
-            yield "element", reshape(frame.coordinates, frame.shape, value.shape)
-            yield "element", unflatten(row * frame.cols + col, value.shape, order)
+        space, size, order = self.space, math.prod(value.shape), slowest_first(view.strides)
+        row, col = variable(ROW, space.rows), variable(COL, space.cols)
+        if size == space.rows * space.cols:
+            yield "element", reshape(space.coordinates, space.shape, value.shape)
+            yield "element", unflatten(row * space.cols + col, value.shape, order)
             if failed():  # the result of a reversed scan fits only this way round
-                mirror = {COL: col * -1 + (frame.cols - 1)}
-                mirrored = [c.substitute(lambda v: mirror.get(v.name)) for c in frame.coordinates]
-                yield "element", reshape(mirrored, frame.shape, value.shape)
-        if size == frame.rows != frame.rows * frame.cols:
-            yield "row", reshape(*frame.part(ROW), value.shape)
+                mirror = {COL: col * -1 + (space.cols - 1)}
+                mirrored = [c.substitute(lambda v: mirror.get(v.name)) for c in space.coordinates]
+                yield "element", reshape(mirrored, space.shape, value.shape)
+        if size == space.rows != space.rows * space.cols:
+            yield "row", reshape(*space.part(ROW), value.shape)
             yield "row", unflatten(row, value.shape, order)
-        if size == frame.cols and frame.rows != 1:
-            yield "column", reshape(*frame.part(COL), value.shape)
+        if size == space.cols and space.rows != 1:
+            yield "column", reshape(*space.part(COL), value.shape)
 
-    def _store_after_convolution(self, value: Value, home: Home) -> Store | None:
+    def _store_after_convolution(self, value: Value, view: BufferView) -> Store | None:
         """Stores what follows from each element of a convolution's dot, wherever that goes, unless it is cropped."""
         if not (path := self._path_from_convolution(value)):
             return None
-        at = self.frame.coordinates
+        at = self.space.coordinates
         inside: Guards = ()
         for x, y in itertools.pairwise(path):
             if y.node.op == "transpose":
@@ -154,20 +156,20 @@ class Builder:
                 inside += in_bounds(at, y.shape) or ()
         valid = self.make(Holds, dtype=dtypes.bool_, indices=inside) if inside else None
         expr = self._run(self._compute(value, at, inside))
-        return None if FINAL in expr.free else Store(home.buffer, home.offset(at), expr, "element", valid=valid)
+        return None if FINAL in expr.free else Store(view.buffer, view.offset(at), expr, "element", valid=valid)
 
     def _path_from_convolution(self, value: Value) -> tuple[Value, ...]:
-        """From the dot that has the frame's shape to `value`, by steps that use each element at most once."""
+        """From the dot that has the iteration space's shape to `value`, by steps that use each element at most once."""
         stack: list[tuple[Value, ...]] = [(value,)]
         seen = set()
         while stack:
             x, *_ = path = stack.pop()
-            if x.node.attrs.get("convolution") and x.shape == self.frame.shape:
+            if x.node.attrs.get("convolution") and x.shape == self.space.shape:
                 return path
             crops = x.node.op == "slice" and set(x.node.attrs["steps"]) == {1}
             if x not in seen and (crops or x.node.op in ("elementwise", "iterate", "custom", "reshape", "transpose")):
                 seen.add(x)
-                stack += [(operand, *path) for operand in x.node.operands if self.home_of(operand) is None]
+                stack += [(operand, *path) for operand in x.node.operands if self.view_of(operand) is None]
         return ()
 
     def _run(self, building: Generator[Request, Expr, Any]) -> Any:
@@ -211,9 +213,9 @@ class Builder:
     def _load(self, value: Value, at: Coordinates, guards: Guards) -> Expr | None:
         if 0 in value.shape:  # only a position that is masked off, or a gather that is out of range, asks
             return self._number(0, value.dtype)
-        if (home := self.home_of(value)) is None:
+        if (view := self.view_of(value)) is None:
             return None
-        return self.make(Load, dtype=value.dtype, indices=(home.offset(at), *guards), buffer=home.buffer)
+        return self.make(Load, dtype=value.dtype, indices=(view.offset(at), *guards), buffer=view.buffer)
 
     def _compute(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         """The coordinates are in range wherever the guards hold."""
@@ -322,11 +324,11 @@ class Builder:
         image, *position = unflatten(pixel, (x.shape[0], *positions))
         *tap, channel = unflatten(term, (*window.taps, depth))
         axes = zip(position, window.stride, tap, window.dilation, window.before, strict=True)
-        space, channels = [p * step + t * gap - before for p, step, t, gap, before in axes], x.shape[-1] // groups
-        inside = in_bounds((*space, channel), (*x.shape[1:-1], channels))
+        source, channels = [p * step + t * gap - before for p, step, t, gap, before in axes], x.shape[-1] // groups
+        inside = in_bounds((*source, channel), (*x.shape[1:-1], channels))
         if inside is None or (narrowed := together(guards, inside)) is None:
             return self._number(0, value.dtype)
-        element = yield x, (image, *space, group * channels + channel), narrowed
+        element = yield x, (image, *source, group * channels + channel), narrowed
         if not isinstance(element, Load):
             return self._select(inside, element, self._number(0, value.dtype))
         names = [v.name for v in (*pixel.variables, *term.variables)]
@@ -345,7 +347,7 @@ class Builder:
         """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""
         if (known := as_index(index)) is not None:
             known += extent if known.least < 0 else 0
-            if known.least >= 0 and surely(known.bounds[1] + 1, extent):
+            if known.least >= 0 and provably_le(known.bounds[1] + 1, extent):
                 return known
         message = None
         if not user.node.attrs.get("drops") and not is_in_range(source, extent):
@@ -357,12 +359,12 @@ class Builder:
         checked.origin = checked.origin or user.node.location
         name = self._gathers.setdefault(checked, f"gather{len(self._gathers)}")
         # An extent of 1 would drop the variable, and its check.
-        return variable(name, 2 if most(extent) < 2 else extent, checked)
+        return variable(name, 2 if upper_bound(extent) < 2 else extent, checked)
 
-    def scatter(self, value: Value, home: Home) -> None:
-        """Adds the store of a scatter's updates, whose shape the frame has."""
+    def scatter(self, value: Value, view: BufferView) -> None:
+        """Adds the store of a scatter's updates, whose shape the iteration space has."""
         _, *operands = value.node.operands
-        update, *indices = self._run(self._all(operands, self.frame.coordinates, ()))
+        update, *indices = self._run(self._all(operands, self.space.coordinates, ()))
         at = tuple(self._coordinate(e, value.shape[k], (), value, operands[k + 1]) for k, e in enumerate(indices))
         valid = None
         for checked in (v.source for c in at for v in c.variables if isinstance(v.source, Checked)):
@@ -374,16 +376,16 @@ class Builder:
                 )
                 valid = self.make(Apply, dtype=dtypes.bool_, operands=(valid, test), function="and") if valid else test
         self.stores.append(
-            Store(home.buffer, home.offset(at), update, "element", True, value.node.attrs["combine"], valid)
+            Store(view.buffer, view.offset(at), update, "element", True, value.node.attrs["combine"], valid)
         )
 
     def _dot(self, value: Value, at: Coordinates, guards: Guards) -> Building:
-        row, col = variable(ROW, self.frame.rows), variable(COL, self.frame.cols)
+        row, col = variable(ROW, self.space.rows), variable(COL, self.space.cols)
         for first, second in ((0, 1), (1, 0)):
             a, b = value.node.operands[first], value.node.operands[second]
             (batches, m, k), n = a.shape, b.shape[1]
             placed = recombine(at[0] * m + at[1 + first]), at[1 + second]
-            if (batches * m, n) == (self.frame.rows, self.frame.cols) and placed == (row, col):
+            if (batches * m, n) == (self.space.rows, self.space.cols) and placed == (row, col):
                 break
         else:
             raise Unfusable(f"{value.name} is not read once, element for element, by the kernel's results")
@@ -397,7 +399,7 @@ class Builder:
     def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         attrs = value.node.attrs
         along, others = at[attrs["axis"]], (c for axis, c in enumerate(at) if axis != attrs["axis"])
-        whole = value.shape[attrs["axis"]] == self.frame.cols and along == variable(COL, self.frame.cols)
+        whole = value.shape[attrs["axis"]] == self.space.cols and along == variable(COL, self.space.cols)
         if not whole or not _depends_on(others) <= {ROW} or (inside := in_bounds(at, value.shape)) is None:
             raise Unfusable(f"{value.name} does not scan along the kernel's rows")
         operands = yield from self._all(value.node.operands, at, inside)
@@ -423,21 +425,21 @@ class Builder:
         return total
 
     def _reduce(self, value: Value, at: Coordinates, guards: Guards) -> Building:
-        node, frame = value.node, self.frame
+        node, space = value.node, self.space
         axes, combiner, shape = node.attrs["axes"], node.attrs["combiner"], node.operands[0].shape
         extents = tuple(shape[axis] for axis in axes)
         length, needs = math.prod(extents), _depends_on(at)
-        if length == frame.cols and needs <= {ROW}:
+        if length == space.cols and needs <= {ROW}:
             over = COL
-        elif length == frame.rows != 1 and needs == {COL} and combiner.commutative:
+        elif length == space.rows != 1 and needs == {COL} and combiner.commutative:
             over = ROW
         elif not is_dynamic(length) and length <= MAX_UNROLLED_TERMS and combiner.builtin:
             return (yield from self._unrolled(value, at, guards))
         else:
             raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows and columns")
 
-        along, frame_extents = frame.part(over)
-        if frame_extents != extents or not combiner.commutative:
+        along, space_extents = space.part(over)
+        if space_extents != extents or not combiner.commutative:
             along = unflatten(variable(over, length), extents)
         kept, reduced = iter(at), iter(along)
         inner = tuple(next(reduced) if axis in axes else next(kept) for axis in range(len(shape)))

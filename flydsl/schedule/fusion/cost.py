@@ -15,7 +15,7 @@ from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Apply, Call
 from flydsl.schedule.plans.families import family_of
-from flydsl.sizes import Extent, magnitude, most
+from flydsl.sizes import Extent, magnitude, upper_bound
 from flydsl.targets import Target
 
 LAUNCH_BYTES = 4 << 20  # a launch and its drain take about as long as moving this much
@@ -32,7 +32,7 @@ class Access:
 
     @property
     def nbytes(self) -> int:
-        return min(most(self.count) * self.buffer.dtype.itemsize, self.buffer.nbytes)
+        return min(upper_bound(self.count) * self.buffer.dtype.itemsize, self.buffer.nbytes)
 
     def gap(self, along: str) -> int:
         """The elements that memory moves for each that is wanted, as far as they share a sector."""
@@ -68,7 +68,7 @@ def bytes_moved(region: Region, along: str | None = None) -> int:
 
 def is_strided(region: Region) -> bool:
     """Whether neighbours in memory are neighbouring rows, rather than neighbouring columns."""
-    return most(region.rows) > 1 and (region.cols == 1 or bytes_moved(region, ROW) < bytes_moved(region, COL))
+    return upper_bound(region.rows) > 1 and (region.cols == 1 or bytes_moved(region, ROW) < bytes_moved(region, COL))
 
 
 def is_one_scan(region: Region) -> bool:
@@ -82,8 +82,8 @@ def is_one_scan(region: Region) -> bool:
 
 def instructions(region: Region) -> int:
     applied = (e for e in region.exprs if isinstance(e, Apply) and e.function not in ("cast", "bitcast"))
-    calls = sum(CALL_INSTRUCTIONS * most(region.points(e.free)) for e in region.exprs if isinstance(e, Call))
-    return calls + sum(FUNCTIONS[e.function].cost * most(region.points(e.free)) for e in applied)
+    calls = sum(CALL_INSTRUCTIONS * upper_bound(region.points(e.free)) for e in region.exprs if isinstance(e, Call))
+    return calls + sum(FUNCTIONS[e.function].cost * upper_bound(region.points(e.free)) for e in applied)
 
 
 def cost(region: Region, target: Target) -> float:

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from flydsl.graph.ir.core import Value
 from flydsl.schedule.fusion.boundaries import without_nested_clamps, without_wrapping
-from flydsl.schedule.fusion.builder import Builder, Building, Coordinates, Home, Unfusable
+from flydsl.schedule.fusion.builder import BufferView, Builder, Building, Coordinates, Unfusable
 from flydsl.schedule.ir.buffers import slowest_first
 from flydsl.schedule.ir.funcs import Fold, Func, Pipeline, Read, funcs_behind, own_coordinates
 from flydsl.schedule.ir.guards import Guards, in_bounds
 from flydsl.schedule.ir.index import ZERO, Index, Variable, reshape, variable
 from flydsl.schedule.ir.index_values import as_index
-from flydsl.schedule.ir.region import Frame, Store
+from flydsl.schedule.ir.region import IterationSpace, Store
 from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Load, Part
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 MAX_FUNCS = 160
 MAX_TERMS = 4096  # of a reduction, which one thread makes alone
@@ -27,47 +27,47 @@ _SUPPORTED = (*_VIEWS, "constant", "size", "iota", "elementwise", "pad", "concat
 
 
 def build_pipeline(
-    stored: Sequence[tuple[Value, Home]],
-    home_of: Callable[[Value], Home | None],
+    stored: Sequence[tuple[Value, BufferView]],
+    view_of: Callable[[Value], BufferView | None],
     cone: Sequence[Value],
     kept: Collection[str],
 ) -> Pipeline:
     """`cone` holds the `computed_values`, and `kept` names some that are funcs even with one reader."""
     results = [value for value, _ in stored]
-    builder = _FuncBuilder(home_of)
+    builder = _FuncBuilder(view_of)
     for value in _funcs(cone, results, kept):
         builder.define(value)
 
     shape, strides = _space(*stored[-1], set(cone))
     own, stores = own_coordinates(ROOT, shape), []
-    for value, home in stored:
+    for value, view in stored:
         if math.prod(value.shape) != math.prod(shape):
             raise Unfusable(f"{value.name} has another size than the kernel's other results")
-        at = _laid_over(value, home, own, shape, strides)
-        stores.append(Store(home.buffer, home.offset(at), builder.result(value, at), "element"))
+        at = _laid_over(value, view, own, shape, strides)
+        stores.append(Store(view.buffer, view.offset(at), builder.result(value, at), "element"))
     root = Func(ROOT, shape, tuple(store.value for store in stores))
     for rewrite in (without_wrapping, without_nested_clamps):
         root = rewrite(funcs_behind(root))[-1]
     stores = [replace(store, value=value) for store, value in zip(stores, root.values, strict=True)]
     order = slowest_first(strides or [stores[-1].offset.step(name) for name in root.axes])
-    return Pipeline(Frame(shape, (), order), tuple(stores), root=root)
+    return Pipeline(IterationSpace(shape, (), order), tuple(stores), root=root)
 
 
 def _laid_over(
-    value: Value, home: Home, own: Coordinates, shape: tuple[int, ...], strides: tuple[int, ...] | None
+    value: Value, view: BufferView, own: Coordinates, shape: tuple[int, ...], strides: tuple[int, ...] | None
 ) -> Coordinates:
     """The value's coordinates at a point of the kernel's space: those of a transpose if it is one, else a reshape's."""
     if strides and [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
         mine, theirs = (
             [k for k in slowest_first(each) if extents[k] != 1]
-            for each, extents in ((home.strides, value.shape), (strides, shape))
+            for each, extents in ((view.strides, value.shape), (strides, shape))
         )
         if [value.shape[k] for k in mine] == [shape[k] for k in theirs]:
             return tuple(own[theirs[mine.index(k)]] if k in mine else ZERO for k in range(len(value.shape)))
     return reshape(own, shape, value.shape)
 
 
-def computed_values(results: Sequence[Value], home_of: Callable[[Value], Home | None]) -> list[Value]:
+def computed_values(results: Sequence[Value], view_of: Callable[[Value], BufferView | None]) -> list[Value]:
     """The values that the kernel computes, each after its operands."""
     order: dict[Value, None] = {}
     stack = list(results)
@@ -76,9 +76,12 @@ def computed_values(results: Sequence[Value], home_of: Callable[[Value], Home | 
         node = value.node
         if node.op not in _SUPPORTED:
             raise Unfusable(f"{value.name} is a {node.op}, which cannot be computed inside a window")
-        if node.op == "reduce" and math.prod(most(node.operands[0].shape[k]) for k in node.attrs["axes"]) > MAX_TERMS:
+        if (
+            node.op == "reduce"
+            and math.prod(upper_bound(node.operands[0].shape[k]) for k in node.attrs["axes"]) > MAX_TERMS
+        ):
             raise Unfusable(f"{value.name} reduces too many terms for one thread")
-        if waiting := [x for x in node.operands if x not in order and 0 not in x.shape and home_of(x) is None]:
+        if waiting := [x for x in node.operands if x not in order and 0 not in x.shape and view_of(x) is None]:
             stack += waiting
         else:
             order[stack.pop()] = None
@@ -113,7 +116,7 @@ def _funcs(cone: Sequence[Value], results: Sequence[Value], kept: Collection[str
     return funcs
 
 
-def _space(result: Value, home: Home, cone: Collection[Value]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+def _space(result: Value, view: BufferView, cone: Collection[Value]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """The shape over which the kernel runs: the result's, from before any reshape that merged its axes."""
     best, seen, stack = result, {result}, [result]
     while stack:
@@ -124,14 +127,14 @@ def _space(result: Value, home: Home, cone: Collection[Value]) -> tuple[tuple[in
             new = [x for x in value.node.operands if x in cone and x not in seen and x.node.op != "broadcast"]
             seen.update(new)
             stack += new
-    return best.shape, home.strides if best is result else None
+    return best.shape, view.strides if best is result else None
 
 
 class _FuncBuilder(Builder):
     RAMPS = True
 
-    def __init__(self, home_of: Callable[[Value], Home | None]) -> None:
-        super().__init__(Frame((), (), ()), home_of)
+    def __init__(self, view_of: Callable[[Value], BufferView | None]) -> None:
+        super().__init__(IterationSpace((), (), ()), view_of)
         self.funcs: dict[Value, Func] = {}
 
     def define(self, value: Value) -> None:
@@ -147,9 +150,9 @@ class _FuncBuilder(Builder):
     def _load(self, value: Value, at: Coordinates, guards: Guards) -> Expr | None:
         if 0 in value.shape:
             return self._number(0, value.dtype)
-        if value not in self.funcs and (home := self.home_of(value)):
-            offset = home.offset(own_coordinates(value.name, value.shape))
-            load = Load(dtype=value.dtype, indices=(offset,), buffer=home.buffer)
+        if value not in self.funcs and (view := self.view_of(value)):
+            offset = view.offset(own_coordinates(value.name, value.shape))
+            load = Load(dtype=value.dtype, indices=(offset,), buffer=view.buffer)
             self.funcs[value] = Func(value.name, value.shape, (load,))
         return self._read(value, at) if value in self.funcs else None
 

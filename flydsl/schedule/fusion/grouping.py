@@ -1,6 +1,6 @@
 """Groups stages into regions, greedily, by the bytes that each step saves.
 
-Every step builds the regions that it would make and compares their cost. A stage first dissolves into its readers
+Every step builds the regions that it would make and compares their cost. A stage first is inlined into its readers
 where recomputing it is cheaper than storing it; then groups merge with their producers and their siblings.
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from flydsl.errors import ScheduleError
 from flydsl.graph.ir.core import Function, Value
-from flydsl.schedule.fusion.builder import Builder, Home, Unfusable
+from flydsl.schedule.fusion.builder import BufferView, Builder, Unfusable
 from flydsl.schedule.fusion.cost import cost
 from flydsl.schedule.fusion.nests import Preference, continues_chain, crosses_axes, offer_nest, shape_of_short_reduction
 from flydsl.schedule.fusion.obstacles import obstacle
@@ -24,7 +24,7 @@ from flydsl.schedule.fusion.stages import ANCHORS, find_stages, is_anchor
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Called, Kernel
-from flydsl.schedule.ir.region import Frame, Region
+from flydsl.schedule.ir.region import IterationSpace, Region
 from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.language.ordering import reordered
 from flydsl.schedule.language.pins import read_pins
@@ -35,7 +35,7 @@ from flydsl.targets import Target
 MAX_BUFFERS = 96  # in a region that fusion makes by choice
 MAX_REDUCTIONS = 12
 MAX_REPEATED_LOADS = 32  # beyond this, a step may not add to the loads that its kernels had
-MAX_READERS = 16  # a stage with more is not dissolved
+MAX_READERS = 16  # a stage with more is not inlined
 NEST_MARGIN = 0.3  # of the cheaper kernel; a nest's estimate is rough, while a merge surely saves that one's traffic
 SIBLINGS = 4  # the latest readers of a buffer that a group tries to join
 
@@ -86,19 +86,19 @@ class Fusion:
         self.target = target
         placed = {stage.value: stage.placed for stage in directed if stage.placed}
         self.roots = {value: how for value, how in placed.items() if how.kind == "root"}
-        inlined = {value for value, how in placed.items() if how.kind == "inline"}
+        asked_inline = {value for value, how in placed.items() if how.kind == "inline"}
         self.directed = {stage.value: stage for stage in directed}
         consumers = {how.consumer.value for how in placed.values() if how.consumer}
-        self.required = (self.directed.keys() - inlined) | consumers
+        self.required = (self.directed.keys() - asked_inline) | consumers
         self.required |= {value for stage in directed for value in stage.companions}
-        self.stages = find_stages(function, self.required, inlined)
+        self.stages = find_stages(function, self.required, asked_inline)
         self.handed = {value for values in self.stages.handed.values() for value in values}
         self.position = {value: k for k, value in enumerate(self.stages.values)}
-        self.value_in = {self.stages.homes[value].buffer: value for value in self.stages.values}
+        self.value_in = {self.stages.views[value].buffer: value for value in self.stages.values}
         self.owner: dict[Value, Group] = {}
         self.readers: dict[Buffer, dict[Group, None]] = defaultdict(dict)
-        self.nested: set[Value] = set()  # the stages that were merged before any dissolved
-        self.dissolved: set[Value] = set()
+        self.nested: set[Value] = set()  # the stages that were merged before any was inlined
+        self.inlined: set[Value] = set()
         self.reach = list(range(len(self.stages.values)))  # for each position, the last of any forced merge across it
         self.next_bit = 0
 
@@ -107,7 +107,7 @@ class Fusion:
         self._produce()
         self._nest_small_reductions()
         for value in self.stages.values:
-            self._dissolve(value)
+            self._inline(value)
         for value in reversed(self.stages.values):  # an index that became a constant can leave a value unread
             if (group := self.owner.get(value)) and not self._stored(group.members, ()):
                 self._replace([group], [])
@@ -119,7 +119,7 @@ class Fusion:
     def _produce(self) -> None:
         """Makes a group for each stage that is needed and has none."""
         for value in reversed(self.stages.values):
-            if value not in self.owner and value not in self.dissolved:
+            if value not in self.owner and value not in self.inlined:
                 members = tuple(v for v in value.node.results if v in self.position)
                 if self._stored(members, ()):
                     self._replace([], [self._alone(members)])
@@ -162,29 +162,29 @@ class Fusion:
 
     def _stored(self, members: Sequence[Value], inside: Sequence[Group]) -> list[Value]:
         def needed(value: Value) -> bool:
-            buffer = self.stages.homes[value].buffer
+            buffer = self.stages.views[value].buffer
             return buffer.role == "output" or value in self.roots or any(g not in inside for g in self.readers[buffer])
 
         return [value for value in members if needed(value)]
 
-    def _frames(self, members: Sequence[Value], stored: Sequence[Value]) -> list[Frame]:
+    def _spaces(self, members: Sequence[Value], stored: Sequence[Value]) -> list[IterationSpace]:
         stages = [self.directed[value] for value in members if value in self.directed]
         directed = [stage.value for stage in stages if stage.value.shape == stored[-1].shape and not stage.apart]
         anchors = ([value for value in members if value.node.op == op] for op in ANCHORS)
         leaders = next(filter(None, anchors), directed[:1] or stored[-1:])
-        return list(dict.fromkeys(reordered(frame, stages) for value in leaders for frame in self.stages.frames(value)))
+        return list(dict.fromkeys(reordered(space, stages) for value in leaders for space in self.stages.spaces(value)))
 
     def _call(self, members: tuple[Value, ...]) -> Group:
-        node, homes = members[0].node, self.stages.homes
+        node, views = members[0].node, self.stages.views
         if directed := [
             self.directed[value] for value in members if value in self.directed and self.directed[value].pins_plan
         ]:
             message = f"{directed[0].name} comes from a hand-written kernel, which has no plan to pin"
             raise ScheduleError(message, kind="no plan", location=directed[0].location)
         operands, results = (
-            tuple(homes[value].buffer for value in side) for side in (self.stages.handed[node], node.results)
+            tuple(views[value].buffer for value in side) for side in (self.stages.handed[node], node.results)
         )
-        nothing = Region(Frame((), (), ()), ())
+        nothing = Region(IterationSpace((), (), ()), ())
         call = Called(nothing, KernelCall(), "it is written by hand", node=node, operands=operands, results=results)
         return Group(members, call.reads, results, 0, [call])
 
@@ -208,37 +208,37 @@ class Fusion:
             return self._call(members)
         if not stored:
             raise Unfusable("none of its elements is used")
-        before = tuple(self.stages.homes[value].buffer for value in self.stages.handed.get(node, ()))
+        before = tuple(self.stages.views[value].buffer for value in self.stages.handed.get(node, ()))
 
-        def home_of(value: Value) -> Home | None:
+        def view_of(value: Value) -> BufferView | None:
             if value in computed and value in self.roots:
                 raise Unfusable(f"compute_root at {self.roots[value].location} keeps {value.name} apart")
-            return None if value in computed or value in self.dissolved else self.stages.homes.get(value)
+            return None if value in computed or value in self.inlined else self.stages.views.get(value)
 
         directed = [self.directed[value] for value in members if value in self.directed]
-        offer = None if before else offer_nest([(v, self.stages.homes[v]) for v in stored], home_of, directed)
+        offer = None if before else offer_nest([(v, self.stages.views[v]) for v in stored], view_of, directed)
         groups, problem = [], ""
         if offer and offer.preference is not Preference.LAST:
             nest = self._group(members, offer.pipeline)
             if offer.preference is Preference.ONLY or (offer.preference is Preference.FIRST and nest.cost < math.inf):
                 return nest
             groups += [nest] * (nest.cost < math.inf)
-        for frame in self._frames(members, stored):
-            builder = Builder(frame, home_of, bounded)
+        for space in self._spaces(members, stored):
+            builder = Builder(space, view_of, bounded)
             try:
                 for value in stored:
-                    (builder.scatter if before else builder.store)(value, self.stages.homes[value])
+                    (builder.scatter if before else builder.store)(value, self.stages.views[value])
             except Unfusable as error:
                 problem = problem or str(error)  # the error itself would keep the callers' frames in a cycle
                 continue
             region = builder.region()
-            if not (region.is_elementwise and frame.row_axes):
+            if not (region.is_elementwise and space.row_axes):
                 groups.append(self._group(members, region, before))
         if offer and offer.preference is Preference.LAST and all(group.cost == math.inf for group in groups):
             nest = self._group(members, offer.pipeline)
             groups += [nest] * (nest.cost < math.inf)
         if not groups:
-            found = obstacle(stored, lambda v: v in computed or v in self.dissolved or v not in self.stages.homes)
+            found = obstacle(stored, lambda v: v in computed or v in self.inlined or v not in self.stages.views)
             raise Unfusable(found or problem or "nothing uses the reduction")
         return min(groups, key=lambda group: group.cost)
 
@@ -254,15 +254,15 @@ class Fusion:
         except ScheduleError as error:
             return error.with_traceback(None)
 
-    def _candidate(self, members: Sequence[Value], old: Sequence[Group], dissolved: Sequence[Group] = ()) -> Group:
+    def _candidate(self, members: Sequence[Value], old: Sequence[Group], inlined: Sequence[Group] = ()) -> Group:
         """Like `_build`, but also refuses a kernel that is too large or that undoes what a schedule pinned."""
-        if any(x in members or x in self.dissolved for v in members for x in self.stages.convolved.get(v, ())):
+        if any(x in members or x in self.inlined for v in members for x in self.stages.convolved.get(v, ())):
             raise Unfusable("a convolution fetches whole tiles of it from memory")
         if self._redoes_per_channel_work(members):
             raise Unfusable("it depends on the channel alone, and is computed once")
         group = self._build(members, old, bounded=True)
         # Outside a nest, a stencil of a stencil multiplies the loads. They hit the cache, so bytes do not show it.
-        if _loads(group) > max(MAX_REPEATED_LOADS, sum(map(_loads, [*old, *dissolved]))):
+        if _loads(group) > max(MAX_REPEATED_LOADS, sum(map(_loads, [*old, *inlined]))):
             raise Unfusable("one kernel for both would load the same data too many times")
         if self._reads_a_dropped_stage(group):
             raise Unfusable("one kernel for both would need a value that is otherwise unused")
@@ -276,13 +276,13 @@ class Fusion:
 
     def _redoes_per_channel_work(self, members: Sequence[Value]) -> bool:
         vectors = self.stages.per_channel.intersection(members)
-        readers = (group for vector in vectors for group in self.readers[self.stages.homes[vector].buffer])
+        readers = (group for vector in vectors for group in self.readers[self.stages.views[vector].buffer])
         return any(size_of(value) >= LARGE_IMAGES and value in members for group in readers for value in group.members)
 
-    # Dissolving
+    # Inlining
 
-    def _dissolve(self, value: Value) -> None:
-        group, buffer = self.owner.get(value), self.stages.homes[value].buffer
+    def _inline(self, value: Value) -> None:
+        group, buffer = self.owner.get(value), self.stages.views[value].buffer
         readers = list(self.readers[buffer])
         if not group or buffer.role == "output" or is_anchor(value) or value in self.required or value in self.handed:
             return
@@ -292,7 +292,7 @@ class Fusion:
             return
         if (len(readers) > 1 or any(map(_is_tiled, readers))) and self._is_epilogue(group):
             return
-        self.dissolved.add(value)
+        self.inlined.add(value)
         try:
             rebuilt = [self._candidate(reader.members, [reader], [group]) for reader in readers]
         except Unfusable:
@@ -302,7 +302,7 @@ class Fusion:
         if complete and sum(g.cost for g in rebuilt) <= group.cost + sum(g.cost for g in readers):
             self._replace([group, *readers], rebuilt)
         else:
-            self.dissolved.remove(value)
+            self.inlined.remove(value)
 
     def _is_epilogue(self, group: Group) -> bool:
         """Whether it alone reads a dot's result, and can be stored instead of that at no cost."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from flydsl.schedule.fusion.builder import Home
+from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.kernels import Called, Kernel
-from flydsl.schedule.ir.region import Frame, Region, Store
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.pipeline import Fused, Scheduled
@@ -48,10 +48,10 @@ def write_in_place(scheduled: Scheduled) -> Scheduled:
 
 
 def _last_copy(temporary: Buffer, into: Buffer, target: Target) -> Fused:
-    frame = Frame(into.shape, (), slowest_first(into.strides))
-    offset, source = (Home(buffer, buffer.strides).offset(frame.coordinates) for buffer in (into, temporary))
+    space = IterationSpace(into.shape, (), slowest_first(into.strides))
+    offset, source = (BufferView(buffer, buffer.strides).offset(space.coordinates) for buffer in (into, temporary))
     load = Load(dtype=into.dtype, indices=(source,), buffer=temporary)
-    (copy,) = plan_kernels(Region(frame, (Store(into, offset, load, "element"),)), target, Pins())
+    (copy,) = plan_kernels(Region(space, (Store(into, offset, load, "element"),)), target, Pins())
     alike = temporary.strides == into.strides
     why = "is still being read when its new value is computed" if alike else "has negative strides"
     return Fused((), (replace(copy, reason=f"{into.name} {why}"),), {})

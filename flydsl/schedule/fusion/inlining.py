@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ir.nodes import VIEWS, operation
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 LARGEST_FILTER = 1 << 16  # elements
 
@@ -61,7 +61,7 @@ def filters_of(nodes: Sequence[Node], inside: Collection[Value]) -> Iterator[Val
     for x in (operand for node in products for operand in node.operands if operand.dtype.is_float):
         if x.node.op in ("broadcast", "gather") and "window" not in x.node.attrs:
             source = x.node.operands[0]
-            is_small = most(math.prod(source.shape)) <= LARGEST_FILTER and sum(n != 1 for n in source.shape) > 1
+            is_small = upper_bound(math.prod(source.shape)) <= LARGEST_FILTER and sum(n != 1 for n in source.shape) > 1
             if is_small and source in inside:
                 yield source
 

@@ -11,11 +11,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.passes.channel_order import KEEP_ORDER, is_image, is_row_major, wanted_channels_first
-from flydsl.schedule.fusion.builder import Home
+from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, dense, row_major, slowest_first
 from flydsl.schedule.ir.images import own_coordinates, strides_of
 from flydsl.schedule.ir.index import reshape
-from flydsl.sizes import Extent, gcd, least
+from flydsl.sizes import Extent, gcd, lower_bound
 
 Order = tuple[int, ...]  # axes, from the slowest to the fastest
 Strides = tuple[Extent, ...]
@@ -38,10 +38,10 @@ def _after_convolutions(nodes: Sequence[Node]) -> set[Value]:
 
 
 class MemoryOrder:
-    """`homes` has the values whose memory is settled: the inputs and the outputs."""
+    """`views` has the values whose memory is settled: the inputs and the outputs."""
 
-    def __init__(self, nodes: Sequence[Node], homes: Mapping[Value, Home], inlined: Collection[Value]) -> None:
-        self.homes = homes
+    def __init__(self, nodes: Sequence[Node], views: Mapping[Value, BufferView], inlined: Collection[Value]) -> None:
+        self.views = views
         self.operands: dict[Value, list[Value]] = {}  # for each convolution, the values that it has to find in memory
         self.wanted: dict[Value, Order] = {}  # the order of each of those
         for value in (node.results[0] for node in nodes if is_convolution(node.results[0])):
@@ -51,7 +51,7 @@ class MemoryOrder:
             self.operands[value] = list(found)
             self.wanted |= found
         self._convolved = _after_convolutions(nodes)
-        plain = (x for x, home in homes.items() if home.buffer.role == "output" and is_row_major(x.shape, home.strides))
+        plain = (x for x, view in views.items() if view.buffer.role == "output" and is_row_major(x.shape, view.strides))
         self._channels_first = wanted_channels_first(nodes, plain, self.wanted) if self.operands else set()
 
     def of(self, value: Value, known: Mapping[Value, Strides]) -> Order:
@@ -69,24 +69,24 @@ class MemoryOrder:
             operand = x.node.operands[0] if x.node.op == "im2col" else operand
             (x,) = x.node.operands
         if self._is_readable(operand, either_axis=operand is matrix):
-            return (x, slowest_first(self.homes[x].strides)) if x in self.homes else None
+            return (x, slowest_first(self.views[x].strides)) if x in self.views else None
         x, order = operand, tuple(range(len(operand.shape)))
         if operand is matrix and x.node.op == "slice" and x.node.operands[0].node.op == "pad":
             (x,) = x.node.operands  # filters with spare rows
         elif operand is not matrix and x.node.op == "reshape":
             (flat,) = x.node.operands
-            if flat.node.op == "transpose" and flat not in self.homes and len(flat.shape) == 3:
+            if flat.node.op == "transpose" and flat not in self.views and len(flat.shape) == 3:
                 return flat, (0, 1, 2)  # images whose space is one axis
         while x.node.op == "transpose":
             x, order = x.node.operands[0], tuple(x.node.attrs["axes"][axis] for axis in order)
-        if x not in self.homes and self.wanted.get(x, order) == order and x.node.op != "kernel_call":
+        if x not in self.views and self.wanted.get(x, order) == order and x.node.op != "kernel_call":
             return x, order
         return operand, tuple(range(len(operand.shape)))
 
     def _is_readable(self, value: Value, *, either_axis: bool) -> bool:
         """Matrix units can transpose a matrix of 16-bit elements as they read it."""
         at, rank = own_coordinates(value.shape), len(value.shape)
-        while value not in self.homes:
+        while value not in self.views:
             node = value.node
             if node.op == "transpose":
                 at = tuple(at[node.attrs["axes"].index(axis)] for axis in range(len(at)))
@@ -98,8 +98,8 @@ class MemoryOrder:
             else:
                 return False
             (value,) = node.operands
-        buffer, offset = self.homes[value].buffer, self.homes[value].offset(at)
-        if (strides := strides_of(offset, rank)) is None or min(map(least, strides)) < 0:
+        buffer, offset = self.views[value].buffer, self.views[value].offset(at)
+        if (strides := strides_of(offset, rank)) is None or min(map(lower_bound, strides)) < 0:
             return False
         if either_axis and buffer.dtype.bits == 16 and strides[-2] == 1:
             strides = (*strides[:-2], strides[-1], 1)

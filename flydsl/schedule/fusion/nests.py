@@ -9,14 +9,14 @@ from enum import Enum
 from typing import NamedTuple
 
 from flydsl.graph.ir.core import Value
-from flydsl.schedule.fusion.builder import Home, Unfusable
+from flydsl.schedule.fusion.builder import BufferView, Unfusable
 from flydsl.schedule.fusion.func_builder import build_pipeline, computed_values
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.plans.nest.bounds import Unbounded
 from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.records import LoopNest
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 SHORT_WINDOW = 64  # terms; a longer window that overlaps no other is a row to reduce
 SHORT_REDUCTION = 128  # terms; so many along each of two axes still make a matrix that shared memory holds
@@ -35,7 +35,7 @@ class Offer(NamedTuple):
 
 
 def offer_nest(
-    stored: Sequence[tuple[Value, Home]], home_of: Callable[[Value], Home | None], stages: Sequence[Stage]
+    stored: Sequence[tuple[Value, BufferView]], view_of: Callable[[Value], BufferView | None], stages: Sequence[Stage]
 ) -> Offer | None:
     """Raises `Unfusable` only where the schedule asks for a nest."""
     records = [record for stage in stages for record, _ in stage.records]
@@ -45,11 +45,11 @@ def offer_nest(
     is_asked = bool(records) or any(stage.stored_at for stage in placed)
     is_shaped = any(stage.pins_plan or (stage.apart and stage.apart.arguments["order"]) for stage in stages)
     try:
-        values = computed_values([value for value, _ in stored], home_of)
+        values = computed_values([value for value, _ in stored], view_of)
         if not (is_shaped or placed or _may_have_windows(values) or crosses_axes(values)):
             return None
         named = (name for record in records for field in ("shared", "sliding") for name in getattr(record, field) or ())
-        pipeline = build_pipeline(stored, home_of, values, {*named, *(stage.name for stage in placed)})
+        pipeline = build_pipeline(stored, view_of, values, {*named, *(stage.name for stage in placed)})
         facts = footprints(pipeline)
     except (Unfusable, Unbounded) as error:
         if is_asked:
@@ -69,7 +69,7 @@ def _is_short_window(value: Value) -> bool:
     """Whether it is one of several windows that are not each worth a team of threads."""
     if value.node.op != "gather" or not (window := value.node.attrs.get("window")):
         return False
-    return most(math.prod(window.taps)) <= SHORT_WINDOW and any(
+    return upper_bound(math.prod(window.taps)) <= SHORT_WINDOW and any(
         n != 1 for n in value.shape[-2 * len(window.taps) : -len(window.taps)]
     )
 
@@ -84,14 +84,16 @@ def shape_of_short_reduction(value: Value) -> tuple[int, ...] | None:
     if value.node.op != "reduce":
         return None
     shape = value.node.operands[0].shape
-    return shape if math.prod(most(shape[axis]) for axis in value.node.attrs["axes"]) <= SHORT_REDUCTION else None
+    return (
+        shape if math.prod(upper_bound(shape[axis]) for axis in value.node.attrs["axes"]) <= SHORT_REDUCTION else None
+    )
 
 
 def continues_chain(value: Value, shape: tuple[int, ...]) -> bool:
     """Whether it is a short reduction of a tensor of this shape, or pointwise work on one or on its reductions."""
     if value.node.op == "reduce":
         return shape_of_short_reduction(value) == shape
-    return value.node.op == "elementwise" and most(math.prod(value.shape)) <= most(math.prod(shape))
+    return value.node.op == "elementwise" and upper_bound(math.prod(value.shape)) <= upper_bound(math.prod(shape))
 
 
 def crosses_axes(values: Sequence[Value], least: int = 2) -> bool:

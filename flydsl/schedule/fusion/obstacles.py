@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from flydsl.graph.ir.core import Value
 from flydsl.schedule.fusion.builder import MAX_UNROLLED_TERMS
 from flydsl.schedule.plans.families import ATTENTION_OPS
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, upper_bound
 
 _PRODUCTS = ("dot", *ATTENTION_OPS)
 _MOVES = {"gather": "a gather", "slice": "a slice", "pad": "padding", "concat": "a concatenation", "im2col": "windows"}
@@ -53,7 +53,7 @@ def _walk(value: Value) -> tuple[Extent, Extent, Extent]:
 
 
 def _runs_along_rows(value: Value) -> bool:
-    return value.node.op == "scan" or (value.node.op == "reduce" and most(_walk(value)[1]) > MAX_UNROLLED_TERMS)
+    return value.node.op == "scan" or (value.node.op == "reduce" and upper_bound(_walk(value)[1]) > MAX_UNROLLED_TERMS)
 
 
 def _along(value: Value) -> str:

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ir.nodes import VIEWS, operation
 from flydsl.graph.passes.channel_order import is_image
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 LARGE_IMAGES = 1 << 20  # elements; for fewer, a launch costs more than the work
 MIN_REUSE = 256  # elements of the images for each of the vector's
 
 
 def size_of(value: Value) -> int:
-    return most(math.prod(value.shape))
+    return upper_bound(math.prod(value.shape))
 
 
 def per_channel_work(nodes: Sequence[Node]) -> Iterator[tuple[Value, Value]]:
@@ -28,7 +28,7 @@ def per_channel_work(nodes: Sequence[Node]) -> Iterator[tuple[Value, Value]]:
         if node.op != "elementwise" or not is_image(images.shape) or size_of(images) < LARGE_IMAGES:
             continue
         for x in node.operands:
-            if x.node.op != "broadcast" or most(math.prod(x.node.operands[0].shape[2:])) > 1:
+            if x.node.op != "broadcast" or upper_bound(math.prod(x.node.operands[0].shape[2:])) > 1:
                 continue
             while x.node.op in VIEWS or operation(x.node) == "cast":
                 (x,) = x.node.operands

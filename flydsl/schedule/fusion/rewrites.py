@@ -12,7 +12,7 @@ from flydsl.graph.ir.core import Number
 from flydsl.graph.ir.rounding import is_narrow, round_number
 from flydsl.schedule.ir.buffers import Buffer, dense
 from flydsl.schedule.ir.index import ZERO, Index, dot, variable
-from flydsl.schedule.ir.region import Frame, Region, Store
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import (
     COL,
     FINAL,
@@ -86,15 +86,15 @@ def online_softmax(region: Region) -> Region:
         return region
 
     rewriter = Rewriter({})
-    for x, peak, total in pairs:
+    for x, row_max, total in pairs:
         both = Reduction(dtype=x.dtype, operands=(rewriter.expr(x), _number(1.0)), combiner=ONLINE, over=COL)
-        new_peak, new_total = results_of(both)
+        new_max, new_total = results_of(both)
         # In a row of -inf the online form skips every element, where the plain one meets exp(-inf - -inf).
-        empty = Apply(dtype=dtypes.bool_, operands=(new_peak, _number(-math.inf)), function="eq")
+        empty = Apply(dtype=dtypes.bool_, operands=(new_max, _number(-math.inf)), function="eq")
         mended = Apply(dtype=x.dtype, operands=(empty, _number(math.nan), new_total), function="where")
-        rewriter.done |= {peak: new_peak, total: mended}
+        rewriter.done |= {row_max: new_max, total: mended}
         _normalize_for_narrow(region, total, rewriter)
-    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
+    return Region(region.space, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 
 def _is_count(expr: Expr, count: Extent) -> bool:
@@ -153,7 +153,7 @@ def sums_from_moments(region: Region) -> Region:
         return region
     kept = {e: e for e in in_order(moments.values())}
     rewriter = Rewriter(kept | {total: _apply("mul", *results_of(found)[:2]) for total, found in sums.items()})
-    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
+    return Region(region.space, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 
 def _one_pass_variance(region: Region) -> Region:
@@ -177,7 +177,7 @@ def _one_pass_variance(region: Region) -> Region:
             error = _apply("add", _apply("sub", first, mean), centre)
             rewriter.done[drift] = _apply("mul", count, error)
             rewriter.done[total] = _apply("fma", rewriter.done[drift], error, squares)
-    return Region(region.frame, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
+    return Region(region.space, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 
 @functools.lru_cache(maxsize=4)
@@ -186,17 +186,17 @@ def fewer_passes(region: Region) -> Region:
     return _one_pass_variance(online_softmax(region))
 
 
-class Sink(NamedTuple):
+class PartialBuffer(NamedTuple):
     """Where a kernel leaves its share of one result of a reduction. The offset may use the variable `PART`."""
 
     buffer: Buffer
     offset: Index
 
 
-Sinks = dict[Reduction, tuple[Sink, ...]]
+Partials = dict[Reduction, tuple[PartialBuffer, ...]]
 
 
-def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[Sinks, Region]:
+def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[Partials, Region]:
     """Moves the end of the reductions over `over`, and the stores that wait for them, into a region of their own."""
     kept, count = (ROW, region.rows) if over == COL else (COL, region.cols)
     row = variable(ROW, count)
@@ -207,28 +207,30 @@ def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[
         dot((row, variable(COL, parts)), strides),
     )
 
-    sinks: Sinks = {}
+    partials: Partials = {}
     replacements: dict[Expr, Expr] = {}
     for reduction in region.reductions if over == COL else region.column_reductions:
         buffers = [Buffer("partials", "temporary", operand.dtype, shape, strides) for operand in reduction.operands]
-        sinks[reduction] = tuple(Sink(buffer, written) for buffer in buffers)
+        partials[reduction] = tuple(PartialBuffer(buffer, written) for buffer in buffers)
         loads = tuple(Load(dtype=buffer.dtype, indices=(read,), buffer=buffer) for buffer in buffers)
         replacements[reduction] = replace(reduction, operands=loads, over=COL)
 
     rewriter = Rewriter(replacements, {kept: row})
     waiting = [store for store in region.stores if store.placement == ("row" if over == COL else "column")]
     stores = (Store(s.buffer, rewriter.index(s.offset), rewriter.expr(s.value), "row") for s in waiting)
-    return sinks, Region(Frame(shape, (0,), (1,)), tuple(stores))
+    return partials, Region(IterationSpace(shape, (0,), (1,)), tuple(stores))
 
 
 def _is_dense(buffer: Buffer) -> bool:
     return sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True)) == buffer.size - 1
 
 
-def direct_sinks(region: Region) -> Sinks | None:
+def direct_partials(region: Region) -> Partials | None:
     """The row stores themselves as sinks, if each is the bare result of a reduction of its own."""
     stores = [store for store in region.stores if store.placement == "row"]
-    if not all(_is_dense(store.buffer) for store in stores):  # a sink is filled as one run of memory
+    if not all(_is_dense(store.buffer) for store in stores):  # a partial buffer is filled as one run of memory
         return None
-    sinks: Sinks = {s.value.reduction: (Sink(s.buffer, s.offset),) for s in stores if isinstance(s.value, Reduced)}
-    return sinks if len(sinks) == len(stores) == len(region.reductions) else None
+    partials: Partials = {
+        s.value.reduction: (PartialBuffer(s.buffer, s.offset),) for s in stores if isinstance(s.value, Reduced)
+    }
+    return partials if len(partials) == len(stores) == len(region.reductions) else None

@@ -10,21 +10,21 @@ from dataclasses import dataclass, field, replace
 from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.channel_order import is_row_major
-from flydsl.schedule.fusion.builder import Home
+from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.fusion.copies import Copier
 from flydsl.schedule.fusion.inlining import filters_of, index_arithmetic, inside_windows, standing_for
 from flydsl.schedule.fusion.memory_order import MemoryOrder, is_convolution, strides_behind
 from flydsl.schedule.fusion.per_channel import per_channel_work
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
-from flydsl.schedule.ir.region import Frame
+from flydsl.schedule.ir.region import IterationSpace
 from flydsl.schedule.plans.families import ATTENTION_OPS, attention_builder
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 MAX_STAGE_NODES = 128
 MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
 CACHE_LINE_BYTES, LONG_LINE_BYTES = 128, 2048  # a dot's operand is padded only where that adds little
 
-# Of several anchors in one kernel, the first in this order gives the frame.
+# Of several anchors in one kernel, the first in this order gives the iteration space.
 ANCHORS = (*ATTENTION_OPS, "dot", "scan", "reduce", "scatter", "kernel_call")
 _COMPUTED = ("elementwise", "transpose", "iterate", "custom", *ANCHORS[:-1])
 _ACCUMULATING = (*ATTENTION_OPS, "dot", "scan", "reduce")
@@ -37,34 +37,34 @@ Path = tuple[Node, ...]  # the index-changing nodes between a stage and a value
 
 @dataclass
 class Stages:
-    """`values` are the stages in the graph's order. `homes` holds them and the inputs."""
+    """`values` are the stages in the graph's order. `views` holds them and the inputs."""
 
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
-    homes: dict[Value, Home] = field(default_factory=dict)
+    views: dict[Value, BufferView] = field(default_factory=dict)
     strides: dict[Value, tuple[int, ...]] = field(default_factory=dict)  # of the memory behind every value
     handed: dict[Node, list[Value]] = field(default_factory=dict)  # what a scatter or a launcher takes in memory
     narrowed: set[Value] = field(default_factory=set)  # not to be recomputed by their readers, such as an anchor's cast
     convolved: dict[Value, list[Value]] = field(default_factory=dict)  # what each convolution's dot reads from memory
     per_channel: set[Value] = field(default_factory=set)  # vectors that no kernel over their images may compute
 
-    def frames(self, value: Value) -> list[Frame]:
-        """The frames in which a stage can run alone, their axes in the order of the memory that it walks."""
+    def spaces(self, value: Value) -> list[IterationSpace]:
+        """The iteration spaces in which a stage can run alone, their axes in the order of the memory that it walks."""
         node = value.node
         if node.op in ATTENTION_OPS:
-            return attention_builder().frames(value)
+            return attention_builder().spaces(value)
         if node.op == "dot":
-            return [Frame(value.shape, (0, 1), (2,)), Frame(value.shape, (0, 2), (1,))]
+            return [IterationSpace(value.shape, (0, 1), (2,)), IterationSpace(value.shape, (0, 2), (1,))]
         if node.op not in ("reduce", "scan", "scatter"):
-            return [Frame(value.shape, (), slowest_first(self.homes[value].strides))]
+            return [IterationSpace(value.shape, (), slowest_first(self.views[value].strides))]
         walked = node.operands[node.op == "scatter"]
         order = slowest_first(self.strides[walked])
         if node.op == "scatter":
-            return [Frame(walked.shape, (), order)]
+            return [IterationSpace(walked.shape, (), order)]
         axes = (node.attrs["axis"],) if node.op == "scan" else node.attrs["axes"]
         along = tuple(axis for axis in order if axis in axes) if node.attrs["combiner"].commutative else axes
-        return [Frame(walked.shape, tuple(axis for axis in order if axis not in axes), tuple(along))]
+        return [IterationSpace(walked.shape, tuple(axis for axis in order if axis not in axes), tuple(along))]
 
 
 def is_anchor(value: Value) -> bool:
@@ -77,18 +77,18 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     stages = Stages()
     for node in function.nodes:
         if node.op in _GIVEN:
-            stages.homes[node.results[0]] = _given_home(node.results[0])
-    stages.inputs = [stages.homes.setdefault(value, _given_home(value)).buffer for value in function.inputs]
+            stages.views[node.results[0]] = _given_view(node.results[0])
+    stages.inputs = [stages.views.setdefault(value, _given_view(value)).buffer for value in function.inputs]
     copy = Copier(function, required)
     copies = _place_outputs(function, required, stages, copy)
     nodes = [each for node in function.nodes for each in (*_hand_over(node, stages, copy), node)] + copies
 
-    stages.narrowed = {value for value in _narrowing_casts(nodes, stages.homes) if value not in inlined}
-    orders = MemoryOrder(nodes, dict(stages.homes), inlined)
+    stages.narrowed = {value for value in _narrowing_casts(nodes, stages.views) if value not in inlined}
+    orders = MemoryOrder(nodes, dict(stages.views), inlined)
     stages.convolved = orders.operands
     vectors = [(images, vector) for images, vector in per_channel_work(nodes) if vector not in inlined]
     stages.narrowed.update(vector for _, vector in vectors if orders.operands)
-    given = {*required, *stages.homes, *stages.narrowed, *orders.wanted}
+    given = {*required, *stages.views, *stages.narrowed, *orders.wanted}
     inside = inside_windows(nodes)
     filters = {value for value in filters_of(nodes, inside) if value not in inlined}
     given |= filters
@@ -99,12 +99,12 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     multiplied = _multiplied(nodes)
     for node in nodes:
         for value in node.results:
-            if value in chosen and value not in stages.homes:
+            if value in chosen and value not in stages.views:
                 order, wanted = orders.of(value, stages.strides), value not in orders.wanted and multiplied.get(value)
                 order = _channels_last(value) if value in filters else order
-                stages.homes[value] = _for_dots(value, order, wanted) if wanted else _temporary(value, order)
-            home = stages.homes.get(value)
-            stages.strides[value] = home.strides if home else strides_behind(value, stages.strides)
+                stages.views[value] = _for_dots(value, order, wanted) if wanted else _temporary(value, order)
+            view = stages.views.get(value)
+            stages.strides[value] = view.strides if view else strides_behind(value, stages.strides)
             if value in chosen and node.op not in _GIVEN and 0 not in value.shape:
                 stages.values.append(value)
     stages.per_channel = {vector for images, vector in vectors if vector in chosen and stages.strides[images][1] == 1}
@@ -132,9 +132,9 @@ def _channels_last(filter: Value) -> tuple[int, ...]:
     return (*range(channels + 1, len(filter.shape)), *range(channels + 1))
 
 
-def _temporary(value: Value, order: Sequence[int]) -> Home:
+def _temporary(value: Value, order: Sequence[int]) -> BufferView:
     strides = dense(value.shape, order)
-    return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
+    return BufferView(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
 
 
 def _multiplied(nodes: Sequence[Node]) -> dict[Value, tuple[int, ...]]:
@@ -150,14 +150,18 @@ def _multiplied(nodes: Sequence[Node]) -> dict[Value, tuple[int, ...]]:
     return found
 
 
-def _for_dots(value: Value, natural: Sequence[int], wanted: Sequence[int]) -> Home:
+def _for_dots(value: Value, natural: Sequence[int], wanted: Sequence[int]) -> BufferView:
     """A temporary that is a matrix of aligned lines, if its producer can keep its own fastest axis."""
     order, size = wanted if wanted[-1] == natural[-1] else natural, value.dtype.itemsize
     padded, line = list(value.shape), value.shape[order[-1]] * size
-    if line % ALLOCATION_ALIGNMENT and most(line) >= LONG_LINE_BYTES and _count(value) * size > most(line):
+    if (
+        line % ALLOCATION_ALIGNMENT
+        and upper_bound(line) >= LONG_LINE_BYTES
+        and _count(value) * size > upper_bound(line)
+    ):
         padded[order[-1]] += -line % CACHE_LINE_BYTES // size
     strides = dense(padded, order)
-    return Home(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
+    return BufferView(Buffer(value.name, "temporary", value.dtype, value.shape, strides), strides)
 
 
 def _hand_over(node: Node, stages: Stages, copy: Copier) -> list[Node]:
@@ -165,18 +169,18 @@ def _hand_over(node: Node, stages: Stages, copy: Copier) -> list[Node]:
     handed = []
     if node.op == "scatter":
         (result,) = node.results
-        final = stages.homes.setdefault(result, _temporary(result, range(len(result.shape))))
+        final = stages.views.setdefault(result, _temporary(result, range(len(result.shape))))
         handed.append(copy(node.operands[0]))
-        stages.homes[handed[0]] = Home(replace(final.buffer, role="temporary"), final.strides)
+        stages.views[handed[0]] = BufferView(replace(final.buffer, role="temporary"), final.strides)
     elif node.op == "kernel_call":
         for value in node.results:
-            stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))
+            stages.views.setdefault(value, _temporary(value, range(len(value.shape))))
         for value in node.operands:
-            home = stages.homes.get(value)
-            plain = home and home.buffer.shape == value.shape and is_row_major(value.shape, home.strides)
-            if home and not (plain and home.buffer.alignment >= ALLOCATION_ALIGNMENT):
+            view = stages.views.get(value)
+            plain = view and view.buffer.shape == value.shape and is_row_major(value.shape, view.strides)
+            if view and not (plain and view.buffer.alignment >= ALLOCATION_ALIGNMENT):
                 value = copy(value)
-            stages.homes.setdefault(value, _temporary(value, range(len(value.shape))))
+            stages.views.setdefault(value, _temporary(value, range(len(value.shape))))
             handed.append(value)
     else:
         return []
@@ -184,13 +188,13 @@ def _hand_over(node: Node, stages: Stages, copy: Copier) -> list[Node]:
     return [value.node for value in handed if value not in node.operands]
 
 
-def _given_home(value: Value) -> Home:
+def _given_view(value: Value) -> BufferView:
     attrs = value.node.attrs
     if value.node.op == "input":
         buffer = Buffer(value.name, "input", value.dtype, value.shape, tuple(attrs["strides"]), attrs["alignment"])
     else:
         buffer = Buffer(value.name, "literal", value.dtype, value.shape, row_major(value.shape), data=attrs["array"])
-    return Home(buffer, buffer.strides)
+    return BufferView(buffer, buffer.strides)
 
 
 def _place_outputs(function: Function, required: Collection[Value], stages: Stages, copy: Copier) -> list[Node]:
@@ -202,23 +206,23 @@ def _place_outputs(function: Function, required: Collection[Value], stages: Stag
     for output in function.outputs:
         value = output.value
         # The result may have to wait in a temporary, and those cannot have negative strides.
-        if output.into is None or stages.homes[output.into].buffer.origin:
+        if output.into is None or stages.views[output.into].buffer.origin:
             strides = row_major(value.shape) if output.strides is None else tuple(output.strides)
             buffer = Buffer(value.name, "output", value.dtype, value.shape, strides)
         else:
-            buffer = replace(stages.homes[output.into].buffer, name=value.name, role="output")
+            buffer = replace(stages.views[output.into].buffer, name=value.name, role="output")
         stages.outputs.append(buffer)
         strides = buffer.strides
         plain = is_row_major(value.shape, strides)
         if plain and value.node.op == "reshape" and (value not in required or places[value] > 1):
             (base,) = value.node.operands
-            if base not in stages.homes and base.node.op in _COMPUTED:
+            if base not in stages.views and base.node.op in _COMPUTED:
                 value, strides = base, row_major(base.shape)
         aligned = plain and buffer.alignment >= ALLOCATION_ALIGNMENT
-        if value in stages.homes or (value.node.op == "kernel_call" and not aligned):
+        if value in stages.views or (value.node.op == "kernel_call" and not aligned):
             value = copy(value)
             copies.append(value.node)
-        stages.homes[value] = Home(buffer, strides)
+        stages.views[value] = BufferView(buffer, strides)
     return copies
 
 
@@ -258,4 +262,4 @@ def _choose(
 
 
 def _count(value: Value) -> int:
-    return most(math.prod(value.shape))
+    return upper_bound(math.prod(value.shape))

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from flydsl.dtypes import DType
-from flydsl.sizes import Extent, at, least, magnitude, most
+from flydsl.sizes import Extent, at, lower_bound, magnitude, upper_bound
 
 ALLOCATION_ALIGNMENT = 16
 
@@ -34,7 +34,9 @@ class Buffer:
     def nbytes(self) -> int:
         """The bytes of its distinct elements, at the most."""
         axes = zip(self.shape, self.strides, strict=True)
-        return math.prod(most(n) if stride else min(most(n), 1) for n, stride in axes) * self.dtype.itemsize
+        return (
+            math.prod(upper_bound(n) if stride else min(upper_bound(n), 1) for n, stride in axes) * self.dtype.itemsize
+        )
 
     @cached_property
     def origin(self) -> Extent:
@@ -44,8 +46,10 @@ class Buffer:
     @property
     def largest(self) -> Buffer:
         """A static buffer that reaches at least as far as this one can."""
-        strides = tuple(most(stride) if most(stride) > 0 else least(stride) for stride in self.strides)
-        return replace(self, shape=tuple(map(most, self.shape)), strides=strides)
+        strides = tuple(
+            upper_bound(stride) if upper_bound(stride) > 0 else lower_bound(stride) for stride in self.strides
+        )
+        return replace(self, shape=tuple(map(upper_bound, self.shape)), strides=strides)
 
     def at(self, values: Mapping[str, int]) -> Buffer:
         """With these values for the symbols of its dynamic sizes."""

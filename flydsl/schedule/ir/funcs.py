@@ -128,7 +128,7 @@ def funcs_behind(root: Func) -> list[Func]:
 
 @dataclass(frozen=True, eq=False)
 class Pipeline(Region):
-    """Its stores are written in the coordinates of `root`, whose values they are, and whose shape the frame has."""
+    """Its stores are written in the coordinates of `root`, whose values they are, and which it iterates over."""
 
     root: Func = field(kw_only=True)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from flydsl.schedule.ir.index import Index
-from flydsl.sizes import most, surely
+from flydsl.sizes import provably_le, upper_bound
 
 Guards = tuple[Index, ...]
 
@@ -15,7 +15,7 @@ Guards = tuple[Index, ...]
 def within(coordinate: Index, start: int, stop: int) -> Guards | None:
     """Guards for start <= coordinate < stop, or None if that never holds."""
     conditions = (coordinate - start, coordinate * -1 + (stop - 1))
-    if surely(stop, start) or any(condition.most < 0 for condition in conditions):
+    if provably_le(stop, start) or any(condition.most < 0 for condition in conditions):
         return None
     return tuple(condition for condition in conditions if condition.least < 0)
 
@@ -26,8 +26,8 @@ def together(first: Guards, second: Guards) -> Guards | None:
     if any((a + b).most < 0 for a in first for b in second):
         return None
     kept: list[Index] = []
-    for guard in sorted(first + second, key=lambda guard: most(guard.constant)):
-        if not any(other.terms == guard.terms and surely(other.constant, guard.constant) for other in kept):
+    for guard in sorted(first + second, key=lambda guard: upper_bound(guard.constant)):
+        if not any(other.terms == guard.terms and provably_le(other.constant, guard.constant) for other in kept):
             kept.append(guard)
     return tuple(sorted(kept, key=str))
 

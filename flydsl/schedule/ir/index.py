@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-from flydsl.sizes import Extent, common_factor, gcd, is_dynamic, least, magnitude, most, surely
+from flydsl.sizes import Extent, common_factor, gcd, is_dynamic, lower_bound, magnitude, provably_le, upper_bound
 
 if TYPE_CHECKING:
     from flydsl.schedule.ir.scalar import Expr
@@ -70,7 +70,7 @@ class Ramp:
     def bounds(self) -> tuple[int, int]:
         low, high = self.operand.bounds
         ends = high, -low if self.mirrored else 0
-        return 0, next((a for a, b in (ends, ends[::-1]) if surely(b, a)), max(map(most, ends)))
+        return 0, next((a for a, b in (ends, ends[::-1]) if provably_le(b, a)), max(map(upper_bound, ends)))
 
 
 Atom = Variable | Division | Ramp
@@ -144,11 +144,11 @@ class Index:
 
     @property
     def least(self) -> int:
-        return least(self.bounds[0])
+        return lower_bound(self.bounds[0])
 
     @property
     def most(self) -> int:
-        return most(self.bounds[1])
+        return upper_bound(self.bounds[1])
 
     @property
     def multiple_of(self) -> int:
@@ -218,8 +218,8 @@ def _split(index: Index, factor: int, constant: int) -> tuple[Index, Index]:
 def _split_low(index: Index, factor: int) -> tuple[Index, Index]:
     """Like `_split`, with the least value of b between 0 and `factor` - 1."""
     low = _split(index, factor, index.constant)[1].bounds[0]
-    if is_dynamic(low % factor) and not surely(low % factor + 1, factor):  # then b only has to stay above 0
-        return _split(index, factor, index.constant - min(least(low), 0) // max(least(factor), 1) * factor)
+    if is_dynamic(low % factor) and not provably_le(low % factor + 1, factor):  # then b only has to stay above 0
+        return _split(index, factor, index.constant - min(lower_bound(low), 0) // max(lower_bound(factor), 1) * factor)
     return _split(index, factor, index.constant - low // factor * factor)
 
 
@@ -227,7 +227,7 @@ def _split_low(index: Index, factor: int) -> tuple[Index, Index]:
 def divide(index: Index, divisor: int) -> tuple[Index, Index]:
     """The floor quotient and the remainder."""
     whole, rest = _split_low(index, divisor)
-    if surely(rest.bounds[1] + 1, divisor):
+    if provably_le(rest.bounds[1] + 1, divisor):
         return whole, rest
     if not rest.terms:
         return whole + rest.constant // divisor, ZERO + rest.constant % divisor
@@ -239,7 +239,7 @@ def divide(index: Index, divisor: int) -> tuple[Index, Index]:
         if factor == 1:
             break
         large, small = _split_low(rest, factor)
-        if surely(small.bounds[1] + 1, factor):
+        if provably_le(small.bounds[1] + 1, factor):
             quotient, remainder = divide(large, divisor // factor)
             return whole + quotient, remainder * factor + small
 
@@ -269,7 +269,7 @@ def _rejoined(index: Index) -> Iterator[Index]:
 
 def _is_signed(index: Index) -> bool:
     """Whether the sign of each scale is known, as bounds need. That of `width - 3` may not be."""
-    return all(least(scale) > 0 or most(scale) < 0 for _, scale in index.terms)
+    return all(lower_bound(scale) > 0 or upper_bound(scale) < 0 for _, scale in index.terms)
 
 
 @_remembered

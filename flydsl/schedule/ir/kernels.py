@@ -7,7 +7,7 @@ from functools import cached_property
 
 from flydsl.errors import Location
 from flydsl.graph.ir.core import Combiner, Node, Number
-from flydsl.schedule.fusion.rewrites import Sinks
+from flydsl.schedule.fusion.rewrites import Partials
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import COL, Expr, Load, in_order
@@ -22,18 +22,18 @@ class Kernel:
     plan: Plan
     reason: str
     pinned: dict[str, Location | None] = field(default_factory=dict)
-    sinks: Sinks = field(default_factory=dict)
+    partials: Partials = field(default_factory=dict)
     scratch: tuple[tuple[Buffer, Number], ...] = ()  # the plan's own buffers, and what fills them before a launch
     parts: tuple[Kernel, ...] = ()  # the kernels that a pack holds
 
     @cached_property
     def stores(self) -> list[Store]:
-        deferred = {"row" if reduction.over == COL else "column" for reduction in self.sinks}
+        deferred = {"row" if reduction.over == COL else "column" for reduction in self.partials}
         return [store for store in self.region.stores if store.placement not in deferred]
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        return in_order([*(root for store in self.stores for root in store.roots), *self.sinks])
+        return in_order([*(root for store in self.stores for root in store.roots), *self.partials])
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -41,15 +41,15 @@ class Kernel:
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        sunk = (sink.buffer for sinks in self.sinks.values() for sink in sinks)
-        return (*(store.buffer for store in self.stores), *sunk, *(buffer for buffer, _ in self.scratch))
+        partial_buffers = (share.buffer for partials in self.partials.values() for share in partials)
+        return (*(store.buffer for store in self.stores), *partial_buffers, *(buffer for buffer, _ in self.scratch))
 
     @property
     def fills(self) -> tuple[tuple[Buffer, Number], ...]:
         if not isinstance(self.plan, ReductionAtomic):
             return self.scratch
-        sinks = self.sinks.items()
-        return tuple((s.buffer, r.combiner.identity[0]) for r, (s,) in sinks if isinstance(r.combiner, Combiner))
+        partials = self.partials.items()
+        return tuple((s.buffer, r.combiner.identity[0]) for r, (s,) in partials if isinstance(r.combiner, Combiner))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

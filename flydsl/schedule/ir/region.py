@@ -27,7 +27,7 @@ Placement = Literal["element", "row", "column"]
 
 
 @dataclass(frozen=True)
-class Frame:
+class IterationSpace:
     """A tensor's axes sorted into rows and columns, each slowest first. Reductions run over the columns."""
 
     shape: tuple[int, ...]
@@ -81,16 +81,16 @@ def _is_ready(expr: Expr) -> bool:
 class Region:
     """Without reductions it has one row, and its columns are all its elements."""
 
-    frame: Frame
+    space: IterationSpace
     stores: tuple[Store, ...]
 
     @property
     def rows(self) -> int:
-        return self.frame.rows
+        return self.space.rows
 
     @property
     def cols(self) -> int:
-        return self.frame.cols
+        return self.space.cols
 
     @cached_property
     def exprs(self) -> list[Expr]:

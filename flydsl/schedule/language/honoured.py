@@ -7,7 +7,7 @@ from typing import Any
 
 from flydsl.errors import ScheduleError
 from flydsl.graph.ir.core import Value
-from flydsl.schedule.fusion.builder import Home
+from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.language.pins import Pins
@@ -33,7 +33,7 @@ def check_pins(kernel: Kernel, pins: Pins) -> None:
 
 
 def check_placements(
-    stages: Sequence[Stage], homes: Mapping[Value, Home], kernels: Mapping[Value, Sequence[Kernel]]
+    stages: Sequence[Stage], views: Mapping[Value, BufferView], kernels: Mapping[Value, Sequence[Kernel]]
 ) -> None:
     """`kernels` has those of each value that fusion kept as a stage."""
     read = {buffer for group in kernels.values() for kernel in group for buffer in kernel.reads} if stages else set()
@@ -41,7 +41,7 @@ def check_placements(
         mine, how = kernels.get(stage.value, ()), stage.placed
         if 0 in stage.shape or (how and how.implied):  # nothing computes an empty value
             continue
-        buffer = homes[stage.value].buffer if mine else None
+        buffer = views[stage.value].buffer if mine else None
         stored = any(buffer in kernel.writes and buffer.role == "temporary" for kernel in mine if buffer)
         if how and how.kind == "inline":
             if stored:

@@ -1,4 +1,4 @@
-"""Where a stage's axes lie in its kernel's frame, and what `reorder` and `fuse` ask of that frame."""
+"""Where a stage's axes lie in its kernel's iteration space, and what `reorder` and `fuse` ask of that space."""
 
 from __future__ import annotations
 
@@ -8,40 +8,40 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from flydsl.errors import ScheduleError
-from flydsl.schedule.ir.region import Frame, Region
+from flydsl.schedule.ir.region import IterationSpace, Region
 from flydsl.schedule.language.axes import LEVELS, Axis, no_plan
 from flydsl.schedule.language.directives import Stage
 
 _NESTING = (*LEVELS, "vector")
 
 
-def frame_axes(frame: Frame, stage: Stage) -> dict[Axis, int]:
-    """The frame's axis for each of the stage's that is longer than 1. Empty if they do not match one for one."""
-    if stage.value.shape == frame.shape:
+def space_axes(space: IterationSpace, stage: Stage) -> dict[Axis, int]:
+    """The space's axis for each of the stage's that is longer than 1. Empty if they do not match one for one."""
+    if stage.value.shape == space.shape:
         return {axis: k for k, axis in enumerate(stage.axes) if axis.extent != 1}
     found: dict[Axis, int] = {}
-    for axes, numbers in ((stage.axes, frame.row_axes), (stage.reduce_axes, frame.col_axes)):
-        mine, theirs = [a for a in axes if a.extent != 1], [k for k in sorted(numbers) if frame.shape[k] != 1]
-        if axes and [axis.extent for axis in mine] != [frame.shape[k] for k in theirs]:
+    for axes, numbers in ((stage.axes, space.row_axes), (stage.reduce_axes, space.col_axes)):
+        mine, theirs = [a for a in axes if a.extent != 1], [k for k in sorted(numbers) if space.shape[k] != 1]
+        if axes and [axis.extent for axis in mine] != [space.shape[k] for k in theirs]:
             return {}
         found.update(zip(mine, theirs, strict=False))
     return found
 
 
-def sort_axes(frame: Frame, stage: Stage) -> tuple[list[Axis], list[Axis]]:
-    """The stage's axes that are the frame's rows, and those that are its columns, each slowest first."""
+def sort_axes(space: IterationSpace, stage: Stage) -> tuple[list[Axis], list[Axis]]:
+    """The stage's axes that are the iteration space's rows, and those that are its columns, each slowest first."""
     shape = stage.value.shape
-    if shape == frame.shape:
-        return [stage.axes[k] for k in frame.row_axes], [stage.axes[k] for k in frame.col_axes]
-    if math.prod(shape) == frame.rows:
-        order, numbers = (*frame.row_axes, *frame.col_axes), frame_axes(frame, stage)
+    if shape == space.shape:
+        return [stage.axes[k] for k in space.row_axes], [stage.axes[k] for k in space.col_axes]
+    if math.prod(shape) == space.rows:
+        order, numbers = (*space.row_axes, *space.col_axes), space_axes(space, stage)
         places = {axis: order.index(number) for axis, number in numbers.items()}
         rows, columns = (sorted(axes, key=lambda a: places.get(a, -1)) for axes in (stage.axes, stage.reduce_axes))
         return rows, columns
     for count in range(len(shape) + 1):
-        if (math.prod(shape[:count]), math.prod(shape[count:])) == (frame.rows, frame.cols):
+        if (math.prod(shape[:count]), math.prod(shape[count:])) == (space.rows, space.cols):
             return list(stage.axes[:count]), list(stage.axes[count:])
-    message = f"the axes of {stage.value} are not those of its kernel, {frame.rows} rows by {frame.cols} columns"
+    message = f"the axes of {stage.value} are not those of its kernel, {space.rows} rows by {space.cols} columns"
     raise ScheduleError(message, kind="no plan", location=stage.location)
 
 
@@ -58,18 +58,18 @@ def wanted_order(stage: Stage) -> list[Axis]:
     return list(dict.fromkeys(reversed(listed)))[::-1]
 
 
-def reordered(frame: Frame, stages: Iterable[Stage]) -> Frame:
-    """The frame with the listed axes permuted among their own places. `check_order` refuses what this cannot do."""
+def reordered(space: IterationSpace, stages: Iterable[Stage]) -> IterationSpace:
+    """The space with the listed axes permuted among their own places. `check_order` refuses what this cannot do."""
     for stage in stages:
         if wanted := stage.apart and stage.apart.arguments["order"]:
             wanted = list(dict.fromkeys(wanted))
         elif stage.order and not stage.is_dot:
-            numbers = frame_axes(frame, stage)
+            numbers = space_axes(space, stage)
             wanted = [numbers[axis] for axis in wanted_order(stage) if axis in numbers]
         else:
             continue
-        frame = replace(frame, row_axes=_permuted(frame.row_axes, wanted), col_axes=_permuted(frame.col_axes, wanted))
-    return frame
+        space = replace(space, row_axes=_permuted(space.row_axes, wanted), col_axes=_permuted(space.col_axes, wanted))
+    return space
 
 
 def _permuted(axes: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]:
@@ -83,15 +83,15 @@ def check_order(region: Region, stage: Stage) -> str | None:
     def refusal(why: str) -> ScheduleError:
         return ScheduleError(f"reorder: {why}", kind="no plan", location=stage.ordered_at)
 
-    frame, roots = region.frame, wanted_order(stage)
+    space, roots = region.space, wanted_order(stage)
     if region.contractions:
         raise refusal(f"the loops of a {region.family} kernel have one order; rasterize orders a dot's tiles")
-    numbers = frame_axes(frame, stage)
+    numbers = space_axes(space, stage)
     if not all(axis in numbers for axis in roots):
-        raise refusal(f"these axes of {stage.value} are not axes of its kernel, {list(frame.shape)}")
-    if reordered(frame, [stage]) != frame:
+        raise refusal(f"these axes of {stage.value} are not axes of its kernel, {list(space.shape)}")
+    if reordered(space, [stage]) != space:
         raise refusal("another stage of the same kernel orders these axes differently")
-    if not region.commutative and list(frame.col_axes) != sorted(frame.col_axes):
+    if not region.commutative and list(space.col_axes) != sorted(space.col_axes):
         raise refusal("the reduction does not commute, so its terms keep their order")
 
     place = {axis: k for k, axis in enumerate(roots)}
@@ -104,7 +104,7 @@ def check_order(region: Region, stage: Stage) -> str | None:
         if alike and first.reduced == second.reduced and place.get(first, -1) > place.get(second, len(roots)):
             raise refusal(f"blocks and threads take the axes in one order, so {inner} has to come before {outer}")
 
-    along_rows = [numbers[axis] in frame.row_axes for axis in roots]
+    along_rows = [numbers[axis] in space.row_axes for axis in roots]
     return None if len(set(along_rows)) < 2 else "rows" if along_rows[-1] else "columns"
 
 
@@ -112,11 +112,11 @@ def check_fusions(region: Region, stage: Stage) -> None:
     """Fused axes have to be neighbours among the kernel's rows or among its columns."""
     for fused in stage.fusions:
         axes = [axis for axis in fused if axis.extent != 1]
-        if region.contractions:  # its frame has a single axis for all that it merges
-            neighbours = fused[-1].span in region.frame.shape or fused[-1].reduced
+        if region.contractions:  # its iteration space has a single axis for all that it merges
+            neighbours = fused[-1].span in region.space.shape or fused[-1].reduced
             runs = [list(stage.axes), list(stage.reduce_axes)] if neighbours else []
         else:
-            runs = list(sort_axes(region.frame, stage))
+            runs = list(sort_axes(region.space, stage))
         runs = [[axis for axis in run if axis.extent != 1] for run in runs]
         if not any(run[k : k + len(axes)] == axes for run in runs for k in range(len(run) + 1)):
             nest = " and ".join(f"({', '.join(axis.name for axis in run)})" for run in runs if run)

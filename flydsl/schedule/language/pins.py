@@ -13,7 +13,7 @@ from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.language.ordering import check_fusions, check_order
 from flydsl.schedule.plans.families import Constrain, family_of
 from flydsl.schedule.plans.records import Plan, RowPipeline
-from flydsl.sizes import Size, most
+from flydsl.sizes import Size, upper_bound
 from flydsl.targets import Target
 
 # The roles that the parts of one axis can take, outermost first. "step" is a serial loop.
@@ -65,7 +65,7 @@ def read_pins(region: Region, stages: Sequence[Stage], target: Target) -> Pins:
 
 
 def pin_order(pins: Pins, region: Region, stage: Stage) -> None:
-    """Holds the region's frame to the stage's `fuse` and `reorder`."""
+    """Holds the region's iteration space to the stage's `fuse` and `reorder`."""
     check_fusions(region, stage)
     if stage.order and (vector_axis := check_order(region, stage)):
         pins.set("vector_axis", vector_axis, stage.ordered_at)
@@ -91,7 +91,7 @@ def check_loop(stage: Stage, inside: Sequence[Axis], wanted: str) -> None:
     """A reduction is computed once for each row and a dot once for each tile, so `compute_at` must name such a loop."""
     loop = stage.placed.loop if stage.placed else None
     for axis in loop.outer if isinstance(loop, Tile) else filter(None, [loop]):
-        if most(axis.extent) > 1 and any(column.contains(axis) for column in inside):
+        if upper_bound(axis.extent) > 1 and any(column.contains(axis) for column in inside):
             message = f"no plan repeats the reduction of {stage.name} at each step of {axis}; name a loop over {wanted}"
             raise ScheduleError(message, kind="no plan", location=stage.placed.location if stage.placed else None)
 
@@ -112,9 +112,9 @@ def _check_apart(region: Region, leaders: Sequence[Stage]) -> bool:
     given, location = leaders[-1].apart
     if len(leaders) > 1:
         raise ScheduleError(f"the kernel at {leaders[0].location} is apart from this one", location=location)
-    order, transposed = (*region.frame.row_axes, *region.frame.col_axes), given["transposed"]
+    order, transposed = (*region.space.row_axes, *region.space.col_axes), given["transposed"]
     if given["order"] and (given["order"] != order or region.contractions):
-        message = f"kernel: no plan takes the axes of {list(region.frame.shape)} in the order {given['order']}"
+        message = f"kernel: no plan takes the axes of {list(region.space.shape)} in the order {given['order']}"
         raise ScheduleError(message, kind="no plan", location=location)
     if transposed and not (region.products and order == (0, 2, 1)):
         message = "kernel: transposed is for a dot, and no plan runs this kernel as a transposed one"

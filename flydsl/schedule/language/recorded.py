@@ -175,9 +175,9 @@ def choice_of(group: Fused, scheduled: Scheduled) -> KernelChoice | None:
     names = tuple(value.name for value in group.members)
     if group.region is None:
         return None
-    frame = group.region.frame
-    transposed = bool(group.region.products) and frame.col_axes != (2,)
-    order = (*frame.row_axes, *frame.col_axes) if group.reordered else None
+    space = group.region.space
+    transposed = bool(group.region.products) and space.col_axes != (2,)
+    order = (*space.row_axes, *space.col_axes) if group.reordered else None
     return KernelChoice(names, group.main.plan, transposed, order)
 
 

@@ -41,7 +41,7 @@ class Space:
 
     def __init__(self, region: Region, target: Target, pins: Pins, default: Plan) -> None:
         self._region, self._target, self._pins = region, target, pins
-        self._transposed = bool(region.products) and region.frame.col_axes != (2,)
+        self._transposed = bool(region.products) and region.space.col_axes != (2,)
         self._seen = {default}
 
     def neighbours(self, start: Candidate) -> Iterator[Candidate]:

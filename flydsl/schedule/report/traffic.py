@@ -10,7 +10,7 @@ from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Called, Kernel
 from flydsl.schedule.ir.scalar import Load
 from flydsl.schedule.pipeline import Scheduled
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 
 
 def bytes_moved(kernel: Kernel) -> int:
@@ -52,6 +52,6 @@ def _written(kernel: Kernel) -> Counter[Buffer]:
     written = Counter({buffer: buffer.nbytes for buffer in kernel.writes})
     for store in () if isinstance(kernel, Called) else kernel.stores:
         if store.scatters:
-            updates = most(kernel.region.rows * kernel.region.cols) * store.buffer.dtype.itemsize
+            updates = upper_bound(kernel.region.rows * kernel.region.cols) * store.buffer.dtype.itemsize
             written[store.buffer] = min(updates, store.buffer.nbytes)
     return written

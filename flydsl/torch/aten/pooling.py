@@ -18,7 +18,7 @@ from flydsl.graph.ir.convolution_nodes import Window
 from flydsl.graph.ir.rounding import integer_range, widened
 from flydsl.graph.ops.patches import covering, patches
 from flydsl.graph.ops.promotion import index_dtype
-from flydsl.sizes import is_dynamic, most
+from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.torch.aten.scatters import accumulated
 from flydsl.torch.aten.table import lowers, per_axis, shape_of
 
@@ -87,7 +87,7 @@ class Windows:
     def _flattened(self, indices: Sequence[Tensor]) -> Tensor:
         flat: Any = 0
         for index, extent in zip(indices, self.picture, strict=True):
-            flat = flat * extent + index.to(index_dtype(2 * most(math.prod(self.picture))))
+            flat = flat * extent + index.to(index_dtype(2 * upper_bound(math.prod(self.picture))))
         return flat
 
     def spread_to_greatest(self, grad: Tensor, x: Tensor, chosen: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.indexing import never_negative
 from flydsl.graph.ops.manipulation import sliced, walk
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.torch.aten.pointwise import convert
 from flydsl.torch.aten.reductions import vector_norm
 from flydsl.torch.aten.shapes import slice_scatter
@@ -95,7 +95,7 @@ def assign(out: Any, x: Tensor, source: Tensor, *chain: Sequence[int]) -> Tensor
         places[axis] = first + offset * stride, step * stride, count
     part = fg.reshape(convert(source, x.dtype), tuple(count for *_, count in places))
     key = tuple(slice(first, first + (count - 1) * step + 1 if count else first, step) for first, step, count in places)
-    if part.size and _SMALL_PART * most(part.size) <= most(x.size):
+    if part.size and _SMALL_PART * upper_bound(part.size) <= upper_bound(x.size):
         return x.at[key].set(part)
     for axis in reversed(range(x.ndim)):
         part = slice_scatter(out, x[key[:axis]], part, axis, key[axis].start, key[axis].stop, key[axis].step)

@@ -7,7 +7,7 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.graph import Tensor
 from flydsl.graph.ops.indexing import never_negative
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.torch.aten.table import lowers, shape_of
 
 
@@ -29,7 +29,7 @@ def searchsorted(
     if sorter is not None:
         sequence = fg.take_along_axis(sequence, never_negative(sorter, length), -1)
     position = fg.zeros(shape_of(out), dtype=fg.int64)
-    for bit in reversed(range(most(length).bit_length() if out.numel() else 0)):
+    for bit in reversed(range(upper_bound(length).bit_length() if out.numel() else 0)):
         further = position + (1 << bit)
         index = fg.minimum(further, length) - 1
         passed = (fg.take(sequence, index) if sequence.ndim == 1 else fg.take_along_axis(sequence, index)).to(dtype)

@@ -11,18 +11,20 @@ from flydsl.schedule.fusion.builder import Builder, Building, Coordinates, Reque
 from flydsl.schedule.ir.guards import Guards
 from flydsl.schedule.ir.index import ZERO, Index, recombine, variable
 from flydsl.schedule.ir.index_values import as_index
-from flydsl.schedule.ir.region import Frame
+from flydsl.schedule.ir.region import IterationSpace
 from flydsl.schedule.ir.scalar import BATCH, Apply, Contraction, Expr, Holds, Prefix, Reduction, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, Score, Space, Statistic, Weighted
-from flydsl.sizes import magnitude, most
+from flydsl.sizes import magnitude, upper_bound
 
 PACKED_QUERIES = 64  # with fewer, the heads of a group share tiles
 
 
-def frames(value: Value) -> list[Frame]:
+def spaces(value: Value) -> list[IterationSpace]:
     """The second suits a result whose heads are then merged."""
     shape = value.node.results[0].shape
-    return [Frame(shape, (0, 1, 2), (3,)), Frame(shape, (0, 2, 1), (3,))][: 1 + (min(map(most, shape[1:3])) > 1)]
+    return [IterationSpace(shape, (0, 1, 2), (3,)), IterationSpace(shape, (0, 2, 1), (3,))][
+        : 1 + (min(map(upper_bound, shape[1:3])) > 1)
+    ]
 
 
 class _Places(NamedTuple):
@@ -33,12 +35,12 @@ class _Places(NamedTuple):
     key: Coordinates
 
 
-def _places(node: Node, frame: Frame, by_key: bool) -> _Places:
+def _places(node: Node, iteration_space: IterationSpace, by_key: bool) -> _Places:
     (batches, heads, queries, _), (_, key_heads, keys, _) = node.operands[0].shape, node.operands[1].shape
     group, batch, repeats = heads // key_heads, variable(BATCH, batches), 1
     of_query, of_key = (OTHER, OWN) if by_key else (OWN, OTHER)
     key_head = variable(HEAD, key_heads)
-    if group > 1 and most(queries) < PACKED_QUERIES:
+    if group > 1 and upper_bound(queries) < PACKED_QUERIES:
         packed = variable(of_query, group * queries)
         head, query, heads, queries = key_head * group + packed // queries, packed % queries, key_heads, group * queries
     elif by_key:
@@ -49,19 +51,19 @@ def _places(node: Node, frame: Frame, by_key: bool) -> _Places:
         key_head = head // group
     places = (batch, head, query), (batch, key_head, variable(of_key, keys))
     row = ZERO
-    for axis in frame.row_axes:
-        row = row * frame.shape[axis] + places[by_key][axis]
+    for axis in iteration_space.row_axes:
+        row = row * iteration_space.shape[axis] + places[by_key][axis]
     rows, others = (keys, queries) if by_key else (queries, keys)
     return _Places(Space(batches, heads, rows, others, repeats, recombine(row)), *places)
 
 
 def build(builder: Builder, value: Value, at: Coordinates, guards: Guards) -> Building:
-    node, frame = value.node, builder.frame
-    if frame not in frames(value) or tuple(map(recombine, at)) != frame.coordinates[: len(at)]:
+    node, iteration_space = value.node, builder.space
+    if iteration_space not in spaces(value) or tuple(map(recombine, at)) != iteration_space.coordinates[: len(at)]:
         raise Unfusable(f"{value.name} is not read once, element for element, by the kernel's results")
     is_forward = node.op == "attention"
     letter = "o" if is_forward else node.attrs["of"][value.position]
-    space, query, key = _places(node, frame, by_key=letter in "kv")
+    space, query, key = _places(node, iteration_space, by_key=letter in "kv")
 
     matrices: dict[str, Expr] = {}
     for name, operand in zip("qkv" if is_forward else "qkvg", node.operands, strict=False):

@@ -11,7 +11,7 @@ from typing import ClassVar
 from flydsl.graph.ir.core import Node
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.scalar import BATCH, ROW, Contraction, Expr, K
-from flydsl.sizes import Extent, most
+from flydsl.sizes import Extent, upper_bound
 
 HEAD, REPEAT, OWN, OTHER, FEATURE, SPLIT = "head", "repeat", "own", "other", K, "split"
 
@@ -34,7 +34,7 @@ class Space:
     @property
     def largest(self) -> Space:
         """For choosing a plan."""
-        batches, heads, rows, others = map(most, self.shape)
+        batches, heads, rows, others = map(upper_bound, self.shape)
         return Space(batches, heads, rows, others, self.repeats, self.row)
 
 
@@ -88,7 +88,7 @@ class Statistic(Expr):
 
 
 @dataclass(eq=False, kw_only=True)
-class Survey(InSpace):
+class BlockMask(InSpace):
     """The lists of the tiles, of `tile` own and other rows, that its operand, a mask, leaves."""
 
     tile: tuple[int, int]

@@ -111,7 +111,7 @@ def _fitting(shapes: Sequence[_Shape], target: Target, pins: Pins) -> _Shape:
 
 def _splits(problem: Problem, pins: Pins, shape: _Shape, slots: int) -> int:
     space = problem.space.largest
-    items, steps = sizes.most(problem.items(shape.br)), ceil_div(space.others, shape.bc)
+    items, steps = sizes.upper_bound(problem.items(shape.br)), ceil_div(space.others, shape.bc)
     most = min(steps, MAX_SPLITS)
     if pins.get("splits", 1) > most:
         message = f"{pins.get('splits')} splits are too many for {steps} steps of {shape.bc}; {most} is the most"
@@ -159,7 +159,7 @@ def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
             shapes.append(_Shape(br, bc, warps, stages, registers / _WGMMA_REGISTERS[groups], shared))
     shape = _fitting(shapes, target, pins)
     splits = _splits(problem, pins, shape, target.units)
-    items = sizes.most(problem.items(shape.br, splits))
+    items = sizes.upper_bound(problem.items(shape.br, splits))
     fields: dict[str, Any] = {name: getattr(shape, name) for name in ("br", "bc", "warps", "stages")}
     pingpong = pins.get("pingpong", len(problem.sums) == 1 and shape.br > GROUP_ROWS and shape.stages > 1)
     if pingpong and shape.stages == 1:
@@ -227,7 +227,7 @@ def _on_mfma(problem: Problem, target: Target, shapes: Sequence[_Shape]) -> list
     preferences: list[Callable[[_Shape], bool]] = [
         lambda shape: shape.stages == 1 or target.isa == "gfx950",  # whose loads into LDS need a second
         lambda shape: shape.warps < _PAIRED_WAVES or not shape.is_alone,  # so many cannot have more registers
-        lambda shape: shape.br <= _USUAL_ROWS or sizes.most(problem.items(shape.br)) >= target.units,
+        lambda shape: shape.br <= _USUAL_ROWS or sizes.upper_bound(problem.items(shape.br)) >= target.units,
     ]
     for is_preferred in preferences:
         shapes = list(filter(is_preferred, shapes)) or shapes

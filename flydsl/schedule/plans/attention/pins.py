@@ -11,7 +11,7 @@ from flydsl.targets import Target
 
 def pin_attention(pins: Pins, region: Region, stage: Stage, target: Target) -> None:
     for position, axis in enumerate(stage.axes):
-        is_queries = position == 2 and stage.value.shape[:3] == region.frame.shape[:3]
+        is_queries = position == 2 and stage.value.shape[:3] == region.space.shape[:3]
         if is_queries and axis.parts:
             _pin_queries(pins, axis)
         elif axis.parts or axis.binding not in (None, "block") or (axis.binding and position > 1):

@@ -1,4 +1,4 @@
-"""Turns a region with attention into kernels: a survey of its mask, attention itself, and the ends of split walks."""
+"""Turns a region with attention into kernels: its block mask, attention itself, and the ends of split walks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from flydsl.schedule.plans.attention.split import split_region
 from flydsl.schedule.plans.attention.tile_lists import TileLists, tile_lists
 from flydsl.schedule.plans.dot.engine import instructions
 from flydsl.schedule.plans.planning import plan_kernels
-from flydsl.sizes import is_dynamic, most
+from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
 _RATES = {True: 80, False: 30}  # multiply-adds in the time that memory takes for a byte, with TMA and without
@@ -60,8 +60,8 @@ def _kernel_for_each_sum(problem: Problem, target: Target) -> list[Problem]:
     needs = [[total for total in problem.sums if total in in_order(store.roots)] for store in region.stores]
     if any(len(totals) > 1 for totals in needs):
         return [problem]
-    homes = [(totals or problem.sums)[-1] for totals in needs]  # a store that needs no sum can go with any
-    stores = [tuple(s for s, home in zip(region.stores, homes, strict=True) if home is total) for total in problem.sums]
+    views = [(totals or problem.sums)[-1] for totals in needs]  # a store that needs no sum can go with any
+    stores = [tuple(s for s, view in zip(region.stores, views, strict=True) if view is total) for total in problem.sums]
     return sorted((Problem.of(replace(region, stores=some)) for some in stores), key=lambda each: -len(each.own))
 
 
@@ -75,7 +75,7 @@ def _kernels(problem: Problem, target: Target, pins: Pins, plan: FlashAttention,
     limits = limits_of(keep) if keep and is_dynamic(*problem.space.shape[2:]) else None
     lists = tile_lists(keep, problem.space, tile, target, by_key) if keep and not limits else None
     # Walks of unequal lengths go to whichever block is free.
-    items = most(problem.items(fields["br"], fields["splits"]))
+    items = upper_bound(problem.items(fields["br"], fields["splits"]))
     draws = (lists or limits) and items > fields.get("blocks", items)
     scratch = ((Buffer("tickets", "temporary", dtypes.int32, (1,), (1,)), 0),) if draws else ()
     kernel = AttentionKernel(region, plan, reason, pins.lines, scratch=scratch, lists=lists, limits=limits)
@@ -100,8 +100,8 @@ def attention_cost(region: Region, target: Target) -> float:
         return math.inf
     problem = Problem.of(region)
     space, plan = problem.space.largest, choose(problem, target, Pins())[0].pinned()
-    own = most(problem.layers) * space.rows
-    scores = most(problem.items(plan["br"])) * plan["br"] * space.others * space.repeats
+    own = upper_bound(problem.layers) * space.rows
+    scores = upper_bound(problem.items(plan["br"])) * plan["br"] * space.others * space.repeats
     depth = sum(x.cols for x in problem.own) + len(problem.sums) * region.cols
     work = own * sum(instructions(x.exprs) * x.cols for x in problem.own)
     work += scores / plan["br"] * sum(instructions(x.exprs) * x.cols for x in problem.others)

@@ -13,7 +13,7 @@ from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REP
 from flydsl.schedule.plans.dot.problem import Operand, Strided
 from flydsl.schedule.plans.dot.tma import TmaView, operand_view
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, gcd, least, most
+from flydsl.sizes import Extent, gcd, lower_bound, upper_bound
 
 _INNER = (OTHER, FEATURE)
 _VECTOR_BYTES, _TILE_BYTES = 16, 1 << 30
@@ -33,7 +33,7 @@ def rows_in_memory(x: Operand, tile: int) -> Strided | None:
     memory = Strided(load.buffer, start, (scales.get(OTHER, 0), scales.get(FEATURE, 0)))
     is_plain = all(v.name in (BATCH, HEAD, REPEAT) for v in start.variables)
     is_aligned = gcd(memory.alignment("cols") or 1, x.cols * size) % _VECTOR_BYTES == 0
-    is_near = least(memory.strides[0]) >= x.cols and tile * most(memory.strides[0]) * size < _TILE_BYTES
+    is_near = lower_bound(memory.strides[0]) >= x.cols and tile * upper_bound(memory.strides[0]) * size < _TILE_BYTES
     return memory if is_plain and is_aligned and is_near else None
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from flydsl import dtypes
 from flydsl.schedule.ir.buffers import Buffer, row_major
 from flydsl.schedule.ir.index import Index, dot, variable
-from flydsl.schedule.ir.region import Frame, Placement, Region, Store
+from flydsl.schedule.ir.region import IterationSpace, Placement, Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Apply, Constant, Expr, Load, Rewriter
 from flydsl.schedule.plans.attention.exprs import SPLIT, Statistic
 from flydsl.schedule.plans.attention.problem import Problem
@@ -39,15 +39,17 @@ def split_region(problem: Problem, splits: int) -> tuple[Region, list[Region]]:
     combined: dict[Expr, Expr] = {}
     if problem.gain:
         (mean,) = problem.sums
-        peaks, totals = (parts(Statistic(dtype=mean.dtype, operands=(mean,), position=k), "row") for k in range(2))
-        peak = _fold("maximum", peaks)
-        shift = _apply("where", _apply("eq", peak, -math.inf), 0.0, peak)
-        factors = (_apply("exp2", _apply("mul", _apply("sub", x, shift), problem.gain / math.log(2))) for x in peaks)
+        row_maxima, totals = (parts(Statistic(dtype=mean.dtype, operands=(mean,), position=k), "row") for k in range(2))
+        row_max = _fold("maximum", row_maxima)
+        shift = _apply("where", _apply("eq", row_max, -math.inf), 0.0, row_max)
+        factors = (
+            _apply("exp2", _apply("mul", _apply("sub", x, shift), problem.gain / math.log(2))) for x in row_maxima
+        )
         weights = [_apply("mul", *pair) for pair in zip(factors, totals, strict=True)]
         total = _fold("add", weights)
         terms = [_apply("mul", *pair) for pair in zip(weights, parts(mean, "element"), strict=True)]
         combined[mean] = _apply("where", _apply("eq", total, 0.0), 0.0, _apply("div", _fold("add", terms), total))
-        combined |= {e: (peak, total)[e.position] for e in region.exprs if isinstance(e, Statistic)}
+        combined |= {e: (row_max, total)[e.position] for e in region.exprs if isinstance(e, Statistic)}
     else:
         combined = {e: _fold("add", parts(e, "element")) for e in problem.sums}
     rewriter = Rewriter(combined)
@@ -57,11 +59,11 @@ def split_region(problem: Problem, splits: int) -> tuple[Region, list[Region]]:
         for placement, cols in (("element", region.cols), ("row", 1))
         if (chosen := [store for store in finished if store.placement == placement])
     ]
-    return Region(region.frame, tuple(stores)), later
+    return Region(region.space, tuple(stores)), later
 
 
 def _flattened(stores: Sequence[Store], rows: int, cols: int) -> Region:
     flat = variable(COL, rows * cols)
     rewriter = Rewriter({}, {ROW: flat // cols, COL: flat % cols})
     moved = (Store(s.buffer, rewriter.index(s.offset), rewriter.expr(s.value), "element") for s in stores)
-    return Region(Frame((rows, cols), (), (0, 1)), tuple(moved))
+    return Region(IterationSpace((rows, cols), (), (0, 1)), tuple(moved))

@@ -14,19 +14,19 @@ from flydsl import dtypes
 from flydsl.schedule.ir.buffers import Buffer, row_major
 from flydsl.schedule.ir.index import variable
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.ir.region import Frame, Region, Store
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr
-from flydsl.schedule.plans.attention.exprs import HEAD, OTHER, OWN, REPEAT, Space, Survey
+from flydsl.schedule.plans.attention.exprs import HEAD, OTHER, OWN, REPEAT, BlockMask, Space
 from flydsl.schedule.plans.attention.intervals import Bounds, UnboundedError, bounds
 from flydsl.schedule.plans.attention.records import MaskSurvey
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import is_dynamic, most
+from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
 HEADER = 2
 _MOST_ANALYSED = 1 << 22  # tiles
-_LEAST_SURVEYED = 3  # steps: a shorter walk is not worth a launch
-_SURVEY_THREADS = 512
+_LEAST_STEPS_FOR_BLOCK_MASK = 3  # steps: a shorter walk is not worth a launch
+_BLOCK_MASK_THREADS = 512
 
 
 class TileLists(NamedTuple):
@@ -41,7 +41,7 @@ def tile_lists(keep: Expr, space: Space, tile: tuple[int, int], target: Target, 
     extents = {BATCH: space.batches, HEAD: space.heads, OWN: ceil_div(space.rows, tile[0])}
     across = ceil_div(space.others, tile[1])
     shape = (*(extent if name in keep.free else 1 for name, extent in extents.items()), HEADER + across)
-    if most(across) == 1:
+    if upper_bound(across) == 1:
         return None
     if not is_dynamic(*shape, space.rows, space.others) and math.prod(shape) <= _MOST_ANALYSED:
         try:
@@ -50,12 +50,22 @@ def tile_lists(keep: Expr, space: Space, tile: tuple[int, int], target: Target, 
             return TileLists(buffer, bool(table[:, :, -1, 1].sum() > table[:, :, 0, 1].sum()))
         except UnboundedError:
             pass
-    if not _LEAST_SURVEYED <= most(across) <= target.shared_bytes:
+    if not _LEAST_STEPS_FOR_BLOCK_MASK <= upper_bound(across) <= target.shared_bytes:
         return None
-    buffer, frame = Buffer("tiles", "temporary", dtypes.int32, shape, row_major(shape)), Frame(shape, (0, 1, 2), (3,))
-    survey = Survey(dtype=dtypes.int32, operands=(keep,), space=space, tile=tile)
-    store = Store(buffer, variable(ROW, frame.rows) * frame.cols + variable(COL, frame.cols), survey, "element")
-    kernel = Kernel(Region(frame, (store,)), MaskSurvey(_SURVEY_THREADS), "the mask is not known until it runs")
+    buffer, iteration_space = (
+        Buffer("tiles", "temporary", dtypes.int32, shape, row_major(shape)),
+        IterationSpace(shape, (0, 1, 2), (3,)),
+    )
+    survey = BlockMask(dtype=dtypes.int32, operands=(keep,), space=space, tile=tile)
+    store = Store(
+        buffer,
+        variable(ROW, iteration_space.rows) * iteration_space.cols + variable(COL, iteration_space.cols),
+        survey,
+        "element",
+    )
+    kernel = Kernel(
+        Region(iteration_space, (store,)), MaskSurvey(_BLOCK_MASK_THREADS), "the mask is not known until it runs"
+    )
     return TileLists(buffer, not by_key, kernel)  # most masks are causal too
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flydsl.errors import ScheduleError
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES, cost
-from flydsl.schedule.fusion.rewrites import Sinks, cut, online_softmax, sums_from_moments
+from flydsl.schedule.fusion.rewrites import Partials, cut, online_softmax, sums_from_moments
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, MOMENTS, ROW
@@ -23,7 +23,7 @@ from flydsl.schedule.plans.dot.split import split_region
 from flydsl.schedule.plans.dot.thin import without_products
 from flydsl.schedule.plans.planning import plan_kernels
 from flydsl.schedule.plans.rows.choose_rows import finishing_kernel
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 # If every engine refuses a schedule, the first to do so explains why.
@@ -55,7 +55,7 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     )
     earlier = [copy_kernel(copy, target) for copy in copies]
     region, later = problem.region, []
-    sinks: Sinks = {}
+    partials: Partials = {}
     if (offer.plan.splits or 1) > 1:
         region, rest = split_region(problem, offer.plan.pinned()["splits"])
         later = plan_kernels(rest, target, Pins())
@@ -64,9 +64,9 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     ):
         if reductions:
             found, final = cut(region, over, parts, parts_fastest=False)
-            sinks |= found
+            partials |= found
             later.append(finishing_kernel(final, target))
-    return [*earlier, DotKernel(region, offer.plan, offer.reason, pins.lines, sinks, engine=engine.name), *later]
+    return [*earlier, DotKernel(region, offer.plan, offer.reason, pins.lines, partials, engine=engine.name), *later]
 
 
 def dot_cost(region: Region, target: Target) -> float:
@@ -95,7 +95,7 @@ def _tiled_cost(region: Region, target: Target) -> float:
     kinds = (region.reductions, region.column_reductions)
     for reductions, parts, count in zip(kinds, offer.parts, (region.rows, region.cols), strict=True):
         if reductions and offer.plan.splits == 1:
-            time += LAUNCH_BYTES + 2 * most(parts * count) * sum(
+            time += LAUNCH_BYTES + 2 * upper_bound(parts * count) * sum(
                 e.dtype.itemsize for r in reductions for e in r.operands
             )
     if any(reduction.combiner is MOMENTS for reduction in region.column_reductions):
@@ -149,7 +149,7 @@ def _obstacle(region: Region, pins: Pins) -> str | None:
     first, *others = region.products
     if pins.kind and not issubclass(pins.kind, DotPlan):
         return f"{pins.kind.__name__} cannot hold a dot; use BlockTile or MmaTile"
-    if pins.values.keys() & _ORIENTED and region.frame.col_axes != (2,) and not pins.transposed:
+    if pins.values.keys() & _ORIENTED and region.space.col_axes != (2,) and not pins.transposed:
         return "the schedule's m and n are those of the dot as it is written"
     if any(p.operands[0] is not first.operands[0] or p.shape != first.shape for p in others):
         return "dots share a kernel only if they share an operand"

@@ -14,7 +14,7 @@ from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, K, Load, M, N, in_order
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, Size, gcd, least, most
+from flydsl.sizes import Extent, Size, gcd, lower_bound, upper_bound
 
 Along = Literal["rows", "cols"]
 
@@ -23,7 +23,7 @@ def gap(load: Load, name: str) -> int:
     """How many elements apart it reads for neighbouring values of a variable, at the largest sizes."""
     step = load.offset.step(name)
     if isinstance(step, Size):
-        step = step.at({symbol: most(size) for symbol, size in step.domain.symbols.items()})
+        step = step.at({symbol: upper_bound(size) for symbol, size in step.domain.symbols.items()})
     return abs(step)
 
 
@@ -104,7 +104,7 @@ class Operand:
 
     def is_aligned(self, nbytes: int) -> bool:
         """Whether it is direct, and made of whole aligned pieces of `nbytes` that lie in rising order."""
-        if self.direct is None or min(map(least, self.direct.strides)) < 0:
+        if self.direct is None or min(map(lower_bound, self.direct.strides)) < 0:
             return False
         length = (self.rows if self.along == "rows" else self.cols) * self.dtype.itemsize
         return gcd(self.alignment or 1, length) % nbytes == 0
@@ -118,7 +118,7 @@ class Operand:
         runs = images.start - load.buffer.origin, images.shape[-1] // images.groups, images.depth, *images.strides[:-1]
         is_aligned = gcd(load.buffer.alignment, *(run * size for run in runs)) % ALLOCATION_ALIGNMENT == 0
         reach = load.offset.most - min(load.offset.least, 0) + images.depth
-        is_near = min(map(least, images.strides)) >= 0 and reach * size < 1 << 31
+        is_near = min(map(lower_bound, images.strides)) >= 0 and reach * size < 1 << 31
         return load if images.strides[-1] == 1 and is_aligned and is_near else None
 
 
@@ -149,7 +149,7 @@ class Problem:
         first = region.products[0]
         _, m, n, k = first.shape
         bs = tuple(Operand(product.operands[1], N, n, k) for product in region.products)
-        batches, rows, cols, terms = map(most, first.shape)
+        batches, rows, cols, terms = map(upper_bound, first.shape)
         return Problem(region, batches, rows, cols, terms, Operand(first.operands[0], M, m, k), bs)
 
     @property
@@ -158,7 +158,7 @@ class Problem:
 
     def samples(self, count: int) -> list[Problem]:
         """The problem at sizes that are evenly spread over its ranges, up to the largest."""
-        spans = [(most(extent), most(extent) - least(extent)) for extent in self.extents]
+        spans = [(upper_bound(extent), upper_bound(extent) - lower_bound(extent)) for extent in self.extents]
         found = dict.fromkeys(tuple(high - span * k // count for high, span in spans) for k in range(count))
         return [replace(self, batch=batch, m=m, n=n, k=k) for batch, m, n, k in found]
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.schedule.plans.wording import counted
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 
 def dot_reasons(kernel: Kernel, target: Target) -> dict[str, str]:
     fields = kernel.plan.pinned()
-    batch, m, n, k = map(most, kernel.region.products[0].shape)
+    batch, m, n, k = map(upper_bound, kernel.region.products[0].shape)
     tiles, steps = batch * ceil_div(m, fields["bm"]) * ceil_div(n, fields["bn"]), ceil_div(k, fields["bk"])
     tiling = f"the lowest estimated time; {m:,} x {n:,} gives {counted(tiles, 'tile')} for {target.units} compute units"
     return dict.fromkeys(fields, "of the plans that fit, this one has the lowest estimated time") | {

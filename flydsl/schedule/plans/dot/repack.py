@@ -13,7 +13,7 @@ from flydsl.schedule.ir.guards import within
 from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import dot, variable
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.ir.region import Frame, Region, Store
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import BATCH, Apply, Expr, Holds, K, Load, Rewriter
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.problem import Operand, Problem
@@ -23,7 +23,7 @@ from flydsl.schedule.plans.dot.tma import window_load
 from flydsl.schedule.plans.elementwise.planning import choose_elementwise
 from flydsl.schedule.plans.records import ElementwiseRank2
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, is_dynamic, most
+from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 MIN_WORK = 1 << 27  # multiply-adds, below which another launch cannot pay
@@ -45,7 +45,7 @@ def repacked(problem: Problem) -> tuple[Problem, list[Region]] | None:
         loads |= found
         copies.append(copy)
     region = problem.region
-    return (Problem.of(rewritten(region, region.frame, Rewriter(loads))), copies) if copies else None
+    return (Problem.of(rewritten(region, region.space, Rewriter(loads))), copies) if copies else None
 
 
 def copy_kernel(copy: Region, target: Target) -> Kernel:
@@ -82,7 +82,7 @@ class _Lines(NamedTuple):
     def of(operand: Operand, batches: Extent) -> _Lines:
         extents, size = {operand.row: operand.rows, K: operand.cols}, operand.dtype.itemsize
         slow, fast = (K, operand.row) if operand.along == "rows" and _keeps_order(operand) else (operand.row, K)
-        step = (LINE_BYTES if most(extents[fast]) * size >= 8 * LINE_BYTES else ALLOCATION_ALIGNMENT) // size
+        step = (LINE_BYTES if upper_bound(extents[fast]) * size >= 8 * LINE_BYTES else ALLOCATION_ALIGNMENT) // size
         pitch = ceil_div(extents[fast], step) * step
         return _Lines(operand, batches, slow, fast, extents[slow], extents[fast], pitch)
 
@@ -100,8 +100,8 @@ def _copy(stack: Sequence[_Lines]) -> tuple[dict[Expr, Expr], Region]:
     shape = (stack[0].batches, edges[-1], stack[0].pitch)
     names = " and ".join(lines.operand.loads[0].buffer.name for lines in stack)
     buffer = Buffer(f"aligned {names}", "temporary", dtype, shape, row_major(shape))
-    frame = Frame(shape, (), (0, 1, 2))
-    batch, line, position = frame.coordinates
+    space = IterationSpace(shape, (), (0, 1, 2))
+    batch, line, position = space.coordinates
 
     loads: dict[Expr, Expr] = {}
     values: list[Expr] = []
@@ -121,4 +121,4 @@ def _copy(stack: Sequence[_Lines]) -> tuple[dict[Expr, Expr], Region]:
             variable(lines.fast, lines.length),
         )
         loads[lines.operand.expr] = Load(dtype=dtype, indices=(dot(at, buffer.strides),), buffer=buffer)
-    return loads, Region(frame, (Store(buffer, dot(frame.coordinates, buffer.strides), values[-1], "element"),))
+    return loads, Region(space, (Store(buffer, dot(space.coordinates, buffer.strides), values[-1], "element"),))

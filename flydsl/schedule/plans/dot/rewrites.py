@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from flydsl.dtypes import DType
 from flydsl.schedule.ir.index import variable
-from flydsl.schedule.ir.region import Frame, Region, Store
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Rewriter
 
 
@@ -21,18 +21,18 @@ def total(terms: list[Expr]) -> Expr:
     return Apply(dtype=terms[0].dtype, operands=halves, function="add")
 
 
-def rewritten(region: Region, frame: Frame, rewriter: Rewriter) -> Region:
+def rewritten(region: Region, space: IterationSpace, rewriter: Rewriter) -> Region:
     def moved(store: Store) -> Store:
         value, valid = rewriter.expr(store.value), store.valid and rewriter.expr(store.valid)
         return replace(store, value=value, offset=rewriter.index(store.offset), valid=valid)
 
-    return Region(frame, tuple(map(moved, region.stores)))
+    return Region(space, tuple(map(moved, region.stores)))
 
 
 def flattened(region: Region) -> Region:
     """A region without reductions has one row."""
     if not region.is_elementwise:
         return region
-    frame, flat = region.frame, variable(COL, region.rows * region.cols)
+    space, flat = region.space, variable(COL, region.rows * region.cols)
     rewriter = Rewriter({}, {ROW: flat // region.cols, COL: flat % region.cols})
-    return rewritten(region, Frame(frame.shape, (), frame.row_axes + frame.col_axes), rewriter)
+    return rewritten(region, IterationSpace(space.shape, (), space.row_axes + space.col_axes), rewriter)

@@ -27,4 +27,4 @@ def split_region(problem: Problem, splits: int) -> tuple[Region, Region]:
         offsets = (dot((Index((), split), row, col), buffer.strides) for split in range(splits))
         parts: list[Expr] = [Load(dtype=dtype, indices=(offset,), buffer=buffer) for offset in offsets]
         totals[product] = cast(total(parts), product.dtype)
-    return Region(region.frame, tuple(stores)), flattened(rewritten(region, region.frame, Rewriter(totals)))
+    return Region(region.space, tuple(stores)), flattened(rewritten(region, region.space, Rewriter(totals)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from flydsl.dtypes import DType
 from flydsl.graph.ops.combiners import builtin_combiner
 from flydsl.schedule.ir.index import Index, variable
-from flydsl.schedule.ir.region import Frame, Region
+from flydsl.schedule.ir.region import IterationSpace, Region
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Expr, K, M, N, Product, Reduction, Rewriter, results_of
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, total
@@ -29,15 +29,15 @@ def without_products(problem: Problem) -> Region | None:
         rewriters = [Rewriter({}, place | {K: Index((), k)}) for k in range(terms)]
         for product in region.products:
             sums[product] = cast(total([_term(product, rewriter, dtype) for rewriter in rewriters]), product.dtype)
-        return flattened(rewritten(region, region.frame, Rewriter(sums)))
+        return flattened(rewritten(region, region.space, Rewriter(sums)))
     if problem.n > 1:
         return None
     rewriter, add = Rewriter({}, place | {K: variable(COL, terms)}), builtin_combiner("add", dtype, 0)
     for product in region.products:
         reduction = Reduction(dtype=dtype, operands=(_term(product, rewriter, dtype),), combiner=add, over=COL)
         sums[product] = cast(results_of(reduction)[0], product.dtype)
-    stores = rewritten(region, region.frame, Rewriter(sums)).stores
-    return Region(Frame((region.rows, terms), (0,), (1,)), tuple(replace(s, placement="row") for s in stores))
+    stores = rewritten(region, region.space, Rewriter(sums)).stores
+    return Region(IterationSpace((region.rows, terms), (0,), (1,)), tuple(replace(s, placement="row") for s in stores))
 
 
 def _term(product: Product, rewriter: Rewriter, dtype: DType) -> Expr:

@@ -15,7 +15,7 @@ from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M, N
 from flydsl.schedule.plans.dot.problem import Along, Operand, Problem, Strided
 from flydsl.schedule.plans.dot.split import SPLIT
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, gcd, least, most, same, surely
+from flydsl.sizes import Extent, gcd, lower_bound, provably_le, same, upper_bound
 
 ALIGNMENT = 16
 MAX_OUTER = 3
@@ -49,13 +49,13 @@ def _view(buffer: Buffer, offset: Index, extents: dict[str, Extent]) -> TmaView 
     shape = (*(index.bounds[1] + 1 for index in outer), *extents.values())
     strides = [*(scale for _, scale in rest), *(inner.get(name, 0) for name in extents)]
     units = [mode for mode in (-1, -2) if strides[mode] == 1] or [mode for mode in (-1, -2) if shape[mode] == 1]
-    if not units or max(map(most, shape)) > MAX_EXTENT or min(map(least, shape)) < 1:
+    if not units or max(map(upper_bound, shape)) > MAX_EXTENT or min(map(lower_bound, shape)) < 1:
         return None
     size, start, fastest = buffer.dtype.itemsize, offset.constant - buffer.origin, len(shape) + units[0]
-    gaps = [stride * size for mode, stride in enumerate(strides) if mode != fastest and most(shape[mode]) > 1]
+    gaps = [stride * size for mode, stride in enumerate(strides) if mode != fastest and upper_bound(shape[mode]) > 1]
     if gcd(buffer.alignment, start * size, *gaps) % ALIGNMENT:
         return None
-    if not all(least(gap) > 0 and most(gap) < MAX_STRIDE_BYTES for gap in gaps):
+    if not all(lower_bound(gap) > 0 and upper_bound(gap) < MAX_STRIDE_BYTES for gap in gaps):
         return None
     return TmaView(buffer, start, shape, tuple(strides), outer, 2 + units[0])
 
@@ -66,7 +66,7 @@ def _rows_in_memory(operand: Operand, memory: Strided) -> Extent:
     if buffer.role != "temporary" or len(buffer.shape) != 3 or operand.row != N or memory.start.constant:
         return operand.rows
     is_part = same(memory.strides, buffer.strides[1:]) and memory.batch_stride in (0, buffer.strides[0])
-    return buffer.shape[1] if is_part and surely(operand.rows, buffer.shape[1]) else operand.rows
+    return buffer.shape[1] if is_part and provably_le(operand.rows, buffer.shape[1]) else operand.rows
 
 
 def operand_view(operand: Operand) -> TmaView | None:
@@ -91,12 +91,12 @@ def window_load(operand: Operand) -> WindowLoad | None:
     if (
         not fits
         or max(window.stride) > MAX_TRAVERSAL_STRIDE
-        or max(map(most, (operand.rows, operand.cols))) > MAX_PIXELS
+        or max(map(upper_bound, (operand.rows, operand.cols))) > MAX_PIXELS
     ):
         return None
-    gaps = [stride * size for stride, n in zip(images.strides[:-1], images.shape, strict=False) if most(n) > 1]
+    gaps = [stride * size for stride, n in zip(images.strides[:-1], images.shape, strict=False) if upper_bound(n) > 1]
     alignment = gcd(load.buffer.alignment, (images.start - load.buffer.origin) * size, images.depth * size, *gaps)
-    if alignment % ALIGNMENT or not all(least(gap) > 0 and most(gap) < MAX_STRIDE_BYTES for gap in gaps):
+    if alignment % ALIGNMENT or not all(lower_bound(gap) > 0 and upper_bound(gap) < MAX_STRIDE_BYTES for gap in gaps):
         return None
     is_dense = (images.strides[-1] == 1 or images.shape[-1] == 1) and (images.groups == 1 or channels == images.depth)
     return load if is_dense and (load.pixel != K or size == 2) else None

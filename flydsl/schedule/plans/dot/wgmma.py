@@ -34,7 +34,7 @@ from flydsl.schedule.plans.dot.wgmma_shape import (
     wants_totals,
 )
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import gcd, is_dynamic, most
+from flydsl.sizes import gcd, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 DEPTH_BYTES, LINE_BYTES = 32, 128  # along K: of one instruction, and of a step unless it is pinned
@@ -213,7 +213,7 @@ def _lines_touched(operand: Operand) -> float:
     """What a line's worth of a row costs to fetch on average, in whole lines of the cache."""
     if load := window_load(operand):
         return TMA_COSTS[gcd(load.images.depth * load.dtype.itemsize, LINE_BYTES)]
-    pitch = max(operand.direct.strides, key=most) * operand.dtype.itemsize if operand.direct else 0
+    pitch = max(operand.direct.strides, key=upper_bound) * operand.dtype.itemsize if operand.direct else 0
     return 1 + SECOND_LINE * (1 - gcd(pitch, LINE_BYTES) / LINE_BYTES)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.plans.records import ElementwiseVector
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import is_dynamic, most
+from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
 MAX_BYTES, MAX_BYTES_OF_COPIES, MAX_COPIES = 32 << 10, 16 << 10, 16
@@ -28,7 +28,7 @@ class OnChip(NamedTuple):
 def on_chip(kernel: Kernel, target: Target) -> OnChip | None:
     if not isinstance(kernel.plan, ElementwiseVector) or not (store := kernel.stores[0]).combine:
         return None
-    buffer, updates, fields = store.buffer, most(kernel.region.cols), kernel.plan.pinned()
+    buffer, updates, fields = store.buffer, upper_bound(kernel.region.cols), kernel.plan.pinned()
     if is_dynamic(*buffer.shape, *buffer.strides) or buffer.origin or updates < MIN_UPDATES:
         return None
     size = 1 + sum((extent - 1) * stride for extent, stride in zip(buffer.shape, buffer.strides, strict=True))

@@ -33,10 +33,10 @@ def pin_elementwise(pins: Pins, region: Region, stages: Sequence[Stage], target:
 
 
 def _pin_axes(pins: Pins, region: Region, stage: Stage, target: Target) -> None:
-    if stage.value.shape != region.frame.shape or any(axis.touched for axis in stage.reduce_axes):
-        message = f"{stage.value} does not have its kernel's shape, {list(region.frame.shape)}"
+    if stage.value.shape != region.space.shape or any(axis.touched for axis in stage.reduce_axes):
+        message = f"{stage.value} does not have its kernel's shape, {list(region.space.shape)}"
         raise ScheduleError(message, kind="no plan", location=stage.location)
-    order = [stage.axes[k] for k in region.frame.col_axes if stage.axes[k].extent != 1 or stage.axes[k].touched]
+    order = [stage.axes[k] for k in region.space.col_axes if stage.axes[k].extent != 1 or stage.axes[k].touched]
     if not order:
         return
     *outer, last = order

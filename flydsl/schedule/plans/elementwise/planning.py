@@ -14,7 +14,7 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, power_above, whole_accesses
-from flydsl.sizes import gcd, magnitude, most
+from flydsl.sizes import gcd, magnitude, upper_bound
 from flydsl.targets import Target
 
 THREADS = 256
@@ -43,12 +43,12 @@ def choose_elementwise(region: Region, target: Target, pins: Pins) -> tuple[Plan
 
 
 def _axis_step(region: Region, load: Load, axis: int) -> int:
-    frame = region.frame
-    return load.offset.step(COL, dense(frame.shape, frame.col_axes)[axis]) if most(frame.shape[axis]) > 1 else 0
+    space = region.space
+    return load.offset.step(COL, dense(space.shape, space.col_axes)[axis]) if upper_bound(space.shape[axis]) > 1 else 0
 
 
 def _fastest_axis(region: Region) -> int | None:
-    return next((axis for axis in reversed(region.frame.col_axes) if most(region.frame.shape[axis]) > 1), None)
+    return next((axis for axis in reversed(region.space.col_axes) if upper_bound(region.space.shape[axis]) > 1), None)
 
 
 def _crosses(region: Region, load: Load, row_axis: int, col_axis: int) -> bool:
@@ -58,7 +58,7 @@ def _crosses(region: Region, load: Load, row_axis: int, col_axis: int) -> bool:
 
 def _crossing_axis(region: Region) -> int | None:
     """The axis along which the most bytes of transposed input are contiguous."""
-    fastest, shape = _fastest_axis(region), tuple(map(most, region.frame.shape))
+    fastest, shape = _fastest_axis(region), tuple(map(upper_bound, region.space.shape))
     if fastest is None or shape[fastest] < LEAST_TILED_EXTENT:
         return None
     crossing = {
@@ -91,13 +91,13 @@ def _vector(region: Region, target: Target, pins: Pins) -> Plan:
     natural = min(natural_width(region, target), target.access_bytes // narrowest)
     is_narrowed = natural > STENCIL_WIDTH and is_stencil(region)
     width = pins.get("width", min(STENCIL_WIDTH if is_narrowed else natural, power_above(region.cols)))
-    vectors = ceil_div(most(region.cols), width)
+    vectors = ceil_div(upper_bound(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
     reads = [access for access in whole if access.buffer in region.reads]
     in_flight = width * sum(access.buffer.dtype.itemsize * access.gap(COL) for access in reads)
     unroll = 4 if is_narrowed else min(4, power_above(ceil_div(BYTES_IN_FLIGHT, max(in_flight, 1))))
     fills_device = vectors >= unroll * target.units * target.threads_per_unit
-    heavy = instructions(region) > HEAVY_INSTRUCTIONS * most(region.cols)
+    heavy = instructions(region) > HEAVY_INSTRUCTIONS * upper_bound(region.cols)
     unroll = pins.get("unroll", unroll if fills_device and not heavy else 1)
     check_width(width, target, pins)
     check_threads(threads, target, pins)
@@ -106,9 +106,9 @@ def _vector(region: Region, target: Target, pins: Pins) -> Plan:
 
 
 def _rank2(region: Region, target: Target, pins: Pins, crossed: int | None) -> Plan:
-    shape, fastest = region.frame.shape, _fastest_axis(region)
+    shape, fastest = region.space.shape, _fastest_axis(region)
     axes = pins.get("axes")
-    others = [axis for axis in region.frame.col_axes if axis != fastest]
+    others = [axis for axis in region.space.col_axes if axis != fastest]
     if axes is None and fastest is not None and others:
         axes = (others[-1] if crossed is None else crossed, fastest)
     if axes and (axes[0] == axes[1] or not all(0 <= axis < len(shape) for axis in axes)):
@@ -119,7 +119,7 @@ def _rank2(region: Region, target: Target, pins: Pins, crossed: int | None) -> P
     threads_x, threads_y, cols, rows = (pins.get(name) for name in ("threads_x", "threads_y", "cols", "rows"))
     width = pins.get("width", gcd(natural, (cols or natural) // (threads_x if cols and threads_x else 1)))
     span = width * (threads_x or 1)
-    longest = max(TILE, 8 * width) if most(height) > 1 and rows != 1 else THREADS * width
+    longest = max(TILE, 8 * width) if upper_bound(height) > 1 and rows != 1 else THREADS * width
     cols = cols or ceil_div(min(longest, power_above(length)), span) * span
     threads_x = threads_x or _divisor_below(max(cols // width, 1), max(THREADS // (threads_y or 1), 1))
     rows = rows or ceil_div(min(TILE, power_above(height)), threads_y or 1) * (threads_y or 1)

@@ -9,7 +9,7 @@ from flydsl.schedule.plans.elementwise.planning import is_stencil
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector
 from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, whole_accesses
 from flydsl.schedule.plans.wording import counted, grid_of
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 
@@ -40,7 +40,7 @@ def width_reason(kernel: Kernel, target: Target) -> str:
 
 def _flat(kernel: Kernel, target: Target) -> dict[str, str]:
     fields = kernel.plan.pinned()
-    vectors, unroll = ceil_div(most(kernel.region.cols), fields["width"]), fields["unroll"]
+    vectors, unroll = ceil_div(upper_bound(kernel.region.cols), fields["width"]), fields["unroll"]
     blocks = ceil_div(vectors, fields["threads"] * unroll)
     grid = grid_of(blocks, target)
     if bins := on_chip(kernel, target):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from flydsl.schedule.ir.funcs import Fold, Func
 from flydsl.schedule.ir.index import ZERO, Index, Ramp, Variable, split_constant, unflatten, variable
-from flydsl.sizes import Extent, gcd, is_dynamic, most
+from flydsl.sizes import Extent, gcd, is_dynamic, upper_bound
 
 LOCAL = "~"  # starts the name of a variable that runs inside a box
 NEAR = 32  # spans with a wider gap between them stay apart, as the two ends of a `roll` do
@@ -44,7 +44,7 @@ class Span(NamedTuple):
 
     @property
     def size(self) -> int:
-        return ((self.high - self.low) // self.step + 1) * math.prod(most(v.extent) for v in _locals(self.base))
+        return ((self.high - self.low) // self.step + 1) * math.prod(upper_bound(v.extent) for v in _locals(self.base))
 
     def coordinate(self, name: str) -> Index:
         return self.base + variable(LOCAL + name, (self.high - self.low) // self.step + 1) * self.step + self.low

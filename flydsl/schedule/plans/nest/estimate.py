@@ -23,7 +23,7 @@ from flydsl.schedule.plans.nest.layout import STEP, Layout, Phase, open_name
 from flydsl.schedule.plans.nest.order import BYTES_AHEAD
 from flydsl.schedule.plans.nest.unroll import fused_product, sums_steps_apart
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import magnitude, most
+from flydsl.sizes import magnitude, upper_bound
 from flydsl.targets import Target
 
 # These were fitted to the times of 900 plans for 22 stencils, filters and poolings on an H200.
@@ -89,7 +89,7 @@ class Estimate:
 
 def estimate(layout: Layout) -> Estimate:
     target, total = layout.target, Work()
-    blocks, turns = most(layout.blocks), layout.turns + layout.warm_up
+    blocks, turns = upper_bound(layout.blocks), layout.turns + layout.warm_up
     busy = 0.0
     for phase in layout.phases:
         work = _Thread(layout, phase).work()
@@ -113,7 +113,7 @@ def estimate(layout: Layout) -> Estimate:
 
 def _device_bytes(layout: Layout) -> int:
     pipeline = layout.pipeline
-    points, boxes = most(math.prod(pipeline.root.shape)), footprints(pipeline).boxes
+    points, boxes = upper_bound(math.prod(pipeline.root.shape)), footprints(pipeline).boxes
     read = (
         min(f.load.buffer.nbytes, points * math.prod(counts(boxes[f])) * f.dtype.itemsize)
         for f in pipeline.inputs
@@ -161,7 +161,9 @@ def _words(func: Func) -> float:
 class _Thread:
     def __init__(self, layout: Layout, phase: Phase) -> None:
         self.layout, self.phase, self.total = layout, phase, Work()
-        self.trips = {how.counter.name: most(how.counter.extent) for how in phase.unrollings.values() if how.counter}
+        self.trips = {
+            how.counter.name: upper_bound(how.counter.extent) for how in phase.unrollings.values() if how.counter
+        }
         self.trips[open_name(STEP)] = phase.steps + phase.warm_up
         self.masks = 0.0
         self.closed = layout.closed | phase.closed
@@ -232,7 +234,9 @@ class _Thread:
         accesses, loops, nbytes = math.prod(sizes), _loops(box), width * size
         unmasked = 1.0
         for first, (span, *_), extent in zip(at, box, array.shape, strict=True):
-            outside = min(max(-first.least, 0) + max(most(first.bounds[1] + span.length - extent), 0), span.length)
+            outside = min(
+                max(-first.least, 0) + max(upper_bound(first.bounds[1] + span.length - extent), 0), span.length
+            )
             if first.terms:  # else it is known while tracing which are outside
                 unmasked *= 1 - outside / span.length
                 self.masks += outside / span.step
@@ -241,7 +245,7 @@ class _Thread:
         address, (*_, far, near) = array.address(at), (None, None, *self.phase.variables)
         steps = [magnitude(address.step(v.name)) * size if v else 0 for v in (near, far)]
         is_shared = isinstance(array.memory, SharedTile)
-        wavefronts, sectors = _passes(min(most(near.extent), LANES) if near else 1, *steps, nbytes, is_shared)
+        wavefronts, sectors = _passes(min(upper_bound(near.extent), LANES) if near else 1, *steps, nbytes, is_shared)
         repeats = self._repeats(loops)
         total.wavefronts += accesses * repeats * wavefronts
         if is_shared:
@@ -259,8 +263,8 @@ class _Thread:
         """What the threads of one block read of an input. Their L1 serves what they read twice."""
         room, neighbours = float(self.layout.threads), {name: float(trips) for name, trips in self.trips.items()}
         for v in reversed(self.phase.variables):
-            neighbours[v.name] = neighbours[open_name(v.name)] = min(most(v.extent), max(room, 1))
-            room /= most(v.extent)
+            neighbours[v.name] = neighbours[open_name(v.name)] = min(upper_bound(v.extent), max(room, 1))
+            room /= upper_bound(v.extent)
         lengths = []
         for spans, extent in zip(self.phase.owned(func, self.phase.read[func]), func.shape, strict=True):
             length = 0.0
@@ -268,8 +272,8 @@ class _Thread:
                 moves = [(span.slope(v.name), neighbours.get(v.name, 1)) for v in span.base.variables]
                 spread = span.length + sum(abs(1 if slope is None else slope) * (n - 1) for slope, n in moves)
                 length += min(max(spread, span.size), span.size * math.prod(n for _, n in moves))
-            lengths.append(min(length, most(extent)))
-        if axis is not None and lengths[axis] < most(func.shape[axis]):
+            lengths.append(min(length, upper_bound(extent)))
+        if axis is not None and lengths[axis] < upper_bound(func.shape[axis]):
             lengths[axis] = max(lengths[axis], SECTOR / func.dtype.itemsize)
         return math.prod(lengths) * func.dtype.itemsize * max(room, 1)
 
@@ -314,7 +318,7 @@ class _Thread:
 @lru_cache(maxsize=1024)
 def _window_lines(func: Func) -> int:
     """Over how many lines of its input one result is under way."""
-    folded = max((most(fold.over[0].extent) for fold in func.folds), default=1)
+    folded = max((upper_bound(fold.over[0].extent) for fold in func.folds), default=1)
     shifts: dict[tuple[Func, int], set[Index]] = {}
     for read in func.reads:
         for axis, index in enumerate(read.indices):

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from flydsl.schedule.ir.funcs import Func, Pipeline, own_coordinates
 from flydsl.schedule.ir.index import Index, split_constant
 from flydsl.schedule.plans.nest.bounds import NEAR, Box, Span, box_at, fold_terms, infer, unrolling
-from flydsl.sizes import gcd, magnitude, most
+from flydsl.sizes import gcd, magnitude, upper_bound
 
 ALL_TERMS = 1 << 30
 SHIFTED_READS = 3  # fewer reads of an input, as in a difference of neighbours, are no stencil
@@ -106,7 +106,8 @@ class Footprints:
         if span.size == 1 or not span.is_affine or span.step > NEAR:
             return False
         slopes = (
-            (abs(span.slope(name) or 0), most(n)) for name, n in zip(self.root.axes, self.root.shape, strict=True)
+            (abs(span.slope(name) or 0), upper_bound(n))
+            for name, n in zip(self.root.axes, self.root.shape, strict=True)
         )
         return any(0 < slope < span.length and slope * n > 2 * span.step for slope, n in slopes)
 
@@ -140,7 +141,7 @@ def _overlaps(index: Index, terms: Collection[str]) -> bool:
     if len({v.name in terms for v in index.variables}) < 2:
         return False
     reach = 0
-    for step, extent in sorted((magnitude(index.step(v.name)), most(v.extent)) for v in index.variables):
+    for step, extent in sorted((magnitude(index.step(v.name)), upper_bound(v.extent)) for v in index.variables):
         if 0 < step <= reach:
             return True
         reach += step * (extent - 1)

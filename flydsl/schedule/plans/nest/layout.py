@@ -21,7 +21,7 @@ from flydsl.schedule.plans.nest.bounds import Box, Span, Unrolling, box_at, fold
 from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import Extent, is_dynamic, most
+from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 STEP, TURN = "step", "turn"
@@ -328,8 +328,8 @@ def _hull(func: Func, axis: int, spans: Sequence[Span]) -> Span:
     extent, span = func.shape[axis], spans[0]
     if len(spans) == 1 and span.is_affine:
         low, high = span.low, span.high
-        if span.base == ZERO and not func.continues and low < most(extent) and high >= 0:
-            low, high = max(low, 0), min(high, most(extent) - 1)
+        if span.base == ZERO and not func.continues and low < upper_bound(extent) and high >= 0:
+            low, high = max(low, 0), min(high, upper_bound(extent) - 1)
         return Span(span.base, low, high)
     if is_dynamic(extent) or func.continues:
         raise Impossible(f"a tile reads {func.name} at places that no box of a fixed size holds", "shared")

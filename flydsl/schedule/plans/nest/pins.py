@@ -17,7 +17,7 @@ from flydsl.schedule.language.axes import Axis, Tile, no_plan
 from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.nest.records import LoopNest
-from flydsl.sizes import is_dynamic, most
+from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
 _ROLES = ("block", "turn", "tile", "thread", "step", "box")  # "tile" is a part of one that heuristics divide
@@ -79,7 +79,7 @@ def _order(stage: Stage, pipeline: Pipeline) -> tuple[int, ...]:
         next(k for k, axis in enumerate(stage.axes) if axis.contains(part)) for part in stage.order if not part.reduced
     ]
     wanted = iter(reversed(dict.fromkeys(reversed(named))))
-    return tuple(next(wanted) if axis in named else axis for axis in pipeline.frame.col_axes)
+    return tuple(next(wanted) if axis in named else axis for axis in pipeline.space.col_axes)
 
 
 def _loops(loop: Axis | Tile | None) -> tuple[Axis, ...]:
@@ -100,7 +100,7 @@ def _parts(last: Stage, order: Sequence[int], placed: Sequence[Stage]) -> dict[A
             if leaf.binding:
                 if leaf.binding not in _BOUND:
                     raise no_plan(f"no plan spreads a window's {leaf} over a cluster", leaf)
-                if leaf.binding == "vector" and most(leaf.extent).bit_count() > 1:
+                if leaf.binding == "vector" and upper_bound(leaf.extent).bit_count() > 1:
                     raise no_plan(f"no access moves {leaf.extent} elements; use a power of two, or unroll", leaf)
                 roles.append(_BOUND[leaf.binding])
             elif threaded and (k or leaf in serial):
@@ -151,7 +151,7 @@ def _pin_loops(pins: Pins, last: Stage, order: Sequence[int], parts: dict[Axis, 
         inside = [a for a in order[outermost:] if all(p.role in (None, "box") for p in parts.values() if p.axis == a)]
         tile = [extent(axis, "tile", "thread", "step", "box") for axis in axes]
         for axis in inside if "thread" not in used else ():
-            tile[axis] *= -(-most(last.shape[axis]) // tile[axis])
+            tile[axis] *= -(-upper_bound(last.shape[axis]) // tile[axis])
         pins.set("tile", tuple(tile), line)
 
 

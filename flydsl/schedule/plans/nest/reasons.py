@@ -12,7 +12,7 @@ from flydsl.schedule.plans.nest.layout import Layout
 from flydsl.schedule.plans.nest.program import tile_program
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.wording import counted, grid_of
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 
@@ -20,7 +20,7 @@ def nest_reasons(kernel: Kernel, target: Target) -> dict[str, str]:
     assert isinstance(kernel.region, Pipeline) and isinstance(kernel.plan, LoopNest)
     layout = Layout(kernel.region, kernel.plan, target)
     found, last = estimate(layout), layout.phases[-1]
-    each = found.work.instructions / most(math.prod(kernel.region.root.shape))
+    each = found.work.instructions / upper_bound(math.prod(kernel.region.root.shape))
     sizes = f"the lowest estimated time, with {each:.0f} instructions a result and {grid_of(found.blocks, target)}"
     warm_up = max(last.warm_up, layout.warm_up)
     loop = f"{counted(warm_up, 'more step')} at the start fill the sliding windows" if warm_up else "nothing slides"

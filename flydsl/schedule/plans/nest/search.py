@@ -15,7 +15,7 @@ from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.layout import Impossible, Layout
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
-from flydsl.sizes import is_dynamic, magnitude, most
+from flydsl.sizes import is_dynamic, magnitude, upper_bound
 from flydsl.targets import Target
 
 USUAL_REGISTERS = 192  # the estimate is rough, so a default stays well below a thread's limit
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 class Search:
     def __init__(self, pipeline: Pipeline, target: Target, pinned: Mapping[str, Any]) -> None:
         self.pipeline, self.target, self.pinned = pipeline, target, pinned
-        self.facts, self.shape = footprints(pipeline), tuple(map(most, pipeline.root.shape))
+        self.facts, self.shape = footprints(pipeline), tuple(map(upper_bound, pipeline.root.shape))
         self._tried: dict[LoopNest, Trial] = {}
 
     def best(self) -> Trial:
@@ -105,7 +105,7 @@ class Search:
 
     def _orders(self) -> list[tuple[int, ...]]:
         """That of the results in memory, and that of the largest input."""
-        orders = [self.pipeline.frame.col_axes]
+        orders = [self.pipeline.space.col_axes]
         if inputs := self.pipeline.inputs:
             largest = max(inputs, key=_bytes)
             strides = [0] * len(self.shape)
@@ -163,7 +163,7 @@ class Search:
     @property
     def _term_counts(self) -> list[int]:
         """The values of `terms` that unroll whole axes of some reduction, and some that unroll a part of one."""
-        extents = [[most(v.extent) for v in fold.over] for fold in self.pipeline.folds]
+        extents = [[upper_bound(v.extent) for v in fold.over] for fold in self.pipeline.folds]
         whole = {math.prod(each[k:]) for each in extents for k in range(len(each))}
         return sorted(whole | {n for n in (1, 8, 16, 32, 64) if n <= max(whole, default=1)})
 

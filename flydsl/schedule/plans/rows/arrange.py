@@ -18,7 +18,7 @@ from flydsl.schedule.plans.limits import (
 )
 from flydsl.schedule.plans.records import ReductionSingleBlock, ReductionWarpRows
 from flydsl.schedule.plans.rows.geometry import PEELED_VECTORS, Geometry, ceil_div, natural_width, power_above
-from flydsl.sizes import gcd, most
+from flydsl.sizes import gcd, upper_bound
 from flydsl.targets import Target
 
 THREADS = 256
@@ -35,7 +35,7 @@ def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
     width = natural_width(region, target)
     if strided:
         width = gcd(width, region.rows, pins.get("rows", 0))
-    elif most(region.cols) < PEELED_VECTORS * width:
+    elif upper_bound(region.cols) < PEELED_VECTORS * width:
         width = gcd(width, region.cols)
     width = pins.get("width", width)
     check_width(width, target, pins)
@@ -82,9 +82,9 @@ def check_geometry(geometry: Geometry, target: Target, pins: Pins) -> None:
             message = f"this cuts the work into {count:,} parts, and there is enough for {work:,}"
             raise pins.refusal(message, "too big", "blocks", "turns")
     if geometry.cluster > target.max_cluster:
-        most = f"{target.max_cluster} is the most" if target.max_cluster > 1 else "it has no clusters"
+        limit = f"{target.max_cluster} is the most" if target.max_cluster > 1 else "it has no clusters"
         raise pins.refusal(
-            f"a cluster of {geometry.cluster} blocks is too big for {target}: {most}", "too big", "cluster"
+            f"a cluster of {geometry.cluster} blocks is too big for {target}: {limit}", "too big", "cluster"
         )
     if geometry.cluster > 1 and region.column_reductions:
         raise pins.refusal("no plan reduces columns in a cluster", "no plan", "cluster")

@@ -38,7 +38,7 @@ from flydsl.schedule.plans.rows.geometry import (
     run_length,
     whole_loads,
 )
-from flydsl.sizes import is_dynamic, most
+from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
@@ -65,7 +65,7 @@ def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Regio
     kind, reason = pins.kind, ""
     if kind is None:
         # The plain two passes cost nothing more while the row fits a block's registers.
-        cheap = streamed is not region and not shape.strided and most(region.cols) <= math.prod(IN_BLOCK[1])
+        cheap = streamed is not region and not shape.strided and upper_bound(region.cols) <= math.prod(IN_BLOCK[1])
         if not one_pass or cheap or pins.get("cluster", 1) > 1:
             kind = RowPipeline
     elif kind is not RowPipeline and not one_pass:
@@ -99,7 +99,7 @@ def loaded_ahead(geometry: Geometry, target: Target) -> list[Load]:
 
 def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geometry:
     """A block for a strided axis: a warp's width of rows, or fewer if that is the only way to more blocks."""
-    vectors = ceil_div(most(shape.region.rows), shape.width)
+    vectors = ceil_div(upper_bound(shape.region.rows), shape.width)
     row_threads = min(power_above(vectors), 32)
     while not may_cut and row_threads > 2 and ceil_div(vectors, row_threads) < target.units:
         row_threads //= 2
@@ -108,7 +108,7 @@ def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geome
 
 
 def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | None) -> Geometry:
-    rows, vectors = most(shape.region.rows), shape.vectors
+    rows, vectors = upper_bound(shape.region.rows), shape.vectors
     room = target.units * target.threads_per_unit // (2 if shape.strided else 1)
     long = vectors >= 2 * LEAST_STEPS * (32 if shape.strided else THREADS)
     may_cut = kind not in (ReductionSingleBlock, ReductionWarpRows) and pins.get("blocks") != 1 and long
@@ -141,7 +141,7 @@ def _by_runs(shape: Geometry, target: Target, pins: Pins) -> Geometry | None:
         return None
     shape = replace(shape, parts=shape.region.cols // run)
     lanes = min(max(power_above(shape.vectors // (2 * LEAST_STEPS)), LEAST_RUN_LANES), THREADS)
-    busy = most(shape.region.rows) * shape.parts * lanes >= target.units * THREADS
+    busy = upper_bound(shape.region.rows) * shape.parts * lanes >= target.units * THREADS
     if pins.get("blocks", shape.parts if busy else 1) != shape.parts:
         return None
     return replace(arrange(shape, lanes, target, pins), unroll=pins.get("unroll", UNROLL // 2))
@@ -168,7 +168,7 @@ def _short_and_strided(shape: Geometry, target: Target, pins: Pins) -> Geometry 
     width = min(shape.width, SHORT_WIDTH)
     shape = replace(shape, width=width, rows=width, residence="registers")
     lanes = power_above(ceil_div(shape.registers, IN_SMALL_BLOCK[1]))
-    threads = most(shape.region.rows) // width * lanes
+    threads = upper_bound(shape.region.rows) // width * lanes
     if not shape.registers or lanes > SHORT_LANES or threads < target.units * target.threads_per_unit // 2:
         return None
     return arrange(shape, lanes, target, pins, IN_SMALL_BLOCK[0] // lanes)

@@ -14,7 +14,7 @@ from flydsl.schedule.fusion.cost import (
 from flydsl.schedule.fusion.rewrites import fewer_passes
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, FINAL, ROW
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 SATURATING_SHARE = 0.5  # this share of the compute units can draw all the bandwidth
@@ -23,14 +23,14 @@ ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a un
 
 
 def rows_cost(region: Region, target: Target) -> float:
-    strided, rows = is_strided(region), most(region.rows)
+    strided, rows = is_strided(region), upper_bound(region.rows)
     moved: float = bytes_moved(region, ROW if strided else COL)
     if is_one_scan(region):
         return cost.LAUNCH_BYTES + max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
     streamed = fewer_passes(region)
     busy = target.units * SATURATING_SHARE
     if len(streamed.passes) > 1:
-        row_bytes = most(region.cols) * sum(load.dtype.itemsize for load in region.reread)
+        row_bytes = upper_bound(region.cols) * sum(load.dtype.itemsize for load in region.reread)
         on_chip = 4 * target.register_file * ON_CHIP_SHARE * target.max_cluster
         if strided or row_bytes > on_chip:
             moved += (len(streamed.passes) - 1) * row_bytes * rows

@@ -13,7 +13,7 @@ from flydsl.schedule.ir.index import ZERO, Index, variable
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Prefix
 from flydsl.schedule.plans.records import Plan, Residence, RowPipeline, Scan
-from flydsl.sizes import Extent, is_dynamic, most
+from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 PEELED_VECTORS = 16  # a row with fewer vectors than this is not worth aligning
@@ -27,7 +27,7 @@ def ceil_div(a: Extent, b: Extent) -> Extent:
 
 def power_above(n: Extent) -> int:
     """The least power of two that is at least `n`."""
-    return 1 << (max(most(n), 1) - 1).bit_length()
+    return 1 << (max(upper_bound(n), 1) - 1).bit_length()
 
 
 @functools.lru_cache(maxsize=4)
@@ -37,13 +37,13 @@ def whole_accesses(region: Region) -> list[Access]:
     return [
         access
         for access in accesses(region)
-        if access.count == points and most(access.buffer.size) >= most(points) // 2
+        if access.count == points and upper_bound(access.buffer.size) >= upper_bound(points) // 2
     ]
 
 
 def whole_loads(region: Region) -> list[Load]:
     """The loads that move along with both row and column, and whose addresses wait for nothing."""
-    varying = {ROW, COL} if most(region.rows) > 1 else {COL}
+    varying = {ROW, COL} if upper_bound(region.rows) > 1 else {COL}
     return [load for load in region.loads if not load.inputs and load.free >= varying]
 
 
@@ -77,7 +77,7 @@ def run_length(region: Region) -> int | None:
     """The length of the contiguous runs, if a row of the main input lies in several, as a channel of images does."""
     if is_dynamic(region.cols) or _start(region, region.cols) is not None:
         return None
-    extents = [region.frame.shape[axis] for axis in region.frame.col_axes]
+    extents = [region.space.shape[axis] for axis in region.space.col_axes]
     runs = (math.prod(extents[k:]) for k in range(1, len(extents)))
     return next((run for run in runs if run > 1 and _start(region, run) is not None), None)
 
@@ -85,7 +85,7 @@ def run_length(region: Region) -> int | None:
 def peel(region: Region, width: int, run: int | None = None) -> Index:
     """How far each row or run of the main input starts past an aligned address, so that vectors can start before it."""
     length = run or region.cols
-    if most(length) < PEELED_VECTORS * width or (start := _start(region, length)) is None:
+    if upper_bound(length) < PEELED_VECTORS * width or (start := _start(region, length)) is None:
         return ZERO
     buffer = whole_accesses(region)[0].buffer
     return start % width if buffer.alignment >= min(16, width * buffer.dtype.itemsize) else ZERO
@@ -145,7 +145,7 @@ class Geometry:
 
     @property
     def groups(self) -> int:
-        return ceil_div(most(self.region.rows), self.rows)
+        return ceil_div(upper_bound(self.region.rows), self.rows)
 
     @property
     def blocks(self) -> int:
@@ -191,7 +191,7 @@ class Geometry:
     @property
     def vectors(self) -> int:
         """The steps that one thread would take along a row."""
-        return most(self._vectors)
+        return upper_bound(self._vectors)
 
     @property
     def steps(self) -> int:

@@ -13,7 +13,7 @@ from flydsl.schedule.language.ordering import sort_axes
 from flydsl.schedule.language.pins import Pins, check_loop, pin_lanes, pin_order
 from flydsl.schedule.language.roles import divides, inner_extent, merge_warps, pin_roles, roles_of
 from flydsl.schedule.plans.records import RowPipeline
-from flydsl.sizes import most
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 _COLUMN_ROLES = ("step", "unroll", "cluster", "warp", "thread", "vector")
@@ -33,17 +33,19 @@ def pin_rows(pins: Pins, region: Region, stages: Sequence[Stage], target: Target
         if stage.is_shaped:
             _pin_axes(pins, region, stage, target)
         if stage.reduce_axes and stage.placed and stage.placed.consumer:
-            check_loop(stage, sort_axes(region.frame, stage.placed.consumer)[1], "rows")
+            check_loop(stage, sort_axes(region.space, stage.placed.consumer)[1], "rows")
 
 
 def _pin_axes(pins: Pins, region: Region, stage: Stage, target: Target) -> None:
-    row_axes, column_axes = sort_axes(region.frame, stage)
+    row_axes, column_axes = sort_axes(region.space, stage)
     for axis in stage.reduce_axes:
         if axis.touched and axis not in column_axes:
             raise no_plan(f"{axis} does not run along its kernel's columns", axis)
     row, column = _innermost(row_axes, "block"), _innermost(column_axes, None)
     across, along = roles_of(row, _ROW_ROLES), merge_warps(roles_of(column, _COLUMN_ROLES), target)
-    if (blocked := next((axis for axis in row_axes if axis.touched and most(axis.extent) > 1), None)) and not across:
+    if (
+        blocked := next((axis for axis in row_axes if axis.touched and upper_bound(axis.extent) > 1), None)
+    ) and not across:
         pins.set("rows", 1, blocked.location)  # a block with more might straddle the bound axis
     if row and across:
         pins.set("rows", math.prod(axis.extent for role, axis in across.items() if role != "block"), row.location)

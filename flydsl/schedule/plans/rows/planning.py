@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from flydsl.schedule.fusion.rewrites import cut, direct_sinks
+from flydsl.schedule.fusion.rewrites import cut, direct_partials
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, ROW
@@ -29,16 +29,16 @@ def plan_rows(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     plan, region, reason = choose_rows(region, target, pins)
     geometry, first = Geometry.of(plan, region), Kernel(region, plan, reason, pins.lines)
     if geometry.resident:
-        sinks, final = cut(region, ROW, geometry.resident * geometry.rows, parts_fastest=False)
+        partials, final = cut(region, ROW, geometry.resident * geometry.rows, parts_fastest=False)
     elif isinstance(plan, ReductionAtomic):
-        if direct := direct_sinks(region):
-            return [replace(first, sinks=direct)]
-        sinks, final = cut(region, COL, 1, parts_fastest=False)
+        if direct := direct_partials(region):
+            return [replace(first, partials=direct)]
+        partials, final = cut(region, COL, 1, parts_fastest=False)
     elif geometry.parts > 1:
-        sinks, final = cut(region, COL, geometry.parts, parts_fastest=not geometry.strided)
+        partials, final = cut(region, COL, geometry.parts, parts_fastest=not geometry.strided)
     else:
         return [first]
-    return [replace(first, sinks=sinks), finishing_kernel(final, target)]
+    return [replace(first, partials=partials), finishing_kernel(final, target)]
 
 
 def check_rows(kernel: Kernel, target: Target) -> list[str]:
