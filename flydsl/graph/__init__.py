@@ -156,6 +156,7 @@ from flydsl.graph.ops.padding import pad
 from flydsl.graph.ops.products import dot_general, einsum, matmul, tensordot, vecdot
 from flydsl.graph.ops.promotion import astype, bitcast, result_type
 from flydsl.graph.ops.random import dropout
+from flydsl.graph.ops.recurrences import loop
 from flydsl.graph.ops.reductions import (
     all,
     any,
@@ -308,6 +309,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "loop",
     "matmul",
     "matrix_transpose",
     "max",

@@ -10,6 +10,7 @@ from flydsl import dtypes
 from flydsl.errors import TraceError
 from flydsl.graph.autodiff.backward import ADJOINTS, Cotangents, Tape
 from flydsl.graph.autodiff.derivatives import DERIVATIVES
+from flydsl.graph.autodiff.loop_gradient import loop_gradient
 from flydsl.graph.ir.core import Combiner, Function, Node
 from flydsl.graph.ir.rounding import is_float8, widened
 from flydsl.graph.ops import reductions
@@ -238,6 +239,7 @@ ADJOINTS.update(
     sort=_sort,
     reduce=_reduce,
     iterate=_iterate,
+    loop=loop_gradient,
     custom=_handwritten,
     kernel_call=_handwritten,
 )

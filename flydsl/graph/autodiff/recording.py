@@ -32,11 +32,14 @@ class _Rule(NamedTuple):
 
 
 class Recording:
-    """Calling it adds the traced nodes to another graph, at that graph's sizes and with their gradient rules."""
+    """Calling it adds the traced nodes to another graph, at that graph's sizes and with their gradient rules.
 
-    def __init__(self, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    It takes the nodes since `mark`. Earlier values that they use become further inputs.
+    """
+
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor], mark: int = 0) -> None:
         self.inputs, self.results = ([x.value for x in side] for side in (inputs, results))
-        self._nodes, self._calls = graph.nodes_since(0), graph.custom_calls
+        self._nodes, self._calls = graph.nodes_since(mark), graph.custom_calls
         self._rules: dict[CustomCall, _Rule | Exception] = {}
         pending = deque((call, 1) for call in self._calls_in(self._nodes))
         while pending:
@@ -45,6 +48,7 @@ class Recording:
                 self._rules[call] = TraceError(f"custom gradients nest at most {MAX_RULE_DEPTH} deep under autograd")
             elif isinstance(rule := self._rules.setdefault(call, _traced_rule(graph, call)), _Rule):
                 pending += ((inner, depth + 1) for inner in self._calls_in(rule.nodes))
+        self.inputs += self._captured() if mark else []
         self._domain = domain_of(extent for value in self.inputs for extent in value.shape)
         self.is_code_unchanged: Callable[[], bool] = lambda: True  # of the hand-written functions among its nodes
         self.derivatives: dict[Any, Any] = {}  # for whoever compiles them
@@ -54,9 +58,16 @@ class Recording:
         rules = (rule for rule in self._rules.values() if isinstance(rule, _Rule))
         return [*self._nodes, *(node for rule in rules for node in rule.nodes)]
 
+    def _captured(self) -> list[Value]:
+        rules = [rule for rule in self._rules.values() if isinstance(rule, _Rule)]
+        given = [*(x for call in self._rules for x in call.inputs), *(x for rule in rules for x in rule.parts)]
+        used = [*(x for node in self.nodes for x in node.operands), *(x.value for x in given if isinstance(x, Tensor))]
+        own = {*(x for node in self.nodes for x in node.results), *(x for rule in rules for x in rule.cotangents)}
+        return [value for value in dict.fromkeys((*used, *self.results)) if value not in own]
+
     @functools.cached_property
     def outline(self) -> Any:
-        numbers: dict[Value, int] = {}
+        numbers = {value: k for k, value in enumerate(self.inputs)}
         lines = outline(self._nodes, self.results, numbers)
         for call, rule in self._rules.items():
             if isinstance(rule, _Rule):
@@ -82,7 +93,11 @@ class Recording:
         for value, tensor in zip(self.inputs, tensors, strict=True):
             if at(value.shape, sizes) != tensor.shape:  # asking ties the new sizes together as the old ones were
                 raise TraceError(f"{value!r} was recorded, and cannot be {tensor!r}")
-        known = self._replay(self._nodes, dict(zip(self.inputs, tensors, strict=True)), sizes, tensors[0].graph)
+        return self.add_to(tensors[0].graph, tensors, sizes)
+
+    def add_to(self, graph: Graph, tensors: Sequence[Tensor], sizes: Mapping[str, Extent]) -> list[Tensor]:
+        """`sizes` has what each of its symbols stands for in `graph`."""
+        known = self._replay(self._nodes, dict(zip(self.inputs, tensors, strict=True)), sizes, graph)
         return [known[value] for value in self.results]
 
     def check_code(self, results: Iterable[Tensor]) -> None:
@@ -131,6 +146,21 @@ class Recording:
         given = {**known, **dict(zip(rule.cotangents, cotangents, strict=True))}
         values = self._replay(rule.nodes, given, sizes, cotangents[0].graph)
         return [values[part.value] if isinstance(part, Tensor) else part for part in rule.parts]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Replay:
+    """A recording as a node's attribute. Its `sizes` change with the node's other sizes."""
+
+    recording: Recording
+    sizes: tuple[tuple[str, Extent], ...]
+
+    def __call__(self, graph: Graph, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.recording.add_to(graph, tensors, dict(self.sizes))
+
+    @property
+    def outline(self) -> Any:
+        return self.recording.outline
 
 
 def _traced_rule(graph: Graph, call: CustomCall) -> _Rule | Exception:

@@ -23,6 +23,7 @@
 | `attention`, `attention_backward` | q, k, v and more | see `flydsl.graph.ir.attention_nodes` |
 | `scatter` | base, updates, an index for each axis of base | `combine`: None, "add", "maximum" or "minimum"; `drops` |
 | `iterate` | n carried and m read-only, of one shape | `step`, `until`, `max_steps`; it has n results |
+| `loop` | the state, sequences, and others | see `flydsl.graph.ir.loop_nodes` |
 | `custom` | 1 or more, of the result's shape | `function`: a plain or `@flyc.jit` function of `fx` scalars |
 | `kernel_call` | any | `function`: a `@flyc.jit` launcher; `arguments`; it has a result for each of its outputs |
 

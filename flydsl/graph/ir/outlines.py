@@ -26,6 +26,8 @@ def _attribute(value: Any) -> Any:
         return _Bits(value)
     if isinstance(value, Function):
         return outline(value.nodes, (output.value for output in value.outputs))
+    if hasattr(value, "outline"):
+        return value.outline
     if dataclasses.is_dataclass(value):
         return [_attribute(getattr(value, field.name)) for field in dataclasses.fields(value)]
     return repr(value)  # which tells -0.0 from 0.0, and gives equal sizes of two traces the same text
@@ -41,7 +43,7 @@ def outline(nodes: Iterable[Node], results: Iterable[Value], numbers: dict[Value
         }
         types = [(repr(value.shape), value.dtype, value.named and value.name) for value in node.results]
         lines.append((node.op, [numbers.get(value) for value in node.operands], attrs, types))
-        numbers.update((value, len(numbers)) for value in node.results)
+        numbers.update((value, len(numbers)) for value in node.results if value not in numbers)
     return [*lines, [numbers.get(value) for value in results]]
 
 

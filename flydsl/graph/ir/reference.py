@@ -13,7 +13,7 @@ import numpy as np
 
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError, BoundsError, TraceError
-from flydsl.graph.ir import attention_nodes, convolution_nodes, sort_nodes
+from flydsl.graph.ir import attention_nodes, convolution_nodes, loop_nodes, sort_nodes
 from flydsl.graph.ir.core import Combiner, Function, Node, Operand, Value
 from flydsl.graph.ir.functions import apply_function
 from flydsl.graph.ir.rounding import Array
@@ -231,6 +231,7 @@ _WITH_MANY_RESULTS: dict[str, Callable[[Node, Sequence[Array]], list[Array]]] = 
     "scan": _scan,
     "sort": sort_nodes.evaluate,
     "iterate": _iterate,
+    "loop": lambda node, operands: loop_nodes.evaluate(lambda body, xs: _run(for_target(body, ()), xs), node, operands),
     "kernel_call": _kernel_call,
     "attention": lambda node, operands: attention_nodes.attention(_run, node, operands),
     "attention_backward": lambda node, operands: attention_nodes.attention_backward(_run, node, operands),

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.graph.ir import attention_nodes, convolution_nodes, sort_nodes
+from flydsl.graph.ir import attention_nodes, convolution_nodes, loop_nodes, sort_nodes
 from flydsl.graph.ir.core import Combiner, Function, Node, Operand, Shape, Value
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.graph.ir.rounding import is_float8, is_narrow, round_number, widened
 from flydsl.graph.ops.checks import replaced, stretches
 from flydsl.graph.printer import format_node
 from flydsl.sizes import Size
+
+_WITH_MANY_RESULTS = ("reduce", "scan", "sort", "iterate", "loop", "kernel_call", "attention", "attention_backward")
 
 
 def verify(function: Function) -> None:
@@ -28,7 +30,7 @@ def verify(function: Function) -> None:
     for node in function.nodes:
         require(node.op in _RULES, "unknown op", node)
         require(defined.issuperset(node.operands), "an operand is not defined before it", node)
-        many = node.op in ("reduce", "scan", "sort", "iterate", "kernel_call", "attention", "attention_backward")
+        many = node.op in _WITH_MANY_RESULTS
         require(len(node.results) == 1 or (many and len(node.results) > 1), "wrong result count", node)
         for position, value in enumerate(node.results):
             require(value.node is node and value.position == position, "a result belongs to another node", node)
@@ -215,6 +217,7 @@ _RULES: dict[str, Callable[..., bool]] = {
     "attention_backward": attention_nodes.is_valid,
     "scatter": _scatter,
     "iterate": _iterate,
+    "loop": loop_nodes.is_valid,
     "custom": _custom,
     "kernel_call": _kernel_call,
 }
