@@ -29,7 +29,7 @@ from flydsl.dsl.nvvm.synchronize import (
     warp_uniform,
 )
 from flydsl.dsl.nvvm.tiles import allocate_mbarriers, allocate_tile, swizzled_layout
-from flydsl.dsl.nvvm.tma import BulkCopy, bulk_commit, bulk_wait, make_tma_atom, prefetch_descriptor
+from flydsl.dsl.nvvm.tma import BulkCopy, bulk_add, bulk_commit, bulk_wait, make_tma_atom, prefetch_descriptor
 
 __all__ = [
     "WGMMA",
@@ -43,6 +43,7 @@ __all__ = [
     "StMatrix",
     "allocate_mbarriers",
     "allocate_tile",
+    "bulk_add",
     "bulk_commit",
     "bulk_wait",
     "cp_async_commit",

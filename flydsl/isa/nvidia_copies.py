@@ -189,6 +189,14 @@ def _store_bytes(engine: Engine, *operands: Any) -> None:
         engine.write_global(lane, destination + rows, data.moved(np.ravel))
 
 
+def _add_floats(engine: Engine, *operands: Any) -> None:
+    for lane, destination, start, size in _issues(engine, operands):
+        data = engine.read_shared(lane, start + _rows(engine, lane, destination, size), np.float32, _BULK)
+        addresses, terms = destination + np.arange(0, size, 4), data.moved(np.ravel)
+        sums = engine.read_global(lane, addresses, np.float32) + terms.values
+        engine.write_global(lane, addresses, terms._replace(values=sums))
+
+
 _INTO_SHARED, _TO_GLOBAL = "shared::cluster.global.mbarrier::complete_tx::bytes", "global.shared::cta.bulk_group"
 _MULTICAST = f"{_INTO_SHARED}.multicast::cluster"
 
@@ -210,6 +218,7 @@ for _rank in range(3, MAX_RANK + 1):
 ptx("bulk_load", HOPPER, f"{_BULK}.{_INTO_SHARED} [$0], [$1], $2, [$3];", (), Bulk(_load_bytes))
 ptx("bulk_multicast", HOPPER, f"{_BULK}.{_MULTICAST} [$0], [$1], $2, [$3], $4;", (), Bulk(_load_bytes))
 ptx("bulk_store", HOPPER, f"{_BULK}.{_TO_GLOBAL} [$0], [$1], $2;", (), Bulk(_store_bytes))
+ptx("bulk_add", HOPPER, f"cp.reduce.async.bulk.{_TO_GLOBAL}.add.f32 [$0], [$1], $2;", (), Bulk(_add_floats))
 ptx("bulk_commit", HOPPER, f"{_BULK}.commit_group;", (), Effect(lambda lanes: lanes.commit(_BULK)))
 ptx(
     "bulk_wait",

@@ -229,6 +229,16 @@ def _common_run(source: Layout, destination: Layout) -> Any:
     raise ArgumentError(f"src, dst: {source.notation()} and {destination.notation()} are not the same contiguous run")
 
 
+def bulk_add(source: Any, destination: Any, count: Any) -> None:
+    """Adds `count` Float32s, a multiple of 4, from shared memory to those in global memory, each atomically."""
+    source = pointer_in(AddressSpace.Shared, source, "source")
+    destination = pointer_in(AddressSpace.Global, destination, "destination")
+    if source.dtype is not Float32 or destination.dtype is not Float32:
+        raise ArgumentError(f"bulk_add takes Float32, but source is {source.dtype} and destination {destination.dtype}")
+    nbytes = integer(count, "count", 4, 2**18 - 4, 4).to(Int32) * 4
+    execute("bulk_add", "bulk_add", destination.ir_value(), source.ir_value(), nbytes.ir_value())
+
+
 def bulk_commit() -> None:
     """Closes this thread's group of TMA and bulk copies to global memory."""
     execute("bulk_commit", "bulk_commit")

@@ -226,6 +226,21 @@ def test_bulk_copies_of_a_run_time_size(target):
 
 
 @hopper
+def test_blocks_add_to_the_same_run(target):
+    def body(x, out):
+        tile = nvvm.allocate_tile(fx.SharedAllocator(), fx.make_layout(16), fx.Float32)
+        copy_elements(x[fx.block_idx.x, None], tile)
+        nvvm.fence_proxy_async()
+        nvvm.bulk_add(fx.get_iter(tile), fx.get_iter(out), 12)
+        nvvm.bulk_commit()
+        nvvm.bulk_wait()
+
+    x = numbered((3, 16), np.float32)
+    run(body, x, out := np.ones(16, np.float32), grid=3)
+    np.testing.assert_array_equal(out, 1 + x.sum(0) * (np.arange(16) < 12))
+
+
+@hopper
 def test_descriptors_follow_the_arguments(target):
     launcher = loader(fx.make_layout((8, 16), (16, 1)), (0, 0))
     for rows, columns in itertools.product((3, 9), (12, 20)):
