@@ -2,6 +2,7 @@
 
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial, Sharing, Sums
 from flydsl.blocks.matmul.few_rows import LaneMap, few_rows
+from flydsl.blocks.matmul.holes import Holes
 from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, outlet_atom
 from flydsl.blocks.matmul.hopper.gathering import GatheredRows, GatheringProduct
 from flydsl.blocks.matmul.hopper.inlets import Inlets
@@ -23,6 +24,7 @@ __all__ = [
     "FragmentEpilogue",
     "GatheredRows",
     "GatheringProduct",
+    "Holes",
     "HopperProduct",
     "HopperTiling",
     "Images",

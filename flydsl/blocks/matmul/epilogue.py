@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import flydsl.expr as fx
+from flydsl.blocks.matmul.holes import Fragment, Holes
 from flydsl.blocks.memory.access import Live, Value, splat
 from flydsl.blocks.mma.operands import Source, Spot
 from flydsl.blocks.mma.tiling import Place, Tiling
@@ -59,6 +60,7 @@ class Epilogue:
 
     `compute(spot, *sums, *loaded)`, with a value from each of `sources`, returns a value for each of `stores`, then the
     terms of `along_rows`, then those of `down_columns`. A store is called as `store(spot, value)`.
+    The terms of any `holes` are first taken out of the sums.
     """
 
     width: int
@@ -67,10 +69,13 @@ class Epilogue:
     sources: Sequence[Source] = ()
     along_rows: Partial | None = None
     down_columns: Partial | None = None
+    holes: Holes | None = None
 
     def run(self, tiling: Tiling, place: Place, sums: Sums, keep: Keep | None = None) -> None:
         """If `keep` is given, `keep(i, j, spot, values)` takes the values that would go to `stores`."""
         spots = _Spots(self.width, tiling, place, sums)
+        if self.holes:
+            sums = _without_holes(self.holes, spots, tiling.tile[2], sums)
         loaded: dict[tuple[Source, int | None, int | None], Value] = {}
 
         def read(source: Source, i: int, j: int) -> Value:
@@ -124,6 +129,17 @@ class _Spots:
         col, live = (self.zero, Live(width or self.width)) if j is None else (self.cols[j], self.col_live[j])
         row, live = (self.zero, live) if i is None else (self.rows[i], live.where(self.row_exists[i]))
         return Spot(self.place.batch, row, col, live, self.place.split)
+
+
+def _without_holes(holes: Holes, spots: _Spots, depth: int, sums: Sums) -> Sums:
+    def grid(cells: Callable[[int, int], Sequence[Value]]) -> list[list[list[Value]]]:
+        return [[list(cells(i, j)) for j in range(len(sums.cols))] for i in range(len(sums.rows))]
+
+    place, given = spots.place, grid(sums.values)
+    terms = place.first * depth, (place.first + place.first.dtype(place.steps)) * depth
+    fragment = Fragment(place.batch, spots.rows, [col * spots.width for col in spots.cols], spots.width, terms)
+    found = holes.skipped(fragment, lambda i, j: given[i][j], given, grid)
+    return replace(sums, values=lambda i, j: found[i][j])
 
 
 def _masked(terms: Sequence[Value], live: Live, reducer: Reducer) -> State:

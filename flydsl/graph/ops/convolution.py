@@ -49,6 +49,8 @@ class Convolution:
         filters, channels = map(int, filter_shape[:2])  # the layout of the operands depends on them
         terms = {"y": channels, "x": filters // self.groups}.get(role, math.inf) * math.prod(self.window.taps)
         a, b, accumulator = multiplied(a, b, dtype)
+        if "fnuz" in a.dtype.name + b.dtype.name and role != "filter" and max(self.groups, *self.window.stride) > 1:
+            a, b = astype(a, dtypes.bfloat16), astype(b, dtypes.bfloat16)  # a filter with holes needs both zeros
         tf32 = self.precision == "tf32" and a.dtype == dtypes.float32 and (terms > FEW_TERMS or self.groups > 1)
         attrs = {"gives": role, "window": self.window, "groups": self.groups, "tf32": tf32}
         products = a.graph.emit("convolution", (a, b), shape, accumulator, **attrs)

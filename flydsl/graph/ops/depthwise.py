@@ -66,10 +66,12 @@ def output(x: Tensor, weight: Tensor, shape: Shape, window: Window, groups: int)
 
 @revised(DEPTHWISE)
 def input(weight: Tensor, y: Tensor, shape: Shape, window: Window, groups: int) -> Tensor:
-    rank, (values, taps, beyond) = len(window.taps), covering(y, window, shape[2:])
+    rank, (values, taps, beyond, met) = len(window.taps), covering(y, window, shape[2:])
     wide = astype(weight, _accumulator(weight, y))
     wide = pad(reshape(wide, (weight.shape[0], *window.taps)), [(0, 0), *beyond])
     weights = gather(wide, [positions(y.graph, values.shape, 1), *taps], values.shape)
+    if met is not None and max(window.dilation) > 1:  # 0 times an infinite weight would be NaN
+        weights = where(met, weights, 0)
     terms = _by_group(astype(values, wide.dtype) * weights, groups)
     return _sum(terms, [2] * (terms.ndim > values.ndim) + list(range(-rank, 0)))
 

@@ -50,6 +50,7 @@ class Covering(NamedTuple):
     values: Tensor
     taps: list[Tensor]  # for each axis, the window's tap that meets the element
     beyond: list[tuple[int, int]]  # the padding of a filter that keeps those in range even where no tap does
+    met: Tensor | None  # where one does, unless that is everywhere
 
 
 def covering(y: Tensor, window: Window, space: Sequence[Extent], *, by_tap: bool = False) -> Covering:
@@ -84,7 +85,7 @@ def covering(y: Tensor, window: Window, space: Sequence[Extent], *, by_tap: bool
             hit = distance < span if d == 1 else (distance < span) & (distance % d == 0)
             met = hit if met is None else met & hit
     values = _gather(y, indices + taps * by_tap, window, "covering")
-    return Covering(values if met is None else where(met, values, 0), taps, beyond)
+    return Covering(values if met is None else where(met, values, 0), taps, beyond, met)
 
 
 @revised(OVERLAP_ADD)

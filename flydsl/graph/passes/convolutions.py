@@ -14,6 +14,7 @@ from flydsl.graph.ir.convolution_nodes import Window, shapes_of
 from flydsl.graph.ir.core import Function, Node, Shape, Value
 from flydsl.graph.ir.nodes import operation, row_major_strides
 from flydsl.graph.ir.rounding import is_narrow
+from flydsl.graph.ops.elementwise import where
 from flydsl.graph.ops.manipulation import broadcast_to, moveaxis, permute_dims, reshape, sliced
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.windows import framed, spaced
@@ -138,11 +139,23 @@ class _Expansion:
         return reshape(self._dot(matrix, pixels), self.node.results[0].shape)
 
     def _convolved(
-        self, images: Tensor, weight: Tensor, window: Window, places: Shape, used: tuple[range, ...] = ()
+        self,
+        images: Tensor,
+        weight: Tensor,
+        window: Window,
+        places: Shape,
+        used: tuple[range, ...] = (),
+        holes: bool = False,
     ) -> Tensor:
-        """`weight` is (groups, filters, *taps, channels), and the result (batch, *places, groups * filters)."""
+        """`weight` is (groups, filters, *taps, channels), and the result (batch, *places, groups * filters).
+
+        If it has `holes` already, its own zeros are negative.
+        """
         patches = self._patches(window, weight.shape[1], weight.shape[-1])
-        sums = self._dot(patches.of_images(images, places, used), patches.of_filters(weight), convolution=True)
+        if patches.has_holes and not holes and weight.dtype.is_float:
+            weight, holes = _with_negative_zeros(weight), True
+        left = patches.of_images(images, places, used)
+        sums = self._dot(left, patches.of_filters(weight), convolution=True, **{"holes": True} if holes else {})
         return reshape(moveaxis(sums, 0, 1), (images.shape[0], *places, self.groups * weight.shape[1]))
 
     def _filter(self, x: Tensor, y: Tensor) -> Tensor:
@@ -165,6 +178,8 @@ class _Expansion:
         window, rank, space = self.window, self.rank, self.shapes["x"][2:]
         # A thread stores two neighbours at once, which have to be aligned if they are phases.
         axes = [_Phases.of(window, k, not self.channels_first or k < rank - 1) for k in range(rank)]
+        if holes := weight.dtype.is_float and any(len(taps) < axis.taps for axis in axes for taps in axis.used):
+            weight = _with_negative_zeros(weight)
         for k, axis in reversed(list(enumerate(axes))):
             weight = _by_phase(weight, 2 + k, axis, window.stride[k], window.dilation[k], window.before[k] - axis.crop)
         columns = [*range(3, 2 + 2 * rank, 2)]  # the phases, and the channels where the result's memory has them
@@ -176,9 +191,8 @@ class _Expansion:
         places = tuple(count + more for count, more in zip(y.shape[1:-1], extra, strict=True))
         counts, _, _, gaps, before, _ = zip(*axes, strict=True)
         after = tuple(more + (a.taps - 1) * a.gap - a.before for more, a in zip(extra, axes, strict=True))
-        x = self._convolved(
-            y, weight, Window(counts, (1,) * rank, gaps, before, after), places, _used_taps(axes, channel)
-        )
+        ordinary = Window(counts, (1,) * rank, gaps, before, after)
+        x = self._convolved(y, weight, ordinary, places, _used_taps(axes, channel), holes)
 
         if any(len(axis.live) < step for axis, step in zip(axes, window.stride, strict=True)):
             x = astype(x, self.rounded)  # a later kernel adds the zeros, so this is stored
@@ -197,6 +211,11 @@ class _Expansion:
         if is_dynamic(beyond):
             beyond = window.spans[axis] - window.before[axis] - window.after[axis] - 1
         return -(-(beyond + crop) // step)
+
+
+def _with_negative_zeros(weight: Tensor) -> Tensor:
+    """Then any +0 that its layout adds is a *hole*, whose term a dot with the attribute `holes` leaves out."""
+    return where(weight == 0, weight.graph.constant(-0.0, weight.shape, weight.dtype), weight)
 
 
 def _is_given_channels_first(images: Value) -> bool:

@@ -88,6 +88,11 @@ class Patches:
             if (cost := cost * -(-math.prod(others[-1:]) // stacked)) < best:
                 best, self.stacked, self.folded, self.stored, self.depth = cost, stacked, True, stored, depth
 
+    @property
+    def has_holes(self) -> bool:
+        """Whether `of_filters` adds zeros that meet elements of the images."""
+        return self.joined > 1 or (self.stacked > 1 and self.window.taps[-2] % self.stacked > 0)
+
     def of_images(self, x: Tensor, places: Shape, used: tuple[range, ...] = ()) -> Tensor:
         """(groups, batch * places, terms). `used` is that of an `im2col`, for one group's filters."""
         window = self.window

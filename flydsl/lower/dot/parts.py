@@ -159,7 +159,16 @@ class Parts:
             arguments.append(f"along_rows={self._partial(region.reductions, 1)}")
         if region.column_reductions:
             arguments.append(f"down_columns={self._partial(region.column_reductions, width)}")
+        if region.products[0].holes is not None:
+            arguments.append(f"holes={self._holes()}")
         return self.module.assign("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
+
+    def _holes(self) -> str:
+        """A `blocks.matmul.Holes`."""
+        problem, side = self.problem, ", in_a=True" * (self.kernel.region.products[0].holes == 0)
+        a, *bs = (self.operand(operand, 1) for operand in problem.operands)
+        sums = f"{self.module.extent(*problem.extents[1:])}, {type_name(problem.accumulator)}"
+        return self.module.assign("holes", f"{MATMUL}.Holes({a}, [{', '.join(bs)}], {sums}{side})")
 
     def store(self, store: Store, width: int, along: Along = "cols") -> str:
         """A function that stores one vector of the result."""

@@ -393,8 +393,8 @@ class Builder:
         operands = (yield a, (batch, variable(M, m), depth), ()), (yield b, (batch, variable(N, n), depth), ())
         if any(isinstance(e, Reduction | Contraction | Prefix) for e in in_order(operands)):
             raise Unfusable(f"an operand of {value.name} has to be complete before the product starts")
-        shape = (batches, m, n, k)
-        return self.make(Product, dtype=value.dtype, operands=operands, shape=shape, tf32=value.node.attrs["tf32"])
+        options = {"tf32": value.node.attrs["tf32"], "holes": second if value.node.attrs.get("holes") else None}
+        return self.make(Product, dtype=value.dtype, operands=operands, shape=(batches, m, n, k), **options)
 
     def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         attrs = value.node.attrs

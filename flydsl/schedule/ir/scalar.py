@@ -145,6 +145,7 @@ class Product(Contraction):
 
     shape: tuple[int, int, int, int]  # the extents of batch, m, n and k
     tf32: bool
+    holes: int | None = None  # the operand in which +0 stands for no term, if there is one
     family: ClassVar[str] = "dot"
 
     @property

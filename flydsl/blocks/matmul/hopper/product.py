@@ -9,6 +9,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, Patch
+from flydsl.blocks.matmul.hopper.holes import without_holes
 from flydsl.blocks.matmul.hopper.inlets import Inlets
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
 from flydsl.blocks.matmul.hopper.windows import TmaWindows, WindowTiles
@@ -216,7 +217,10 @@ class HopperProduct:
                 sums = self._multiply(group, in_tile, number, (first, steps), held, patch)
                 if self.adds_steps:
                     patch.prefetch(self.right.rows // 4)  # into half of the registers that a step's sums had
-                return epilogue.run(patch, self._by_product(sums, len(rows)), states, warp - 4)
+                sums = self._by_product(sums, len(rows))
+                if holes := epilogue.epilogue.holes:
+                    sums = without_holes(holes, patch, t.steps * t.tile[2], sums)
+                return epilogue.run(patch, sums, states, warp - 4)
 
             states = epilogue.start(len(rows))
             states = fx.loop(0, t.sweep, 1, one_tile, states, unroll=1) if t.sweep > 1 else one_tile(0, states)

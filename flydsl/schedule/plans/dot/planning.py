@@ -153,7 +153,10 @@ def _obstacle(region: Region, pins: Pins) -> str | None:
         return "the schedule's m and n are those of the dot as it is written"
     if any(p.operands[0] is not first.operands[0] or p.shape != first.shape for p in others):
         return "dots share a kernel only if they share an operand"
-    if any(p.dtype != first.dtype or p.tf32 != first.tf32 for p in others) or len(others) >= MAX_PRODUCTS:
+    if (
+        any((p.dtype, p.tf32, p.holes) != (first.dtype, first.tf32, first.holes) for p in others)
+        or len(others) >= MAX_PRODUCTS
+    ):
         return f"a kernel holds at most {MAX_PRODUCTS} dots, all of one precision"
     if region.scans or len(region.passes) > 1 or any(store.scatters for store in region.stores):
         return "a tile of a dot does not hold whole rows"

@@ -22,6 +22,8 @@ def without_products(problem: Problem) -> Region | None:
     region, dtype = problem.region, problem.accumulator
     if region.reductions or region.column_reductions or any(store.valid for store in region.stores):
         return None
+    if any(product.holes is not None for product in region.products):
+        return None
     row, (_, m, _, terms) = variable(ROW, region.rows), problem.extents
     place = {BATCH: row // m, M: row % m, N: variable(COL, region.cols)}
     sums: dict[Expr, Expr] = {}
