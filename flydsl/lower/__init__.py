@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
@@ -11,6 +9,7 @@ from flydsl.graph.passes.simplify import simplify
 from flydsl.lower.module import Module
 from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
+from flydsl.lower.tiles import printer_named
 from flydsl.schedule.fusion.in_place import write_in_place
 from flydsl.schedule.fusion.packing import pack
 from flydsl.schedule.ir.kernels import Kernel
@@ -32,8 +31,7 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
 
 def expand(kernel: Kernel, scheduled: Scheduled) -> Step:
     module = Module(kernel, scheduled.target, scheduled.domain.symbols if scheduled.domain else None)
-    home, _, printer = kernel.plan.PRINTER.rpartition(".")
-    source = getattr(importlib.import_module(f"{__name__}.{home}"), printer)(module)
+    source = printer_named(kernel.plan.PRINTER)(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
     updates = tuple(scheduled.memory(store.buffer) for store in kernel.stores if store.scatters)

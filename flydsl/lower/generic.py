@@ -1,16 +1,17 @@
-"""`Generic`: a thread for each element or row, with scalar accesses and a plain loop for each reduction."""
+"""Prints the `OneEach` layout: a thread for each element or row, with scalar accesses and plain loops."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from flydsl.lower.layout_printer import LayoutPrinter
 from flydsl.lower.module import Module
 from flydsl.lower.scope import Scope
 from flydsl.lower.spelling import tuple_of
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import Expr, Prefix, Reduced, Reduction, in_order
-from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.schedule.ir.tile_ops import Compute, StoreRows
 
 _LIVE = "blocks.Live()"
 
@@ -45,24 +46,31 @@ def _columns(outer: Scope, roots: Sequence[Expr]) -> Iterator[Scope]:
         yield scope
 
 
-def expand(module: Module) -> str:
-    kernel, region, threads = module.kernel, module.kernel.region, module.kernel.plan.pinned()["threads"]
-    name, count = ("col", region.cols) if region.is_elementwise else ("row", region.rows)
-    module.reach(count + threads)
-    module.reach(region.cols)
-    module.line(f"{name} = block_number * {threads} + Index(fx.thread_idx.x)")
-    outer = Scope(module, [], 1, _LIVE)
-    with module.block(f"if {name} < {count}:"):
-        for reduction in region.reductions:
-            state, combine = _start(module, reduction)
-            with _columns(outer, reduction.operands) as scope:
-                module.line(f"{state} = {combine}({state}, {tuple_of([scope.value(e) for e in reduction.operands])})")
-            for expr in region.exprs:
+class OneEachPrinter(LayoutPrinter):
+    def print(self) -> None:
+        module, region, threads = self.module, self.region, self.layout.threads
+        name, count = ("col", region.cols) if region.is_elementwise else ("row", region.rows)
+        module.reach(count + threads)
+        module.reach(region.cols)
+        module.line(f"{name} = {self.block} * {threads} + Index(fx.thread_idx.x)")
+        self.outer = Scope(module, [], 1, _LIVE)
+        with module.block(f"if {name} < {count}:"):
+            super().print()
+
+    def compute(self, statement: Compute) -> None:
+        for reduction in statement.reductions:
+            state, combine = _start(self.module, reduction)
+            with _columns(self.outer, reduction.operands) as scope:
+                terms = tuple_of([scope.value(e) for e in reduction.operands])
+                self.module.line(f"{state} = {combine}({state}, {terms})")
+            for expr in self.region.exprs:
                 if isinstance(expr, Reduced) and expr.reduction is reduction:
-                    outer.define(expr, f"{state}[{expr.position}]", is_vector=False)
-        each = [store for store in kernel.stores if store.placement == "element" and not region.is_elementwise]
-        _store(outer, [store for store in kernel.stores if store not in each])
-        if each:
-            with _columns(outer, [store.value for store in each]) as scope:
-                _store(scope, each)
-    return module.text(ceil_div(count, threads), threads)
+                    self.outer.define(expr, f"{state}[{expr.position}]", is_vector=False)
+        if self.region.is_elementwise:
+            _store(self.outer, statement.stores)
+        elif statement.stores:
+            with _columns(self.outer, [store.value for store in statement.stores]) as scope:
+                _store(scope, statement.stores)
+
+    def store_rows(self, statement: StoreRows) -> None:
+        _store(self.outer, statement.stores)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from flydsl.lower.module import BLOCK, Module
 from flydsl.lower.spelling import application, number, tuple_of, type_name
-from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.index import Index, Variable, split_constant, variable
 from flydsl.schedule.ir.scalar import Apply, Constant, Expr, Holds, IndexValue, Part
 from flydsl.schedule.ir.tiles import (
@@ -23,8 +22,7 @@ from flydsl.schedule.ir.tiles import (
     TileProgram,
     Write,
 )
-from flydsl.schedule.plans.nest.program import tile_program
-from flydsl.schedule.plans.nest.records import LoopNest
+from flydsl.schedule.plans.nest.program import nest_program
 from flydsl.sizes import Extent
 
 FEWEST_REGISTERS = 128
@@ -32,9 +30,7 @@ _THREAD = "Index(fx.thread_idx.x)"
 
 
 def expand(module: Module) -> str:
-    region, plan = module.kernel.region, module.kernel.plan
-    assert isinstance(region, Pipeline) and isinstance(plan, LoopNest)
-    program = tile_program(region, plan, module.target)
+    program = nest_program(module.kernel, module.target)
     with module.plain_function("nest"):
         _Printer(module, program).kernel()
     # Without a limit, ptxas hoists a long box's loads from shared memory until it has used every register.
@@ -88,7 +84,7 @@ class _Printer:
                 self.names[statement] = number(statement.value, statement.dtype)
             elif isinstance(statement, Part):
                 self.names[statement] = self._part(statement)
-            else:
+            elif isinstance(statement, Expr):
                 self.names[statement] = self.module.assign(*self._spell(statement))
 
     def _threads(self, loop: Threads) -> None:

@@ -1,9 +1,11 @@
-"""The plans that sweep along rows: `RowPipeline`, `Scan` and the four reductions. Only their geometry differs."""
+"""Prints the `Geometry` layout, in which teams of threads sweep along rows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
+from flydsl.lower.layout_printer import LayoutPrinter
 from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes, Source
 from flydsl.lower.scope import ELEMENT, Scope
@@ -11,22 +13,19 @@ from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.fusion.rewrites import PART, builtin_of
 from flydsl.schedule.ir.index import ZERO, variable
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Part, Prefix, Reduced, Reduction
+from flydsl.schedule.ir.tile_ops import Accumulate, Compute, Distribute, Keep, Prefetch, ScanRows, StoreRows, TileLoop
+from flydsl.schedule.ir.tiles import Statement
 from flydsl.schedule.plans.records import ReductionAtomic
-from flydsl.schedule.plans.rows.arrange import THREADS
-from flydsl.schedule.plans.rows.choose_rows import loaded_ahead
-from flydsl.schedule.plans.rows.choose_scan import REGISTERS, look_back_digits, look_back_words
-from flydsl.schedule.plans.rows.geometry import Geometry, ceil_div, in_run, whole_loads
+from flydsl.schedule.plans.rows.choose_scan import look_back_digits, look_back_words
+from flydsl.schedule.plans.rows.geometry import Geometry, ceil_div, in_run
 from flydsl.sizes import is_dynamic, provably_le
 
 
-def expand(module: Module) -> str:
-    return _RowKernel(module).text()
-
-
-class _RowKernel:
-    def __init__(self, module: Module) -> None:
-        self.module, self.kernel, self.region = module, module.kernel, module.kernel.region
-        g = self.geometry = Geometry.of(self.kernel.plan, self.region)
+class RowsPrinter(LayoutPrinter):
+    def __init__(self, module: Module, tile: Distribute, block: str) -> None:
+        super().__init__(module, tile, block)
+        self.kernel = module.kernel
+        g = self.geometry = cast(Geometry, tile.layout)
         self.row_width, self.col_width = (g.width, 1) if g.strided else (1, g.width)
         self.lanes = g.lanes_needed(module.target)
         self.interleaves = self.region.commutative and not self.region.scans
@@ -36,7 +35,7 @@ class _RowKernel:
         self.place = {ROW: variable("row", self.row_count) * self.row_width + variable(ELEMENT, self.row_width)}
         self.outer = Scope(module, [self.place], self.row_width, "live")
         self.passes = Passes(self.outer, lambda: self._step_scope("at.live"))
-        self.kept: set[Expr] = set()
+        self.states: dict[Expr, tuple[str, str]] = {}  # the reducer and the state of each sum that a loop carries
         self.look_back = next((module.pointers[buffer] for buffer, _ in self.kernel.scratch), None)
 
     def _step_scope(self, live: str) -> Scope:
@@ -45,7 +44,7 @@ class _RowKernel:
         runs = [{COL: in_run(self.region, g.run)}] if g.run else []
         return Scope(self.module, [*runs, {COL: col}, self.place], g.width, live, self.outer)
 
-    def text(self) -> str:
+    def print(self) -> None:
         g, module = self.geometry, self.module
         threads, sharing = g.walkers, g.walkers // g.lanes
         module.reach(max((g.steps + 1) * threads * g.width, g.groups * g.rows))
@@ -57,7 +56,8 @@ class _RowKernel:
         strides = (1, self.lanes * sharing) if self.region.commutative else (g.steps, 1)
         layout = f"fx.make_layout({(threads, g.steps)}, {strides})"
         module.line(f"layout = {f'blocks.scan_layout(team, {g.steps}, {sharing})' if self.region.scans else layout}")
-        prefetch = self._prefetch()
+        body = list(self.tile.body)
+        prefetch = self._prefetch(cast(Prefetch, body.pop(0))) if isinstance(body[0], Prefetch) else None
         if self.look_back:
             meanwhile = f", {prefetch}" if prefetch else ""
             module.line(f"block = Index(blocks.take_ticket(shared, {self.look_back}{meanwhile}))")
@@ -66,27 +66,10 @@ class _RowKernel:
                 module.line(f"{prefetch}()")
             module.line("block = block_number")
         self._locate()
-
-        if g.resident:
-            self._resident_rows()
-        elif g.serial:
-            self._parts_in_turn()
+        if isinstance(body[0], TileLoop):
+            self.statements(body)
         else:
-            self._rows("block")
-        return module.text(
-            g.launched, g.row_threads * self.lanes, cluster=g.cluster, blocks_per_unit=self._blocks_per_unit()
-        )
-
-    def _blocks_per_unit(self) -> int | None:
-        """Blocks that wait for each other need many to be resident, and ptxas left alone spends too many registers."""
-        g = self.geometry
-        if self.region.scans:
-            target = self.module.target
-            waits = self.look_back and not g.strided and g.registers <= REGISTERS and target.vendor == "nvidia"
-            room = (2 if target.isa == "sm_90" else 2.5) * REGISTERS  # only on Hopper are a few spills known to pay
-            return max(int(target.register_file / (room * g.threads)), 1) if waits and g.threads >= THREADS else None
-        waits = g.cluster > 1 and g.residence == "registers"
-        return g.blocks_per_unit(self.module.target) if waits else None
+            self._rows("block", body)
 
     def _sweep(self, *options: str) -> None:
         g = self.geometry
@@ -119,13 +102,11 @@ class _RowKernel:
             options.append("head_last=True")
         self._sweep("row=live", *options)
 
-    def _prefetch(self) -> str | None:
-        """The function, if any, that asks L2 for a later block's rows, so that its loads are short and vary little."""
-        g, module, distance = self.geometry, self.module, getattr(self.kernel.plan, "prefetch", None)
-        if not distance:
-            return None
+    def _prefetch(self, statement: Prefetch) -> str:
+        """The function that asks L2 for a later block's rows, so that its loads are short and vary little."""
+        g, module, distance = self.geometry, self.module, statement.distance
         scope = self._step_scope("at.live")
-        texts = [scope.spell(load, "prefetch").text for load in whole_loads(self.region) if scope.is_run(load)]
+        texts = [scope.spell(load, "prefetch").text for load in statement.loads if scope.is_run(load)]
         with module.block("def ahead(block):"):
             self._locate()
             self._enter("block")
@@ -139,42 +120,31 @@ class _RowKernel:
             module.line(f"ahead(block_number + {distance})")
         return name
 
-    def _rows(self, group: str) -> None:
-        """Everything that the block does for one group of rows."""
-        module, region = self.module, self.region
+    def _rows(self, group: str, body: Sequence[Statement]) -> None:
         self._enter(group)
-        self._keep()
+        self.statements(body)
 
-        for level in range(len(region.passes)):
-            self._keep_rest(level)
-            stores = [s for s in self.kernel.stores if s.placement == "element" and region.level[s.value] == level]
-            if columns := [r for r in region.column_reductions if region.level[r] == level]:
-                self._accumulate(columns)
-            if scans := [scan for scan in region.scans if region.level[scan] == level + 1]:
-                self._scan(scans)
-            if reductions := [r for r in region.reductions if region.level[r] == level]:
-                body = self.passes.body(stores, [e for r in reductions for e in r.operands])
-                reducer, names = module.fresh("reducer"), self._name_results(reductions)
-                module.line(f"{reducer} = {module.reducer(reductions)}")
-                module.line(f"{tuple_of(names)} = team.reduce(sweep.reduce({body}, {reducer}), {reducer})")
-                self._store_partials(reductions, names, self.outer, "team.leads")
-            elif stores:
-                module.line(f"sweep.run({self.passes.body(stores)})")
-        for store in self.kernel.stores:
-            if store.placement == "row":
-                self.outer.write(store, "team.leads")
+    def compute(self, statement: Compute) -> None:
+        module, reductions = self.module, statement.reductions
+        body = self.passes.body(statement.stores, [e for reduction in reductions for e in reduction.operands])
+        if not reductions:
+            module.line(f"sweep.run({body})")
+            return
+        reducer, names = module.fresh("reducer"), self._name_results(reductions)
+        module.line(f"{reducer} = {module.reducer(reductions)}")
+        module.line(f"{tuple_of(names)} = team.reduce(sweep.reduce({body}, {reducer}), {reducer})")
+        self._store_partials(reductions, names, self.outer, "team.leads")
 
-    def _keep(self) -> None:
-        """Reads what later passes need again, into registers or shared memory."""
-        residence, level = self.geometry.residence, self.region.level
-        early = [load for load in self.region.reread if level[load] == 0 and load not in self.kept]
-        if residence == "streaming" or not (loads := [e for e in self.passes.loads(early) if e in early]):
+    def store_rows(self, statement: StoreRows) -> None:
+        for store in statement.stores:
+            self.outer.write(store, "team.leads")
+
+    def keep(self, statement: Keep) -> None:
+        self.passes.loads(statement.values)
+        if statement.memory == "shared":
+            self._keep_shared(statement.values)
             return
-        self.kept.update(loads)
-        if residence == "shared":
-            self._keep_shared(loads)
-            return
-        names = [self.passes.source(load).name for load in loads]
+        names = [self.passes.source(load).name for load in statement.values]
         self.module.line(f"{tuple_of(names)} = sweep.keep({', '.join(names)})")
 
     def _keep_shared(self, loads: Sequence[Expr]) -> None:
@@ -184,19 +154,9 @@ class _RowKernel:
         dtypes = ", ".join(type_name(load.dtype) for load in loads)
         self.module.line(f"{tuple_of(names)} = sweep.keep_shared(shared, [{dtypes}], {', '.join(names)})")
 
-    def _keep_rest(self, level: int) -> None:
-        """Loads such as a weight's are made once too. Else all that is computed from them would be computed again."""
-        needs = self.region.needs
-        later = {e for needed in needs[level + 1 :] for e in needed} - self.kept
-        again = [e for e in needs[level] if isinstance(e, Load) and not e.inputs and e in later]
-        if again and self.geometry.residence == "registers" and not self.geometry.parked:
-            self.kept.update(again)
-            names = [self.passes.source(load).name for load in again]
-            self.module.line(f"{tuple_of(names)} = sweep.keep({', '.join(names)})")
-
-    def _scan(self, scans: Sequence[Prefix]) -> None:
+    def scan_rows(self, statement: ScanRows) -> None:
         """The results become sources for the later passes."""
-        g, module = self.geometry, self.module
+        g, module, scans = self.geometry, self.module, statement.scans
         terms = [e for scan in scans for e in scan.operands]
         deferred = [load for load in self.passes.loads(terms) if load not in self.passes.sources] if g.parked else []
         for load in deferred:
@@ -206,18 +166,18 @@ class _RowKernel:
             del self.passes.sources[load]
         module.line(f"{reducer} = {module.reducer(scans)}")
         arguments = f"{body}, {reducer}, team, {[scan.exclusive for scan in scans for _ in scan.operands]}"
-        if self.look_back:
+        if statement.carry == "grid":
             (radix, counts), words = look_back_digits(g), look_back_words(g)
             module.reach(g.groups * g.row_threads * words)
             memory = f"{self.look_back} + (row * {words} + 1)"
             module.line(
                 f"carry = blocks.LookBack(team, {reducer}, {memory}, part, {counts}, {radix}, {self.row_width})"
             )
-        if g.parts > 1:
+        if statement.carry:
             arguments += ", carry"
-        if g.parked:
-            arguments += f", parked={g.parked}"
-        if self.look_back and not g.strided and all(scan.combiner.builtin for scan in scans):
+        if statement.parked:
+            arguments += f", parked={statement.parked}"
+        if statement.carry == "grid" and not g.strided and all(scan.combiner.builtin for scan in scans):
             arguments += ", total_first=True"  # which combines more often, and so is for cheap combiners
         names = {(scan, k): module.fresh("scanned") for scan in scans for k in range(len(scan.operands))}
         module.line(f"{tuple_of(list(names.values()))} = sweep.scan({arguments})")
@@ -225,17 +185,19 @@ class _RowKernel:
             if isinstance(part, Part) and isinstance(scan := part.operands[0], Prefix) and scan in scans:
                 self.passes.sources[part] = Source(names[scan, part.position], is_vector=True)
 
-    def _parts_in_turn(self) -> None:
+    def tile_loop(self, loop: TileLoop) -> None:
+        (self._parts_in_turn if loop.kind == "serial" else self._resident_rows)(loop)
+
+    def _parts_in_turn(self, loop: TileLoop) -> None:
         """The block scans its rows part by part, and carries their total along."""
         g, module = self.geometry, self.module
         module.line(f"running = {module.reducer(self.region.scans)}")
         with module.block("def one_part(part, before):"):
             module.line(f"thread = Index(team.lane) + Index(part) * {g.lanes}")
             module.line("carry = blocks.Carry(running, before)")
-            self._rows("block")
-            module.line("fx.barrier()  # the next part reuses the team's shared memory")
+            self._rows("block", loop.body)
             module.line("return carry.after")
-        module.line(f"fx.loop(0, {g.sharing}, 1, one_part, blocks.Carry.start(running, {self.row_width}), unroll=1)")
+        module.line(f"fx.loop(0, {loop.steps}, 1, one_part, blocks.Carry.start(running, {self.row_width}), unroll=1)")
 
     def _name_results(self, reductions: Sequence[Reduction]) -> list[str]:
         names = {}
@@ -258,16 +220,14 @@ class _RowKernel:
             atomic = builtin_of(reduction) if isinstance(self.kernel.plan, ReductionAtomic) else None
             scope.store(share.buffer, share.offset, name, when, atomic)
 
-    def _resident_rows(self) -> None:
+    def _resident_rows(self, loop: TileLoop) -> None:
         """The block takes many groups of rows in turn, and keeps its sums down the columns in registers."""
-        g, module, region = self.geometry, self.module, self.region
-        levels = sorted({region.level[r] for r in region.column_reductions})
-        groups = [[r for r in region.column_reductions if region.level[r] == level] for level in levels]
-        self.columns = {group[0]: (module.fresh("down"), module.fresh("columns")) for group in groups}
+        g, module, groups = self.geometry, self.module, cast(Sequence[Sequence[Reduction]], loop.carried)
+        self.states = {group[0]: (module.fresh("down"), module.fresh("columns")) for group in groups}
         for group in groups:
-            module.line(f"{self.columns[group[0]][0]} = {module.reducer(group)}")
-        starts = {state: f"sweep.start({reducer})" for reducer, state in self.columns.values()}
-        if ahead := self._fetch():
+            module.line(f"{self.states[group[0]][0]} = {module.reducer(group)}")
+        starts = {state: f"sweep.start({reducer})" for reducer, state in self.states.values()}
+        if ahead := self._fetch(loop.ahead):
             starts["fetched"] = "fetch(block)"
         states, empty = tuple_of(list(starts)), tuple_of(list(starts.values()))
         with module.block("def one_group(group, states):"):
@@ -275,10 +235,7 @@ class _RowKernel:
             if ahead:
                 module.line(f"{tuple_of(ahead)} = blocks.Sweep.kept(fetched)")
                 module.line(f"fetched = fetch(Index(group) + {g.resident})")
-            self._rows("Index(group)")
-            # With two exchanges, the barrier of each keeps the other's slots from being written too early.
-            if region.scans or g.exchanges < 2:
-                module.line("fx.barrier()  # the next group reuses the team's shared memory")
+            self._rows("Index(group)", loop.body)
             module.line(f"return {states}")
 
         self._sweep()
@@ -289,24 +246,23 @@ class _RowKernel:
         with module.block("def leave(at):"):
             for group in groups:
                 count = sum(len(reduction.operands) for reduction in group)
-                names = [f"{self.columns[group[0]][1]}[at.number][{k}]" for k in range(count)]
+                names = [f"{self.states[group[0]][1]}[at.number][{k}]" for k in range(count)]
                 self._store_partials(group, names, self._step_scope("at.live"), None)
         module.line("sweep.run(leave, [])")
 
-    def _fetch(self) -> list[str]:
+    def _fetch(self, loads: Sequence[Load]) -> list[str]:
         """Prints the function that loads a group of rows a turn early, if any does. Returns its sources' names."""
         g, module = self.geometry, self.module
-        if not (loads := loaded_ahead(g, module.target)):
+        if not loads:
             return []
         module.reach((g.groups + g.blocks) * g.rows)
         with module.block("def fetch(group):"):
             self._enter("group", may_overrun=True)
             names = [self.passes.source(load).name for load in loads]
             module.line(f"return sweep.fetch({', '.join(names)})")
-        self.kept.update(loads)
         return names
 
-    def _accumulate(self, reductions: Sequence[Reduction]) -> None:
-        reducer, state = self.columns[reductions[0]]
-        body = self.passes.body([], [e for reduction in reductions for e in reduction.operands])
+    def accumulate(self, statement: Accumulate) -> None:
+        reducer, state = self.states[statement.sums[0]]
+        body = self.passes.body([], [e for reduction in statement.sums for e in reduction.operands])
         self.module.line(f"{state} = sweep.accumulate({body}, {reducer}, {state})")

@@ -83,7 +83,7 @@ class _Verifier:
                 self.block(statement.body, bound | names, set(known), statement)
             elif isinstance(statement, Loop):
                 self.loop(statement, bound, known, threads)
-            else:
+            elif isinstance(statement, Expr):
                 self.expr(statement, bound, known, threads)
 
     def loop(self, loop: Loop, bound: set[str], known: set[Expr], threads: Threads | None) -> None:

@@ -7,8 +7,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from flydsl.schedule.ir.index import Variable
-from flydsl.schedule.ir.scalar import Apply
+from flydsl.schedule.ir.scalar import Apply, Expr, Load, Prefix, Reduction
+from flydsl.schedule.ir.tile_ops import (
+    Accumulate,
+    Compute,
+    Distribute,
+    Keep,
+    Prefetch,
+    Privatize,
+    ScanRows,
+    StoreRows,
+    TileLoop,
+    TileStatement,
+)
 from flydsl.schedule.ir.tiles import Barrier, Fetch, Loop, Shuffle, Statement, Threads, TileProgram, Write
+
+_CONTROL = Barrier | Threads | Loop | TileStatement
 
 
 def format_tiles(program: TileProgram) -> str:
@@ -24,7 +38,7 @@ def _over(variables: Sequence[Variable]) -> str:
 
 
 def _block(body: Sequence[Statement]) -> Iterator[str]:
-    for is_control, run in itertools.groupby(body, lambda statement: isinstance(statement, Barrier | Threads | Loop)):
+    for is_control, run in itertools.groupby(body, lambda statement: isinstance(statement, _CONTROL)):
         each = list(run)
         lines = (line for statement in each for line in _control(statement)) if is_control else _counted(each)
         yield from (f"  {line}" for line in lines)
@@ -38,9 +52,41 @@ def _control(statement: Statement) -> Iterator[str]:
         carrying = f", carrying {len(statement.carried)} values" * bool(statement.carried)
         yield f"loop{_over([statement.counter])}{carrying}:"
     else:
-        yield "barrier"
-        return
-    yield from _block(statement.body)
+        yield "barrier" if isinstance(statement, Barrier) else _whole_tile(statement)
+    yield from _block(getattr(statement, "body", ()))
+
+
+def _whole_tile(statement: Statement) -> str:
+    match statement:
+        case Distribute(layout=layout, blocks=blocks):
+            return f"{blocks} tiles of {layout.describe()}:"
+        case TileLoop(kind=kind, steps=steps, carried=carried, ahead=ahead):
+            carrying = f", carrying {_named([e for state in carried for e in state])}" * bool(carried)
+            return f"{kind} loop of {steps} steps{carrying}{f', loading {_named(ahead)} ahead' * bool(ahead)}:"
+        case Privatize(store=store, copies=copies):
+            return f"with {copies} copies of {store.buffer.name} in shared memory:"
+        case Keep(values=values, memory=memory):
+            return f"keep {_named(values)} in {'shared memory' if memory == 'shared' else memory}"
+        case Prefetch(loads=loads, distance=distance):
+            return f"prefetch {_named(loads)}, {distance} blocks ahead"
+        case Compute(stores=stores, reductions=reductions, scope=scope):
+            parts = [f"write {', '.join(store.buffer.name for store in stores)}"] * bool(stores)
+            return "; ".join(parts + [f"reduce {_named(reductions)} over the {scope}"] * bool(reductions))
+        case ScanRows(scans=scans, carry=carry):
+            return f"scan {_named(scans)}{f', with a carry from the {carry}' * bool(carry)}"
+        case Accumulate(sums=sums):
+            return f"accumulate {_named(sums)}"
+    assert isinstance(statement, StoreRows)
+    return f"write {', '.join(store.buffer.name for store in statement.stores)}, once a row"
+
+
+def _named(values: Sequence[Expr]) -> str:
+    def name(value: Expr) -> str:
+        if isinstance(value, Reduction | Prefix):
+            return value.combiner.builtin or getattr(value.combiner, "name", "combine")
+        return value.buffer.name if isinstance(value, Load) else getattr(value, "family", "a computed value")
+
+    return ", ".join(value.label or name(value) for value in values)
 
 
 def _counted(run: Sequence[Statement]) -> Iterator[str]:

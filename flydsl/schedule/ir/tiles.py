@@ -1,7 +1,8 @@
 """The tile IR: what one thread of a kernel does, as loops, loads, stores and barriers around scalar expressions.
 
 A statement that is an expression computes it, once its inputs have been. Indices and guards are written in the
-variables of the enclosing `Threads` and `Loop` statements, and in the program's block variables.
+variables of the enclosing `Threads` and `Loop` statements, and in the program's block variables. The statements
+on whole tiles are in `tile_ops`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from flydsl.dtypes import DType
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Index, Variable
 from flydsl.schedule.ir.scalar import Expr
+from flydsl.schedule.ir.tile_ops import TileStatement
 from flydsl.sizes import Extent
 
 
@@ -102,7 +104,7 @@ class Barrier:
     """Waits for the block's threads, and orders their accesses to shared memory."""
 
 
-Statement = Expr | Threads | Barrier
+Statement = Expr | Threads | Barrier | TileStatement
 LANE, POSITION = "lane", "position"  # of a thread in its wave, and in the loop of `Threads` with a halo
 
 
@@ -111,11 +113,13 @@ class TileProgram:
     """Each block has one value of `variables`, the last fastest. A tile starts at `places` in its dtype's memory."""
 
     blocks: Extent
-    threads: int
-    variables: tuple[Variable, ...]
-    places: dict[SharedTile, int]
-    body: list[Statement]
-    registers: int  # of each thread, by estimate
+    threads: Extent
+    variables: tuple[Variable, ...] = ()
+    places: dict[SharedTile, int] = field(default_factory=dict)
+    body: list[Statement] = field(default_factory=list)
+    registers: int = 0  # of each thread, by estimate
+    cluster: int = 1
+    blocks_per_unit: int | None = None  # for which the compiler has to leave registers
 
     @property
     def shared(self) -> dict[DType, int]:

@@ -12,9 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from flydsl.schedule.ir.tile_op_checks import verify_tile_ops
+
 if TYPE_CHECKING:
     from flydsl.schedule.ir.kernels import Kernel
     from flydsl.schedule.ir.region import Region
+    from flydsl.schedule.ir.tiles import TileProgram
     from flydsl.schedule.language.directives import Stage
     from flydsl.schedule.language.pins import Pins
     from flydsl.schedule.plans.records import Plan
@@ -37,7 +40,7 @@ class Family:
     cost: Callable[[Any, Target], float]  # the time that fusion compares
     explain: Callable[[Kernel, Target], dict[str, str]]  # why each field has its value
     check: Callable[[Kernel, Target], list[str]] = lambda kernel, target: []  # what is wrong with a complete plan
-    outline: Callable[[Kernel, Target], str] = lambda kernel, target: ""  # its loops, for `explain()`
+    program: Callable[[Kernel, Target], TileProgram | None] = lambda kernel, target: None  # of a complete plan
 
 
 @functools.cache
@@ -48,6 +51,14 @@ def _family(name: str) -> Family:
 
 def family_of(region: Region) -> Family:
     return _family(region.family)
+
+
+def tile_program(kernel: Kernel, target: Target) -> TileProgram | None:
+    """None for a hand-written launcher."""
+    if not kernel.region.stores or not (program := family_of(kernel.region).program(kernel, target)):
+        return None
+    verify_tile_ops(program, kernel.stores)
+    return program
 
 
 def family_with(record: type[Plan]) -> Family:

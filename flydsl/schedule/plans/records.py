@@ -18,7 +18,7 @@ _OFF_AT_ZERO = ("prefetch", "parked")
 class Plan:
     """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
 
-    PRINTER: ClassVar[str]  # the function in `flydsl.lower` that prints its kernel
+    PRINTER: ClassVar[str] = "tiles.expand"  # the function in `flydsl.lower` that prints its kernel
     OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks", "prefetch", "parked")  # may stay None in a complete plan
     PREPARES: ClassVar[bool] = False  # its kernel runs ahead of the one that a schedule pins
 
@@ -44,16 +44,12 @@ class Plan:
 class Generic(Plan):
     """A thread for each element or row, with plain loops. It runs any chain, slowly."""
 
-    PRINTER: ClassVar[str] = "generic.expand"
-
     threads: int | None = None
 
 
 @dataclass(frozen=True)
 class ElementwiseVector(Plan):
     """Walks the output in memory order, a vector at a time."""
-
-    PRINTER: ClassVar[str] = "elementwise_vector.expand"
 
     threads: int | None = None
     width: int | None = None
@@ -63,8 +59,6 @@ class ElementwiseVector(Plan):
 @dataclass(frozen=True)
 class ElementwiseRank2(Plan):
     """A block for each `rows` x `cols` tile over two `axes`. Transposed inputs go through shared memory."""
-
-    PRINTER: ClassVar[str] = "elementwise_rank2.expand"
 
     rows: int | None = None
     cols: int | None = None
@@ -78,8 +72,6 @@ class ElementwiseRank2(Plan):
 class ReductionSingleBlock(Plan):
     """A block for each output."""
 
-    PRINTER: ClassVar[str] = "rows.expand"
-
     threads: int | None = None
     width: int | None = None
     unroll: int | None = None
@@ -88,8 +80,6 @@ class ReductionSingleBlock(Plan):
 @dataclass(frozen=True)
 class ReductionWarpRows(Plan):
     """`rows` outputs a block, each reduced by a warp or a part of one."""
-
-    PRINTER: ClassVar[str] = "rows.expand"
 
     threads: int | None = None
     rows: int | None = None
@@ -104,8 +94,6 @@ class ReductionTree(Plan):
     With `vector_axis="rows"` a vector holds neighbouring outputs, which suits a strided reduced axis.
     """
 
-    PRINTER: ClassVar[str] = "rows.expand"
-
     threads: int | None = None
     blocks: int | None = None
     rows: int | None = None
@@ -117,8 +105,6 @@ class ReductionTree(Plan):
 @dataclass(frozen=True)
 class ReductionAtomic(Plan):
     """Like `ReductionTree`, but the parts meet in atomic operations, so float results vary from run to run."""
-
-    PRINTER: ClassVar[str] = "rows.expand"
 
     threads: int | None = None
     blocks: int | None = None
@@ -135,8 +121,6 @@ class RowPipeline(Plan):
     `residence` says where a row stays between passes; "streaming" reads it again. `blocks` counts the resident
     blocks that share the rows when the kernel also reduces columns.
     """
-
-    PRINTER: ClassVar[str] = "rows.expand"
 
     threads: int | None = None
     rows: int | None = None
@@ -159,8 +143,6 @@ class Scan(Plan):
     With `vector_axis="rows"` a vector holds neighbouring rows, for a strided axis.
     """
 
-    PRINTER: ClassVar[str] = "rows.expand"
-
     blocks: int | None = None
     threads: int | None = None
     items: int | None = None
@@ -175,8 +157,6 @@ class Scan(Plan):
 @dataclass(frozen=True)
 class ElementwisePack(Plan):
     """`parts` independent `ElementwiseVector` kernels in one launch. It is only chosen, never pinned."""
-
-    PRINTER: ClassVar[str] = "elementwise_vector.expand_pack"
 
     threads: int | None = None
     parts: int | None = None

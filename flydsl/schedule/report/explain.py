@@ -10,9 +10,10 @@ from flydsl.schedule.fusion.rewrites import builtin_of
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Called, Kernel
 from flydsl.schedule.ir.scalar import ROW, Apply, Call, Contraction, OnePass, Prefix, Reduction
+from flydsl.schedule.ir.tile_printer import format_tiles
 from flydsl.schedule.language.recorded import Origin
 from flydsl.schedule.pipeline import Scheduled
-from flydsl.schedule.plans.families import family_of
+from flydsl.schedule.plans.families import family_of, tile_program
 from flydsl.schedule.report.traffic import bytes_moved, least_bytes
 from flydsl.targets import Target
 
@@ -39,7 +40,8 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
                 names += [e.label for e in kernel.exprs if e.label and e.label not in names]
                 rows[1:1] = [("stages", ", ".join(dict.fromkeys(names)))] if names else []
                 rows += [("not fused", f"{value.name}: {reason}") for value, reason in group.boundaries.items()]
-            loops = family_of(kernel.region).outline(kernel, scheduled.target).splitlines()
+            program = tile_program(kernel, scheduled.target)
+            loops = format_tiles(program).splitlines() if program else []
             rows += [("" if k else "loops", line) for k, line in enumerate(loops[:LONGEST_OUTLINE])]
             rows += [("", f"and {len(loops) - LONGEST_OUTLINE} more lines")] * (len(loops) > LONGEST_OUTLINE)
             if number < len(resources):

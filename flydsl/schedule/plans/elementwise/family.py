@@ -2,6 +2,7 @@
 
 from flydsl.schedule.plans.elementwise.pins import pin_elementwise
 from flydsl.schedule.plans.elementwise.planning import elementwise_cost, plan_elementwise
+from flydsl.schedule.plans.elementwise.program import elementwise_program
 from flydsl.schedule.plans.elementwise.reasons import elementwise_reasons
 from flydsl.schedule.plans.families import Family
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector, Generic
@@ -13,4 +14,5 @@ FAMILY = Family(
     complete=plan_elementwise,
     cost=elementwise_cost,
     explain=elementwise_reasons,
+    program=elementwise_program,
 )

@@ -3,7 +3,8 @@
 from flydsl.schedule.plans.families import Family
 from flydsl.schedule.plans.nest.pins import pin_nest
 from flydsl.schedule.plans.nest.planning import nest_cost, plan_nest
-from flydsl.schedule.plans.nest.reasons import nest_outline, nest_reasons
+from flydsl.schedule.plans.nest.program import nest_program
+from flydsl.schedule.plans.nest.reasons import nest_reasons
 from flydsl.schedule.plans.nest.records import LoopNest
 
 FAMILY = Family(
@@ -13,5 +14,5 @@ FAMILY = Family(
     complete=plan_nest,
     cost=nest_cost,
     explain=nest_reasons,
-    outline=nest_outline,
+    program=nest_program,
 )

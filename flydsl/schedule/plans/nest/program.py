@@ -7,6 +7,7 @@ from typing import Any
 from flydsl import dtypes
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.index import Variable, split_constant, variable
+from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import Constant, Expr
 from flydsl.schedule.ir.tile_checks import Hazards, verify
 from flydsl.schedule.ir.tiles import Barrier, Fetch, Loop, SharedTile, Statement, Threads, TileProgram, Write
@@ -17,6 +18,11 @@ from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.nest.unroll import Unroller
 from flydsl.sizes import magnitude
 from flydsl.targets import Target
+
+
+def nest_program(kernel: Kernel, target: Target) -> TileProgram:
+    assert isinstance(kernel.region, Pipeline) and isinstance(kernel.plan, LoopNest)
+    return tile_program(kernel.region, kernel.plan, target)
 
 
 def tile_program(pipeline: Pipeline, plan: LoopNest, target: Target) -> TileProgram:

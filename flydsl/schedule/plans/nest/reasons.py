@@ -6,10 +6,8 @@ import math
 
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.ir.tile_printer import format_tiles
 from flydsl.schedule.plans.nest.estimate import estimate
 from flydsl.schedule.plans.nest.layout import Layout
-from flydsl.schedule.plans.nest.program import tile_program
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.wording import counted, grid_of
 from flydsl.sizes import upper_bound
@@ -33,8 +31,3 @@ def nest_reasons(kernel: Kernel, target: Target) -> dict[str, str]:
         "shuffle": f"{sum(last.halo)} lanes of a wave only compute its halo" if last.shuffle else "lanes share nothing",
         "terms": "a longer reduction keeps a loop, for shorter code",
     }
-
-
-def nest_outline(kernel: Kernel, target: Target) -> str:
-    assert isinstance(kernel.region, Pipeline) and isinstance(kernel.plan, LoopNest)
-    return format_tiles(tile_program(kernel.region, kernel.plan, target))

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from flydsl.schedule.fusion.cost import Access, accesses
 from flydsl.schedule.fusion.rewrites import PART
@@ -105,6 +106,8 @@ class Geometry:
     The counts are for the largest sizes, except those that `launched` and `sharing` give.
     """
 
+    PRINTER: ClassVar[str] = "rows.RowsPrinter"
+
     region: Region
     strided: bool
     width: int
@@ -134,6 +137,10 @@ class Geometry:
         if isinstance(plan, RowPipeline):
             return Geometry(*shape, cluster=fields["cluster"], residence=fields["residence"], resident=plan.blocks)
         return Geometry(*shape, parts=fields.get("blocks", 1))
+
+    def describe(self) -> str:
+        along = "rows" if self.strided else "columns"
+        return f"{self.rows} rows, {self.lanes} threads on each, {self.steps} vectors of {self.width} {along} for each"
 
     @property
     def row_threads(self) -> int:
