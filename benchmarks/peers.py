@@ -33,13 +33,13 @@ def compiled(workload: Workload, **options: Any) -> Callable[..., Any]:
 
 
 def inductor_peers(workload: Workload, level: str) -> list[str]:
-    if level == "none" or workload.graph:  # Inductor would unroll the Python loop for many minutes
+    if level in ("none", "eager") or workload.graph:  # Inductor would unroll the Python loop for many minutes
         return []
     return ["inductor"] if level == "quick" or workload.is_attention else ["inductor", "max-autotune"]
 
 
 def peers(workload: Workload, level: str) -> dict[str, Callable[..., Any]]:
-    """`level` is "none", "quick" or "all"."""
+    """`level` is "none", "eager", "quick" or "all"."""
     if level == "none":
         return {}
     found = {"eager": workload.fn}

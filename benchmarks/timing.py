@@ -116,8 +116,12 @@ def checked(workload: Workload, inputs: Sequence[torch.Tensor], captured: Captur
     return ratio
 
 
+def _plans(captured: Captured, programs: Sequence[Program]) -> list[Any]:
+    return [f"{kernel.name}: {kernel.plan}" for program in programs for kernel in program.kernels]
+
+
 @torch.no_grad()
-def measure(workload: Workload | str, level: str) -> dict[str, Any]:
+def measure(workload: Workload | str, level: str, describe: Callable[..., list[Any]] = _plans) -> dict[str, Any]:
     workload = peers.BY_NAME[workload] if isinstance(workload, str) else workload
     torch._dynamo.reset()
     gc.collect()
@@ -147,5 +151,5 @@ def measure(workload: Workload | str, level: str) -> dict[str, Any]:
         "floor": _floor_microseconds(workload, [*inputs, *captured.outputs]),
         "copy_tb_per_s": copy_bandwidth() / 1e12,
         "error_over_bar": ratio if math.isfinite(ratio) else None,
-        "kernels": [f"{kernel.name}: {kernel.plan}" for program in programs for kernel in program.kernels],
+        "kernels": describe(captured, programs),
     }
