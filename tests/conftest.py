@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
 from collections import defaultdict
 
@@ -80,6 +81,13 @@ def _target_of(item):
 def _default_target(request, monkeypatch):
     if name := _target_of(request.node):
         monkeypatch.setenv("FLYDSL_GPU_ARCH", name)
+
+
+@pytest.fixture(autouse=True)
+def _own_warm_start(request):
+    """A test that patches a pass or a planner must not get another test's graphs and programs."""
+    if torch := sys.modules.get("torch"):
+        torch.compiler.config.cache_key_tag = request.node.nodeid
 
 
 def _left_to_other_targets(items):

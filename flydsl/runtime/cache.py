@@ -11,18 +11,29 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from flydsl.errors import ArgumentError, FlyError
 from flydsl.files import write_atomically
 from flydsl.runtime import environment
 from flydsl.runtime.export.forms import MISREAD
 
-KINDS = ("binaries", "launchers", "tuning")
+KINDS = ("binaries", "graphs", "launchers", "programs", "tuning")
 DEFAULT_MIB = 1024
 SLACK = 0.1  # the share of the limit that eviction leaves free
 _log = logging.getLogger("flydsl")
 _unmeasured: dict[Path, int] = {}  # for each folder, the bytes that this process has written since it last evicted
+
+
+class Mirror(Protocol):
+    """A second place for entries, which gets each one that is used, and is asked for each one that is missing."""
+
+    def keep(self, name: str, content: bytes) -> None: ...
+
+    def find(self, name: str) -> bytes | None: ...
+
+
+mirrors: list[Mirror] = []
 
 
 def digest(*parts: object) -> str:
@@ -36,7 +47,7 @@ def compiler_fingerprint() -> str:
     from importlib import metadata
 
     package, total = Path(__file__).resolve().parents[1], hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
+    for path in sorted({*package.rglob("*.py"), *(package / "kernels").rglob("*.py")}):  # a search follows no link
         total.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes())
     for distribution in ("llvmlite", "xtc-mlir-python-bindings"):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -54,10 +65,12 @@ def entries() -> list[Path]:
     return sorted(path for path in found if re.fullmatch("[0-9a-f]{64}", path.stem))
 
 
+def is_enabled() -> bool:
+    return environment.flag("FLYDSL_RUNTIME_ENABLE_CACHE", default=True)
+
+
 def _path(kind: str, key: str) -> Path | None:
-    if not environment.flag("FLYDSL_RUNTIME_ENABLE_CACHE", default=True):
-        return None
-    return folder() / kind / f"{digest(compiler_fingerprint(), key)}.json"
+    return folder() / kind / f"{digest(compiler_fingerprint(), key)}.json" if is_enabled() else None
 
 
 def _checksum(path: Path, body: bytes) -> bytes:
@@ -70,9 +83,12 @@ def load(kind: str, key: str, read: Callable[[Any], Any] = lambda value: value) 
     if path is None:
         return None
     try:
-        checksum, _, body = path.read_bytes().partition(b"\n")
+        content = path.read_bytes()
     except OSError:
-        return None
+        content = next(filter(None, (mirror.find(path.stem) for mirror in mirrors)), b"")
+        if not content:
+            return None
+    checksum, _, body = content.partition(b"\n")
     try:
         if checksum != _checksum(path, body):
             raise ValueError("its checksum does not match")
@@ -82,6 +98,8 @@ def load(kind: str, key: str, read: Callable[[Any], Any] = lambda value: value) 
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # eviction goes by the time of last use
+    for mirror in mirrors:
+        mirror.keep(path.stem, content)
     return value
 
 
@@ -90,8 +108,11 @@ def store(kind: str, key: str, value: Any) -> None:
     if path is None:
         return
     body, most = json.dumps(value).encode(), limit()
+    content = _checksum(path, body) + b"\n" + body
+    for mirror in mirrors:
+        mirror.keep(path.stem, content)
     try:
-        write_atomically(path, _checksum(path, body) + b"\n" + body)
+        write_atomically(path, content)
     except OSError as error:
         _log.info("cannot write the cache entry %s: %s", path, error)
         return

@@ -27,6 +27,7 @@ from flydsl.torch.passes.value_checks import check_one_hot
 from flydsl.torch.run import replay
 from flydsl.torch.run.execution import Runner
 from flydsl.torch.run.subgraphs import compile_subgraphs
+from flydsl.torch.warm.tracing import Build, recall_or_trace
 
 
 def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -39,8 +40,8 @@ def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: 
     return private.min_cut_partition(joint, inputs, **kwargs)
 
 
-def aot_arguments(options: Options) -> dict[str, Any]:
-    """What AOTAutograd needs to compile one function. It rebuilds the outputs that alias inputs."""
+def _builder(options: Options) -> Build:
+    """For the graphs of one function. What it does is done in each process; the passes before it are cached."""
     replayer = replay.Replayer()
 
     def compile_graph(module: torch.fx.GraphModule) -> Runner:
@@ -51,14 +52,26 @@ def aot_arguments(options: Options) -> dict[str, Any]:
     def compile_subgraph(module: torch.fx.GraphModule) -> Runner:
         return compile_graph(torch.fx.GraphModule(module, copy.deepcopy(module.graph)))  # both passes may share it
 
+    def build(phase: replay.Phase, module: torch.fx.GraphModule) -> Any:
+        runner = compile_graph(module)
+        return replayer.wrap(runner, module, phase) if options.cuda_graphs else runner
+
+    return build
+
+
+def aot_arguments(options: Options, build: Build | None = None) -> dict[str, Any]:
+    """What AOTAutograd needs to compile one function. It rebuilds the outputs that alias inputs."""
+    build = build or _builder(options)
+
     def compile_aten(phase: replay.Phase, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         if phase == "inference":
             simplify_masks(module.graph)
             share_heads(module.graph)
             reshape_strided_views(module.graph)
             keep_channels_last(module.graph)
-        runner = compile_graph(module)
-        return replayer.wrap(runner, module, phase) if options.cuda_graphs else runner
+        elif phase == "backward":
+            private.donate_nothing()
+        return build(phase, module)
 
     return {
         "inference_compiler": functools.partial(compile_aten, "inference"),
@@ -78,8 +91,15 @@ def backend(
     mode: str | None = None,
 ) -> Any:
     """What `torch.compile(fn, backend="flydsl")` calls."""
-    compiler = private.aot_autograd(**aot_arguments(parse_options(options, mode)))
-    with floats.steady_floats_fixed(module.graph), attention.as_one_operator():
+    chosen = parse_options(options, mode)
+    with floats.steady_floats_fixed(module.graph):
+        trace = functools.partial(_trace, module, example_inputs, chosen)
+        return recall_or_trace(module, example_inputs, chosen, _builder(chosen), trace)
+
+
+def _trace(module: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options, build: Build) -> Any:
+    compiler = private.aot_autograd(**aot_arguments(options, build))
+    with attention.as_one_operator():
         check_one_hot(module)
         attention.keep_layouts(module)
         recognise_attention(module)

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,16 +42,7 @@ class SavedProgram(Executable):
 
     def __init__(self, data: dict[str, Any], target: Target) -> None:
         sizes = storing.Reader(data["sizes"])
-        buffers = [_read_buffer(entry, sizes) for entry in data["buffers"]]
-        filled = {buffer for buffer in buffers if buffer.role == "input"}
-        found = [_read_step(entry, buffers, sizes, filled) for entry in data["steps"]]
-        launchers = [_read_launcher(entry, target) for entry in data["launchers"]]
-        used = [launchers[_index(entry["launcher"], launchers)] for entry in data["steps"]]
-        _check_launchers(found, used)
-        plan = BufferPlan(_pick(data["inputs"], buffers), _pick(data["outputs"], buffers), found, used)
-        _require(all(buffer.role != "input" for buffer in (*plan.fresh, *plan.temporaries)), "an input is not listed")
-        _require(len(plan.slots) == len(plan.buffers), "a buffer is listed twice")
-        _require(all(buffer in plan.first_use for buffer in plan.fresh if buffer.size), "no step writes an output")
+        plan = read_plan(data, sizes, lambda entry: _read_launcher(entry, target))
         self._explanation = str(data["explain"])
         result, names = data["result"], [str(name) for name in data["names"]]
         _require(len(set(names)) == len(names), "two inputs share a name")
@@ -70,26 +61,47 @@ class SavedProgram(Executable):
             raise ArgumentError(f"the source that was saved with {self.name} is not Python ({error})") from error
 
 
-def save(program: Executable, path: str | os.PathLike[str]) -> None:
+def plan_to_json(program: Executable, write_launcher: Callable[[Launcher], Any]) -> dict[str, Any]:
+    """A program's sizes, buffers, steps and launchers."""
     plan = program.buffers
     launchers = {launcher: index for index, launcher in enumerate(dict.fromkeys(plan.launchers))}
-    _check_launchers(plan.steps, plan.launchers)
+    return {
+        "sizes": storing.signature_to_json(program.signature),
+        "buffers": [_write_buffer(buffer) for buffer in plan.buffers],
+        "inputs": [plan.slots[buffer] for buffer in plan.inputs],
+        "outputs": [plan.slots[buffer] for buffer in plan.outputs],
+        "steps": [
+            _write_step(step, plan) | {"launcher": launchers[launcher]}
+            for step, launcher in zip(plan.steps, plan.launchers, strict=True)
+        ],
+        "launchers": list(map(write_launcher, launchers)),
+    }
+
+
+def read_plan(data: dict[str, Any], sizes: storing.Reader, read_launcher: Callable[[Any], Launcher]) -> BufferPlan:
+    buffers = [_read_buffer(entry, sizes) for entry in data["buffers"]]
+    filled = {buffer for buffer in buffers if buffer.role == "input"}
+    found = [_read_step(entry, buffers, sizes, filled) for entry in data["steps"]]
+    launchers = list(map(read_launcher, data["launchers"]))
+    used = [launchers[_index(entry["launcher"], launchers)] for entry in data["steps"]]
+    _check_launchers(found, used)
+    plan = BufferPlan(_pick(data["inputs"], buffers), _pick(data["outputs"], buffers), found, used)
+    _require(all(buffer.role != "input" for buffer in (*plan.fresh, *plan.temporaries)), "an input is not listed")
+    _require(len(plan.slots) == len(plan.buffers), "a buffer is listed twice")
+    _require(all(buffer in plan.first_use for buffer in plan.fresh if buffer.size), "no step writes an output")
+    return plan
+
+
+def save(program: Executable, path: str | os.PathLike[str]) -> None:
+    _check_launchers(program.buffers.steps, program.buffers.launchers)
     data = {
         "flydsl": __version__,
         "name": program.name,
         "target": program.target.name,
         "card": {name: getattr(program.target, name) for name in _OF_CARD},
         "names": list(program.inputs),
-        "sizes": storing.signature_to_json(program.signature),
-        "buffers": [_write_buffer(buffer) for buffer in plan.buffers],
-        "inputs": [plan.slots[buffer] for buffer in plan.inputs],
-        "outputs": [plan.slots[buffer] for buffer in plan.outputs],
         "result": _encode(program.result_shape()),
-        "steps": [
-            _write_step(step, plan) | {"launcher": launchers[launcher]}
-            for step, launcher in zip(plan.steps, plan.launchers, strict=True)
-        ],
-        "launchers": [_write_launcher(launcher) for launcher in launchers],
+        **plan_to_json(program, _write_launcher),
         "explain": program.explain(),
     }
     try:

@@ -14,7 +14,7 @@ from flydsl.errors import user_location
 from flydsl.graph.ir.core import Function, Output
 from flydsl.runtime.arrays.description import target_for
 from flydsl.runtime.program.executable import MAX_PREPARED
-from flydsl.runtime.program.program import Program, compile_function
+from flydsl.runtime.program.program import Program
 from flydsl.sizes import at
 from flydsl.targets import Target
 from flydsl.torch import report
@@ -25,6 +25,7 @@ from flydsl.torch.translate.dynamic import Symbols
 from flydsl.torch.translate.graphs import translate
 from flydsl.torch.translate.nodes import is_static, tensors_of
 from flydsl.torch.translate.partition import Partition
+from flydsl.torch.warm.programs import compile_function
 
 Launch = Callable[[Sequence[Any]], Any]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import re
@@ -19,7 +20,12 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def location_of(node: fx.Node) -> Location | None:
-    frames = [Location(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    return _innermost_line(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost_line(trace: str) -> Location | None:
+    frames = [Location(file, int(line)) for file, line in _FRAME.findall(trace)]
     return next((frame for frame in reversed(frames) if not frame.file.startswith(_TORCH)), None)
 
 

@@ -1,0 +1,74 @@
+"""Programs in the disk cache, so that another process neither plans them nor traces their kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+from flydsl.graph.ir.core import Function
+from flydsl.graph.ir.identity import Unidentified, identity
+from flydsl.runtime import cache, dump
+from flydsl.runtime.export import saved
+from flydsl.runtime.launch.launcher import Launcher
+from flydsl.runtime.program.executable import Executable
+from flydsl.runtime.program.execution import BufferPlan
+from flydsl.runtime.program.program import Program, compile_function
+from flydsl.sizes import domain_of, storing
+from flydsl.targets import Target
+
+if TYPE_CHECKING:
+    from flydsl.lower.steps import Lowered
+    from flydsl.sizes.domain import Domain
+
+
+class StoredProgram(Program):
+    """It is planned only when something asks about its plans."""
+
+    def __init__(self, function: Function, target: Target, buffers: BufferPlan) -> None:
+        self.function, self.tuning, self._variants = function, None, []
+        self._schedule = self._own_schedule = None
+        Executable.__init__(self, function.name, [value.name for value in function.inputs], target, buffers, None, None)
+
+    @functools.cached_property
+    def _planned(self) -> Program:
+        return self.rescheduled(None)
+
+    @functools.cached_property
+    def lowered(self) -> Lowered:  # type: ignore[override]
+        return self._planned.lowered
+
+    def source(self) -> str:
+        return self._planned.source()
+
+
+def recall_or_compile(function: Function, target: Target, tag: str = "") -> Program:
+    """Under the default schedule. Binaries are made when they are needed. `tag` is one more part of the key."""
+    domain = domain_of(extent for value in function.inputs for extent in value.shape)
+    try:
+        key = cache.digest(identity(function), _ranges(domain), dataclasses.astuple(target), tag)
+    except Unidentified:
+        return compile_function(function, target, lazy=True)
+    if not dump.wanted() and (
+        program := cache.load("programs", key, functools.partial(_read, function, target, domain))
+    ):
+        return program
+    program = compile_function(function, target, lazy=True)
+    if not any(kernel.ir.libraries for launcher in program.buffers.launchers for kernel in launcher.kernels):
+        cache.store("programs", key, saved.plan_to_json(program, Launcher.to_json))
+    return program
+
+
+def _ranges(domain: Domain | None) -> object:
+    """What tracing has assumed. The example is left out, so that a process may begin with any size in the ranges."""
+    if domain is None:
+        return None
+    return [symbol.bounds for symbol in domain.symbols.values()], list(map(str, domain.guards.values()))
+
+
+def _read(function: Function, target: Target, domain: Domain | None, entry: dict[str, Any]) -> StoredProgram | None:
+    """None if planning assumed something about dynamic sizes that this example breaks."""
+    sizes = storing.Reader(entry["sizes"], domain)
+    if not sizes.fits_example:
+        return None
+    return StoredProgram(function, target, saved.read_plan(entry, sizes, lambda data: Launcher.from_json(data, target)))
