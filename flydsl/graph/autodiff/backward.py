@@ -10,7 +10,7 @@ from flydsl.graph.autodiff.custom_gradients import alias
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ops.creation import zeros_like
 from flydsl.graph.ops.promotion import astype
-from flydsl.graph.tracing.builder import CustomCall
+from flydsl.graph.tracing.builder import CustomCall, Graph
 from flydsl.graph.tracing.tensor import Tensor
 
 Cotangents = Sequence[Tensor | None]
@@ -18,6 +18,8 @@ Cotangents = Sequence[Tensor | None]
 Adjoint = Callable[[Node, list[Tensor], list[Tensor], list[Tensor], list[bool]], Cotangents]
 
 ADJOINTS: dict[str, Adjoint] = {}
+# Each takes (graph, mark, primals, what the function returned), and may replace nodes by some with cheaper gradients.
+REWRITES: list[Callable[[Graph, int, Sequence[Value], Any], None]] = []
 
 
 class Tape:
@@ -30,6 +32,8 @@ class Tape:
         mark = graph.mark()
         with graph:
             self.returned = function(*self._primals)
+        for rewrite in REWRITES:
+            rewrite(graph, mark, _values(self._primals), self.returned)
         self._active = {primal.value for primal in self._primals if primal.dtype.is_float}
         self._nodes = []
         for node in graph.nodes_since(mark):

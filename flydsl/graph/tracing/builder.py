@@ -169,6 +169,10 @@ class Graph:
         unwanted = set(nodes)
         self._function.nodes[mark:] = [node for node in self.nodes_since(mark) if node not in unwanted]
 
+    def replace_nodes(self, mark: int, nodes: Sequence[Node]) -> None:
+        """Puts them in the place of those since a mark."""
+        self._function.nodes[mark:] = nodes
+
     def give_name(self, tensor: Tensor, name: str) -> Tensor:
         name = self._unique(name)
         if keeps_name(tensor.value):
