@@ -1,6 +1,6 @@
 """Pieces of kernels that the plans are made of, and that hand-written kernels can use too."""
 
-from flydsl.blocks import attention, matmul
+from flydsl.blocks import attention, coarse, matmul
 from flydsl.blocks.loops.dispatch import dispatch
 from flydsl.blocks.loops.lanes import each, iterate
 from flydsl.blocks.loops.sweep import Deferred, Step, Sweep, prefetch
@@ -34,6 +34,7 @@ __all__ = [
     "attention",
     "checked_index",
     "clamped_index",
+    "coarse",
     "counting",
     "dispatch",
     "each",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.graph.ir.core import Function, Number
+from flydsl.graph.ir.functions import PRECISE
 
 _OPERATORS = {
     "neg": "-{}",
@@ -51,6 +52,8 @@ def application(function: str, operands: Sequence[str], dtype: DType) -> str:
         return _OPERATORS[function].format(*operands)
     if function in ("cast", "bitcast"):
         return f"{operands[0]}.{'to' if function == 'cast' else 'bitcast'}({type_name(dtype)})"
+    if function in PRECISE:
+        return f"blocks.coarse.{PRECISE[function]}({operands[0]})"
     if function == "pow":
         function = "powf" if dtype.is_float else "ipowi"
     return f"fx.{_RENAMED.get(function, function)}({', '.join(operands)})"

@@ -7,7 +7,7 @@ import flydsl
 import flydsl.expr as fx
 import flydsl.graph as fg
 from flydsl.graph.autodiff.derivatives import DERIVATIVES
-from flydsl.graph.ir.functions import FUNCTIONS
+from flydsl.graph.ir.functions import FUNCTIONS, PRECISE
 from flydsl.graph.ir.reference import evaluate
 from flydsl.graph.passes.simplify import simplify
 from tests.graph import test_shapes
@@ -79,7 +79,9 @@ def test_against_differences(name):
 
 
 def test_every_function_of_floats_has_a_derivative():
-    assert set(DERIVATIVES) == {name for name, f in FUNCTIONS.items() if "float" in f.kinds and f.result != "bool"}
+    assert {*DERIVATIVES, *PRECISE} == {
+        name for name, f in FUNCTIONS.items() if "float" in f.kinds and f.result != "bool"
+    }
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from flydsl.graph.ir import verify
-from flydsl.graph.ir.functions import FUNCTIONS
+from flydsl.graph.ir.functions import FUNCTIONS, PRECISE
 from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.lower import spelling
@@ -35,7 +35,9 @@ def test_the_operations_reach_every_primitive_and_scalar_function():
     nodes = Case(inputs, tuple(steps), (Result(0),)).build()[0].nodes
     convolved = Case(inputs, (Step("convolve", 0, 1, 1),), (Result(2),)).build()[0]
     nodes = [*nodes, *expand_convolutions(convolved, TARGETS["gfx942"]).nodes]  # only this pass makes an im2col
-    missed = {*verify._RULES, *FUNCTIONS} - {name for node in nodes for name in (node.op, operation(node))}
+    missed = (
+        {*verify._RULES, *FUNCTIONS} - set(PRECISE) - {name for node in nodes for name in (node.op, operation(node))}
+    )
     assert missed == {"size"}  # which the random dynamic programs reach
 
 

@@ -12,6 +12,7 @@ from flydsl.graph.autodiff.backward import ADJOINTS, Cotangents, Tape
 from flydsl.graph.autodiff.derivatives import DERIVATIVES
 from flydsl.graph.autodiff.loop_gradient import loop_gradient
 from flydsl.graph.ir.core import Combiner, Function, Node
+from flydsl.graph.ir.nodes import operation
 from flydsl.graph.ir.rounding import is_float8, widened
 from flydsl.graph.ops import reductions
 from flydsl.graph.ops.checks import replaced
@@ -87,7 +88,7 @@ def _elementwise(
     node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]
 ) -> Cotangents:
     wide = [astype(x, widened(x.dtype)) for x in (*cotangents, *results, *operands)]
-    rules = zip(DERIVATIVES[node.attrs["function"]], wanted, strict=True)
+    rules = zip(DERIVATIVES[operation(node)], wanted, strict=True)
     return [rule(*wide) if rule and needed else None for rule, needed in rules]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -92,13 +92,13 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         _F("neg", 1, NUMBERS, np.negative),
         _F("abs", 1, NUMBERS, np.abs),
         _F("not", 1, BOOL | INTEGERS, np.invert),
-        _F("exp", 1, FLOATS, np.exp, 4),
+        _F("exp", 1, FLOATS, np.exp, 5),
         _F("exp2", 1, FLOATS, np.exp2, 2),
-        _F("expm1", 1, FLOATS, np.expm1, 16),
-        _F("log", 1, FLOATS, np.log, 8),
-        _F("log2", 1, FLOATS, np.log2, 8),
-        _F("log10", 1, FLOATS, np.log10, 8),
-        _F("log1p", 1, FLOATS, np.log1p, 16),
+        _F("expm1", 1, FLOATS, np.expm1, 24),
+        _F("log", 1, FLOATS, np.log, 22),
+        _F("log2", 1, FLOATS, np.log2, 24),
+        _F("log10", 1, FLOATS, np.log10, 24),
+        _F("log1p", 1, FLOATS, np.log1p, 28),
         _F("sqrt", 1, FLOATS, np.sqrt, 4),
         _F("rsqrt", 1, FLOATS, lambda x: 1 / np.sqrt(x), 3),
         _F("reciprocal", 1, FLOATS, lambda x: 1 / x, 3),
@@ -154,6 +154,11 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         _F("bitcast", 1, ANY - BOOL, None, 0, result="given"),
     )
 }
+
+# The forms in `blocks.coarse`, for results that go straight into 16 bits, and the function that each stands for.
+_COARSE_COSTS = {"exp": 2, "expm1": 9, "log1p": 9, "tanh": 10, "erf": 10}
+PRECISE = {f"coarse_{name}": name for name in _COARSE_COSTS}
+FUNCTIONS |= {name: replace(FUNCTIONS[of], name=name, cost=_COARSE_COSTS[of]) for name, of in PRECISE.items()}
 
 
 def apply_function(name: str, arrays: Sequence[Array], operand: DType, result: DType) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 from flydsl.dtypes import DType
 from flydsl.errors import Location
 from flydsl.graph.ir.core import Function, Node, Shape, Value
+from flydsl.graph.ir.functions import PRECISE
 
 VIEWS = ("reshape", "transpose", "broadcast", "slice")
 
@@ -30,9 +31,9 @@ def make_node(
 
 
 def operation(node: Node) -> str:
-    """The scalar function of an elementwise node, and the op of any other."""
+    """The scalar function of an elementwise node, be it coarse or precise, and the op of any other."""
     name: str = node.attrs["function"] if node.op == "elementwise" else node.op
-    return name
+    return PRECISE.get(name, name)
 
 
 def keeps_name(value: Value) -> bool:

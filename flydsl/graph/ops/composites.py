@@ -14,13 +14,12 @@ from flydsl.graph.ops import reductions
 from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.checks import Axes, as_axes, as_axis, replaced
 from flydsl.graph.ops.elementwise import (
-    erf,
     exp,
     exp2,
     in_float32,
     isinf,
     log,
-    log1p,
+    math_for,
     maximum,
     reciprocal,
     rsqrt,
@@ -46,17 +45,18 @@ def _inverse_of_one_plus(power: Callable[[Tensor], Tensor], log_base: float, x: 
 
 
 def sigmoid(x: Any) -> Tensor:
-    return in_float32(lambda wide: _inverse_of_one_plus(exp, 1, -wide), x)
+    return in_float32(lambda wide: _inverse_of_one_plus(math_for(x).exp, 1, -wide), x)
 
 
 def silu(x: Any) -> Tensor:
-    return in_float32(lambda wide: wide * sigmoid(wide), x)
+    return in_float32(lambda wide: wide * _inverse_of_one_plus(math_for(x).exp, 1, -wide), x)
 
 
 @revised("softplus")
 def softplus(x: Any) -> Tensor:
     # Each branch is the whole function, so that all derivatives are right at 0. Those of `maximum` and `abs` are not.
-    return in_float32(lambda wide: where(wide > 0, wide, 0) + log1p(exp(where(wide > 0, -wide, wide))), x)
+    m = math_for(x)
+    return in_float32(lambda wide: where(wide > 0, wide, 0) + m.log1p(m.exp(where(wide > 0, -wide, wide))), x)
 
 
 def _tanh_gelu(x: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def gelu(x: Any, approximate: str = "none") -> Tensor:
         return in_float32(_tanh_gelu, x)
     if approximate != "none":
         raise ArgumentError(f"approximate: expected 'none' or 'tanh', got {approximate!r}")
-    return in_float32(lambda wide: wide * (erf(wide * math.sqrt(0.5)) * 0.5 + 0.5), x)
+    return in_float32(lambda wide: wide * (math_for(x).erf(wide * math.sqrt(0.5)) * 0.5 + 0.5), x)
 
 
 def _row_max(x: Tensor, axis: Axes) -> Tensor:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import ArgumentError
-from flydsl.graph.ir.functions import FUNCTIONS
-from flydsl.graph.ir.rounding import widened
+from flydsl.graph.ir.functions import FUNCTIONS, PRECISE
+from flydsl.graph.ir.rounding import is_narrow, widened
 from flydsl.graph.ops.checks import broadcast_shapes
 from flydsl.graph.ops.manipulation import broadcast_to
 from flydsl.graph.ops.promotion import Operand, as_operand, as_tensor, astype, fitting, floating, result_type
@@ -23,6 +24,7 @@ from flydsl.graph.tracing.tensor import Tensor
 _WRAPPING = frozenset({"add", "sub", "mul", "and", "or", "xor"})
 # With these, a number beside a narrow float is not rounded to it first.
 _KEEPING_PRECISION = frozenset({"add", "sub", "mul", "div", "pow", "fmod", "atan2", "fma"})
+_COARSE_WHEN_NARROW = frozenset({"expm1", "log1p", "tanh"})
 
 
 def _operands(*values: Any) -> list[Operand]:
@@ -70,6 +72,8 @@ def apply(name: str, *values: Any) -> Tensor:
         tensors = _converted(operands, dtype, wrap=name in _WRAPPING)
     if not function.supports(tensors[0].dtype):
         tensors = [astype(tensor, dtypes.float32 if dtype.is_float else dtypes.uint8) for tensor in tensors]
+    if name in _COARSE_WHEN_NARROW and is_narrow(tensors[0].dtype):
+        name = f"coarse_{name}"
     return astype(_emit(name, *tensors), function.result_dtype(dtype))
 
 
@@ -113,6 +117,12 @@ def in_float32(body: Callable[..., Tensor], *values: Any) -> Tensor:
     operands = _operands(*values)
     dtype = floating(result_type(*operands))
     return astype(body(*_widened(operands, dtype)), dtype)
+
+
+def math_for(*values: Any) -> SimpleNamespace:
+    """`exp`, `expm1`, `log1p`, `tanh` and `erf` for an `in_float32` of these values: coarse, if those are narrow."""
+    coarse = is_narrow(floating(result_type(*_operands(*values))))
+    return SimpleNamespace(**{precise: _unary(name if coarse else precise) for name, precise in PRECISE.items()})
 
 
 def positive(x: Any) -> Tensor:

@@ -27,7 +27,11 @@ class _ScoreScope(Scope):
     """For 16-bit operands, a soft cap takes the hardware's tanh. It errs no more than rounding the scores would."""
 
     def spell(self, expr: Expr, access: str = "load") -> Printed:
-        if isinstance(expr, Apply) and expr.function == "tanh" and any(isinstance(e, Score) for e in in_order([expr])):
+        if (
+            isinstance(expr, Apply)
+            and expr.function in ("tanh", "coarse_tanh")
+            and any(isinstance(e, Score) for e in in_order([expr]))
+        ):
             operand = self.known[expr.operands[0]]
             return Printed(f'fx.tanh({operand.text}, fastmath="afn")', operand.is_vector)
         return super().spell(expr, access)

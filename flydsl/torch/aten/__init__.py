@@ -1,6 +1,7 @@
 """The lowerings of ATen operators to `flydsl.graph`. Importing a module here adds its operators to the table."""
 
 from flydsl.torch.aten import (  # noqa: F401
+    activations,
     attention,
     convolution,
     pointwise,

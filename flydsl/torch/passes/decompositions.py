@@ -21,7 +21,7 @@ Decomposition = Callable[..., Any]
 _ALSO_DECOMPOSED = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training as_strided_copy batch_norm_backward dist
-    elu grid_sampler_2d hardtanh leaky_relu linalg_vector_norm narrow_copy native_batch_norm native_group_norm
+    grid_sampler_2d hardtanh leaky_relu linalg_vector_norm narrow_copy native_batch_norm native_group_norm
     new_empty_strided permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d
     upsample_nearest2d upsample_trilinear3d view_copy
 """
