@@ -27,7 +27,12 @@ def normalised(x):
         (lambda table, i, w: table[i] @ w, (TABLE, ROWS, SQUARE), {}, 3 * 2 * N * N + 4 * N),
         (lambda table: normalised(table[:1000]), (TABLE,), {}, 2 * 2 * 1000 * N),
         (lambda table: normalised(table[1:1001] - table[:1000]), (TABLE,), {}, 2 * 2001 * N),
-        (lambda table, i, a: table.at[i].set(a @ a), (TABLE, ROWS, SQUARE), {"donate": "table"}, 2 * 2 * N * N + 4 * N),
+        (
+            lambda table, i, a: table.at[i].set(a @ a @ a),
+            (TABLE, ROWS, SQUARE),
+            {"donate": "table"},
+            2 * 2 * N * N + 4 * N,
+        ),
     ],
     ids=["a gather", "a slice", "overlapping slices", "an update in place"],
 )

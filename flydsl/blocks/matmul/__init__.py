@@ -1,11 +1,13 @@
 """Engines that multiply matrices, and the tiling, operands and epilogue that they share."""
 
+from flydsl.blocks.matmul import chain
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial, Sharing, Sums
 from flydsl.blocks.matmul.few_rows import LaneMap, few_rows
 from flydsl.blocks.matmul.holes import Holes
 from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, outlet_atom
 from flydsl.blocks.matmul.hopper.gathering import GatheredRows, GatheringProduct
 from flydsl.blocks.matmul.hopper.inlets import Inlets
+from flydsl.blocks.matmul.hopper.looped_epilogue import LoopedEpilogue
 from flydsl.blocks.matmul.hopper.product import HopperProduct, HopperTiling
 from flydsl.blocks.matmul.hopper.shifted_rows import Rows
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
@@ -30,6 +32,7 @@ __all__ = [
     "Images",
     "Inlets",
     "LaneMap",
+    "LoopedEpilogue",
     "Matrices",
     "Operand",
     "Partial",
@@ -49,6 +52,7 @@ __all__ = [
     "Vectors",
     "Windows",
     "block_tile",
+    "chain",
     "few_rows",
     "mma_tile",
     "outlet_atom",

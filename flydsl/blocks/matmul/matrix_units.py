@@ -40,27 +40,30 @@ def mma_tile(
     has to divide the length of such a run. On NVIDIA it may also be 4, if each warp has a multiple of 16 columns, and
     for a 16 x 16 MFMA with runs of 4 it may be 8, if each wave has a multiple of 32.
     """
-    unit, allocator = _Unit(fx.make_mma_atom(operation), tiling.tile, warps, epilogue.width), fx.SharedAllocator()
-    sides, staged = [(a, 0), *((b, 1) for b in bs)], []
-    for operand, side in sides:
-        shape, dtype = (tiling.tile[side], tiling.tile[2]), unit.dtype(side)
-        along = unit.staging_axis(operand, side)
-        staged.append(Staged.swizzled(allocator, dtype, shape, stages, operand, along, swizzle[side]))
-    products, threads = _Products(unit, staged), math.prod(warps) * fx.num_warp_threads()
+    unit, operands = MatrixUnit(fx.make_mma_atom(operation), tiling.tile, warps, epilogue.width), [a, *bs]
+    products = Products(unit, unit.staged(fx.SharedAllocator(), operands, stages, swizzle))
 
     def one_tile(place: Place) -> None:
-        loaders = []
-        for (operand, side), to in zip(sides, staged, strict=True):
-            kind = (window_loader if operand.images else best_loader)(operand, to, tiling, side, threads, stages)
-            loaders.append(kind(operand, to, tiling, place, side, threads))
-        staggers = tiling.tile[0] % (2 * warps[0] * unit.extents[0]) == 0 and Staggered.suits(loaders)
-        sums = (Staggered if staggers else Pipeline)(tiling, place, loaders, stages).run(products)
-        epilogue.run(tiling, place, unit.finished(sums))
+        epilogue.run(tiling, place, unit.finished(multiplied(tiling, place, operands, products, stages)))
 
     tiling.for_each(one_tile)
 
 
-class _Unit:
+def loader_for(operand: Operand, to: Staged, tiling: Tiling, place: Place, side: int, threads: int, stages: int) -> Any:
+    kind = (window_loader if operand.images else best_loader)(operand, to, tiling, side, threads, stages)
+    return kind(operand, to, tiling, place, side, threads)
+
+
+def multiplied(tiling: Tiling, place: Place, operands: Sequence[Operand], products: Products, stages: int) -> Any:
+    """The main loop of one tile. It returns the accumulators of each product."""
+    unit, sides = products.unit, zip(operands, products.staged, products.sides, strict=True)
+    threads = math.prod(unit.warps) * fx.num_warp_threads()
+    loaders = [loader_for(operand, to, tiling, place, side, threads, stages) for operand, to, side in sides]
+    staggers = tiling.tile[0] % (2 * unit.warps[0] * unit.extents[0]) == 0 and Staggered.suits(loaders)
+    return (Staggered if staggers else Pipeline)(tiling, place, loaders, stages).run(products)
+
+
+class MatrixUnit:
     """The tiled MMA of a block. A side is 0 for m and 1 for n; `role[side]` is the atom's axis for it.
 
     For an epilogue whose `width` is twice a lane's run of columns, two lanes trade runs of neighbouring fragments.
@@ -123,6 +126,16 @@ class _Unit:
         widths = (16,) if self.is_amd else (16, 64)
         return operand.along if has_read and self.dtype(side).width in widths else "cols"
 
+    def staged(
+        self, allocator: Any, operands: Sequence[Operand], stages: int, swizzle: tuple[bool, bool] = (True, True)
+    ) -> list[Staged]:
+        """The shared memory of A and of each B."""
+        found = []
+        for operand, side in zip(operands, [0, *[1] * len(operands)], strict=False):
+            shape, along = (self.tile[side], self.tile[2]), self.staging_axis(operand, side)
+            found.append(Staged.swizzled(allocator, self.dtype(side), shape, stages, operand, along, swizzle[side]))
+        return found
+
     def reader(self, side: int, along: Along) -> Any:
         """The tiled copy from shared memory to one side's fragments."""
         if not self.is_amd and self.dtype(side).width == 64:
@@ -172,10 +185,10 @@ class _Unit:
         return Sums([top + row for row in rows], [left + col for col in held[::width]], values, *sharing)
 
 
-class _Products:
+class Products:
     """The sums stay in register tensors, and fragments travel as whole words."""
 
-    def __init__(self, unit: _Unit, staged: Sequence[Staged]) -> None:
+    def __init__(self, unit: MatrixUnit, staged: Sequence[Staged]) -> None:
         self.unit, self.staged, self.slices = unit, staged, unit.tile[2] // unit.depth
         self.sides = [0, *[1] * (len(staged) - 1)]
         self.readers = [unit.reader(side, tiles.along) for side, tiles in zip(self.sides, staged, strict=True)]

@@ -87,7 +87,7 @@ class Pipeline:
         if self.steps.is_single:
             self._start(1)
             self._arrive(0)
-            return _in_turn(multiplier, multiplier.zeros(), fx.Uint32(0))
+            return in_turn(multiplier, multiplier.zeros(), fx.Uint32(0))
         if self.steps.may_lack_whole:
             return fx.branch(self.steps.whole == 0, lambda: self._short(multiplier), lambda: self._long(multiplier))
         return self._long(multiplier)
@@ -98,7 +98,7 @@ class Pipeline:
         for loader, registers in [(loader, loader.fetch(step, masked=True)) for loader in self.loaders]:
             loader.stash(registers, step, zero, masked=True)
         fx.barrier()
-        return _in_turn(multiplier, multiplier.zeros(), zero)
+        return in_turn(multiplier, multiplier.zeros(), zero)
 
     def _long(self, multiplier: Multiplier) -> Any:
         if multiplier.slices == 1 or self.reads_first:
@@ -154,7 +154,7 @@ class Pipeline:
     def _read_late(self, multiplier: Multiplier, sums: Any, slot: Value, copy: _Action, refill: _Action) -> Any:
         """One slice at a time, which leaves it to other waves to fill the waits."""
         copy()
-        return _in_turn(multiplier, sums, slot), refill()
+        return in_turn(multiplier, sums, slot), refill()
 
     def _start(self, ahead: int) -> list[Any]:
         """Starts copying `ahead` steps, stores the holders' first step, and returns their second."""
@@ -199,7 +199,7 @@ class Pipeline:
         return fx.where(slot == end, fx.Uint32(other), slot + 1 if by > 0 else slot - 1)
 
 
-def _in_turn(multiplier: Multiplier, sums: Any, slot: Value) -> Any:
+def in_turn(multiplier: Multiplier, sums: Any, slot: Value) -> Any:
     for number in range(multiplier.slices):
         sums = multiplier.multiply(sums, multiplier.read(slot, number))
     return sums

@@ -68,16 +68,29 @@ class TmaTiles:
     """Each of `stages` holds a tile of `shape` from each source, one under another, as a single matrix.
 
     The blocks of a `cluster` all want the same tiles, and each fetches its share for everyone.
+    With `stage_bytes`, the stages lie so far apart in memory that others use too, and `allocator` points to the first.
     """
 
     def __init__(
-        self, allocator: Any, sources: Sequence[Matrices], shape: tuple[int, int], stages: int, cluster: int = 1
+        self,
+        allocator: Any,
+        sources: Sequence[Matrices],
+        shape: tuple[int, int],
+        stages: int,
+        cluster: int = 1,
+        *,
+        stage_bytes: int = 0,
     ) -> None:
         self.sources, self.shape, self.cluster = sources, shape, cluster
         self.dtype, self.contiguous = sources[0].dtype, sources[0].contiguous
         self.rows = len(sources) * shape[0]
-        layout = tile_layout((self.rows, shape[1]), self.dtype, self.contiguous, shape, stages)
-        self.tensor = nvvm.allocate_tile(allocator, layout, self.dtype)
+        layout = tile_layout((self.rows, shape[1]), self.dtype, self.contiguous, shape, None if stage_bytes else stages)
+        if stage_bytes:
+            spread = fx.append(layout.outer, fx.make_layout(stages, stage_bytes * 8 // self.dtype.width))
+            pointer = fx.recast_iter(self.dtype, allocator)
+            self.tensor = fx.make_view(pointer, fx.make_composed_layout(layout.inner, spread))
+        else:
+            self.tensor = nvvm.allocate_tile(allocator, layout, self.dtype)
         self.nbytes = self.rows * shape[1] * self.dtype.width // 8  # of one stage
 
     def prefetch_descriptors(self) -> None:

@@ -22,7 +22,7 @@ from flydsl.sizes import Extent
 
 VECTOR_BYTES = 16
 MATMUL = "blocks.matmul"
-_CHIPLETS = {"gfx942": 8, "gfx950": 8}
+CHIPLETS = {"gfx942": 8, "gfx950": 8}
 
 
 def _vectors(name: str, extent: Extent, width: int) -> Index:
@@ -32,10 +32,11 @@ def _vectors(name: str, extent: Extent, width: int) -> Index:
 class Parts:
     """Each method prints some lines of the kernel's body, and returns the name of what they define."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, step: Problem | None = None, tile: tuple[int, int, int] | None = None) -> None:
+        """In a chain, each `step` has parts and a `tile` of its own."""
         self.module, self.kernel = module, module.kernel
-        self.problem, self.fields = Problem.of(self.kernel.region), self.kernel.plan.pinned()
-        self.tile = (self.fields["bm"], self.fields["bn"], self.fields["bk"])
+        self.problem, self.fields = step or Problem.of(self.kernel.region), self.kernel.plan.pinned()
+        self.tile = tile or (self.fields["bm"], self.fields["bn"], self.fields["bk"])
         p = self.problem
         module.reach(max(p.batch * (p.m + self.tile[0]), p.n + self.tile[1], p.k + self.tile[2]))
 
@@ -51,7 +52,7 @@ class Parts:
 
     def tiling(self, *, skips: bool = True) -> str:
         """An engine that `skips` leaves out the steps at which B is zero."""
-        options = self.fields | {"chiplets": _CHIPLETS.get(self.module.target.isa, 1)}
+        options = self.fields | {"chiplets": CHIPLETS.get(self.module.target.isa, 1)}
         given = [f"{name}={options[name]}" for name in ("splits", "group", "chiplets") if options[name] > 1]
         given += [f"blocks={options['blocks']}"] if "blocks" in options else []
         spans = self.problem.spans(*self.tile[1:]) if skips and options["splits"] == 1 else ()
@@ -118,10 +119,10 @@ class Parts:
         """The text of `a, [b, ...]`, for a block whose threads all load."""
         sizes = [self.tile[0], *[self.tile[1]] * len(self.problem.bs)]
         pairs = zip(self.problem.operands, sizes, strict=True)
-        a, *bs = (self.operand(operand, self._load_width(operand, rows, threads)) for operand, rows in pairs)
+        a, *bs = (self.operand(operand, self.load_width(operand, rows, threads)) for operand, rows in pairs)
         return f"{a}, [{', '.join(bs)}]"
 
-    def _load_width(self, operand: Operand, rows: int, threads: int) -> int:
+    def load_width(self, operand: Operand, rows: int, threads: int) -> int:
         """The widest access, unless that would leave threads idle or is not aligned."""
         narrowest = min((load.dtype.itemsize for load in operand.loads if len(load.free) > 1), default=4)
         widest = min(self.module.target.access_bytes // narrowest, power_above(rows * self.tile[2] // threads))
@@ -143,7 +144,7 @@ class Parts:
     def epilogue(self, width: int) -> str:
         """A `blocks.matmul.Epilogue`. Its stores are `kernel.stores`, and its sums have the accumulator's dtype."""
         module, region, results, loads = self.module, self.kernel.region, self._results, self.epilogue_loads
-        sources, scope, parameters = self._sources(loads, lambda: self._result_scope(width), ROW, COL)
+        sources, scope, parameters = self.result_sources(loads, width)
 
         sums, compute = [module.fresh(p.label or "sums") for p in region.products], module.fresh("finish")
         with module.block(f"def {compute}({', '.join(['at', *sums, *parameters])}):"):
@@ -163,6 +164,10 @@ class Parts:
             arguments.append(f"holes={self._holes()}")
         return self.module.assign("epilogue", f"{MATMUL}.Epilogue({', '.join(arguments)})")
 
+    def result_sources(self, loads: Sequence[Load], width: int) -> tuple[str, Scope, list[str]]:
+        """As `_sources` gives them, for loads at the result's rows and columns."""
+        return self._sources(loads, lambda: self._result_scope(width), ROW, COL)
+
     def _holes(self) -> str:
         """A `blocks.matmul.Holes`."""
         problem, side = self.problem, ", in_a=True" * (self.kernel.region.products[0].holes == 0)
@@ -175,6 +180,8 @@ class Parts:
         name = self.module.fresh(f"store_{self.module.pointers[store.buffer]}")
         with self.module.block(f"def {name}(at, value):"):
             scope = self._result_scope(width, along)
+            for index in store.roots[1:]:
+                scope.value(index)
             scope.store(store.buffer, store.offset, "value", scope.value(store.valid) if store.valid else None)
         return name
 

@@ -25,23 +25,37 @@ from flydsl.schedule.plans.dot.tma import (
     window_load,
     window_walk,
 )
-from flydsl.schedule.plans.dot.wgmma_shape import SHORT_STEPS, WARPGROUP, Shape, keeps_totals
+from flydsl.schedule.plans.dot.wgmma_shape import LOOPED_ROOM, SHORT_STEPS, WARPGROUP, Shape, keeps_totals
 from flydsl.sizes import Extent, gcd
 
 
-def expand(module: Module) -> str:
-    parts, host = Parts(module), {}
-    problem, plan = parts.problem, parts.fields
-    shape = Shape.of(MmaTile(**plan))
-    height, width = shape.bm * shape.cluster, shape.bn * shape.sweep
-    module.reach(max(problem.batch * (problem.m + height), problem.n + width))
+class Descriptors:
+    """Describes matrices to TMA in the launcher, and returns the names that find them in the kernel."""
 
-    def matrices(hint: str, view: TmaView, function: str, arguments: str) -> str:
-        """Describes the matrices in the launcher, and returns the text that finds them in the kernel."""
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.host: dict[str, str] = {}  # the argument of `Module.text`
+
+    def matrices(self, hint: str, view: TmaView, function: str, arguments: str) -> str:
+        module = self.module
         atom, tensor = module.fresh(f"map_{hint}"), _tensor(module, view.buffer, view.start, view.shape, view.strides)
-        host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
+        self.host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
         return module.assign(hint, f"{MATMUL}.Matrices({atom}{outer})")
+
+    def operand(self, hint: str, view: TmaView, tile: tuple[int, int], cluster: int = 1, rounding: str = "") -> str:
+        options = ", contiguous=0" * (not view.contiguous) + f", cluster={cluster}" * (cluster > 1)
+        return self.matrices(hint, view, "tma_atom", f"{tile}{options}{rounding}")
+
+
+def expand(module: Module) -> str:
+    parts, descriptors = Parts(module), Descriptors(module)
+    host, matrices = descriptors.host, descriptors.matrices
+    problem, plan = parts.problem, parts.fields
+    shape = Shape.of(MmaTile(**plan))
+    piece = shape.piece(problem)
+    height, width = shape.bm * shape.cluster, shape.bn * shape.sweep
+    module.reach(max(problem.batch * (problem.m + height), problem.n + width))
 
     rounding = ", tf32=True" * (problem.tf32 and problem.is_convolution)  # as cuDNN's kernels do
 
@@ -61,12 +75,11 @@ def expand(module: Module) -> str:
         if (view := operand_view(operand)) is None:
             raise TypeError("the wgmma engine was given an operand that TMA cannot read")
         hint, rows, cluster = ("a", shape.bm, 1) if operand is problem.a else ("b", shape.bn, shape.cluster)
-        options = ", contiguous=0" * (not view.contiguous) + f", cluster={cluster}" * (cluster > 1)
-        operands.append(matrices(hint, view, "tma_atom", f"{(rows, shape.bk)}{options}{rounding}"))
+        operands.append(descriptors.operand(hint, view, (rows, shape.bk), cluster, rounding))
 
     def outlet(store: Store) -> str:
         if view := store_view(problem, store):
-            return matrices("c", view, "outlet_atom", str(shape.bn))
+            return matrices("c", view, "outlet_atom", str(piece or shape.bn))
         if vectors := stored_vectors(problem, store):
             dtype, function = type_name(store.buffer.dtype), parts.store(store, vectors.width, vectors.along)
             woven = f", woven={vectors.woven}" * (vectors.woven > 1)
@@ -92,8 +105,8 @@ def expand(module: Module) -> str:
     _, m, n, _ = problem.extents
     ragged = (gcd(m) % height != 0, gcd(n) % width != 0)
     arguments = (
-        f"shared, {epilogue}, [{', '.join(outlets)}], shape={module.extent(m, n)}, bn={shape.bn}, "
-        f"warps={shape.warps}, is_ragged={ragged}, room={shape.room(problem)}, "
+        f"shared, {epilogue}, [{', '.join(outlets)}], shape={module.extent(m, n)}, bn={piece or shape.bn}, "
+        f"warps={shape.warps}, is_ragged={ragged}, room={LOOPED_ROOM if piece else shape.room(problem)}, "
         f"buffers={shape.buffers(problem, plan['stages'], module.target)}, index=Index"
     )
     arguments += ", totals=True" * keeps_totals(problem, MmaTile(**plan))
@@ -109,7 +122,8 @@ def expand(module: Module) -> str:
         arguments += f", inlets={inlets}"
     if inputs := [parts.rows(load.buffer, start) for load, start in _asked_for(problem, shape) if load not in views]:
         arguments += f", inputs=[{', '.join(inputs)}], early={shape.steps(problem) <= SHORT_STEPS}"
-    finish = module.assign("fragments", f"{MATMUL}.FragmentEpilogue({arguments})")
+    call = f"LoopedEpilogue({arguments}, pieces={shape.bn // piece})" if piece else f"FragmentEpilogue({arguments})"
+    finish = module.assign("fragments", f"{MATMUL}.{call}")
     module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {operands[0]}, [{', '.join(operands[1:])}]).run({finish})")
     threads = WARPGROUP * (1 + shape.consumers)
     return module.text(plan["blocks"], threads, cluster=shape.cluster, blocks_per_unit=1, host=host)

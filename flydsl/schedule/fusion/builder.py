@@ -361,10 +361,10 @@ class Builder:
         # An extent of 1 would drop the variable, and its check.
         return variable(name, 2 if upper_bound(extent) < 2 else extent, checked)
 
-    def scatter(self, value: Value, view: BufferView) -> None:
-        """Adds the store of a scatter's updates, whose shape the iteration space has."""
+    def scatter(self, value: Value, view: BufferView, at: Coordinates | None = None) -> None:
+        """Adds the store of a scatter's updates. Without their coordinates, the iteration space has their shape."""
         _, *operands = value.node.operands
-        update, *indices = self._run(self._all(operands, self.space.coordinates, ()))
+        update, *indices = self._run(self._all(operands, self.space.coordinates if at is None else at, ()))
         at = tuple(self._coordinate(e, value.shape[k], (), value, operands[k + 1]) for k, e in enumerate(indices))
         valid = None
         for checked in (v.source for c in at for v in c.variables if isinstance(v.source, Checked)):
@@ -380,21 +380,27 @@ class Builder:
         )
 
     def _dot(self, value: Value, at: Coordinates, guards: Guards) -> Building:
-        row, col = variable(ROW, self.space.rows), variable(COL, self.space.cols)
+        row = variable(ROW, self.space.rows)
         for first, second in ((0, 1), (1, 0)):
             a, b = value.node.operands[first], value.node.operands[second]
             (batches, m, k), n = a.shape, b.shape[1]
-            placed = recombine(at[0] * m + at[1 + first]), at[1 + second]
-            if (batches * m, n) == (self.space.rows, self.space.cols) and placed == (row, col):
+            is_own_row = batches * m == self.space.rows and recombine(at[0] * m + at[1 + first]) == row
+            if is_own_row and (taken := self._rows_of_b(at[1 + second], n)) is not None:
                 break
         else:
             raise Unfusable(f"{value.name} is not read once, element for element, by the kernel's results")
         batch, depth = variable(BATCH, batches), variable(K, k)
-        operands = (yield a, (batch, variable(M, m), depth), ()), (yield b, (batch, variable(N, n), depth), ())
+        operands = (yield a, (batch, variable(M, m), depth), ()), (yield b, (batch, taken, depth), ())
         if any(isinstance(e, Reduction | Contraction | Prefix) for e in in_order(operands)):
             raise Unfusable(f"an operand of {value.name} has to be complete before the product starts")
         options = {"tf32": value.node.attrs["tf32"], "holes": second if value.node.attrs.get("holes") else None}
-        return self.make(Product, dtype=value.dtype, operands=operands, shape=(batches, m, n, k), **options)
+        return self.make(
+            Product, dtype=value.dtype, operands=operands, shape=(batches, m, self.space.cols, k), **options
+        )
+
+    def _rows_of_b(self, column: Index, n: int) -> Index | None:
+        """Those that a product multiplies by, if the dot's result is read at this column. None if no product can."""
+        return variable(N, n) if n == self.space.cols and column == variable(COL, n) else None
 
     def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         attrs = value.node.attrs

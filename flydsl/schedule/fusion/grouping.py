@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from flydsl.errors import ScheduleError
 from flydsl.graph.ir.core import Function, Value
 from flydsl.schedule.fusion.builder import BufferView, Builder, Unfusable
+from flydsl.schedule.fusion.chain_builder import build_chain, may_chain
+from flydsl.schedule.fusion.columns import ColumnBuilder, narrower_spaces, plain_dots
 from flydsl.schedule.fusion.cost import cost
 from flydsl.schedule.fusion.nests import Preference, continues_chain, crosses_axes, offer_nest, shape_of_short_reduction
 from flydsl.schedule.fusion.obstacles import obstacle
@@ -101,6 +103,7 @@ class Fusion:
         self.inlined: set[Value] = set()
         self.reach = list(range(len(self.stages.values)))  # for each position, the last of any forced merge across it
         self.next_bit = 0
+        self.is_chaining = False  # in the last round, which joins dots with what else their tiles can feed
 
     def run(self) -> list[Group]:
         """The groups, each after those that it reads."""
@@ -114,6 +117,10 @@ class Fusion:
         self._obey()
         for group in self._in_order():
             self._grow(group)
+        self.is_chaining = True
+        for group in reversed(self._in_order()):  # a small dot saves more in a large one that follows it
+            if self.owner[group.members[0]] is group:
+                self._grow(group)
         return self._in_order()
 
     def _produce(self) -> None:
@@ -201,20 +208,49 @@ class Fusion:
     def _build(self, members: Sequence[Value], inside: Sequence[Group], bounded: bool = False) -> Group:
         """The best group of these members. `inside` are the groups that it would replace."""
         members = tuple(sorted(members, key=self.position.__getitem__))
-        node, (computed, stored) = members[0].node, (set(members), self._stored(members, inside))
-        if any(value.node in self.stages.handed for value in members) and any(v.node is not node for v in members):
-            raise Unfusable("a scatter or a hand-written kernel runs by itself")
-        if node.op == "kernel_call":
-            return self._call(members)
-        if not stored:
-            raise Unfusable("none of its elements is used")
-        before = tuple(self.stages.views[value].buffer for value in self.stages.handed.get(node, ()))
+        anchors = list(filter(is_anchor, members))
+        can_chain = may_chain(anchors) and self._only_write([v for v in anchors if v.node.op == "scatter"], members)
+        if (bounded and not self.is_chaining) or len(members) < 2 or not can_chain:
+            return self._build_region(members, inside, bounded)
+        try:
+            plain = self._build_region(members, inside, bounded)
+        except Unfusable as error:
+            plain, problem = None, str(error)
+        if plain and plain.region and cost(plain.region, self.target) < math.inf:
+            return plain
+        with contextlib.suppress(Unfusable):
+            stored = [(value, self.stages.views[value]) for value in self._stored(members, inside)]
+            chain = build_chain(plain_dots(members), stored, self._view_of(members))
+            return self._group(members, chain, self._before(members))
+        if plain is None:
+            raise Unfusable(problem)
+        return plain
+
+    def _view_of(self, members: Sequence[Value]) -> Callable[[Value], BufferView | None]:
+        computed = set(members)
 
         def view_of(value: Value) -> BufferView | None:
             if value in computed and value in self.roots:
                 raise Unfusable(f"compute_root at {self.roots[value].location} keeps {value.name} apart")
             return None if value in computed or value in self.inlined else self.stages.views.get(value)
 
+        return view_of
+
+    def _before(self, members: Sequence[Value]) -> tuple[Buffer, ...]:
+        """The memory that their scatters start from."""
+        handed = (value for member in members for value in self.stages.handed.get(member.node, ()))
+        return tuple(self.stages.views[value].buffer for value in handed)
+
+    def _build_region(self, members: tuple[Value, ...], inside: Sequence[Group], bounded: bool) -> Group:
+        node, (computed, stored) = members[0].node, (set(members), self._stored(members, inside))
+        dots, apart = plain_dots(members), [value for value in members if value.node in self.stages.handed]
+        if apart and any(v.node is not node for v in members) and not (dots and self._only_write(apart, members)):
+            raise Unfusable("a scatter or a hand-written kernel runs by itself")
+        if node.op == "kernel_call":
+            return self._call(members)
+        if not stored:
+            raise Unfusable("none of its elements is used")
+        before, view_of = self._before(members), self._view_of(members)
         directed = [self.directed[value] for value in members if value in self.directed]
         offer = None if before else offer_nest([(v, self.stages.views[v]) for v in stored], view_of, directed)
         groups, problem = [], ""
@@ -223,11 +259,11 @@ class Fusion:
             if offer.preference is Preference.ONLY or (offer.preference is Preference.FIRST and nest.cost < math.inf):
                 return nest
             groups += [nest] * (nest.cost < math.inf)
-        for space in self._spaces(members, stored):
-            builder = Builder(space, view_of, bounded)
+        for space in self._spaces(members, stored) + (narrower_spaces(dots, stored) if dots else []):
+            builder = (ColumnBuilder if dots else Builder)(space, view_of, bounded)
             try:
                 for value in stored:
-                    (builder.scatter if before else builder.store)(value, self.stages.views[value])
+                    (builder.scatter if value in apart else builder.store)(value, self.stages.views[value])
             except Unfusable as error:
                 problem = problem or str(error)  # the error itself would keep the callers' frames in a cycle
                 continue
@@ -241,6 +277,14 @@ class Fusion:
             found = obstacle(stored, lambda v: v in computed or v in self.inlined or v not in self.stages.views)
             raise Unfusable(found or problem or "nothing uses the reduction")
         return min(groups, key=lambda group: group.cost)
+
+    def _only_write(self, values: Sequence[Value], members: Sequence[Value]) -> bool:
+        """Whether they are scatters that overwrite, whose memory no other of the members fills or reads."""
+        if any(value.node.op != "scatter" or value.node.attrs["combine"] for value in values):
+            return False
+        readers = (group for value in values for group in self.readers[self.stages.views[value].buffer])
+        inner = [*(self.stages.handed[value.node][0] for value in values), *(g.members[0] for g in readers)]
+        return not set(inner).intersection(members)
 
     def _group(self, members: tuple[Value, ...], region: Region, before: tuple[Buffer, ...] = ()) -> Group:
         kernels, writes = self._plan(region, members), tuple(store.buffer for store in region.stores)
@@ -394,7 +438,9 @@ class Fusion:
                     merged = self._try_merge(group, other)
                     break
                 except Unfusable as error:
-                    group.apart.update(dict.fromkeys(other.members, str(error)))
+                    before = group.apart.get(other.members[0], str(error)) if self.is_chaining else str(error)
+                    reason = before if str(error) in before else f"{before}; as a chain, {error}"
+                    group.apart.update(dict.fromkeys(other.members, reason))
             else:
                 if not group.bits:  # nothing visited can wait for a new group, so it has needed none so far
                     group.bits, self.next_bit = 1 << self.next_bit, self.next_bit + 1
@@ -405,6 +451,8 @@ class Fusion:
 
     def _neighbours(self, group: Group) -> list[Group]:
         """The groups that touch the same memory, those that share the most bytes first."""
+        if self.is_chaining:
+            return [p for p in self._producers(group) if may_chain(list(filter(is_anchor, p.members + group.members)))]
         near = self._producers(group) + self._consumers(group)
         largest = max((buffer.nbytes for buffer in group.reads), default=0)
         for buffer in group.reads:

@@ -42,7 +42,8 @@ class Kernel:
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
         partial_buffers = (share.buffer for partials in self.partials.values() for share in partials)
-        return (*(store.buffer for store in self.stores), *partial_buffers, *(buffer for buffer, _ in self.scratch))
+        stored = dict.fromkeys(store.buffer for store in self.stores)
+        return (*stored, *partial_buffers, *(buffer for buffer, _ in self.scratch))
 
     @property
     def fills(self) -> tuple[tuple[Buffer, Number], ...]:

@@ -5,10 +5,11 @@ A warp holds bands of 16 rows. In each, a thread has two rows, 8 apart, and in t
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -77,6 +78,16 @@ class Patch:
         self._loaded: dict[tuple[Source, int | None, int | None], Value] = {}
         self.prefetch()
 
+    @property
+    def ahead(self) -> Any:
+        """The inputs that it has loaded so far. An equal patch can take them over, across the edge of a loop."""
+        return list(self._loaded.values()), list(self._dealt.values())
+
+    @ahead.setter
+    def ahead(self, values: Any) -> None:
+        self._loaded = dict(zip(self._loaded, values[0], strict=True))
+        self._dealt = dict(zip(self._dealt, values[1], strict=True))
+
     def at(self, i: int | None, j: int | None) -> Spot:
         """None stands for a coordinate that does not matter."""
         zero = self.batch * 0
@@ -107,7 +118,8 @@ class Patch:
 
     def _read_piece(self, inlets: Inlets, source: Source, cell: Cell) -> None:
         band, piece = cell[0] // 2, cell[1] * PAIR * QUAD // PIECE
-        for k, pair in enumerate(inlets.read(source, self.fill, self.bands[band], piece)):
+        first = 0 if inlets.shape[1] == len(self.cols) * PAIR * QUAD else self.column % inlets.shape[1] // PIECE
+        for k, pair in enumerate(inlets.read(source, self.fill, self.bands[band], fx.Int32(first + piece))):
             self._loaded[source, 2 * band + k % 2, piece * PIECE // (PAIR * QUAD) + k // 2] = pair
             self._room -= _registers(pair)
 
@@ -214,6 +226,30 @@ class FragmentEpilogue:
 
     def run(self, patch: Patch, sums: Sequence[Sequence[Value]], states: Sequence[State], warp: Value) -> list[State]:
         """`sums` has a vector for each band and product. `warp` counts from 0, and the new `states` are returned."""
+        with self.reading(patch.fill):
+            return self.run_cells(patch, self.cells_of(sums), states, warp)
+
+    @contextlib.contextmanager
+    def reading(self, fill: Value) -> Iterator[None]:
+        """Holds a tile's staged inputs."""
+        if self.inlets:
+            self.inlets.ring.wait(fill)
+        yield
+        if self.inlets:
+            self.inlets.ring.release_in_warp(fill)
+
+    @staticmethod
+    def cells_of(sums: Sequence[Sequence[Value]]) -> Callable[[int, int], list[Value]]:
+        def pairs(i: int, j: int) -> list[Value]:
+            first = (2 * j + i % 2) * PAIR
+            return [vector[first : first + PAIR] for vector in sums[i // 2]]
+
+        return pairs
+
+    def run_cells(
+        self, patch: Patch, own: Callable[[int, int], Sequence[Any]], states: Sequence[State], warp: Value
+    ) -> list[State]:
+        """Like `run`. `own(i, j)` gives what the epilogue takes as the sums of one cell."""
         e, states, sent = self.epilogue, list(states), itertools.count()
         stored = len(e.stores)
         reduced = stored + (len(e.along_rows.reducer.identity) if e.along_rows else 0)
@@ -223,14 +259,10 @@ class FragmentEpilogue:
             if isinstance(outlet, Rows)
             for band, first in enumerate(patch.bands)
         }
-        if self.inlets:
-            self.inlets.ring.wait(patch.fill)
         for band, cells in patch.chunks:
             results = {}
             for i, j in cells:
-                first = (2 * j + i % 2) * PAIR
-                own = [vector[first : first + PAIR] for vector in sums[band]]
-                values = e.compute(patch.at(i, j), *own, *patch.inputs((i, j)))
+                values = e.compute(patch.at(i, j), *own(i, j), *patch.inputs((i, j)))
                 results[i, j] = [splat(value, PAIR) for value in values]
             for number, (store, outlet) in enumerate(zip(e.stores, self.outlets, strict=True)):
                 if outlet is None:
@@ -262,8 +294,6 @@ class FragmentEpilogue:
                     self._totals.settle(cells[0][1] // self._totals.pairs)
             elif e.down_columns:
                 self._reduce_band(e.down_columns, patch, band, {cell: results[cell][reduced:] for cell in cells})
-        if self.inlets:
-            self.inlets.ring.release_in_warp(patch.fill)
         return states
 
     def _shifted(self, outlet: Rows, patch: Patch, first: Value, warp: Value) -> ShiftedBand:

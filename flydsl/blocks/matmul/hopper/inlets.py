@@ -36,11 +36,15 @@ class Inlets:
         for tiles in self.tiles.values():
             tiles.load(self.ring.stage(fill), batch, row, column, landed)
 
-    def read(self, source: Source, fill: Value, row: Value, piece: int) -> list[Value]:
+    def read(self, source: Source, fill: Value, row: Value, piece: Value) -> list[Value]:
         """The thread's pairs in one piece of the band that starts at this row of the result, column by column."""
         tiles, band = self.tiles[source], fx.Int32(fx.Uint32(row) % self.shape[0] // BAND)
-        part = fx.local_tile(tiles.tensor[None, None, self.ring.stage(fill)], (BAND, PIECE), (band, piece))
-        copy, registers = band_copy(nvvm.LdMatrix, tiles.dtype, PIECE)
-        fx.copy(copy, copy.partition_S(part), copy.retile(registers))
-        pairs = (fx.make_view(fx.get_iter(registers) + k, fx.make_layout(PAIR)) for k in range(0, PIECE // 2, PAIR))
-        return [pair.load() for pair in pairs]
+        return read_band(tiles.tensor[None, None, self.ring.stage(fill)], band, piece, PIECE)
+
+
+def read_band(tile: Any, band: Value, piece: Value, columns: int) -> list[Value]:
+    """The thread's pairs in one piece of so many columns, of a tile in shared memory."""
+    copy, registers = band_copy(nvvm.LdMatrix, tile.dtype, columns)
+    fx.copy(copy, copy.partition_S(fx.local_tile(tile, (BAND, columns), (band, piece))), copy.retile(registers))
+    pairs = (fx.make_view(fx.get_iter(registers) + k, fx.make_layout(PAIR)) for k in range(0, columns // 2, PAIR))
+    return [pair.load() for pair in pairs]

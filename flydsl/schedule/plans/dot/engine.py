@@ -76,7 +76,7 @@ def instructions(exprs: Iterable[Expr]) -> float:
     return sum(count(e) for e in exprs if isinstance(e, Apply | Call) and e.free)
 
 
-def _fetch_cost(operand: Operand) -> float:
+def fetch_cost(operand: Operand) -> float:
     """Of bringing one element to a block, from the cache."""
     loads = [load for load in operand.loads if len(load.free) > 1] or operand.loads[:1]
     name = operand.row if operand.along == "rows" else "k"
@@ -91,7 +91,7 @@ def _fetch_cost(operand: Operand) -> float:
     return sum(map(nbytes, loads)) / CACHE_SPEEDUP
 
 
-def _prologue(operand: Operand) -> float:
+def prologue_instructions(operand: Operand) -> float:
     """The instructions for one element, beside its load."""
     if not isinstance(load := operand.expr, WindowLoad) or operand.direct:
         return instructions(operand.exprs)
@@ -122,8 +122,8 @@ def estimate(
     depth: float = (ceil_div(ceil_div(problem.k, bk), splits) + 1) * bk
     depth *= problem.used_share(bn, bk) if splits == 1 else 1
     staged = [(problem.a, bm), *((b, bn) for b in problem.bs)]
-    prologue = sum(_prologue(operand) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
-    fetches = sum(_fetch_cost(operand) * rows for operand, rows in staged)
+    prologue = sum(prologue_instructions(operand) * rows for operand, rows in staged) * BYTES_PER_INSTRUCTION
+    fetches = sum(fetch_cost(operand) * rows for operand, rows in staged)
     loop = padded * depth * max(bm * bn * count / rate + prologue, fetches)
     rounds = ceil_div(tiles * splits, target.units * resident)
     loop = max(loop, rounds * (depth // bk) * LATENCY_BYTES / ahead + loop / 8)

@@ -141,9 +141,9 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
             yield MmaTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values))
 
 
-def _is_copied(operand: Operand, atom: Atom, target: Target, plan: MmaTile) -> bool:
+def is_copied(operand: Operand, atom: Atom, target: Target, stages: int) -> bool:
     """Whether it reaches shared memory without passing through registers."""
-    can_copy = plan.stages != 1 and (target.vendor == "nvidia" or target.isa == "gfx950")
+    can_copy = stages != 1 and (target.vendor == "nvidia" or target.isa == "gfx950")
     transposable = (2, 8) if target.vendor == "nvidia" else (2,)
     keeps_form = operand.dtype in atom.types and (operand.along == "cols" or operand.dtype.itemsize in transposable)
     is_aligned = bool(operand.window_vectors) or operand.is_aligned(4 if target.vendor == "nvidia" else 16)
@@ -165,7 +165,7 @@ def _needs(problem: Problem, target: Target, plan: MmaTile) -> Needs:
         * bk
         * sum(load.dtype.itemsize for load in operand.loads if len(load.free) > 1)
         for operand, extent in zip(problem.operands, (bm, *[bn] * count), strict=True)
-        if not _is_copied(operand, atom, target, plan)
+        if not is_copied(operand, atom, target, fields["stages"])
     )
     registers = ((sums + fragments) // target.wave + held // threads) // 4 + WORKING_REGISTERS
     return Needs(threads, fields["stages"] * stage, registers)
@@ -195,16 +195,20 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
     return None
 
 
+def useful_rate(atom: Atom, rows: int, cols: int, bk: int, warps: tuple[int, int]) -> float:
+    """A warp's small tile spends its time reading shared memory, and a unit has four matrix units to feed."""
+    useful = 1.3 / (1 + 8 / rows + 8 / cols + 8 / (bk * atom.types[0].itemsize))
+    return atom.rate * useful * min(math.prod(warps) / 4, 1)
+
+
 def _cost(problem: Problem, target: Target, plan: MmaTile) -> float:
     fields, atom = plan.pinned(), atom_of(problem, target, plan)
     rows, cols = fields["bm"] // fields["warps_m"], len(problem.bs) * fields["bn"] // fields["warps_n"]
-    # A small tile spends its time reading shared memory, and a unit has four matrix units to feed.
-    useful = 1.3 / (1 + 8 / rows + 8 / cols + 8 / (fields["bk"] * atom.types[0].itemsize))
-    busy = min(fields["warps_m"] * fields["warps_n"] / 4, 1)
+    rate = useful_rate(atom, rows, cols, fields["bk"], (fields["warps_m"], fields["warps_n"]))
     if target.matrix == "mma.sync" and rows * cols >= 64 * 64 and instructions(problem.epilogue) > LONG_EPILOGUE:
-        useful *= 0.7  # beside so many sums, it would spill
-    ahead = min(fields["stages"] - 1 if _is_copied(x, atom, target, plan) else 1 for x in problem.operands)
-    rate, resident = atom.rate * useful * busy, _needs(problem, target, plan).resident(target)
+        rate *= 0.7  # beside so many sums, it would spill
+    stages, resident = fields["stages"], _needs(problem, target, plan).resident(target)
+    ahead = min(stages - 1 if is_copied(x, atom, target, stages) else 1 for x in problem.operands)
     return estimate(problem, target, plan.tile, fields["splits"], rate, ahead=ahead, resident=resident)
 
 

@@ -42,7 +42,7 @@ def _dot_axis(value: Value, axis: int) -> int | None:
         if place in seen:
             continue
         seen.add(place)
-        if node.op in ("elementwise", "iterate", "custom"):
+        if node.op in ("elementwise", "iterate", "custom", "slice", "concat", "broadcast"):
             stack += [(x, axis) for x in node.operands]
         elif node.op == "transpose":
             stack.append((node.operands[0], node.attrs["axes"][axis]))

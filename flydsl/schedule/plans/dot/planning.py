@@ -75,7 +75,8 @@ def dot_cost(region: Region, target: Target) -> float:
 
 @functools.lru_cache(maxsize=4)
 def _thin(region: Region) -> Region | None:
-    return None if _obstacle(region, Pins()) else without_products(Problem.of(region))
+    is_tiled = _obstacle(region, Pins()) or len({store.buffer for store in region.stores}) < len(region.stores)
+    return None if is_tiled or any(store.scatters for store in region.stores) else without_products(Problem.of(region))
 
 
 def _thin_cost(region: Region, target: Target) -> float | None:
@@ -158,7 +159,7 @@ def _obstacle(region: Region, pins: Pins) -> str | None:
         or len(others) >= MAX_PRODUCTS
     ):
         return f"a kernel holds at most {MAX_PRODUCTS} dots, all of one precision"
-    if region.scans or len(region.passes) > 1 or any(store.scatters for store in region.stores):
+    if region.scans or len(region.passes) > 1:
         return "a tile of a dot does not hold whole rows"
     if not region.commutative:
         return "a dot's tiles do not end in the order that the reduction needs"

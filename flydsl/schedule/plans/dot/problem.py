@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
@@ -210,12 +211,16 @@ class Problem:
         return sum(count for _, count in spans) / (len(spans) * ceil_div(self.k, bk)) if spans else 1
 
     @property
+    def products(self) -> Sequence[Any]:
+        return self.region.products
+
+    @property
     def tf32(self) -> bool:
-        return all(product.tf32 for product in self.region.products)
+        return all(product.tf32 for product in self.products)
 
     @property
     def accumulator(self) -> DType:
-        types = [*(operand.dtype for operand in self.operands), *(p.dtype for p in self.region.products)]
+        types = [*(operand.dtype for operand in self.operands), *(p.dtype for p in self.products)]
         wide = any(dtype.bits == 64 for dtype in types)
         if any(dtype.is_float for dtype in types):
             return dtypes.float64 if wide else dtypes.float32

@@ -23,7 +23,8 @@ def total(terms: list[Expr]) -> Expr:
 
 def rewritten(region: Region, space: IterationSpace, rewriter: Rewriter) -> Region:
     def moved(store: Store) -> Store:
-        value, valid = rewriter.expr(store.value), store.valid and rewriter.expr(store.valid)
+        value, *_ = map(rewriter.expr, store.roots)
+        valid = store.valid and rewriter.expr(store.valid)
         return replace(store, value=value, offset=rewriter.index(store.offset), valid=valid)
 
     return Region(space, tuple(map(moved, region.stores)))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
+from flydsl.schedule.ir.scalar import COL, ROW
+from flydsl.schedule.plans.dot.engine import instructions
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import MmaTile
 from flydsl.schedule.plans.dot.tma import ALIGNMENT, input_views, shifted_start, store_view, stored_vectors
@@ -21,6 +24,9 @@ REGISTERS = {1: 248, 2: 232, 3: 160}  # of each thread that multiplies, by the n
 WORKING_REGISTERS, LOOP_REGISTERS = 64, 32  # beside the sums: in the epilogue, and in the main loop
 TRADED_REGISTERS = 4  # for each term of a column reduction, beside its totals
 MAX_PREFETCHED = 48
+MAX_UNROLLED = 3000  # instructions of a thread's epilogue; a longer one is a loop
+LOOPED_COLUMNS = 64  # the most that a turn of that loop finishes
+LOOPED_ROOM = 16  # registers for the inputs of its next turn
 SHORT_STEPS = 4  # a main loop of so few takes less time than a load from memory
 
 
@@ -48,6 +54,12 @@ def _stores_vectors(problem: Problem) -> bool:
 def stageable_bytes(problem: Problem) -> int:
     """For each element of the result: of the epilogue's inputs that can wait in shared memory."""
     return sum(load.dtype.itemsize for load in input_views(problem))
+
+
+@functools.lru_cache(maxsize=16)
+def element_instructions(problem: Problem) -> float:
+    """Of the epilogue, for each element of the result."""
+    return instructions(e for e in problem.epilogue if {ROW, COL} <= e.free)
 
 
 def wants_totals(problem: Problem) -> bool:
@@ -113,6 +125,12 @@ class Shape:
     def _step_registers(self, problem: Problem) -> int:
         """For one instruction's sums, where they are added separately. The epilogue has them back."""
         return ROWS * self.bn * len(problem.bs) // WARPGROUP if adds_steps(problem) else 0
+
+    def piece(self, problem: Problem) -> int | None:
+        """The columns that each turn finishes, if the epilogue is a loop."""
+        unrolled = self.bm * self.bn // (WARPGROUP * self.groups) * element_instructions(problem)
+        is_long = unrolled > MAX_UNROLLED and self.splits == 1 and not wants_totals(problem)
+        return math.gcd(self.bn, LOOPED_COLUMNS) if is_long else None
 
     def spare_registers(self, problem: Problem) -> int:
         """The assembler overlaps the epilogues of many elements, so a long epilogue needs more registers."""

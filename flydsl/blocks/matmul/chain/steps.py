@@ -1,0 +1,192 @@
+"""The steps of a chain, and what running them has in common on all matrix instructions.
+
+A block takes some rows through all the steps. A step has either whole rows, or one tile of their columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import flydsl.expr as fx
+from flydsl.blocks.matmul.epilogue import Epilogue
+from flydsl.blocks.memory.access import Live, Value, element, join, splat
+from flydsl.blocks.memory.extents import Extent
+from flydsl.blocks.mma.operands import Source, Spot
+from flydsl.blocks.mma.tma_tiles import Matrices
+from flydsl.blocks.reduce.reducers import Reducer, State
+
+Cell = tuple[int, int]  # which of a thread's rows, and which of its vectors in that row
+
+
+class Columns(NamedTuple):
+    """Rows of `extent` columns, of which a block holds `width`: all of them and some padding, unless it is `tiled`."""
+
+    extent: int
+    width: int
+    tiled: bool = False
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.extent % self.width != 0
+
+
+@dataclass(frozen=True)
+class ChainTiling:
+    """Blocks take `bm` rows of `shape` (batch, m), and a run of `sweep` of the `tiles` along the columns.
+
+    Runs go down bands of `group` tiles of rows. Coordinates are of the unsigned type `index`.
+    """
+
+    shape: tuple[Any, Any]  # each an int or an Extent
+    bm: int
+    tiles: int = 1
+    sweep: int = 1
+    group: int = 1
+    index: Any = fx.Uint32
+
+    @property
+    def rows(self) -> Extent:
+        return Extent.of(self.shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`a` times the transpose of `b`, over `terms` terms in steps of `bk`. Without an `a`, it takes a `Tile`."""
+
+    a: Any
+    b: Any
+    columns: Columns
+    terms: int
+    bk: int
+
+    @property
+    def steps(self) -> int:
+        return -(-self.terms // self.bk)
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """Elementwise work on tiles. The epilogue's `compute(spot, *tiles, *loaded)` returns a value for each store, then
+    the terms of `reducer`, then `kept` values for later steps.
+
+    On Hopper, `outlets` are those of `FragmentEpilogue`, and TMA brings the sources in `staged` to shared memory, in
+    pieces of `span` columns. A pass that `settles` ends before the next product starts, which frees its inputs.
+    """
+
+    columns: Columns
+    epilogue: Epilogue
+    kept: int = 0
+    reducer: Reducer | None = None
+    outlets: Sequence[Any] = ()
+    staged: Mapping[Source, Matrices] = field(default_factory=dict)
+    span: int = 0
+    settles: bool = False
+
+    @property
+    def reduced(self) -> int:
+        return len(self.reducer.identity) if self.reducer else 0
+
+
+class Tile(NamedTuple):
+    """A thread's part of a value: `at(i, j)` is its vector in one cell, or a scalar for the whole vector.
+
+    `live` says which elements of the thread's `j`th vectors are not padding.
+    """
+
+    at: Callable[[int, int], Value]
+    live: Mapping[int, Live] = {}
+
+    def or_zeros(self, i: int, j: int, width: int, dtype: Any) -> Value:
+        """As terms of a product, to which padding has to add nothing."""
+        zeros = splat(dtype(0), width)
+        return self.live[j].select(splat(self.at(i, j), width).to(dtype), zeros) if j in self.live else zeros
+
+
+class Block:
+    """Runs steps on one block's rows. In `each_tile`, `column` is the number of the tile that tiled steps have.
+
+    A thread's vectors have `run` columns, and their places repeat after `period` columns, which hold `vectors` of them.
+    """
+
+    run: int
+    period: int
+    vectors: int
+
+    def __init__(self, tiling: ChainTiling, batch: Value, row: Value, run: Value) -> None:
+        self.tiling, self.batch, self.row, self._first = tiling, batch, row, fx.Uint32(run) * tiling.sweep
+        self.column: Value = self._first
+
+    def multiply(self, product: Product, a: Tile | None = None) -> Tile:
+        """The product's accumulators."""
+        raise NotImplementedError
+
+    def _each_cell(self, step: Pass, epilogue: Epilogue) -> None:
+        """Runs the epilogue, with each `Cell` as its sums."""
+        raise NotImplementedError
+
+    def _join_rows(self, step: Pass, reducer: Reducer, states: Sequence[State]) -> list[State]:
+        """From the state of each of the thread's rows to that of all the threads that share the row."""
+        raise NotImplementedError
+
+    def tile_of(self, columns: Columns) -> Value:
+        return self.column if columns.tiled else fx.Uint32(0)
+
+    def apply(self, step: Pass, *tiles: Tile) -> list[Tile]:
+        """The results of the pass's reduction, and then its kept values."""
+        e, columns, reducer = step.epilogue, step.columns, step.reducer
+        stored = len(e.stores)
+        kept: dict[Cell, Sequence[Value]] = {}
+        lives: dict[int, Live] = {}
+        states: dict[int, State] = {}
+
+        def compute(at: Spot, cell: Cell, *loaded: Value) -> Sequence[Value]:
+            i, j = cell
+            results = e.compute(at, *(tile.at(i, j) for tile in tiles), *loaded)
+            kept[cell] = results[stored + step.reduced :]
+            if j not in lives:
+                lives[j] = Live.of(at.col, e.width, columns.extent) if columns.is_ragged else Live(e.width)
+            if reducer:
+                pairs = zip(results[stored:], reducer.identity, strict=False)
+                terms = tuple(lives[j].select(splat(x, e.width), splat(identity, e.width)) for x, identity in pairs)
+                states[i] = reducer.absorb(states.get(i, reducer.identity), [terms], along=True)
+            return results[:stored]
+
+        self._each_cell(step, replace(e, compute=compute))
+        totals = self._join_rows(step, reducer, [states[i] for i in sorted(states)]) if reducer else []
+        found = [Tile(lambda i, j, k=k: totals[i][k]) for k in range(step.reduced)]  # type: ignore[misc]
+        return found + [Tile(lambda i, j, k=k: kept[i, j][k], lives) for k in range(step.kept)]  # type: ignore[misc]
+
+    def moved(self, tile: Tile, shifts: Sequence[Sequence[int]]) -> Tile:
+        """Element e of each vector in period p comes from the column `shifts[p][e]` further on, in the same thread."""
+
+        def at(i: int, j: int) -> Value:
+            places = (divmod(e + shift, self.period) for e, shift in enumerate(shifts[j // self.vectors]))
+            return join([element(tile.at(i, j + periods * self.vectors), e) for periods, e in places])
+
+        return Tile(at)
+
+    def each_tile(self, *sections: tuple[int, Callable[[], None]]) -> None:
+        """Each section is a count of tiles and their steps. The sections lie side by side, and make up `tiles`."""
+
+        def section(number: Value, first: int, rest: Sequence[tuple[int, Callable[[], None]]]) -> None:
+            def own() -> None:
+                self.column = number - first
+                rest[0][1]()
+
+            stop = first + rest[0][0]
+            fx.branch(len(rest) == 1 or number < stop, own, lambda: section(number, stop, rest[1:]))
+
+        if self.tiling.sweep == 1:
+            section(self._first, 0, sections)
+        else:
+            fx.loop(self._first, self._first + self.tiling.sweep, 1, lambda k, _: section(k, 0, sections), unroll=1)
+
+    def apply_once(self, step: Pass, *tiles: Tile) -> None:
+        """For a pass that only stores what all the tiles of a row agree on."""
+
+        def first() -> None:
+            self.apply(step, *tiles)
+
+        fx.branch(self.column == 0, first)

@@ -1,0 +1,179 @@
+"""Builds a group of values as a chain, in which the result of a dot or of a row reduction may feed another one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from flydsl.graph.ir.core import Value
+from flydsl.schedule.fusion.builder import MAX_UNROLLED_TERMS, BufferView, Builder, Building, Coordinates, Unfusable
+from flydsl.schedule.ir.buffers import slowest_first
+from flydsl.schedule.ir.chains import Chain, Moved, TileProduct, TileReduction, held_behind
+from flydsl.schedule.ir.guards import Guards
+from flydsl.schedule.ir.index import Index, Variable, divide, recombine, reshape, unflatten, variable
+from flydsl.schedule.ir.region import IterationSpace, Store
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, N, Reduced
+from flydsl.sizes import Extent, is_dynamic, lower_bound
+
+MAX_HELD_TERMS = 1024  # no target has the registers for a longer row of an operand
+MAX_REDUCED = 4096  # nor for a longer row of results, in a block or a cluster
+_MEMBERS = ("dot", "reduce", "scatter")  # the anchors that a chain can have
+_KEEP_AXES = ("elementwise", "iterate", "custom", "concat", "slice")
+
+ViewOf = Callable[[Value], BufferView | None]
+
+
+def may_chain(anchors: Sequence[Value]) -> bool:
+    """A quick test of a group's anchors."""
+    dots = [value for value in anchors if value.node.op == "dot"]
+    is_plain = not any(value.node.attrs.get("convolution") or value.node.attrs.get("holes") for value in dots)
+    return bool(dots) and is_plain and all(value.node.op in _MEMBERS for value in anchors)
+
+
+def build_chain(dots: Sequence[Value], stored: Sequence[tuple[Value, BufferView]], view_of: ViewOf) -> Chain:
+    """Its rows are those of the first dot's first operand, or failing that of its second."""
+    problem = ""
+    for side in (1, 2):
+        try:
+            builder = ChainBuilder(dots[0].shape[0] * dots[0].shape[side], view_of)
+            for value, view in stored:
+                builder.store(value, view)
+            return builder.chain()
+        except Unfusable as error:
+            problem = problem or str(error)
+    raise Unfusable(problem)
+
+
+class ChainBuilder(Builder):
+    def __init__(self, rows: Extent, view_of: ViewOf) -> None:
+        if lower_bound(rows) < 2 and not is_dynamic(rows):
+            raise Unfusable("a chain needs several rows")
+        super().__init__(IterationSpace((rows, 1), (0,), (1,)), view_of, bounded=True)
+        self._rows, self._row = rows, variable(ROW, rows)
+        self._widths: list[int] = []
+
+    def chain(self) -> Chain:
+        products = Chain(self.space, tuple(self.stores), ()).tile_products
+        shapes = {product.shape[:2] for product in products if product.shape[0] != 1} or {(1, self._rows)}
+        if len(shapes) > 1 or not products:
+            raise Unfusable("the dots of a chain have the same batch, or none")
+        space = IterationSpace((*shapes.pop(), max(self._widths)), (0, 1), (2,))
+        return Chain(space, tuple(self.stores), tuple(self._widths))
+
+    def store(self, value: Value, view: BufferView) -> None:
+        """Adds a store of `value`, or of its updates if it is a scatter, with the chain's rows."""
+        is_scatter = value.node.op == "scatter"
+        laid_out = value.node.operands[1] if is_scatter else value
+        size = math.prod(laid_out.shape)
+        if is_dynamic(width := size // self._rows) or width * self._rows != size or not width:
+            raise Unfusable(f"{value.name} has other rows than the kernel's dots")
+        problem = ""
+        for at in self._coordinates(laid_out, width, () if is_scatter else view.strides):
+            try:
+                if is_scatter:
+                    self.scatter(value, view, at)
+                else:
+                    expr = self._run(self._compute(value, at, ()))
+                    self.stores.append(Store(view.buffer, view.offset(at), expr, "element"))
+            except Unfusable as error:
+                problem = problem or str(error)
+                continue
+            if held_behind(*self.stores[-1].roots[1:]):
+                raise Unfusable(f"the indices of {value.name} come from the kernel's own results")
+            self._widths.append(width)
+            return
+        raise Unfusable(problem)
+
+    def _coordinates(self, value: Value, width: int, strides: Sequence[int]) -> Iterator[Coordinates]:
+        """With its axes in their own order, in that of its memory, and in that before a transposition."""
+        col = variable(COL, width)
+        yield reshape((self._row, col), (self._rows, width), value.shape)
+        plain = tuple(range(len(value.shape)))
+        for order in dict.fromkeys([slowest_first(strides) or plain, self._order_behind(value) or plain]):
+            if order != plain:
+                yield unflatten(self._row * width + col, value.shape, order)
+
+    def _order_behind(self, value: Value) -> tuple[int, ...] | None:
+        """The axes as the nearest transposition behind the value takes them, slowest first."""
+        found = [value]
+        for each in found:
+            if each.node.op == "transpose":
+                return tuple(each.node.attrs["axes"].index(axis) for axis in range(len(each.shape)))
+            if each.node.op in _KEEP_AXES:
+                found += [x for x in each.node.operands if x not in found and self.view_of(x) is None]
+        return None
+
+    def _dot(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        for first, second in ((0, 1), (1, 0)):
+            a, b = value.node.operands[first], value.node.operands[second]
+            (batches, m, k), n, column = a.shape, b.shape[1], at[1 + second]
+            is_own_row = batches * m == self._rows and recombine(at[0] * m + at[1 + first]) == self._row
+            if is_own_row and all(v.name == COL for v in column.variables):
+                break
+        else:
+            raise Unfusable(f"{value.name} is read at other rows than the kernel's")
+        if is_dynamic(n, k):
+            raise Unfusable(f"the rows of {value.name} have a dynamic length")
+        left = yield a, (*unflatten(self._row, (batches, m)), variable(COL, k)), ()
+        if k > MAX_HELD_TERMS and held_behind(left):
+            raise Unfusable(f"an operand of {value.name} has {k:,} terms, which are too many to stay in registers")
+
+        own = tuple(guard for guard in guards if all(v.name == COL for v in guard.variables))
+        width = column.variables[0].extent if column.variables else 1
+        taken, count, column = _window(column, own, width, n)
+        right = yield b, (variable(BATCH, batches), taken, variable(K, k)), ()
+        if held_behind(right):
+            raise Unfusable(f"both operands of {value.name} have to be complete before the product starts")
+        options = {"shape": (batches, m, count, k), "tf32": value.node.attrs["tf32"]}
+        product = self.make(TileProduct, dtype=value.dtype, operands=(left, right), **options)
+        if column == variable(COL, count):
+            return product
+        return self.make(Moved, dtype=value.dtype, operands=(product,), indices=(column, *own), width=width)
+
+    def _reduce(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        node, row = value.node, self._row
+        axes, combiner, shape = node.attrs["axes"], node.attrs["combiner"], node.operands[0].shape
+        length, size = math.prod(shape[axis] for axis in axes), math.prod(shape)
+        if not is_dynamic(length) and length <= MAX_UNROLLED_TERMS and combiner.builtin and size != self._rows * length:
+            return (yield from self._unrolled(value, at, guards))
+        if is_dynamic(length, width := size // self._rows) or width * self._rows != size or width % length:
+            raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows")
+        if length > MAX_REDUCED or not combiner.commutative:
+            raise Unfusable(f"a tile cannot hold the rows of {value.name}, in the order that it takes them")
+        run, within = divide(variable(COL, width), length)
+        if not any(at == each for each in self._results_at(value, row * (width // length) + run)):
+            raise Unfusable(f"{value.name} is read at other rows than the kernel's")
+        kept, reduced = iter(at), iter(unflatten(within, [shape[axis] for axis in axes]))
+        inner = tuple(next(reduced) if axis in axes else next(kept) for axis in range(len(shape)))
+        operands = yield from self._all(node.operands, inner, ())
+        options = {"combiner": combiner, "over": COL, "width": width, "length": length}
+        reduction = self.make(TileReduction, dtype=operands[0].dtype, operands=operands, **options)
+        return self.make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)
+
+    def _results_at(self, value: Value, position: Index) -> Iterator[Coordinates]:
+        """The coordinates of a reduction's result, if its operand's axes come in their own order or are transposed."""
+        yield unflatten(position, value.shape)
+        axes, (x, *_) = value.node.attrs["axes"], value.node.operands
+        kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+        if order := self._order_behind(x):
+            yield unflatten(position, value.shape, [kept.index(axis) for axis in order if axis in kept])
+
+    def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        raise Unfusable(f"a chain has no scan, such as {value.name}")
+
+
+def _window(column: Index, guards: Guards, width: int, n: int) -> tuple[Index, int, Index]:
+    """Which of a dot's `n` columns to compute, for rows of `width` that read it at `column`.
+
+    Returns their numbers in terms of `N`, their count, and the one of them that is read.
+    """
+    col, in_range = variable(COL, width), column.least >= 0 and column.most < n
+    if width >= n or width == 1:
+        return variable(N, n), n, column
+    if in_range and not guards and all(isinstance(atom, Variable) for atom, _ in column.terms):
+        return column.substitute(lambda _: variable(N, width)), width, col
+    used = [column.evaluate({COL: c}) for c in range(width) if all(g.evaluate({COL: c}) >= 0 for g in guards)]
+    start = min(used, default=0) // (step := math.gcd(width, n)) * step
+    if start + width > n or max(used, default=0) >= start + width or start < 0:
+        return variable(N, n), n, column
+    return variable(N, width) + start, width, column - start

@@ -1,0 +1,229 @@
+"""A chain under one plan: the width of each step's tile, and the rules and estimates that all engines share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from flydsl.schedule.fusion.cost import Access, bytes_moved
+from flydsl.schedule.ir.chains import Chain, Moved, TileReduction
+from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.chain.steps import Multiply, NoOrder, Pass, Program, Step, last_products, order_steps
+from flydsl.schedule.plans.dot.engine import instructions
+from flydsl.schedule.plans.dot.fitting import Flaw
+from flydsl.schedule.plans.dot.problem import Operand
+from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.sizes import upper_bound
+from flydsl.targets import Target
+
+MAX_UNROLLED = 6000  # instructions of a thread's passes; the instruction cache holds no more
+Rule = tuple[bool, str, tuple[str, ...]]  # whether it holds, how to say it, and the fields that decide it
+
+
+def round_up(n: int, step: int) -> int:
+    return ceil_div(n, step) * step
+
+
+@functools.lru_cache(maxsize=8)
+def last_width(chain: Chain) -> int:
+    """The columns that `bn` tiles."""
+    return max(product.width for product in last_products(chain))
+
+
+@functools.lru_cache(maxsize=16)
+def _program(chain: Chain, tiled: bool, engine: type[Geometry]) -> Program | str:
+    try:
+        return order_steps(chain, tiled, engine.streams)
+    except NoOrder as error:
+        return str(error)
+
+
+@functools.lru_cache(maxsize=64)
+def shifts_of(moved: Moved, width: int, source: int, period: int, run: int) -> tuple[tuple[int, ...], ...] | None:
+    """The argument of `Block.moved`, for tiles of `width` and `source` columns. None if threads would have to trade."""
+    col = np.arange(moved.width)
+    used = np.logical_and.reduce([col >= 0, *(np.asarray(g.evaluate({COL: col})) + 0 * col >= 0 for g in moved.guards)])  # type: ignore[dict-item]
+    col = col[used]
+    taken = moved.column.evaluate({COL: col}) + 0 * col  # type: ignore[dict-item]
+    shifts, places = taken - col, (col % width // period, col % run)
+    if (taken // source != col // width).any() or ((taken - taken % run - col + col % run) % period).any():
+        return None
+    table = np.zeros((width // period, run), int) - np.arange(0, width, period)[:, None]  # unused ones take the first
+    table[places] = shifts
+    return tuple(map(tuple, table.tolist())) if (table[places] == shifts).all() else None
+
+
+class Geometry:
+    """A subclass for each engine. `bn` is the tile of the last products, and other steps have whole rows."""
+
+    name: ClassVar[str]
+    column_step: int  # tiles are a multiple of this wide
+    period: int  # a thread's columns repeat after so many
+    run: int  # and come so many side by side
+
+    def __init__(self, chain: Chain, target: Target, plan: MmaTile) -> None:
+        self.chain, self.target, self.plan, self.fields = chain, target, plan, plan.pinned()
+        self.bm, self.bn, self.bk = plan.tile
+        self.batches, self.m = map(upper_bound, chain.space.shape[:2])
+        self.cluster, self.sweep = self.fields.get("cluster", 1), self.fields.get("sweep", 1)
+        self.is_tiled = self.bn < last_width(chain)
+
+    @staticmethod
+    def streams(a: Operand) -> bool:
+        """Whether the engine reads this A from memory, rather than from a tile that a pass loads."""
+        raise NotImplementedError
+
+    @classmethod
+    def candidates(cls, chain: Chain, target: Target, pins: Pins) -> Iterator[MmaTile]:
+        """Complete plans that honour the pins. None, if the engine is not for this chain or these pins."""
+        raise NotImplementedError
+
+    @property
+    def threads(self) -> int:
+        """Those that hold a tile."""
+        return self.fields["warps_m"] * self.fields["warps_n"] * self.target.wave
+
+    def depth(self, step: Multiply) -> int:
+        """The terms that it multiplies at a time."""
+        raise NotImplementedError
+
+    def own_rules(self) -> Iterator[Rule]:
+        raise NotImplementedError
+
+    def resource_flaw(self) -> Flaw | None:
+        raise NotImplementedError
+
+    def cost(self) -> float:
+        raise NotImplementedError
+
+    @classmethod
+    def program_of(cls, chain: Chain, tiled: bool) -> Program | None:
+        return None if isinstance(found := _program(chain, tiled, cls), str) else found
+
+    @cached_property
+    def program(self) -> Program:
+        if isinstance(found := _program(self.chain, self.is_tiled, type(self)), str):
+            raise NoOrder(found)
+        return found
+
+    @cached_property
+    def products(self) -> list[Multiply]:
+        return [step for step in self.program.steps if isinstance(step, Multiply)]
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        return [step for step in self.program.steps if isinstance(step, Pass)]
+
+    @cached_property
+    def tiled_steps(self) -> set[Step]:
+        return {step for section in self.program.sections for step in section.steps if step.width == section.width}
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """The tiles of each section."""
+        return [ceil_div(section.width, self.bn) for section in self.program.sections]
+
+    @property
+    def tiles(self) -> int:
+        return sum(self.counts) or 1
+
+    @cached_property
+    def spans_rows(self) -> bool:
+        """Whether a reduction needs the tiles of several blocks."""
+        return any(r.length > self.bn for section in self.program.sections for r in section.reductions)
+
+    def padded(self, width: int, tiled: bool = False) -> int:
+        is_last = tiled or (not self.is_tiled and width == last_width(self.chain))
+        return self.bn if is_last else round_up(width, self.column_step)
+
+    def width(self, step: Step) -> int:
+        """Of its tile."""
+        return self.padded(step.width, step in self.tiled_steps)
+
+    def shifts(self, step: Pass, moved: Moved) -> tuple[tuple[int, ...], ...] | None:
+        source = next(self.width(each) for each in self.products if each.product is moved.operands[0])
+        return shifts_of(moved, self.width(step), source, self.period, self.run)
+
+    def flaw(self) -> Flaw | None:
+        if isinstance(found := _program(self.chain, self.is_tiled, type(self)), str):
+            return Flaw(f"no chain with bn={self.bn} runs this: {found}", "no plan", ("bn",))
+        for holds, rule, names in self._rules():
+            if not holds:
+                return Flaw(f"no chain runs this: {rule}", "no plan", names)
+        return self.resource_flaw()
+
+    def _rules(self) -> Iterator[Rule]:
+        bn, program = self.bn, self.program
+        yield self.fields["splits"] == 1, "its dots cannot be split over blocks", ("splits",)
+        yield bn % self.column_step == 0, f"bn is a multiple of {self.column_step}, not {bn}", ("bn", "warps_n")
+        yield self.tiles % self.sweep == 0, f"sweep={self.sweep} does not divide {self.tiles} tiles", ("sweep",)
+        for r in (r for section in program.sections for r in section.reductions):
+            fits = r.length == r.width or r.length == bn
+            yield fits, f"a tile has the {r.length} columns that are reduced together, not {bn}", ("bn",)
+        if any(isinstance(step, Pass) and step.stores for step in program.head):
+            yield self.sweep == self.tiles, "a block that stores whole rows takes all their tiles", ("sweep", "bn")
+        yield from self.own_rules()
+        for step in self.passes:
+            for moved in (e for e in step.takes if isinstance(e, Moved)):
+                is_local = self.shifts(step, moved) is not None
+                yield is_local, "a result needs columns that another thread has", ("bn", "warps_n")
+        unrolled = sum(self.bm * self.width(step) * work_of(step) for step in self.passes) // self.threads
+        yield unrolled <= MAX_UNROLLED, f"its passes would take {unrolled:,.0f} instructions", ("bm", "bn")
+
+    def tile_registers(self) -> int:
+        """The most that a thread's tiles take at one time. A pass works in place."""
+
+        def registers(e: Expr, step: Step) -> float:
+            size = 4 if isinstance(step, Multiply) else max(e.dtype.itemsize, 2)
+            return self.bm * self.width(step) * size / (4 * self.threads) * (COL in e.free)
+
+        def peak(steps: Sequence[Step], live: dict[Expr, float], later: Sequence[Step]) -> float:
+            largest = 0.0
+            for k, step in enumerate(steps):
+                needed = {e for each in (*steps[k + 1 :], *later) for e in each.takes}
+                needed |= {e.operands[0] for e in needed if isinstance(e, Moved)}
+                new, before = {e: registers(e, step) for e in step.gives}, sum(live.values())
+                for e in live.keys() - needed:
+                    del live[e]
+                live |= new
+                largest = max(largest, sum(live.values()), before + sum(new.values()) * isinstance(step, Multiply))
+            return largest
+
+        live: dict[Expr, float] = {}
+        head, sections = self.program
+        tiled = [step for section in sections for step in section.steps]
+        most = peak(head, live, tiled)
+        return int(max([most, *(peak(s.steps, dict(live), tiled if self.sweep > 1 else ()) for s in sections)]))
+
+    def shares(self) -> Iterator[tuple[Step, float]]:
+        """Each step, and how often a block runs it in an average run."""
+        yield from ((step, 1.0) for step in self.program.head)
+        for section, count in zip(self.program.sections, self.counts, strict=True):
+            yield from ((step, self.sweep * count / self.tiles) for step in section.steps)
+
+    @property
+    def runs(self) -> int:
+        return self.batches * ceil_div(self.m, self.bm) * self.tiles // self.sweep
+
+    def traffic(self) -> tuple[float, float]:
+        """The bytes that memory moves, and those of them that lie between the wanted ones."""
+        rows, accesses = self.chain.rows, []
+        for step in self.passes:
+            whole = [(e.buffer, e.offset) for e in step.exprs if isinstance(e, Load) and {ROW, COL} <= e.free]
+            whole += [(store.buffer, store.offset) for store in step.stores]
+            accesses += [Access(buffer, offset, rows * step.width) for buffer, offset in whole]
+        scattered = sum(access.waste(COL) for access in accesses)
+        return bytes_moved(self.chain) + scattered, scattered
+
+
+def work_of(step: Pass) -> float:
+    """The instructions for each element."""
+    reductions: list[TileReduction] = step.reductions
+    each = instructions(e for e in step.exprs if {ROW, COL} <= e.free)
+    return each + sum(len(r.operands) for r in reductions) + len(step.stores) / 2

@@ -1,0 +1,289 @@
+"""Plans a chain on Hopper's TMA and `wgmma`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from flydsl.schedule.fusion.cost import LAUNCH_BYTES
+from flydsl.schedule.ir.chains import Chain
+from flydsl.schedule.ir.scalar import BATCH, Load
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.chain.geometry import Geometry, Rule, last_width, round_up, work_of
+from flydsl.schedule.plans.chain.steps import Multiply, Pass, product_problems
+from flydsl.schedule.plans.dot import wgmma
+from flydsl.schedule.plans.dot.fitting import Flaw, resource_flaw
+from flydsl.schedule.plans.dot.problem import Operand
+from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.dot.tma import TmaView, input_views, operand_view, shifted_start, store_view
+from flydsl.schedule.plans.dot.wgmma_shape import (
+    BUFFER_BYTES,
+    GROUP_WARPS,
+    MAX_COLUMNS,
+    REGISTERS,
+    ROWS,
+    SHIFTING_BYTES,
+    WARPGROUP,
+)
+from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.targets import Target
+
+DEPTH, LINE = 16, 64  # terms of one instruction, and of a step unless it is pinned
+ALIGNMENT = 1024  # of tiles in shared memory
+MAX_STAGES, MAX_STAGED = 8, 2  # the second: inputs of a pass that come through the ring
+LEAST_RING_BYTES = 64 << 10  # what weights that stay in shared memory leave for the loads in flight
+WORKING_REGISTERS, MAX_ROOM = 40, 32
+GPCS, UNITS_IN_GPC = 8, 18  # a cluster lies within one GPC
+_TEAMS = ((128, 2), (192, 3), (256, 2), (64, 1))  # bm, and the warpgroups on it
+_TILES = (64, 96, 128, 192, 256)
+
+# Cycles for which a warpgroup waits.
+PRODUCT_LATENCY, PASS_LATENCY, STORE_LATENCY, REDUCTION_LATENCY, EXCHANGE_LATENCY = 150, 50, 200, 100, 500
+
+
+@functools.cache
+def resident_clusters(units: int, cluster: int) -> int:
+    """How many run at once on any card with so many units. Which GPCs lack some differs from card to card."""
+    pairs = range(0, UNITS_IN_GPC + 1, 2)
+    missing = max(GPCS * UNITS_IN_GPC - units, 0) // 2 * 2
+    cards = (lack for lack in itertools.combinations_with_replacement(pairs[:5], GPCS) if sum(lack) == missing)
+    counts = (sum((UNITS_IN_GPC - n) // cluster for n in lack) for lack in cards)
+    return max(min(counts, default=units // cluster // 2), 1) if cluster > 2 else max(units // cluster, 1)
+
+
+class HopperGeometry(Geometry):
+    name, column_step, period, run = "hopper", DEPTH, 8, 2
+
+    @staticmethod
+    def streams(a: Operand) -> bool:
+        return operand_view(a) is not None
+
+    @classmethod
+    def candidates(cls, chain: Chain, target: Target, pins: Pins) -> Iterator[MmaTile]:
+        types = {x.dtype.name for problem in product_problems(chain).values() for x in problem.operands}
+        if target.matrix != "wgmma" or types not in ({"float16"}, {"bfloat16"}) or pins.get("producer_warps") == 0:
+            return
+        if pins.get("warps_n", 1) != 1 or pins.get("warps_m", 0) % GROUP_WARPS or pins.get("atom", (ROWS,))[0] != ROWS:
+            return
+        whole = round_up(last_width(chain), DEPTH)
+        even = {round_up(ceil_div(whole, parts), DEPTH) for parts in range(1, target.max_cluster + 1)}
+        widths = [n for n in sorted({whole, *even, *_TILES}) if n == whole or LINE <= n < whole]
+        for (bm, groups), bn in itertools.product(_TEAMS, [pins.get("bn")] if pins.get("bn") else widths):
+            warps = pins.get("warps_m", groups * GROUP_WARPS)
+            fields: dict[str, Any] = {"bm": bm // groups * warps // GROUP_WARPS, "bn": bn, "bk": LINE, "stages": 2}
+            fields |= {"warps_m": warps, "warps_n": 1, "producer_warps": GROUP_WARPS, "atom": (ROWS, bn, DEPTH)}
+            plan = MmaTile(**(fields | {"splits": 1, "group": 1, "blocks": 1, "cluster": 1, "sweep": 1} | pins.values))
+            if bn > MAX_COLUMNS or not cls.program_of(chain, bn < last_width(chain)):
+                yield plan
+            else:
+                yield from cls(chain, target, plan)._completions(pins)
+
+    def _completions(self, pins: Pins) -> Iterator[MmaTile]:
+        streams_weights = any(step not in self.resident for step in self.products) and self.m > self.bm
+        clusters = [self.tiles] if self.spans_rows else [1, 2][: 1 + streams_weights]
+        sweeps = [n for n in range(1, self.tiles + 1) if self.tiles % n == 0 and (n == 1 or self.program.head)]
+        for cluster, sweep in itertools.product(clusters, {1, sweeps[len(sweeps) // 2], sweeps[-1]}):
+            each = type(self)(
+                self.chain, self.target, replace(self.plan, **{"cluster": cluster, "sweep": sweep} | pins.values)
+            )
+            waves = ceil_div(each.team_runs, resident_clusters(self.target.units, each.cluster))
+            teams = max(ceil_div(each.team_runs, max(waves, 1)), 1)
+            fit = (self.target.shared_bytes - each.fixed_bytes(buffers=2)) // each.stage_bytes
+            band = max(min(wgmma.BAND_ROWS // self.bm, ceil_div(self.m, self.bm)), 1) if each.tiles > each.sweep else 1
+            chosen = {"stages": min(max(fit, 2), MAX_STAGES), "blocks": teams * each.cluster, "group": band}
+            yield replace(each.plan, **chosen | pins.values)
+
+    @property
+    def groups(self) -> int:
+        return self.fields["warps_m"] // GROUP_WARPS
+
+    @property
+    def stacked(self) -> int:
+        """The blocks that share the loads of weights."""
+        return 1 if self.spans_rows else self.cluster
+
+    @property
+    def team_runs(self) -> int:
+        """The runs of whole clusters."""
+        across = 1 if self.spans_rows else self.tiles // self.sweep
+        return self.batches * ceil_div(self.m, self.bm * self.stacked) * across
+
+    def depth(self, step: Multiply) -> int:
+        """The terms of one of its steps."""
+        return min([self.bk, *(n for n in (DEPTH, 2 * DEPTH) if n >= step.product.terms)])
+
+    def _tile_bytes(self, rows: int, step: Multiply) -> int:
+        return round_up(2 * rows * self.depth(step), ALIGNMENT)
+
+    def _weight_bytes(self, step: Multiply) -> int:
+        return round_up(2 * self.width(step) * round_up(step.product.terms, self.depth(step)), ALIGNMENT)
+
+    @cached_property
+    def resident(self) -> list[Multiply]:
+        """The products whose B stays in shared memory. Those that TMA cannot read come first."""
+        same = [step for step in self.products if step not in self.tiled_steps]
+        same = [step for step in same if BATCH not in step.problem.bs[0].expr.free]
+        found = [step for step in same if not operand_view(step.problem.bs[0])]
+        room = self.target.shared_bytes - LEAST_RING_BYTES - self._store_bytes(buffers=1)
+        wanted = [*found, *(step for step in same if step not in found)]
+        return wanted if sum(map(self._weight_bytes, wanted)) <= room else found
+
+    @cached_property
+    def _operand_bytes(self) -> dict[Multiply, int]:
+        """Of one fill of the ring, for each product that has fills."""
+        sizes = {
+            step: self._tile_bytes(self.bm, step) * step.streamed
+            + self._tile_bytes(self.width(step), step) * (step not in self.resident)
+            for step in self.products
+        }
+        return {step: size for step, size in sizes.items() if size}
+
+    def staged(self, step: Pass) -> dict[Load, TmaView]:
+        """The inputs that come through the ring."""
+        views = ((load, view) for load, view in _input_views(step).items() if load.dtype.itemsize in (2, 4))
+        return dict(itertools.islice(views, MAX_STAGED))
+
+    def outlasts_a_product(self, step: Pass) -> bool:
+        """Whether a later pass needs its kept values after a product has started."""
+        steps = self.program.steps
+        later = itertools.dropwhile(lambda each: isinstance(each, Pass), steps[steps.index(step) :])
+        return any(isinstance(each, Pass) and set(each.takes).intersection(step.kept) for each in later)
+
+    def span(self, step: Pass) -> int:
+        """The columns of an input in one fill: as many as a product's fill has room for."""
+        piece, size = math.gcd(self.width(step), LINE), max(load.dtype.itemsize for load in self.staged(step))
+        room = min(max(self._operand_bytes.values(), default=0) // (self.bm * size), MAX_COLUMNS)
+        return max(n for n in range(piece, max(room, piece) + 1, piece) if self.width(step) % n == 0)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        pieces = (self.bm * self.span(step) * load.dtype.itemsize for step in self.passes for load in self.staged(step))
+        return round_up(max([1, *self._operand_bytes.values(), *pieces]), ALIGNMENT)
+
+    @cached_property
+    def _store_kinds(self) -> list[bool]:
+        return [any(kinds) for kinds in zip(*map(_store_kinds, self.passes), strict=True)]
+
+    def _store_bytes(self, buffers: int) -> int:
+        by_tma, shifted = self._store_kinds
+        return self.fields["warps_m"] * (buffers * BUFFER_BYTES * by_tma + SHIFTING_BYTES * shifted)
+
+    def fixed_bytes(self, buffers: int) -> int:
+        """Of shared memory, beside the ring."""
+        words = max(sum(len(r.operands) for r in step.reductions) for step in self.passes)
+        exchanges = 2 * 4 * words * (self.cluster - 1) * self.bm * self.spans_rows
+        barriers = 16 * (max(self.fields["stages"], MAX_STAGES) + self.fields["warps_m"] + 2)
+        is_mixed = all(self._store_kinds)  # the buffers for TMA may then follow the others, aligned again
+        weights = sum(map(self._weight_bytes, self.resident))
+        return weights + self._store_bytes(buffers) + ALIGNMENT * is_mixed + exchanges + barriers
+
+    @property
+    def buffers(self) -> int:
+        return 2 if self.fixed_bytes(2) + self.fields["stages"] * self.stage_bytes <= self.target.shared_bytes else 1
+
+    @property
+    def room(self) -> int:
+        """The registers that hold a pass's inputs ahead of their use."""
+        return max(min(REGISTERS[self.groups] - 2 * WORKING_REGISTERS - self.tile_registers(), MAX_ROOM), 8)
+
+    def own_rules(self) -> Iterator[Rule]:
+        plan, rows = self.plan, ROWS * max(self.groups, 1)
+        yield plan.producer_warps == GROUP_WARPS, "its producer is one warpgroup: producer_warps=4", ("producer_warps",)
+        yield self.groups in REGISTERS, "it has at most 12 warps that multiply", ("warps_m",)
+        yield self.bm % rows == 0 and self.bm <= 256, f"bm is a multiple of {rows}, up to 256", ("bm", "warps_m")
+        yield self.bk in (16, 32, 64, 128), f"bk is 16, 32, 64 or 128, not {self.bk}", ("bk",)
+        yield plan.atom == (ROWS, self.bn, DEPTH), f"atom is {(ROWS, self.bn, DEPTH)}", ("atom",)
+        for step in self.products:
+            yield self.width(step) <= MAX_COLUMNS, f"a dot's tile has at most {MAX_COLUMNS} columns", ("bn",)
+            is_read = step in self.resident or operand_view(step.problem.bs[0]) is not None
+            yield is_read, "TMA cannot read an operand that changes from tile to tile", ("producer_warps", "bn")
+        if self.spans_rows:
+            is_cluster = self.cluster == self.tiles <= self.target.max_cluster and self.sweep == len(self.counts) == 1
+            yield is_cluster, f"a row's tiles are one cluster, of up to {self.target.max_cluster}", ("cluster", "bn")
+            sizes = {e.dtype.bits for r in self.program.sections[0].reductions for e in r.operands}
+            yield sizes == {32}, "a cluster reduces 32-bit values", ("bn",)
+        else:
+            yield self.cluster in (1, 2), f"a cluster has 1 or 2 blocks, not {self.cluster}", ("cluster",)
+        yield self.fields["blocks"] % self.cluster == 0, f"{plan.blocks} blocks are not whole clusters", ("blocks",)
+        needed = max(len(self.staged(step)) for step in self.passes)
+        yield self.fields["stages"] >= needed, f"a pass has {needed} inputs in the ring at once", ("stages",)
+        yield self.runs * self._fills() < 1 << 31, "it counts up to 2**31 steps", ("bm", "bn")
+
+    def resource_flaw(self) -> Flaw | None:
+        shared = self.fixed_bytes(1) + self.fields["stages"] * self.stage_bytes
+        room = REGISTERS[self.groups] - WORKING_REGISTERS
+        return resource_flaw(self.target, WARPGROUP * (1 + self.groups), shared, self.tile_registers(), room)
+
+    def _fills(self) -> float:
+        """Of the ring, in one run."""
+
+        def count(step: Multiply | Pass) -> int:
+            if isinstance(step, Multiply):
+                return ceil_div(step.product.terms, self.depth(step)) * (step in self._operand_bytes)
+            return len(self.staged(step)) and len(self.staged(step)) * self.width(step) // self.span(step)
+
+        return sum(count(step) * share for step, share in self.shares())
+
+    def _product_cycles(self, step: Multiply) -> float:
+        width, line = self.width(step), 2 * round_up(step.product.terms, DEPTH)
+        rows, weights = self.bm * step.streamed, width * (step not in self.resident)
+        multiplying = self.bm * width * line / wgmma.OPERAND_BYTES_PER_CYCLE
+        arriving = (rows + weights / self.stacked) * line / wgmma.CACHE_BYTES_PER_CYCLE
+        reading = (2 * rows + weights + self.bm / ROWS * width) * line / wgmma.SHARED_BYTES_PER_CYCLE
+        waiting = (
+            ceil_div(step.product.terms, self.depth(step)) * wgmma.LOAD_LATENCY / max(self.fields["stages"] - 1, 1)
+        )
+        return max(multiplying, arriving, reading, waiting * (step in self._operand_bytes)) + arriving / 32
+
+    def _pass_cycles(self, step: Pass) -> tuple[float, float]:
+        """Those in which it keeps the unit busy, and those in which a warpgroup waits."""
+        elements = self.bm * self.width(step)
+        by_threads = sum(load.dtype.itemsize for load in step.problem.whole_inputs if load not in self.staged(step))
+        direct = [store for store in step.stores if not store_view(step.problem, store)]
+        narrow = by_threads + sum(store.buffer.dtype.itemsize for store in direct)
+        busy = elements * (work_of(step) / wgmma.INSTRUCTIONS_PER_CYCLE + narrow / wgmma.NARROW_BYTES_PER_CYCLE)
+        waits = PASS_LATENCY + STORE_LATENCY * bool(step.stores) + REDUCTION_LATENCY * bool(step.reductions)
+        waits += EXCHANGE_LATENCY * bool(self.spans_rows and step.reductions)
+        return busy, waits + wgmma.INPUT_LATENCY * elements * by_threads / (4 * self.threads * self.room)
+
+    def cost(self) -> float:
+        multiplying = computing = waiting = 0.0
+        for step, share in self.shares():
+            if isinstance(step, Multiply):
+                multiplying, waiting = (
+                    multiplying + share * self._product_cycles(step),
+                    waiting + share * PRODUCT_LATENCY,
+                )
+            else:
+                busy, waits = self._pass_cycles(step)
+                computing, waiting = computing + share * busy, waiting + share * waits
+        computing /= wgmma.ONE_WARP_SHARE if self.groups == 1 else 1
+        alone = each = multiplying + computing + waiting
+        if 2 * self._fills() <= self.fields["stages"] * self.sweep:  # the warpgroups drift apart, and then overlap
+            each = max(
+                multiplying + wgmma.EPILOGUE_SHARE * computing, computing, (alone - waiting) / self.groups + waiting
+            )
+        teams = min(self.fields["blocks"] // self.cluster, resident_clusters(self.target.units, self.cluster))
+        longest, average = ceil_div(self.team_runs, teams), self.team_runs * self.cluster / self.target.units
+        runs = longest - wgmma.IDLE_SHARE * (longest - average) if longest > 1 else 1
+        cycles = alone + (runs - 1) * each + wgmma.LOAD_LATENCY * bool(self.resident)
+        moved, scattered = self.traffic()
+        time = cycles * wgmma.BYTES_PER_CYCLE
+        return LAUNCH_BYTES + max(time, moved) + scattered + min(time, moved) / 64
+
+
+@functools.lru_cache(maxsize=64)
+def _input_views(step: Pass) -> dict[Load, TmaView]:
+    return input_views(step.problem)
+
+
+@functools.lru_cache(maxsize=64)
+def _store_kinds(step: Pass) -> tuple[bool, bool]:
+    """Whether it has stores by TMA, and stores of rows that are not aligned."""
+    by_tma = any(store_view(step.problem, store) for store in step.stores)
+    return by_tma, any(shifted_start(step.problem, store) is not None for store in step.stores)

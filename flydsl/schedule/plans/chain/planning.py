@@ -1,0 +1,80 @@
+"""Picks the engine and the plan of a chain, by the estimated time of each likely geometry."""
+
+from __future__ import annotations
+
+import functools
+import math
+from functools import partial
+from typing import NamedTuple
+
+from flydsl.errors import ScheduleError
+from flydsl.schedule.ir.chains import Chain
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.chain.geometry import Geometry
+from flydsl.schedule.plans.chain.hopper import HopperGeometry
+from flydsl.schedule.plans.chain.matrix_units import MmaGeometry
+from flydsl.schedule.plans.dot.engine import DotKernel
+from flydsl.schedule.plans.dot.fitting import Search
+from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.targets import Target
+
+# The first that can run a chain gets it. If all refuse a schedule, the first to do so explains why.
+ENGINES: tuple[type[Geometry], ...] = (HopperGeometry, MmaGeometry)
+FIELDS = {"bm", "bn", "bk", "stages", "splits", "group", "blocks", "sweep"}
+FIELDS |= {"warps_m", "warps_n", "atom", "cluster", "producer_warps"}
+
+
+class _Choice(NamedTuple):
+    plan: MmaTile
+    cost: float
+
+
+def geometry_of(kernel: Kernel, target: Target) -> Geometry:
+    if not isinstance(kernel.region, Chain) or not isinstance(kernel.plan, MmaTile):
+        raise TypeError(f"expected a chain's kernel, not one with a {type(kernel.plan).__name__}")
+    return (HopperGeometry if kernel.plan.producer_warps else MmaGeometry)(kernel.region, target, kernel.plan)
+
+
+def plan_chain(chain: Chain, target: Target, pins: Pins) -> list[Kernel]:
+    """Raises ScheduleError if no engine runs the chain as pinned."""
+    choice = _best(chain, target, pins) if pins.kind or pins.values else _unpinned(chain, target)
+    reason = "the tiles of its dots stay in registers from one step to the next"
+    return [DotKernel(chain, choice.plan, reason, pins.lines, engine="chain")]
+
+
+def chain_cost(chain: Chain, target: Target) -> float:
+    try:
+        return _unpinned(chain, target).cost
+    except ScheduleError:
+        return math.inf
+
+
+@functools.lru_cache(maxsize=4)
+def _unpinned(chain: Chain, target: Target) -> _Choice:
+    return _best(chain, target, Pins())
+
+
+def _best(chain: Chain, target: Target, pins: Pins) -> _Choice:
+    if pins.kind not in (None, MmaTile):
+        raise pins.refusal(f"{pins.kind.__name__} cannot hold a chain of dots; use MmaTile", "no plan", "plan")  # type: ignore[union-attr]
+    if extra := sorted(pins.values.keys() - FIELDS):
+        raise pins.refusal(f"a chain of dots has no {extra[0]} to pin", "no plan", extra[0])
+    refusals = []
+    for engine in ENGINES:
+        if next(engine.candidates(chain, target, pins), None) is None:
+            continue
+        geometry = functools.cache(partial(engine, chain, target))
+        search = Search(partial(engine.candidates, chain, target), lambda plan, of=geometry: of(plan).flaw())  # type: ignore[misc]
+        try:
+            plans = search.fitting(pins)
+        except ScheduleError as error:
+            refusals.append(error.with_traceback(None))
+            continue
+        return min((_Choice(plan, geometry(plan).cost()) for plan in plans), key=lambda choice: choice.cost)
+    if refusals:
+        raise refusals.pop(0)
+    message = (
+        f"a chain needs one matrix instruction for all its dots, and {target} has none for these dtypes and fields"
+    )
+    raise pins.refusal(message, "no plan", "plan")

@@ -1,0 +1,265 @@
+"""Orders a chain's expressions into the steps that a block runs: products, and elementwise passes over tiles."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from flydsl.schedule.ir.chains import Chain, Moved, TileProduct, TileReduction, held_behind, is_held
+from flydsl.schedule.ir.index import variable
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Call, Expr, K, Load, M, N, Reduced, Rewriter, in_order
+from flydsl.schedule.plans.dot.problem import Extents, Operand, Problem
+from flydsl.sizes import upper_bound
+
+
+class NoOrder(Exception):
+    """The chain cannot run in this form; the message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class StepProblem(Problem):
+    """One step as the dots' planners and printers see it. `exprs` are those of a pass, and `product` a product."""
+
+    sizes: Extents
+    exprs: Sequence[Expr] = ()
+    product: TileProduct | None = None
+
+    @property
+    def extents(self) -> Extents:
+        return self.sizes
+
+    @cached_property
+    def epilogue(self) -> list[Expr]:
+        return list(self.exprs)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.a, *self.bs) if self.product else ()
+
+    @property
+    def products(self) -> list[TileProduct]:
+        return [self.product] if self.product else []
+
+
+@dataclass(eq=False)
+class Multiply:
+    """A comes from memory if it is `streamed`, and else from the tile that an earlier pass kept."""
+
+    product: TileProduct
+    problem: StepProblem
+    streamed: bool
+
+    @property
+    def width(self) -> int:
+        return self.product.width
+
+    @property
+    def takes(self) -> list[Expr]:
+        return [] if self.streamed else [self.product.operands[0]]
+
+    @property
+    def gives(self) -> list[Expr]:
+        return [self.product]
+
+
+@dataclass(eq=False)
+class Pass:
+    """Computes `exprs` from the tiles that it `takes`. It stores and reduces some, and keeps others for later steps."""
+
+    width: int
+    stores: list[Store]
+    reductions: list[TileReduction]
+    kept: list[Expr]
+    takes: list[Expr] = field(default_factory=list)
+    exprs: list[Expr] = field(default_factory=list)
+    problem: StepProblem = field(init=False)
+
+    @property
+    def results(self) -> list[Expr]:
+        return [*(s.value for s in self.stores), *(e for r in self.reductions for e in r.operands), *self.kept]
+
+    @property
+    def gives(self) -> list[Expr]:
+        return self.kept
+
+
+Step = Multiply | Pass
+
+
+class Section(NamedTuple):
+    """Steps for each tile of rows that have `width` columns. A pass of another width stores a value for each row."""
+
+    width: int
+    steps: list[Step]
+
+    @property
+    def reductions(self) -> list[TileReduction]:
+        return [r for step in self.steps if isinstance(step, Pass) for r in step.reductions]
+
+
+class Program(NamedTuple):
+    """The steps of `head` have whole rows, and run first."""
+
+    head: list[Step]
+    sections: list[Section]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [*self.head, *(step for section in self.sections for step in section.steps)]
+
+
+class _Goal(NamedTuple):
+    """Something that a pass has to compute: a store, the terms of a reduction, or the A of a product."""
+
+    width: int
+    roots: tuple[Expr, ...]
+    user: Store | TileReduction | TileProduct
+
+
+Streams = Callable[[Operand], bool]
+
+
+@functools.lru_cache(maxsize=8)
+def product_problems(chain: Chain) -> dict[TileProduct, StepProblem]:
+    """Each A is in the variables of a plain dot if it needs no other step."""
+    (batch, m, _), found = chain.space.shape, {}
+    for product in chain.tile_products:
+        (left, right), (_, _, n, k) = product.operands, product.shape
+        if not held_behind(left):
+            left = Rewriter({}, {ROW: variable(BATCH, batch) * m + variable(M, m), COL: variable(K, k)}).expr(left)
+        a, b = Operand(left, M, m, k), Operand(right, N, n, k)
+        found[product] = _problem(chain, n, k, a, (b,), product=product)
+    return found
+
+
+def _problem(chain: Chain, n: int, k: int, a: Operand, bs: tuple[Operand, ...], stores=(), **rest) -> StepProblem:  # type: ignore[no-untyped-def]
+    batch, m, _ = chain.space.shape
+    region = Region(IterationSpace((batch, m, n), (0, 1), (2,)), tuple(stores))
+    return StepProblem(region, upper_bound(batch), upper_bound(m), n, k, a, bs, Extents(batch, m, n, k), **rest)
+
+
+def last_products(chain: Chain) -> list[TileProduct]:
+    """Those that feed no other product, so that a block can take their columns one tile at a time."""
+    feeding = set(in_order(product.operands[0] for product in chain.tile_products))
+    return [product for product in chain.tile_products if product not in feeding]
+
+
+def order_steps(chain: Chain, tiled: bool, streams: Streams) -> Program:
+    """If it is `tiled`, the last products and all that follows from them are in sections."""
+    problems = product_problems(chain)
+    streamed = {p for p, problem in problems.items() if not held_behind(p.operands[0]) and streams(problem.a)}
+    goals = [_Goal(width, (store.value,), store) for store, width in zip(chain.stores, chain.widths, strict=True)]
+    goals += [_Goal(e.width, e.operands, e) for e in chain.exprs if isinstance(e, TileReduction)]
+    goals += [_Goal(p.terms, p.operands[:1], p) for p in problems if p not in streamed]
+    for goal in goals:
+        if any(_width_of(e) not in (None, goal.width) for e in held_behind(*goal.roots)):
+            raise NoOrder("a value is read along other columns than those of its tile")
+
+    last = set(last_products(chain)) if tiled else set()
+    head: list[_Goal] = []
+    parts: list[tuple[set[Expr], list[_Goal]]] = []
+    for goal in goals:
+        if not (mine := last.intersection(in_order(goal.roots))):
+            head.append(goal)
+            continue
+        joined = [part for part in parts if part[0] & mine]
+        parts = [part for part in parts if part not in joined]
+        parts.append((mine.union(*(p for p, _ in joined)), [*(g for _, each in joined for g in each), goal]))
+
+    def ordered(goals: Sequence[_Goal]) -> list[Step]:
+        return _carrying(chain, list(_in_turn(chain, goals, lambda p: Multiply(p, problems[p], p in streamed))))
+
+    sections = [Section(max(map(_width_of, products)), ordered(each)) for products, each in parts]  # type: ignore[type-var, arg-type]
+    program = Program(ordered(head), sections)
+    _check_sections(program, last)
+    return program
+
+
+def _width_of(held: Expr) -> int | None:
+    """None for a value of the whole row."""
+    if isinstance(held, Reduced) and isinstance(reduction := held.reduction, TileReduction):
+        return reduction.width if reduction.length < reduction.width else None
+    return held.width if isinstance(held, TileProduct | Moved) else None
+
+
+def _check_sections(program: Program, last: set[TileProduct]) -> None:
+    for step in program.head:
+        if isinstance(step, Pass) and any(r.length < r.width for r in step.reductions):
+            raise NoOrder("a reduction over a part of each row needs a tile for each part")
+    for section in program.sections:
+        for step in section.steps:
+            is_row_store = isinstance(step, Pass) and step.width == 1 and not (step.reductions or step.kept)
+            is_earlier = isinstance(step, Multiply) and step.product not in last
+            if is_earlier or (step.width != section.width and not is_row_store):
+                raise NoOrder("its last dots are mixed with values that have other columns or come from earlier dots")
+
+
+def _source(held: Expr) -> Expr:
+    return held.operands[0] if isinstance(held, Moved) else held
+
+
+def _in_turn(chain: Chain, goals: Sequence[_Goal], multiply: Callable[[TileProduct], Multiply]) -> Iterator[Step]:
+    """Goals that wait for the same steps share a pass. A product comes as late as it can."""
+    level: dict[Expr, int] = {}
+    for e in chain.exprs:
+        level[e] = max((level[i] for i in e.inputs), default=0) + isinstance(e, TileProduct | Reduced)
+    batches: dict[tuple[int, int, frozenset[Expr]], list[_Goal]] = defaultdict(list)
+    for goal in goals:
+        products = frozenset(e for e in map(_source, held_behind(*goal.roots)) if isinstance(e, TileProduct))
+        batches[max(level[root] for root in goal.roots), goal.width, products].append(goal)
+
+    done: set[Expr] = set()
+    for (_, width, products), batch in sorted(batches.items(), key=lambda item: item[0][0]):
+        waiting = [p for p in chain.tile_products if p in products and p not in done]
+        for product in sorted(waiting, key=lambda p: -p.terms):
+            yield multiply(product)
+            done.add(product)
+            if not done.issuperset(waiting) and (narrow := _narrowed(chain, product)):
+                yield Pass(product.width, [], [], [narrow])
+        stores, reductions, operands = (
+            [goal.user for goal in batch if isinstance(goal.user, kind)] for kind in (Store, TileReduction, TileProduct)
+        )
+        yield Pass(width, stores, reductions, list(dict.fromkeys(p.operands[0] for p in operands)))  # type: ignore[arg-type, union-attr]
+
+
+def _narrowed(chain: Chain, product: TileProduct) -> Expr | None:
+    """The cast that is all that needs the product. It waits for another product in fewer registers."""
+    value: Expr = product
+    while len(users := [e for e in chain.exprs if value in e.inputs]) == 1 and held_behind(users[0]) == [product]:
+        if not isinstance(users[0], Apply) or any(store.value is value for store in chain.stores):
+            return None
+        if (value := users[0]).dtype.bits < product.dtype.bits:
+            return value
+    return None
+
+
+def _carrying(chain: Chain, steps: list[Step]) -> list[Step]:
+    """Completes the passes. What one has computed from whole tiles, a later one takes over."""
+    made: dict[Expr, Pass] = {}
+    passes = [step for step in steps if isinstance(step, Pass)]
+
+    def is_known(e: Expr) -> bool:
+        return e in made or is_held(e)
+
+    for step in passes:
+        step.exprs = in_order(step.results, is_known)
+        inputs = dict.fromkeys(itertools.chain(step.results, *(e.inputs for e in step.exprs)))
+        step.takes = [e for e in inputs if is_known(e)]
+        for e in step.takes:
+            if e in made and e not in made[e].kept:
+                made[e].kept.append(e)
+        from_tiles = {e for e in step.takes if COL in e.free}
+        for e in step.exprs:
+            if {ROW, COL} <= e.free and (isinstance(e, Load) or from_tiles.intersection(e.inputs)):
+                from_tiles.add(e)
+                made |= {} if isinstance(e, Call) else {e: step}
+    first = next(iter(product_problems(chain).values()))
+    for step in passes:
+        step.problem = _problem(chain, step.width, 1, first.a, (), step.stores, exprs=step.exprs)
+    return steps

@@ -1,0 +1,233 @@
+"""Chains in one kernel: dots that feed dots, passes over whole rows before and after them, and moved columns."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import flydsl.graph as fg
+from flydsl.backend import simulator
+from flydsl.schedule import MmaTile
+from tests.support.dots import matrix, wide
+from tests.support.graphs import BF16, normal, run, softmax
+
+F16 = np.float16
+
+
+def weight(k, n, order="t", dtype=BF16, batch=(), seed=0):
+    stored = matrix(*batch, k, n, order=order, seed=seed) * np.float32(k**-0.5)
+    return stored.astype(dtype, order="K")
+
+
+def linear(x, w, name="first"):
+    return (x @ w).named(name)
+
+
+def together(*names, beside=(), **fields):
+    """The schedule that computes these stages in the kernel of "out"."""
+
+    def schedule(s):
+        for name in names or ["first"]:
+            s[name].compute_at("out", s["out"].axes[0])
+        for name in beside:
+            s[name].compute_with("out")
+        if fields:
+            s["out"].plan(MmaTile(**fields))
+
+    return schedule
+
+
+def chained(fn, *arrays, target, names=(), **fields):
+    program, result = run(fn, *arrays, target=target, schedule=together(*names, **fields))
+    (kernel,) = program.kernels
+    assert "blocks.matmul.chain" in kernel.source
+    return result
+
+
+def assert_near(actual, expected):
+    """Each stage rounds to 16 bits, so the error is a few of the largest element's last places."""
+    assert actual.shape == expected.shape
+    eps = 2.0**-8 if actual.dtype == BF16 else 2.0**-11
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=4 * eps * np.abs(expected).max())
+
+
+def layer_norm(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+def rms_norm(x):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("widths", "order", "dtype"),
+    [((64, 64, 64, 64), "t", BF16), ((72, 40, 136, 24), "n", F16), ((3, 50, 21, 1), "t", BF16)],
+)
+def test_layers_with_biases_and_activations(target, widths, order, dtype):
+    def mlp(x, w0, b0, w1, b1, w2):
+        return fg.sigmoid(fg.relu(linear(x, w0) + b0) @ w1 + b1) @ w2  # sigmoid does not keep the padding at zero
+
+    weights = [weight(k, n, order, dtype, seed=k) for k, n in itertools.pairwise(widths)]
+    biases = [normal(n, dtype=dtype) for n in widths[1:3]]
+    arrays = normal(70, widths[0], dtype=dtype), weights[0], biases[0], weights[1], biases[1], weights[2]
+    x, w0, b0, w1, b1, w2 = wide(*arrays)
+    expected = 1 / (1 + np.exp(-(np.maximum(x @ w0 + b0, 0) @ w1 + b1))) @ w2
+    assert_near(chained(mlp, *arrays, target=target), expected)
+
+
+def test_a_chain_rounds_as_separate_kernels_do(target):
+    """Whole numbers make every sum exact, so only the roundings between the dots could differ."""
+
+    def twice(x, w0, w1):
+        return linear(x, w0) @ w1
+
+    rng = np.random.default_rng(0)
+    x, w0, w1 = (rng.integers(-9, 10, shape).astype(BF16) for shape in ((40, 48), (48, 32), (32, 16)))
+    hidden = np.matmul(*wide(x, w0)).astype(BF16)
+    assert (hidden != np.matmul(*wide(x, w0))).any()
+    np.testing.assert_array_equal(chained(twice, x, w0, w1, target=target), np.matmul(*wide(hidden, w1)).astype(BF16))
+
+
+def test_each_matrix_of_a_batch_has_its_own_weights(target):
+    def fn(q, k, v, w):
+        return (fg.tril(linear(q, k)) @ v) @ w
+
+    arrays = normal(2, 40, 32, dtype=BF16), weight(32, 40, batch=(2,)), weight(40, 24, "n", batch=(2,)), weight(24, 16)
+    q, k, v, w = wide(*arrays)
+    assert_near(chained(fn, *arrays, target=target), np.tril(q @ k) @ v @ w)
+
+
+@pytest.mark.emulated
+def test_a_norm_after_a_dot_stores_its_input_and_its_statistics(target):
+    def fn(x, w, residual, scale):
+        total = (linear(x, w) + residual).named("total")
+        return fg.layer_norm(total, scale), total, fg.max(total, axis=-1).named("largest")
+
+    arrays = normal(45, 200, dtype=BF16), weight(200, 88), normal(45, 88, dtype=BF16) + BF16(3), normal(88, dtype=BF16)
+    out, total, largest = chained(fn, *arrays, target=target, beside=["largest"])
+    x, w, residual, scale = wide(*arrays)
+    assert_near(total, x @ w + residual)
+    assert_near(out, layer_norm(*wide(total)) * scale)
+    np.testing.assert_array_equal(largest, total.max(-1))
+
+
+@pytest.mark.parametrize("target", ["sm_90"])
+@pytest.mark.parametrize(("n", "fields"), [(192, {"bn": 64}), (150, {"bn": 32, "bm": 128, "warps_m": 4})])
+def test_a_cluster_reduces_the_rows_of_its_tiles(target, n, fields):
+    def fn(x, w, residual):
+        scores = linear(x, w) + residual
+        return fg.softmax(scores), fg.sum(scores.to(fg.float32), axis=-1).named("sum")
+
+    fields = {"bm": 64, "warps_m": 4, "blocks": -(-n // fields["bn"])} | fields
+    arrays = (
+        normal(3 * fields["bm"] - 7, 72, dtype=F16),
+        weight(72, n, dtype=F16),
+        normal(3 * fields["bm"] - 7, n, dtype=F16),
+    )
+    with simulator.session(seed=1):
+        out, total = chained(fn, *arrays, target=target, beside=["sum"], **fields)
+    x, w, residual = wide(*arrays)
+    assert_near(out, softmax(x @ w + residual))
+    np.testing.assert_allclose(total, (x @ w + residual).sum(-1), atol=0.05)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("fields", [{}, {"bn": 64, "sweep": 3}])
+def test_a_norm_before_a_dot(target, fields):
+    def fn(x, scale, w):
+        return fg.rms_norm(x, scale).named("normed") @ w
+
+    arrays = normal(50, 56, dtype=BF16), normal(56, dtype=BF16), weight(56, 168)
+    x, scale, w = wide(*arrays)
+    assert_near(chained(fn, *arrays, target=target, names=["normed"], **fields), rms_norm(x) * scale @ w)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("names", [["first", "up"], ["first", "down"]])
+def test_a_sum_of_dots_with_no_operand_in_common(target, names):
+    def lora(x, w, down, up):
+        return linear(x, w) + 1.5 * linear(linear(x, down, "down"), up, "up")
+
+    arrays = normal(70, 200, dtype=BF16), weight(200, 120), weight(200, 8), weight(8, 120)
+    program, out = run(lora, *arrays, target=target, schedule=together(*names, bn=64))
+    x, w, down, up = wide(*arrays)
+    assert "blocks.matmul.chain" in program.kernels[-1].source
+    assert_near(out, x @ w + 1.5 * (x @ down @ up))
+
+
+def halves(x, cos, sin, concat):
+    low, high = x[..., :32], x[..., 32:]
+    return x * cos + concat([-high, low], -1) * sin
+
+
+def pairs(x, cos, sin, concat):
+    even, odd = x[..., ::2, None], x[..., 1::2, None]
+    return x * cos + concat([-odd, even], -1).reshape(x.shape) * sin
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rotate", [halves, pairs])
+def test_a_norm_of_each_head_and_a_rotation(target, rotate):
+    if rotate is pairs and target == "gfx1100":
+        pytest.skip("neighbouring columns lie in different lanes")
+
+    def fn(x, w, cos, sin):
+        heads = fg.rms_norm(linear(x, w).reshape(2, 24, 3, 64))
+        return rotate(fg.permute_dims(heads, (0, 2, 1, 3)), cos, sin, fg.concat)
+
+    arrays = (
+        normal(2, 24, 40, dtype=BF16),
+        weight(40, 192),
+        normal(24, 64, dtype=BF16),
+        normal(24, 64, dtype=BF16, seed=1),
+    )
+    x, w, cos, sin = wide(*arrays)
+    expected = rotate(rms_norm((x @ w).reshape(2, 24, 3, 64)).transpose(0, 2, 1, 3), cos, sin, np.concatenate)
+    assert_near(chained(fn, *arrays, target=target), expected)
+
+
+def test_packed_heads_are_split_rotated_and_written_to_a_cache(target):
+    def fn(x, w, cos, sin, cache, places):
+        q, k = fg.split(linear(x, w).reshape(20, 3, 64), [2, 1], axis=1)
+        rotated = halves(k, cos, sin, fg.concat)
+        return halves(q, cos, sin, fg.concat), fg.scatter(cache, (places,), rotated).named("cache")
+
+    places = np.random.default_rng(0).permutation(32)[:20].astype(np.int32)
+    tables = normal(20, 1, 64, dtype=BF16), normal(20, 1, 64, dtype=BF16, seed=1)
+    arrays = normal(20, 40, dtype=BF16), weight(40, 192), *tables, normal(32, 1, 64, dtype=BF16)
+    program, (q, written) = run(fn, *arrays, places, target=target, schedule=together(beside=["cache"], bn=64))
+    x, w, cos, sin, cache = wide(*arrays)
+    expected = halves((x @ w).reshape(20, 3, 64), cos, sin, np.concatenate)
+    cache[places] = expected[:, 2:]
+    assert len(program.kernels) == 2  # the first copies the cache
+    assert_near(q, expected[:, :2])
+    assert_near(written, cache)
+
+
+def test_a_gate_and_a_skip_between_two_dots(target):
+    def fn(x, w0, w1):
+        gate, up = fg.split(linear(x, w0), 2, axis=-1)
+        return fg.concat([fg.silu(gate) * up, x], -1) @ w1
+
+    arrays = normal(33, 24, dtype=BF16), weight(24, 96), weight(72, 40)
+    x, w0, w1 = wide(*arrays)
+    gate, up = np.split(x @ w0, 2, -1)
+    assert_near(chained(fn, *arrays, target=target), np.concatenate([silu(gate) * up, x], -1) @ w1)
+
+
+def test_dynamic_rows(target):
+    def fn(x, w0, w1):
+        return fg.layer_norm(fg.relu(linear(x, w0)) @ w1 + x).named("out")
+
+    weights = weight(32, 48), weight(48, 32)
+    jitted = fg.jit(fn, dynamic={"x": {0: fg.Dim(max=1000)}})
+    program = jitted.compile(normal(9, 32, dtype=BF16), *weights, target=target, schedule=together())
+    assert len(program.kernels) == 1
+    for rows in (1, 150):
+        x, w0, w1 = wide(given := normal(rows, 32, dtype=BF16), *weights)
+        assert_near(program(given, *weights), layer_norm(np.maximum(x @ w0, 0) @ w1 + x))
