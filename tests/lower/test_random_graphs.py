@@ -10,12 +10,12 @@ from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.lower import spelling
 from flydsl.targets import TARGETS
-from tests.support.random_programs.cases import OPERATIONS, Case, Input, Result, Step, random_case
+from tests.support.random_programs.cases import OPERATIONS, Case, Input, Result, Step, random_case, random_chain_case
 from tests.support.random_programs.checking import check, describe, failure, shrink
 
 
-def check_seed(number, target):
-    case = random_case(zlib.crc32(target.encode()) + number)  # each target gets programs of its own
+def check_seed(number, target, make=random_case):
+    case = make(zlib.crc32(target.encode()) + number)  # each target gets programs of its own
     try:
         check(case, target)
     except Exception as error:
@@ -26,6 +26,11 @@ def check_seed(number, target):
 @pytest.mark.parametrize("number", range(28))
 def test_a_random_program_matches_the_reference(target, number):
     check_seed(number, target)
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_a_random_chain_of_dots_matches_the_reference(target, number):
+    check_seed(number, target, random_chain_case)
 
 
 def test_the_operations_reach_every_primitive_and_scalar_function():

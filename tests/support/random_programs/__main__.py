@@ -22,6 +22,7 @@ def parse():
     parser.add_argument("seeds", help="FIRST:STOP")
     parser.add_argument("--targets", default=",".join(TARGETS), help="taken in turn")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+    parser.add_argument("--chains", action="store_true", help="every seed is a chain of dots")
     parser.add_argument("--no-shrink", action="store_true")
     parser.add_argument("--most-elements", type=int, default=math.inf, help="skips the seeds with a larger value")
     parser.add_argument("--patience", type=float, default=600, help="seconds after which a seed counts as hung")

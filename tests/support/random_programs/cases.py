@@ -9,9 +9,11 @@ from flydsl.runtime.arrays.description import describe
 from flydsl.schedule.ir.buffers import dense
 from tests.support.random_programs import inexact, operations
 from tests.support.random_programs.arrays import DTYPES, MOST_ELEMENTS, random_array, random_shape
+from tests.support.random_programs.chains import chain
 from tests.support.random_programs.operands import Source, like
 
-OPERATIONS = {operation.__name__: operation for operation in (*operations.EXACT, *inexact.LAST)}
+OPERATIONS = {operation.__name__: operation for operation in (*operations.EXACT, chain, *inexact.LAST)}
+CHAINS = 16  # one in so many seeds is a chain of dots
 
 
 class Input(NamedTuple):
@@ -104,7 +106,19 @@ class Case:
         return replace(self, **{name: (*items[:k], item, *items[k + 1 :])})
 
 
+def random_chain_case(seed):
+    """A chain of dots, and at times one more operation after it."""
+    rng = random.Random(seed)
+    steps = [Step("chain", rng.getrandbits(32), 0, 0)]
+    steps += [Step(rng.choice(operations.EXACT).__name__, rng.getrandbits(32), 1, 0)] * (rng.random() < 0.25)
+    result = Result(len(steps), rng.choice(["new", "new", "permuted", "given"]), None, rng.getrandbits(32))
+    schedule = rng.getrandbits(32) if rng.random() < 0.85 else None
+    return Case((Input(seed, (3,), "int32"),), tuple(steps), (result,), schedule, wide=rng.random() < 0.1)
+
+
 def random_case(seed):
+    if seed % CHAINS == CHAINS - 1:
+        return random_chain_case(seed)
     rng, inputs, steps = random.Random(seed), [], []
     for _ in range(rng.randint(1, 3)):
         fresh = Input(rng.getrandbits(32), random_shape(rng), rng.choice(DTYPES).name)

@@ -4,6 +4,7 @@ import dataclasses
 import random
 
 from flydsl import schedule as plans
+from tests.support.random_programs.chains import schedule_chain
 
 _FIELDS = {
     "threads": (1, 8, 32, 48, 64, 96, 128, 256),
@@ -146,6 +147,8 @@ def random_schedule(seed, log):
         outputs = {output.value for output in s.function.outputs}
         weights = [weight + 5 * (stage.value in outputs) for weight, stage in zip(weights, stages, strict=True)]
         log.clear()
+        if schedule_chain(random.Random(seed), s, log) and seed % 5:
+            return
         for stage in rng.choices(stages, weights, k=rng.choice([1, 1, 2, 3])) if stages else ():
             directive = rng.choice(
                 [*_DIRECTIVES, *[_rfactor] * 3 * bool(stage.reduce_axes), *[_for_dots] * 6 * stage.is_dot]

@@ -24,18 +24,19 @@ def run_seed(seed, target, options):
     # Only workers load the compiler, and they do so under the environment that the parent has set.
     from flydsl.runtime.placement import matching_gpu
     from flydsl.targets import TARGETS
-    from tests.support.random_programs.cases import random_case
+    from tests.support.random_programs.cases import random_case, random_chain_case
     from tests.support.random_programs.checking import check, describe, failure, shrink
 
     gc.set_threshold(200_000, 20, 100)
     faulthandler.enable()
     faulthandler.dump_traceback_later(options.patience, exit=True)
-    case, start, log = random_case(seed), time.process_time(), []
+    case, start, log = (random_chain_case if options.chains else random_case)(seed), time.process_time(), []
     where = "device" if matching_gpu(TARGETS[target]) else "simulator"
     try:
         if options.most_elements < math.inf and _largest(case.build()[0]) > options.most_elements:
             return Outcome("skipped")
-        plans = tuple(type(step.plan).__name__ for step in check(case, target, log).lowered.steps)
+        kernels = check(case, target, log).lowered.scheduled.kernels
+        plans = tuple("chain" if k.region.family == "chain" else type(k.plan).__name__ for k in kernels)
         return Outcome("ok", f"{where} {'scheduled' if log else 'default'}", time.process_time() - start, plans)
     except Exception as error:
         seconds, report = time.process_time() - start, ""
