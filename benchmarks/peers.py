@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flydsl.torch  # noqa: F401  (registers the backend)
-from benchmarks import chains, corners, windows, workloads
+from benchmarks import chains, corners, recurrences, windows, workloads
 from benchmarks.awkward import AWKWARD
 from benchmarks.workloads import WORKLOADS, Step, Workload
 
@@ -20,6 +20,7 @@ SUITES = {
     "windows": windows.WORKLOADS,
     "chains": chains.WORKLOADS,
     "corners": corners.WORKLOADS,
+    "recurrences": recurrences.WORKLOADS,
 }
 BY_NAME = {workload.name: workload for suite in SUITES.values() for workload in suite}
 SUITE_OF = {workload.name: name for name, suite in SUITES.items() for workload in suite}
@@ -33,6 +34,8 @@ def compiled(workload: Workload, **options: Any) -> Callable[..., Any]:
 
 
 def inductor_peers(workload: Workload, level: str) -> list[str]:
+    if isinstance(workload, workloads.Unrolled) and level not in ("none", "eager"):
+        return ["inductor"]
     if level in ("none", "eager") or workload.graph:  # Inductor would unroll the Python loop for many minutes
         return []
     return ["inductor"] if level == "quick" or workload.is_attention else ["inductor", "max-autotune"]

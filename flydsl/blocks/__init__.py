@@ -9,6 +9,7 @@ from flydsl.blocks.memory.access import Live, counting, load, load_one, shared_a
 from flydsl.blocks.memory.bins import Bins
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.memory.indices import Check, checked_index, clamped_index
+from flydsl.blocks.mma.instructions import load_matrices, multiply_add
 from flydsl.blocks.reduce.look_back import LookBack, take_ticket
 from flydsl.blocks.reduce.reducers import Joint, Moments, OnlineSoftmax, Reducer
 from flydsl.blocks.reduce.scan import Carry, scan_layout, team_scan, warp_scan
@@ -40,8 +41,10 @@ __all__ = [
     "each",
     "iterate",
     "load",
+    "load_matrices",
     "load_one",
     "matmul",
+    "multiply_add",
     "prefetch",
     "scan_layout",
     "shared_array",

@@ -46,6 +46,17 @@ def _blur(xp: Any, x: Any) -> Any:
     return across[:-2] + across[1:-1] + across[2:]
 
 
+def _recurrent(weight: Any, xs: Any) -> Any:
+    return fg.loop(lambda h, x: (fg.tanh(h @ weight / 8 + x), None), xs[0], xs)[0]
+
+
+def _recurrent_in_torch(torch: Any, weight: Any, xs: Any) -> Any:
+    h = xs[0]
+    for x in xs:
+        h = torch.tanh(h @ weight / 8 + x)
+    return h
+
+
 _F32, _BF16 = fg.float32, fg.bfloat16
 _ROWS, _SQUARE, _LONG = ((5, 1500),), ((4096, 4096),), ((8, 1 << 22),)
 
@@ -80,6 +91,15 @@ PROBES = (
     _alike(plans.BlockTile, "product", _linear, _F32, ((70, 40), (50, 40)), ((2048, 2048),) * 2),
     _alike(plans.MmaTile, "product", _linear, _BF16, ((200, 136), (136, 136)), _SQUARE * 2),
     _alike(plans.MmaTile, "product of few rows", _linear, _BF16, ((4, 512), (72, 512)), ((16, 4096), (14336, 4096))),
+    Probe(
+        plans.StateLoop,
+        "recurrent layer",
+        _recurrent,
+        _recurrent_in_torch,
+        _BF16,
+        ((32, 32), (3, 16, 32)),
+        ((64, 64), (64, 4096, 64)),
+    ),
     Probe(
         plans.FlashAttention,
         "causal attention",

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+
+from flydsl.errors import ScheduleError
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
+from flydsl.graph.passes.row_picks import picks_as_selections
 from flydsl.graph.passes.simplify import simplify
+from flydsl.lower.loops import place_loops, with_scans_as_loops, with_tidy_loops
 from flydsl.lower.module import Module
 from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
@@ -13,6 +18,7 @@ from flydsl.lower.tiles import printer_named
 from flydsl.schedule.fusion.in_place import write_in_place
 from flydsl.schedule.fusion.packing import pack
 from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.language.recorded import RecordedSchedule
 from flydsl.schedule.migration import schedule_any_format
 from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
 from flydsl.schedule.validate import validate
@@ -21,12 +27,29 @@ from flydsl.targets import Target
 
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
-    function = expand_convolutions(for_target(function, target.lineage), target)
-    scheduled = schedule_any_format(expand_sorts(simplify(function), target), target, schedule)
+    function = expand_convolutions(with_tidy_loops(for_target(function, target.lineage), target), target)
+    scheduled = _scheduled(expand_sorts(simplify(function), target), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
     steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
+
+
+def _scheduled(function: Function, target: Target, schedule: ScheduleFunction | None) -> Scheduled:
+    """Some rewrites replace stages. They give way to a schedule that fits only the graph as it was written."""
+
+    def attempt(graph: Function) -> Scheduled:
+        return schedule_any_format(place_loops(graph, target, lambda body: lower(body, target)), target, schedule)
+
+    is_older = isinstance(schedule, RecordedSchedule) and schedule.version == 1
+    rewritten = function if is_older else with_scans_as_loops(picks_as_selections(function), target)
+    try:
+        return attempt(rewritten)
+    except ScheduleError:
+        if rewritten is not function:
+            with contextlib.suppress(ScheduleError):
+                return attempt(function)
+        raise
 
 
 def expand(kernel: Kernel, scheduled: Scheduled) -> Step:

@@ -89,7 +89,7 @@ class Module:
         yield
         body = "\n".join(self._lines).strip("\n")
         quotients = (name for name, _ in self._quotients.values())
-        parameters = ", ".join([BLOCK, *self.pointers.values(), *self._used(body), *quotients])
+        parameters = ", ".join([BLOCK, *self.pointers.values(), *self._used(body), *quotients, *self._checks.values()])
         self._lines, self._depth = lines, depth
         self.line(f"{self.helper(hint, parameters, body.splitlines())}({parameters})")
 
@@ -193,7 +193,7 @@ class Module:
 
     def _reducer(self, combiner: Combiner | OnePass) -> str:
         if isinstance(combiner, OnePass):
-            return f"blocks.{combiner.reducer}()"
+            return f"blocks.{combiner.reducer}({combiner.arguments})"
         body = combiner.body
         inputs = [f"{side}[{k}]" for side in ("left", "right") for k in range(len(combiner.identity))]
         name = self.helper(f"combine_{combiner.builtin or ''}", "left, right", scalar_function(body, inputs))

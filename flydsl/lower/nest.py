@@ -32,7 +32,7 @@ _THREAD = "Index(fx.thread_idx.x)"
 def expand(module: Module) -> str:
     program = nest_program(module.kernel, module.target)
     with module.plain_function("nest"):
-        _Printer(module, program).kernel()
+        TilePrinter(module, program).kernel()
     # Without a limit, ptxas hoists a long box's loads from shared memory until it has used every register.
     limit = max(program.registers * 3 // 2, FEWEST_REGISTERS)
     is_limited = module.target.vendor == "nvidia" and program.places and limit < module.target.max_registers
@@ -40,7 +40,7 @@ def expand(module: Module) -> str:
     return module.text(program.blocks, program.threads, blocks_per_unit=resident if resident > 1 else None)
 
 
-class _Printer:
+class TilePrinter:
     def __init__(self, module: Module, program: TileProgram) -> None:
         self.module, self.program = module, program
         self.pointers: dict[Memory, str] = {**module.pointers}  # type: ignore[dict-item]

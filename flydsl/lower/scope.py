@@ -90,7 +90,7 @@ class Scope:
             arguments = (
                 f"{tuple_of([operand.text for operand in operands])}, {types}, {self._narrowed(expr.indices)[0]}"
             )
-            return Printed(f"blocks.each({self._callee(expr.node)}, {arguments})", is_vector)
+            return Printed(f"blocks.each({callee(self.module, expr.node)}, {arguments})", is_vector)
         if isinstance(expr, Checked):
             given = f"{operands[0].text}, {self.module.extent(expr.extent)}"
             self.module.reach(expr.extent)
@@ -106,16 +106,6 @@ class Scope:
             address, options = self._address(expr.buffer, offset)
             return Printed(f"blocks.{access}({pointer}, {address}, {live}{options})", self.width > 1)
         raise TypeError(f"the plan has not given a name to a {type(expr).__name__}")
-
-    def _callee(self, node: Node) -> str:
-        if node.op == "custom":
-            return self.module.capture(node.attrs["function"], getattr(node.attrs["function"], "__name__", "function"))
-        inputs = [f"x{k}" for k in range(len(node.operands))]
-        step, until = (
-            node.attrs[name] and self.module.helper(name, ", ".join(inputs), scalar_function(node.attrs[name], inputs))
-            for name in ("step", "until")
-        )
-        return f"blocks.iterate({step}, {until}, {len(node.results)}, {node.attrs['max_steps']})"
 
     def hint(self, expr: Expr) -> str:
         if isinstance(expr, Load):
@@ -171,3 +161,15 @@ class Scope:
     def _narrowed(self, guards: Guards) -> tuple[str, bool]:
         condition = self._condition(guards)
         return (f"{self.live}.where({condition.text})", condition.is_vector) if condition else (self.live, False)
+
+
+def callee(module: Module, node: Node) -> str:
+    """The text of the function that an `iterate` or a `custom` node applies to each element."""
+    if node.op == "custom":
+        return module.capture(node.attrs["function"], getattr(node.attrs["function"], "__name__", "function"))
+    inputs = [f"x{k}" for k in range(len(node.operands))]
+    step, until = (
+        node.attrs[name] and module.helper(name, ", ".join(inputs), scalar_function(node.attrs[name], inputs))
+        for name in ("step", "until")
+    )
+    return f"blocks.iterate({step}, {until}, {len(node.results)}, {node.attrs['max_steps']})"

@@ -5,6 +5,7 @@ from flydsl.schedule.language.directives import Axis, Stage, Tile
 from flydsl.schedule.language.recorded import RecordedSchedule, load
 from flydsl.schedule.plans.attention.records import FlashAttention
 from flydsl.schedule.plans.dot.records import BlockTile, MmaTile
+from flydsl.schedule.plans.loop.records import StateLoop
 from flydsl.schedule.plans.nest.records import LoopNest
 from flydsl.schedule.plans.records import (
     ElementwisePack,
@@ -42,6 +43,7 @@ __all__ = [
     "Scan",
     "Schedule",
     "Stage",
+    "StateLoop",
     "Tile",
     "load",
 ]

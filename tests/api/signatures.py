@@ -29,6 +29,7 @@ MODULES = (
     "flydsl.blocks.matmul",
     "flydsl.torch",
     *(f"flydsl.kernels.{name}" for name in ("attention", "comm", "common", "conv", "gemm", "mma", "moe", "norm")),
+    "flydsl.kernels.linear_attention",
 )
 
 # Types that public calls return, which no module above names. They are recorded by name, and so are free to move.

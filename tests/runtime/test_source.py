@@ -36,7 +36,7 @@ def test_it_gives_the_same_bits_whatever_the_default_target(name, target, as_mod
     assert bits(as_module(text)["run"](*inputs(1))) == bits(program(*inputs(1)))
     imports = {ast.unparse(node) for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)}
     allowed = {"import flydsl.compiler as flyc", "import flydsl.expr as fx", "from flydsl import blocks"}
-    assert bool(imports - allowed) == (name == "own code")
+    assert bool(imports - allowed) == (name in ("own code", "host loop"))
 
 
 def test_the_samples_cover_every_plan():

@@ -74,6 +74,8 @@ SAMPLES = {
     "block tile": under(plans.BlockTile(bk=8, splits=2), lambda x, weight: (x * weight) @ x.T),
     "mma tile": under(plans.MmaTile(), lambda x, weight: x.to(fg.float16) @ (x * weight).to(fg.float16).T),
     "attention": (fg.jit(attention), None),
+    "loop": under(plans.StateLoop(), lambda x, weight: fg.loop(lambda h, row: (fg.softmax(h + row), h), weight, x)[1]),
+    "host loop": (fg.jit(lambda x, weight: fg.loop(lambda h, row: (fg.sort(h + row), h), weight, x[:3])), None),
     "empty": (fg.jit(lambda x, weight: (x[:0], fg.sum(x[:0], axis=0), x)), None),
 }
 

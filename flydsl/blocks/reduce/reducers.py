@@ -75,11 +75,15 @@ class OnlineSoftmax(Reducer):
     """Reduces float32 pairs (x, weight) to max x and the sum of weight * exp(x - max x), in one pass.
 
     A chunk finds its maximum first, so each element costs one exponential. Elements of -inf add nothing.
+
+    With `slopes`, there is a weight and a sum of weight * exp(slope * (x - max x)) for each. None stands for the sum
+    before it with the further factor x - max x, and one element's share of that is 0.
     """
 
-    def __init__(self) -> None:
-        super().__init__(self._combine, (fx.Float32(-math.inf), fx.Float32(0.0)))
+    def __init__(self, slopes: Sequence[float | None] = (1.0,)) -> None:
+        super().__init__(self._combine, (fx.Float32(-math.inf), *[fx.Float32(0.0)] * len(slopes)))
         self._row_max, self._total = Reducer(_larger, self.identity[:1]), Reducer(_sum, self.identity[1:])
+        self._slopes = slopes
 
     def _combine(self, left: State, right: State) -> State:
         return self.absorb(left, [right], along=False)
@@ -93,11 +97,21 @@ class OnlineSoftmax(Reducer):
         (row_max,) = meet(state[:1], self._row_max)
         return row_max, *meet(self._terms([state], row_max)[0], self._total)
 
-    @staticmethod
-    def _terms(chunks: Sequence[State], row_max: Value) -> list[State]:
+    def _terms(self, chunks: Sequence[State], row_max: Value) -> list[State]:
         base = fx.where(row_max == -math.inf, fx.Float32(0.0), row_max)
+        return [self._rescaled(x - base, sums) for x, *sums in chunks]
+
+    def _rescaled(self, distance: Value, sums: Sequence[Value]) -> State:
         # The product's rounding grows with the distance from the peak, but the term's share of the sum falls faster.
-        return [(weight * fx.exp2((x - base) * math.log2(math.e)),) for x, weight in chunks]
+        powers = {slope: fx.exp2(distance * (slope * math.log2(math.e))) for slope in self._slopes if slope}
+        terms, power = [], None
+        for k, (slope, total) in enumerate(zip(self._slopes, sums, strict=True)):
+            if slope is None:
+                total = fx.where(sums[k - 1] == 0.0, total, total + distance * sums[k - 1])
+            else:
+                power = powers.get(slope)
+            terms.append(total if power is None else total * power)
+        return tuple(terms)
 
 
 class Moments(Reducer):
@@ -138,4 +152,4 @@ def _larger(left: State, right: State) -> State:
 
 
 def _sum(left: State, right: State) -> State:
-    return (left[0] + right[0],)
+    return tuple(a + b for a, b in zip(left, right, strict=True))

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from flydsl.lower.steps import Step
     from flydsl.schedule.ir.buffers import Buffer
 
+_OWN = ("flydsl.kernels.", "flydsl.lower.host_launcher")
+
 
 def relocate(fault: KernelFault, step: Step) -> None:
     """Moves a fault in generated text to the line of the operation behind it, or else to that of the call."""
@@ -48,6 +50,6 @@ class Coverage:
 def coverages(step: Step) -> dict[Buffer, Coverage]:
     """For the outputs of the user's `fg.kernel_call`. flydsl's own kernels skip padding that nothing goes on to use."""
     launcher = step.captured.get(step.name) if isinstance(step.plan, KernelCall) and step.origins else None
-    if launcher is None or str(getattr(launcher, "__module__", "")).startswith("flydsl.kernels."):
+    if launcher is None or str(getattr(launcher, "__module__", "")).startswith(_OWN):
         return {}
     return {buffer: Coverage(buffer) for buffer in step.writes}

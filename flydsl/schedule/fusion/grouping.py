@@ -22,6 +22,7 @@ from flydsl.schedule.fusion.cost import cost
 from flydsl.schedule.fusion.nests import Preference, continues_chain, crosses_axes, offer_nest, shape_of_short_reduction
 from flydsl.schedule.fusion.obstacles import obstacle
 from flydsl.schedule.fusion.per_channel import LARGE_IMAGES, size_of
+from flydsl.schedule.fusion.recurrences import recurrence_of
 from flydsl.schedule.fusion.stages import ANCHORS, find_stages, is_anchor
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.funcs import Pipeline
@@ -251,6 +252,10 @@ class Fusion:
         if not stored:
             raise Unfusable("none of its elements is used")
         before, view_of = self._before(members), self._view_of(members)
+        if any(value.node.op == "loop" for value in members):
+            if bounded or any(value.node is not node for value in members):
+                raise Unfusable("a loop runs by itself")
+            return self._group(members, recurrence_of(node, [(v, self.stages.views[v]) for v in stored], view_of))
         directed = [self.directed[value] for value in members if value in self.directed]
         offer = None if before else offer_nest([(v, self.stages.views[v]) for v in stored], view_of, directed)
         groups, problem = [], ""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from flydsl import dtypes
 from flydsl.graph.ir.core import Number
-from flydsl.graph.ir.rounding import is_narrow, round_number
+from flydsl.graph.ir.rounding import round_number
+from flydsl.schedule.fusion.rescaling import online_softmax
 from flydsl.schedule.ir.buffers import Buffer, dense
 from flydsl.schedule.ir.index import ZERO, Index, dot, variable
 from flydsl.schedule.ir.region import IterationSpace, Region, Store
@@ -17,7 +17,6 @@ from flydsl.schedule.ir.scalar import (
     COL,
     FINAL,
     MOMENTS,
-    ONLINE,
     ROW,
     Apply,
     Constant,
@@ -57,44 +56,6 @@ def _number(value: Number) -> Expr:
 
 def _apply(function: str, *operands: Expr) -> Expr:
     return Apply(dtype=dtypes.float32, operands=operands, function=function)
-
-
-def _normalize_for_narrow(region: Region, total: Expr, rewriter: Rewriter) -> None:
-    """Where exp(x - max) / total goes straight into 16 bits or fewer, takes three instructions for it instead of nine.
-
-    The total is at least 1, so its reciprocal is safe. The exponent's rounding moves a result by at most 2^-17 of it.
-    """
-    power = _reduces(total, "add")
-    for cast in region.exprs:
-        quotient = _applies(cast, "cast") if is_narrow(cast.dtype) else ()
-        if quotient and _applies(quotient[0], "div") == (power, total):
-            exponent = _apply("mul", rewriter.expr(quotient[0].operands[0].operands[0]), _number(math.log2(math.e)))
-            share = _apply("mul", _apply("exp2", exponent), _apply("reciprocal", rewriter.done[total]))
-            rewriter.done[cast] = replace(cast, operands=(share,))
-
-
-@functools.lru_cache(maxsize=4)
-def online_softmax(region: Region) -> Region:
-    """Finds max(x) and sum(exp(x - max(x))) in one pass instead of two. Returns `region` itself if it has none."""
-    pairs = []
-    for total in region.exprs:
-        shifted = _applies(_reduces(total, "add"), "exp")
-        difference = _applies(shifted[0], "sub") if shifted else ()
-        if difference and _reduces(difference[1], "maximum") is difference[0]:
-            pairs.append((*difference, total))
-    if not pairs:
-        return region
-
-    rewriter = Rewriter({})
-    for x, row_max, total in pairs:
-        both = Reduction(dtype=x.dtype, operands=(rewriter.expr(x), _number(1.0)), combiner=ONLINE, over=COL)
-        new_max, new_total = results_of(both)
-        # In a row of -inf the online form skips every element, where the plain one meets exp(-inf - -inf).
-        empty = Apply(dtype=dtypes.bool_, operands=(new_max, _number(-math.inf)), function="eq")
-        mended = Apply(dtype=x.dtype, operands=(empty, _number(math.nan), new_total), function="where")
-        rewriter.done |= {row_max: new_max, total: mended}
-        _normalize_for_narrow(region, total, rewriter)
-    return Region(region.space, tuple(replace(store, value=rewriter.expr(store.value)) for store in region.stores))
 
 
 def _is_count(expr: Expr, count: Extent) -> bool:

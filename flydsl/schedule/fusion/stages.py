@@ -25,7 +25,7 @@ MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index e
 CACHE_LINE_BYTES, LONG_LINE_BYTES = 128, 2048  # a dot's operand is padded only where that adds little
 
 # Of several anchors in one kernel, the first in this order gives the iteration space.
-ANCHORS = (*ATTENTION_OPS, "dot", "scan", "reduce", "scatter", "kernel_call")
+ANCHORS = (*ATTENTION_OPS, "dot", "scan", "reduce", "scatter", "loop", "kernel_call")
 _COMPUTED = ("elementwise", "transpose", "iterate", "custom", *ANCHORS[:-1])
 _ACCUMULATING = (*ATTENTION_OPS, "dot", "scan", "reduce")
 _GIVEN = ("input", "literal")

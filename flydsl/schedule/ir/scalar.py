@@ -86,6 +86,7 @@ class OnePass:
     reducer: str
     name: str
     rewrite: str
+    arguments: str = ""  # of the reducer
     builtin: ClassVar[None] = None
     commutative: ClassVar[bool] = True
 

@@ -1,0 +1,186 @@
+"""Turns a scan over the results of batched dots, which further dots read, into a loop that carries the scan's state.
+
+That is linear attention over chunks: each chunk adds a product to a running matrix, which the next one multiplies.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+from flydsl.graph.ir.core import Function, Node, Output, Shape, Value
+from flydsl.graph.ir.loop_nodes import result_types
+from flydsl.graph.ir.nodes import make_node
+from flydsl.graph.passes.cleanup import simplify_nested
+from flydsl.graph.passes.loops import add_input, copy_node, nodes_behind
+from flydsl.graph.passes.partition import CUTTABLE, Cut, copy_part, cuts_around, part_shape
+
+_INSIDE = set(CUTTABLE) - {"input", "constant", "size", "iota", "gather"}
+
+
+def scans_as_loops(function: Function, pays: Callable[[Node, Sequence[Node]], bool]) -> Function:
+    """`pays` gets each loop, with the nodes that it would replace."""
+    tried = 0
+    while scans := [node for node in function.nodes if node.op == "scan"][tried:]:
+        chain = _Chain(function, scans[0])
+        if chain.is_between_dots() and pays(loop := chain.as_loop(), chain.replaced):
+            function = chain.with_loop(loop)
+        else:
+            tried += 1
+    return function
+
+
+class _Chain:
+    """The nodes around a scan that work on each position of its axis separately."""
+
+    def __init__(self, function: Function, scan: Node) -> None:
+        self.function, self.scan = function, scan
+        self.users: dict[Value, list[Node]] = defaultdict(list)
+        for node in function.nodes:
+            for operand in dict.fromkeys(node.operands):
+                self.users[operand].append(node)
+        self.length = scan.results[0].shape[scan.attrs["axis"]]
+        self.cuts: dict[Value, Cut | None] = dict.fromkeys(
+            (*scan.operands, *scan.results), Cut(scan.attrs["axis"], 1, self.length)
+        )
+        self.nodes, self.replaced = self._without_cycles(self._flood())
+        self._stacks: dict[Value, Value] = {}
+
+    def _admit(self, node: Node, value: Value) -> bool:
+        values, cut = (*node.operands, *node.results), self.cuts[value]
+        if not cut or node.op not in _INSIDE or (node.op == "dot" and (cut.axis or len(node.attrs) > 1)):
+            return False
+        around = cuts_around(node, values.index(value), cut)
+        wanted = [(x, each) for x, each in zip(values, around or (), strict=False) if x.node.op != "constant"]
+        if (
+            not around
+            or len(dict(wanted)) < len(set(wanted))
+            or any(self.cuts.get(x, each) != each for x, each in wanted)
+        ):
+            return False
+        self.cuts |= wanted
+        return True
+
+    def _flood(self) -> set[Node]:
+        """Backwards from all that is inside, and forwards from what follows a dot or the scan."""
+        inside, size = {self.scan}, 0
+        while size < len(inside):
+            size, costly = len(inside), set()
+            for node in reversed(self.function.nodes):
+                wanted = (x for x in node.results if any(user in inside for user in self.users[x]))
+                if node not in inside and any(self._admit(node, x) for x in wanted if x in self.cuts):
+                    inside.add(node)
+            for node in self.function.nodes:
+                follows = [x for x in node.operands if x in costly]
+                if node not in inside and follows and self._admit(node, follows[0]):
+                    inside.add(node)
+                if node in inside and (follows or node.op == "dot" or node is self.scan):
+                    costly.update(node.results)
+        return inside
+
+    def _without_cycles(self, inside: Collection[Node]) -> tuple[list[Node], list[Node]]:
+        """Leaves out what waits for a kernel that waits for the loop. The second list is what only the loop does."""
+        nodes, replaced, made, later = [], [], set[Value](), set[Value]()
+        for node in self.function.nodes:
+            if node in inside and later.isdisjoint(node.operands):
+                nodes.append(node)
+                if node.op == "dot" or node is self.scan or not made.isdisjoint(node.operands):
+                    replaced.append(node)
+                    made.update(node.results)
+            elif not (made.isdisjoint(node.operands) and later.isdisjoint(node.operands)):
+                later.update(node.results)
+        return nodes, replaced
+
+    def is_between_dots(self) -> bool:
+        def behind(node: Node) -> list[Node]:
+            return nodes_behind(node.operands, lambda x: x.node not in self.replaced)
+
+        dots = [node for node in self.replaced if node.op == "dot"]
+        return any(node in dots for node in behind(self.scan)) and any(self.scan in behind(node) for node in dots)
+
+    def _split(self, value: Value) -> tuple[Shape, Shape, int]:
+        """Its shape with an axis for the steps, the shape of one step, and that axis."""
+        cut, shape = self.cuts[value], value.shape
+        assert cut
+        outer, inner = (
+            (*shape[: cut.axis], shape[cut.axis] // (cut.inner * cut.count_)),
+            (cut.inner, *shape[cut.axis + 1 :]),
+        )
+        return (*outer, cut.count_, *inner), (*outer, *inner), len(outer)
+
+    def as_loop(self) -> Node:
+        """Its operands are new nodes too, or values of the function."""
+        body, parts, cuts = Function("step"), {}, {value: cut for value, cut in self.cuts.items() if cut}  # type: ignore[var-annotated]
+        own = {value for node in self.nodes for value in node.results}
+        read = dict.fromkeys(
+            x for node in self.nodes for x in node.operands if x not in own and x.node.op != "constant"
+        )
+        sequences, whole = [x for x in read if x in cuts], [x for x in read if x not in cuts]
+        state = [add_input(body, part_shape(x.shape, [cuts[x]]), x.dtype) for x in self.scan.results]
+        for x in sequences:
+            parts[x] = _reshape(add_input(body, self._split(x)[1], x.dtype), part_shape(x.shape, [cuts[x]]), body)
+        parts |= {x: add_input(body, x.shape, x.dtype) for x in whole}
+        for node in self.nodes:
+            if node is self.scan:
+                following = self._step_of_scan(body, state, parts)
+            else:
+                copy_part(body, node, [cuts], parts)
+        outputs = {output.value for output in self.function.outputs}
+        made = (x for node in self.replaced for x in node.results)
+        ys = [x for x in made if x in outputs or any(user not in self.replaced for user in self.users[x])]
+        body.outputs = [Output(x) for x in (*following, *(_reshape(parts[y], self._split(y)[1], body) for y in ys))]
+
+        identity = zip(self.scan.attrs["combiner"].identity, state, strict=True)
+        first = [make_node("constant", (), {"value": n}, [(x.shape, x.dtype)], None).results[0] for n, x in identity]
+        attrs = {"body": simplify_nested(body), "carried": len(state), "length": self.length, "reverse": False}
+        attrs |= {"axes": tuple(self._split(x)[2] for x in sequences), "stacked": tuple(self._split(y)[2] for y in ys)}
+        operands = [*first, *(_reshape(x, self._split(x)[0]) for x in sequences), *whole]
+        loop = make_node("loop", operands, attrs, result_types(attrs), self.scan.location)
+        self._stacks = dict(zip(ys, loop.results[len(state) :], strict=True))
+        return loop
+
+    def _step_of_scan(self, body: Function, state: list[Value], parts: dict[Value, Value]) -> list[Value]:
+        combine, shape = self.scan.attrs["combiner"].body, state[0].shape
+
+        def add(node: Node, known: dict[Value, Value]) -> Value:
+            types = [(shape, node.results[0].dtype)]
+            body.nodes.append(
+                made := make_node(node.op, [known[x] for x in node.operands], node.attrs, types, self.scan.location)
+            )
+            return made.results[0]
+
+        elements = [add(x.node, {}) if x.node.op == "constant" else parts[x] for x in self.scan.operands]
+        known = dict(zip(combine.inputs, (*state, *elements), strict=True))
+        for node in (node for node in combine.nodes if node.op != "input"):
+            known[node.results[0]] = add(node, known)
+        following = [known[output.value] for output in combine.outputs]
+        parts |= zip(self.scan.results, state if self.scan.attrs["exclusive"] else following, strict=True)
+        return following
+
+    def with_loop(self, loop: Node) -> Function:
+        old, stand_ins = self.function, {y: _reshape(stack, y.shape) for y, stack in self._stacks.items()}
+        new, copies = Function(old.name, rewrites=list(old.rewrites)), dict[Value, Value]()
+
+        def copy(values: Sequence[Value]) -> None:
+            for node in nodes_behind(values, lambda x: x in copies or x in stand_ins):
+                for x in (x for x in node.operands if x not in copies):
+                    copy([stand_ins[x]])
+                    copies[x] = copies[stand_ins[x]]
+                if node.results[0] not in copies:
+                    copy_node(new, node, copies)
+                    for x in node.results:
+                        copies[x].name, copies[x].named = x.name, x.named
+
+        copy([*old.inputs, *(stand_ins.get(output.value, output.value) for output in old.outputs)])
+        new.inputs = [copies[x] for x in old.inputs]
+        new.outputs = [
+            Output(copies[stand_ins.get(o.value, o.value)], o.strides, o.into and copies[o.into]) for o in old.outputs
+        ]
+        return new
+
+
+def _reshape(value: Value, shape: Shape, function: Function | None = None) -> Value:
+    node = make_node("reshape", (value,), {}, [(shape, value.dtype)], value.node.location)
+    if function:
+        function.nodes.append(node)
+    return node.results[0]

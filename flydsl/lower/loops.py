@@ -1,0 +1,53 @@
+"""Decides where each `loop` node runs: in one kernel, or as kernels that the host launches for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from flydsl.graph.ir.core import Function, Node, Value
+from flydsl.graph.ir.nodes import number_values
+from flydsl.graph.ops.alternatives import for_target
+from flydsl.graph.passes.chunked_scans import scans_as_loops
+from flydsl.graph.passes.cleanup import finished, with_rules_applied, without_dead_code
+from flydsl.graph.passes.loops import has_loops, tidy_loops
+from flydsl.graph.passes.rewriter import Rewriter
+from flydsl.graph.passes.simplify import simplify
+from flydsl.lower.host_loop import Lower, emit_host_loop
+from flydsl.schedule.plans.loop.placement import clocks_apart, clocks_on_chip
+from flydsl.targets import Target
+
+
+def with_tidy_loops(function: Function, target: Target) -> Function:
+    return tidy_loops(function, lambda body: for_target(body, target.lineage))
+
+
+def with_scans_as_loops(function: Function, target: Target) -> Function:
+    """Returns `function` itself if no scan gains from it."""
+
+    def pays(loop: Node, replaced: Sequence[Node]) -> bool:
+        clocks = clocks_on_chip(loop, target)
+        return clocks is not None and clocks < clocks_apart(replaced, target)
+
+    if sum(node.op == "dot" for node in function.nodes) < 2 or (new := scans_as_loops(function, pays)) is function:
+        return function
+    return finished(with_rules_applied(with_tidy_loops(new, target)))
+
+
+def place_loops(function: Function, target: Target, lower: Lower) -> Function:
+    """`lower` compiles the bodies that become kernels of their own."""
+    if not has_loops(function):
+        return function
+    rewriter = Rewriter(function, {})
+    placed = without_dead_code(rewriter.run(partial(_place, rewriter, target, lower)))
+    number_values(placed)
+    return placed
+
+
+def _place(rewriter: Rewriter, target: Target, lower: Lower, node: Node) -> list[Value] | None:
+    if node.op != "loop":
+        return None
+    node.attrs["body"] = body = simplify(node.attrs["body"])
+    for rewrite in body.rewrites:
+        rewriter.note(rewrite)
+    return emit_host_loop(rewriter, node, lower) if clocks_on_chip(node, target) is None else None
