@@ -8,25 +8,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from flydsl.schedule.ir.interning import Interned
 from flydsl.sizes import Extent, common_factor, gcd, is_dynamic, lower_bound, magnitude, provably_le, upper_bound
 
 if TYPE_CHECKING:
     from flydsl.schedule.ir.scalar import Expr
 
-_remembered = lru_cache(maxsize=4096)  # fusion builds each region many times over, from the same indices
+_remembered = lru_cache(maxsize=1 << 14)  # fusion builds each region many times over, from the same indices
 
 
-@dataclass(frozen=True)
-class Variable:
+class Variable(Interned):
     """Takes the values 0 to `extent` - 1. With a `source`, it is a gather's index and that expression gives it."""
 
     name: str
     extent: Extent
-    source: Expr | None = None
+    source: Expr | None
+
+    def __new__(cls, name: str, extent: Extent, source: Expr | None = None) -> Self:
+        return cls.intern(name, extent, source)
 
     @property
     def key(self) -> str:
@@ -37,13 +39,15 @@ class Variable:
         return 0, self.extent - 1
 
 
-@dataclass(frozen=True)
-class Division:
+class Division(Interned):
     """The floor quotient or the remainder of an operand that is never negative."""
 
     operand: Index
     divisor: Extent
     remainder: bool
+
+    def __new__(cls, operand: Index, divisor: Extent, remainder: bool) -> Self:
+        return cls.intern(operand, divisor, remainder)
 
     @cached_property
     def key(self) -> str:
@@ -55,12 +59,14 @@ class Division:
         return (0, self.divisor - 1) if self.remainder else (low // self.divisor, high // self.divisor)
 
 
-@dataclass(frozen=True)
-class Ramp:
+class Ramp(Interned):
     """max(operand, 0), or if `mirrored` its absolute value. Clamped and reflected coordinates are made of these."""
 
     operand: Index
     mirrored: bool
+
+    def __new__(cls, operand: Index, mirrored: bool) -> Self:
+        return cls.intern(operand, mirrored)
 
     @cached_property
     def key(self) -> str:
@@ -77,10 +83,12 @@ Atom = Variable | Division | Ramp
 Lookup = Callable[[Variable], "Index | None"]
 
 
-@dataclass(frozen=True)
-class Index:
-    terms: tuple[tuple[Atom, Extent], ...] = ()
-    constant: Extent = 0
+class Index(Interned):
+    terms: tuple[tuple[Atom, Extent], ...]
+    constant: Extent
+
+    def __new__(cls, terms: tuple[tuple[Atom, Extent], ...] = (), constant: Extent = 0) -> Self:
+        return cls.intern(terms, constant)
 
     @staticmethod
     def of(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Index:
@@ -90,30 +98,17 @@ class Index:
         ordered = sorted(merged.items(), key=lambda term: (-magnitude(term[1]), term[0].key))
         return Index(tuple(term for term in ordered if term[1]), constant)
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.terms, self.constant))
-
-    def __hash__(self) -> int:
-        return self._hash
-
     def __str__(self) -> str:
         return "+".join([*(f"{atom.key}*{scale}" for atom, scale in self.terms), str(self.constant)])
 
     def __add__(self, other: Index | int) -> Index:
-        if not isinstance(other, Index):
-            return Index(self.terms, self.constant + other) if other else self
-        if not (self.terms and other.terms):
-            return self + other.constant if self.terms else other + self.constant
-        return Index.of(self.terms + other.terms, self.constant + other.constant)
+        return _sum(self, other)
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
 
     def __mul__(self, factor: int) -> Index:
-        if factor in (0, 1):
-            return self if factor else ZERO
-        return Index(tuple((atom, scale * factor) for atom, scale in self.terms), self.constant * factor)
+        return _scaled(self, factor)
 
     def __floordiv__(self, divisor: int) -> Index:
         return divide(self, divisor)[0]
@@ -157,16 +152,7 @@ class Index:
 
     def substitute(self, lookup: Lookup) -> Index:
         """Replaces each variable for which `lookup` gives an index."""
-        total = Index((), self.constant)
-        for atom, scale in self.terms:
-            if isinstance(atom, Variable):
-                part = lookup(atom) or Index(((atom, 1),))
-            elif isinstance(atom, Ramp):
-                part = ramp(atom.operand.substitute(lookup), atom.mirrored)
-            else:
-                part = divide(atom.operand.substitute(lookup), atom.divisor)[atom.remainder]
-            total += part * scale
-        return recombine(total)
+        return _substituted(self, tuple(map(lookup, self.variables)))
 
     def evaluate(self, values: dict[str, int]) -> int:
         """The value at one point; variables that are not given are 0."""
@@ -186,6 +172,36 @@ class Index:
 
 
 ZERO = Index()
+
+
+@_remembered
+def _sum(a: Index, b: Index | int) -> Index:
+    if not isinstance(b, Index):
+        return Index(a.terms, a.constant + b) if b else a
+    if not (a.terms and b.terms):
+        return a + b.constant if a.terms else b + a.constant
+    return Index.of(a.terms + b.terms, a.constant + b.constant)
+
+
+@_remembered
+def _scaled(index: Index, factor: int) -> Index:
+    if factor in (0, 1):
+        return index if factor else ZERO
+    return Index(tuple((atom, scale * factor) for atom, scale in index.terms), index.constant * factor)
+
+
+@_remembered
+def _substituted(index: Index, values: tuple[Index | None, ...]) -> Index:
+    total, lookup = Index((), index.constant), dict(zip(index.variables, values, strict=True)).get
+    for atom, scale in index.terms:
+        if isinstance(atom, Variable):
+            part = lookup(atom) or Index(((atom, 1),))
+        elif isinstance(atom, Ramp):
+            part = ramp(atom.operand.substitute(lookup), atom.mirrored)
+        else:
+            part = divide(atom.operand.substitute(lookup), atom.divisor)[atom.remainder]
+        total += part * scale
+    return recombine(total)
 
 
 @_remembered

@@ -21,6 +21,7 @@ from flydsl.schedule.plans.dot.records import DotPlan
 from flydsl.schedule.plans.dot.repack import copy_kernel, repacked
 from flydsl.schedule.plans.dot.split import split_region
 from flydsl.schedule.plans.dot.thin import without_products
+from flydsl.schedule.plans.memo import remembered
 from flydsl.schedule.plans.planning import plan_kernels
 from flydsl.schedule.plans.rows.choose_rows import finishing_kernel
 from flydsl.sizes import upper_bound
@@ -128,7 +129,7 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
     choices, refusals = [], []
     for (form, copies), engine in itertools.product(forms, engines):
         try:
-            if engine.takes(pins) and (offer := engine.offer(form, target, pins)):
+            if engine.takes(pins) and (offer := _offer(engine, form, target, pins)):
                 choices.append(_Choice(form, engine, offer, copies))
         except ScheduleError as error:
             refusals.append(error.with_traceback(None))
@@ -143,6 +144,11 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
     fields = ", ".join(f"{name}={value!r}" for name, value in pins.values.items())
     record = f"{pins.kind.__name__}({fields})" if pins.kind else f"plan with {fields}"
     raise pins.refusal(f"no {record} multiplies {types} on {target}; BlockTile() runs any dot", "no plan", "plan")
+
+
+def _offer(engine: Engine, problem: Problem, target: Target, pins: Pins) -> Offer | None:
+    search = functools.partial(engine.offer, problem, target, pins)
+    return search() if pins.kind or pins.values else remembered(search, problem.region, target, engine.name)
 
 
 def _obstacle(region: Region, pins: Pins) -> str | None:

@@ -5,6 +5,7 @@ A box is symbolic. Its corner is written in the variables of the enclosing loops
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
@@ -44,7 +45,7 @@ class Span(NamedTuple):
 
     @property
     def size(self) -> int:
-        return ((self.high - self.low) // self.step + 1) * math.prod(upper_bound(v.extent) for v in _locals(self.base))
+        return _size(self)
 
     def coordinate(self, name: str) -> Index:
         return self.base + variable(LOCAL + name, (self.high - self.low) // self.step + 1) * self.step + self.low
@@ -68,8 +69,18 @@ def _locals(index: Index) -> tuple[Variable, ...]:
     return tuple(v for v in index.variables if v.name.startswith(LOCAL))
 
 
+@lru_cache(maxsize=1 << 14)
+def _size(span: Span) -> int:
+    return ((span.high - span.low) // span.step + 1) * math.prod(upper_bound(v.extent) for v in _locals(span.base))
+
+
+@lru_cache(maxsize=1 << 14)
+def _count(spans: tuple[Span, ...]) -> int:
+    return sum(span.size for span in spans)
+
+
 def counts(box: Box) -> list[int]:
-    return [sum(span.size for span in spans) for spans in box]
+    return list(map(_count, box))
 
 
 def span_of(index: Index) -> Span:
@@ -150,17 +161,52 @@ def infer(
         if func not in boxes or not func.reads or (func in stored and func not in seeds):
             continue
         box = computed(func, boxes[func]) if computed else boxes[func]
-        options = {name: [func.inside(k, span.coordinate(name)) for span in box[k]] for k, name in enumerate(func.axes)}
-        for read in func.reads:
-            wanted = list(boxes.get(read.func) or [()] * len(read.indices))
-            for axis, index in enumerate(read.indices):
-                choices: list[tuple[Index, ...]] = [()]
-                for v in index.variables:
-                    choices = [(*chosen, one) for chosen in choices for one in options.get(v.name) or [terms[v.name]]]
-                for values in choices:
-                    wanted[axis] = _joined(wanted[axis], _span_at(index, values))
-            boxes[read.func] = tuple(wanted)
+        options = {name: _coordinates(func, axis, box[axis]) for axis, name in enumerate(func.axes)}
+        for source, axes in _indices(func).items():
+            wanted = boxes.get(source) or [()] * len(axes)
+            boxes[source] = tuple(
+                _widened(spans, indices, tuple(options.get(v.name) or (terms[v.name],) for v in variables))
+                for spans, (indices, variables) in zip(wanted, axes, strict=True)
+            )
     return boxes
+
+
+# A search infers much the same boxes for each plan that it tries, so the steps below remember their results.
+
+
+@lru_cache(maxsize=1024)
+def _indices(func: Func) -> dict[Func, list[tuple[tuple[Index, ...], tuple[Variable, ...]]]]:
+    """For each axis of each func that it reads, the different indices, and their variables."""
+    reads: dict[Func, list[tuple[Index, ...]]] = {}
+    for read in func.reads:
+        reads.setdefault(read.func, []).append(read.indices)
+    return {
+        source: [(tuple(dict.fromkeys(axis)), _variables(axis)) for axis in zip(*places, strict=True)]
+        for source, places in reads.items()
+    }
+
+
+def _variables(indices: Sequence[Index]) -> tuple[Variable, ...]:
+    return tuple(dict.fromkeys(v for index in indices for v in index.variables))
+
+
+@lru_cache(maxsize=4096)
+def _coordinates(func: Func, axis: int, spans: tuple[Span, ...]) -> tuple[Index, ...]:
+    return tuple(func.inside(axis, span.coordinate(func.axes[axis])) for span in spans)
+
+
+@lru_cache(maxsize=1 << 14)
+def _widened(
+    spans: tuple[Span, ...], indices: tuple[Index, ...], options: tuple[tuple[Index, ...], ...]
+) -> tuple[Span, ...]:
+    """With all that the indices reach, if each of their variables takes each of its `options`."""
+    choices = dict(zip(_variables(indices), options, strict=True))
+    for index in indices:
+        base, shift = split_constant(index)
+        for values in itertools.product(*map(choices.__getitem__, base.variables)):
+            span = _span_at(base, values)
+            spans = _joined(spans, Span(span.base, span.low + shift, span.high + shift, span.step))
+    return spans
 
 
 def box_at(origin: Sequence[Index], extents: Sequence[int]) -> Box:

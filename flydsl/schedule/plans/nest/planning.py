@@ -12,6 +12,7 @@ from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.limits import check_threads
+from flydsl.schedule.plans.memo import remembered
 from flydsl.schedule.plans.nest.footprints import footprints
 from flydsl.schedule.plans.nest.layout import Layout
 from flydsl.schedule.plans.nest.search import Search, Trial
@@ -22,7 +23,7 @@ _times: WeakKeyDictionary[Pipeline, float] = WeakKeyDictionary()
 
 def plan_nest(pipeline: Pipeline, target: Target, pins: Pins) -> list[Kernel]:
     _check_fields(pipeline, target, pins)
-    best = Search(pipeline, target, pins.values).best()
+    best = Search(pipeline, target, pins.values).best() if pins.values else _default(pipeline, target)
     if best.problem:
         if best.time == float("inf"):
             raise pins.refusal(str(best.problem), "no plan", *best.problem.fields)
@@ -42,6 +43,14 @@ def plan_nest(pipeline: Pipeline, target: Target, pins: Pins) -> list[Kernel]:
     return [
         Kernel(pipeline, plan, "its stages are read through windows or reductions, and stay on the chip", pins.lines)
     ]
+
+
+def _default(pipeline: Pipeline, target: Target) -> Trial:
+    names = [func.name for func in pipeline.funcs]
+    best, theirs = remembered(lambda: (Search(pipeline, target, {}).best(), names), pipeline, target)
+    mine = dict(zip(theirs, names, strict=True))
+    shared, sliding = (tuple(mine[name] for name in each or ()) for each in (best.plan.shared, best.plan.sliding))
+    return best._replace(plan=replace(best.plan, shared=shared, sliding=sliding))
 
 
 def nest_cost(pipeline: Pipeline, target: Target) -> float:

@@ -46,7 +46,7 @@ class Search:
         starts = sorted(((self.trial(form), form) for form in self._forms()), key=lambda start: start[0][:2])
         best = starts[0][0]
         for first, form in starts:
-            if math.isfinite(first.excess) and (best.excess or first.excess or first.time < PROMISING * best.time):
+            if math.isfinite(first.excess) and (best.excess or first.time < PROMISING * best.time):
                 best = min(best, self._descend(form), key=lambda trial: trial[:2])
         return best
 
