@@ -34,6 +34,7 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
         patch.setenv("FLYDSL_TEST_CACHE", cache)
     patch.setenv("FLYDSL_RUNTIME_CACHE_DIR", cache)
+    patch.setenv("FLYDSL_COMPILE_WORKERS", "0")  # they would not see what a test has patched
     patch.setenv("FLYDSL_SANITIZE", os.environ.get("FLYDSL_SANITIZE", "1"))
     for name in ("ARCH", "FLYDSL_GPU_ARCH", "HSA_OVERRIDE_GFX_VERSION", "COMPILE_ONLY", "FLYDSL_RUNTIME_RUN_ONLY"):
         patch.delenv(name, raising=False)

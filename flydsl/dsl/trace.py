@@ -5,13 +5,14 @@ MLIR is imported on first use, so types and static values cost nothing until som
 
 from __future__ import annotations
 
+import bisect
 import functools
 import importlib
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from flydsl.dsl import forks
@@ -182,6 +183,7 @@ def check_visible(scope: Scope) -> None:
     raise TraceError("this run-time value belongs to another function's trace; pass it as an argument")
 
 
+_LONG_CODE, _LINE_TABLES = 512, 16  # bytes of bytecode, and how many such functions are remembered
 _is_user = functools.cache(_is_user_file)
 
 
@@ -190,13 +192,29 @@ def _file_location(file: str, line: int) -> ir.Location:
     return ir.Location.file(file, line, 0, context=context())
 
 
+_line_tables: dict[int, tuple[CodeType, list[int], list[int]]] = {}  # by `id`, since hashing code reads all of it
+
+
+def _line(frame: FrameType) -> int:
+    """`f_lineno` reads the line table from its start, which makes tracing a long unrolled function quadratic."""
+    if frame.f_lasti < _LONG_CODE:
+        return frame.f_lineno
+    code = frame.f_code
+    if (table := _line_tables.get(id(code))) is None:
+        if len(_line_tables) >= _LINE_TABLES:
+            _line_tables.clear()
+        runs = [(start, line or 0) for start, _, line in code.co_lines()]
+        table = _line_tables[id(code)] = code, [start for start, _ in runs], [line for _, line in runs]
+    return table[2][bisect.bisect(table[1], frame.f_lasti) - 1]
+
+
 def location() -> ir.Location:
     """The user's current line. `with location():` gives it to operations made by MLIR's own builders."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
         if _is_user(file):
-            return _file_location(file, frame.f_lineno)
+            return _file_location(file, _line(frame))
         frame = frame.f_back
     return ir.Location.unknown(context())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,7 @@ def constant_value(value: ir.Value) -> int | None:
     return int(value.owner.attributes["value"].value)
 
 
+@functools.lru_cache(maxsize=64)
 def ptx_register(type: ir.Type) -> str:
     text = str(type)
     # Pointers are 64 bits wide in every address space.
@@ -104,4 +106,6 @@ def _create(
     operation = ir.Operation.create(name, packed, list(operands), attributes)
     if len(results) <= 1:
         return list(operation.results)
-    return [llvm.extractvalue(type, operation.result, [position]) for position, type in enumerate(results)]
+    struct, places = [operation.result], ({"position": ir.DenseI64ArrayAttr.get([k])} for k in range(len(results)))
+    pairs = zip(results, places, strict=True)
+    return [ir.Operation.create("llvm.extractvalue", [type], struct, place).result for type, place in pairs]

@@ -77,6 +77,11 @@ def _checksum(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).hexdigest().encode()  # the name too: an entry fits one key
 
 
+def has(kind: str, key: str) -> bool:
+    """Whether there is an entry, which may yet prove to be damaged."""
+    return (path := _path(kind, key)) is not None and os.path.exists(path)
+
+
 def load(kind: str, key: str, read: Callable[[Any], Any] = lambda value: value) -> Any | None:
     """What `read` makes of the entry. One that it cannot read is a miss."""
     path = _path(kind, key)

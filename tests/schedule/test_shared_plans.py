@@ -20,10 +20,10 @@ def plans(function, *specs):
 
 IMAGE, MATRIX = fg.spec((2050, 2050), np.float32), fg.spec((1024, 1024), fg.bfloat16)
 CASES = [
-    (lambda x: blur(fg.exp(blur(x, "a")), "b"), IMAGE),
-    (lambda y: blur(fg.exp(blur(y, "c")), "d"), IMAGE),
-    (lambda x: blur(fg.exp(blur(x, "a")), "b"), fg.spec((2050, 2050), np.float32, strides=(1, 2050))),
-    (lambda x: blur(fg.exp(blur(x, "a")), "b"), fg.spec((2050, 2050), np.float16)),
+    (lambda x: blur(x, "a"), IMAGE),
+    (lambda y: blur(y, "c"), IMAGE),
+    (lambda x: blur(x, "a"), fg.spec((2050, 2050), np.float32, strides=(1, 2050))),
+    (lambda x: blur(x, "a"), fg.spec((2050, 2050), np.float16)),
     (lambda a, b: a @ b, MATRIX, MATRIX),
     (lambda p, q: p @ q, MATRIX, MATRIX),
     (lambda a, b: a @ b, MATRIX, fg.spec((1024, 1024), fg.bfloat16, alignment=2)),

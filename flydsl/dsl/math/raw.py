@@ -67,6 +67,11 @@ def _type_text(element: str, count: int | None) -> str:
     return element if count is None else f"vector<{count}x{element}>"
 
 
+@functools.lru_cache(maxsize=256)
+def _parts_of(type: ir.Type) -> tuple[str, int | None]:
+    return (str(type.element_type), type.shape[0]) if isinstance(type, trace.ir.VectorType) else (str(type), None)
+
+
 class Raw:
     """`element` is the MLIR spelling of the element type, and `count` is None for a scalar."""
 
@@ -75,9 +80,7 @@ class Raw:
 
     @staticmethod
     def of(value: ir.Value) -> Raw:
-        if isinstance(value.type, trace.ir.VectorType):
-            return Raw(value, str(value.type.element_type), value.type.shape[0])
-        return Raw(value, str(value.type), None)
+        return Raw(value, *_parts_of(value.type))
 
     @property
     def is_float(self) -> bool:

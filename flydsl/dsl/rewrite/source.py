@@ -5,6 +5,7 @@ import __future__
 
 import ast
 import difflib
+import dis
 import functools
 import inspect
 import linecache
@@ -17,6 +18,7 @@ from flydsl.dsl.rewrite.syntax import PREFIX, RUNTIME
 from flydsl.dsl.rewrite.transform import transform
 
 _FUNCTION = f"{PREFIX}function"
+_DECISIONS = {*dis.hasjrel, *map(dis.opmap.get, ("UNARY_NOT", "CONTAINS_OP", "IS_OP", "RAISE_VARARGS"))}
 
 
 def source_lines(function: FunctionType) -> list[str]:
@@ -71,11 +73,19 @@ def _compile(code: CodeType, file: str, text: str) -> CodeType | None:
     return _find(compiled).replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
+def _has_decisions(code: CodeType) -> bool:
+    """Most generated functions have nothing to rewrite, and they are long."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return not _DECISIONS.isdisjoint(code.co_code[::2]) or any(map(_has_decisions, inner))
+
+
 def rewritten(function: FunctionType, lines: list[str]) -> FunctionType | None:
     """None if the source is missing, as for a lambda or a function typed at a bare prompt."""
     original = function.__code__
     if original.co_name == "<lambda>" or len(lines) < original.co_firstlineno:
         return None
+    if not _has_decisions(original):
+        return function
     code = _compile(original, original.co_filename, "".join(inspect.getblock(lines[original.co_firstlineno - 1 :])))
     if code is None:
         return None

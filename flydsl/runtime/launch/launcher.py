@@ -128,6 +128,10 @@ class Launcher:
         host = bind(lambda *_: None, *(functools.partial(launch, kernel.ir) for kernel in self.kernels))
         host(0, *sizes, *[0] * (len(self.host["arguments"]) - len(sizes)))
 
+    def when_made(self, listener: Callable[[], object]) -> None:
+        """Calls it as soon as the kernels are traced."""
+        listener()
+
     def compile(self) -> None:
         for kernel in self.kernels:
             _ = kernel.binary

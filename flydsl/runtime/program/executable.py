@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.arrays.description import Array
 from flydsl.runtime.launch.launcher import LaunchedKernel
+from flydsl.runtime.program import workers
 from flydsl.runtime.program.execution import BufferPlan, Execution
 from flydsl.sizes import at, domain_of
 from flydsl.sizes.signature import Signature
@@ -73,20 +75,27 @@ class Executable(ABC):
         self.inputs = dict(zip(inputs, specs, strict=True))
         domain = domain_of(extent for spec in specs for extent in spec.shape)
         self.signature = Signature(domain, self.inputs) if domain else None
-        example = self.signature.example if self.signature else {}
         self._bind = bind or self._bind_by_name
         self.pack = pack or single_or_tuple
-        self._kernels_of_steps = [
+        self._executions: dict[Hashable, Execution] = {}
+        workers.afterwards(lambda: self.kernels)  # which checks every launch
+
+    @functools.cached_property
+    def _kernels_of_steps(self) -> list[list[LaunchedKernel]]:
+        example = self.signature.example if self.signature else {}
+        return [
             [
                 LaunchedKernel(kernel, shape, step.name, step.plan, step.source)
                 for kernel, shape in launcher.rehearse(
                     [*at(step.sizes, example), *[0] * len((*step.reads, *step.writes)), 0]
                 )
             ]
-            for step, launcher in zip(buffers.steps, buffers.launchers, strict=True)
+            for step, launcher in zip(self.buffers.steps, self.buffers.launchers, strict=True)
         ]
-        self.kernels = tuple(kernel for group in self._kernels_of_steps for kernel in group)
-        self._executions: dict[Hashable, Execution] = {}
+
+    @functools.cached_property
+    def kernels(self) -> tuple[LaunchedKernel, ...]:
+        return tuple(kernel for group in self._kernels_of_steps for kernel in group)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} for {self.target}: {[kernel.name for kernel in self.kernels]}>"

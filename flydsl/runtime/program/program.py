@@ -14,10 +14,11 @@ from flydsl.graph.ir.core import Function, Value
 from flydsl.graph.tracing.dynamic import with_shape
 from flydsl.runtime import placement
 from flydsl.runtime.arrays.description import Array
-from flydsl.runtime.program import steps
+from flydsl.runtime.program import steps, workers
 from flydsl.runtime.program.executable import Bind, Executable, Pack
 from flydsl.runtime.program.execution import BufferPlan
 from flydsl.runtime.tracebacks import hide_own_frames
+from flydsl.schedule.plans.memo import sharing_plans
 from flydsl.targets import Target, get_target
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ def compile_function(
     if not lazy or placement.matching_gpu(chosen):
         llvm.warm_up()
     try:
-        program = Program(function, chosen, schedule, bind, pack)
+        with workers.batch(binaries=not lazy):
+            program = Program(function, chosen, schedule, bind, pack)
     except FlyError as error:
         hide_own_frames(error)
         raise
@@ -58,7 +60,8 @@ class Program(Executable):
         from flydsl.lower import lower
 
         self.function = function
-        self.lowered = lowered = lower(function, target, schedule)
+        with sharing_plans():
+            self.lowered = lowered = lower(function, target, schedule)
         self.tuning: Report | None = None  # set on what `tune` returns, if anything was timed
         self._schedule = self._own_schedule = schedule
         self._variants: list[Program] = []

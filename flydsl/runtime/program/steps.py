@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import linecache
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from flydsl import dtypes
 from flydsl.abi import ArgumentSpec, ScalarSpec, StreamSpec, TensorSpec
 from flydsl.backend.codegen import registry
 from flydsl.errors import CompileError, FlyError
-from flydsl.runtime import cache, dump
+from flydsl.runtime import cache, dump, placement
 from flydsl.runtime.arrays.description import span
 from flydsl.runtime.launch.adapters import beyond_4gib
 from flydsl.runtime.launch.launcher import Launcher
+from flydsl.runtime.program import workers
 from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
@@ -48,9 +49,21 @@ def _spec(buffer: Buffer) -> TensorSpec:
 
 @functools.lru_cache(maxsize=512)
 def _cached(
-    source: str, specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target, _backend: type
+    source: str, specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target, backend: type
 ) -> Launcher:
-    key = cache.digest(source, specs, dataclasses.astuple(target))
+    make = functools.partial(_made, source, specs, sizes, target)
+    if (batch := workers.current_batch()) is None or cache.has("launchers", _key(source, specs, target)):
+        return make()
+    binaries = backend in registry.BUILT_IN.values() and bool(batch.binaries or placement.matching_gpu(target))
+    return batch.put_off(make, functools.partial(_with_binaries, make) if binaries else make)
+
+
+def _key(source: str, specs: tuple[ArgumentSpec, ...], target: Target) -> str:
+    return cache.digest(source, specs, dataclasses.astuple(target))
+
+
+def _made(source: str, specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target) -> Launcher:
+    key = _key(source, specs, target)
     if (launcher := cache.load("launchers", key, lambda entry: _stored(entry, specs, sizes, target))) is not None:
         register_source(source)
         return launcher
@@ -58,6 +71,10 @@ def _cached(
     if not any(kernel.ir.libraries for kernel in launcher.kernels):  # post-load processors are live functions
         cache.store("launchers", key, launcher.to_json())
     return launcher
+
+
+def _with_binaries(make: Callable[[], Launcher]) -> None:
+    make().compile()
 
 
 def _stored(entry: dict[str, Any], specs: tuple[ArgumentSpec, ...], sizes: tuple[int, ...], target: Target) -> Launcher:

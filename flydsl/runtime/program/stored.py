@@ -11,6 +11,7 @@ from flydsl.graph.ir.identity import Unidentified, identity
 from flydsl.runtime import cache, dump
 from flydsl.runtime.export import saved
 from flydsl.runtime.launch.launcher import Launcher
+from flydsl.runtime.program import workers
 from flydsl.runtime.program.executable import Executable
 from flydsl.runtime.program.execution import BufferPlan
 from flydsl.runtime.program.program import Program, compile_function
@@ -54,9 +55,13 @@ def recall_or_compile(function: Function, target: Target, tag: str = "") -> Prog
     ):
         return program
     program = compile_function(function, target, lazy=True)
+    workers.afterwards(functools.partial(_store, key, program))
+    return program
+
+
+def _store(key: str, program: Program) -> None:
     if not any(kernel.ir.libraries for launcher in program.buffers.launchers for kernel in launcher.kernels):
         cache.store("programs", key, saved.plan_to_json(program, Launcher.to_json))
-    return program
 
 
 def _ranges(domain: Domain | None) -> object:

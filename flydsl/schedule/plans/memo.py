@@ -1,4 +1,4 @@
-"""Remembers the results of searches for plans. A model's layers, and the steps of fusion, ask for the same ones often."""
+"""Remembers the results of searches for plans. A model's layers, and the steps of fusion, often repeat them."""
 
 from __future__ import annotations
 
