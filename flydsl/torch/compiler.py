@@ -10,14 +10,18 @@ from typing import Any
 import torch
 
 from flydsl.torch import private
+from flydsl.torch.native.inlining import inline_jit_functions
 from flydsl.torch.options import Options, parse_options
 from flydsl.torch.passes import attention, floats
 from flydsl.torch.passes.channels_last import keep_channels_last
+from flydsl.torch.passes.checkpoints import translate_policies
 from flydsl.torch.passes.circular_padding import concatenate_circular_padding
-from flydsl.torch.passes.decompositions import decompositions
+from flydsl.torch.passes.decompositions import decompositions, detach_as_alias
 from flydsl.torch.passes.group_norm import normalise_by_channel
 from flydsl.torch.passes.heads import share_heads
+from flydsl.torch.passes.host_scalars import move_host_scalars, with_moved_inputs
 from flydsl.torch.passes.masks import simplify_masks
+from flydsl.torch.passes.mutations import mutate_in_place
 from flydsl.torch.passes.padding import pad_products
 from flydsl.torch.passes.plain_attention import recognise_attention
 from flydsl.torch.passes.seeds import draw_seeds
@@ -30,8 +34,19 @@ from flydsl.torch.run.subgraphs import compile_subgraphs
 from flydsl.torch.warm.tracing import Build, recall_or_trace
 
 
-def _split_passes(joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+def _prepare(module: torch.fx.GraphModule, options: Options) -> None:
+    """For a graph that has both passes, or no backward one."""
+    detach_as_alias(module.graph)
+    inline_jit_functions(module.graph)
+    if options.cuda_graphs:
+        move_host_scalars(module)
+
+
+def _split_passes(options: Options, joint: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
     """Into the forward and the backward graph, which computes cheap values again rather than have them saved."""
+    if not options.fallback_random:
+        draw_seeds(joint.graph, only_checkpointed=True)
+    _prepare(joint, options)
     simplify_masks(joint.graph)
     share_heads(joint.graph)
     pad_products(joint.graph)
@@ -54,7 +69,7 @@ def _builder(options: Options) -> Build:
 
     def build(phase: replay.Phase, module: torch.fx.GraphModule) -> Any:
         runner = compile_graph(module)
-        return replayer.wrap(runner, module, phase) if options.cuda_graphs else runner
+        return with_moved_inputs(replayer.wrap(runner, module, phase), module.graph) if options.cuda_graphs else runner
 
     return build
 
@@ -65,19 +80,21 @@ def aot_arguments(options: Options, build: Build | None = None) -> dict[str, Any
 
     def compile_aten(phase: replay.Phase, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         if phase == "inference":
+            _prepare(module, options)
             simplify_masks(module.graph)
             share_heads(module.graph)
             reshape_strided_views(module.graph)
             keep_channels_last(module.graph)
         elif phase == "backward":
             private.donate_nothing()
+        mutate_in_place(module.graph)
         return build(phase, module)
 
     return {
         "inference_compiler": functools.partial(compile_aten, "inference"),
         "fw_compiler": functools.partial(compile_aten, "forward"),
         "bw_compiler": functools.partial(compile_aten, "backward"),
-        "partition_fn": _split_passes,
+        "partition_fn": functools.partial(_split_passes, options),
         "decompositions": decompositions(own_random=not options.fallback_random),
         "keep_inference_input_mutations": True,
     }
@@ -100,6 +117,7 @@ def backend(
 def _trace(module: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Options, build: Build) -> Any:
     compiler = private.aot_autograd(**aot_arguments(options, build))
     with attention.as_one_operator():
+        translate_policies(module)
         check_one_hot(module)
         attention.keep_layouts(module)
         recognise_attention(module)

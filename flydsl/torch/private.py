@@ -18,6 +18,7 @@ import torch
 from flydsl.errors import CompileError
 
 TESTED = "2.11 to 2.14"
+POLICY = "_checkpoint_context_fn"  # in the `meta` of a subgraph of Dynamo's that is checkpointed selectively
 
 PLACES = {
     "assert_async": "torch:_assert_async",
@@ -30,6 +31,7 @@ PLACES = {
     "register_backend": "torch._dynamo:register_backend",
     "dynamo_config": "torch._dynamo:config",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
     "TensorifyScalarRestartAnalysis": "torch._dynamo.exc:TensorifyScalarRestartAnalysis",
     "TensorifyState": "torch._dynamo.symbolic_convert:TensorifyState",
     "disable_dynamo": "torch._dynamo:disable",
@@ -39,9 +41,12 @@ PLACES = {
     "artifact_folder": "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._get_tmp_dir_for_key",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
     "active_fake_mode": "torch._guards:active_fake_mode",
+    "Guard": "torch._guards:Guard",
     "current_compile_id": "torch._guards:CompileContext.current_compile_id",
     "tracing_context": "torch._guards:TracingContext.get",
     "any_tracing_context": "torch._guards:TracingContext.try_get",
+    "auto_functionalized": "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2",
+    "call_auto_functionalized": "torch._higher_order_ops.auto_functionalize:auto_functionalized_v2_dense",
     "cudagraphify": "torch._inductor.cudagraph_trees:cudagraphify_impl",
     "cudagraph_manager": "torch._inductor.cudagraph_trees:get_manager",
     "reset_cudagraphs": "torch._inductor.cudagraph_trees:reset_cudagraph_trees",
@@ -134,6 +139,22 @@ def static_inputs() -> list[int]:
     return list(_attribute(_attribute(__getattr__("tracing_context")(), "fw_metadata"), "static_input_indices"))
 
 
+def boxed(function: Any) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd that the function takes its arguments as one list."""
+    function._boxed_call = True
+    return function
+
+
+def add_guard(holds: Callable[[], bool], meaning: str) -> None:
+    """Dynamo runs the graph that it is compiling only while `holds()`."""
+
+    def install(builder: Any, guard: Any) -> None:
+        _attribute(builder.guard_manager.root, "add_lambda_guard")(lambda frame: holds(), [f"False  # {meaning}"], None)
+
+    guards = _attribute(__getattr__("tracing_context")().guards_context, "dynamo_guards")
+    guards.add(__getattr__("Guard")(__getattr__("GlobalStateSource")(), install))
+
+
 def call_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own definition of an operator in terms of others."""
     return _attribute(operator, "_op_dk")(__getattr__("DispatchKey").CompositeImplicitAutograd, *args, **kwargs)
@@ -182,7 +203,7 @@ def keeps_address(node: torch.fx.Node) -> bool:
 
 def calls_back(module: torch.fx.GraphModule) -> bool:
     """Whether AOTAutograd runs functions of the user's that are no nodes of this graph of Dynamo's."""
-    return "_checkpoint_context_fn" in module.meta or hasattr(module, "saved_tensors_hooks_pack_0")
+    return POLICY in module.meta or hasattr(module, "saved_tensors_hooks_pack_0")
 
 
 def examples_of(symbols: Iterable[Any], fake_mode: Any) -> dict[Any, Any]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import flydsl.torch
+from flydsl.torch.run import replay
 from tests.torch.trainee import batches, losses, make_model
 
 
@@ -53,3 +54,31 @@ def test_training():
         for forward, each in ((replayed(model), model), (twin, twin))
     )
     assert ours == pytest.approx(eager, rel=1e-3)
+
+
+def scaled(x, factor):
+    return (x * factor).sin() * torch.tensor(1.001) + factor * 2
+
+
+def test_scalars_on_the_host_move_to_the_device(monkeypatch):
+    devices = []
+    monkeypatch.setattr(replay, "obstacle", lambda module: devices.append(replay.devices_of(module)) or "of a test")
+    function, x = replayed(scaled), torch.randn(4, device="meta", requires_grad=True)
+    with pytest.warns(flydsl.torch.ReplayWarning):
+        for factor in (1.5, 2.5, 3.5):
+            function(x, factor).sum().backward()
+    assert devices == [{x.device}] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::flydsl.torch.ReplayWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_float_that_changes_is_replayed(dtype):
+    function, x = replayed(scaled), torch.randn(64, device="cuda", dtype=dtype, requires_grad=True)
+    for factor in (1.501, 2.502, 3.503, 4.504, 5.505, 6.506):
+        torch.compiler.cudagraph_mark_step_begin()
+        with flydsl.torch.record() as report:
+            results = [(y := run(x, factor), torch.autograd.grad(y.sum(), x)) for run in (function, scaled)]
+        torch.testing.assert_close(*results)
+        del y, results
+    assert not report.programs

@@ -134,6 +134,14 @@ def test_the_users_own_code_is_traced_in_each_process(start, machine):
     torch.testing.assert_close(start(lambda x: hidden(x), x)[0], x * 3)
 
 
+def test_a_float_that_tracing_fixes_is_not_kept(start, machine):
+    x = torch.ones(3, device=machine)
+    for later in (2.5, 3.5):
+        found, _ = start(lambda x, a: x.add(x, alpha=a) * a, x, 1.5, then=lambda compiled, _, a=later: compiled(x, a))
+        torch.testing.assert_close(found, x * (1 + later) * later)
+
+
+@pytest.mark.filterwarnings("ignore:flydsl leaves")
 def test_inputs_that_now_overlap_are_traced_again(start, machine):
     def function(a, b):
         a.add_(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -60,23 +60,35 @@ class Call:
 
     def describe(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Tree]:
         """Empty results. It fixes the sizes of those axes that the function does not take as dynamic."""
+        traced, (given, tree, _) = self._trace(tensors, record=False)
+        shape_of, values = in_symbols(given, tensors), [output.value for output in traced.outputs]
+        return [tensors[0].new_empty(shape_of(x.shape), dtype=getattr(torch, x.dtype.name)) for x in values], tree
+
+    def record(self, tensors: Sequence[torch.Tensor]) -> Recording:
+        """For the sizes that `describe` admits."""
+        recording: Recording = self._trace(tensors, record=True)[1][2]
+        return recording
+
+    @property
+    def takes_defaults(self) -> bool:
+        """Whether an array among the function's defaults is one of its inputs."""
+        return any(type(source) is not int for source in _arrangement(self)[2])
+
+    def _trace(self, tensors: Sequence[torch.Tensor], record: bool) -> tuple[Function, Any]:
         function, tree = self.function, self.tree
 
-        def trace(given: Sequence[TensorSpec]) -> tuple[Function, tuple[Sequence[TensorSpec], Tree]]:
+        def trace(given: Sequence[TensorSpec]) -> tuple[Function, Any]:
             with fg.Graph(function.name) as graph:
-                args, kwargs = unflatten(tree, (graph.input("x", x.shape, x.dtype) for x in given))
-                results, result_tree = flat(function.function(*args, **kwargs))
-                for result in results:
-                    graph.output(fg.asarray(result))
-            return graph.function, (given, result_tree)
+                inputs = [graph.input("x", x.shape, x.dtype) for x in given]
+                args, kwargs = unflatten(tree, iter(inputs))
+                returned, result_tree = flat(function.function(*args, **kwargs))
+                for result in (results := list(map(fg.asarray, returned))):
+                    graph.output(result)
+                recording = Recording(graph, inputs, results) if record else None
+            return graph.function, (given, result_tree, recording)
 
         specs = example_specs(tensors)
-        places = of_any_length(places_of(function, tree, specs), specs)
-        traced, (given, result_tree) = trace_dynamic(trace, specs, places)
-        shape_of, values = in_symbols(given, tensors), [output.value for output in traced.outputs]
-        return [
-            tensors[0].new_empty(shape_of(x.shape), dtype=getattr(torch, x.dtype.name)) for x in values
-        ], result_tree
+        return trace_dynamic(trace, specs, of_any_length(places_of(function, tree, specs), specs))
 
 
 class _Position(int):
@@ -126,6 +138,10 @@ class Derivative:
         )
         return [x.new_empty(x.shape) for x in likes], Tree(list, None, (ARRAY,) * len(likes))
 
+    def of(self, recording: Recording, positions: Sequence[int]) -> Callable[..., list[fg.Tensor]]:
+        """As a function of traced tensors. `positions` has the place of each of the recording's inputs among those."""
+        return functools.partial(_differentiate, recording, positions, self.wanted, self.present, self.forward)
+
     def _compile(self, origin: Origin, values: Sequence[Any], count: int) -> tuple[JitFunction, Any, list[str]]:
         extra = iter(range(count, len(values)))
         positions = tuple(source if type(source) is int else next(extra) for source in origin.positions)
@@ -135,7 +151,7 @@ class Derivative:
         dynamic: dict[str, dict[int, Dim]] = {}
         for (k, axis), dim in places.items():
             dynamic.setdefault(f"arrays[{k}]", {})[axis] = dim
-        body = functools.partial(_differentiate, origin.recording, positions, self.wanted, self.present, self.forward)
+        body = self.of(origin.recording, positions)
         body.__name__ = f"{origin.function.name}_{'jvp' if self.forward else 'vjp'}"  # type: ignore[attr-defined]
         function = fg.jit(body, target=origin.function.target, dynamic=dynamic)
         return function, *function._arrays(tuple(values), {})[:2]

@@ -222,6 +222,16 @@ def decompositions(*, own_random: bool) -> dict[Any, Decomposition]:
         table.pop(operator, None)
         if own_random:
             table[operator] = function
-    table = {operator: function for operator, function in table.items() if find_lowering(operator) is None}
-    # Autograd saves results through `detach`, past which AOTAutograd would never compute a value again.
-    return {**table, aten.detach.default: aten.alias.default}
+    return {operator: function for operator, function in table.items() if find_lowering(operator) is None}
+
+
+def detach_as_alias(graph: torch.fx.Graph) -> None:
+    """Autograd saves results through `detach`, past which AOTAutograd would never compute a value again.
+
+    As a decomposition it would reach the body of a `scan` too, whose saved values must not be its results.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        with graph.inserting_before(node):
+            alias = graph.call_function(aten.alias.default, node.args)
+        node.replace_all_uses_with(alias, propagate_meta=True)
+        graph.erase_node(node)

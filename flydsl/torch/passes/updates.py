@@ -10,7 +10,7 @@ from torch import fx
 
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.passes.operators import operator
-from flydsl.torch.translate.nodes import is_arithmetic, is_update, is_view, tensors_of
+from flydsl.torch.translate.nodes import is_arithmetic, is_update, is_view, layout_of, tensors_of
 
 aten = torch.ops.aten
 _VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
@@ -77,12 +77,6 @@ def _all_ours(readers: list[fx.Node]) -> bool:
     return all(find_lowering(node.target) is not None for node in producers)
 
 
-def _layout(node: fx.Node) -> str:
-    """As text, since comparing symbolic sizes would add guards."""
-    (tensor,) = tensors_of(node)
-    return f"{tensor.shape} {tensor.stride()} {tensor.dtype} {tensor.device}"
-
-
 def _is_counter(update: fx.Node) -> bool:
     """A number that changes by itself, as a cache's length does. At the graph's end, all of them share one launch."""
     destination, value = update.args[:2]
@@ -106,7 +100,7 @@ def place_updates(graph: fx.Graph) -> set[fx.Node]:
             update.prepend(value)
             placed.add(update)
             continue
-        if _layout(value) == _layout(destination):
+        if layout_of(value) == layout_of(destination):
             _write_only_the_part(destination, value)
             readers = [node for node in _readers(destination) if node is not update]
         last = max([value, *readers], key=order.__getitem__)
@@ -114,7 +108,7 @@ def place_updates(graph: fx.Graph) -> set[fx.Node]:
         order[update] = order[last]
         placed.add(update)
         # Later programs find the value in the input, so that it needs no memory of its own.
-        if _layout(value) == _layout(destination) and _all_ours(_readers(value)):
+        if layout_of(value) == layout_of(destination) and _all_ours(_readers(value)):
             for user in [user for user in value.users if order[user] > order[last] and not is_update(user)]:
                 user.replace_input_with(value, update)
     return placed

@@ -19,6 +19,7 @@ from flydsl.sizes import at
 from flydsl.targets import Target
 from flydsl.torch import report
 from flydsl.torch.options import Options
+from flydsl.torch.passes.host_scalars import on_device
 from flydsl.torch.run.loading import Loader
 from flydsl.torch.translate import pieces
 from flydsl.torch.translate.dynamic import Symbols
@@ -157,7 +158,7 @@ class Segment:
                 report.note_program(program)
             if plain:
                 return program.run(given, like=device)
-            results = program.run([_aligned(given[k]).to(device) for k in positions], like=device)
+            results = program.run([on_device(_aligned(given[k]), device) for k in positions], like=device)
             for result, position in updated.items():
                 if results[result] is not given[position]:
                     results[result] = given[position].detach().copy_(results[result])

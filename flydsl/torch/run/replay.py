@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import torch
 from torch import fx
 
 from flydsl.torch import private
@@ -20,9 +21,13 @@ Phase = Literal["inference", "forward", "backward"]
 Boxed = Callable[[list[Any]], Any]
 
 
+def devices_of(module: fx.GraphModule) -> set[torch.device]:
+    return {tensor.device for node in module.graph.nodes if node.op != "output" for tensor in tensors_of(node)}
+
+
 def obstacle(module: fx.GraphModule) -> str | None:
     """Why the graph cannot be captured."""
-    devices = {tensor.device for node in module.graph.nodes for tensor in tensors_of(node)}
+    devices = devices_of(module)
     if len(devices) != 1 or next(iter(devices)).type != "cuda":
         return f"its tensors are on {' and '.join(sorted(map(str, devices))) or 'no device'}, not on one GPU"
     if node := private.first_uncapturable_node(module):
@@ -34,7 +39,7 @@ def _fixed_inputs(inputs: Sequence[fx.Node], phase: Phase) -> list[int]:
     """Those that keep their address: parameters and buffers, or what the forward graph saved."""
     if phase == "backward":
         return [k for k, node in enumerate(inputs) if not node.name.startswith("tangents")]
-    return private.static_inputs()
+    return [k for k in private.static_inputs() if "from_host" not in inputs[k].meta]
 
 
 class Replayer:
@@ -51,7 +56,7 @@ class Replayer:
             private.counters["inductor"]["cudagraph_skips"] += 1  # where PyTorch's own tools look
             warnings.warn(f"flydsl does not replay the {phase} graph: {reason}", ReplayWarning, stacklevel=2)
             return self._ending_the_step(run) if phase == "backward" else run
-        self._device = next(tensor.device.index for node in module.graph.nodes for tensor in tensors_of(node))
+        self._device = devices_of(module).pop().index
         return self._replayed(run, module, phase)
 
     def _replayed(self, run: Boxed, module: fx.GraphModule, phase: Phase) -> Boxed:
@@ -74,7 +79,7 @@ class Replayer:
                 replay = private.cudagraphify(run, arguments, fixed, **details)
             return replay(arguments)
 
-        return _boxed(call)
+        return private.boxed(call)
 
     def _ending_the_step(self, run: Boxed) -> Boxed:
         """The pool is reused only once the forward graph's backward has run."""
@@ -84,16 +89,11 @@ class Replayer:
                 manager.set_to_running_backward()
             return run(arguments)
 
-        return _boxed(call)
+        return private.boxed(call)
 
 
 def _is_written(node: fx.Node) -> bool:
-    return any(is_update(user) and user.args[0] is node for user in node.users)
-
-
-def _boxed(function: Any) -> Boxed:
-    function._boxed_call = True
-    return function
+    return "is_written" in node.meta or any(is_update(user) and user.args[0] is node for user in node.users)
 
 
 def reset() -> None:

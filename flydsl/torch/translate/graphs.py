@@ -114,8 +114,12 @@ def _with_device_scalars_rounded(node: fx.Node, fake: Any, args: Sequence[Any]) 
     """In arithmetic, only a scalar on the host keeps its precision. One on the GPU is loaded as any operand is."""
     if name_of(node) not in _ARITHMETIC or fake.dtype not in (torch.float16, torch.bfloat16):
         return args
-    on_device = [isinstance(x, fx.Node) and not all(map(is_host_scalar, tensors_of(x))) for x in node.args]
+    on_device = [isinstance(x, fx.Node) and not _is_from_host(x) for x in node.args]
     return [x.to(fake.dtype) if rounds else x for x, rounds in zip(args, on_device, strict=True)]
+
+
+def _is_from_host(node: fx.Node) -> bool:
+    return "from_host" in node.meta or all(map(is_host_scalar, tensors_of(node)))
 
 
 def _conform(result: Any, fake: Any) -> Any:

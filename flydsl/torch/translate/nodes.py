@@ -59,6 +59,12 @@ def is_static(node: fx.Node) -> bool:
     return bool(tensors) and all(isinstance(size, int) for x in tensors for size in (*x.shape, *x.stride()))
 
 
+def layout_of(node: fx.Node) -> str:
+    """As text, since comparing symbolic sizes would add guards."""
+    (tensor,) = tensors_of(node)
+    return f"{tensor.shape} {tensor.stride()} {tensor.dtype} {tensor.device}"
+
+
 def is_same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether that is known without a guard."""
     return len(first) == len(second) and private.statically_known_true(private.sym_eq(tuple(first), tuple(second)))

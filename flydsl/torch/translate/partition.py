@@ -29,6 +29,7 @@ from flydsl.torch.translate.nodes import (
     is_update,
     is_view,
     location_of,
+    name_of,
     operands_of,
     tensors_of,
 )
@@ -36,6 +37,7 @@ from flydsl.torch.translate.symbols import find_sources, symbols_of
 
 _CHECKS = ("aten._assert", "aten.sym_", "aten._local")
 _NOT_KERNELS = ("_c10d_functional", "c10d", "flydsl.", "profiler.", "aten.copy_.")
+_CONTROL_FLOW = ("cond", "invoke_subgraph", "while_loop")  # they only call their graphs, which are compiled
 
 
 class Role(enum.Enum):
@@ -111,7 +113,9 @@ class Partition:
         reason = self._refused.get(node) or self._objection(node)
         if reason is not None:
             if self._is_work(node):
-                self.fallbacks.append(Fallback(str(node.target), reason, location_of(node)))
+                self.fallbacks.append(
+                    Fallback(node.meta.get("operator") or str(node.target), reason, location_of(node))
+                )
             return Role.PYTORCH
         # PyTorch lets scalars on the host join a GPU computation; they are computed where they are used.
         if self._on_gpu and all(map(is_host_scalar, self._touched(node))):
@@ -121,6 +125,8 @@ class Partition:
     def _is_work(self, node: fx.Node) -> bool:
         """Whether leaving it to PyTorch counts as a fallback."""
         if is_view(node) or node.meta.get("draws_seeds") or str(node.target).startswith(_NOT_KERNELS):
+            return False
+        if name_of(node) in _CONTROL_FLOW:
             return False
         return bool(tensors_of(node)) or not str(node.target).startswith(_CHECKS)
 

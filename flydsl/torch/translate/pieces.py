@@ -72,10 +72,11 @@ def signature(piece: fx.Graph) -> Hashable:
         (
             node.target,
             "channels_last" in node.meta,
+            "from_host" in node.meta,
             bool(_MAY_ASSERT.match(name_of(node))) and location_of(node),  # an assertion names its line
             repr(fx.node.map_arg((node.args, node.kwargs), positions.__getitem__)),
         )
         if node.op != "placeholder"
-        else None
+        else "from_host" in node.meta
         for node in piece.nodes
     )

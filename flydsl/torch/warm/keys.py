@@ -43,13 +43,17 @@ class Lines:
     """Numbers the user's lines. Entries hold the numbers, so a model that has moved is found, with new lines."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        nodes = [node for each in graphs_in(module) for node in each.graph.nodes]
+        nodes = [node for each in graphs_in(module) for node in each.graph.nodes if _is_call(node)]
         traces = {location_of(node): node.meta.get("stack_trace") for node in nodes}
         self.traces = list(traces.values())
         self._numbers = {location: number for number, location in enumerate(traces)}
 
     def number(self, node: fx.Node) -> int | None:
-        return self._numbers.get(location_of(node))
+        return self._numbers.get(location_of(node)) if _is_call(node) else None
+
+
+def _is_call(node: fx.Node) -> bool:
+    return node.op.startswith("call")
 
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options, lines: Lines) -> str:
@@ -60,7 +64,8 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options, line
     storages: dict[int, int] = {}
     aliases = [(storages.setdefault(private.storage_of(x), len(storages)), private.history_of(x)) for x in tensors]
     cards = [torch.cuda.get_device_name(device) for device in dict.fromkeys(x.device for x in tensors if x.is_cuda)]
-    return cache.digest(graphs, aliases, cards, options.fallback_random, sorted(LOWERINGS), _settings())
+    chosen = options.fallback_random, options.cuda_graphs
+    return cache.digest(graphs, aliases, cards, chosen, sorted(LOWERINGS), _settings())
 
 
 def _settings() -> object:
@@ -109,7 +114,9 @@ def _data(item: Any, positions: dict[fx.Node, int]) -> Any:
         return [_data(pair, positions) for pair in item.items()]
     if isinstance(item, slice):
         return "slice", _data((item.start, item.stop, item.step), positions)
-    if isinstance(item, torch.SymInt | torch.SymBool | torch.SymFloat):
+    if isinstance(item, torch.SymFloat):
+        raise Unkeyed("it has a float that changes, and tracing may fix its value")
+    if isinstance(item, torch.SymInt | torch.SymBool):
         return str(item)
     if type(item) is private.FakeTensor and item.layout == torch.strided and not item.is_nested:
         kind = item.dtype, item.device, item.requires_grad, item.is_conj(), item.is_neg()
