@@ -5,7 +5,17 @@ from flydsl.blocks.loops.dispatch import dispatch
 from flydsl.blocks.loops.lanes import each, iterate
 from flydsl.blocks.loops.sweep import Deferred, Step, Sweep, prefetch
 from flydsl.blocks.loops.tile import Cell, Tile
-from flydsl.blocks.memory.access import Live, counting, load, load_one, shared_array, store, update
+from flydsl.blocks.memory.access import (
+    Live,
+    counting,
+    load,
+    load_one,
+    load_picked,
+    shared_array,
+    store,
+    store_picked,
+    update,
+)
 from flydsl.blocks.memory.bins import Bins
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.memory.indices import Check, checked_index, clamped_index
@@ -43,12 +53,14 @@ __all__ = [
     "load",
     "load_matrices",
     "load_one",
+    "load_picked",
     "matmul",
     "multiply_add",
     "prefetch",
     "scan_layout",
     "shared_array",
     "store",
+    "store_picked",
     "take_ticket",
     "team_scan",
     "update",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -15,8 +14,8 @@ from flydsl.schedule.ir.guards import Guards
 from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import Apply, Call, Checked, Constant, Expr, Holds, IndexValue, Load, Part, in_order
+from flydsl.schedule.ir.vectors import ELEMENT, Picks, alignment, at_element, picks
 
-ELEMENT = "v"  # the variable that counts along a vector
 ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
 
 
@@ -58,10 +57,12 @@ class Scope:
     def store(
         self, buffer: Buffer, offset: Index, value: str, when: str | None = None, atomic: str | None = None
     ) -> None:
+        pointer, live = self.module.pointers[buffer], self.live + (f".where({when})" if when else "")
+        if not atomic and not when and (found := self._picks(buffer, self._place(offset), (), writes=True)):
+            self.module.line(f"blocks.store_picked({pointer}, {self._spelled(found[0])}, {value}, {live})")
+            return
         address, options = self._address(buffer, self._place(offset))
-        arguments = (
-            f"{self.module.pointers[buffer]}, {address}, {value}, {self.live}{f'.where({when})' if when else ''}"
-        )
+        arguments = f"{pointer}, {address}, {value}, {live}"
         self.module.line(
             f"blocks.update(fx.{ATOMICS[atomic]}, {arguments})" if atomic else f"blocks.store({arguments}{options})"
         )
@@ -103,6 +104,9 @@ class Scope:
             live, _ = self._narrowed(expr.guards)
             if not self.is_run(expr):
                 return Printed(f"blocks.load_one({pointer}, {self._index(offset)}, {live})", False)
+            if access != "prefetch" and (found := self._picks(expr.buffer, offset, expr.guards, writes=False)):
+                live, _ = self._narrowed(found[1])
+                return Printed(f"blocks.load_picked({pointer}, {self._spelled(found[0])}, {live})", True)
             address, options = self._address(expr.buffer, offset)
             return Printed(f"blocks.{access}({pointer}, {address}, {live}{options})", self.width > 1)
         raise TypeError(f"the plan has not given a name to a {type(expr).__name__}")
@@ -140,9 +144,27 @@ class Scope:
         if self._varies(start):
             text = self._index(offset)
             return (text if self._varies(offset) else f"blocks.counting({self.width}, Index) * 0 + {text}"), ""
-        aligned = math.gcd((start - buffer.origin).multiple_of, buffer.alignment // buffer.dtype.itemsize)
+        aligned = alignment(buffer, start)
         widest = min(self.width, self.module.target.access_bytes // buffer.dtype.itemsize)
         return self._index(start), f", align={aligned}" if aligned < widest else ""
+
+    def _picks(self, buffer: Buffer, offset: Index, guards: Guards, *, writes: bool) -> tuple[Picks, Guards] | None:
+        """With the guards that are left. Those that depend on the place in the vector alone are settled here."""
+        is_gathered = any(v.source and self.known[v.source].is_vector for v in offset.variables)
+        if self.width == 1 or is_gathered:
+            return None
+        fixed = [guard for guard in guards if {v.name for v in self._place(guard).variables} == {ELEMENT}]
+        left = tuple(guard for guard in guards if guard not in fixed)
+        used = [all(at_element(self._place(guard), k).least >= 0 for guard in fixed) for k in range(self.width)]
+        if self._narrowed(left)[1]:
+            return None
+        found = picks(buffer, offset, used, self.module.target.access_bytes, writes=writes)
+        return found and (found, left)
+
+    def _spelled(self, found: Picks) -> str:
+        low = min(found.start.least, 0)
+        distances = tuple(None if distance is None else distance + low for distance in found.distances)
+        return f"Index({self._index(found.start - low)}), {distances}, {found.piece}"
 
     def _condition(self, guards: Iterable[Index]) -> Printed | None:
         """The guards as one Boolean, or None if they always hold."""

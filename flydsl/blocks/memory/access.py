@@ -134,6 +134,59 @@ def load(pointer: Any, offset: Value, live: Live, *, align: int | None = None, c
     return registers[0] if live.width == 1 else registers.load()
 
 
+def load_picked(pointer: Any, start: Value, distances: Sequence[int | None], piece: int, live: Live) -> Value:
+    """Element k is the one `distances[k]` past `start`, or 0. A whole vector reads aligned runs of `piece` elements."""
+    registers = fx.make_rmem_tensor(live.width, pointer.dtype)
+    registers.fill(0)
+
+    def whole() -> None:
+        firsts = dict.fromkeys(distance - distance % piece for distance in distances if distance is not None)
+        runs = {first: load(pointer, _moved(start, first), Live(piece)) for first in firsts}
+        for k, distance in enumerate(distances):
+            if distance is not None:
+                registers[k] = runs[distance - distance % piece][distance % piece]
+
+    _picked(whole, pointer, start, distances, registers, live, loading=True)
+    return registers.load()
+
+
+def store_picked(pointer: Any, start: Value, distances: Sequence[int], piece: int, value: Value, live: Live) -> None:
+    """The reverse of `load_picked`, for `distances` that fill their runs."""
+    registers = fx.make_rmem_tensor(live.width, pointer.dtype)
+    registers.store(splat(value, live.width))
+
+    def whole() -> None:
+        for first in sorted(distances)[::piece]:
+            run = [element(value, distances.index(first + k)) for k in range(piece)]
+            store(pointer, _moved(start, first), join(run), Live(piece))
+
+    _picked(whole, pointer, start, distances, registers, live, loading=False)
+
+
+def _moved(start: Value, distance: int) -> Value:
+    return start + distance if distance >= 0 else start - -distance  # indices are unsigned
+
+
+def _picked(
+    whole: Callable[[], None],
+    pointer: Any,
+    start: Value,
+    distances: Sequence[int | None],
+    registers: Any,
+    live: Live,
+    loading: bool,
+) -> None:
+    def each() -> None:
+        for k, distance in enumerate(distances):
+            if distance is not None:
+                place = pointer + _moved(start, distance)
+                _move(place, fx.get_iter(registers) + k, 1, 1, element(live.mask, k), None, loading)
+
+    fx.branch(live.whole, whole)
+    if live.each is not None:
+        fx.branch(live.some if live.whole is False else both(live.some, ~live.whole), each)
+
+
 def load_one(pointer: Any, offset: Value, live: Live) -> Value:
     """Reads one element for the whole vector."""
     return load(pointer, offset, Live(1, live.some, live.some))

@@ -202,6 +202,36 @@ def _concat(rewriter: Rewriter, node: Node) -> Value | None:
     return joined(parts)
 
 
+def _before_cast(value: Value) -> Value:
+    return value.node.operands[0] if producer(value, "cast") else value
+
+
+def _shifted_scan(rewriter: Rewriter, node: Node) -> Value | None:
+    """One identity in front of a scan is an exclusive scan, which needs no second kernel to move it."""
+    (result,), scan = node.results, producer(_before_cast(node.operands[-1]), "scan")
+    if scan is None or len(scan.operands) > 1 or scan.attrs["exclusive"]:
+        return None
+    (x,), axis, (identity,) = scan.operands, scan.attrs["axis"], scan.attrs["combiner"].identity
+    if node.op == "pad":
+        first, is_before = node.attrs["value"], node.attrs["before"][axis] == 1
+    else:
+        first, is_before = constant_of(node.operands[0]), len(node.operands) == 2
+    is_one_longer = same(result.shape, replaced(x.shape, axis, x.shape[axis] + 1))
+    if not (is_before and is_one_longer) or repr(first) != repr(identity):
+        return None
+    # The last element is never used, so whatever lay there before a slice will do.
+    cut = producer(_before_cast(x), "slice")
+    is_prefix = cut and not any(cut.attrs["starts"]) and {*cut.attrs["steps"]} == {1}
+    if cut and is_prefix and same(cut.operands[0].shape, result.shape):
+        longer = rewriter.apply("cast", cut.operands[0], dtype=x.dtype)
+    else:
+        last = rewriter.emit("constant", (), replaced(x.shape, axis, 1), x.dtype, value=identity)
+        longer = rewriter.emit("concat", (x, last), result.shape, x.dtype, axis=axis)
+    scanned = rewriter.emit("scan", (longer,), result.shape, x.dtype, **scan.attrs | {"exclusive": True})
+    scanned.node.revised = "a scan behind its identity"
+    return rewriter.apply("cast", scanned, dtype=result.dtype)
+
+
 def _pad(rewriter: Rewriter, node: Node) -> Value | None:
     (x,), (result,) = node.operands, node.results
     if 0 in x.shape:
@@ -245,8 +275,8 @@ RULES: dict[str, Sequence[Rule]] = {
     "transpose": (_view_of_constant, _transpose),
     "slice": (_view_of_constant, _slice),
     "gather": (_gather,),
-    "concat": (_concat,),
-    "pad": (_pad,),
+    "concat": (_concat, _shifted_scan),
+    "pad": (_pad, _shifted_scan),
     "reduce": (_reduce,),
     "dot": (_dot,),
     "scatter": (_scatter,),

@@ -7,10 +7,12 @@ from collections import defaultdict
 from flydsl.schedule.fusion import cost
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, bytes_moved, instructions, written
 from flydsl.schedule.ir.buffers import dense
+from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, Load
 from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.coalescing import coalesced_width
 from flydsl.schedule.plans.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, power_above, whole_accesses
@@ -90,7 +92,8 @@ def _vector(region: Region, target: Target, pins: Pins) -> Plan:
     narrowest = min((access.buffer.dtype.itemsize for access in whole if not access.waste(COL)), default=1)
     natural = min(natural_width(region, target), target.access_bytes // narrowest)
     is_narrowed = natural > STENCIL_WIDTH and is_stencil(region)
-    width = pins.get("width", min(STENCIL_WIDTH if is_narrowed else natural, power_above(region.cols)))
+    width = min(STENCIL_WIDTH if is_narrowed else natural, power_above(region.cols))
+    width = pins.get("width") or coalesced_width(region, COL, width, lambda _: ZERO, target)
     vectors = ceil_div(upper_bound(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
     reads = [access for access in whole if access.buffer in region.reads]

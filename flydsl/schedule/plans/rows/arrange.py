@@ -6,8 +6,11 @@ import math
 from dataclasses import replace
 
 from flydsl.schedule.fusion.cost import is_strided
+from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.scalar import COL, ROW
 from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.coalescing import LINE_BYTES, coalesced_width
 from flydsl.schedule.plans.limits import (
     MAX_IDLE_PARTS,
     check_shared,
@@ -17,13 +20,21 @@ from flydsl.schedule.plans.limits import (
     register_room,
 )
 from flydsl.schedule.plans.records import ReductionSingleBlock, ReductionWarpRows
-from flydsl.schedule.plans.rows.geometry import PEELED_VECTORS, Geometry, ceil_div, natural_width, power_above
+from flydsl.schedule.plans.rows.geometry import (
+    PEELED_VECTORS,
+    Geometry,
+    ceil_div,
+    natural_width,
+    peel,
+    power_above,
+    run_length,
+)
 from flydsl.sizes import gcd, upper_bound
 from flydsl.targets import Target
 
 THREADS = 256
-UNROLL = 4
-LINE_BYTES = 128  # neighbouring threads should cover at least this much
+UNROLL, MAX_UNROLL = 4, 16
+LEAST_RUN = 128  # vectors
 
 
 def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
@@ -37,11 +48,25 @@ def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
         width = gcd(width, region.rows, pins.get("rows", 0))
     elif upper_bound(region.cols) < PEELED_VECTORS * width:
         width = gcd(width, region.cols)
+    widest = width
+    if not pins.values:
+        along, shift = (ROW, lambda _: ZERO) if strided else (COL, lambda n: peel(region, n))
+        width = (
+            width
+            if run_length(region) and not strided and _is_long_run(region, width)
+            else coalesced_width(region, along, width, shift, target)
+        )
     width = pins.get("width", width)
+    unroll = min(UNROLL * max(widest // width, 1), MAX_UNROLL) if not pins.values else UNROLL
     check_width(width, target, pins)
     if strided and pins.get("rows", width) % width:
         raise pins.refusal(f"vectors of {width} do not divide {pins.get('rows')} rows", "illegal", "rows")
-    return Geometry(region, strided, width, rows=width if strided else 1, lanes=1, unroll=UNROLL)
+    return Geometry(region, strided, width, rows=width if strided else 1, lanes=1, unroll=unroll)
+
+
+def _is_long_run(region: Region, width: int) -> bool:
+    """Whether each run of a row can be a part of its own, which is then aligned as a row is."""
+    return (run_length(region) or 0) >= LEAST_RUN * width
 
 
 def whole_warps(lanes: int, target: Target) -> int:
@@ -69,7 +94,7 @@ def arrange(shape: Geometry, lanes: int, target: Target, pins: Pins, row_threads
     if not along or not across or (threads and threads != along * across):
         raise pins.refusal(f"{threads} threads do not divide among these rows and warps", "illegal", "threads")
     geometry = replace(shape, rows=across * each, lanes=along)
-    return replace(geometry, unroll=pins.get("unroll", UNROLL))
+    return replace(geometry, unroll=pins.get("unroll", shape.unroll))
 
 
 def check_geometry(geometry: Geometry, target: Target, pins: Pins) -> None:

@@ -22,6 +22,8 @@ from flydsl.schedule.plans.records import (
     RowPipeline,
 )
 from flydsl.schedule.plans.rows.arrange import (
+    LEAST_RUN,
+    MAX_UNROLL,
     THREADS,
     UNROLL,
     arrange,
@@ -43,7 +45,6 @@ from flydsl.targets import Target
 
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
 LEAST_STEPS = 8  # for each thread, or a row is not cut among more blocks
-LEAST_RUN = 128  # vectors
 LEAST_RUN_LANES = 8
 # (most threads on a row, most registers of each that hold it): the first that takes the row is used.
 IN_BLOCK = ((256, 16), (256, 32), (256, 64))
@@ -131,7 +132,9 @@ def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | N
     if geometry.threads * geometry.blocks < room / 2 or geometry.steps < LEAST_STEPS:
         return geometry
     # A full device has loads enough in flight, unless it is kept half empty to leave fewer partial rows.
-    return replace(geometry, unroll=pins.get("unroll", 2 * UNROLL if shape.strided else UNROLL // 2))
+    return replace(
+        geometry, unroll=pins.get("unroll", min(2 * shape.unroll, MAX_UNROLL) if shape.strided else shape.unroll // 2)
+    )
 
 
 def _by_runs(shape: Geometry, target: Target, pins: Pins) -> Geometry | None:

@@ -23,7 +23,7 @@ ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a un
 
 
 def rows_cost(region: Region, target: Target) -> float:
-    strided, rows = is_strided(region), upper_bound(region.rows)
+    strided, rows = is_strided(region) and not region.column_reductions, upper_bound(region.rows)
     moved: float = bytes_moved(region, ROW if strided else COL)
     if is_one_scan(region):
         return cost.LAUNCH_BYTES + max(moved, instructions(region) * BYTES_PER_INSTRUCTION)
