@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 
-from flydsl.errors import ScheduleError
+from flydsl.errors import Location, ScheduleError
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
@@ -21,6 +22,7 @@ from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.recorded import RecordedSchedule
 from flydsl.schedule.migration import schedule_any_format
 from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
+from flydsl.schedule.report.lines import as_suffix, lines_of
 from flydsl.schedule.validate import validate
 from flydsl.targets import Target
 
@@ -31,8 +33,19 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
     scheduled = _scheduled(expand_sorts(simplify(function), target), target, schedule)
     validate(scheduled)
     scheduled = pack(write_in_place(scheduled))
-    steps = tuple(expand(kernel, scheduled) for kernel in scheduled.kernels)
+    steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
+
+
+def _with_lines(scheduled: Scheduled) -> list[tuple[Kernel, tuple[Location, ...]]]:
+    return [(kernel, lines) for group in scheduled.groups for lines in [lines_of(group)] for kernel in group.kernels]
+
+
+def with_lines_in_names(lowered: Lowered) -> tuple[Step, ...]:
+    """Its steps, each printed again under a name that has its lines. Equal kernels then differ."""
+    pairs = zip(lowered.scheduled.kernels, lowered.steps, strict=True)
+    named = ((step, expand(kernel, lowered.scheduled, as_suffix(step.lines))) for kernel, step in pairs)
+    return tuple(replace(step, name=new.name, source=new.source) for step, new in named)
 
 
 def _scheduled(function: Function, target: Target, schedule: ScheduleFunction | None) -> Scheduled:
@@ -52,8 +65,9 @@ def _scheduled(function: Function, target: Target, schedule: ScheduleFunction | 
         raise
 
 
-def expand(kernel: Kernel, scheduled: Scheduled) -> Step:
+def expand(kernel: Kernel, scheduled: Scheduled, suffix: str = "") -> Step:
     module = Module(kernel, scheduled.target, scheduled.domain.symbols if scheduled.domain else None)
+    module.name += suffix
     source = printer_named(kernel.plan.PRINTER)(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)

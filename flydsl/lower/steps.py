@@ -34,6 +34,7 @@ class Step:
     origins: dict[str, Location] = field(default_factory=dict)  # the user's line for pieces of the source that can fail
     sizes: tuple[Extent, ...] = ()  # symbols, or in one call their values
     updates: tuple[Buffer, ...] = ()  # those of `writes` that it changes only in places
+    lines: tuple[Location, ...] = ()  # of the user's code that it computes
 
 
 @dataclass(frozen=True)

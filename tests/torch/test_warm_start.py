@@ -153,12 +153,22 @@ def test_inputs_that_now_overlap_are_traced_again(start, machine):
         assert start(function, whole[:3], whole[1:])[0].tolist() == [2, 2, 0]
 
 
+def at_line(line, text):
+    return eval(compile("\n" * (line - 1) + text, "model.py", "eval"))
+
+
 def test_a_model_that_has_moved_is_found_with_its_new_lines(start, machine):
-    for blank in (0, 3):
-        scope = {}
-        exec(compile("\n" * blank + "def f(x):\n    return x.mode(0).values", "model.py", "exec"), scope)
-        with pytest.warns(flydsl.torch.FallbackWarning, match=f"at model.py:{2 + blank}"):
-            assert ("traced" in start(scope["f"], torch.ones(3, device=machine))[1]) == (blank == 0)
+    for line in (1, 4):
+        with pytest.warns(UserWarning, match=f"at model.py:{line}"), flydsl.torch.record() as report:
+            _, counts = start(at_line(line, "lambda x: x.mode(0).values + 1"), torch.ones(3, device=machine))
+        assert report.programs[0].kernels[0].lines == (("model.py", line),) and bool(counts) == (line == 1)
+
+
+def test_an_assertion_names_the_line_that_it_has_now(start):
+    for line in (1, 1, 4):
+        with flydsl.torch.record() as report:
+            start(at_line(line, "lambda x, i: x[i]"), torch.ones(3), torch.tensor([2]))
+        assert f"model.py:{line}: " in report.programs[0].kernels[0].ir
 
 
 def test_damaged_entries_are_rebuilt(start, caplog, machine):
@@ -180,14 +190,13 @@ flydsl.lower.lower = flydsl.torch.compiler._trace = sys.exit
 torch.compiler.config.cache_key_tag = sys.argv[3]
 (no_tf32 := torch.backends.cudnn.flags(enabled=True, allow_tf32=False)).__enter__()
 """
-_MODEL = "def f(x):\n    return x.exp().sum()"
+_MODEL = "lambda x: x.exp().sum()"
 
 
 def test_artifacts_carry_everything_to_an_empty_machine(start, tmp_path, machine):
-    exec(compile(_MODEL, "model.py", "exec"), scope := {})
-    start(scope["f"], torch.zeros(5, device=machine))
+    start(at_line(5, _MODEL), torch.zeros(5, device=machine))
     (tmp_path / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
-    code = f"{_ELSEWHERE}exec(compile({_MODEL!r}, 'model.py', 'exec'))\n"
+    code = f"{_ELSEWHERE}f = {_MODEL}\n"
     code += "print(torch.compile(f, backend='flydsl')(torch.zeros(5, device=sys.argv[2])).item())"
     empty = {name: str(tmp_path / name) for name in ("FLYDSL_RUNTIME_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
     command = [sys.executable, "-c", code, tmp_path / "artifacts", machine, torch.compiler.config.cache_key_tag]

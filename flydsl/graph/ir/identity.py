@@ -22,18 +22,17 @@ class Unidentified(Exception):
     """It holds something that may differ between processes without looking different, such as the user's code."""
 
 
-def identity(function: Function) -> Any:
-    """It covers layouts, names and the user's lines, but not the ranges of dynamic sizes."""
-    return _data(function, {})
+def identity(function: Function) -> tuple[Any, list[Location]]:
+    """The data, and the user's lines, which the data only numbers. It leaves out the ranges of dynamic sizes."""
+    numbers: dict[Value | Location, int] = {}
+    return _data(function, numbers), [item for item in numbers if isinstance(item, Location)]
 
 
-def _data(item: Any, numbers: dict[Value, int]) -> Any:
+def _data(item: Any, numbers: dict[Value | Location, int]) -> Any:
     if isinstance(item, _PLAIN):
         return repr(item)
-    if isinstance(item, Value):
+    if isinstance(item, Value | Location):
         return numbers.setdefault(item, len(numbers))
-    if isinstance(item, Location):
-        return str(item)
     if isinstance(item, tuple | list):
         return [_data(each, numbers) for each in item]
     if isinstance(item, dict):
@@ -41,7 +40,8 @@ def _data(item: Any, numbers: dict[Value, int]) -> Any:
     if isinstance(item, np.ndarray):
         return item.dtype.name, item.shape, hashlib.sha256(item.tobytes()).hexdigest()
     if dataclasses.is_dataclass(item) and type(item).__module__.startswith("flydsl."):
-        parts = [getattr(item, field.name) for field in dataclasses.fields(item)]
+        unused = "location" if isinstance(item, Node) and item.op == "input" else ""  # it is the caller's line
+        parts = [getattr(item, field.name) for field in dataclasses.fields(item) if field.name != unused]
         if isinstance(item, Node):
             parts += [(value.shape, value.dtype, value.name, value.named) for value in item.results]
         return type(item).__name__, _data(parts, numbers)

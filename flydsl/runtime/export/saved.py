@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flydsl import dtypes
-from flydsl.errors import ArgumentError, CompileError, FlyError, TargetError
+from flydsl.errors import ArgumentError, CompileError, FlyError, Location, TargetError
 from flydsl.files import write_atomically
 from flydsl.lower.steps import Step
 from flydsl.runtime.arrays.description import span
@@ -228,8 +228,18 @@ def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
         "fills": [[plan.slots[buffer], _encode(value)] for buffer, value in step.fills],
         "updates": [plan.slots[buffer] for buffer in step.updates],
         "captured": list(step.captured),
+        "lines": list(map(_write_location, step.lines)),
+        "origins": {} if step.captured else {text: _write_location(line) for text, line in step.origins.items()},
         "sizes": list(map(str, step.sizes)),
     }
+
+
+def _write_location(location: Location) -> tuple[str, int]:
+    return os.path.basename(location.file), location.line
+
+
+def _read_location(entry: Any) -> Location:
+    return Location(*conformed(entry, tuple[str, int], "a line"))
 
 
 def _records(base: type[Plan]) -> dict[str, type[Plan]]:
@@ -255,7 +265,11 @@ def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.
     updates = _pick(entry["updates"], buffers) if "updates" in entry else tuple(x for x in writes if x in filled)
     _require(set(updates) <= set(writes), "a step updates a buffer that it does not write")
     filled.update(writes)
-    return Step(str(entry["name"]), plan, source, reads, writes, fills, captured, sizes=symbols, updates=updates)
+    origins = {text: _read_location(line) for text, line in entry.get("origins", {}).items()}
+    lines = tuple(map(_read_location, entry.get("lines", ())))
+    return Step(
+        str(entry["name"]), plan, source, reads, writes, fills, captured, origins, symbols, updates, lines=lines
+    )
 
 
 def _check_launchers(steps: Sequence[Step], launchers: Sequence[Launcher]) -> None:

@@ -18,6 +18,7 @@ from flydsl.runtime.export.launchers import Interface, number
 from flydsl.runtime.program.executable import Executable, OutputSlot
 from flydsl.runtime.program.execution import literal_bytes
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
+from flydsl.schedule.report.lines import format_lines
 from flydsl.sizes import is_dynamic, lower_bound, upper_bound
 from flydsl.sizes.signature import Signature
 
@@ -208,7 +209,8 @@ def module_text(program: Executable) -> str:
         for item in plan.inputs
     ]
     made = set(plan.inputs)
-    for interface, launcher in zip(interfaces, launchers, strict=True):
+    for step, interface, launcher in zip(plan.steps, interfaces, launchers, strict=True):
+        body += [f"# {format_lines(step.lines)!r}".replace("'", "")] if step.lines else []
         used = (*interface.inputs, *interface.outputs)
         body += [new(buffer) for buffer in dict.fromkeys(used) if buffer not in made]
         made.update(used)

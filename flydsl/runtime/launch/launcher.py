@@ -14,7 +14,7 @@ from flydsl.backend.codegen.binaries import Binary
 from flydsl.backend.codegen.resources import Resources, resources
 from flydsl.backend.devices.device import ArgumentBlock, Geometry, Gpu, check_geometry
 from flydsl.backend.devices.simulated import Region
-from flydsl.errors import CompileError
+from flydsl.errors import CompileError, Location
 from flydsl.runtime import dump
 from flydsl.runtime.export.forms import conformed, record_of
 from flydsl.runtime.launch.host import HostProgram, python_factory, show
@@ -42,14 +42,23 @@ class LaunchShape:
 
 
 class LaunchedKernel:
-    """A kernel as a program or a compiled function launches it. `plan` and `source` are a program's."""
+    """A kernel as a program or a compiled function launches it. `plan`, `source` and `lines` are a program's."""
 
-    def __init__(self, kernel: Kernel, launch: LaunchShape, name: str = "", plan: Any = None, source: str = "") -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        launch: LaunchShape,
+        name: str = "",
+        plan: Any = None,
+        source: str = "",
+        lines: tuple[Location, ...] = (),
+    ) -> None:
         self.kernel = kernel
         self.launch = launch
         self.name = name or kernel.ir.name
         self.plan = plan
         self.source = source
+        self.lines = lines
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} for {self.kernel.ir.target}: grid {self.launch.grid}, block {self.launch.block}>"

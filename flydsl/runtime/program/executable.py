@@ -85,7 +85,7 @@ class Executable(ABC):
         example = self.signature.example if self.signature else {}
         return [
             [
-                LaunchedKernel(kernel, shape, step.name, step.plan, step.source)
+                LaunchedKernel(kernel, shape, step.name, step.plan, step.source, step.lines)
                 for kernel, shape in launcher.rehearse(
                     [*at(step.sizes, example), *[0] * len((*step.reads, *step.writes)), 0]
                 )

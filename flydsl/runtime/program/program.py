@@ -12,7 +12,7 @@ from flydsl.backend.codegen import llvm
 from flydsl.errors import FlyError
 from flydsl.graph.ir.core import Function, Value
 from flydsl.graph.tracing.dynamic import with_shape
-from flydsl.runtime import placement
+from flydsl.runtime import environment, placement
 from flydsl.runtime.arrays.description import Array
 from flydsl.runtime.program import steps, workers
 from flydsl.runtime.program.executable import Bind, Executable, Pack
@@ -53,11 +53,15 @@ def compile_function(
     return program
 
 
+def lines_in_names() -> bool:
+    return environment.flag("FLYDSL_LINES_IN_NAMES")
+
+
 class Program(Executable):
     """Arguments with other strides, or less alignment, than it was compiled for get kernels of their own."""
 
     def __init__(self, function: Function, target: Target, schedule: Any, bind: Bind | None, pack: Pack | None) -> None:
-        from flydsl.lower import lower
+        from flydsl.lower import lower, with_lines_in_names
 
         self.function = function
         with sharing_plans():
@@ -65,8 +69,8 @@ class Program(Executable):
         self.tuning: Report | None = None  # set on what `tune` returns, if anything was timed
         self._schedule = self._own_schedule = schedule
         self._variants: list[Program] = []
-        launchers = [steps.launcher_for(step, target) for step in lowered.steps]
-        buffers = BufferPlan(lowered.inputs, lowered.outputs, lowered.steps, launchers)
+        named = with_lines_in_names(lowered) if lines_in_names() else lowered.steps
+        buffers = BufferPlan(lowered.inputs, lowered.outputs, named, [steps.launcher_for(x, target) for x in named])
         super().__init__(function.name, [value.name for value in function.inputs], target, buffers, bind, pack)
 
     def explain(self) -> str:

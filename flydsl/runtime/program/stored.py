@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
+from flydsl.errors import Location
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ir.identity import Unidentified, identity
 from flydsl.runtime import cache, dump
@@ -14,7 +15,7 @@ from flydsl.runtime.launch.launcher import Launcher
 from flydsl.runtime.program import workers
 from flydsl.runtime.program.executable import Executable
 from flydsl.runtime.program.execution import BufferPlan
-from flydsl.runtime.program.program import Program, compile_function
+from flydsl.runtime.program.program import Program, compile_function, lines_in_names
 from flydsl.sizes import domain_of, storing
 from flydsl.targets import Target
 
@@ -47,21 +48,21 @@ def recall_or_compile(function: Function, target: Target, tag: str = "") -> Prog
     """Under the default schedule. Binaries are made when they are needed. `tag` is one more part of the key."""
     domain = domain_of(extent for value in function.inputs for extent in value.shape)
     try:
-        key = cache.digest(identity(function), _ranges(domain), dataclasses.astuple(target), tag)
+        graph, lines = identity(function)
     except Unidentified:
         return compile_function(function, target, lazy=True)
-    if not dump.wanted() and (
-        program := cache.load("programs", key, functools.partial(_read, function, target, domain))
-    ):
+    key = cache.digest(graph, _ranges(domain), dataclasses.astuple(target), tag, lines_in_names() and lines)
+    read = functools.partial(_read, function, target, domain, lines)
+    if not dump.wanted() and (program := cache.load("programs", key, read)):
         return program
     program = compile_function(function, target, lazy=True)
-    workers.afterwards(functools.partial(_store, key, program))
+    workers.afterwards(functools.partial(_store, key, program, lines))
     return program
 
 
-def _store(key: str, program: Program) -> None:
+def _store(key: str, program: Program, lines: list[Location]) -> None:
     if not any(kernel.ir.libraries for launcher in program.buffers.launchers for kernel in launcher.kernels):
-        cache.store("programs", key, saved.plan_to_json(program, Launcher.to_json))
+        cache.store("programs", key, {"lines": list(map(str, lines)), **saved.plan_to_json(program, Launcher.to_json)})
 
 
 def _ranges(domain: Domain | None) -> object:
@@ -71,9 +72,19 @@ def _ranges(domain: Domain | None) -> object:
     return [symbol.bounds for symbol in domain.symbols.values()], list(map(str, domain.guards.values()))
 
 
-def _read(function: Function, target: Target, domain: Domain | None, entry: dict[str, Any]) -> StoredProgram | None:
-    """None if planning assumed something about dynamic sizes that this example breaks."""
+def _read(
+    function: Function, target: Target, domain: Domain | None, lines: list[Location], entry: dict[str, Any]
+) -> StoredProgram | None:
+    """None if an assertion names a line that has moved, or if planning assumed sizes that this example lacks."""
+    now = dict(zip(entry["lines"], lines, strict=True))
+    moved = [old for old, line in now.items() if old != str(line)]
+    texts = [kernel["text"] for launcher in entry["launchers"] for kernel in launcher["kernels"]]
+    if any(old in text for old in moved for text in texts):
+        return None
     sizes = storing.Reader(entry["sizes"], domain)
     if not sizes.fits_example:
         return None
+    for step in entry["steps"]:
+        step["lines"] = [now.get(str(Location(*old)), old) for old in step["lines"]]
+        step["origins"] = {text: now.get(str(Location(*old)), old) for text, old in step["origins"].items()}
     return StoredProgram(function, target, saved.read_plan(entry, sizes, lambda data: Launcher.from_json(data, target)))

@@ -14,6 +14,7 @@ from flydsl.schedule.ir.tile_printer import format_tiles
 from flydsl.schedule.language.recorded import Origin
 from flydsl.schedule.pipeline import Scheduled
 from flydsl.schedule.plans.families import family_of, tile_program
+from flydsl.schedule.report.lines import format_lines, lines_of
 from flydsl.schedule.report.traffic import bytes_moved, least_bytes
 from flydsl.targets import Target
 
@@ -32,6 +33,7 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
         lines.append(f"rewrites that move a rounding: {', '.join(rewrites)}")
 
     for group in scheduled.groups:
+        origins = lines_of(group)
         for kernel in group.kernels:
             number = kernels.index(kernel)
             rows = [*_describe(kernel), *_fields(kernel, scheduled.target)]
@@ -41,6 +43,7 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
                 rows[1:1] = [("stages", ", ".join(dict.fromkeys(names)))] if names else []
                 rows += [("not fused", f"{value.name}: {reason}") for value, reason in group.boundaries.items()]
             program = tile_program(kernel, scheduled.target)
+            rows[:0] = [("lines", format_lines(origins))] if origins else []
             loops = format_tiles(program).splitlines() if program else []
             rows += [("" if k else "loops", line) for k, line in enumerate(loops[:LONGEST_OUTLINE])]
             rows += [("", f"and {len(loops) - LONGEST_OUTLINE} more lines")] * (len(loops) > LONGEST_OUTLINE)
