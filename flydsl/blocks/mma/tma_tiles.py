@@ -15,10 +15,14 @@ SWIZZLE_BYTES = 128
 
 
 class Matrices(NamedTuple):
-    """A TMA atom over (outer modes..., rows, columns). `outer(batch, split)` gives the outer coordinates."""
+    """A TMA atom over (outer modes..., rows, columns). `outer(batch, split)` gives the outer coordinates.
+
+    If the matrix is folded into more modes, `place(batch, row, column)` gives all the coordinates of a tile's corner.
+    """
 
     atom: Any
     outer: Callable[[Value, Value], tuple[Value, ...]] = lambda batch, split: ()
+    place: Callable[[Value, Value, Value], tuple[Value, ...]] | None = None
 
     @property
     def dtype(self) -> Any:
@@ -30,9 +34,9 @@ class Matrices(NamedTuple):
         return int(self.atom.op.modes[0] == len(self.atom.op.modes) - 1)
 
     def tile(self, batch: Value, corner: tuple[Value, Value], shape: tuple[int, int], split: Value = 0) -> Any:
-        outer = self.outer(batch, split)
-        first = fx.make_coord(*map(fx.Int32, (*outer, *corner)))
-        return fx.make_view(first, fx.make_identity_layout((1,) * len(outer) + shape))
+        place = self.place(batch, *map(fx.Uint32, corner)) if self.place else (*self.outer(batch, split), *corner)
+        first = fx.make_coord(*map(fx.Int32, place))
+        return fx.make_view(first, fx.make_identity_layout((1,) * (len(place) - 2) + shape))
 
 
 def tile_layout(shape: tuple[int, int], dtype: Any, contiguous: int, like: tuple[int, int], stages: int | None) -> Any:

@@ -17,7 +17,7 @@ from flydsl.schedule.plans.chain.matrix_units import MmaGeometry
 from flydsl.schedule.plans.chain.planning import geometry_of
 from flydsl.schedule.plans.chain.steps import Multiply, Pass, Step
 from flydsl.schedule.plans.dot.problem import Operand
-from flydsl.schedule.plans.dot.tma import operand_view, shifted_start, store_view
+from flydsl.schedule.plans.dot.tma import operand_view, shifted_start
 from flydsl.schedule.plans.dot.wgmma_shape import WARPGROUP
 from flydsl.schedule.plans.rows.geometry import ceil_div
 
@@ -91,6 +91,7 @@ class _Printer:
         epilogue = module.assign("epilogue", f"{MATMUL}.Epilogue({width}, {compute}, [{stores}], {sources})")
         options = [f"kept={len(step.kept)}"] * bool(step.kept)
         options += [f"reducer={module.reducer(step.reductions)}"] if step.reductions else []
+        options += [f"segment={step.segment}"] * bool(step.segment)
         options += self.options(step, parts, epilogue, loads)
         return module.assign("row_pass", f"{CHAIN}.Pass({', '.join([self._columns(step), epilogue, *options])})")
 
@@ -156,7 +157,7 @@ class _Hopper(_Printer):
     def options(self, step: Pass, parts: Parts, epilogue: str, loads: Sequence[Load]) -> list[str]:
         g, outlets = self.geometry, []
         for store in step.stores:
-            if view := store_view(step.problem, store):
+            if view := g.outlet(step, store):
                 outlets.append(self.descriptors.matrices("c", view, "outlet_atom", str(g.width(step))))
             else:
                 start = shifted_start(step.problem, store)

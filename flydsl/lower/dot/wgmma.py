@@ -41,6 +41,8 @@ class Descriptors:
         atom, tensor = module.fresh(f"map_{hint}"), _tensor(module, view.buffer, view.start, view.shape, view.strides)
         self.host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
+        if view.inner:
+            outer = f", place=lambda batch, m, col: {tuple_of([module.index(i) for i in (*view.outer, *view.inner)])}"
         return module.assign(hint, f"{MATMUL}.Matrices({atom}{outer})")
 
     def operand(self, hint: str, view: TmaView, tile: tuple[int, int], cluster: int = 1, rounding: str = "") -> str:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from flydsl import dtypes
 from flydsl.graph.ir.core import Value
 from flydsl.schedule.fusion.builder import MAX_UNROLLED_TERMS, BufferView, Builder, Building, Coordinates, Unfusable
 from flydsl.schedule.ir.buffers import slowest_first
 from flydsl.schedule.ir.chains import Chain, Moved, TileProduct, TileReduction, held_behind
-from flydsl.schedule.ir.guards import Guards
+from flydsl.schedule.ir.guards import Guards, in_bounds
 from flydsl.schedule.ir.index import Index, Variable, divide, recombine, reshape, unflatten, variable
 from flydsl.schedule.ir.region import IterationSpace, Store
-from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, N, Reduced
-from flydsl.sizes import Extent, is_dynamic, lower_bound
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, Holds, K, N, Reduced
+from flydsl.sizes import Extent, is_dynamic, lower_bound, upper_bound
 
 MAX_HELD_TERMS = 1024  # no target has the registers for a longer row of an operand
 MAX_REDUCED = 4096  # nor for a longer row of results, in a block or a cluster
@@ -36,7 +40,7 @@ def build_chain(dots: Sequence[Value], stored: Sequence[tuple[Value, BufferView]
     for side in (1, 2):
         try:
             builder = ChainBuilder(dots[0].shape[0] * dots[0].shape[side], view_of)
-            for value, view in stored:
+            for value, view in sorted(stored, key=lambda pair: upper_bound(math.prod(_laid_out(pair[0]).shape))):
                 builder.store(value, view)
             return builder.chain()
         except Unfusable as error:
@@ -44,13 +48,25 @@ def build_chain(dots: Sequence[Value], stored: Sequence[tuple[Value, BufferView]
     raise Unfusable(problem)
 
 
+def _of_columns(guards: Guards) -> Guards:
+    return tuple(guard for guard in guards if all(v.name == COL for v in guard.variables))
+
+
+def _laid_out(value: Value) -> Value:
+    return value.node.operands[1] if value.node.op == "scatter" else value
+
+
 class ChainBuilder(Builder):
+    """Give it the narrowest results first. If they cut a dot into products, a wider result is stored in those parts."""
+
     def __init__(self, rows: Extent, view_of: ViewOf) -> None:
         if lower_bound(rows) < 2 and not is_dynamic(rows):
             raise Unfusable("a chain needs several rows")
         super().__init__(IterationSpace((rows, 1), (0,), (1,)), view_of, bounded=True)
         self._rows, self._row = rows, variable(ROW, rows)
         self._widths: list[int] = []
+        self._edges: dict[int, set[int]] = defaultdict(set)  # where rows of each length have been cut into products
+        self._segments: dict[int, int] = {}  # for each count of results in a row, the columns that each one reduces
 
     def chain(self) -> Chain:
         products = Chain(self.space, tuple(self.stores), ()).tile_products
@@ -61,32 +77,41 @@ class ChainBuilder(Builder):
         return Chain(space, tuple(self.stores), tuple(self._widths))
 
     def store(self, value: Value, view: BufferView) -> None:
-        """Adds a store of `value`, or of its updates if it is a scatter, with the chain's rows."""
-        is_scatter = value.node.op == "scatter"
-        laid_out = value.node.operands[1] if is_scatter else value
-        size = math.prod(laid_out.shape)
+        """Adds the stores of `value`, or of its updates if it is a scatter, with the chain's rows."""
+        size = math.prod(_laid_out(value).shape)
         if is_dynamic(width := size // self._rows) or width * self._rows != size or not width:
             raise Unfusable(f"{value.name} has other rows than the kernel's dots")
-        problem = ""
-        for at in self._coordinates(laid_out, width, () if is_scatter else view.strides):
+        for start, stop in itertools.pairwise(sorted({0, *self._edges[width], width})):
+            try:
+                self._store(value, view, width, variable(COL, stop - start) + start)
+                self._widths.append(stop - start)
+            except Unfusable:
+                if value.node.op == "scatter" or not (length := self._segments.get(width)):
+                    raise
+                run, within = divide(variable(COL, width * length), length)
+                self._store(value, view, width, run, self.make(Holds, dtype=dtypes.bool_, indices=(within * -1,)))
+                self._widths.append(width * length)
+                return
+
+    def _store(self, value: Value, view: BufferView, width: int, col: Index, valid: Expr | None = None) -> None:
+        is_scatter, problem = value.node.op == "scatter", ""
+        for at in self._coordinates(_laid_out(value), width, col, () if is_scatter else view.strides):
             try:
                 if is_scatter:
                     self.scatter(value, view, at)
                 else:
                     expr = self._run(self._compute(value, at, ()))
-                    self.stores.append(Store(view.buffer, view.offset(at), expr, "element"))
+                    self.stores.append(Store(view.buffer, view.offset(at), expr, "element", valid=valid))
             except Unfusable as error:
                 problem = problem or str(error)
                 continue
             if held_behind(*self.stores[-1].roots[1:]):
                 raise Unfusable(f"the indices of {value.name} come from the kernel's own results")
-            self._widths.append(width)
             return
         raise Unfusable(problem)
 
-    def _coordinates(self, value: Value, width: int, strides: Sequence[int]) -> Iterator[Coordinates]:
+    def _coordinates(self, value: Value, width: int, col: Index, strides: Sequence[int]) -> Iterator[Coordinates]:
         """With its axes in their own order, in that of its memory, and in that before a transposition."""
-        col = variable(COL, width)
         yield reshape((self._row, col), (self._rows, width), value.shape)
         plain = tuple(range(len(value.shape)))
         for order in dict.fromkeys([slowest_first(strides) or plain, self._order_behind(value) or plain]):
@@ -118,9 +143,11 @@ class ChainBuilder(Builder):
         if k > MAX_HELD_TERMS and held_behind(left):
             raise Unfusable(f"an operand of {value.name} has {k:,} terms, which are too many to stay in registers")
 
-        own = tuple(guard for guard in guards if all(v.name == COL for v in guard.variables))
+        own = _of_columns(guards)
         width = column.variables[0].extent if column.variables else 1
         taken, count, column = _window(column, own, width, n)
+        if taken == variable(N, count) + taken.constant and count < n:
+            self._edges[n] |= {taken.constant, taken.constant + count}
         right = yield b, (variable(BATCH, batches), taken, variable(K, k)), ()
         if held_behind(right):
             raise Unfusable(f"both operands of {value.name} have to be complete before the product starts")
@@ -129,6 +156,26 @@ class ChainBuilder(Builder):
         if column == variable(COL, count):
             return product
         return self.make(Moved, dtype=value.dtype, operands=(product,), indices=(column, *own), width=width)
+
+    def _slice(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        """What a rotation reads at other columns of a head is computed once, at its own columns, and then moved."""
+        (x,), attrs = value.node.operands, value.node.attrs
+        *others, last = (c * step + start for c, start, step in zip(at, attrs["starts"], attrs["steps"], strict=True))
+        size, variables = x.shape[-1], last.variables
+        is_along_row = [v.name for v in variables] == [COL] and not is_dynamic(size) and variables[0].extent % size == 0
+        if is_along_row and self.view_of(x) is None:
+            col = variable(COL, width := variables[0].extent)
+            own, by_head = (*others, col % size), variable("head", width // size) * size + variable("within", size)
+            heads = (c.substitute(lambda v: by_head if v.name == COL else None) for c in others)
+            if in_bounds(own, x.shape) == () and all(v.name != "within" for c in heads for v in c.variables):
+                with contextlib.suppress(Unfusable):
+                    (expr,) = self._run(self._all([x], own, ()))
+                    if last == own[-1]:
+                        return expr
+                    if any(COL in e.free for e in held_behind(expr)):
+                        indices = col - own[-1] + last, *_of_columns(guards)
+                        return self.make(Moved, dtype=x.dtype, operands=(expr,), indices=indices, width=width)
+        return (yield from super()._slice(value, at, guards))
 
     def _reduce(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         node, row = value.node, self._row
@@ -141,6 +188,7 @@ class ChainBuilder(Builder):
         if length > MAX_REDUCED or not combiner.commutative:
             raise Unfusable(f"a tile cannot hold the rows of {value.name}, in the order that it takes them")
         run, within = divide(variable(COL, width), length)
+        self._segments[width // length] = length
         if not any(at == each for each in self._results_at(value, row * (width // length) + run)):
             raise Unfusable(f"{value.name} is read at other rows than the kernel's")
         kept, reduced = iter(at), iter(unflatten(within, [shape[axis] for axis in axes]))

@@ -43,7 +43,7 @@ class TileReduction(Reduction):
 
 @dataclass(eq=False, kw_only=True)
 class Moved(Expr):
-    """A product at another column of the same row. Its indices are that column, then the guards of its use."""
+    """Its operand at another column of the same row. Its indices are that column, then the guards of its use."""
 
     width: int
 

@@ -209,6 +209,35 @@ def test_packed_heads_are_split_rotated_and_written_to_a_cache(target):
     assert_near(written, cache)
 
 
+def test_a_packed_result_is_stored_whole_beside_its_rotated_part(target):
+    def fn(x, w, cos, sin):
+        packed = linear(x, w)
+        heads = fg.permute_dims(packed[..., :128].reshape(2, 64, 2, 64), (0, 2, 1, 3))
+        return halves(heads, cos, sin, fg.concat), packed
+
+    tables = normal(64, 64, dtype=BF16), normal(64, 64, dtype=BF16, seed=1)
+    arrays = normal(2, 64, 24, dtype=BF16), weight(24, 192), *tables
+    program, (q, packed) = run(fn, *arrays, target=target, schedule=together(bm=64, bn=64))
+    x, w, cos, sin = wide(*arrays)
+    products = program.lowered.scheduled.kernels[0].region.tile_products
+    assert sorted(product.width for product in products) == [64, 128]  # so no column is multiplied twice
+    assert_near(packed, x @ w)
+    assert_near(q, halves((x @ w)[..., :128].reshape(2, 64, 2, 64).transpose(0, 2, 1, 3), cos, sin, np.concatenate))
+
+
+def test_blocks_of_columns_are_scaled_by_their_largest_element(target):
+    def fn(x, w):
+        blocks = linear(x, w).reshape(30, 6, 32).to(fg.float32)
+        largest = fg.max(abs(blocks), axis=-1, keepdims=True).named("largest")
+        return (blocks / largest).to(fg.bfloat16), largest
+
+    arrays = normal(30, 40, dtype=BF16), weight(40, 192)
+    out, largest = chained(fn, *arrays, target=target, bn=128)
+    blocks = np.matmul(*wide(*arrays)).reshape(30, 6, 32)
+    np.testing.assert_allclose(largest, abs(blocks).max(-1, keepdims=True), rtol=2**-7)
+    assert_near(out, blocks / largest)
+
+
 def test_a_gate_and_a_skip_between_two_dots(target):
     def fn(x, w0, w1):
         gate, up = fg.split(linear(x, w0), 2, axis=-1)

@@ -100,9 +100,10 @@ def chain(rng, x, y):
     kinds += [made.rotate, made.gate, made.skip]
     steps = [made.centre] * (rng.random() < 0.2) + [made.dot, *rng.choices(kinds, k=rng.choice([1, 1, 2, 2, 3]))]
     x = made.first
-    for step in steps + [made.write] * (rng.random() < 0.1):
+    for step in steps:
         x = step(x)
-    return made.named(x + 0)  # without a -0.0
+    x = x + 0  # without a -0.0
+    return made.named(made.write(x) if rng.random() < 0.1 else x)
 
 
 def schedule_chain(rng, s, log):

@@ -98,7 +98,9 @@ class HopperChain:
             for step in passes
         }
         self.ring = Ring(allocator, stages, groups, self.stacked)
-        self.exchanging = [step for step in passes if spans_rows and step.reducer and step.columns.tiled]
+        self.exchanging = [
+            step for step in passes if spans_rows and step.reducer and step.columns.tiled and not step.segment
+        ]
         if self.exchanging:
             words = max(step.reduced for step in self.exchanging)
             self.exchange = RowExchange(allocator, words, 4 * groups, 2 * self.bands, cluster)

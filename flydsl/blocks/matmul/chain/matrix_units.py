@@ -136,13 +136,13 @@ class _Block(Block):
         joined = [warp_reduce(state, reducer, lanes, stride) for state in states]
         if warps == 1:
             return joined
-        slots = [shared_array(self.chain.allocator, x.dtype, self.tiling.bm * warps) for x in reducer.identity]
+        count = len(states) // len(places.rows)
+        rows = [row * count + segment for row in places.rows for segment in range(count)]
+        slots = [shared_array(self.chain.allocator, x.dtype, self.tiling.bm * count * warps) for x in reducer.identity]
         leads = Live().where((fx.lane_id() & (lanes - 1) * stride) == 0)
-        for row, state in zip(places.rows, joined, strict=True):
+        for row, state in zip(rows, joined, strict=True):
             for slot, value in zip(slots, state, strict=True):
                 store(slot, row * warps + warp, value, leads)
         fx.barrier()
-        parts = (
-            [tuple(load(slot, row * warps + k, Live()) for slot in slots) for k in range(warps)] for row in places.rows
-        )
+        parts = ([tuple(load(slot, row * warps + k, Live()) for slot in slots) for k in range(warps)] for row in rows)
         return [tree(each, reducer.combine) for each in parts]

@@ -69,7 +69,7 @@ class Product:
 @dataclass(frozen=True, eq=False)
 class Pass:
     """Elementwise work on tiles. The epilogue's `compute(spot, *tiles, *loaded)` returns a value for each store, then
-    the terms of `reducer`, then `kept` values for later steps.
+    the terms of `reducer`, then `kept` values for later steps. It reduces whole rows, or each `segment` of columns.
 
     On Hopper, `outlets` are those of `FragmentEpilogue`, and TMA brings the sources in `staged` to shared memory, in
     pieces of `span` columns. A pass that `settles` ends before the next product starts, which frees its inputs.
@@ -79,6 +79,7 @@ class Pass:
     epilogue: Epilogue
     kept: int = 0
     reducer: Reducer | None = None
+    segment: int = 0
     outlets: Sequence[Any] = ()
     staged: Mapping[Source, Matrices] = field(default_factory=dict)
     span: int = 0
@@ -127,7 +128,7 @@ class Block:
         raise NotImplementedError
 
     def _join_rows(self, step: Pass, reducer: Reducer, states: Sequence[State]) -> list[State]:
-        """From the state of each of the thread's rows to that of all the threads that share the row."""
+        """From the thread's state in each segment of each of its rows, to that of all the threads that share it."""
         raise NotImplementedError
 
     def tile_of(self, columns: Columns) -> Value:
@@ -139,7 +140,8 @@ class Block:
         stored = len(e.stores)
         kept: dict[Cell, Sequence[Value]] = {}
         lives: dict[int, Live] = {}
-        states: dict[int, State] = {}
+        states: dict[tuple[int, int], State] = {}
+        each = (step.segment or columns.width) // self.period * self.vectors  # in a segment
 
         def compute(at: Spot, cell: Cell, *loaded: Value) -> Sequence[Value]:
             i, j = cell
@@ -150,12 +152,13 @@ class Block:
             if reducer:
                 pairs = zip(results[stored:], reducer.identity, strict=False)
                 terms = tuple(lives[j].select(splat(x, e.width), splat(identity, e.width)) for x, identity in pairs)
-                states[i] = reducer.absorb(states.get(i, reducer.identity), [terms], along=True)
+                states[i, j // each] = reducer.absorb(states.get((i, j // each), reducer.identity), [terms], along=True)
             return results[:stored]
 
         self._each_cell(step, replace(e, compute=compute))
-        totals = self._join_rows(step, reducer, [states[i] for i in sorted(states)]) if reducer else []
-        found = [Tile(lambda i, j, k=k: totals[i][k]) for k in range(step.reduced)]  # type: ignore[misc]
+        joined = self._join_rows(step, reducer, [states[key] for key in sorted(states)]) if reducer else []
+        totals = dict(zip(sorted(states), joined, strict=True))
+        found = [Tile(lambda i, j, k=k: totals[i, j // each * bool(step.segment)][k]) for k in range(step.reduced)]  # type: ignore[misc]
         return found + [Tile(lambda i, j, k=k: kept[i, j][k], lives) for k in range(step.kept)]  # type: ignore[misc]
 
     def moved(self, tile: Tile, shifts: Sequence[Sequence[int]]) -> Tile:

@@ -10,8 +10,8 @@ from typing import ClassVar
 import numpy as np
 
 from flydsl.schedule.fusion.cost import Access, bytes_moved
-from flydsl.schedule.ir.chains import Chain, Moved, TileReduction
-from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load
+from flydsl.schedule.ir.chains import Chain, Moved
+from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.chain.steps import Multiply, NoOrder, Pass, Program, Step, last_products, order_steps
 from flydsl.schedule.plans.dot.engine import instructions
@@ -23,6 +23,7 @@ from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 MAX_UNROLLED = 6000  # instructions of a thread's passes; the instruction cache holds no more
+_PACKED = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "cast")
 Rule = tuple[bool, str, tuple[str, ...]]  # whether it holds, how to say it, and the fields that decide it
 
 
@@ -136,7 +137,7 @@ class Geometry:
     @cached_property
     def spans_rows(self) -> bool:
         """Whether a reduction needs the tiles of several blocks."""
-        return any(r.length > self.bn for section in self.program.sections for r in section.reductions)
+        return any(r.length == r.width > self.bn for section in self.program.sections for r in section.reductions)
 
     def padded(self, width: int, tiled: bool = False) -> int:
         is_last = tiled or (not self.is_tiled and width == last_width(self.chain))
@@ -147,7 +148,7 @@ class Geometry:
         return self.padded(step.width, step in self.tiled_steps)
 
     def shifts(self, step: Pass, moved: Moved) -> tuple[tuple[int, ...], ...] | None:
-        source = next(self.width(each) for each in self.products if each.product is moved.operands[0])
+        source = next(self.width(each) for each in self.program.steps if moved.operands[0] in each.gives)
         return shifts_of(moved, self.width(step), source, self.period, self.run)
 
     def flaw(self) -> Flaw | None:
@@ -163,9 +164,10 @@ class Geometry:
         yield self.fields["splits"] == 1, "its dots cannot be split over blocks", ("splits",)
         yield bn % self.column_step == 0, f"bn is a multiple of {self.column_step}, not {bn}", ("bn", "warps_n")
         yield self.tiles % self.sweep == 0, f"sweep={self.sweep} does not divide {self.tiles} tiles", ("sweep",)
-        for r in (r for section in program.sections for r in section.reductions):
-            fits = r.length == r.width or r.length == bn
-            yield fits, f"a tile has the {r.length} columns that are reduced together, not {bn}", ("bn",)
+        for step in (step for step in self.passes if step.segment):
+            fits = step.segment % self.period == 0 and (step not in self.tiled_steps or bn % step.segment == 0)
+            rule = f"a reduction of {step.segment} columns has to divide bn, and be a multiple of {self.period}"
+            yield fits, rule, ("bn", "warps_n")
         if any(isinstance(step, Pass) and step.stores for step in program.head):
             yield self.sweep == self.tiles, "a block that stores whole rows takes all their tiles", ("sweep", "bn")
         yield from self.own_rules()
@@ -222,8 +224,16 @@ class Geometry:
         return bytes_moved(self.chain) + scattered, scattered
 
 
+@functools.lru_cache(maxsize=64)
 def work_of(step: Pass) -> float:
     """The instructions for each element."""
-    reductions: list[TileReduction] = step.reductions
-    each = instructions(e for e in step.exprs if {ROW, COL} <= e.free)
-    return each + sum(len(r.operands) for r in reductions) + len(step.stores) / 2
+
+    def share(e: Expr) -> float:
+        """Two rows share what depends on the column alone. Some instructions take a pair of 16-bit elements."""
+        if isinstance(e, Apply) and e.function == "where" and ROW not in e.operands[0].free:
+            return 0  # a thread's columns are known, so the compiler chooses
+        is_packed = isinstance(e, Apply) and e.dtype.bits == 16 and e.function in _PACKED
+        return 0.5 if is_packed or ROW not in e.free else 1
+
+    each = sum(instructions([e]) * share(e) for e in step.exprs if COL in e.free)
+    return each + sum(len(r.operands) for r in step.reductions) + len(step.stores) / 2

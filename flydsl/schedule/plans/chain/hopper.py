@@ -12,7 +12,8 @@ from typing import Any
 
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES
 from flydsl.schedule.ir.chains import Chain
-from flydsl.schedule.ir.scalar import BATCH, Load
+from flydsl.schedule.ir.region import Store
+from flydsl.schedule.ir.scalar import BATCH, COL, Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.chain.geometry import Geometry, Rule, last_width, round_up, work_of
 from flydsl.schedule.plans.chain.steps import Multiply, Pass, product_problems
@@ -20,7 +21,7 @@ from flydsl.schedule.plans.dot import wgmma
 from flydsl.schedule.plans.dot.fitting import Flaw, resource_flaw
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.schedule.plans.dot.tma import TmaView, input_views, operand_view, shifted_start, store_view
+from flydsl.schedule.plans.dot.tma import TmaView, folded_view, input_views, operand_view, shifted_start, store_view
 from flydsl.schedule.plans.dot.wgmma_shape import (
     BUFFER_BYTES,
     GROUP_WARPS,
@@ -34,6 +35,7 @@ from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.targets import Target
 
 DEPTH, LINE = 16, 64  # terms of one instruction, and of a step unless it is pinned
+BAND = ROWS // GROUP_WARPS
 ALIGNMENT = 1024  # of tiles in shared memory
 MAX_STAGES, MAX_STAGED = 8, 2  # the second: inputs of a pass that come through the ring
 LEAST_RING_BYTES = 64 << 10  # what weights that stay in shared memory leave for the loads in flight
@@ -145,8 +147,10 @@ class HopperGeometry(Geometry):
 
     def staged(self, step: Pass) -> dict[Load, TmaView]:
         """The inputs that come through the ring."""
-        views = ((load, view) for load, view in _input_views(step).items() if load.dtype.itemsize in (2, 4))
-        return dict(itertools.islice(views, MAX_STAGED))
+        return _input_views(step, (self.bm, math.gcd(self.width(step), LINE)))
+
+    def outlet(self, step: Pass, store: Store) -> TmaView | None:
+        return _store_view(step, store, (BAND, math.gcd(self.width(step), LINE)))
 
     def outlasts_a_product(self, step: Pass) -> bool:
         """Whether a later pass needs its kept values after a product has started."""
@@ -158,7 +162,9 @@ class HopperGeometry(Geometry):
         """The columns of an input in one fill: as many as a product's fill has room for."""
         piece, size = math.gcd(self.width(step), LINE), max(load.dtype.itemsize for load in self.staged(step))
         room = min(max(self._operand_bytes.values(), default=0) // (self.bm * size), MAX_COLUMNS)
-        return max(n for n in range(piece, max(room, piece) + 1, piece) if self.width(step) % n == 0)
+        folds = (view.shape[-1] for view in self.staged(step).values() if view.shape[-1] < step.width)
+        whole = math.gcd(self.width(step), *folds)
+        return max(n for n in range(piece, max(room, piece) + 1, piece) if whole % n == 0)
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -166,8 +172,11 @@ class HopperGeometry(Geometry):
         return round_up(max([1, *self._operand_bytes.values(), *pieces]), ALIGNMENT)
 
     @cached_property
-    def _store_kinds(self) -> list[bool]:
-        return [any(kinds) for kinds in zip(*map(_store_kinds, self.passes), strict=True)]
+    def _store_kinds(self) -> tuple[bool, bool]:
+        """Whether it has stores by TMA, and stores of rows that are not aligned."""
+        stores = [(step, store) for step in self.passes for store in step.stores]
+        others = [(step.problem, store) for step, store in stores if not self.outlet(step, store)]
+        return len(others) < len(stores), any(shifted_start(*pair) is not None for pair in others)
 
     def _store_bytes(self, buffers: int) -> int:
         by_tma, shifted = self._store_kinds
@@ -244,7 +253,7 @@ class HopperGeometry(Geometry):
         """Those in which it keeps the unit busy, and those in which a warpgroup waits."""
         elements = self.bm * self.width(step)
         by_threads = sum(load.dtype.itemsize for load in step.problem.whole_inputs if load not in self.staged(step))
-        direct = [store for store in step.stores if not store_view(step.problem, store)]
+        direct = [store for store in step.stores if not self.outlet(step, store) and COL in store.value.free]
         narrow = by_threads + sum(store.buffer.dtype.itemsize for store in direct)
         busy = elements * (work_of(step) / wgmma.INSTRUCTIONS_PER_CYCLE + narrow / wgmma.NARROW_BYTES_PER_CYCLE)
         waits = PASS_LATENCY + STORE_LATENCY * bool(step.stores) + REDUCTION_LATENCY * bool(step.reductions)
@@ -277,13 +286,16 @@ class HopperGeometry(Geometry):
         return LAUNCH_BYTES + max(time, moved) + scattered + min(time, moved) / 64
 
 
-@functools.lru_cache(maxsize=64)
-def _input_views(step: Pass) -> dict[Load, TmaView]:
-    return input_views(step.problem)
+@functools.lru_cache(maxsize=256)
+def _input_views(step: Pass, box: tuple[int, int]) -> dict[Load, TmaView]:
+    problem, plain = step.problem, input_views(step.problem)
+    loads = (load for load in problem.plain_inputs if load.dtype.itemsize in (2, 4))
+    views = ((load, plain.get(load) or folded_view(problem, load.buffer, load.offset, box)) for load in loads)
+    return dict(itertools.islice(((load, view) for load, view in views if view), MAX_STAGED))
 
 
-@functools.lru_cache(maxsize=64)
-def _store_kinds(step: Pass) -> tuple[bool, bool]:
-    """Whether it has stores by TMA, and stores of rows that are not aligned."""
-    by_tma = any(store_view(step.problem, store) for store in step.stores)
-    return by_tma, any(shifted_start(step.problem, store) is not None for store in step.stores)
+@functools.lru_cache(maxsize=256)
+def _store_view(step: Pass, store: Store, box: tuple[int, int]) -> TmaView | None:
+    if store.valid:
+        return None
+    return store_view(step.problem, store) or folded_view(step.problem, store.buffer, store.offset, box)

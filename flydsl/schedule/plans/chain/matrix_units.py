@@ -128,7 +128,12 @@ class MmaGeometry(Geometry):
             return (fragments // self.target.wave + held // self.threads) // 4
 
         tiles = (self._stages(step) * (self.bm + self.width(step)) * self.depth(step) for step in self.products)
-        sizes = sum(round_up(e.dtype.itemsize, 4) for step in self.passes for r in step.reductions for e in r.operands)
+        sizes = sum(
+            round_up(e.dtype.itemsize, 4) * ceil_div(self.width(step), step.segment or self.width(step))
+            for step in self.passes
+            for r in step.reductions
+            for e in r.operands
+        )
         shared = max(tiles) * self.size + sizes * self.bm * self.warps[1] * (self.warps[1] > 1)
         registers = self.tile_registers() + max(map(loop_registers, self.products)) + WORKING_REGISTERS
         return Needs(self.threads, shared, registers)

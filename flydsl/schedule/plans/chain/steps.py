@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from flydsl.schedule.ir.chains import Chain, Moved, TileProduct, TileReduction, held_behind, is_held
 from flydsl.schedule.ir.index import variable
@@ -88,6 +88,11 @@ class Pass:
     def gives(self) -> list[Expr]:
         return self.kept
 
+    @property
+    def segment(self) -> int:
+        """The columns that it reduces together, or 0 for whole rows."""
+        return next((r.length for r in self.reductions if r.length < r.width), 0)
+
 
 Step = Multiply | Pass
 
@@ -115,11 +120,11 @@ class Program(NamedTuple):
 
 
 class _Goal(NamedTuple):
-    """Something that a pass has to compute: a store, the terms of a reduction, or the A of a product."""
+    """Something that a pass has to compute: a store, the terms of a reduction, or a tile to multiply or to move."""
 
     width: int
     roots: tuple[Expr, ...]
-    user: Store | TileReduction | TileProduct
+    user: Store | TileReduction | TileProduct | Moved
 
 
 Streams = Callable[[Operand], bool]
@@ -157,6 +162,7 @@ def order_steps(chain: Chain, tiled: bool, streams: Streams) -> Program:
     goals = [_Goal(width, (store.value,), store) for store, width in zip(chain.stores, chain.widths, strict=True)]
     goals += [_Goal(e.width, e.operands, e) for e in chain.exprs if isinstance(e, TileReduction)]
     goals += [_Goal(p.terms, p.operands[:1], p) for p in problems if p not in streamed]
+    goals += [_Goal(e.width, e.operands, e) for e in chain.exprs if _moves_a_result(e)]
     for goal in goals:
         if any(_width_of(e) not in (None, goal.width) for e in held_behind(*goal.roots)):
             raise NoOrder("a value is read along other columns than those of its tile")
@@ -181,6 +187,11 @@ def order_steps(chain: Chain, tiled: bool, streams: Streams) -> Program:
     return program
 
 
+def _moves_a_result(e: Expr) -> TypeGuard[Moved]:
+    """Of a pass, and not the accumulators of a product."""
+    return isinstance(e, Moved) and not isinstance(e.operands[0], TileProduct)
+
+
 def _width_of(held: Expr) -> int | None:
     """None for a value of the whole row."""
     if isinstance(held, Reduced) and isinstance(reduction := held.reduction, TileReduction):
@@ -189,13 +200,11 @@ def _width_of(held: Expr) -> int | None:
 
 
 def _check_sections(program: Program, last: set[TileProduct]) -> None:
-    for step in program.head:
-        if isinstance(step, Pass) and any(r.length < r.width for r in step.reductions):
-            raise NoOrder("a reduction over a part of each row needs a tile for each part")
     for section in program.sections:
         for step in section.steps:
             is_row_store = isinstance(step, Pass) and step.width == 1 and not (step.reductions or step.kept)
-            is_earlier = isinstance(step, Multiply) and step.product not in last
+            tiles = [step.product] if isinstance(step, Multiply) else filter(_width_of, step.takes)
+            is_earlier = any(last.isdisjoint(in_order([tile])) for tile in tiles)
             if is_earlier or (step.width != section.width and not is_row_store):
                 raise NoOrder("its last dots are mixed with values that have other columns or come from earlier dots")
 
@@ -208,14 +217,17 @@ def _in_turn(chain: Chain, goals: Sequence[_Goal], multiply: Callable[[TileProdu
     """Goals that wait for the same steps share a pass. A product comes as late as it can."""
     level: dict[Expr, int] = {}
     for e in chain.exprs:
-        level[e] = max((level[i] for i in e.inputs), default=0) + isinstance(e, TileProduct | Reduced)
-    batches: dict[tuple[int, int, frozenset[Expr]], list[_Goal]] = defaultdict(list)
+        level[e] = max((level[i] for i in e.inputs), default=0) + (
+            isinstance(e, TileProduct | Reduced) or _moves_a_result(e)
+        )
+    batches: dict[tuple[int, int, int, frozenset[Expr]], list[_Goal]] = defaultdict(list)
     for goal in goals:
         products = frozenset(e for e in map(_source, held_behind(*goal.roots)) if isinstance(e, TileProduct))
-        batches[max(level[root] for root in goal.roots), goal.width, products].append(goal)
+        length = goal.user.length if isinstance(goal.user, TileReduction) else goal.width
+        batches[max(level[root] for root in goal.roots), goal.width, length, products].append(goal)
 
     done: set[Expr] = set()
-    for (_, width, products), batch in sorted(batches.items(), key=lambda item: item[0][0]):
+    for (_, width, _, products), batch in sorted(batches.items(), key=lambda item: item[0][0]):
         waiting = [p for p in chain.tile_products if p in products and p not in done]
         for product in sorted(waiting, key=lambda p: -p.terms):
             yield multiply(product)
@@ -223,7 +235,8 @@ def _in_turn(chain: Chain, goals: Sequence[_Goal], multiply: Callable[[TileProdu
             if not done.issuperset(waiting) and (narrow := _narrowed(chain, product)):
                 yield Pass(product.width, [], [], [narrow])
         stores, reductions, operands = (
-            [goal.user for goal in batch if isinstance(goal.user, kind)] for kind in (Store, TileReduction, TileProduct)
+            [goal.user for goal in batch if isinstance(goal.user, kind)]
+            for kind in (Store, TileReduction, TileProduct | Moved)
         )
         yield Pass(width, stores, reductions, list(dict.fromkeys(p.operands[0] for p in operands)))  # type: ignore[arg-type, union-attr]
 

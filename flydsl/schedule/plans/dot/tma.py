@@ -9,7 +9,7 @@ from flydsl.dtypes import DType
 from flydsl.isa.nvidia_tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.images import Images, WindowLoad
-from flydsl.schedule.ir.index import Index, Variable, variable
+from flydsl.schedule.ir.index import Division, Index, Variable, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M, N
 from flydsl.schedule.plans.dot.problem import Along, Operand, Problem, Strided
@@ -28,7 +28,8 @@ MAX_PIXELS = 1 << 30
 class TmaView(NamedTuple):
     """A tensor of (outer modes..., rows, columns), `start` elements from the buffer's element 0.
 
-    `outer` has the coordinates of the outer modes, and `contiguous` is 0 or 1 for rows or columns.
+    `outer` has the coordinates of the outer modes, and `contiguous` is 0 or 1 for rows or columns. If the rows or
+    the columns are folded into outer modes, `inner` has the coordinates of the last two.
     """
 
     buffer: Buffer
@@ -37,14 +38,15 @@ class TmaView(NamedTuple):
     strides: tuple[Extent, ...]
     outer: tuple[Index, ...]
     contiguous: int
+    inner: tuple[Index, ...] = ()
 
 
-def _view(buffer: Buffer, offset: Index, extents: dict[str, Extent]) -> TmaView | None:
-    """`extents` names the variables of the rows and of the columns."""
+def _view(buffer: Buffer, offset: Index, extents: dict[str, Extent], *folded: str) -> TmaView | None:
+    """`extents` names the variables of the rows and of the columns. Outer modes may use the `folded` ones."""
     inner = {a.name: scale for a, scale in offset.terms if isinstance(a, Variable) and a.name in extents}
     rest = [(a, scale) for a, scale in offset.terms if not (isinstance(a, Variable) and a.name in extents)]
     outer = tuple(Index(((atom, 1),)) for atom, _ in rest)
-    if len(outer) > MAX_OUTER or any(v.name not in (BATCH, SPLIT) for index in outer for v in index.variables):
+    if len(outer) > MAX_OUTER or any(v.name not in (BATCH, SPLIT, *folded) for index in outer for v in index.variables):
         return None
     shape = (*(index.bounds[1] + 1 for index in outer), *extents.values())
     strides = [*(scale for _, scale in rest), *(inner.get(name, 0) for name in extents)]
@@ -169,3 +171,27 @@ def _result_view(problem: Problem, buffer: Buffer, offset: Index) -> TmaView | N
     _, m, n, _ = problem.extents
     view = _view(buffer, offset.substitute(lambda v: problem.row if v.name == ROW else None), {M: m, COL: n})
     return view if view and view.contiguous and buffer.dtype.kind != "bool" and buffer.dtype.bits >= 8 else None
+
+
+def folded_view(problem: Problem, buffer: Buffer, offset: Index, box: tuple[int, int]) -> TmaView | None:
+    """For a matrix whose rows or columns start again after whole boxes, as heads and their tables of positions do."""
+    offset, inner, extents = offset.substitute(lambda v: problem.row if v.name == ROW else None), [], {}
+    for name, extent, size in zip((M, COL), problem.extents[1:3], box, strict=True):
+        whole = variable(name, extent)
+        terms = [
+            (atom, scale) for atom, scale in offset.terms if name in (v.name for v in Index(((atom, 1),)).variables)
+        ]
+        cuts = [atom for atom, _ in terms if not isinstance(atom, Variable)]
+        if not all(isinstance(a, Division) and a.operand == whole and gcd(a.divisor) % size == 0 for a in cuts):
+            return None
+        fast = [(atom, scale) for atom, scale in terms if getattr(atom, "remainder", True)]
+        if len(fast) != 1:
+            return None
+        inner.append(Index(((fast[0][0], 1),)))
+        extents[f"inner_{name}"] = inner[-1].bounds[1] + 1
+        offset += (variable(f"inner_{name}", extents[f"inner_{name}"]) - inner[-1]) * fast[0][1]
+    size = buffer.dtype.itemsize
+    if buffer.dtype.kind == "bool" or buffer.dtype.bits < 8 or gcd(extents[f"inner_{COL}"]) * size % ALIGNMENT:
+        return None
+    view = _view(buffer, offset, extents, M, COL)
+    return view._replace(inner=tuple(inner)) if view and view.contiguous else None
