@@ -139,8 +139,9 @@ class _Hopper(_Printer):
 
     def text(self) -> str:
         g, fields = self.geometry, self.geometry.fields
-        self.descriptors, self.threads = Descriptors(self.module), WARPGROUP * (1 + g.groups)
+        self.descriptors, self.threads = Descriptors(self.module), WARPGROUP * (1 + g.consumers)
         options = f"groups={g.groups}, stages={fields['stages']}, blocks={fields['blocks']}"
+        options += f", turns={g.turns}" * (g.turns > 1)
         options += f", cluster={g.cluster}" * (g.cluster > 1) + ", spans_rows=True" * g.spans_rows
         self.run("HopperChain", f"{options}, room={g.room}, buffers={g.buffers}")
         host = self.descriptors.host
@@ -164,10 +165,10 @@ class _Hopper(_Printer):
                 outlets.append("None" if start is None else parts.rows(store.buffer, start))
         options = [f"outlets=[{', '.join(outlets)}]"] * bool(outlets) + ["settles=True"] * g.outlasts_a_product(step)
         if views := g.staged(step):
-            shape = (g.bm, g.span(step))
+            shape = (g.bm, g.piece(step))
             staged = (
                 f"{epilogue}.sources[{loads.index(load)}]: {self.descriptors.operand('d', view, shape)}"
                 for load, view in views.items()
             )
-            options += [f"staged={{{', '.join(staged)}}}", f"span={shape[1]}"]
+            options += [f"staged={{{', '.join(staged)}}}", f"span={g.span(step)}"]
         return options

@@ -117,7 +117,9 @@ def test_a_norm_after_a_dot_stores_its_input_and_its_statistics(target):
 
 
 @pytest.mark.parametrize("target", ["sm_90"])
-@pytest.mark.parametrize(("n", "fields"), [(192, {"bn": 64}), (150, {"bn": 32, "bm": 128, "warps_m": 4})])
+@pytest.mark.parametrize(
+    ("n", "fields"), [(192, {"bn": 64}), (150, {"bn": 32, "bm": 128}), (180, {"bn": 96, "turns": 2})]
+)
 def test_a_cluster_reduces_the_rows_of_its_tiles(target, n, fields):
     def fn(x, w, residual):
         scores = linear(x, w) + residual

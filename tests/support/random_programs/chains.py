@@ -16,6 +16,7 @@ _FIELDS = {
     "blocks": (2, 6),
     "sweep": (1, 2),
     "group": (1, 2),
+    "turns": (2,),
     "producer_warps": (0, 4),
 }
 

@@ -24,7 +24,7 @@ from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.fragments import BAND, PAIR, QUAD, WARP
 from flydsl.blocks.mma.loaders import Loader
 from flydsl.blocks.mma.operands import Operand, Spot
-from flydsl.blocks.mma.ring import WARPGROUP, Ring, specialize
+from flydsl.blocks.mma.ring import WARPGROUP, Ring, Turns, specialize
 from flydsl.blocks.mma.staging import Staged
 from flydsl.blocks.mma.tiling import Place, Tiling
 from flydsl.blocks.mma.tma_tiles import SWIZZLE_BYTES, Matrices, TmaTiles, tile_layout
@@ -60,7 +60,8 @@ class HopperChain:
     An operand that is `Matrices` comes through a ring of `stages`. A `b` that is an `Operand` stays in shared memory.
     The blocks of a `cluster` lie one above another and share the loads of each `b`. If it `spans_rows`, they hold the
     tiles of the same rows instead, and tiled passes reduce across them.
-    `room` and `buffers` are those of `FragmentEpilogue`.
+    With `turns`, so many warpgroups each take whole tiles, and one multiplies while the others run their last passes.
+    Each run then has every step once. `room` and `buffers` are those of `FragmentEpilogue`.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class HopperChain:
         groups: int,
         stages: int,
         blocks: int,
+        turns: int = 1,
         cluster: int = 1,
         spans_rows: bool = False,
         room: int = 16,
@@ -78,13 +80,14 @@ class HopperChain:
     ) -> None:
         self.tiling, self.groups, self.blocks, self.cluster = tiling, groups, blocks, cluster
         self.spans_rows, self.stacked = spans_rows, 1 if spans_rows else cluster
+        self.consumers, self.last = groups * turns, [step for step in steps if isinstance(step, Product)][-1]
         self.bands, allocator = tiling.bm // (ROWS * groups), fx.SharedAllocator(static=False)
         products, passes = ([step for step in steps if isinstance(step, kind)] for kind in (Product, Pass))
         self._lay_out_ring(allocator, products, passes, stages)
         self.resident = {step: self._keep(allocator, step) for step in products if isinstance(step.b, Operand)}
         nvvm.fence_proxy_async()
         staging, is_ragged = _SameAgain(allocator), tiling.rows.is_ragged(tiling.bm * self.stacked)
-        options = {"warps": 4 * groups, "room": room, "buffers": buffers, "index": tiling.index}
+        options = {"warps": 4 * self.consumers, "room": room, "buffers": buffers, "index": tiling.index}
         self.epilogues = {
             step: FragmentEpilogue(
                 staging,
@@ -98,15 +101,18 @@ class HopperChain:
             for step in passes
         }
         self.ring = Ring(allocator, stages, groups, self.stacked)
+        self.turns, self.every = Turns(allocator, turns) if turns > 1 else None, turns
+        self.fills = sum(map(self._fills, steps))  # in a run, if it has every step once
+        self.trailing = sum(map(self._fills, steps[steps.index(self.last) + 1 :]))
         self.exchanging = [
             step for step in passes if spans_rows and step.reducer and step.columns.tiled and not step.segment
         ]
         if self.exchanging:
             words = max(step.reduced for step in self.exchanging)
-            self.exchange = RowExchange(allocator, words, 4 * groups, 2 * self.bands, cluster)
+            self.exchange = RowExchange(allocator, words, 4 * self.consumers, 2 * self.bands, cluster)
 
     def _lay_out_ring(self, allocator: Any, products: Sequence[Product], passes: Sequence[Pass], stages: int) -> None:
-        """A stage holds one step of a product's operands, or one piece of a pass's input."""
+        """A stage holds one step of a product's operands, or some pieces of a pass's input."""
         bm = self.tiling.bm
         fills: list[list[tuple[Any, Matrices, tuple[int, int], int]]] = []
         for step in products:
@@ -115,7 +121,11 @@ class HopperChain:
                 ((step, "b"), step.b, (step.columns.width, step.bk), self.stacked),
             )
             fills.append([side for side in sides if isinstance(side[1], Matrices)])
-        fills += [[(source, each, (bm, step.span), 1)] for step in passes for source, each in step.staged.items()]
+        fills += [
+            [((source, k), each, (bm, step.piece), 1) for k in range(step.span)]
+            for step in passes
+            for source, each in step.staged.items()
+        ]
         size = max(TILE_ALIGNMENT, *(sum(_nbytes(*shape, each.dtype) for _, each, shape, _ in fill) for fill in fills))
         layout = nvvm.swizzled_layout((stages * size // SWIZZLE_BYTES, SWIZZLE_BYTES), fx.Uint8)
         start = fx.get_iter(nvvm.allocate_tile(allocator, layout, fx.Uint8))
@@ -126,6 +136,11 @@ class HopperChain:
                 self.tiles[key] = TmaTiles(start + offset, [each], shape, stages, cluster, stage_bytes=size)
                 offset += _nbytes(*shape, each.dtype)
 
+    def _fills(self, step: Product | Pass) -> int:
+        if isinstance(step, Pass):
+            return len(step.staged) * len(step.spans)
+        return step.steps * any((step, side) in self.tiles for side in "ab")
+
     def _keep(self, allocator: Any, product: Product) -> Any:
         """All threads copy `b` to shared memory, so it may have any alignment and any prologue."""
         b, shape, zero = product.b, (product.columns.width, product.bk), self.tiling.index(0)
@@ -133,7 +148,7 @@ class HopperChain:
         tensor = nvvm.allocate_tile(allocator, every, b.dtype)
         staged = Staged(fx.get_iter(tensor), one.outer, (one.inner,), b.along, math.prod(shape))
         tiling = Tiling((1, 1, product.columns.extent, product.terms), (1, *shape), index=self.tiling.index)
-        loader = Loader(b, staged, tiling, Place(zero, zero, zero, zero, zero, 1), 1, WARPGROUP * (1 + self.groups))
+        loader = Loader(b, staged, tiling, Place(zero, zero, zero, zero, zero, 1), 1, WARPGROUP * (1 + self.consumers))
         masks = [(k + 1) * product.bk > product.terms for k in range(product.steps)]
         for k, held in enumerate([loader.fetch(zero + k, masked) for k, masked in enumerate(masks)]):
             loader.stash(held, zero + k, fx.Uint32(k), masks[k])
@@ -143,30 +158,30 @@ class HopperChain:
         """The whole kernel."""
 
         def produce() -> None:
-            for tiles in self.tiles.values():
+            for tiles in {id(tiles.sources[0]): tiles for tiles in self.tiles.values()}.values():
                 tiles.prefetch_descriptors()
             fills = self._each_run(lambda *place: steps(_Producer(self, *place)))
             if self.stacked > 1:
                 self.ring.drain(fills)
 
         def consume(group: Value) -> None:
-            self._each_run(lambda *place: steps(_Consumer(self, *place, group)))
+            self._each_run(lambda *place: steps(_Consumer(self, *place, group)), group if self.turns else 0, self.every)
             for epilogue in self.epilogues.values():
                 epilogue.drain()
 
-        specialize(produce, consume, self.groups, self.cluster)
+        specialize(produce, consume, self.consumers, self.cluster)
 
-    def _each_run(self, body: Callable[..., None]) -> Value:
+    def _each_run(self, body: Callable[..., None], first: Value = 0, every: int = 1) -> Value:
         """Calls `body(fills, serial, batch, row, run)`, and returns the count of fills."""
         t, fills = self.tiling, fx.make_rmem_tensor(1, fx.Int32)
         fills[0] = fx.Int32(0)
         batches, down = Extent.of(t.shape[0]).plain, t.rows.pieces(t.bm).plain
         if self.spans_rows:
             order = TileOrder(batches, self.cluster, down, self.blocks, cluster=self.cluster)
-            order.run(lambda serial, batch, rank, row: body(fills, serial, batch, row, rank))
+            order.run(lambda serial, batch, rank, row: body(fills, serial, batch, row, rank), first, every)
         else:
             order = TileOrder(batches, down, t.tiles // t.sweep, self.blocks, t.group, self.cluster)
-            order.run(lambda *place: body(fills, *place))
+            order.run(lambda *place: body(fills, *place), first, every)
         return fills[0]
 
 
@@ -206,11 +221,10 @@ class _Producer(_Role):
         return _NOTHING
 
     def apply(self, step: Pass, *tiles: Tile) -> list[Tile]:
-        pieces = step.columns.width // step.span if step.staged else 0
-        for piece in range(pieces):
-            for source in step.staged:
-                column = self.tile_of(step.columns) * pieces + piece
-                self._fill(self.take(1), (self.chain.tiles[source], self.row, column))
+        first = self.tile_of(step.columns) * (step.columns.width // step.piece)
+        for span, source in itertools.product(step.spans, step.staged):
+            loads = ((self.chain.tiles[source, k], self.row, first + piece) for k, piece in enumerate(span))
+            self._fill(self.take(1), *loads)
         return [_NOTHING] * (step.reduced + step.kept)
 
 
@@ -219,13 +233,22 @@ class _Consumer(_Role):
         super().__init__(chain, *place[:-1])
         self.group = place[-1]
         self.warp = nvvm.warp_uniform(fx.Uint32(fx.thread_idx.x) // WARP) - WARPGROUP // WARP
-        self.bands = [self.warp * BAND + k * ROWS * chain.groups for k in range(chain.bands)]  # in the tile
+        in_tile = self.warp % 4 if chain.turns else self.warp
+        self.bands = [in_tile * BAND + k * ROWS * chain.groups for k in range(chain.bands)]  # their rows in the tile
+        self.own_serial = fx.Int32(fx.Uint32(self.serial) // chain.every)
+        if chain.turns:
+            self._fills[0] = self.serial * chain.fills
+            chain.turns.take(self.group, self.own_serial)
 
     def multiply(self, product: Product, a: Tile | None = None) -> Tile:
         chain, (left, right), dtype = self.chain, self.streamed(product), product.b.dtype
         atom = fx.make_mma_atom(nvvm.WGMMA(ROWS, product.columns.width, DEPTH, dtype, a_in_registers=a is not None))
         mma = fx.make_tiled_mma(atom, fx.make_layout((chain.groups, 1, 1)))
-        mine, slices, each = mma.get_slice(self.group * WARPGROUP), -(-product.terms // DEPTH), product.bk // DEPTH
+        mine, slices, each = (
+            mma.get_slice(0 if chain.turns else self.group * WARPGROUP),
+            -(-product.terms // DEPTH),
+            product.bk // DEPTH,
+        )
         held = [self._as_operand(a, slices, dtype)] if a else []
         lefts = mine.partition_A(left.tensor) if left else None
         rights = mine.partition_B(right.tensor if right else chain.resident[product])
@@ -253,6 +276,10 @@ class _Consumer(_Role):
         else:
             sums.fill(0)
             fx.loop(0, product.steps, 1, step, unroll=1)
+        if chain.turns and product is chain.last:
+            for later in range(chain.trailing):  # the next warpgroup may skip only fills that have landed
+                self.ring.wait(self._fills[0] + later)
+            chain.turns.hand_on(self.group)
         nvvm.wgmma_wait(0, sums, *held)
         if first is not None and pending:
             self.ring.release(first + product.steps - 1)
@@ -303,27 +330,28 @@ class _Consumer(_Role):
         joined = [warp_reduce(state, reducer, QUAD) for state in states]
         if step not in (passes := self.chain.exchanging):
             return joined
-        return self.chain.exchange.join(joined, reducer, self.warp, self.serial * len(passes) + passes.index(step))
+        return self.chain.exchange.join(joined, reducer, self.warp, self.own_serial * len(passes) + passes.index(step))
 
 
 class _StagedInputs:
-    """A pass's inputs in the ring. Cells ask from left to right, so a piece is released when they have passed it."""
+    """A pass's inputs in the ring. Cells ask from left to right, so a fill is released when they have passed it."""
 
     def __init__(self, block: _Consumer, step: Pass) -> None:
-        self.block, self.step, self.piece = block, step, -1
+        self.block, self.step, self.span = block, step, -1
         self.fills: dict[Any, Value] = {}
         self.pairs: dict[tuple[Any, int, int], Value] = {}
 
     def read(self, source: Any, cell: Cell) -> Value:
-        block, span, columns = self.block, self.step.span, math.gcd(self.step.span, PIECE)
-        piece, column = divmod(cell[1] * PAIR * QUAD, span)
-        if piece != self.piece:
+        block, columns = self.block, math.gcd(self.step.piece, PIECE)
+        piece, column = divmod(cell[1] * PAIR * QUAD, self.step.piece)
+        span, piece = divmod(piece, self.step.span)
+        if span != self.span:
             self.release()
-            self.piece, self.fills = piece, {each: block.take(1) for each in self.step.staged}
+            self.span, self.fills = span, {each: block.take(1) for each in self.step.staged}
             for fill in self.fills.values():
                 block.ring.wait(fill)
         if (source, *cell) not in self.pairs:
-            tile = block.chain.tiles[source].tensor[None, None, block.ring.stage(self.fills[source])]
+            tile = block.chain.tiles[source, piece].tensor[None, None, block.ring.stage(self.fills[source])]
             band, first = cell[0] // 2, cell[1] - column % columns // (PAIR * QUAD)
             pairs = read_band(tile, fx.Int32(block.bands[band] // BAND), column // columns, columns)
             self.pairs |= {(source, 2 * band + k % 2, first + k // 2): pair for k, pair in enumerate(pairs)}

@@ -5,12 +5,14 @@ A block takes some rows through all the steps. A step has either whole rows, or 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue
+from flydsl.blocks.matmul.hopper.epilogue import CHUNK
 from flydsl.blocks.memory.access import Live, Value, element, join, splat
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.operands import Source, Spot
@@ -71,8 +73,8 @@ class Pass:
     """Elementwise work on tiles. The epilogue's `compute(spot, *tiles, *loaded)` returns a value for each store, then
     the terms of `reducer`, then `kept` values for later steps. It reduces whole rows, or each `segment` of columns.
 
-    On Hopper, `outlets` are those of `FragmentEpilogue`, and TMA brings the sources in `staged` to shared memory, in
-    pieces of `span` columns. A pass that `settles` ends before the next product starts, which frees its inputs.
+    On Hopper, `outlets` are those of `FragmentEpilogue`, and TMA brings the sources in `staged` to shared memory,
+    `span` pieces at a time. A pass that `settles` ends before the next product starts, which frees its inputs.
     """
 
     columns: Columns
@@ -82,8 +84,18 @@ class Pass:
     segment: int = 0
     outlets: Sequence[Any] = ()
     staged: Mapping[Source, Matrices] = field(default_factory=dict)
-    span: int = 0
+    span: int = 1
     settles: bool = False
+
+    @property
+    def piece(self) -> int:
+        """The columns of a staged source that TMA brings at once."""
+        return math.gcd(self.columns.width, CHUNK)
+
+    @property
+    def spans(self) -> list[range]:
+        pieces = range(self.columns.width // self.piece)
+        return [pieces[first : first + self.span] for first in pieces[:: self.span]]
 
     @property
     def reduced(self) -> int:

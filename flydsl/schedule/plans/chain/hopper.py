@@ -16,7 +16,7 @@ from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.chain.geometry import Geometry, Rule, last_width, round_up, work_of
-from flydsl.schedule.plans.chain.steps import Multiply, Pass, product_problems
+from flydsl.schedule.plans.chain.steps import Multiply, Pass, Step, product_problems
 from flydsl.schedule.plans.dot import wgmma
 from flydsl.schedule.plans.dot.fitting import Flaw, resource_flaw
 from flydsl.schedule.plans.dot.problem import Operand
@@ -40,22 +40,22 @@ ALIGNMENT = 1024  # of tiles in shared memory
 MAX_STAGES, MAX_STAGED = 8, 2  # the second: inputs of a pass that come through the ring
 LEAST_RING_BYTES = 64 << 10  # what weights that stay in shared memory leave for the loads in flight
 WORKING_REGISTERS, MAX_ROOM = 40, 32
-GPCS, UNITS_IN_GPC = 8, 18  # a cluster lies within one GPC
-_TEAMS = ((128, 2), (192, 3), (256, 2), (64, 1))  # bm, and the warpgroups on it
+_GPCS = {132: (8, 16, 16, 16, 16, 16, 18, 18)}  # sizes that account for the clusters seen to fit on an H200
+_TEAMS = ((128, 2, 1), (192, 3, 1), (256, 2, 1), (64, 1, 1), (128, 1, 2), (64, 1, 2))  # bm, warpgroups on it, turns
 _TILES = (64, 96, 128, 192, 256)
 
 # Cycles for which a warpgroup waits.
 PRODUCT_LATENCY, PASS_LATENCY, STORE_LATENCY, REDUCTION_LATENCY, EXCHANGE_LATENCY = 150, 50, 200, 100, 500
+HIDDEN_SHARE = 0.2  # of the passes that run beside another warpgroup's products, which still take power
 
 
-@functools.cache
 def resident_clusters(units: int, cluster: int) -> int:
-    """How many run at once on any card with so many units. Which GPCs lack some differs from card to card."""
-    pairs = range(0, UNITS_IN_GPC + 1, 2)
-    missing = max(GPCS * UNITS_IN_GPC - units, 0) // 2 * 2
-    cards = (lack for lack in itertools.combinations_with_replacement(pairs[:5], GPCS) if sum(lack) == missing)
-    counts = (sum((UNITS_IN_GPC - n) // cluster for n in lack) for lack in cards)
-    return max(min(counts, default=units // cluster // 2), 1) if cluster > 2 else max(units // cluster, 1)
+    """How many run at once. One of more than two blocks has to lie within a GPC, and some units belong to none."""
+    if cluster <= 2:
+        return max(units // cluster, 1)
+    if units in _GPCS:
+        return sum(size // cluster for size in _GPCS[units])
+    return max((units - 8 - 8 * (cluster - 1)) // cluster, 1)  # at the worst, since one too many doubles the time
 
 
 class HopperGeometry(Geometry):
@@ -75,10 +75,11 @@ class HopperGeometry(Geometry):
         whole = round_up(last_width(chain), DEPTH)
         even = {round_up(ceil_div(whole, parts), DEPTH) for parts in range(1, target.max_cluster + 1)}
         widths = [n for n in sorted({whole, *even, *_TILES}) if n == whole or LINE <= n < whole]
-        for (bm, groups), bn in itertools.product(_TEAMS, [pins.get("bn")] if pins.get("bn") else widths):
+        for (bm, groups, turns), bn in itertools.product(_TEAMS, [pins.get("bn")] if pins.get("bn") else widths):
             warps = pins.get("warps_m", groups * GROUP_WARPS)
             fields: dict[str, Any] = {"bm": bm // groups * warps // GROUP_WARPS, "bn": bn, "bk": LINE, "stages": 2}
             fields |= {"warps_m": warps, "warps_n": 1, "producer_warps": GROUP_WARPS, "atom": (ROWS, bn, DEPTH)}
+            fields["turns"] = turns
             plan = MmaTile(**(fields | {"splits": 1, "group": 1, "blocks": 1, "cluster": 1, "sweep": 1} | pins.values))
             if bn > MAX_COLUMNS or not cls.program_of(chain, bn < last_width(chain)):
                 yield plan
@@ -95,7 +96,8 @@ class HopperGeometry(Geometry):
             )
             waves = ceil_div(each.team_runs, resident_clusters(self.target.units, each.cluster))
             teams = max(ceil_div(each.team_runs, max(waves, 1)), 1)
-            fit = (self.target.shared_bytes - each.fixed_bytes(buffers=2)) // each.stage_bytes
+            # Passes that take turns can afford to wait for their one buffer.
+            fit = (self.target.shared_bytes - each.fixed_bytes(buffers=1 if each.turns > 1 else 2)) // each.stage_bytes
             band = max(min(wgmma.BAND_ROWS // self.bm, ceil_div(self.m, self.bm)), 1) if each.tiles > each.sweep else 1
             chosen = {"stages": min(max(fit, 2), MAX_STAGES), "blocks": teams * each.cluster, "group": band}
             yield replace(each.plan, **chosen | pins.values)
@@ -103,6 +105,14 @@ class HopperGeometry(Geometry):
     @property
     def groups(self) -> int:
         return self.fields["warps_m"] // GROUP_WARPS
+
+    @property
+    def turns(self) -> int:
+        return self.fields.get("turns", 1)
+
+    @property
+    def consumers(self) -> int:
+        return self.groups * self.turns
 
     @property
     def stacked(self) -> int:
@@ -147,10 +157,10 @@ class HopperGeometry(Geometry):
 
     def staged(self, step: Pass) -> dict[Load, TmaView]:
         """The inputs that come through the ring."""
-        return _input_views(step, (self.bm, math.gcd(self.width(step), LINE)))
+        return _input_views(step, (self.bm, self.piece(step)))
 
     def outlet(self, step: Pass, store: Store) -> TmaView | None:
-        return _store_view(step, store, (BAND, math.gcd(self.width(step), LINE)))
+        return _store_view(step, store, (BAND, self.piece(step)))
 
     def outlasts_a_product(self, step: Pass) -> bool:
         """Whether a later pass needs its kept values after a product has started."""
@@ -158,18 +168,20 @@ class HopperGeometry(Geometry):
         later = itertools.dropwhile(lambda each: isinstance(each, Pass), steps[steps.index(step) :])
         return any(isinstance(each, Pass) and set(each.takes).intersection(step.kept) for each in later)
 
+    def piece(self, step: Pass) -> int:
+        """The columns that TMA moves at once."""
+        return math.gcd(self.width(step), LINE)
+
+    def _piece_bytes(self, step: Pass) -> int:
+        return self.bm * self.piece(step) * max((load.dtype.itemsize for load in self.staged(step)), default=0)
+
     def span(self, step: Pass) -> int:
-        """The columns of an input in one fill: as many as a product's fill has room for."""
-        piece, size = math.gcd(self.width(step), LINE), max(load.dtype.itemsize for load in self.staged(step))
-        room = min(max(self._operand_bytes.values(), default=0) // (self.bm * size), MAX_COLUMNS)
-        folds = (view.shape[-1] for view in self.staged(step).values() if view.shape[-1] < step.width)
-        whole = math.gcd(self.width(step), *folds)
-        return max(n for n in range(piece, max(room, piece) + 1, piece) if whole % n == 0)
+        """The pieces of an input in one fill."""
+        return min(self.stage_bytes // self._piece_bytes(step), self.width(step) // self.piece(step))
 
     @cached_property
     def stage_bytes(self) -> int:
-        pieces = (self.bm * self.span(step) * load.dtype.itemsize for step in self.passes for load in self.staged(step))
-        return round_up(max([1, *self._operand_bytes.values(), *pieces]), ALIGNMENT)
+        return round_up(max([1, *self._operand_bytes.values(), *map(self._piece_bytes, self.passes)]), ALIGNMENT)
 
     @cached_property
     def _store_kinds(self) -> tuple[bool, bool]:
@@ -180,13 +192,13 @@ class HopperGeometry(Geometry):
 
     def _store_bytes(self, buffers: int) -> int:
         by_tma, shifted = self._store_kinds
-        return self.fields["warps_m"] * (buffers * BUFFER_BYTES * by_tma + SHIFTING_BYTES * shifted)
+        return GROUP_WARPS * self.consumers * (buffers * BUFFER_BYTES * by_tma + SHIFTING_BYTES * shifted)
 
     def fixed_bytes(self, buffers: int) -> int:
         """Of shared memory, beside the ring."""
         words = max(sum(len(r.operands) for r in step.reductions) for step in self.passes)
-        exchanges = 2 * 4 * words * (self.cluster - 1) * self.bm * self.spans_rows
-        barriers = 16 * (max(self.fields["stages"], MAX_STAGES) + self.fields["warps_m"] + 2)
+        exchanges = 2 * 4 * words * (self.cluster - 1) * self.bm * self.turns * self.spans_rows
+        barriers = 16 * (max(self.fields["stages"], MAX_STAGES) + GROUP_WARPS * self.consumers + 3)
         is_mixed = all(self._store_kinds)  # the buffers for TMA may then follow the others, aligned again
         weights = sum(map(self._weight_bytes, self.resident))
         return weights + self._store_bytes(buffers) + ALIGNMENT * is_mixed + exchanges + barriers
@@ -198,12 +210,14 @@ class HopperGeometry(Geometry):
     @property
     def room(self) -> int:
         """The registers that hold a pass's inputs ahead of their use."""
-        return max(min(REGISTERS[self.groups] - 2 * WORKING_REGISTERS - self.tile_registers(), MAX_ROOM), 8)
+        return max(min(REGISTERS[self.consumers] - 2 * WORKING_REGISTERS - self.tile_registers(), MAX_ROOM), 8)
 
     def own_rules(self) -> Iterator[Rule]:
         plan, rows = self.plan, ROWS * max(self.groups, 1)
         yield plan.producer_warps == GROUP_WARPS, "its producer is one warpgroup: producer_warps=4", ("producer_warps",)
-        yield self.groups in REGISTERS, "it has at most 12 warps that multiply", ("warps_m",)
+        yield self.consumers in REGISTERS, "it has at most 12 warps that multiply, in all turns", ("warps_m", "turns")
+        is_alike = self.groups == self.sweep == 1 and len(self.counts) <= 1
+        yield self.turns == 1 or is_alike, "turns need warps_m=4, sweep=1, and tiles that are all alike", ("turns",)
         yield self.bm % rows == 0 and self.bm <= 256, f"bm is a multiple of {rows}, up to 256", ("bm", "warps_m")
         yield self.bk in (16, 32, 64, 128), f"bk is 16, 32, 64 or 128, not {self.bk}", ("bk",)
         yield plan.atom == (ROWS, self.bn, DEPTH), f"atom is {(ROWS, self.bn, DEPTH)}", ("atom",)
@@ -220,23 +234,29 @@ class HopperGeometry(Geometry):
             yield self.cluster in (1, 2), f"a cluster has 1 or 2 blocks, not {self.cluster}", ("cluster",)
         yield self.fields["blocks"] % self.cluster == 0, f"{plan.blocks} blocks are not whole clusters", ("blocks",)
         needed = max(len(self.staged(step)) for step in self.passes)
-        yield self.fields["stages"] >= needed, f"a pass has {needed} inputs in the ring at once", ("stages",)
+        needed = max(needed, sum(map(self._step_fills, self._last_passes)) + 1) if self.turns > 1 else needed
+        yield self.fields["stages"] >= needed, f"its passes' inputs need {needed} stages", ("stages",)
         yield self.runs * self._fills() < 1 << 31, "it counts up to 2**31 steps", ("bm", "bn")
 
     def resource_flaw(self) -> Flaw | None:
         shared = self.fixed_bytes(1) + self.fields["stages"] * self.stage_bytes
-        room = REGISTERS[self.groups] - WORKING_REGISTERS
-        return resource_flaw(self.target, WARPGROUP * (1 + self.groups), shared, self.tile_registers(), room)
+        room = REGISTERS[self.consumers] - WORKING_REGISTERS
+        return resource_flaw(self.target, WARPGROUP * (1 + self.consumers), shared, self.tile_registers(), room)
+
+    def _step_fills(self, step: Step) -> int:
+        if isinstance(step, Multiply):
+            return ceil_div(step.product.terms, self.depth(step)) * (step in self._operand_bytes)
+        count = len(self.staged(step))
+        return count and count * ceil_div(self.width(step) // self.piece(step), self.span(step))
 
     def _fills(self) -> float:
         """Of the ring, in one run."""
+        return sum(self._step_fills(step) * share for step, share in self.shares())
 
-        def count(step: Multiply | Pass) -> int:
-            if isinstance(step, Multiply):
-                return ceil_div(step.product.terms, self.depth(step)) * (step in self._operand_bytes)
-            return len(self.staged(step)) and len(self.staged(step)) * self.width(step) // self.span(step)
-
-        return sum(count(step) * share for step, share in self.shares())
+    @cached_property
+    def _last_passes(self) -> list[Step]:
+        steps = self.program.steps
+        return steps[steps.index(self.products[-1]) + 1 :]
 
     def _product_cycles(self, step: Multiply) -> float:
         width, line = self.width(step), 2 * round_up(step.product.terms, DEPTH)
@@ -260,23 +280,30 @@ class HopperGeometry(Geometry):
         waits += EXCHANGE_LATENCY * bool(self.spans_rows and step.reductions)
         return busy, waits + wgmma.INPUT_LATENCY * elements * by_threads / (4 * self.threads * self.room)
 
-    def cost(self) -> float:
-        multiplying = computing = waiting = 0.0
+    def _run_cycles(self) -> tuple[float, float]:
+        """Of a run by itself, and of each further one."""
+        multiplying = computing = waiting = after = 0.0
         for step, share in self.shares():
             if isinstance(step, Multiply):
-                multiplying, waiting = (
-                    multiplying + share * self._product_cycles(step),
-                    waiting + share * PRODUCT_LATENCY,
-                )
-            else:
-                busy, waits = self._pass_cycles(step)
-                computing, waiting = computing + share * busy, waiting + share * waits
-        computing /= wgmma.ONE_WARP_SHARE if self.groups == 1 else 1
-        alone = each = multiplying + computing + waiting
-        if 2 * self._fills() <= self.fields["stages"] * self.sweep:  # the warpgroups drift apart, and then overlap
-            each = max(
-                multiplying + wgmma.EPILOGUE_SHARE * computing, computing, (alone - waiting) / self.groups + waiting
-            )
+                multiplying += share * self._product_cycles(step)
+                waiting += share * PRODUCT_LATENCY
+                continue
+            busy, waits = self._pass_cycles(step)
+            busy /= wgmma.ONE_WARP_SHARE if self.groups == 1 else 1
+            computing, waiting = computing + share * busy, waiting + share * waits
+            after += (busy + waits) * (step in self._last_passes)
+        alone = multiplying + computing + waiting
+        if self.turns > 1:
+            return alone, max(alone - after, alone / self.turns) + HIDDEN_SHARE * computing
+        if 2 * self._fills() > self.fields["stages"] * self.sweep:
+            return alone, alone
+        # The ring lets the warpgroups drift apart, and they then overlap.
+        return alone, max(
+            multiplying + wgmma.EPILOGUE_SHARE * computing, computing, (alone - waiting) / self.groups + waiting
+        )
+
+    def cost(self) -> float:
+        alone, each = self._run_cycles()
         teams = min(self.fields["blocks"] // self.cluster, resident_clusters(self.target.units, self.cluster))
         longest, average = ceil_div(self.team_runs, teams), self.team_runs * self.cluster / self.target.units
         runs = longest - wgmma.IDLE_SHARE * (longest - average) if longest > 1 else 1

@@ -54,7 +54,7 @@ class MmaGeometry(Geometry):
     @classmethod
     def candidates(cls, chain: Chain, target: Target, pins: Pins) -> Iterator[MmaTile]:
         atoms = [atom for atom in _atoms(chain, target) if pins.get("atom", atom.shape) == atom.shape]
-        if not atoms or pins.get("producer_warps"):
+        if not atoms or pins.get("producer_warps") or "turns" in pins.values:
             return
         atom = next((atom for atom in atoms if pins.get("bk", 0) % atom.shape[2] == 0), atoms[0])
         size, last = atom.types[0].itemsize, last_width(chain)

@@ -21,7 +21,7 @@ from flydsl.targets import Target
 
 # The first that can run a chain gets it. If all refuse a schedule, the first to do so explains why.
 ENGINES: tuple[type[Geometry], ...] = (HopperGeometry, MmaGeometry)
-FIELDS = {"bm", "bn", "bk", "stages", "splits", "group", "blocks", "sweep"}
+FIELDS = {"bm", "bn", "bk", "stages", "splits", "group", "blocks", "sweep", "turns"}
 FIELDS |= {"warps_m", "warps_n", "atom", "cluster", "producer_warps"}
 
 
