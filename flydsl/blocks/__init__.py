@@ -24,6 +24,8 @@ from flydsl.blocks.reduce.look_back import LookBack, take_ticket
 from flydsl.blocks.reduce.reducers import Joint, Moments, OnlineSoftmax, Reducer
 from flydsl.blocks.reduce.scan import Carry, scan_layout, team_scan, warp_scan
 from flydsl.blocks.reduce.team import Team, warp_reduce
+from flydsl.blocks.sort.networks import Smallest
+from flydsl.blocks.sort.rows import sort_row
 
 __all__ = [
     "Bins",
@@ -38,6 +40,7 @@ __all__ = [
     "Moments",
     "OnlineSoftmax",
     "Reducer",
+    "Smallest",
     "Step",
     "Sweep",
     "Team",
@@ -59,6 +62,7 @@ __all__ = [
     "prefetch",
     "scan_layout",
     "shared_array",
+    "sort_row",
     "store",
     "store_picked",
     "take_ticket",

@@ -131,6 +131,7 @@ from flydsl.graph.ops.elementwise import (
     trunc_divide,
     where,
 )
+from flydsl.graph.ops.grouped_products import grouped_matmul
 from flydsl.graph.ops.handwritten import apply, kernel_call, per_target
 from flydsl.graph.ops.indexing import take, take_along_axis
 from flydsl.graph.ops.loops import iterate
@@ -172,6 +173,7 @@ from flydsl.graph.ops.reductions import (
     sum,
     var,
 )
+from flydsl.graph.ops.scaled_products import scaled_matmul
 from flydsl.graph.ops.scans import (
     cummax,
     cummin,
@@ -278,6 +280,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "grouped_matmul",
     "hypot",
     "inf",
     "int8",
@@ -347,6 +350,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scaled_matmul",
     "scan",
     "scatter",
     "segmented_scan",

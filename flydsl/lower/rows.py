@@ -13,6 +13,7 @@ from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.fusion.rewrites import PART, builtin_of
 from flydsl.schedule.ir.index import ZERO, variable
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Part, Prefix, Reduced, Reduction
+from flydsl.schedule.ir.sorts import Sorted
 from flydsl.schedule.ir.tile_ops import Accumulate, Compute, Distribute, Keep, Prefetch, ScanRows, StoreRows, TileLoop
 from flydsl.schedule.ir.tiles import Statement
 from flydsl.schedule.plans.records import ReductionAtomic
@@ -157,6 +158,9 @@ class RowsPrinter(LayoutPrinter):
     def scan_rows(self, statement: ScanRows) -> None:
         """The results become sources for the later passes."""
         g, module, scans = self.geometry, self.module, statement.scans
+        if isinstance(scans[0], Sorted):
+            self._sort(scans[0])
+            return
         terms = [e for scan in scans for e in scan.operands]
         deferred = [load for load in self.passes.loads(terms) if load not in self.passes.sources] if g.parked else []
         for load in deferred:
@@ -184,6 +188,13 @@ class RowsPrinter(LayoutPrinter):
         for part in self.region.exprs:
             if isinstance(part, Part) and isinstance(scan := part.operands[0], Prefix) and scan in scans:
                 self.passes.sources[part] = Source(names[scan, part.position], is_vector=True)
+
+    def _sort(self, sort: Sorted) -> None:
+        body = self.passes.body([], sort.operands)
+        ordered = self.module.assign("ordered", f"blocks.sort_row(sweep, {body}, team, {type_name(sort.dtype)})")
+        for part in self.region.exprs:
+            if isinstance(part, Part) and part.operands[0] is sort:
+                self.passes.sources[part] = Source(ordered, is_vector=True)
 
     def tile_loop(self, loop: TileLoop) -> None:
         (self._parts_in_turn if loop.kind == "serial" else self._resident_rows)(loop)

@@ -77,6 +77,7 @@ def test_a_long_row_is_merged_across_blocks(target, monkeypatch):
 )
 def test_long_rows_sort_by_radix(dtype, k, results, target, monkeypatch):
     monkeypatch.setattr("flydsl.lower.sort.geometry._is_radix_faster", lambda *_: True)
+    monkeypatch.setattr("flydsl.lower.sort.methods.longest_sorted", lambda *_: 0)
     monkeypatch.setattr("flydsl.lower.sort.geometry.RADIX_ITEMS", 3)
     x, descending = awkward((2, 1100), dtype), len(results) == 1
     program, found = run(lambda x: tuple(fg.top_k(x, k, largest=descending)[r] for r in results), x, target=target)
@@ -122,7 +123,7 @@ def test_one_program_takes_any_number_of_rows(target):
 
 def test_equal_sorts_run_once_and_an_unread_result_is_not_written():
     x = awkward((3, 20), "float32")
-    assert plans(fg.jit(lambda x: (fg.sort(x), fg.argsort(x))).compile(x, target="sm_90")) == ["KernelCall"]
+    assert plans(fg.jit(lambda x: (fg.sort(x), fg.argsort(x))).compile(x, target="sm_90")) == ["RowPipeline"]
     assert "out1" not in fg.jit(fg.sort).compile(x, target="sm_90").kernels[0].source
 
 

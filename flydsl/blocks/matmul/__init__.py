@@ -3,9 +3,11 @@
 from flydsl.blocks.matmul import chain
 from flydsl.blocks.matmul.epilogue import Epilogue, Partial, Sharing, Sums
 from flydsl.blocks.matmul.few_rows import LaneMap, few_rows
+from flydsl.blocks.matmul.groups import Groups, GroupTile
 from flydsl.blocks.matmul.holes import Holes
 from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, outlet_atom
 from flydsl.blocks.matmul.hopper.gathering import GatheredRows, GatheringProduct
+from flydsl.blocks.matmul.hopper.grouped import Clipped, GroupedProduct, clipped_view
 from flydsl.blocks.matmul.hopper.inlets import Inlets
 from flydsl.blocks.matmul.hopper.looped_epilogue import LoopedEpilogue
 from flydsl.blocks.matmul.hopper.product import HopperProduct, HopperTiling
@@ -22,10 +24,14 @@ from flydsl.blocks.mma.tma_tiles import Matrices, TmaTiles, tma_atom
 from flydsl.blocks.mma.windows import Images, Windows
 
 __all__ = [
+    "Clipped",
     "Epilogue",
     "FragmentEpilogue",
     "GatheredRows",
     "GatheringProduct",
+    "GroupTile",
+    "GroupedProduct",
+    "Groups",
     "Holes",
     "HopperProduct",
     "HopperTiling",
@@ -53,6 +59,7 @@ __all__ = [
     "Windows",
     "block_tile",
     "chain",
+    "clipped_view",
     "few_rows",
     "mma_tile",
     "outlet_atom",

@@ -12,13 +12,18 @@ from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.memory.access import Live, Truth, Value, choose, element, load
+from flydsl.blocks.memory.access import Truth, Value, choose
 
 Item = tuple[Value, ...]
 
 
 def precedes(a: Item, b: Item) -> Value:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+
+
+def padding(types: Sequence[Any]) -> Item:
+    """It follows every element's item."""
+    return tuple(word((1 << word.width) - 1) for word in types)
 
 
 def read(words: Sequence[Any], position: Value) -> Item:
@@ -40,11 +45,6 @@ class Order:
         self._sign, self._ones = self._key(1 << dtype.width - 1), self._key((1 << dtype.width) - 1)
         self._descending = descending
         self._index_bits = 32 - dtype.width if word_bits[0] == 32 else 32
-
-    @property
-    def padding(self) -> Item:
-        """It follows every element's item."""
-        return tuple(word((1 << word.width) - 1) for word in self.types)
 
     def key(self, value: Value) -> Value:
         """An unsigned number of the element's width, which is smaller for an element that comes earlier."""
@@ -77,40 +77,27 @@ class Order:
 
 @dataclass(frozen=True)
 class Row:
-    """A row of `length` elements at `x`, of which `candidates` compete for the first `count` places.
+    """A row of `length` elements at `x`, of which the first `count` are wanted.
 
-    With `groups`, the candidates are the runs of `group` elements whose numbers it points at. The results go to
-    `values` and `indices`, either of which may be None, if the row `exists`.
+    The results go to `values` and `indices`, either of which may be None, if the row `exists`.
     """
 
     order: Order
     x: Any
     length: int
-    groups: Any
-    group: int
-    candidates: int
     count: int
     values: Any
     indices: Any
     exists: Truth
 
-    def take(self, position: Value, width: int = 1) -> list[Item]:
-        """The items of `width` candidates, or padding past the last. `position` is a multiple of `width`."""
-        widest = fx.current_target().access_bytes * 8 // self.order.dtype.width
-        step = math.gcd(width, widest, self.length, 0 if self.groups is None else self.group)
-        return [item for k in range(0, width, step) for item in self._vector(position + k, step)]
+    def take(self, position: Value) -> Item:
+        """An element's item, or padding past the last."""
+        inside = position < self.length
+        item = self.order.item(self.x[fx.where(inside, position, 0)], position)
+        return choose(inside, item, padding(self.order.types))
 
-    def _vector(self, position: Value, width: int) -> list[Item]:
-        index, inside = position, position < self.candidates
-        if self.groups is not None:
-            number, within = fx.Uint32(fx.where(inside, position, 0)) // self.group, fx.Uint32(position) % self.group
-            index = fx.Int32(self.groups[number]) * self.group + fx.Int32(within)
-            inside &= index < self.length
-        values, order = load(self.x, fx.where(inside, index, 0), Live(width)), self.order
-        return [choose(inside, order.item(element(values, k), index + k), order.padding) for k in range(width)]
-
-    def put(self, place: Value, item: Item, when: Truth = True) -> None:
-        fx.branch((place < self.count) & self.exists & when, partial(self._put, place, item))
+    def put(self, place: Value, item: Item) -> None:
+        fx.branch((place < self.count) & self.exists, partial(self._put, place, item))
 
     def _put(self, place: Value, item: Item) -> None:
         if self.values is not None:

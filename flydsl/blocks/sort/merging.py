@@ -12,8 +12,8 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Value, choose, shared_array
 from flydsl.blocks.reduce.reducers import Reducer
-from flydsl.blocks.reduce.team import warp_reduce
-from flydsl.blocks.sort.items import Item, Order, precedes, read, write
+from flydsl.blocks.reduce.team import Team, warp_reduce
+from flydsl.blocks.sort.items import Item, padding, precedes, read, write
 from flydsl.blocks.sort.networks import sort_registers
 
 PROBES = 8  # threads that search global memory together, since each step waits for a load
@@ -21,16 +21,16 @@ Fetch = Callable[[Value], Item]
 
 
 class MergeTile:
-    """The shared memory of `lanes` neighbours with `items` each, one of the `tiles` in a block.
+    """The shared memory of a team whose threads have `items` each, made of words of `types`.
 
-    `lanes` is a power of two. An odd number of `items` keeps neighbours in different banks.
+    The team's lanes are a power of two. An odd number of `items` keeps neighbours in different banks.
     """
 
-    def __init__(self, allocator: Any, order: Order, tiles: int, lanes: int, items: int) -> None:
-        self.allocator, self.order, self.lanes, self.items, self.size = allocator, order, lanes, items, lanes * items
-        thread = fx.Uint32(fx.thread_idx.x)
-        self.number, self.lane = fx.Int32(thread // lanes), fx.Int32(thread % lanes)
-        self._words = [shared_array(allocator, t, tiles * self.size) + self.number * self.size for t in order.types]
+    def __init__(self, team: Team, types: Sequence[Any], items: int) -> None:
+        self.allocator, self.types, self.items, self.size = team.allocator, types, items, team.lanes * items
+        self.lanes, self.lane, self._is_in_warp = team.lanes, fx.Int32(team.lane), team.warps == 1
+        pitch = self.size + (team.stride > 1)  # neighbours in an interleaved team have the same lane of other rows
+        self._words = [shared_array(self.allocator, t, team.rows * pitch) + fx.Int32(team.row) * pitch for t in types]
 
     @property
     def places(self) -> list[Value]:
@@ -38,7 +38,7 @@ class MergeTile:
         return [self.lane + k * self.lanes for k in range(self.items)]
 
     def sort(self, items: Sequence[Item]) -> list[Item]:
-        """Sorts the items of all the threads."""
+        """Sorts the items of all the threads, and gives each its stretch of them."""
 
         def double(step: Value, items: list[Item]) -> list[Item]:
             threads = fx.Int32(1) << step
@@ -51,7 +51,7 @@ class MergeTile:
         ordered = sort_registers(items)
         if self.lanes == 1:
             return ordered
-        return self._spread(fx.loop(0, self.lanes.bit_length() - 1, 1, double, ordered, unroll=1))
+        return list(fx.loop(0, self.lanes.bit_length() - 1, 1, double, ordered, unroll=1))
 
     def merge(self, fetch: Fetch, start: Value, run: Value, length: int) -> list[Item]:
         """Of `length` items in sorted runs, merged in pairs: those from `start` on. The tile is a whole block."""
@@ -74,21 +74,23 @@ class MergeTile:
             back = self.size - 1 - place
             exists = (place < count) | (back < after - done - count)
             position = fx.where(place < count, first + taken + place, second + (done - taken) + back)
-            items.append(choose(exists, fetch(fx.where(exists, position, first)), self.order.padding))
+            items.append(choose(exists, fetch(fx.where(exists, position, first)), padding(self.types)))
         self._share(self.places, items)
-        return self._spread(self._merge(fx.Int32(0), count, self.size, self.lane * self.items))
+        return self._merge(fx.Int32(0), count, self.size, self.lane * self.items)
 
     def _share(self, places: Sequence[Value], items: Sequence[Item]) -> None:
-        wait = fx.wave_barrier if self.lanes <= fx.num_warp_threads() else fx.barrier
+        wait = fx.wave_barrier if self._is_in_warp else fx.barrier
         wait()
         for place, item in zip(places, items, strict=True):
             write(self._words, place, item)
         wait()
 
-    def _spread(self, items: Sequence[Item]) -> list[Item]:
-        """From a stretch for each thread to `places`."""
+    def share(self, items: Sequence[Item]) -> None:
+        """Puts each thread's stretch where all can `read` it."""
         self._share([self.lane * self.items + k for k in range(self.items)], items)
-        return [read(self._words, place) for place in self.places]
+
+    def read(self, place: Value) -> Item:
+        return read(self._words, place)
 
     def _merge(self, first: Value, left: Value, total: Value, done: Value) -> list[Item]:
         """The items that follow the `done` smallest, of the `total` at `first`. The first run has `left` of them."""

@@ -1,12 +1,14 @@
-"""Sorting networks over a thread's registers, and the top-k of a row that is made of them."""
+"""Sorting networks over a thread's registers, and the reducer that is made of them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.memory.access import Value, choose
-from flydsl.blocks.sort.items import Item, Row, precedes
+from flydsl.blocks.memory.access import choose
+from flydsl.blocks.reduce.reducers import Reducer, State
+from flydsl.blocks.sort.items import Item, precedes
 
 Pair = tuple[int, int]
 
@@ -21,16 +23,24 @@ def _odd_even_merge_sort(count: int) -> Iterator[Pair]:
 
 
 def _bitonic_merge(count: int) -> Iterator[Pair]:
-    for gap in (count >> k for k in range(1, count.bit_length())):
-        yield from ((low, low + gap) for low in range(count) if not low & gap)
+    """Sorts what rises and then falls, as if the least item filled the places before it, up to a power of two."""
+    whole = 1 << (count - 1).bit_length()
+    for gap in (whole >> k for k in range(1, whole.bit_length())):
+        yield from ((low, low + gap) for low in range(count) if not (low + whole - count) & gap)
+
+
+def _in_order(a: Item, b: Item) -> tuple[Item, Item]:
+    if len(a) == 1 and a[0].dtype.width == 64:  # a minimum and a maximum would each compare the two words
+        first = fx.min(a[0], b[0])
+        return (first,), (a[0] ^ b[0] ^ first,)
+    swaps = precedes(b, a)
+    return choose(swaps, b, a), choose(swaps, a, b)
 
 
 def _exchanged(items: Sequence[Item], pairs: Iterable[Pair]) -> list[Item]:
     items = list(items)
     for low, high in pairs:
-        a, b = items[low], items[high]
-        swaps = precedes(b, a)
-        items[low], items[high] = choose(swaps, b, a), choose(swaps, a, b)
+        items[low], items[high] = _in_order(items[low], items[high])
     return items
 
 
@@ -38,37 +48,28 @@ def sort_registers(items: Sequence[Item]) -> list[Item]:
     return _exchanged(items, _odd_even_merge_sort(len(items)))
 
 
-def _first_half(left: Sequence[Item], right: Sequence[Item]) -> list[Item]:
-    """The first half, in order, of two sorted lists whose one length is a power of two."""
-    firsts = [choose(precedes(b, a), b, a) for a, b in zip(left, reversed(right), strict=True)]
-    return _exchanged(firsts, _bitonic_merge(len(firsts)))
+class Smallest(Reducer):
+    """Reduces unsigned words to the `count` smallest, in order. A term is a word, and then the identity's others.
 
-
-def warp_top_k(row: Row, lane: Value, lanes: int, width: int) -> None:
-    """`lanes` neighbours in a warp take `width` candidates each in turn, and keep the best in registers.
-
-    Both numbers are powers of two, and `width` is at least the row's count.
+    With `lists`, each term is a whole state.
     """
-    kept, wave = 1 << (row.count - 1).bit_length(), fx.num_warp_threads()
 
-    def take(turn: Value, best: list[Item] | None) -> list[Item]:
-        items = row.take((turn * lanes + lane) * width, width)
-        for first in range(0, width, kept):
-            run = sort_registers(items[first : first + kept])
-            best = _first_half(best, run) if best else run
-        return best or []
+    def __init__(self, dtype: Any, count: int, *, lists: bool = False) -> None:
+        super().__init__(self._merged, (dtype((1 << dtype.width) - 1),) * count)
+        self._lists = lists
 
-    def exchange(step: Value, best: list[Item]) -> list[Item]:
-        distance = fx.Int32(1) << step
-        return _first_half(best, [tuple(fx.shuffle_xor(word, distance, wave) for word in item) for item in best])
+    def _merged(self, left: State, right: State) -> State:
+        """`right` may be the shorter."""
+        firsts = list(left)
+        for place, word in enumerate(right, 1):
+            firsts[-place] = fx.min(firsts[-place], word)
+        return tuple(word for (word,) in _exchanged([(word,) for word in firsts], _bitonic_merge(len(firsts))))
 
-    best, turns = take(0, None), -(-row.candidates // (lanes * width))
-    if turns > 1:
-        best = fx.loop(1, turns, 1, take, best, unroll=1)
-    if lanes > 1:
-        best = fx.loop(0, lanes.bit_length() - 1, 1, exchange, best, unroll=1)
-    for first in range(0, row.count, lanes):
-        mine = best[first]
-        for k, item in enumerate(best[first + 1 : min(first + lanes, row.count)], 1):
-            mine = choose(lane == k, item, mine)
-        row.put(lane + first, mine)
+    def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
+        if self._lists:
+            return super().absorb(state, chunks, along)
+        words, count = [word for chunk in chunks for word in (chunk[0] if along else chunk[:1])], len(state)
+        for first in range(0, len(words), count):
+            run = tuple(word for (word,) in sort_registers([(word,) for word in words[first : first + count]]))
+            state = (*run, *state[len(run) :]) if state[0] is self.identity[0] else self._merged(state, run)
+        return state

@@ -19,6 +19,7 @@ from flydsl.graph.ops.checks import replaced
 from flydsl.graph.ops.convolution import Convolution
 from flydsl.graph.ops.creation import full_like, ones_like, positions, zeros_like
 from flydsl.graph.ops.elementwise import isnan, where
+from flydsl.graph.ops.grouped_products import grouped_matmul
 from flydsl.graph.ops.loops import inline, iterate
 from flydsl.graph.ops.manipulation import (
     broadcast_to,
@@ -117,6 +118,17 @@ def _dot(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, w
     a, b, g = (astype(x, dtype) for x in (*operands, *cotangents))
     product = functools.partial(dot_general, batch=((0,), (0,)), precision="tf32" if node.attrs["tf32"] else None)
     return [product(g, b, ((2,), (1,))), product(g, a, ((1,), (1,)))]
+
+
+def _grouped_dot(
+    node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]
+) -> Cotangents:
+    dtype = dtypes.bfloat16 if is_float8(operands[0].dtype) else operands[0].dtype
+    a, b, g = (astype(x, dtype) for x in (*operands[:2], *cotangents))
+    product = functools.partial(grouped_matmul, ends=operands[2], precision="tf32" if node.attrs["tf32"] else None)
+    if node.attrs["cuts"] == "rows":
+        return [product(g, b), product(moveaxis(g, 0, 1), a), None]
+    return [product(g, b), moveaxis(product(moveaxis(a, 0, 1), g), 0, 1), None]
 
 
 def _convolution(
@@ -221,7 +233,7 @@ def _iterate(node: Node, operands: Tensors, results: Tensors, cotangents: Tensor
 
 
 def _sort(node: Node, operands: Tensors, results: Tensors, cotangents: Tensors, wanted: list[bool]) -> Cotangents:
-    return [put_along_axis(zeros_like(operands[0]), results[1], cotangents[0]), *[None] * (len(operands) - 1)]
+    return [put_along_axis(zeros_like(operands[0]), results[1], cotangents[0])]
 
 
 def _handwritten(node: Node, *unused: object) -> Cotangents:
@@ -238,6 +250,7 @@ ADJOINTS.update(
     convolution=_convolution,
     scan=_scan,
     sort=_sort,
+    grouped_dot=_grouped_dot,
     reduce=_reduce,
     iterate=_iterate,
     loop=loop_gradient,

@@ -13,7 +13,7 @@ import numpy as np
 
 from flydsl.dtypes import as_dtype
 from flydsl.errors import ArgumentError, BoundsError, TraceError
-from flydsl.graph.ir import attention_nodes, convolution_nodes, loop_nodes, sort_nodes
+from flydsl.graph.ir import attention_nodes, convolution_nodes, grouped_nodes, loop_nodes, scaled_nodes, sort_nodes
 from flydsl.graph.ir.core import Combiner, Function, Node, Operand, Value
 from flydsl.graph.ir.functions import apply_function
 from flydsl.graph.ir.rounding import Array
@@ -175,6 +175,8 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "scatter": _scatter,
     "dot": _dot,
+    "scaled_dot": scaled_nodes.evaluate,
+    "grouped_dot": grouped_nodes.evaluate,
     "convolution": convolution_nodes.convolution,
     "im2col": convolution_nodes.im2col,
     "custom": _custom,

@@ -1,8 +1,10 @@
-"""The `sort` node: the first elements of each row in a stable order, and their int64 indices.
+"""The `sort` node, and the two that it becomes before it is scheduled. Each works along the rows of a matrix.
 
-Its operand is (rows, length) and its two results are (rows, count); only the number of rows may be dynamic. The order
-is `descending` or not. Both zeros are equal, and NaN is larger than any number. If `group` is not 0, a second operand
-lists for each row the runs of `group` elements that hold all the results, so a kernel need read no others.
+    sort        (rows, length) -> (rows, count), twice    the first elements in a stable order, and their int64 indices
+    sorted      (rows, length) -> (rows, length)          unsigned words, in rising order
+    smallest    (rows, length) -> (rows, count)           the first of those, and the largest word past the last
+
+The order of a `sort` is `descending` or not. Both zeros are equal, and NaN is larger than any number.
 """
 
 from __future__ import annotations
@@ -16,21 +18,22 @@ from flydsl import dtypes
 from flydsl.graph.ir.core import Node, Value
 
 Array = np.ndarray[Any, Any]
+MAX_SMALLEST = 16  # they stay in a thread's registers
 
 
-def is_valid(node: Node, values: Value, x: Value, *groups: Value) -> bool:
-    (rows, length), (_, count), indices = x.shape, values.shape, node.results[1]
-    return (
-        values.shape == indices.shape == (rows, count)
-        and (values.dtype, indices.dtype) == (x.dtype, dtypes.int64)
-        and 0 < count <= length
-        and [each.shape for each in groups] == [(rows, count)] * bool(node.attrs["group"])
-    )
+def is_valid(node: Node, values: Value, x: Value) -> bool:
+    (rows, _), (_, count), indices = x.shape, values.shape, node.results[1]
+    return values.shape == indices.shape == (rows, count) and (values.dtype, indices.dtype) == (x.dtype, dtypes.int64)
+
+
+def is_valid_on_words(node: Node, result: Value, x: Value) -> bool:
+    (rows, length), (_, count) = x.shape, result.shape
+    fits = count == length if node.op == "sorted" else 0 < count <= MAX_SMALLEST
+    return fits and result.shape[0] == rows and result.dtype == x.dtype in (dtypes.uint32, dtypes.uint64)
 
 
 def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
-    """It sorts whole rows, whatever groups are listed."""
-    x = operands[0]
+    (x,) = operands
     keys = x.astype(np.float64) if node.operands[0].dtype.is_float else x
     if node.attrs["descending"]:
         order = x.shape[1] - 1 - np.argsort(keys[:, ::-1], axis=1, kind="stable")[:, ::-1]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.graph.ir import attention_nodes, convolution_nodes, loop_nodes, sort_nodes
+from flydsl.graph.ir import attention_nodes, convolution_nodes, grouped_nodes, loop_nodes, scaled_nodes, sort_nodes
 from flydsl.graph.ir.core import Combiner, Function, Node, Operand, Shape, Value
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.graph.ir.rounding import is_float8, is_narrow, round_number, widened
@@ -210,6 +210,9 @@ _RULES: dict[str, Callable[..., bool]] = {
     "reduce": _reduce,
     "scan": _scan,
     "sort": sort_nodes.is_valid,
+    **dict.fromkeys(("sorted", "smallest"), sort_nodes.is_valid_on_words),
+    "scaled_dot": scaled_nodes.is_valid,
+    "grouped_dot": grouped_nodes.is_valid,
     "dot": _dot,
     "convolution": convolution_nodes.is_convolution,
     "im2col": convolution_nodes.is_im2col,

@@ -12,6 +12,7 @@ from flydsl.errors import ArgumentError, BoundsError
 from flydsl.graph.autodiff.custom_gradients import custom_vjp
 from flydsl.graph.ir.core import Shape
 from flydsl.graph.ir.rounding import PRECISION, integer_range, widened
+from flydsl.graph.ops import reductions
 from flydsl.graph.ops.checks import as_axis, as_extent, broadcast_shapes, replaced
 from flydsl.graph.ops.creation import positions, zeros_like
 from flydsl.graph.ops.elementwise import isfinite, isnan, maximum, trunc, where
@@ -30,6 +31,7 @@ from flydsl.graph.tracing.builder import graph_of
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import upper_bound
 
+FEW_COMPARISONS, SHORT_COUNT = 1 << 20, 1 << 13  # to test each number for each bin takes one launch, and no atomics
 _COMBINES = (None, "add", "maximum", "minimum")
 WriteMode = Literal["raise", "clip", "wrap", "drop"]
 _WRITE_MODES = ("raise", "clip", "wrap", "drop")
@@ -203,6 +205,11 @@ def bincount(x: Any, weights: Any = None, *, length: int) -> Tensor:
     terms = x.graph.constant(1, (), counter) if weights is None else as_tensor(weights, x.graph, "weights")
     wide = astype(x, dtypes.int64)
     dtype = terms.dtype if weights is None or terms.dtype.is_float else dtypes.int64
-    places = where(wide < 0, length, wide)
-    sums = scatter(x.graph.constant(0, (length,), dtype), places, terms, combine="add", mode="drop")
+    if 0 < upper_bound(x.size * length) <= FEW_COMPARISONS and upper_bound(x.size) <= SHORT_COUNT:
+        each = reshape(astype(_updates(x.graph.constant(0, (), dtype), terms, x.shape), widened(dtype)), (1, x.size))
+        is_in_bin = reshape(wide, (1, x.size)) == positions(x.graph, (length, 1), 0)
+        sums = astype(reductions.sum(where(is_in_bin, each, 0), 1, dtype=each.dtype), dtype)
+    else:
+        places = where(wide < 0, length, wide)
+        sums = scatter(x.graph.constant(0, (length,), dtype), places, terms, combine="add", mode="drop")
     return astype(sums, dtypes.int64) if weights is None else sums

@@ -7,73 +7,48 @@ from typing import Any
 
 from flydsl import dtypes
 from flydsl.errors import ArgumentError
-from flydsl.graph.ir.rounding import integer_range, is_float8
+from flydsl.graph.ir.rounding import is_float8
 from flydsl.graph.ops import reductions
-from flydsl.graph.ops.checks import as_axis, as_int, replaced
+from flydsl.graph.ops.checks import as_axis, as_extent, replaced
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.elementwise import isnan, where
 from flydsl.graph.ops.indexing import take_along_axis
-from flydsl.graph.ops.manipulation import moveaxis, pad_axis, reshape, sliced
-from flydsl.graph.ops.promotion import as_tensor, astype, bitcast
+from flydsl.graph.ops.manipulation import moveaxis, reshape, sliced
+from flydsl.graph.ops.promotion import as_tensor, astype
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import upper_bound
+from flydsl.sizes import Extent, upper_bound
 
 MAX_LENGTH = 1 << 29
-MIN_GROUP = 4
-LONG_ROW, SHORT_ROW, MANY_ELEMENTS = 4096, 256, 1 << 22  # groups take two more launches, which have to pay
 
 
-def _group_bests(x: Tensor, group: int, descending: bool) -> Tensor:
-    """For each run of `group` elements, a number that sorts as the run's first element in sorted order does."""
-    if x.dtype.is_float and not descending:  # a minimum has to pass over NaN
-        integer = dtypes.BY_NAME[f"int{x.dtype.bits}"]
-        bits, largest = bitcast(x, integer), integer_range(integer)[1]
-        x = where(isnan(x), largest, where(bits < 0, -(bits & largest), bits))
-    worst = -math.inf if x.dtype.is_float else integer_range(x.dtype)[not descending]
-    padded = pad_axis(x, 1, 0, -x.shape[1] % group, worst)
-    runs = reshape(padded, (x.shape[0], padded.shape[1] // group, group))
-    return (reductions.max if descending else reductions.min)(runs, 2)
-
-
-def _first_of_rows(x: Tensor, count: int, descending: bool) -> tuple[Tensor, Tensor]:
-    """The first `count` elements lie in the `count` groups with the best elements, so a long row sorts only those."""
-    rows, length = x.shape
-    group, operands = 1 << (length // count).bit_length() // 2, [x]
-    is_large = length > LONG_ROW or (length >= SHORT_ROW and upper_bound(x.size) >= MANY_ELEMENTS)
-    if group >= MIN_GROUP and (is_large or (length >= LONG_ROW // 2 and group > MIN_GROUP)):
-        operands.append(_first_of_rows(_group_bests(x, group, descending), count, descending)[1])
-    types = [((rows, count), x.dtype), ((rows, count), dtypes.int64)]
-    attrs = {"descending": descending, "group": group if len(operands) > 1 else 0}
-    values, indices = x.graph.emit_node("sort", operands, types, attrs).results
-    return Tensor(x.graph, values), Tensor(x.graph, indices)
-
-
-def _first(x: Tensor, count: int, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
-    """The first `count` elements of the sorted axis, whose length becomes static, and their indices."""
-    length = int(x.shape[axis])
-    if length > MAX_LENGTH:
-        raise ArgumentError(f"x: an axis of {length:,} elements is longer than the {MAX_LENGTH:,} that can be sorted")
-    if length == 1 or not count or 0 in x.shape:
+def _first(x: Tensor, count: Extent, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first `count` elements of the sorted axis, and their indices."""
+    length = x.shape[axis]
+    if (longest := upper_bound(length)) > MAX_LENGTH:
+        raise ArgumentError(f"x: an axis of {longest:,} elements is longer than the {MAX_LENGTH:,} that can be sorted")
+    if longest == 1 or upper_bound(count) == 0 or 0 in x.shape:
         indices = positions(x.graph, replaced(x.shape, axis, count), axis)
         return sliced(x, {axis: slice(count)}), astype(indices, dtypes.int64)
     working = dtypes.uint8 if x.dtype is dtypes.bool_ else dtypes.float32 if is_float8(x.dtype) else x.dtype
     moved = moveaxis(astype(x, working), axis, -1)
     others = moved.shape[:-1]
-    found = _first_of_rows(reshape(moved, (math.prod(others), length)), count, bool(descending))
-    values, indices = (moveaxis(reshape(each, (*others, count)), -1, axis) for each in found)
+    rows = reshape(moved, (math.prod(others), length))
+    types = [((rows.shape[0], count), dtype) for dtype in (working, dtypes.int64)]
+    found = x.graph.emit_node("sort", [rows], types, {"descending": bool(descending)}).results
+    values, indices = (moveaxis(reshape(Tensor(x.graph, each), (*others, count)), -1, axis) for each in found)
     return astype(values, x.dtype), indices
 
 
-def _along(x: Any, axis: int) -> tuple[Tensor, int, int]:
+def _along(x: Any, axis: int) -> tuple[Tensor, int, Extent]:
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
-    return x, axis, int(x.shape[axis])
+    return x, axis, x.shape[axis]
 
 
-def _count(k: Any, least: int, length: int) -> int:
-    if not least <= (k := as_int(k, "k")) <= length:
+def _count(k: Any, least: int, length: Extent) -> Extent:
+    if not least <= (k := as_extent(k, "k")) <= length:
         raise ArgumentError(f"k: expected {least} to {length}, the length of the axis, got {k}")
-    return int(k)
+    return k
 
 
 def sort(x: Any, axis: int = -1, *, descending: bool = False, stable: bool = True, return_indices: bool = False) -> Any:
@@ -109,7 +84,7 @@ def kthvalue(x: Any, k: int, axis: int = -1, *, keepdims: bool = False) -> tuple
 def median(x: Any, axis: int = -1, *, keepdims: bool = False, return_indices: bool = False) -> Any:
     """The middle element, or the lower of the two. As in PyTorch, it is the first NaN if the axis has one."""
     x, axis, length = _along(x, axis)
-    if not length:
+    if length == 0:
         raise ArgumentError(f"x: axis {axis} of shape {x.shape} is empty, so it has no median")
     index = kthvalue(x, (length + 1) // 2, axis, keepdims=True)[1]
     if x.dtype.is_float:

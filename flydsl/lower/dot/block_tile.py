@@ -9,8 +9,8 @@ from flydsl.lower.module import Module
 from flydsl.lower.spelling import type_name
 
 
-def expand(module: Module) -> str:
-    parts = Parts(module)
+def expand(module: Module, parts: Parts | None = None) -> str:
+    parts = parts or Parts(module)
     problem, fields, (bm, bn, _) = parts.problem, parts.fields, parts.tile
     tm, tn, dtype = fields["tm"], fields["tn"], problem.accumulator
     threads = bm // tm * (bn // tn)

@@ -12,8 +12,8 @@ from flydsl.schedule.plans.dot.mma_tile import atom_of
 from flydsl.schedule.plans.dot.records import MmaTile
 
 
-def expand(module: Module) -> str:
-    parts = Parts(module)
+def expand(module: Module, parts: Parts | None = None) -> str:
+    parts = parts or Parts(module)
     problem, fields = parts.problem, parts.fields
     atom = atom_of(problem, module.target, cast(MmaTile, module.kernel.plan))
     warps = (fields["warps_m"], fields["warps_n"])

@@ -73,7 +73,7 @@ class Parts:
 
         down, across = (width, 1) if along == "rows" else (1, width)
         place = {
-            BATCH: variable("at.batch", self.problem.extents.batch),
+            BATCH: variable("at.batch", self.kernel.region.extents[BATCH]),
             operand.row: _vectors("at.row", operand.rows, down),
             K: _vectors("at.col", operand.cols, across),
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flydsl.lower.dot.parts import MATMUL, Parts
+from flydsl.lower.dot.scales import scales_argument
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer
@@ -27,6 +28,7 @@ from flydsl.schedule.plans.dot.tma import (
 )
 from flydsl.schedule.plans.dot.wgmma_shape import LOOPED_ROOM, SHORT_STEPS, WARPGROUP, Shape, keeps_totals
 from flydsl.sizes import Extent, gcd
+from flydsl.targets import Target
 
 
 class Descriptors:
@@ -38,7 +40,10 @@ class Descriptors:
 
     def matrices(self, hint: str, view: TmaView, function: str, arguments: str) -> str:
         module = self.module
-        atom, tensor = module.fresh(f"map_{hint}"), _tensor(module, view.buffer, view.start, view.shape, view.strides)
+        atom, tensor = (
+            module.fresh(f"map_{hint}"),
+            tensor_text(module, view.buffer, view.start, view.shape, view.strides),
+        )
         self.host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
         if view.inner:
@@ -63,7 +68,7 @@ def expand(module: Module) -> str:
 
     def windows(load: WindowLoad) -> str:
         images, atom = load.images, module.fresh("map_a")
-        tensor = _tensor(module, load.buffer, images.start - load.buffer.origin, images.shape, images.strides)
+        tensor = tensor_text(module, load.buffer, images.start - load.buffer.origin, images.shape, images.strides)
         options = ", contiguous=0" * (load.pixel == K)
         walk = "".join(f", {name}={value}" for name, value in window_walk(images).items())
         host[atom] = f"{MATMUL}.window_atom({tensor}, {(shape.bm, shape.bk)}, {images.depth}{options}{walk}{rounding})"
@@ -101,21 +106,35 @@ def expand(module: Module) -> str:
     sizes = f"{module.extent(*problem.extents)}, {parts.tile}"
     arguments = ", ".join([sizes, f"stages={plan['stages']}", f"blocks={plan['blocks']}", *given])
     tiling = module.assign("tiling", f"{MATMUL}.HopperTiling({arguments})")
+    _, m, n, _ = problem.extents
+    finish = fragments(parts, descriptors, outlets, (gcd(m) % height != 0, gcd(n) % width != 0), module.target)
+    factors = f"{operands[0]}, [{', '.join(operands[1:])}]{scales_argument(module)}"
+    module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {factors}).run({finish})")
+    threads = WARPGROUP * (1 + shape.consumers)
+    return module.text(plan["blocks"], threads, cluster=shape.cluster, blocks_per_unit=1, host=host)
+
+
+def fragments(
+    parts: Parts, descriptors: Descriptors, outlets: Sequence[str], ragged: tuple[bool, bool], target: Target
+) -> str:
+    """Prints the allocator `shared`, and the epilogue on `wgmma`'s sums, whose name it returns."""
+    module, problem, plan = parts.module, parts.problem, parts.fields
+    shape = Shape.of(MmaTile(**plan))
+    piece = shape.piece(problem)
     epilogue = parts.epilogue(2)
 
     module.line("shared = fx.SharedAllocator(static=False)")
     _, m, n, _ = problem.extents
-    ragged = (gcd(m) % height != 0, gcd(n) % width != 0)
     arguments = (
         f"shared, {epilogue}, [{', '.join(outlets)}], shape={module.extent(m, n)}, bn={piece or shape.bn}, "
         f"warps={shape.warps}, is_ragged={ragged}, room={LOOPED_ROOM if piece else shape.room(problem)}, "
-        f"buffers={shape.buffers(problem, plan['stages'], module.target)}, index=Index"
+        f"buffers={shape.buffers(problem, plan['stages'], target)}, index=Index"
     )
     arguments += ", totals=True" * keeps_totals(problem, MmaTile(**plan))
     views = input_views(problem) if shape.input_stages else {}
     tile = (shape.bm, shape.bn)
     if staged := [
-        f"{epilogue}.sources[{number}]: {matrices('d', views[load], 'tma_atom', str(tile))}"
+        f"{epilogue}.sources[{number}]: {descriptors.matrices('d', views[load], 'tma_atom', str(tile))}"
         for number, load in enumerate(parts.epilogue_loads)
         if load in views
     ]:
@@ -125,13 +144,12 @@ def expand(module: Module) -> str:
     if inputs := [parts.rows(load.buffer, start) for load, start in _asked_for(problem, shape) if load not in views]:
         arguments += f", inputs=[{', '.join(inputs)}], early={shape.steps(problem) <= SHORT_STEPS}"
     call = f"LoopedEpilogue({arguments}, pieces={shape.bn // piece})" if piece else f"FragmentEpilogue({arguments})"
-    finish = module.assign("fragments", f"{MATMUL}.{call}")
-    module.line(f"{MATMUL}.HopperProduct(shared, {tiling}, {operands[0]}, [{', '.join(operands[1:])}]).run({finish})")
-    threads = WARPGROUP * (1 + shape.consumers)
-    return module.text(plan["blocks"], threads, cluster=shape.cluster, blocks_per_unit=1, host=host)
+    return module.assign("fragments", f"{MATMUL}.{call}")
 
 
-def _tensor(module: Module, buffer: Buffer, start: Extent, shape: Sequence[Extent], strides: Sequence[Extent]) -> str:
+def tensor_text(
+    module: Module, buffer: Buffer, start: Extent, shape: Sequence[Extent], strides: Sequence[Extent]
+) -> str:
     """The launcher's text for a view of a buffer."""
     pointer = f"fx.get_iter({module.pointers[buffer]})" + (f" + {start}" if start else "")
     return f"fx.make_view({pointer}, fx.make_layout({shape}, {strides}))"

@@ -1,4 +1,4 @@
-"""The nodes that stand for a `sort` node."""
+"""The launches that sort rows which no one block can, or elements too wide to share a word with their index."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from typing import Any
 
 from flydsl import dtypes
 from flydsl.blocks.sort.radix import DIGIT_BITS, DIGITS
-from flydsl.graph.ir.core import Node, Operand, Shape, Value
-from flydsl.graph.ir.nodes import make_node
+from flydsl.graph.ir.core import Operand, Shape
 from flydsl.graph.ops.combiners import builtin_combiner
-from flydsl.graph.passes.rewriter import Rewriter
+from flydsl.graph.tracing.tensor import Tensor
 from flydsl.lower.sort.geometry import Radix, choose_geometry
 from flydsl.lower.sort.radix_launchers import count_digits, move_by_digit
 from flydsl.lower.sort.row_launchers import sort_rows
@@ -19,34 +18,36 @@ from flydsl.targets import Target
 Types = Sequence[tuple[Shape, dtypes.DType]]
 
 
-def emit_sort(rewriter: Rewriter, node: Node, wanted: Sequence[Value], target: Target) -> Sequence[Value]:
-    """Returns what stands for the `wanted` results, and maybe more values after those."""
-    geometry, operands = choose_geometry(node, wanted, target), [rewriter.new[x] for x in node.operands]
-    types, rows = [(value.shape, value.dtype) for value in wanted], node.results[0].shape[0]
+def call_sort(
+    x: Tensor, count: int, descending: bool, wanted: tuple[bool, bool], target: Target
+) -> tuple[Tensor | None, Tensor | None]:
+    """The first `count` values and their indices, as far as each is `wanted`."""
+    geometry, rows = choose_geometry(x.value, count, descending, wanted, target), x.shape[0]
+    types = [((rows, count), dtype) for dtype, has in zip((x.dtype, dtypes.int64), wanted, strict=True) if has]
     if isinstance(geometry, Radix):
-        return _radix_passes(rewriter, geometry, operands[0], types)
-    return _call(rewriter, sort_rows, (tuple(geometry), rows), operands, types + geometry.scratch(rows))
+        results = _radix_passes(geometry, x, types)
+    else:
+        results = call(sort_rows, (tuple(geometry), rows), [x], types + geometry.scratch(rows))
+    return results[0] if wanted[0] else None, results[len(types) - 1] if wanted[1] else None
 
 
-def _call(
-    rewriter: Rewriter, launcher: Any, numbers: Sequence[Any], operands: Sequence[Value], types: Types
-) -> Sequence[Value]:
+def call(launcher: Any, numbers: Sequence[Any], operands: Sequence[Tensor], types: Types) -> list[Tensor]:
     attrs = {"function": launcher, "arguments": (*numbers, *map(Operand, range(len(operands))))}
-    rewriter.function.nodes.append(node := make_node("kernel_call", operands, attrs, types, rewriter.location))
-    return node.results
+    graph = operands[0].graph
+    return [Tensor(graph, value) for value in graph.emit_node("kernel_call", operands, types, attrs).results]
 
 
-def _radix_passes(rewriter: Rewriter, last: Radix, x: Value, types: Types) -> Sequence[Value]:
+def _radix_passes(last: Radix, x: Tensor, types: Types) -> list[Tensor]:
     """A row's counts lie digit after digit, so their running sum is where each tile's elements of a digit go."""
     rows, adding = x.shape[0], builtin_combiner("add", dtypes.int32, 0)
     table = (rows, DIGITS * last.parts), dtypes.int32
     between = [(x.shape, x.dtype), *[(x.shape, dtypes.int32)] * last.has_indices]
-    arrays: Sequence[Value] = [x]
+    arrays = [x]
     for shift in range(0, x.dtype.bits, DIGIT_BITS):
         is_last = shift + DIGIT_BITS == x.dtype.bits
         geometry = last if is_last else last._replace(kept=last.length, has_values=True)
         numbers = tuple(geometry._replace(takes_indices=len(arrays) > 1)), rows, shift
-        counts = _call(rewriter, count_digits, (tuple(last), rows, shift), arrays[:1], [table])
-        starts = rewriter.emit("scan", counts, *table, axis=1, combiner=adding, exclusive=True)
-        arrays = _call(rewriter, move_by_digit, numbers, [starts, *arrays], types if is_last else between)
+        counts = call(count_digits, (tuple(last), rows, shift), arrays[:1], [table])
+        starts = x.graph.emit("scan", counts, *table, axis=1, combiner=adding, exclusive=True)
+        arrays = call(move_by_digit, numbers, [starts, *arrays], types if is_last else between)
     return arrays

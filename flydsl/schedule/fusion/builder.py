@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 from flydsl import dtypes
 from flydsl.graph.ir.core import Number, Value
 from flydsl.graph.ir.ranges import is_in_range
+from flydsl.schedule.fusion import sorting
+from flydsl.schedule.fusion.pieces import is_top_k, pieces
 from flydsl.schedule.fusion.rewrites import column_deviations
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
@@ -47,6 +49,8 @@ from flydsl.schedule.ir.scalar import (
     in_order,
 )
 from flydsl.schedule.plans.families import ATTENTION_OPS, attention_builder
+from flydsl.schedule.plans.grouped import exprs as grouped
+from flydsl.schedule.plans.scaled import exprs as scaled
 from flydsl.sizes import Size, is_dynamic, provably_le, upper_bound
 
 MAX_EXPRS = 400
@@ -117,10 +121,18 @@ class Builder:
             if not new:
                 break
         best = min(options)[-1] if options else self._store_after_convolution(value, view)
-        if best is None:
+        if not (stores := [best] if best else self._stores_in_pieces(value, view)):
             raise Unfusable(problem or f"{value.name} has another size than the kernel's other results")
-        self.stores.append(best)
-        self._needed.update(in_order(self.stores[-1].roots, self._needed.__contains__))
+        self.stores += stores
+        self._needed.update(in_order((root for store in stores for root in store.roots), self._needed.__contains__))
+
+    def _stores_in_pieces(self, value: Value, view: BufferView) -> list[Store]:
+        stores = []
+        for placement, at, inside in pieces(self, value):
+            valid = self.make(Holds, dtype=dtypes.bool_, indices=inside) if inside else None
+            expr = self._run(self._compute(value, at, inside))
+            stores.append(Store(view.buffer, view.offset(at), expr, placement, valid=valid))
+        return [] if any(FINAL in store.value.free for store in stores) else stores
 
     def _placements(
         self, value: Value, view: BufferView, failed: Callable[[], bool]
@@ -402,6 +414,17 @@ class Builder:
         """Those that a product multiplies by, if the dot's result is read at this column. None if no product can."""
         return variable(N, n) if n == self.space.cols and column == variable(COL, n) else None
 
+    def _grouped_dot(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        return grouped.build(self, value, at)
+
+    def _scaled_dot(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        return scaled.build(self, value, at)
+
+    def _sorted(self, value: Value, at: Coordinates, guards: Guards) -> Building:
+        return sorting.build(self, value, at)
+
+    _smallest = _sorted
+
     def _scan(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         attrs = value.node.attrs
         along, others = at[attrs["axis"]], (c for axis, c in enumerate(at) if axis != attrs["axis"])
@@ -439,7 +462,11 @@ class Builder:
             over = COL
         elif length == space.rows != 1 and needs == {COL} and combiner.commutative:
             over = ROW
-        elif not is_dynamic(length) and length <= MAX_UNROLLED_TERMS and combiner.builtin:
+        elif (
+            not is_dynamic(length)
+            and combiner.builtin
+            and (length <= MAX_UNROLLED_TERMS or is_top_k(self, node.operands[0], length))
+        ):
             return (yield from self._unrolled(value, at, guards))
         else:
             raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows and columns")

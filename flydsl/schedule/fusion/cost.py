@@ -14,6 +14,7 @@ from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Apply, Call
+from flydsl.schedule.ir.sorts import sorts_of
 from flydsl.schedule.plans.families import family_of
 from flydsl.sizes import Extent, magnitude, upper_bound
 from flydsl.targets import Target
@@ -73,7 +74,7 @@ def is_strided(region: Region) -> bool:
 
 def is_one_scan(region: Region) -> bool:
     """Whether blocks can share its rows by looking back: it has scans, and they wait for nothing."""
-    if not region.scans or region.reductions or region.column_reductions:
+    if not region.scans or region.reductions or region.column_reductions or sorts_of(region):
         return False
     return all(region.level[scan] == 1 for scan in region.scans) and all(
         s.placement == "element" for s in region.stores

@@ -23,7 +23,7 @@ from flydsl.schedule.fusion.nests import Preference, continues_chain, crosses_ax
 from flydsl.schedule.fusion.obstacles import obstacle
 from flydsl.schedule.fusion.per_channel import LARGE_IMAGES, size_of
 from flydsl.schedule.fusion.recurrences import recurrence_of
-from flydsl.schedule.fusion.stages import ANCHORS, find_stages, is_anchor
+from flydsl.schedule.fusion.stages import ANCHORS, DOTS, find_stages, is_anchor
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Called, Kernel
@@ -180,7 +180,9 @@ class Fusion:
         directed = [stage.value for stage in stages if stage.value.shape == stored[-1].shape and not stage.apart]
         anchors = ([value for value in members if value.node.op == op] for op in ANCHORS)
         leaders = next(filter(None, anchors), directed[:1] or stored[-1:])
-        return list(dict.fromkeys(reordered(space, stages) for value in leaders for space in self.stages.spaces(value)))
+        return list(
+            dict.fromkeys(reordered(space, stages) for value in leaders for space in self.stages.spaces(value, stored))
+        )
 
     def _call(self, members: tuple[Value, ...]) -> Group:
         node, views = members[0].node, self.stages.views
@@ -318,7 +320,7 @@ class Fusion:
         if len(group.reads) + len(group.writes) > MAX_BUFFERS:
             raise Unfusable("one kernel for both would be too large")
         if isinstance(group.kernels, ScheduleError) and not any(isinstance(g.kernels, ScheduleError) for g in old):
-            if group.region and len(group.region.products) > sum(value.node.op == "dot" for value in members):
+            if group.region and len(group.region.products) > sum(value.node.op in DOTS for value in members):
                 raise Unfusable("each result needs several elements of one dot, which different threads make")
             raise Unfusable(f"no plan would run both: {group.kernels.message}")
         return group
@@ -360,7 +362,7 @@ class Fusion:
                 source = self.owner[value := self.value_in[buffer]]
                 sources = self._producers(source) if value in self.stages.narrowed else [source]
                 fits = all(b.size == buffer.size and b.nbytes <= buffer.nbytes for b in group.writes)
-                if fits and any(g.members[0].node.op == "dot" for g in sources):
+                if fits and any(g.members[0].node.op in DOTS for g in sources):
                     return True
         return False
 

@@ -23,6 +23,7 @@ from flydsl.schedule.ir.scalar import (
     Expr,
     IndexValue,
     Load,
+    OnePass,
     Reduced,
     Reduction,
     Rewriter,
@@ -174,7 +175,8 @@ def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[
         buffers = [Buffer("partials", "temporary", operand.dtype, shape, strides) for operand in reduction.operands]
         partials[reduction] = tuple(PartialBuffer(buffer, written) for buffer in buffers)
         loads = tuple(Load(dtype=buffer.dtype, indices=(read,), buffer=buffer) for buffer in buffers)
-        replacements[reduction] = replace(reduction, operands=loads, over=COL)
+        combiner = reduction.combiner.of_parts if isinstance(reduction.combiner, OnePass) else reduction.combiner
+        replacements[reduction] = replace(reduction, operands=loads, combiner=combiner, over=COL)
 
     rewriter = Rewriter(replacements, {kept: row})
     waiting = [store for store in region.stores if store.placement == ("row" if over == COL else "column")]

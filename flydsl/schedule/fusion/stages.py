@@ -18,16 +18,18 @@ from flydsl.schedule.fusion.per_channel import per_channel_work
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.ir.region import IterationSpace
 from flydsl.schedule.plans.families import ATTENTION_OPS, attention_builder
+from flydsl.schedule.plans.grouped import exprs as grouped
 from flydsl.sizes import upper_bound
 
 MAX_STAGE_NODES = 128
 MAX_RESHAPES = 3  # between two stages; each can multiply the size of an index expression
 CACHE_LINE_BYTES, LONG_LINE_BYTES = 128, 2048  # a dot's operand is padded only where that adds little
 
+DOTS = ("dot", "grouped_dot", "scaled_dot")
 # Of several anchors in one kernel, the first in this order gives the iteration space.
-ANCHORS = (*ATTENTION_OPS, "dot", "scan", "reduce", "scatter", "loop", "kernel_call")
+ANCHORS = (*ATTENTION_OPS, *DOTS, "sorted", "smallest", "scan", "reduce", "scatter", "loop", "kernel_call")
 _COMPUTED = ("elementwise", "transpose", "iterate", "custom", *ANCHORS[:-1])
-_ACCUMULATING = (*ATTENTION_OPS, "dot", "scan", "reduce")
+_ACCUMULATING = (*ATTENTION_OPS, *DOTS, "scan", "reduce")
 _GIVEN = ("input", "literal")
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
 _FREE = ("constant", "size", "iota", "im2col", *_VIEWS)  # never worth a place in memory
@@ -49,13 +51,19 @@ class Stages:
     convolved: dict[Value, list[Value]] = field(default_factory=dict)  # what each convolution's dot reads from memory
     per_channel: set[Value] = field(default_factory=set)  # vectors that no kernel over their images may compute
 
-    def spaces(self, value: Value) -> list[IterationSpace]:
+    def spaces(self, value: Value, stored: Sequence[Value] = ()) -> list[IterationSpace]:
         """The iteration spaces in which a stage can run alone, their axes in the order of the memory that it walks."""
         node = value.node
         if node.op in ATTENTION_OPS:
             return attention_builder().spaces(value)
         if node.op == "dot":
             return [IterationSpace(value.shape, (0, 1), (2,)), IterationSpace(value.shape, (0, 2), (1,))]
+        if node.op == "grouped_dot":
+            return grouped.spaces(value, stored)
+        if node.op == "scaled_dot":
+            return [IterationSpace((1, *value.shape), (0, 1), (2,))]
+        if node.op in ("sorted", "smallest"):
+            return [IterationSpace(node.operands[0].shape, (0,), (1,))]
         if node.op not in ("reduce", "scan", "scatter"):
             return [IterationSpace(value.shape, (), slowest_first(self.views[value].strides))]
         walked = node.operands[node.op == "scatter"]
@@ -140,7 +148,7 @@ def _temporary(value: Value, order: Sequence[int]) -> BufferView:
 def _multiplied(nodes: Sequence[Node]) -> dict[Value, tuple[int, ...]]:
     """The values that dots read, each with the order of its axes in which the reshape on the way moves nothing."""
     found: dict[Value, tuple[int, ...]] = {}
-    for value in (operand for node in nodes if node.op == "dot" for operand in node.operands):
+    for value in (operand for node in nodes if node.op in DOTS for operand in node.operands[:2]):
         order = tuple(range(len(value.shape)))
         while value.node.op in ("reshape", "transpose"):
             found.setdefault(value, order)
@@ -251,12 +259,12 @@ def _choose(
             for position, operand in enumerate(node.operands):
                 if node in handed and position < len(handed[node]):
                     continue
-                direct = node.op in ("elementwise", "iterate", "custom", "scan") or (
+                direct = node.op in ("elementwise", "iterate", "custom", "scan", "sorted") or (
                     node.op == "gather" and position > 0
                 )
                 # Two uses are enough to know that a value is shared.
                 uses[operand].update(dict.fromkeys((s, path if direct else (*path, node)) for s, path in mine[:2]))
-                if (grows and position == 0) or node.op in ("dot", *ATTENTION_OPS) or (repeated and node.op in _VIEWS):
+                if (grows and position == 0) or node.op in (*DOTS, *ATTENTION_OPS) or (repeated and node.op in _VIEWS):
                     expanded.add(operand)
     return chosen
 

@@ -90,6 +90,11 @@ class OnePass:
     builtin: ClassVar[None] = None
     commutative: ClassVar[bool] = True
 
+    @property
+    def of_parts(self) -> OnePass:
+        """The combiner of its own partial results."""
+        return self
+
 
 # Takes (x, weight), and gives (max x, the sum of weight * exp(x - max x)).
 ONLINE = OnePass("OnlineSoftmax", "online max and sum", "online softmax")
@@ -158,7 +163,7 @@ class Product(Contraction):
 class Prefix(Expr):
     """The scan of its operands along the row. `Part` picks one of its results."""
 
-    combiner: Combiner
+    combiner: Combiner | OnePass
     exclusive: bool
 
     def __post_init__(self) -> None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from flydsl.schedule.plans.records import Plan
     from flydsl.targets import Target
 
-FAMILIES = ("elementwise", "rows", "nest", "dot", "chain", "attention", "loop")
+FAMILIES = ("elementwise", "rows", "nest", "dot", "chain", "grouped", "scaled", "attention", "loop")
 ATTENTION_OPS = ("attention", "attention_backward")
 
 Constrain = Callable[["Pins", Any, Sequence["Stage"], "Target"], None]

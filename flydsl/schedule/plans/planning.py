@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.sorts import sorts_of
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.elementwise.planning import THREADS
 from flydsl.schedule.plans.families import family_of, family_with
@@ -42,6 +43,8 @@ def _mismatch(kind: type[Plan], region: Region) -> str:
 def _generic(region: Region, target: Target, pins: Pins) -> Plan:
     if extra := sorted(pins.values.keys() - {"threads"}):
         raise pins.refusal(f"Generic has no layout to pin, such as {extra[0]}", "no plan", extra[0])
+    if sorts_of(region):
+        raise pins.refusal("Generic cannot sort; use RowPipeline", "no plan", "plan")
     if region.column_reductions:
         raise pins.refusal("Generic reduces rows or columns, not both", "no plan", "plan")
     check_threads(threads := pins.get("threads", THREADS), target, pins)

@@ -28,7 +28,7 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
     count = f"{len(kernels)} kernel{'' if len(kernels) == 1 else 's'}"
     lines = [f"{scheduled.function.name} on {scheduled.target}: {count}, {moved:,} B moved (at least {least:,} B)"]
     combiners = (e.combiner for kernel in kernels for e in kernel.exprs if isinstance(e, Reduction))
-    one_pass = (combiner.rewrite for combiner in combiners if isinstance(combiner, OnePass))
+    one_pass = (combiner.rewrite for combiner in combiners if isinstance(combiner, OnePass) and combiner.rewrite)
     if rewrites := list(dict.fromkeys([*scheduled.function.rewrites, *one_pass])):
         lines.append(f"rewrites that move a rounding: {', '.join(rewrites)}")
 
@@ -67,7 +67,7 @@ def _operations(kernel: Kernel) -> Iterator[str]:
             name = e.combiner.name if isinstance(e.combiner, OnePass) else builtin_of(e) or "reduce"
             yield f"{'column' if e.over == ROW else 'row'} {name}"
         elif isinstance(e, Prefix):
-            yield f"running {e.combiner.builtin or 'combine'}"
+            yield e.combiner.name if isinstance(e.combiner, OnePass) else f"running {e.combiner.builtin or 'combine'}"
         elif isinstance(e, Contraction):
             yield e.family
         elif isinstance(e, Call):

@@ -230,7 +230,8 @@ class Problem:
     def epilogue(self) -> list[Expr]:
         """All that is computed from the finished products, and beside them."""
         roots = (root for store in self.region.stores for root in store.roots)
-        return in_order(roots, self.region.products.__contains__)
+        needed = in_order(roots, self.region.products.__contains__)
+        return [e for e in needed if COL in e.free or not self.region.level[e]]  # a later kernel ends a row's reduction
 
     @cached_property
     def whole_inputs(self) -> list[Load]:

@@ -32,6 +32,7 @@ from flydsl.schedule.plans.rows.arrange import (
     vector_shape,
     whole_warps,
 )
+from flydsl.schedule.plans.rows.choose_sort import with_threads
 from flydsl.schedule.plans.rows.geometry import (
     SPARE_REGISTERS,
     Geometry,
@@ -84,7 +85,7 @@ def choose_rows(region: Region, target: Target, pins: Pins) -> tuple[Plan, Regio
 
 def finishing_kernel(region: Region, target: Target) -> Kernel:
     """The second kernel of a reduction that `rewrites.cut` has cut."""
-    plan, region, _ = choose_rows(region, target, Pins(ReductionTree, {"blocks": 1}))
+    plan, region, _ = choose_rows(region, target, with_threads(region, target, Pins(ReductionTree, {"blocks": 1})))
     return Kernel(region, plan, "it joins the parts that the last kernel left")
 
 

@@ -13,6 +13,7 @@ from flydsl.schedule.fusion.rewrites import PART
 from flydsl.schedule.ir.index import ZERO, Index, variable
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Prefix
+from flydsl.schedule.ir.sorts import sorts_of
 from flydsl.schedule.plans.records import Plan, Residence, RowPipeline, Scan
 from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
@@ -245,6 +246,10 @@ class Geometry:
         arrays += [MBARRIER_BYTES * self.exchanges] * (self.cluster > 1)
         if self.residence == "shared":
             arrays += [self.steps * self.threads * self.width * load.dtype.itemsize for load in self.region.reread]
+        arrays += [
+            self.rows * (self.lanes * (self.steps * self.width | 1) + 1) * e.dtype.itemsize
+            for e in sorts_of(self.region)
+        ]
         scanned = [e.dtype.itemsize for scan in self.region.scans for e in scan.operands]
         parked = sum(ceil_div(self.threads * self.width * size, 16) * 16 for size in scanned) * self.parked
         return parked + sum(ceil_div(nbytes, 16) * 16 for nbytes in arrays)

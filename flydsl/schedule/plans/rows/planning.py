@@ -16,6 +16,7 @@ from flydsl.schedule.plans.records import (
 )
 from flydsl.schedule.plans.rows.choose_rows import choose_rows, finishing_kernel
 from flydsl.schedule.plans.rows.choose_scan import choose_scan
+from flydsl.schedule.plans.rows.choose_sort import check_sort, with_threads
 from flydsl.schedule.plans.rows.geometry import Geometry
 from flydsl.targets import Target
 
@@ -26,7 +27,8 @@ def plan_rows(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     if pins.kind is Scan:
         raise pins.refusal("Scan needs a scan, and this stage's kernel has none", "no plan", "plan")
 
-    plan, region, reason = choose_rows(region, target, pins)
+    plan, region, reason = choose_rows(region, target, with_threads(region, target, pins))
+    check_sort(plan, region, pins)
     geometry, first = Geometry.of(plan, region), Kernel(region, plan, reason, pins.lines)
     if geometry.resident:
         partials, final = cut(region, ROW, geometry.resident * geometry.rows, parts_fastest=False)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import COL, Expr, Load, in_order
+from flydsl.schedule.ir.sorts import Sorted, sorts_of
 from flydsl.schedule.ir.tile_ops import (
     Accumulate,
     Compute,
@@ -71,7 +72,8 @@ def _passes(kernel: Kernel, g: Geometry, kept: set[Expr]) -> Iterator[Statement]
             yield Keep(again, "registers")
         if columns := tuple(r for r in region.column_reductions if level[r] == k):
             yield Accumulate(columns)
-        if scans := tuple(scan for scan in region.scans if level[scan] == k + 1):
+        yield from (ScanRows((sort,), None, 0) for sort in sorts_of(region) if level[sort] == k + 1)
+        if scans := tuple(s for s in region.scans if level[s] == k + 1 and not isinstance(s, Sorted)):
             yield ScanRows(scans, "grid" if kernel.scratch else "loop" if g.parts > 1 else None, g.parked)
         stores = tuple(s for s in kernel.stores if s.placement == "element" and level[s.value] == k)
         if (reductions := tuple(r for r in region.reductions if level[r] == k)) or stores:

@@ -1,0 +1,1 @@
+"""Plans for grouped products. They are those of dots, chosen for a group of the usual length."""
