@@ -13,9 +13,11 @@ from flydsl.torch import private
 from flydsl.torch.native.inlining import inline_jit_functions
 from flydsl.torch.options import Options, parse_options
 from flydsl.torch.passes import attention, floats
+from flydsl.torch.passes.bincount import count_into_known_bins
 from flydsl.torch.passes.channels_last import keep_channels_last
 from flydsl.torch.passes.checkpoints import translate_policies
 from flydsl.torch.passes.circular_padding import concatenate_circular_padding
+from flydsl.torch.passes.complex_numbers import split_complex_numbers
 from flydsl.torch.passes.decompositions import decompositions, detach_as_alias
 from flydsl.torch.passes.group_norm import normalise_by_channel
 from flydsl.torch.passes.heads import share_heads
@@ -23,6 +25,7 @@ from flydsl.torch.passes.host_scalars import move_host_scalars, with_moved_input
 from flydsl.torch.passes.masks import simplify_masks
 from flydsl.torch.passes.mutations import mutate_in_place
 from flydsl.torch.passes.padding import pad_products
+from flydsl.torch.passes.permutations import gather_by_inverse_orders
 from flydsl.torch.passes.plain_attention import recognise_attention
 from flydsl.torch.passes.seeds import draw_seeds
 from flydsl.torch.passes.strided_views import reshape_strided_views
@@ -49,6 +52,7 @@ def _split_passes(options: Options, joint: torch.fx.GraphModule, inputs: Sequenc
     _prepare(joint, options)
     simplify_masks(joint.graph)
     share_heads(joint.graph)
+    gather_by_inverse_orders(joint.graph)
     pad_products(joint.graph)
     reshape_strided_views(joint.graph)
     keep_channels_last(joint.graph)
@@ -60,6 +64,8 @@ def _builder(options: Options) -> Build:
     replayer = replay.Replayer()
 
     def compile_graph(module: torch.fx.GraphModule) -> Runner:
+        split_complex_numbers(module.graph)
+        count_into_known_bins(module.graph)
         if not options.fallback_random:
             draw_seeds(module.graph)
         return Runner(compile_subgraphs(module, compile_subgraph), module.graph, options)
@@ -83,6 +89,7 @@ def aot_arguments(options: Options, build: Build | None = None) -> dict[str, Any
             _prepare(module, options)
             simplify_masks(module.graph)
             share_heads(module.graph)
+            gather_by_inverse_orders(module.graph)
             reshape_strided_views(module.graph)
             keep_channels_last(module.graph)
         elif phase == "backward":

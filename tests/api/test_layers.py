@@ -40,6 +40,7 @@ MAY_IMPORT_LATE = {
     "autotune": {"runtime"},
     "dsl": {"runtime"},
     "runtime": {"torch"},
+    "torch": {"kernels"},  # a lowering may call a kernel that is written by hand
     "graph": {"runtime", "torch", "dsl"},  # the reference evaluator runs a user's function of `fx` scalars
 }
 

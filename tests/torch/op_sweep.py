@@ -87,6 +87,14 @@ def _as_function(op, sample):
     return function, [leaves[k] for k in places]
 
 
+def _in_float64(sample):
+    """A sample that names a float dtype for its result, as those of `linspace` do, has to name the wide one."""
+    wide = copy.copy(sample)
+    is_float = getattr(sample.kwargs.get("dtype"), "is_floating_point", False)
+    wide.kwargs = sample.kwargs | ({"dtype": torch.float64} if is_float else {})
+    return wide
+
+
 def _copies(tensors):
     """Some operators change their inputs. A clone would lose a sample's strides and offset."""
     copies = [copy.deepcopy(x.detach()) if x.layout == torch.strided else x.detach().clone() for x in tensors]
@@ -143,7 +151,7 @@ def check_sample(op, sample, dynamic=False):
 
     def exact(position):
         wide = [x.double() if x.is_floating_point() else x for x in _copies(tensors)]
-        return _observe(function, wide)[position].detach()
+        return _observe(_as_function(op, _in_float64(sample))[0], wide)[position].detach()
 
     for position, (result, eager) in enumerate(zip(results, expected, strict=True)):
         if not _is_accurate(result, eager, lambda position=position: exact(position)):

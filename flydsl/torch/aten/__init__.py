@@ -3,6 +3,7 @@
 from flydsl.torch.aten import (  # noqa: F401
     activations,
     attention,
+    bags,
     convolution,
     pointwise,
     pooling,
@@ -14,6 +15,7 @@ from flydsl.torch.aten import (  # noqa: F401
     searches,
     shapes,
     sorting,
+    special,
 )
 from flydsl.torch.aten.table import LOWERINGS, find_lowering
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
+from flydsl.graph.ops.assertions import require
 from flydsl.torch import private
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
@@ -95,6 +96,12 @@ def kthvalue(out: Any, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) 
 @lowers("median.dim", unless=_against_median)
 def median(out: Any, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
     return _shaped(out, fg.median(with_an_axis(x), dim, return_indices=True))
+
+
+@lowers("bincount", namespace="flydsl")
+def bincount(out: Any, x: Tensor, weights: Tensor | None, length: int) -> Tensor:
+    counted = require(x >= 0, x.to(fg.int64), "bincount takes no negative number")
+    return fg.bincount(counted, weights if weights is None else weights.to(out.dtype), length=length)
 
 
 @lowers("histc.default", unless=_against_histc)

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 
 from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
+from flydsl.torch.passes.embeddings import sum_touched_rows
+from flydsl.torch.passes.sampling import SAMPLERS, drawn_like
 from flydsl.torch.passes.scalars import AMENDED
 from flydsl.torch.passes.value_checks import CHECKED, probability
 
@@ -31,7 +33,7 @@ _FOREACH = """
 """
 
 _OWN: dict[Any, Decomposition] = {}
-_RANDOM: dict[Any, Decomposition] = {}
+_RANDOM: dict[Any, Decomposition] = dict(SAMPLERS)
 
 
 def _decomposes(table: dict[Any, Decomposition], *operators: Any) -> Callable[[Decomposition], Decomposition]:
@@ -108,17 +110,10 @@ def _norms(tensors: Sequence[Any], ord: Any = 2, dtype: Any = None) -> list[Any]
     return [torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors]
 
 
-def _drawn_like(draw: Decomposition, x: Any, dtype: Any = None) -> Any:
-    """Random numbers with the strides that `x` would give an elementwise result."""
-    wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float32
-    numbers = draw(x.shape, dtype=dtype or wide, device=x.device)
-    return numbers if x.is_contiguous() else aten.copy(torch.empty_like(x, dtype=numbers.dtype), numbers)
-
-
 def _like(draw: Decomposition, x: Any, *, dtype: Any = None, device: Any = None, **placement: Any) -> Any:
     if device not in (None, x.device) or placement.get("memory_format") not in (None, torch.preserve_format):
         return NotImplemented
-    return _drawn_like(draw, x, dtype or x.dtype)
+    return drawn_like(draw, x, dtype or x.dtype)
 
 
 _RANDOM[aten.rand_like.default] = functools.partial(_like, torch.rand)
@@ -129,7 +124,7 @@ _RANDOM[aten.randn_like.default] = functools.partial(_like, torch.randn)
 def _dropout(x: Any, p: float, train: bool | None) -> Any:
     if train is False or p == 0:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    keep = _drawn_like(torch.rand, x) >= p
+    keep = drawn_like(torch.rand, x) >= p
     return keep * x * (0.0 if p == 1 else 1 / (1 - p)), keep
 
 
@@ -143,21 +138,21 @@ def _bernoulli(x: Any, p: Any = None, *, generator: Any = None) -> Any:
         p = probability(p, "p")
     elif not 0 <= p <= 1:
         return NotImplemented  # PyTorch raises
-    return (_drawn_like(torch.rand, x) < p).to(x.dtype)
+    return (drawn_like(torch.rand, x) < p).to(x.dtype)
 
 
 @_decomposes(_RANDOM, aten.normal_functional.default)
 def _normal(x: Any, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
     if generator is not None or x.is_complex():
         return NotImplemented
-    return (_drawn_like(torch.randn, x) * std + mean).to(x.dtype)
+    return (drawn_like(torch.randn, x) * std + mean).to(x.dtype)
 
 
 @_decomposes(_RANDOM, aten.uniform.default)
 def _uniform(x: Any, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
     if generator is not None or x.is_complex():
         return NotImplemented
-    numbers = (_drawn_like(torch.rand, x) * (high - low) + low).to(x.dtype)
+    numbers = (drawn_like(torch.rand, x) * (high - low) + low).to(x.dtype)
     return torch.where(numbers == high, low, numbers)  # rounding can reach the open end
 
 
@@ -215,7 +210,7 @@ def decompositions(*, own_random: bool) -> dict[Any, Decomposition]:
     extra = private.get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
     table = {**dict(private.core_aten_decompositions().items()), **extra, **_foreach_table(), **_OWN}
     table[aten.linspace.default] = functools.partial(_only_floats, table[aten.linspace.default])
-    for operator, wrapper in (CHECKED | AMENDED).items():
+    for operator, wrapper in (CHECKED | AMENDED | {aten.embedding_dense_backward.default: sum_touched_rows}).items():
         if operator in table:
             table[operator] = functools.partial(wrapper, table[operator])
     for operator, function in _RANDOM.items():
