@@ -10,11 +10,11 @@ from flydsl.graph.ir.core import Node
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import application, number, scalar_function, tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer
-from flydsl.schedule.ir.guards import Guards
+from flydsl.schedule.ir.guards import Guards, undivided
 from flydsl.schedule.ir.index import Index, Variable, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import Apply, Call, Checked, Constant, Expr, Holds, IndexValue, Load, Part, in_order
-from flydsl.schedule.ir.vectors import ELEMENT, Picks, alignment, at_element, picks
+from flydsl.schedule.ir.vectors import ELEMENT, Picks, alignment, is_fixed, picks, used_elements
 
 ATOMICS = {"add": "atomic_add", "maximum": "atomic_max", "minimum": "atomic_min"}
 
@@ -153,9 +153,8 @@ class Scope:
         is_gathered = any(v.source and self.known[v.source].is_vector for v in offset.variables)
         if self.width == 1 or is_gathered:
             return None
-        fixed = [guard for guard in guards if {v.name for v in self._place(guard).variables} == {ELEMENT}]
-        left = tuple(guard for guard in guards if guard not in fixed)
-        used = [all(at_element(self._place(guard), k).least >= 0 for guard in fixed) for k in range(self.width)]
+        left = tuple(guard for guard in guards if not is_fixed(self._place(guard)))
+        used = used_elements([self._place(guard) for guard in guards], self.width)
         if self._narrowed(left)[1]:
             return None
         found = picks(buffer, offset, used, self.module.target.access_bytes, writes=writes)
@@ -169,7 +168,7 @@ class Scope:
     def _condition(self, guards: Iterable[Index]) -> Printed | None:
         """The guards as one Boolean, or None if they always hold."""
         conditions = []
-        for guard in map(self._place, guards):
+        for guard in (self._place(undivided(guard)) for guard in guards):
             # A guard that flips only between vectors is the same for a whole one.
             coarse = guard // self.width
             if guard.least < 0:

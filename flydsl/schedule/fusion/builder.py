@@ -22,7 +22,7 @@ from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.guards import Guards, in_bounds, together, within
 from flydsl.schedule.ir.images import Images, WindowLoad, own_coordinates, strides_of
 from flydsl.schedule.ir.index import ZERO, Index, dot, recombine, reshape, unflatten, variable
-from flydsl.schedule.ir.index_values import as_index, fold_comparison, fold_index
+from flydsl.schedule.ir.index_values import as_clamped_index, as_index, fold_comparison, fold_index
 from flydsl.schedule.ir.region import IterationSpace, Placement, Region, Store
 from flydsl.schedule.ir.scalar import (
     BATCH,
@@ -357,7 +357,7 @@ class Builder:
 
     def _coordinate(self, index: Expr, extent: int, guards: Guards, user: Value, source: Value) -> Index:
         """A computed index as a coordinate: itself if it is affine and in range, and else a checked variable."""
-        if (known := as_index(index)) is not None:
+        if (known := as_clamped_index(index)) is not None:
             known += extent if known.least < 0 else 0
             if known.least >= 0 and provably_le(known.bounds[1] + 1, extent):
                 return known

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from flydsl.dtypes import DType
 from flydsl.schedule.ir.index import ZERO, Index, ramp, recombine
-from flydsl.schedule.ir.scalar import Constant, Expr, IndexValue
+from flydsl.schedule.ir.scalar import Apply, Constant, Expr, IndexValue, in_order
 
 _LARGEST = 1 << 31  # beyond this an index would make the whole kernel's indices 64 bits wide
 _HEAVIEST = 64  # an index shares no subexpressions, so one that is used twice at each step doubles in size
@@ -58,6 +59,20 @@ def fold_index(function: str, operands: Sequence[Expr], dtype: DType, ramps: boo
     else:
         return None
     return result if _fits(result, dtype) and result.weight <= _HEAVIEST else None
+
+
+def as_clamped_index(root: Expr) -> Index | None:
+    """Like `as_index`, for arithmetic that also clamps or reflects positions."""
+    known: dict[Expr, Expr] = {}
+    for expr in in_order([root]):
+        if as_index(expr) is not None:
+            known[expr] = expr
+            continue
+        operands = [known[operand] for operand in expr.operands] if isinstance(expr, Apply) else []
+        if not operands or (index := fold_index(cast(Apply, expr).function, operands, expr.dtype, ramps=True)) is None:
+            return None
+        known[expr] = IndexValue(dtype=expr.dtype, indices=(index,))
+    return as_index(known[root])
 
 
 def fold_comparison(function: str, operands: Sequence[Expr]) -> bool | None:

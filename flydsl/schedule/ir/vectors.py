@@ -34,6 +34,17 @@ def at_element(index: Index, k: int) -> Index:
     return index.substitute(lambda v: ZERO + k if v.name == ELEMENT else None)
 
 
+def is_fixed(guard: Index) -> bool:
+    """Whether it depends on the place in the vector alone."""
+    return {v.name for v in guard.variables} == {ELEMENT}
+
+
+def used_elements(guards: Sequence[Index], width: int) -> list[bool]:
+    """Those that no fixed guard masks off."""
+    fixed = list(filter(is_fixed, guards))
+    return [all(at_element(guard, k).least >= 0 for guard in fixed) for k in range(width)]
+
+
 def run_start(offset: Index, width: int) -> Index | None:
     """Where the vector starts, if its elements follow each other."""
     start = offset - variable(ELEMENT, width)

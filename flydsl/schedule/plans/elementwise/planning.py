@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 
 from flydsl.schedule.fusion import cost
-from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, bytes_moved, instructions, written
+from flydsl.schedule.fusion.cost import bytes_moved, instructions, written
 from flydsl.schedule.ir.buffers import dense
 from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, Load
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.coalescing import coalesced_width
+from flydsl.schedule.plans.coalescing import busiest_unit, coalesced_width
 from flydsl.schedule.plans.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, power_above, whole_accesses
@@ -34,7 +34,7 @@ def plan_elementwise(region: Region, target: Target, pins: Pins) -> list[Kernel]
 def elementwise_cost(region: Region, target: Target) -> float:
     # Transposed loads can be staged in shared memory; transposed stores are not.
     scattered = sum(written(region, store).waste(COL) for store in region.stores)
-    return cost.LAUNCH_BYTES + max(bytes_moved(region) + scattered, instructions(region) * BYTES_PER_INSTRUCTION)
+    return cost.LAUNCH_BYTES + busiest_unit(region, bytes_moved(region) + scattered, COL)
 
 
 def choose_elementwise(region: Region, target: Target, pins: Pins) -> tuple[Plan, str]:

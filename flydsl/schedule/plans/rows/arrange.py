@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from flydsl.schedule.fusion.cost import is_strided
+from flydsl.schedule.fusion.cost import instructions, is_strided
 from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, ROW
@@ -28,12 +28,14 @@ from flydsl.schedule.plans.rows.geometry import (
     peel,
     power_above,
     run_length,
+    whole_loads,
 )
 from flydsl.sizes import gcd, upper_bound
 from flydsl.targets import Target
 
 THREADS = 256
 UNROLL, MAX_UNROLL = 4, 16
+BYTES_IN_FLIGHT, UNROLLED_INSTRUCTIONS = 64, 256  # for each thread
 LEAST_RUN = 128  # vectors
 
 
@@ -48,7 +50,6 @@ def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
         width = gcd(width, region.rows, pins.get("rows", 0))
     elif upper_bound(region.cols) < PEELED_VECTORS * width:
         width = gcd(width, region.cols)
-    widest = width
     if not pins.values:
         along, shift = (ROW, lambda _: ZERO) if strided else (COL, lambda n: peel(region, n))
         width = (
@@ -57,11 +58,22 @@ def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
             else coalesced_width(region, along, width, shift, target)
         )
     width = pins.get("width", width)
-    unroll = min(UNROLL * max(widest // width, 1), MAX_UNROLL) if not pins.values else UNROLL
+    unroll = UNROLL if pins.values else _unroll(region, width)
     check_width(width, target, pins)
     if strided and pins.get("rows", width) % width:
         raise pins.refusal(f"vectors of {width} do not divide {pins.get('rows')} rows", "illegal", "rows")
     return Geometry(region, strided, width, rows=width if strided else 1, lanes=1, unroll=unroll)
+
+
+def instructions_per_vector(region: Region, width: int) -> int:
+    return instructions(region) * width // max(upper_bound(region.rows * region.cols), 1)
+
+
+def _unroll(region: Region, width: int) -> int:
+    """Narrow vectors need more of them in flight, as long as the code stays short."""
+    loaded = width * sum(load.dtype.itemsize for load in whole_loads(region))
+    most = min(BYTES_IN_FLIGHT // max(loaded, 1), UNROLLED_INSTRUCTIONS // (instructions_per_vector(region, width) + 1))
+    return min(max(power_above(most + 1) // 2, UNROLL), MAX_UNROLL) if loaded else UNROLL
 
 
 def _is_long_run(region: Region, width: int) -> bool:

@@ -10,7 +10,7 @@ from flydsl.schedule.fusion.rewrites import builtin_of, fewer_passes
 from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
-from flydsl.schedule.ir.scalar import Load
+from flydsl.schedule.ir.scalar import COL, Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.limits import WORKING_REGISTERS, register_room
 from flydsl.schedule.plans.records import (
@@ -28,6 +28,7 @@ from flydsl.schedule.plans.rows.arrange import (
     UNROLL,
     arrange,
     check_geometry,
+    instructions_per_vector,
     least_lanes,
     vector_shape,
     whole_warps,
@@ -46,6 +47,8 @@ from flydsl.targets import Target
 
 WARP_STEPS = 8  # a row that takes a warp more steps than this gets a block
 LEAST_STEPS = 8  # for each thread, or a row is not cut among more blocks
+STEP_INSTRUCTIONS = 64  # a step with so many counts as one
+STRIDED_STEPS = 64  # the most for each thread, where there are rows enough to fill the device
 LEAST_RUN_LANES = 8
 # (most threads on a row, most registers of each that hold it): the first that takes the row is used.
 IN_BLOCK = ((256, 16), (256, 32), (256, 64))
@@ -99,25 +102,28 @@ def loaded_ahead(geometry: Geometry, target: Target) -> list[Load]:
     return loads if geometry.registers + words <= room else []
 
 
-def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool) -> Geometry:
+def _across(shape: Geometry, target: Target, pins: Pins, may_cut: bool, most_lanes: int = THREADS) -> Geometry:
     """A block for a strided axis: a warp's width of rows, or fewer if that is the only way to more blocks."""
     vectors = ceil_div(upper_bound(shape.region.rows), shape.width)
     row_threads = min(power_above(vectors), 32)
     while not may_cut and row_threads > 2 and ceil_div(vectors, row_threads) < target.units:
         row_threads //= 2
-    lanes = min(THREADS // row_threads, power_above(ceil_div(shape.region.cols, UNROLL)))
+    lanes = min(THREADS // row_threads, power_above(ceil_div(shape.region.cols, UNROLL)), most_lanes)
     return arrange(shape, lanes, target, pins, min(THREADS // lanes, power_above(vectors)))
 
 
 def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | None) -> Geometry:
     rows, vectors = upper_bound(shape.region.rows), shape.vectors
     room = target.units * target.threads_per_unit // (2 if shape.strided else 1)
-    long = vectors >= 2 * LEAST_STEPS * (32 if shape.strided else THREADS)
+    least_steps = _least_steps(shape)
+    long = vectors >= 2 * least_steps * (32 if shape.strided else THREADS)
     may_cut = kind not in (ReductionSingleBlock, ReductionWarpRows) and pins.get("blocks") != 1 and long
     if may_cut and (by_runs := _by_runs(shape, target, pins)):
         return by_runs
     if shape.strided:
-        geometry = _across(shape, target, pins, may_cut)
+        # Threads on a strided row meet through shared memory, so they share one only if rows are few or long.
+        sharing = max(ceil_div(room, ceil_div(rows, shape.width)), ceil_div(vectors, STRIDED_STEPS))
+        geometry = _across(shape, target, pins, may_cut, power_above(sharing))
     else:
         lanes = max(power_above(ceil_div(vectors, UNROLL)), least_lanes(shape, target))
         plenty = rows * target.wave >= room and vectors <= WARP_STEPS * target.wave
@@ -128,7 +134,7 @@ def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | N
         geometry = arrange(
             shape, lanes, target, pins, 1 if kind is ReductionSingleBlock or lanes > target.wave else None
         )
-    wanted = min(room // (geometry.threads * geometry.groups), vectors // (geometry.lanes * LEAST_STEPS))
+    wanted = min(room // (geometry.threads * geometry.groups), vectors // (geometry.lanes * least_steps))
     geometry = replace(geometry, parts=pins.get("blocks", max(wanted, 1) if may_cut else 1))
     if geometry.threads * geometry.blocks < room / 2 or geometry.steps < LEAST_STEPS:
         return geometry
@@ -136,6 +142,13 @@ def _reduction(shape: Geometry, target: Target, pins: Pins, kind: type[Plan] | N
     return replace(
         geometry, unroll=pins.get("unroll", min(2 * shape.unroll, MAX_UNROLL) if shape.strided else shape.unroll // 2)
     )
+
+
+def _least_steps(shape: Geometry) -> int:
+    """Fewer where a step is long: it has much arithmetic, or loads that wait for other loads."""
+    each = instructions_per_vector(shape.region, shape.width)
+    gathers = any(load.inputs and COL in load.free for load in shape.region.loads)
+    return max(LEAST_STEPS // max(each // STEP_INSTRUCTIONS, 4 if gathers else 1), 1)
 
 
 def _by_runs(shape: Geometry, target: Target, pins: Pins) -> Geometry | None:

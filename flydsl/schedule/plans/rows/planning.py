@@ -12,6 +12,7 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.records import (
     SWEEPING,
     ReductionAtomic,
+    ReductionTree,
     Scan,
 )
 from flydsl.schedule.plans.rows.choose_rows import choose_rows, finishing_kernel
@@ -19,6 +20,8 @@ from flydsl.schedule.plans.rows.choose_scan import choose_scan
 from flydsl.schedule.plans.rows.choose_sort import check_sort, with_threads
 from flydsl.schedule.plans.rows.geometry import Geometry
 from flydsl.targets import Target
+
+MOST_PARTS_IN_A_BLOCK = 8192  # short rows leave more, which are then joined in two steps
 
 
 def plan_rows(region: Region, target: Target, pins: Pins) -> list[Kernel]:
@@ -32,6 +35,8 @@ def plan_rows(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     geometry, first = Geometry.of(plan, region), Kernel(region, plan, reason, pins.lines)
     if geometry.resident:
         partials, final = cut(region, ROW, geometry.resident * geometry.rows, parts_fastest=False)
+        if final.cols > MOST_PARTS_IN_A_BLOCK:
+            return [replace(first, partials=partials), *plan_rows(final, target, Pins(ReductionTree))]
     elif isinstance(plan, ReductionAtomic):
         if direct := direct_partials(region):
             return [replace(first, partials=direct)]
