@@ -96,6 +96,11 @@ class KernelIR:
     static_shared_bytes: int = 0
     libraries: tuple[Library, ...] = ()
 
+    @property
+    def waits(self) -> bool:
+        """Whether it waits for the kernel before it by itself, and so can be a dependent launch."""
+        return "griddepcontrol.wait;" in self.text
+
 
 @dataclass(frozen=True)
 class LauncherIR:
@@ -103,7 +108,8 @@ class LauncherIR:
 
     `host` is MLIR text with a `func.func @host` whose parameters are the flattened arguments (addresses as i64).
     It launches `kernels[k]` with `func.call @launch_k(grid x, y, z, block x, y, z, dynamic shared bytes : i32,
-    stream : i64, the kernel's parameters)`, and otherwise uses scalar `arith` and `scf` operations.
+    stream : i64, the kernel's parameters)`, or `@dependent_launch_k`, and otherwise uses scalar `arith` and `scf`
+    operations.
     """
 
     name: str

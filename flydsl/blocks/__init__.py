@@ -19,6 +19,7 @@ from flydsl.blocks.memory.access import (
 from flydsl.blocks.memory.bins import Bins
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.memory.indices import Check, checked_index, clamped_index
+from flydsl.blocks.memory.prefetching import prefetch_arrays
 from flydsl.blocks.mma.instructions import load_matrices, multiply_add
 from flydsl.blocks.reduce.look_back import LookBack, take_ticket
 from flydsl.blocks.reduce.reducers import Joint, Moments, OnlineSoftmax, Reducer
@@ -60,6 +61,7 @@ __all__ = [
     "matmul",
     "multiply_add",
     "prefetch",
+    "prefetch_arrays",
     "scan_layout",
     "shared_array",
     "sort_row",

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from flydsl import isa
 from flydsl.abi import Dim3, KernelIR
 from flydsl.dsl import attributes, compile_hints, trace, values
 from flydsl.dsl.function import TracedFunction, module_text, open_entry
@@ -135,7 +136,9 @@ class PendingLaunch:
         cluster: Any = None,
         unit_attrs: Any = None,
         value_attrs: Any = None,
+        dependent: bool = False,
     ) -> None:
+        """A `dependent` kernel may start before the one ahead of it ends, and calls `fx.wait_for_dependencies`."""
         host = trace.active()
         if host is None or host.is_kernel:
             raise TraceError(f"the kernel {self.kernel.__name__} can be launched only inside a @flyc.jit function")
@@ -157,7 +160,11 @@ class PendingLaunch:
         arguments = _Arguments(self.kernel, self._bound)
         traced, device = self._trace(name, text, arguments, known, clusters)
         operands = [*grid, *block, _dynamic_shared(smem, device, name), _stream_handle(stream)]
-        launcher.launch(traced, [*values.as_ir_value(operands), *arguments.passed])
+        if type(dependent) is not bool:
+            raise ArgumentError(f"dependent: expected True or False, got {dependent!r}")
+        if dependent and not traced.waits and isa.has("wait_for_dependencies", target):
+            raise ArgumentError(f"dependent: {self.kernel.__name__} never calls fx.wait_for_dependencies()")
+        launcher.launch(traced, [*values.as_ir_value(operands), *arguments.passed], dependent and traced.waits)
 
     def _known_block(self, block: list[Numeric]) -> Dim3 | None:
         declared = self.kernel.known_block_size

@@ -64,8 +64,8 @@ class Launcher:
         self.unlaunched: dict[PendingLaunch, Location | None] = {}
         self._prints = self._tensor_maps = self._requirements = 0
 
-    def launch(self, kernel: abi.KernelIR, operands: Sequence[ir.Value]) -> None:
-        self._call(f"launch_{len(self.kernels)}", operands, "")
+    def launch(self, kernel: abi.KernelIR, operands: Sequence[ir.Value], dependent: bool = False) -> None:
+        self._call(f"{'dependent_' * dependent}launch_{len(self.kernels)}", operands, "")
         self.kernels.append(kernel)
 
     def printf(self, format: str, operands: Sequence[ir.Value]) -> None:

@@ -1,5 +1,6 @@
 """Threads, barriers, shuffles, clusters and shared memory."""
 
+from flydsl.dsl.dependent_launch import launch_dependents, wait_for_dependencies
 from flydsl.dsl.gpu import (
     barrier,
     block_dim,
@@ -40,6 +41,7 @@ __all__ = [
     "grid_dim",
     "known_block_size",
     "lane_id",
+    "launch_dependents",
     "num_warp_threads",
     "prefetch",
     "shuffle_down",
@@ -50,5 +52,6 @@ __all__ = [
     "smem_space",
     "thread_id",
     "thread_idx",
+    "wait_for_dependencies",
     "wave_barrier",
 ]

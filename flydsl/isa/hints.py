@@ -9,6 +9,7 @@ _NOTHING = Effect(lambda lanes, *operands: None)
 
 intrinsic("prefetch", HOPPER, "llvm.nvvm.prefetch.global.L2", (), _NOTHING)
 ptx("prefetch", NVIDIA - HOPPER, "prefetch.global.L2 [$0];", (), _NOTHING)  # LLVM selects the intrinsic only on sm_90
+ptx("prefetch_bulk", HOPPER, "cp.async.bulk.prefetch.L2.global [$0], $1;", (), _NOTHING)
 intrinsic("sleep", NVIDIA, "llvm.nvvm.nanosleep", (), _NOTHING)  # in nanoseconds
 intrinsic("sleep", AMD, "llvm.amdgcn.s.sleep", (), _NOTHING)  # in steps of 64 clocks
 intrinsic("sched_barrier", AMD, "llvm.amdgcn.sched.barrier", (), _NOTHING)

@@ -173,6 +173,11 @@ class Lanes(Protocol):
     def synchronize_wave(self) -> None:
         """Orders the shared-memory accesses of each wave's lanes."""
 
+    def wait_for_dependencies(self) -> None:
+        """From now on, these lanes' blocks may touch what the kernels before this one touch."""
+
+    def launch_dependents(self) -> None: ...
+
     def mbarrier_init(self, address: Array, count: Array) -> None: ...
 
     def mbarrier_update(self, space: int, address: Array, arrivals: int, nbytes: Array = 0) -> None:

@@ -17,6 +17,7 @@ from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
 from flydsl.lower.tiles import printer_named
 from flydsl.schedule.fusion.in_place import write_in_place
+from flydsl.schedule.fusion.joining import join
 from flydsl.schedule.fusion.packing import pack
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.recorded import RecordedSchedule
@@ -32,7 +33,7 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
     function = expand_convolutions(with_tidy_loops(for_target(function, target.lineage), target), target)
     scheduled = _scheduled(expand_sorts(simplify(function), target), target, schedule)
     validate(scheduled)
-    scheduled = pack(write_in_place(scheduled))
+    scheduled = pack(join(write_in_place(scheduled)))
     steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
 
@@ -68,10 +69,21 @@ def _scheduled(function: Function, target: Target, schedule: ScheduleFunction | 
 def expand(kernel: Kernel, scheduled: Scheduled, suffix: str = "") -> Step:
     module = Module(kernel, scheduled.target, scheduled.domain.symbols if scheduled.domain else None)
     module.name += suffix
+    module.settled = scheduled.settled
     source = printer_named(kernel.plan.PRINTER)(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
     updates = tuple(scheduled.memory(store.buffer) for store in kernel.stores if store.scatters)
     return Step(
-        module.name, kernel.plan, source, reads, writes, fills, module.captured, module.origins, module.sizes, updates
+        module.name,
+        kernel.plan,
+        source,
+        reads,
+        writes,
+        fills,
+        module.captured,
+        module.origins,
+        module.sizes,
+        updates,
+        early=module.early,
     )

@@ -7,17 +7,20 @@ import contextlib
 import keyword
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from flydsl import isa
 from flydsl.dtypes import DType
 from flydsl.errors import Location
 from flydsl.graph.ir.core import Combiner
 from flydsl.lower.spelling import number, scalar_function, tuple_of, type_name
+from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Division, Index, Ramp, Variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.scalar import Apply, OnePass, Prefix, Reduction
-from flydsl.sizes import Extent, Size, lower_bound, magnitude, upper_bound
+from flydsl.schedule.report.traffic import bytes_moved
+from flydsl.sizes import Extent, Size, is_dynamic, lower_bound, magnitude, upper_bound
 from flydsl.targets import Target
 
 # What the plans' own text uses.
@@ -25,6 +28,7 @@ _RESERVED = """fx flyc blocks Index launch stream shared team sweep tile at row 
     left right layout group states one_group leave carry ahead running one_part before thread first_block
     fetch fetched line along value state split first last block_number"""
 BLOCK = "block_number"  # the name of a block's number in the whole grid
+_BRIEF_BYTES, _SMALL_BYTES = 32 << 20, 16 << 10
 _NARROW_LIMIT = 1 << 31
 _SYMBOL = re.compile(r"\bs\d+\b")  # of a dynamic size
 
@@ -49,6 +53,10 @@ class Module:
         self.captured: dict[str, object] = {}  # the user's functions, by the names that the text calls them
         self.origins: dict[str, Location] = {}
         self._checks: dict[str, str] = {}  # the name of each `blocks.Check`, by its message
+        self.overlaps = isa.has("wait_for_dependencies", target)  # whether it may start before the last kernel ends
+        self.settled: Container[Buffer] = ()  # what no kernel of the program writes, and so may be read before the wait
+        self.early: tuple[Buffer, ...] = ()  # what the kernel does read then; it has to print the wait itself
+        self.waits_itself = self._has_allocator = False
         for buffer, name in self.pointers.items():
             self.line(f"{name} = fx.get_iter({name})" + (f" - {buffer.origin}" if buffer.origin else ""))
 
@@ -92,6 +100,27 @@ class Module:
         parameters = ", ".join([BLOCK, *self.pointers.values(), *self._used(body), *quotients, *self._checks.values()])
         self._lines, self._depth = lines, depth
         self.line(f"{self.helper(hint, parameters, body.splitlines())}({parameters})")
+
+    @contextlib.contextmanager
+    def printing(self, kernel: Kernel) -> Iterator[None]:
+        """Makes `kernel` the one that printers see, as a part of this module's own."""
+        whole, self.kernel = self.kernel, kernel
+        yield
+        self.kernel = whole
+
+    def need_allocator(self) -> None:
+        """Defines `shared`, unless an enclosing part of the kernel has."""
+        if not self._has_allocator:
+            self.line("shared = fx.SharedAllocator()")
+        self._has_allocator = True
+
+    def prefetch_small_inputs(self) -> None:
+        """After a large stream, these are in memory only, and each would stall the kernel once."""
+        given = (b for b in self.kernel.reads if b.role != "temporary" and not is_dynamic(*b.shape, *b.strides))
+        small = (b for b in given if 0 < b.nbytes <= _SMALL_BYTES and b.nbytes == b.size * b.dtype.itemsize)
+        dense = (b for b in small if sum((n - 1) * abs(s) for n, s in zip(b.shape, b.strides, strict=True)) < b.size)
+        if arrays := ", ".join(f"({self.pointers[buffer]}, {buffer.size})" for buffer in dense):
+            self.line(f"blocks.prefetch_arrays([{arrays}])")
 
     def reach(self, value: Extent) -> None:
         """Notes that an index can grow to `value`, which decides whether indices have 32 or 64 bits."""
@@ -215,6 +244,9 @@ class Module:
         body += "\n".join(self._lines).rstrip() + "\n"
         body += "".join(f"    {name}.report({message!r})\n" for message, name in self._checks.items())
         body = "".join(f"    {name} = {formula}\n" for name, formula in self._quotients.values()) + body
+        if self.overlaps:
+            body = "    fx.wait_for_dependencies()\n" * (not self.waits_itself) + body
+            body = "    fx.launch_dependents()\n" * self._is_brief() + body
         used = self._used(body)
         body = "".join(f"    {name} = Index({name})\n" for name in used) + body
         typed = [*(f"{name}: fx.Int64" for name in used), *(f"{name}: fx.Tensor" for name in self.pointers.values())]
@@ -238,6 +270,10 @@ class Module:
         for given, grid in launches:
             lines.append(f"{self.name}({given}).launch(grid={grid}, block={threads}{options}, stream=stream)")
         return self.launcher_text(lines, header + body)
+
+    def _is_brief(self) -> bool:
+        """Whether the next kernel should start at once. Beside a long kernel, its blocks would only take up room."""
+        return self.waits_itself or bytes_moved(self.kernel) <= _BRIEF_BYTES
 
     def _used(self, text: str) -> list[str]:
         named = set(_SYMBOL.findall(text))

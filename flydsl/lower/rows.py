@@ -51,7 +51,7 @@ class RowsPrinter(LayoutPrinter):
         module.reach(max((g.steps + 1) * threads * g.width, g.groups * g.rows))
 
         options = ", interleaved=True" * g.strided + f", cluster={g.cluster}, exchanges={g.exchanges}" * (g.cluster > 1)
-        module.line("shared = fx.SharedAllocator()")
+        module.need_allocator()
         module.line(f"team = blocks.Team(shared, {g.row_threads}, {module.extent(self.lanes)}{options})")
         # A reduction that does not commute needs each thread's columns to be one run.
         strides = (1, self.lanes * sharing) if self.region.commutative else (g.steps, 1)

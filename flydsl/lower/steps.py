@@ -35,6 +35,7 @@ class Step:
     sizes: tuple[Extent, ...] = ()  # symbols, or in one call their values
     updates: tuple[Buffer, ...] = ()  # those of `writes` that it changes only in places
     lines: tuple[Location, ...] = ()  # of the user's code that it computes
+    early: tuple[Buffer, ...] = ()  # those of `reads` that it reads before it waits for the kernels ahead of it
 
 
 @dataclass(frozen=True)

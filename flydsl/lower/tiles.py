@@ -10,14 +10,25 @@ from flydsl.graph.ir.rounding import integer_range
 from flydsl.lower.module import BLOCK, Module
 from flydsl.lower.scope import ATOMICS
 from flydsl.lower.spelling import application, number
+from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.tile_ops import Distribute, Privatize, TileLoop
 from flydsl.schedule.ir.tiles import Statement
 from flydsl.schedule.plans.families import tile_program
+from flydsl.sizes import Extent
 
 
 def printer_named(name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     return getattr(importlib.import_module(f"flydsl.lower.{module}"), attribute)
+
+
+def print_inside(module: Module, kernel: Kernel) -> Extent:
+    """Prints a kernel's work for block `block_number` as a part of the module's, and returns its count of blocks."""
+    program = tile_program(kernel, module.target)
+    assert program
+    with module.printing(kernel):
+        _grid(module, program.body, BLOCK, program.blocks)
+    return program.blocks
 
 
 def expand(module: Module) -> str:

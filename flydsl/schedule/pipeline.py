@@ -32,7 +32,7 @@ def main_kernel(kernels: Sequence[Kernel]) -> Kernel:
     return next((kernel for kernel in working if kernel.region.products), working[0])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fused:
     """Stages that run together, and for each value that they read from another kernel, why that one is apart."""
 
@@ -42,6 +42,7 @@ class Fused:
     region: Region | None = None  # what was planned, with `pins`; a hand-written launcher has none
     pins: Pins = field(default_factory=Pins)
     reordered: bool = False
+    is_kept_apart: bool = False  # by `compute_root`
 
     @property
     def main(self) -> Kernel:
@@ -65,6 +66,12 @@ class Scheduled:
     @cached_property
     def domain(self) -> Domain | None:
         return domain_of(extent for buffer in self.inputs for extent in buffer.shape)
+
+    @cached_property
+    def settled(self) -> set[Buffer]:
+        """The inputs and constants that no kernel writes."""
+        written = {self.memory(buffer) for kernel in self.kernels for buffer in kernel.writes}
+        return {b for kernel in self.kernels for b in kernel.reads if b.role in ("input", "literal")} - written
 
     def memory(self, buffer: Buffer) -> Buffer:
         while buffer in self.storage:
@@ -99,7 +106,8 @@ def schedule_function(function: Function, target: Target, schedule: ScheduleFunc
         if pins.lines:
             check_pins(main_kernel(group.kernels), pins)
         reordered = any(stage.order or (stage.apart and stage.apart.arguments["order"]) for stage in mine)
-        groups.append(Fused(group.members, tuple(group.kernels), reasons, region, pins, reordered))
+        is_kept_apart = any(stage.value in fusion.roots and not stage.apart for stage in mine)
+        groups.append(Fused(group.members, tuple(group.kernels), reasons, region, pins, reordered, is_kept_apart))
     stages = fusion.stages
     check_placements(directed, stages.views, {value: group.kernels for group in groups for value in group.members})
     scattered = {handed[0]: node.results[0] for node, handed in stages.handed.items() if node.op == "scatter"}

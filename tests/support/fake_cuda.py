@@ -55,7 +55,7 @@ class FakeDriver:
         self.log = None  # a list, to hear of launches, allocations and waits
         self.busy, self.capturing, self._recorded = set(), set(), {}  # streams, and the stream of each event
         self.failing, self.asked = None, 0  # the allocation or load that finds memory full, counted by `asked`
-        self.on_launch = None
+        self.on_launch, self.dependent_launches, self._natives = None, 0, []
         self._numbers, self._thread = itertools.count(1), threading.local()
 
     def __getattr__(self, name):
@@ -137,6 +137,32 @@ class FakeDriver:
     def cuMemFree(self, address):
         self.blocks.remove(address)
         return self._note("cuMemFree")
+
+    def cuGetProcAddress(self, name, version, flags):
+        """As a tape calls them: with plain words, and structures by their addresses."""
+
+        def launch_ex(config, function, table, extra, *_):
+            config = driver.CUlaunchConfig(_ptr=config)
+            return self.cuLaunchKernelEx(config, function, table, extra)
+
+        special = {"cuLaunchKernelEx": launch_ex, "cuCtxPopCurrent": lambda *_: self.cuCtxPopCurrent()}
+        special["cuCtxPushCurrent"] = lambda context, *_: self.cuCtxPushCurrent(context)
+        function = special.get(name.decode()) or getattr(self, name.decode())
+        native = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 11)(lambda *words: int(function(*words)[0]))
+        self._natives.append(native)
+        return OK, ctypes.cast(native, ctypes.c_void_p).value, 0
+
+    def cuTensorMapReplaceAddress(self, descriptor, address, *_):
+        assert descriptor % 64 == 0
+        ctypes.c_int64.from_address(descriptor).value = address
+        return (OK,)
+
+    def cuLaunchKernelEx(self, config, function, table, extra):
+        (attribute,) = config.attrs
+        assert attribute.id.name.endswith("STREAM_SERIALIZATION")
+        self.dependent_launches += attribute.value.programmaticStreamSerializationAllowed
+        geometry = [getattr(config, f"{name}Dim{axis}") for name in ("grid", "block") for axis in "XYZ"]
+        return self.cuLaunchKernel(function, *geometry, config.sharedMemBytes, int(config.hStream), table, extra)
 
     def cuLaunchKernel(self, function, *arguments):
         assert self._contexts

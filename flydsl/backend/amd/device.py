@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from flydsl.abi import Dim3, KernelIR
 from flydsl.backend.amd import assertions, hip_library
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries, stream_handle
+from flydsl.backend.devices.tape import Play, Tape, Unrecordable, Word
 from flydsl.errors import DeviceError
 from flydsl.targets import target_of_chip
 
@@ -179,6 +180,21 @@ class HipGpu(Gpu):
             attributes.device == self.ordinal
         )
 
+    def entry(self, name: str) -> int:
+        return ctypes.cast(getattr(_bound()[1], f"hip{name}"), ctypes.c_void_p).value or 0
+
+    def player(self, tape: Tape, play: Play, pack: Callable[..., bytes]) -> Callable[..., None]:
+        entries, purposes, current_device = bytes(tape), tape.purposes, _hip().hipGetDevice
+
+        def run(stream: int, *addresses: int) -> None:
+            with contextlib.nullcontext() if current_device()[1] == self.ordinal else self.current():
+                failure = play(entries, pack(stream_handle(stream), *addresses))
+            if failure:
+                number, status = divmod(failure, 1 << 32)
+                raise _failure(purposes[number], _hip().hipError_t(status))
+
+        return run
+
     def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
         relaxed = _hip().hipStreamCaptureMode.hipStreamCaptureModeRelaxed
         with self.current():
@@ -220,7 +236,7 @@ class HipKernel(LoadedKernel):
         if kernel.cluster != (1, 1, 1):
             self._launch_kernel = functools.partial(launch_clusters, kernel.cluster)
 
-    def _enqueue(self, geometry: Geometry, stream: int, table: int) -> None:
+    def _enqueue(self, geometry: Geometry, stream: int, table: int, dependent: bool) -> None:
         if self._current_device()[1] == self.gpu.ordinal:
             (status,) = self._launch_kernel(self._function, *geometry, stream_handle(stream), table, None)
         else:
@@ -229,6 +245,12 @@ class HipKernel(LoadedKernel):
         if int(status):
             shape = f" (grid {geometry[:3]}, block {geometry[3:6]}, {geometry[6]:,} B of dynamic shared memory)"
             raise _failure(f"launching {self.kernel.name}", status, shape)
+
+    def record(self, tape: Tape, geometry: Geometry, stream: Word, table: Word, dependent: bool) -> None:
+        if self.kernel.cluster != (1, 1, 1):
+            raise Unrecordable
+        launch = self.gpu.entry("ModuleLaunchKernel")
+        tape.call(f"launching {self.kernel.name}", launch, int(self._function), *geometry, stream, table, 0)
 
     def variable(self, name: str) -> tuple[int, int]:
         with self.gpu.current():

@@ -60,6 +60,11 @@ def contents(elf: bytes, section: Section) -> bytes:
 def read_sections(elf: bytes) -> list[Section]:
     if elf[:6] != b"\x7fELF\x02\x01" or len(elf) < 64 or struct.unpack_from("<H", elf, 18)[0] != EM_AMDGPU:
         raise LinkError("not a 64-bit little-endian AMDGPU ELF file")
+    return sections_of(elf)
+
+
+def sections_of(elf: bytes) -> list[Section]:
+    """Of a 64-bit little-endian file for any machine."""
     (table,) = struct.unpack_from("<Q", elf, 40)
     count, names = struct.unpack_from("<HH", elf, 60)
     rows = [SECTION.unpack_from(elf, table + SECTION.size * index) for index in range(count)]

@@ -15,6 +15,7 @@ from typing import Any
 
 from flydsl.abi import KernelIR
 from flydsl.backend.devices import replay
+from flydsl.backend.devices.tape import STREAM, Play, Tape, Unrecordable, Value, Word
 from flydsl.errors import ArgumentError, DeviceError, TargetError
 from flydsl.targets import Target
 
@@ -79,6 +80,10 @@ def check_geometry(kernel: KernelIR, geometry: Geometry) -> bool:
     return min(grid) > 0
 
 
+def encoded(parameter: str, value: Any) -> bytes:
+    return struct.pack("<" + _FORMATS[parameter], value)
+
+
 class ArgumentBlock:
     """Room for a kernel's arguments, and the table of pointers to them that both drivers take."""
 
@@ -110,8 +115,8 @@ class LoadedKernel(ABC):
         self._blocks = [ArgumentBlock(kernel.parameters)]  # the free ones; each launch in progress holds its own
         self._checked: Geometry | None = None
 
-    def launch(self, geometry: Geometry, stream: int, arguments: Sequence[Any]) -> None:
-        """Queues the kernel on `stream`, and does not wait for it."""
+    def launch(self, geometry: Geometry, stream: int, arguments: Sequence[Any], dependent: bool = False) -> None:
+        """Queues the kernel on `stream`, and does not wait for it. A `dependent` one may overlap the kernel before."""
         if geometry != self._checked:
             if not check_geometry(self.kernel, geometry):
                 return
@@ -122,11 +127,19 @@ class LoadedKernel(ABC):
         except IndexError:
             block = ArgumentBlock(self.kernel.parameters)
         block.fill(*arguments)
-        self._enqueue(geometry, stream, block.address)
+        self._enqueue(geometry, stream, block.address, dependent)
         self._blocks.append(block)  # the driver has copied the values
 
     @abstractmethod
-    def _enqueue(self, geometry: Geometry, stream: int, table: int) -> None: ...
+    def _enqueue(self, geometry: Geometry, stream: int, table: int, dependent: bool) -> None: ...
+
+    @abstractmethod
+    def record(self, tape: Tape, geometry: Geometry, stream: Word, table: Word, dependent: bool) -> None:
+        """Puts a launch on the tape. `table` points at the pointers to its arguments."""
+
+    def record_descriptor(self, tape: Tape, description: Any, address: Value) -> Word:
+        """Puts a TMA descriptor on the tape, for a tensor that moves to `address`."""
+        raise Unrecordable
 
     @abstractmethod
     def variable(self, name: str) -> tuple[int, int]:
@@ -201,6 +214,27 @@ class Gpu(ABC):
     @abstractmethod
     def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
         """Milliseconds for `rounds` replays of a graph of each work. They take turns, each after `before`."""
+
+    @abstractmethod
+    def entry(self, name: str) -> int:
+        """The address of a C function that both drivers have, by HIP's name without the prefix."""
+
+    def recording(self, tape: Tape) -> contextlib.AbstractContextManager[None]:
+        """Around all that is put on a tape."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def player(self, tape: Tape, play: Play, pack: Callable[..., bytes]) -> Callable[..., None]:
+        """A function that plays the tape on this GPU. `pack` makes the bases from its arguments."""
+
+    def record_fill(self, tape: Tape, address: Value, pattern: bytes, count: int) -> None:
+        if len(pattern) == 8 and pattern[:4] == pattern[4:]:
+            pattern, count = pattern[:4], 2 * count
+        if len(pattern) > 4:
+            raise Unrecordable
+        if count:
+            name = f"MemsetD{8 * len(pattern)}Async"
+            tape.call(name, self.entry(name), address, int.from_bytes(pattern, "little"), count, Word(STREAM))
 
     def require_room(self, kernel: KernelIR, dynamic_shared_bytes: int) -> None:
         """A kernel may have been compiled for a larger card than this."""

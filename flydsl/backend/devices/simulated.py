@@ -39,7 +39,13 @@ class SimulatedKernel:
         self._translated = simulator.load(kernel)
 
     def launch(
-        self, memory: Sequence[Region], sanitize: bool, geometry: Geometry, stream: int, arguments: Sequence[Any]
+        self,
+        memory: Sequence[Region],
+        sanitize: bool,
+        geometry: Geometry,
+        stream: int,
+        arguments: Sequence[Any],
+        dependent: bool = False,
     ) -> None:
         """Runs to the end, so streams mean nothing here."""
         if not check_geometry(self._kernel, geometry):
@@ -50,7 +56,7 @@ class SimulatedKernel:
             value.to_bytes(2, "little", signed=True) if parameter == "bf16" else value
             for parameter, value in zip(self._kernel.parameters, arguments, strict=True)
         ]
-        self._translated.launch(geometry[:3], geometry[3:6], geometry[6], values, memory, sanitize=sanitize)
+        self._translated.launch(geometry[:3], geometry[3:6], geometry[6], values, memory, sanitize, dependent)
 
 
 def _say_once(kernel: KernelIR) -> None:

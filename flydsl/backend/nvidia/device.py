@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +15,17 @@ from flydsl.abi import KernelIR
 from flydsl.backend.codegen.resources import Usage
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries
+from flydsl.backend.devices.tape import FRAME_ALIGNMENT, Play, Tape, Value, Word
 from flydsl.backend.nvidia import mailbox, tensor_maps
 from flydsl.errors import DeviceError
 from flydsl.isa.debug import MAILBOX
 from flydsl.targets import target_of_chip
 
 OLDEST_DRIVER = (12, 0)  # R525, the first that reads PTX 8.0
+_CAPTURES_DEPENDENT_LAUNCHES = (12, 3)  # the first driver that can put them in a graph
+_LEGACY_STREAM = 1  # asks for the functions in which stream 0 is the device's default one, as it is for PyTorch
+_MAY_OVERLAP = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_ENTERING, _LEAVING = "cuCtxPushCurrent", "cuCtxPopCurrent"
 
 
 @functools.cache
@@ -41,6 +48,12 @@ def _call(name: str, *arguments: Any, tolerated: int = 0) -> Any:
             return None
         raise _failure(name, status)
     return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def _entry(driver: Any, name: str) -> int:
+    major, minor = OLDEST_DRIVER
+    return int(_call("cuGetProcAddress", name.encode(), 1000 * major + 10 * minor, _LEGACY_STREAM)[0])
 
 
 def _driver_version() -> tuple[int, int]:
@@ -68,6 +81,7 @@ class CudaGpu(Gpu):
         self.memory_bytes = _call("cuDeviceTotalMem", self._device)
         major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
         self.architecture = f"sm_{major}{minor}"
+        self.overlaps_launches = _driver_version() >= _CAPTURES_DEPENDENT_LAUNCHES
         self.target = usual = target_of_chip(self.architecture)
         if usual is not None:
             self.target = replace(
@@ -160,6 +174,27 @@ class CudaGpu(Gpu):
         status, ordinal = _driver().cuPointerGetAttribute(attribute, address)
         return not int(status) and int(ordinal) == self.ordinal
 
+    def entry(self, name: str) -> int:
+        return _entry(_driver(), f"cu{name}")
+
+    @contextlib.contextmanager
+    def recording(self, tape: Tape) -> Iterator[None]:
+        tape.call(_ENTERING, self.entry("CtxPushCurrent"), int(self.context))
+        yield
+        tape.call(_LEAVING, self.entry("CtxPopCurrent"), tape.words([0]))
+
+    def player(self, tape: Tape, play: Play, pack: Callable[..., bytes]) -> Callable[..., None]:
+        entries, purposes = bytes(tape), tape.purposes
+
+        def run(*bases: int) -> None:
+            if failure := play(entries, pack(*bases)):
+                number, status = divmod(failure, 1 << 32)
+                if purposes[number] not in (_ENTERING, _LEAVING):
+                    _driver().cuCtxPopCurrent()
+                raise _failure(purposes[number], _driver().CUresult(status))
+
+        return run
+
     def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
         relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.current():
@@ -177,6 +212,19 @@ def _compiler_log(image: bytes) -> str:
             *_driver_version()
         )
     return f"\n{text}" if text else ""
+
+
+def _launch_dependent(function: Any, *arguments: Any) -> Any:
+    """cuLaunchKernel, for a kernel that may start before the one ahead of it has ended."""
+    driver, (*geometry, stream, table, extra) = _driver(), arguments
+    config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ = geometry[
+        :6
+    ]
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = geometry[6], stream, [attribute], 1
+    return driver.cuLaunchKernelEx(config, function, table, extra)
 
 
 class CudaKernel(LoadedKernel):
@@ -199,15 +247,31 @@ class CudaKernel(LoadedKernel):
         which = getattr(_driver().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         return _call("cuFuncGetAttribute", which, self._function)
 
-    def _enqueue(self, geometry: Geometry, stream: int, table: int) -> None:
+    def _enqueue(self, geometry: Geometry, stream: int, table: int, dependent: bool) -> None:
+        launch = _launch_dependent if dependent and self.gpu.overlaps_launches else self._launch_kernel
         if int(self._current_context()[1] or 0) == self._context:
-            (status,) = self._launch_kernel(self._function, *geometry, stream, table, 0)
+            (status,) = launch(self._function, *geometry, stream, table, 0)
         else:
             with self.gpu.current():
-                (status,) = self._launch_kernel(self._function, *geometry, stream, table, 0)
+                (status,) = launch(self._function, *geometry, stream, table, 0)
         if int(status):
             shape = f" (grid {geometry[:3]}, block {geometry[3:6]}, {geometry[6]:,} B of dynamic shared memory)"
             raise _failure(f"launching {self.kernel.name}", status, shape)
+
+    def record(self, tape: Tape, geometry: Geometry, stream: Word, table: Word, dependent: bool) -> None:
+        purpose, function = f"launching {self.kernel.name}", int(self._function)
+        if dependent and self.gpu.overlaps_launches:
+            attribute = tape.words([_MAY_OVERLAP, 1, *[0] * 7])  # a CUlaunchAttribute, in a CUlaunchConfig
+            config = tape.words([*array("q", struct.pack("7I4x", *geometry)), stream, attribute, 1])
+            tape.call(purpose, self.gpu.entry("LaunchKernelEx"), config, function, table, 0)
+        else:
+            tape.call(purpose, self.gpu.entry("LaunchKernel"), function, *geometry, stream, table, 0)
+
+    def record_descriptor(self, tape: Tape, description: Any, address: Value) -> Word:
+        descriptor = tape.data(tensor_maps.encode(self.gpu, description), FRAME_ALIGNMENT)
+        replace_address = self.gpu.entry("TensorMapReplaceAddress")
+        tape.call(f"describing a tensor of {self.kernel.name}", replace_address, descriptor, address, preparing=True)
+        return descriptor
 
     def variable(self, name: str) -> tuple[int, int]:
         with self.gpu.current():
@@ -228,8 +292,8 @@ class CudaKernel(LoadedKernel):
 class _KernelWithMaps(CudaKernel):
     """Takes TMA descriptors, which the host program gives as `TensorMap`s."""
 
-    def launch(self, geometry: Geometry, stream: int, arguments: Sequence[Any]) -> None:
+    def launch(self, geometry: Geometry, stream: int, arguments: Sequence[Any], dependent: bool = False) -> None:
         if min(geometry[:3]) > 0:  # an empty tensor has no descriptor
             pairs = zip(self.kernel.parameters, arguments, strict=True)
             arguments = [tensor_maps.encode(self.gpu, value) if kind == "bytes128" else value for kind, value in pairs]
-        super().launch(geometry, stream, arguments)
+        super().launch(geometry, stream, arguments, dependent)

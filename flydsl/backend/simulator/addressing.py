@@ -72,18 +72,25 @@ class Access:
         for span in allowed:
             if span.address <= low and high + self.size <= span.address + span.nbytes:
                 self._check_alignment(present, address, active)
-                return [Piece(GLOBAL, memory.bytes_of(span), address - span.address, active)]
+                return [self._global(span, address, active)]
 
         pieces, left = [], both(active, np.True_)
         for span in allowed:
             inside = left & (address >= span.address) & (address <= span.address + span.nbytes - self.size)
             if inside.any():
-                pieces.append(Piece(GLOBAL, memory.bytes_of(span), address - span.address, inside))
+                pieces.append(self._global(span, address, inside))
                 left = left & ~inside
         if left.any():
             self._stray(left, address, spans)
         self._check_alignment(present, address, active)
         return pieces
+
+    def _global(self, span: Range, address: Array, active: Array) -> Piece:
+        launch, early = self.batch.launch, self.batch.early
+        early = both(active, early) if launch.overlap.is_dependent else None
+        if problem := launch.overlap.access(span, self.verb != "load", has_waited=early is None or not early.any()):
+            self._fail("missing wait", early, address, problem)
+        return Piece(GLOBAL, launch.memory.bytes_of(span), address - span.address, active)
 
     def _stray(self, where: Array, address: Array, spans: list[Range]) -> NoReturn:
         culprit = self.batch.at(address, self.batch.first(where))

@@ -12,6 +12,7 @@ import numpy as np
 from flydsl.abi import Dim3, KernelIR
 from flydsl.backend.simulator.counters import Counters
 from flydsl.backend.simulator.memory import HostMemory
+from flydsl.backend.simulator.overlap import Overlap
 from flydsl.backend.simulator.program import Program
 from flydsl.errors import FaultKind, KernelFault
 from flydsl.isa.meaning import Array
@@ -28,6 +29,7 @@ class Launch:
     arguments: list[Array]
     sanitize: bool
     counters: Counters | None
+    overlap: Overlap
     changes: int = 0  # to memory
     watches_memory: bool = False  # whether a store must prove that it changed something, which matters once loops wait
 
@@ -65,6 +67,7 @@ class Batch:
         self.lane = self.thread % self.wave
         self.exists = self.thread < launch.threads
         self.exited = np.broadcast_to(~self.exists, self.shape).copy()
+        self.early = np.full((self.shape[0], 1), launch.overlap.is_dependent)  # blocks in which no thread has waited
 
         x, y, z = (extent // size for extent, size in zip(launch.grid, launch.kernel.cluster, strict=True))
         outer = coordinates(clusters.repeat(self.cluster_size)[:, None], (x, y, z))

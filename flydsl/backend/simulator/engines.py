@@ -144,6 +144,9 @@ class TileEngine:
         span = max(spans, key=lambda span: span.writable)
         if writes and not span.writable:
             self.fail("read-only memory", owner, f"writes to {span.name}, which is read-only", low)
+        has_waited = not self.batch.at(self.batch.early, owner)
+        if problem := self.batch.launch.overlap.access(span, writes, has_waited):
+            self.fail("missing wait", owner, problem, low)
         return items(memory.bytes_of(span), size), addresses - span.address
 
     def read_global(self, owner: int, addresses: Array, dtype: Any) -> Array:

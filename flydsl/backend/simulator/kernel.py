@@ -11,6 +11,7 @@ import numpy as np
 from flydsl.abi import Dim3, KernelIR
 from flydsl.backend.simulator.batch import Batch, Launch
 from flydsl.backend.simulator.memory import HostMemory
+from flydsl.backend.simulator.overlap import Overlap
 from flydsl.backend.simulator.rounding import narrow
 from flydsl.backend.simulator.scheduler import Scheduler
 from flydsl.backend.simulator.sessions import Session, current_session
@@ -39,6 +40,7 @@ class Kernel:
         arguments: Sequence[Any],
         memory: Iterable[tuple[Any, ...]],
         sanitize: bool = True,
+        dependent: bool = False,
     ) -> None:
         """Runs the kernel to its end. `shared_bytes` is the dynamic part.
 
@@ -52,7 +54,12 @@ class Kernel:
             types = [type for _, type in program.parameters]
             values = [_argument(*triple, host) for triple in zip(arguments, self.kernel.parameters, types, strict=True)]
             sanitize = sanitize if session.sanitize is None else session.sanitize
-            _run(Launch(self.kernel, program, grid, block, shared, host, values, sanitize, session.counters), session)
+            overlap = Overlap(host, dependent and sanitize)
+            launch = Launch(
+                self.kernel, program, grid, block, shared, host, values, sanitize, session.counters, overlap
+            )
+            _run(launch, session)
+            overlap.end(self.kernel.name)
 
     def _validate(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: int) -> None:
         kernel, target = self.kernel, self.kernel.target

@@ -55,6 +55,12 @@ class ActiveLanes:
         columns = [self._each(value) for value in (self.batch.lane_numbers, *values)]
         sys.stdout.write("".join(format_like_c(format, row[1:]) for row in zip(*columns, strict=True)))
 
+    def wait_for_dependencies(self) -> None:
+        self.batch.early &= ~self.mask.any(axis=1, keepdims=True)
+
+    def launch_dependents(self) -> None:
+        self.launch.overlap.releases_early |= bool((self.mask & self.batch.early).any())
+
     def require_whole_waves(self, message: str) -> None:
         batch = self.batch
         if not self.full and (absent := batch.whole_waves(self.mask) & ~self.mask & batch.exists).any():

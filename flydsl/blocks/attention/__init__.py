@@ -6,6 +6,7 @@ are queries for attention and for the gradient of q, and keys for the gradients 
 """
 
 from flydsl.blocks.attention.cdna import on_mfma
+from flydsl.blocks.attention.few_queries import few_queries
 from flydsl.blocks.attention.hopper import Hopper
 from flydsl.blocks.attention.matrix import Matrix, Memory
 from flydsl.blocks.attention.reach import Limit
@@ -25,6 +26,7 @@ __all__ = [
     "Rule",
     "Spot",
     "Tiling",
+    "few_queries",
     "in_registers",
     "on_mfma",
     "survey",

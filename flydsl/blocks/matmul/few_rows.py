@@ -7,17 +7,23 @@ which. So each lane takes whatever lies together in memory, and nothing has to b
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
-from flydsl.blocks.memory.access import Live, Value, element, load, shared_array, store
-from flydsl.blocks.mma.operands import Operand, Spot
+from flydsl.blocks.memory.access import Live, Value, element, join, load, shared_array, store
+from flydsl.blocks.mma.operands import Operand, Source, Spot
 from flydsl.blocks.mma.tiling import Place, Tiling
+from flydsl.blocks.reduce.gathering import ClusterGather
 from flydsl.blocks.reduce.reducers import tree
 
 PADDING = 8  # elements after each row of partial sums, against bank conflicts
+HALF_TILE = 8
+MOST_PRELOADED = 8  # elements that a thread loads for the epilogue ahead of the main loop
 
 Fetched = list[list[Value]]  # for each vector, a value from each source
 
@@ -50,17 +56,21 @@ class LaneMap:
 class _Stream:
     """A warp's part of an operand: `rows` rows of the tile from row `first` on, and `depth` terms of each step.
 
-    A lane has `slots` of those rows, and in each of them takes `run` neighbouring terms at a time.
+    A lane has `slots` of those rows, and in each of them takes `run` neighbouring terms at a time. It does not load
+    the slots that lie past the operand's `most` rows.
     """
 
-    def __init__(self, operand: Operand, side: int, atom: Any, first: Value, rows: int, depth: int, run: int) -> None:
+    def __init__(
+        self, operand: Operand, side: int, atom: Any, first: Value, rows: int, depth: int, run: int, most: int
+    ) -> None:
         self.operand, self.side, self.first, self.run = operand, side, first, run
         self.map = LaneMap((atom.layout_A_tv, atom.layout_B_tv)[side], (atom.op.m, atom.op.n)[side])
         self.dtype = atom.op.operand(fx.MmaOperand(side)).dtype
         self.lanes, self.groups = len(self.map.lane_rows), len(self.map.lane_cols)
         self.slots, self.terms = rows // self.lanes, depth // self.groups
         self.down, self.across = (operand.width, 1) if operand.along == "rows" else (1, operand.width)
-        self.vectors = list(itertools.product(range(0, self.slots, self.down), range(0, self.terms, self.across)))
+        used = range(0, min(self.slots, -(-most // (self.lanes * self.down)) * self.down), self.down)
+        self.vectors = list(itertools.product(used, range(0, self.terms, self.across)))
         self.group = self.map.col // self.map.lane_cols[1] if self.groups > 1 else fx.Uint32(0)
 
     def row(self, slot: int, lane_row: Value) -> Value:
@@ -108,7 +118,7 @@ class _Stream:
             for row, col in self.map.values:
                 slot, term = repeat * len(rows) + rows.index(row), call * len(cols) + cols.index(col)
                 within = slot % self.down, term % self.across
-                values.append(element(vectors[slot - within[0], term - within[1]], sum(within)))
+                values.append(element(vectors.get((slot - within[0], term - within[1]), self.dtype(0)), sum(within)))
             fragment[None, repeat, call].store(fx.Vector.from_elements(values))
         return fragment
 
@@ -123,23 +133,41 @@ def few_rows(
     warps: tuple[int, int],
     stages: int = 2,
     run: int = 1,
+    ready: Callable[[], None] | None = None,
+    early: bool = False,
+    prefetch: int = 0,
+    resident: bool = False,
+    cluster: bool = False,
+    block: Value | None = None,
+    shared: Any = None,
 ) -> None:
     """Multiplies `a`, whose vectors run along K, by the transpose of each of `bs`, with a matrix `operation`.
 
     `warps` counts those that share the tile's columns, and those that share its terms. Each has `stages` steps of loads
-    in flight, and a lane takes at least `run` neighbouring terms. The tile's sizes are powers of two, and it has a
-    vector of the epilogue for every thread.
+    in flight, and a lane takes at least `run` neighbouring terms. The tile's sizes are powers of two.
+
+    `ready()` comes before any load but, if `early`, the first ones of B. Before it, L2 is asked for `prefetch` more
+    rounds of `stages` steps of B. A `resident` A is in shared memory, and is not loaded ahead. With `cluster`, the
+    splits of a tile are the blocks of one, and the first of them runs the epilogue on the total. `block` stands for the
+    block's number, and `shared` is the kernel's allocator, if it has one already.
     """
     atom, (bm, bn, bk), wave = fx.make_mma_atom(operation), tiling.tile, fx.num_warp_threads()
     warp_k, warp_n = divmod(fx.Uint32(fx.thread_idx.x) // wave, warps[0])
     columns, depth = bn // warps[0], bk // warps[1]
     run = max(run, *(operand.width for operand in (a, *bs) if operand.along == "cols"))
-    streams = [_Stream(a, 0, atom, fx.Uint32(0), bm, depth, run)]
-    streams += [_Stream(b, 1, atom, warp_n * columns, columns, depth, run) for b in bs]
+    streams = [_Stream(a, 0, atom, fx.Uint32(0), bm, depth, run, tiling.extents[1].most)]
+    streams += [_Stream(b, 1, atom, warp_n * columns, columns, depth, run, columns) for b in bs]
     results = LaneMap(atom.layout_C_tv, atom.op.m)
     dtype = atom.op.operand(fx.MmaOperand.C).dtype
-    pitch, allocator = bn + PADDING, fx.SharedAllocator()
-    partials = [shared_array(allocator, dtype, warps[1] * bm * pitch) for _ in bs]
+    pitch, allocator = bn + PADDING, shared or fx.SharedAllocator()
+    height = HALF_TILE if tiling.extents[1].most <= HALF_TILE else bm  # the rows that are finished
+    partials = [shared_array(allocator, dtype, warps[1] * height * pitch) for _ in bs]
+    finishing = min(warps[0] * warps[1] * wave, height * bn // epilogue.width)  # the threads that run the epilogue
+    peers = (
+        ClusterGather(allocator, dtype, tiling.splits, len(bs) * height * bn // finishing, finishing)
+        if cluster
+        else None
+    )
     steps = tiling.pieces[2]
     count = steps.pieces(tiling.splits * stages)
     rounds = count.value if count.least else fx.max(count.value, 1)
@@ -150,7 +178,8 @@ def few_rows(
         for fragment in sums:
             fragment.fill(0)
 
-        def spots(number: Value, stage: int) -> list[list[Spot]]:
+        def step_of(number: Value, stage: int) -> tuple[Value, Value]:
+            """Where its terms begin, and whether there is such a step."""
             # Blocks start at different terms, or they would all crowd the same few channels of memory.
             if count.is_static:
                 turn = (tiling.index(number) + place.col) % rounds
@@ -158,15 +187,18 @@ def few_rows(
                 turn = tiling.index(number) + place.col % rounds
                 turn = fx.where(turn < rounds, turn, turn - rounds)
             step = turn * stages + stage
-            exists = True if is_even else step < place.steps
-            start = (place.first + step) * bk + tiling.index(warp_k) * depth
-            return [stream.spots(tiling, place, start, exists) for stream in streams]
+            return (place.first + step) * bk, True if is_even else step < place.steps
 
-        def fetch(number: Value, stage: int) -> list[Fetched]:
-            return list(map(_Stream.fetch, streams, spots(number, stage)))
+        def spots(number: Value, stage: int, which: Sequence[_Stream]) -> list[list[Spot]]:
+            start, exists = step_of(number, stage)
+            return [stream.spots(tiling, place, start + tiling.index(warp_k) * depth, exists) for stream in which]
+
+        def fetch(number: Value, stage: int, which: Sequence[_Stream] = streams[resident:]) -> list[Fetched]:
+            return list(map(_Stream.fetch, which, spots(number, stage, which)))
 
         def multiply(number: Value, stage: int, fetched: list[Fetched]) -> None:
-            left, *rights = map(_Stream.fragment, streams, spots(number, stage), fetched)
+            fetched = fetch(number, stage, streams[:resident]) + fetched
+            left, *rights = map(_Stream.fragment, streams, spots(number, stage, streams), fetched)
             for total, right in zip(sums, rights, strict=True):
                 fx.gemm(atom, total, left, right, total)
 
@@ -177,7 +209,17 @@ def few_rows(
                 later.append(fetch(number + 1, stage))
             return later
 
-        waiting = [fetch(0, stage) for stage in range(stages)]
+        first = [fetch(0, stage, streams[1:]) for stage in range(stages)] if early else []
+        for number, b in itertools.product(range(early, min(early + prefetch, count.most)), bs):
+            _prefetch(b, tiling, place, step_of(number, 0)[0], stages)
+        if ready and tiling.blocks is None:
+            ready()
+        if early:
+            waiting = [fetch(0, stage, streams[resident:1]) + first[stage] for stage in range(stages)]
+        else:
+            waiting = [fetch(0, stage) for stage in range(stages)]
+        added = _added(partials, (height, bn), warps[1], finishing, epilogue.width)
+        loaded = _preloaded(epilogue, tiling, place, added)
         if count.most > 1:
             waiting = fx.loop(0, rounds - 1, 1, one_round, waiting, unroll=1)
         for stage, fetched in enumerate(waiting):
@@ -186,24 +228,86 @@ def few_rows(
         for total, stream, array in zip(sums, streams[1:], partials, strict=True):
             for down, slot in itertools.product(range(bm // atom.op.m), range(stream.slots)):
                 for value, (row, col) in zip(total[None, down, slot].load(), results.values, strict=True):
-                    line = warp_k * bm + results.row + (down * atom.op.m + row)
-                    store(array, line * pitch + stream.row(slot, results.col + col), value, Live())
+                    if (top := down * atom.op.m + row) < height:
+                        line = results.row + top
+                        live = Live().where(results.lane_rows[-1] + top < height or line < height)
+                        store(
+                            array, (warp_k * height + line) * pitch + stream.row(slot, results.col + col), value, live
+                        )
         fx.barrier()
-        epilogue.run(tiling, place, _added(partials, (bm, bn), warps, epilogue.width))
+        if peers:
+            peers.meet()
 
-    tiling.for_each(one_tile)
+        def finish() -> None:
+            if peers:
+                _add_splits(peers, added, epilogue.width, partial(loaded.run, tiling, place))
+            else:
+                loaded.run(tiling, place, added)
+
+        fx.branch(finishing == warps[0] * warps[1] * wave or fx.thread_idx.x < finishing, finish)
+
+    if tiling.blocks is not None:
+        if ready:
+            ready()
+        tiling.for_each(one_tile)
+        return
+    number = fx.Uint32(fx.block_idx.x if block is None else block)
+    if cluster:  # `Tiling` numbers all of a matrix's tiles before their next split
+        tile, split = divmod(number, tiling.splits)
+        tiles = (tiling.pieces[0] * tiling.pieces[1]).to(fx.Uint32)
+        number = (tile // tiles * tiling.splits + split) * tiles + tile % tiles
+    one_tile(tiling.place(number))
 
 
-def _added(partials: Sequence[Any], tile: tuple[int, int], warps: tuple[int, int], width: int) -> Sums:
-    """Deals the tile to the block's threads, each of which adds up the warps' partial sums in a fixed order."""
-    (bm, bn), wave, thread = tile, fx.num_warp_threads(), fx.Uint32(fx.thread_idx.x)
-    lanes, count = min(bn // width, wave), warps[0] * warps[1]
+def _add_splits(peers: ClusterGather, sums: Sums, width: int, epilogue: Callable[[Sums], None]) -> None:
+    """The cluster's first block calls `epilogue` with the totals."""
+    own = {place: sums.values(*place) for place in itertools.product(range(len(sums.rows)), range(len(sums.cols)))}
+
+    def finish(words: Sequence[Sequence[Value]]) -> None:
+        totals = (sum(others, first) for first, *others in zip(*words, strict=True))
+        added = {place: [join([next(totals) for _ in range(width)]) for _ in own[place]] for place in own}
+        epilogue(replace(sums, values=lambda i, j: added[i, j]))
+
+    peers.gather([element(vector, k) for vectors in own.values() for vector in vectors for k in range(width)], finish)
+
+
+def _preloaded(epilogue: Epilogue, tiling: Tiling, place: Place, sums: Sums) -> Epilogue:
+    """Makes the epilogue's loads now, if they are few, and gives an epilogue that takes them from registers."""
+    if not 0 < len(epilogue.sources) * len(sums.rows) * len(sums.cols) * epilogue.width <= MOST_PRELOADED:
+        return epilogue
+    values: deque[Value] = deque()
+
+    def keep(source: Source, at: Spot) -> Value:
+        values.append(source.read(at))
+        return values[-1]
+
+    keeping = [replace(source, read=partial(keep, source)) for source in epilogue.sources]
+    Epilogue(epilogue.width, lambda *_: (), (), keeping).run(tiling, place, replace(sums, values=lambda i, j: ()))
+    return replace(epilogue, sources=[replace(each, read=lambda at: values.popleft()) for each in epilogue.sources])
+
+
+def _prefetch(b: Operand, tiling: Tiling, place: Place, start: Value, steps: int) -> None:
+    """Asks L2 for some steps of the tile's B, a line of it for each thread, if those lines are plain memory."""
+    (_, _, n, k), (_, bn, bk), memory = tiling.extents, tiling.tile, b.memory
+    if memory is None or b.along != "cols" or b.width * b.dtype.width != 128:
+        return
+    thread = tiling.index(fx.thread_idx.x)
+    row = place.col * bn + thread
+    inside = (thread < bn) & (row < n.value) & (start + steps * bk <= k.value)
+    pointer = memory.pointer + memory.offset(place.batch, row, start)
+    fx.branch(inside, lambda: fx.prefetch(pointer, steps * bk * b.dtype.width // 8))
+
+
+def _added(partials: Sequence[Any], tile: tuple[int, int], parts: int, threads: int, width: int) -> Sums:
+    """Deals the tile to the first `threads`, each of which adds up the warps' partial sums in a fixed order."""
+    (bm, bn), wave, thread = tile, fx.num_warp_threads(), fx.Uint32(fx.thread_idx.x) % threads
+    lanes, count = min(bn // width, wave), threads // wave
     rows = [thread // lanes + first for first in range(0, bm, count * wave // lanes)]
     cols = [thread % lanes * width + first for first in range(0, bn, lanes * width)]
 
     def values(i: int, j: int) -> list[Value]:
-        offsets = [(rows[i] + k * bm) * (bn + PADDING) + cols[j] for k in range(warps[1])]
-        parts = [tuple(load(array, offset, Live(width)) for array in partials) for offset in offsets]
-        return list(tree(parts, lambda left, right: tuple(x + y for x, y in zip(left, right, strict=True))))
+        offsets = [(rows[i] + k * bm) * (bn + PADDING) + cols[j] for k in range(parts)]
+        loaded = [tuple(load(array, offset, Live(width)) for array in partials) for offset in offsets]
+        return list(tree(loaded, lambda left, right: tuple(x + y for x, y in zip(left, right, strict=True))))
 
     return Sums(rows, cols, values, Sharing(lanes, 1), Sharing(wave // lanes, lanes, count, thread // wave))

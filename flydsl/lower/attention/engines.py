@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from flydsl.lower.attention import few_queries
 from flydsl.lower.attention.parts import ATTENTION, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
@@ -30,6 +31,8 @@ def expand(module: Module) -> str:
     kernel = module.kernel
     if not isinstance(kernel, AttentionKernel):
         return _block_mask(module)
+    if kernel.plan.pinned().get("share_keys"):
+        return few_queries.expand(module)
     problem, plan, options = Problem.of(kernel.region), kernel.plan.pinned(), {}
     parts = Parts(module, problem.space, (plan["br"], plan["bc"]), plan["splits"])
     if kernel.lists:

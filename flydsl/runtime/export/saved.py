@@ -227,6 +227,7 @@ def _write_step(step: Step, plan: BufferPlan) -> dict[str, Any]:
         "writes": [plan.slots[buffer] for buffer in step.writes],
         "fills": [[plan.slots[buffer], _encode(value)] for buffer, value in step.fills],
         "updates": [plan.slots[buffer] for buffer in step.updates],
+        "early": [plan.slots[buffer] for buffer in step.early],
         "captured": list(step.captured),
         "lines": list(map(_write_location, step.lines)),
         "origins": {} if step.captured else {text: _write_location(line) for text, line in step.origins.items()},
@@ -265,10 +266,11 @@ def _read_step(entry: dict[str, Any], buffers: Sequence[Buffer], sizes: storing.
     updates = _pick(entry["updates"], buffers) if "updates" in entry else tuple(x for x in writes if x in filled)
     _require(set(updates) <= set(writes), "a step updates a buffer that it does not write")
     filled.update(writes)
+    early = _pick(entry.get("early", []), buffers)
     origins = {text: _read_location(line) for text, line in entry.get("origins", {}).items()}
     lines = tuple(map(_read_location, entry.get("lines", ())))
     return Step(
-        str(entry["name"]), plan, source, reads, writes, fills, captured, origins, symbols, updates, lines=lines
+        str(entry["name"]), plan, source, reads, writes, fills, captured, origins, symbols, updates, lines, early
     )
 
 

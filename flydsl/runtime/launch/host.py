@@ -1,8 +1,8 @@
 """A launcher's host program as plain data, and the Python function that is made from it.
 
 A block is `{"arguments", "statements"}`. A statement is `{"op", "operands", "results", "types", "blocks"}`, with
-`"value"` for a constant, `"kernel"` for a launch and `"format"` for a print or a requirement. Values are numbered,
-and only numbers reach the generated text.
+`"value"` for a constant, `"kernel"` and perhaps `"dependent"` for a launch, and `"format"` for a print or a
+requirement. Values are numbered, and only numbers reach the generated text.
 """
 
 from __future__ import annotations
@@ -142,4 +142,5 @@ class _Writer:
                 arguments += f"{self.name(number)}{' != 0' if type_ == 'i1' else ''}, "
         geometry, stream = self.names(operands[:7]), self.name(operands[7])
         index = self._kernels.index(statement["kernel"])
-        self.line(depth, f"launch_{index}(({geometry}), {stream} or current, ({arguments}))")
+        option = ", dependent=True" * bool(statement.get("dependent"))
+        self.line(depth, f"launch_{index}(({geometry}), {stream} or current, ({arguments}){option})")

@@ -63,7 +63,8 @@ class _Reader:
                 return statement | {"op": op, "format": self._formats[callee]}
             if callee.startswith("tensor_map_"):
                 return statement | {"op": "tensor_map"}
-            return statement | {"op": "launch", "kernel": int(callee.removeprefix("launch_"))}
+            how, _, number = callee.partition("launch_")
+            return statement | {"op": "launch", "kernel": int(number)} | ({"dependent": True} if how else {})
         if name in _STRUCTURE:
             return statement | {"unsigned": "unsignedCmp" in attributes}
         if all(type_ in TYPES for type_ in statement["types"]):

@@ -128,7 +128,7 @@ class Launcher:
             if next(turns) > MAX_STORED_TURNS:
                 raise CompileError(f"a saved launcher's loops take at most {MAX_STORED_TURNS:,} turns")
 
-        def launch(kernel: KernelIR, geometry: Geometry, stream: int, values: Sequence[Any]) -> None:
+        def launch(kernel: KernelIR, geometry: Geometry, stream: int, values: Sequence[Any], **_: bool) -> None:
             check_geometry(kernel, conformed(geometry, Geometry, "a grid or a block"))
             if len(values) != len(kernel.parameters):
                 raise ValueError(f"{kernel.name} takes {len(kernel.parameters)} arguments, and gets {len(values)}")
@@ -145,18 +145,25 @@ class Launcher:
         for kernel in self.kernels:
             _ = kernel.binary
 
-    def on(self, gpu: Gpu) -> Callable[..., None]:
-        return self._bind(show, *(kernel.on(gpu).launch for kernel in self.kernels))
+    def on(self, gpu: Gpu, dependent: bool = False) -> Callable[..., None]:
+        return self.bound([kernel.on(gpu).launch for kernel in self.kernels], dependent)
 
-    def simulated(self, memory: Sequence[Region], sanitize: bool) -> Callable[..., None]:
+    def simulated(self, memory: Sequence[Region], sanitize: bool, dependent: bool = False) -> Callable[..., None]:
         launches = [functools.partial(kernel.simulated().launch, memory, sanitize) for kernel in self.kernels]
-        return self._bind(show, *launches)
+        return self.bound(launches, dependent)
+
+    def bound(self, launches: Sequence[Callable[..., None]], dependent: bool) -> Callable[..., None]:
+        """With a function to launch each kernel. `dependent` makes a dependent launch of each kernel that waits."""
+        pairs = zip(launches, self.kernels, strict=True)
+        return self._bind(
+            show, *(functools.partial(f, dependent=True) if dependent and k.ir.waits else f for f, k in pairs)
+        )
 
     def rehearse(self, arguments: Sequence[Any]) -> list[tuple[Kernel, LaunchShape]]:
         """The launches that these arguments lead to, checked but not made."""
         launches = []
 
-        def record(kernel: Kernel, geometry: Geometry, stream: int, values: Sequence[Any]) -> None:
+        def record(kernel: Kernel, geometry: Geometry, stream: int, values: Sequence[Any], **_: bool) -> None:
             check_geometry(kernel.ir, geometry)
             launches.append((kernel, LaunchShape(geometry[:3], geometry[3:6], kernel.ir.cluster, geometry[6])))
 

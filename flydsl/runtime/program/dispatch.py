@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flydsl.abi import TensorSpec
 from flydsl.graph.ir.outlines import handwritten_code
@@ -14,6 +14,7 @@ from flydsl.graph.tracing.interception import probe
 from flydsl.graph.tracing.traced import Traced
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
+from flydsl.runtime.arrays.recognition import Recognise, recogniser
 from flydsl.runtime.guards import Guards, Hint
 from flydsl.runtime.launch.arguments import constant_key
 from flydsl.runtime.program.executable import MAX_PREPARED, Pack
@@ -58,6 +59,14 @@ class Call:
     recording: Recording | None
 
 
+class _Shortcut(NamedTuple):
+    recognise: Recognise
+    needs_pytorch: Callable[[], Any]
+    run: Callable[[list[int]], list[Any]]
+    pack: Pack
+    table: object  # that lists it; it holds for as long as that is in use
+
+
 class Dispatcher:
     """The programs of one function.
 
@@ -75,7 +84,8 @@ class Dispatcher:
         self._entries: dict[Key, _Entry] = {}
         self._earlier: dict[Key, _Entry] = {}  # those that await a new trace
         self._calls: dict[Hashable, Call] = {}
-        self._shortcuts: dict[Hashable, tuple[Callable[[], Any], Callable[[list[int]], list[Any]], Pack]] = {}
+        self._shortcuts: dict[Hashable, _Shortcut] = {}
+        self._latest: _Shortcut | None = None
         self._hint = Hint()
 
     @property
@@ -91,7 +101,10 @@ class Dispatcher:
         if given is not None and call.execution.needs_only_addresses:
             seen = arrays.glance(given)
             if seen is not None and seen[1] == addresses:  # not so where a default is an array
-                self._shortcuts[seen[0]] = _needs_pytorch(values), call.execution.run_addresses, call.pack
+                recognise = recogniser(given)
+                self._shortcuts[seen[0]] = _Shortcut(
+                    recognise, _needs_pytorch(values), call.execution.run_addresses, call.pack, self._shortcuts
+                )
         return call.pack(call.execution(values, addresses, owners))
 
     def run(
@@ -104,15 +117,18 @@ class Dispatcher:
 
     def recall(self, args: Sequence[Any]) -> Any:
         """Repeats an earlier call on GPU tensors without taking its arguments apart. None if there was none."""
-        seen = arrays.glance(args) if self._shortcuts else None
-        if seen is None or (shortcut := self._shortcuts.get(seen[0])) is None:
-            return None
-        needs_pytorch, run, pack = shortcut
+        shortcut = self._latest
+        if shortcut is None or shortcut.table is not self._shortcuts or not (addresses := shortcut.recognise(args)):
+            seen = arrays.glance(args) if self._shortcuts else None
+            if seen is None or (shortcut := self._shortcuts.get(seen[0])) is None:
+                return None
+            self._latest, addresses = shortcut, seen[1]
+        _, needs_pytorch, run, pack, _ = shortcut
         if needs_pytorch() or not self._guards.hold():
             return None
         if self._schedule is not None and not self._schedule_guards.hold(True):
             return None
-        return pack(run(seen[1]))
+        return pack(run(addresses))
 
     def adopt(
         self, program: Program, traced: Traced, values: Sequence[Any], static: Hashable, names: Sequence[str]

@@ -15,6 +15,7 @@ from flydsl.graph.tracing.interception import may_be_watched
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
 from flydsl.runtime.arrays.description import Array
+from flydsl.runtime.arrays.recognition import Recognise
 from flydsl.runtime.launch.launcher import LaunchedKernel
 from flydsl.runtime.program import workers
 from flydsl.runtime.program.execution import BufferPlan, Execution
@@ -78,6 +79,7 @@ class Executable(ABC):
         self._bind = bind or self._bind_by_name
         self.pack = pack or single_or_tuple
         self._executions: dict[Hashable, Execution] = {}
+        self._latest: list[tuple[Recognise, Execution] | None] = [None, None]  # without `follows`, and with it
         workers.afterwards(lambda: self.kernels)  # which checks every launch
 
     @functools.cached_property
@@ -107,18 +109,33 @@ class Executable(ABC):
             return run_program(self, args, kwargs)
         return self.pack(self.run(self._bind(args, kwargs)))
 
-    def run(self, values: Sequence[Any], like: Any = None) -> list[Any]:
-        """Flat arrays in and out. `like`, a `torch.device`, says where the outputs go when there are no inputs."""
-        key, addresses, owners = arrays.scan(values, self._names)
-        return (self._executions.get((key, like)) or self.execution_for(key, values, like))(values, addresses, owners)
+    def run(self, values: Sequence[Any], like: Any = None, follows: bool = False) -> list[Any]:
+        """Flat arrays in and out. `like`, a `torch.device`, says where the outputs go when there are no inputs.
 
-    def execution_for(self, key: Hashable, values: Sequence[Any], like: Any = None) -> Execution:
+        With `follows`, the caller promises that the stream's latest work is a program's, and that nothing since the
+        last call without `follows` has written this program's `early_inputs`. Its first kernel then starts early too.
+        """
+        if (latest := self._latest[follows]) and (found := latest[0](values)):
+            return latest[1](values, found, ())
+        key, addresses, owners = arrays.scan(values, self._names)
+        execution = self.execution_for(key, values, like, follows)
+        results = execution(values, addresses, owners)
+        self._latest[follows] = execution.recogniser(values), execution
+        return results
+
+    @property
+    def early_inputs(self) -> set[int]:
+        """The positions of the inputs that a kernel reads before it waits for the kernels ahead of it."""
+        slots = (self.buffers.slots[buffer] for step in self.buffers.steps for buffer in step.early)
+        return {slot for slot in slots if slot < len(self._names)}
+
+    def execution_for(self, key: Hashable, values: Sequence[Any], like: Any = None, follows: bool = False) -> Execution:
         """`key` is from scanning `values`."""
-        execution = self._executions.get((key, like))
+        execution = self._executions.get((key, like, follows))
         if execution is None:
             if len(self._executions) >= MAX_PREPARED:
                 self._executions = {}
-            execution = self._executions[key, like] = self.prepare(values, like)
+            execution = self._executions[key, like, follows] = self.prepare(values, like, follows)
         return execution
 
     @abstractmethod
@@ -177,7 +194,7 @@ class Executable(ABC):
             return False
         return self._specs_at(sizes) == list(specs) and not self.signature.is_outdone(sizes)
 
-    def prepare(self, values: Sequence[Any], like: Any = None) -> Execution:
+    def prepare(self, values: Sequence[Any], like: Any = None, follows: bool = False) -> Execution:
         """Checks the arguments, and returns what runs any others of the same layout, kind and device."""
         given, witnesses = self.check_arguments(values, like)
         place = placement.place(witnesses, self.target)
@@ -187,7 +204,8 @@ class Executable(ABC):
         if place.gpu is not None:  # ahead of the first launch, which may update an argument
             for launched in program.kernels:
                 place.gpu.require_room(launched.kernel.ir, launched.launch.dynamic_shared_bytes)
-        return Execution(program.buffers.at(program.sizes_for(given)), place, kind, self._names, example)
+        follows &= program.early_inputs <= self.early_inputs
+        return Execution(program.buffers.at(program.sizes_for(given)), place, kind, self._names, example, follows)
 
     def for_layouts(self, given: Sequence[Array]) -> Executable:
         """What runs arrays with these strides and alignments."""

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import bisect
 import heapq
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from flydsl import dtypes
 from flydsl.backend.devices.device import Gpu
 from flydsl.backend.devices.simulated import Region
+from flydsl.backend.devices.tape import Unrecordable
 from flydsl.errors import KernelFault
 from flydsl.runtime import environment
 from flydsl.runtime.arrays import dlpack, memory
 from flydsl.runtime.arrays.borrowing import borrowed
 from flydsl.runtime.arrays.description import span, view
+from flydsl.runtime.arrays.recognition import Recognise, never, recogniser
 from flydsl.runtime.launch.launcher import Launcher
 from flydsl.runtime.placement import Place
 from flydsl.runtime.program import step_faults
+from flydsl.runtime.program.recording import record
 from flydsl.runtime.program.updates import Updates
 from flydsl.sizes import at, is_dynamic
 
@@ -106,6 +108,20 @@ class BufferPlan:
                 before.append(Fill(self.slots[buffer], np.array(value, buffer.dtype.numpy).tobytes(), buffer.size))
         return fills
 
+    def dependent_steps(self, fills: Sequence[Sequence[Fill]], follows: bool) -> list[bool]:
+        """Which steps may start before the kernel ahead of them has ended.
+
+        Steps read `early` only what no step writes, so one ordinary launch, which waits for all earlier work, makes
+        that safe for the rest. If the call `follows` such a launch, it needs none of its own.
+        """
+        dependent = []
+        for step, launcher, before in zip(self.steps, self.launchers, fills, strict=True):
+            dependent.append(follows and not before)
+            if not follows and not step.captured and launcher.kernels and launcher.kernels[0].ir.waits:
+                launches = launcher.rehearse([*step.sizes, *[0] * len((*step.reads, *step.writes)), 0])
+                follows = any(shape.blocks for _, shape in launches)
+        return dependent
+
     def literal_addresses(self, gpu: Gpu | None) -> list[int]:
         if gpu not in self._literal_blocks:
             self._literal_blocks.setdefault(
@@ -146,9 +162,14 @@ def pack(lives: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
 
 
 class Execution:
-    """All that can be prepared for arguments of one layout, kind and device. Calls share it and change nothing."""
+    """All that can be prepared for arguments of one layout, kind and device. Calls share it.
 
-    def __init__(self, plan: BufferPlan, place: Place, kind: str, names: Sequence[str], example: Any) -> None:
+    The first call launches from Python. Later ones on a GPU play a tape, which the second records.
+    """
+
+    def __init__(
+        self, plan: BufferPlan, place: Place, kind: str, names: Sequence[str], example: Any, follows: bool = False
+    ) -> None:
         self._plan, self._place, self._names = plan, place, names
         self._sanitize = environment.flag("FLYDSL_SANITIZE")
         self._compile_only = environment.flag("COMPILE_ONLY")
@@ -165,23 +186,26 @@ class Execution:
         if self._direct and kind == "torch" and plan.workspace_bytes:
             self._workspace = memory.allocator(kind, place.home, dtypes.uint8, (plan.workspace_bytes,), (1,))
         self._steps: list[tuple[list[Fill], Callable[..., None], list[int]]] = []
-        self._only_step: tuple[Callable[..., None], Callable[[list[int]], Any]] | None = None
+        self._play: Callable[..., None] = self._first_call if self._direct else self._launch
+        self._recognise: Recognise | None = None
         if self._compile_only:
             for launcher in plan.launchers:
                 launcher.compile()
             return
         self._literals = plan.literal_addresses(place.gpu)
-        steps = zip(plan.steps, plan.launchers, plan.fills(self._sanitize), strict=True)
-        for step, launcher, fills in steps:
+        self._fills = plan.fills(self._sanitize)
+        # The simulator's fills take no part in the order of its kernels.
+        self._dependent = plan.dependent_steps(self._fills if place.gpu else plan.fills(poison=False), follows)
+        for step, launcher, fills, dependent in zip(
+            plan.steps, plan.launchers, self._fills, self._dependent, strict=True
+        ):
             slots = [plan.slots[buffer] for buffer in (*step.reads, *step.writes)]
             host = (
-                _with_sizes(launcher.on(place.gpu), step.sizes)
+                _with_sizes(launcher.on(place.gpu, dependent), step.sizes)
                 if place.gpu
-                else self._simulation(launcher, slots, step)
+                else self._simulation(launcher, slots, step, dependent)
             )
             self._steps.append((fills, host, slots))
-            if len(plan.steps) == 1 and len(slots) > 1 and not (fills or plan.literals or plan.temporaries):
-                self._only_step = (host, operator.itemgetter(*slots))
 
     def __call__(self, values: Sequence[Any], addresses: list[int], owners: Sequence[Any]) -> list[Any]:
         """`addresses` and `owners` are what `scan` gave for `values`; the list is used up."""
@@ -214,16 +238,21 @@ class Execution:
             array, address = allocate()
             fresh.append(array)
             addresses.append(address)
-        if self._only_step is None:
+        if self._plan.temporaries:
             self._run(addresses, self._place.current_stream())
         else:
-            host, pick = self._only_step
-            host(self._place.current_stream(), *pick(addresses), 0)
+            self._play(self._place.current_stream(), *addresses, 0)
         return fresh
+
+    def recogniser(self, values: Sequence[Any]) -> Recognise:
+        """A quick way to the addresses of arguments that are like these, which it has been prepared for."""
+        if self._recognise is None:
+            self._recognise = recogniser(values) if self._direct else never
+        return self._recognise
 
     def launch_only(self, addresses: list[int], stream: int, workspace: int) -> None:
         """For a caller that has all the memory already, where the kernels run."""
-        self._launch(addresses + self._literals, stream, workspace)
+        self._launch(stream, *addresses, workspace)
 
     def _run_staged(self, values: Sequence[Any]) -> None:
         plan = self._plan
@@ -233,28 +262,38 @@ class Execution:
             self._run([array.address for array in moved], 0)
 
     def _run(self, addresses: list[int], stream: int) -> None:
-        addresses += self._literals
         gpu, size = self._place.gpu, self._plan.workspace_bytes
         if not self._plan.temporaries:
-            self._launch(addresses, stream)
+            self._play(stream, *addresses, 0)
         elif self._workspace is not None:
             _tensor, base = self._workspace()  # torch gives it out again only to later work on this stream
-            self._launch(addresses, stream, base)
+            self._play(stream, *addresses, base)
         else:
             block = memory.Block(gpu, size, pooled=self._direct)
-            self._launch(addresses, stream, block.address)
+            self._play(stream, *addresses, block.address)
             if gpu is not None and size and not self._direct:
                 gpu.synchronize()
 
-    def _launch(self, addresses: list[int], stream: int, workspace: int = 0) -> None:
-        if workspace:
-            addresses += [workspace + offset for offset in self._plan.offsets]
+    def _first_call(self, stream: int, *bases: int) -> None:
+        self._launch(stream, *bases)
+        self._play = self._second_call
+
+    def _second_call(self, stream: int, *bases: int) -> None:
+        try:
+            self._play = record(self._plan, cast(Gpu, self._place.gpu), self._fills, self._dependent, bases)
+        except Unrecordable:
+            self._play = self._launch
+        self._play(stream, *bases)
+
+    def _launch(self, stream: int, *bases: int) -> None:
+        """`bases` are the addresses of the inputs, of the new outputs and of the workspace."""
+        addresses = [*bases[:-1], *self._literals, *[bases[-1] + offset for offset in self._plan.offsets]]
         for fills, host, slots in self._steps:
             for slot, pattern, count in fills:
                 fill_memory(self._place.gpu, addresses[slot], pattern, count, stream)
             host(stream, *[addresses[slot] for slot in slots], 0)
 
-    def _simulation(self, launcher: Launcher, slots: Sequence[int], step: Step) -> Callable[..., None]:
+    def _simulation(self, launcher: Launcher, slots: Sequence[int], step: Step, dependent: bool) -> Callable[..., None]:
         """A step may touch its own buffers only, and write only those that it declares."""
         buffers, reads = [self._plan.buffers[slot] for slot in slots], len(step.reads)
         sanitize = environment.flag("FLYDSL_SANITIZE", default=bool(step.captured))  # those are written by hand
@@ -265,7 +304,7 @@ class Execution:
                 offset, size = span(buffer.dtype, buffer.shape, buffer.strides)
                 regions.append(Region(address + offset, size, index >= reads, buffer.name, coverages.get(buffer)))
             try:
-                launcher.simulated(regions, sanitize)(stream, *step.sizes, *arguments)
+                launcher.simulated(regions, sanitize, dependent)(stream, *step.sizes, *arguments)
             except KernelFault as fault:
                 step_faults.relocate(fault, step)
                 raise

@@ -14,6 +14,8 @@ from flydsl.runtime.arrays.description import Array, span, view
 if TYPE_CHECKING:
     from flydsl.schedule.ir.buffers import Buffer
 
+_MOST_REMEMBERED = 256
+
 
 class Updates:
     """For arguments that are laid out as `inputs`, of which those at `slots` are written."""
@@ -23,6 +25,7 @@ class Updates:
         spans = (span(buffer.dtype, buffer.shape, buffer.strides) for buffer in inputs)
         self._spans = [(slot, offset, offset + size) for slot, (offset, size) in enumerate(spans) if size]
         self._tangled = [(names[slot], inputs[slot].strides) for slot in slots if _overlaps_itself(inputs[slot])]
+        self._apart: set[tuple[int, ...]] = set()  # addresses that have passed the check
 
     def prepare(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
         torch, tensors = sys.modules.get("torch"), []
@@ -33,7 +36,10 @@ class Updates:
                 raise ArgumentError(f"{self._names[slot]}: is read-only, and the program writes into it")
         for name, strides in self._tangled:
             raise ArgumentError(f"{name}: the program writes into it, and its strides {strides} overlap")
-        self._check_apart(values, addresses)
+        if (where := tuple(addresses)) not in self._apart:
+            self._check_apart(values, addresses)
+            self._apart = self._apart if len(self._apart) < _MOST_REMEMBERED else set()
+            self._apart.add(where)
         if torch is not None and (versioned := [tensor for tensor in tensors if not tensor.is_inference()]):
             torch.autograd.graph.increment_version(versioned)
 

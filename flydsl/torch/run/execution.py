@@ -21,6 +21,7 @@ from flydsl.torch import report
 from flydsl.torch.options import Options
 from flydsl.torch.passes.host_scalars import on_device
 from flydsl.torch.run.loading import Loader
+from flydsl.torch.run.overlap import settled_inputs
 from flydsl.torch.translate import pieces
 from flydsl.torch.translate.dynamic import Symbols
 from flydsl.torch.translate.graphs import translate
@@ -28,7 +29,8 @@ from flydsl.torch.translate.nodes import is_static, tensors_of
 from flydsl.torch.translate.partition import Partition
 from flydsl.torch.warm.programs import compile_function
 
-Launch = Callable[[Sequence[Any]], Any]
+Settled = frozenset[int] | None  # see `overlap`; None unless the run directly follows another
+Launch = Callable[[Sequence[Any], Settled], Any]
 
 
 class Runner:
@@ -42,9 +44,12 @@ class Runner:
         self._options = options
         self._fallbacks = partition.fallbacks
         self._prepared = False
-        self._segments: list[Segment] = []
+        self._segments: dict[Callable[..., Any], Segment] = {}
         self._shared: dict[Hashable, Compiled] = {}
-        self._forward = fx.GraphModule(root, partition.build(self._compile_run)).forward
+        outer = partition.build(self._compile_run)
+        for call, settled in settled_inputs(graph, outer, {call: each.graph for call, each in self._segments.items()}):
+            self._segments[call].settled = settled
+        self._forward = fx.GraphModule(root, outer).forward
 
     def __call__(self, arguments: list[Any]) -> Any:
         if not self._prepared:
@@ -56,11 +61,11 @@ class Runner:
     def _compile_run(self, run: fx.Graph) -> Callable[..., Any]:
         common, symbols = (run, self._options, self._shared.setdefault(pieces.signature(run), Compiled())), Symbols(run)
         segment = DynamicSegment(*common, symbols) if symbols.are_given else Segment(*common)
-        self._segments.append(segment)
 
         def flydsl_program(*arguments: Any) -> Any:  # FX calls plain functions only
-            return segment.launch(arguments)
+            return segment.launch(arguments, segment.settled)
 
+        self._segments[flydsl_program] = segment
         return flydsl_program
 
     def _prepare(self) -> None:
@@ -69,7 +74,7 @@ class Runner:
             self._announce()
         if len(self._segments) > 1 and not self._options.tune:
             with Loader() as loader:
-                for segment in self._segments:
+                for segment in self._segments.values():
                     segment.anticipate(loader)
         self._prepared = True
 
@@ -100,21 +105,22 @@ class Segment:
     """A run of operators, compiled for each set of concrete sizes and strides that it meets."""
 
     def __init__(self, graph: fx.Graph, options: Options, compiled: Compiled) -> None:
-        self._graph = graph
+        self.graph = graph
         self._options = options
         self._compiled = compiled
         self._device = tensors_of(graph.output_node().args[0][0])[0].device
         self._static = all(map(is_static, graph.find_nodes(op="placeholder")))
         self.launch: Launch = self._look_up
+        self.settled: Settled = None
 
     def anticipate(self, loader: Loader) -> None:
         """Compiles for the tensors that PyTorch traced, so that no program has to wait for the one before it."""
-        fakes = [node.meta.get("val") for node in self._graph.find_nodes(op="placeholder")]
+        fakes = [node.meta.get("val") for node in self.graph.find_nodes(op="placeholder")]
         known = self._static and all(isinstance(x, torch.Tensor) and isinstance(x.storage_offset(), int) for x in fakes)
         if known and (key := tuple(map(_describe, fakes))) not in self._compiled.launches:
             self._compiled.launches[key] = self._specialise(fakes, loader)
 
-    def _look_up(self, arguments: Sequence[Any]) -> Any:
+    def _look_up(self, arguments: Sequence[Any], settled: Settled) -> Any:
         key = tuple(map(_describe, arguments))
         launch = self._compiled.launches.get(key)
         if launch is None:
@@ -122,17 +128,17 @@ class Segment:
                 launch = self._compiled.launches[key] = self._specialise(arguments, loader)
         if self._static:  # Dynamo's guards fix the sizes, and the program checks them again
             self.launch = launch
-        return launch(arguments)
+        return launch(arguments, settled)
 
     def _specialise(self, arguments: Sequence[Any], loader: Loader) -> Launch:
-        translation = translate(self._graph, arguments)
+        translation = translate(self.graph, arguments)
         if translation.refused:
             return self._around(translation.refused)
         return self._launcher(self._compile(translation.function, arguments, loader), arguments)
 
     def _around(self, refused: Mapping[fx.Node, str]) -> Launch:
-        runner = Runner(torch.nn.Module(), self._graph, self._options, refused)
-        return lambda given: runner(list(given))
+        runner = Runner(torch.nn.Module(), self.graph, self._options, refused)
+        return lambda given, _: runner(list(given))
 
     def _compile(self, function: Function, arguments: Sequence[Any], loader: Loader) -> Program:
         device = self._device
@@ -152,19 +158,21 @@ class Segment:
         plain = device.type != "cpu" and all(getattr(argument, "device", None) == device for argument in arguments)
         outputs = enumerate(program.function.outputs)
         updated = {k: positions[output.into.node.attrs["position"]] for k, output in outputs if output.into is not None}
+        early = program.early_inputs
 
-        def launch(given: Sequence[Any]) -> Any:
+        def launch(given: Sequence[Any], settled: Settled) -> Any:
             if report.recording:
                 report.note_program(program)
             if plain:
-                return program.run(given, like=device)
-            results = program.run([on_device(_aligned(given[k]), device) for k in positions], like=device)
+                return program.run(given, device, settled is not None and early <= settled)
+            follows = device.type == "cpu" and settled is not None and early <= settled  # for the sanitizer to check
+            results = program.run([on_device(_aligned(given[k]), device) for k in positions], device, follows)
             for result, position in updated.items():
                 if results[result] is not given[position]:
                     results[result] = given[position].detach().copy_(results[result])
             return results
 
-        def describe_only(given: Sequence[Any]) -> Any:
+        def describe_only(given: Sequence[Any], settled: Settled) -> Any:
             report.note_program(program)
             return [_meta_output(output, sizes) for output in program.function.outputs]
 
@@ -182,7 +190,7 @@ class DynamicSegment(Segment):
         super().__init__(graph, options, compiled)
         self._symbols = symbols
 
-    def _look_up(self, arguments: Sequence[Any]) -> Any:
+    def _look_up(self, arguments: Sequence[Any], settled: Settled) -> Any:
         launches, key = self._compiled.launches, self._symbols.key(arguments)
         launch = launches.get(key)
         if launch is None:
@@ -190,7 +198,7 @@ class DynamicSegment(Segment):
                 launches.clear()
             with Loader() as loader:
                 launch = launches[key] = self._specialise(arguments, loader)
-        return launch(arguments)
+        return launch(arguments, settled)
 
     def _specialise(self, arguments: Sequence[Any], loader: Loader) -> Launch:
         symbols, compiled = self._symbols, self._compiled
@@ -211,7 +219,7 @@ class DynamicSegment(Segment):
             programs.append(program)
         sizes: Any = program.signature.solve(specs) if program.signature else {}
         launch = self._launcher(program, inputs(arguments), sizes)
-        return lambda given: launch(inputs(given))
+        return lambda given, settled: launch(inputs(given), settled)
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, Load, in_order
 from flydsl.schedule.language.pins import Pins
+from flydsl.schedule.plans.attention import few_queries
 from flydsl.schedule.plans.attention.exprs import OTHER, Weighted
 from flydsl.schedule.plans.attention.fitting import choose, registers_of
 from flydsl.schedule.plans.attention.limits import Limit, limits_of
@@ -44,6 +45,8 @@ def plan_attention(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     """Raises ScheduleError if no engine runs the region as pinned."""
     if why := _obstacle(region, pins):
         raise pins.refusal(why, "no plan", "plan")
+    if few := few_queries.choose(Problem.of(region), target, pins):
+        return [AttentionKernel(region, few, "with so few queries, the warps share the keys", pins.lines, lists=None)]
     first, *rest = _kernel_for_each_sum(Problem.of(region), target)
     plan, reason = choose(first, target, pins)
     return [kernel for problem in (first, *rest) for kernel in _kernels(problem, target, pins, plan, reason)]

@@ -16,10 +16,13 @@ class FlashAttention(Plan):
     In the gradients of k and v it takes `br` keys, and `bc` queries a step. `splits` blocks share each row's steps,
     and a second kernel combines their parts. With `tma`, on Hopper, one more warpgroup only loads, `blocks` blocks take
     the tiles in turn, and `pingpong` has the other warpgroups take turns at the tensor cores.
+
+    With `share_keys`, for a few queries on Hopper, every warp has all the queries and `bc` keys of its own a step. The
+    `splits` blocks are then a cluster, which combines their parts itself.
     """
 
     PRINTER: ClassVar[str] = "attention.expand"
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("blocks", "pingpong")
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("blocks", "pingpong", "share_keys")
 
     br: int | None = None
     bc: int | None = None
@@ -29,10 +32,11 @@ class FlashAttention(Plan):
     tma: bool | None = None
     blocks: int | None = None
     pingpong: bool | None = None
+    share_keys: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.pinned().items():
-            is_flag = name in ("tma", "pingpong")
+            is_flag = name in ("tma", "pingpong", "share_keys")
             if not (type(value) is bool if is_flag else type(value) is int and value > 0):
                 expected = "True or False" if is_flag else "a positive integer"
                 raise ScheduleError(f"FlashAttention({name}={value!r}): {name} must be {expected}")

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from flydsl.errors import ScheduleError
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES, bytes_moved
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.scalar import K, Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.atoms import Atom, atoms_for
-from flydsl.schedule.plans.dot.engine import CACHE_SPEEDUP, Engine, Offer, check_splits, instructions, split_choices
+from flydsl.schedule.plans.dot.engine import (
+    CACHE_SPEEDUP,
+    DotKernel,
+    Engine,
+    Offer,
+    check_splits,
+    instructions,
+    split_choices,
+)
 from flydsl.schedule.plans.dot.fitting import Flaw, Search, resource_flaw
 from flydsl.schedule.plans.dot.problem import Along, Operand, Problem
-from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.dot.records import DotPlan, MmaTile
 from flydsl.schedule.plans.limits import WORKING_REGISTERS, register_room
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.targets import Target
@@ -29,6 +41,10 @@ AMPLE_BYTES_IN_FLIGHT = 64 << 10  # loads come in bursts, so up to this much sti
 UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can draw
 STREAMING_SHARE = 0.95  # reads alone, with no barrier between them, are faster than the cost model's copy
 PAGE_BYTES = 12  # each piece of a line of B takes as long as this many more bytes, so long pieces are better
+CLUSTERS = True
+LEAST_WEIGHTS = 64  # rows and columns
+CLUSTER_BYTES = 1 << 20  # what adding up the splits in a cluster takes
+PREFETCHED_BYTES = 12 << 20
 _SIZES = {"bm", "bn", "bk", "warps_m", "warps_n", "stages", "atom"}
 _OTHERS = {"turns", "sweep", "resident", "input_stages"}
 _WARPS = ((2, 4), (1, 8), (1, 4), (4, 2), (1, 1))  # that share the columns, and the terms
@@ -47,10 +63,24 @@ class Lanes:
     target: Target
     atom: Atom
     plan: MmaTile
+    resident: bool = False  # whether A is in shared memory
 
     @staticmethod
     def of(problem: Problem, target: Target, plan: MmaTile) -> Lanes:
         return Lanes(problem, target, next(a for a in _atoms(problem, target) if a.shape == plan.atom), plan)
+
+    @staticmethod
+    def of_kernel(kernel: Kernel, target: Target, resident: bool = False) -> Lanes:
+        return replace(Lanes.of(Problem.of(kernel.region), target, cast(MmaTile, kernel.plan)), resident=resident)
+
+    @property
+    def cluster(self) -> int:
+        return self.plan.cluster or 1
+
+    @property
+    def blocks(self) -> int:
+        (bm, bn, _), problem = self.plan.tile, self.problem
+        return problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn) * (self.plan.splits or 1)
 
     @property
     def warps(self) -> tuple[int, int]:
@@ -73,8 +103,10 @@ class Lanes:
 
     def slots(self, operand: Operand) -> int:
         """Its rows."""
-        rows = self.plan.tile[0] if operand is self.problem.a else self.plan.tile[1] // self.warps[0]
-        return rows // self.atom.shape[1]
+        rows = (
+            min(self.plan.tile[0], self.problem.m) if operand is self.problem.a else self.plan.tile[1] // self.warps[0]
+        )
+        return ceil_div(rows, self.atom.shape[1])
 
     def along(self, operand: Operand) -> Along:
         return "cols" if operand is self.problem.a else operand.along
@@ -84,8 +116,13 @@ class Lanes:
         return min(widest, self.terms if self.along(operand) == "cols" else self.slots(operand))
 
     @property
+    def height(self) -> int:
+        """The rows of the tile that are finished."""
+        return ATOM_ROWS // 2 if self.problem.m <= ATOM_ROWS // 2 else self.plan.tile[0]
+
+    @property
     def epilogue_width(self) -> int:
-        return min(4, self.plan.tile[0] * self.plan.tile[1] // self.threads)
+        return min(4, max(self.height * self.plan.tile[1] // self.threads, 1))
 
     def step_bytes(self, operand: Operand) -> int:
         sizes = [load.dtype.itemsize for load in operand.loads if len(load.free) > 1]
@@ -95,8 +132,11 @@ class Lanes:
     def registers(self) -> int:
         (bm, bn, _), problem = self.plan.tile, self.problem
         sums = len(problem.bs) * bm * bn // (self.warps[0] * self.target.wave)
-        waiting = (self.plan.stages or 1) * sum(map(self.step_bytes, problem.operands)) // 4
-        computed = sum(self.slots(x) * self.terms * x.dtype.itemsize for x in problem.operands if not x.direct) // 4
+        waiting = (self.plan.stages or 1) * sum(map(self.step_bytes, problem.operands[self.resident :])) // 4
+        computed = (
+            sum(self.slots(x) * self.terms * x.dtype.itemsize for x in problem.operands if not isinstance(x.expr, Load))
+            // 4
+        )
         return sums + waiting + computed + 2 * sum(map(self.slots, problem.operands))
 
     @property
@@ -111,13 +151,17 @@ def _groups(atom: Atom, target: Target) -> int:
 
 
 def _atoms(problem: Problem, target: Target) -> list[Atom]:
+    if target.isa == "gfx1100" and any(operand.dtype.name.endswith("fnuz") for operand in problem.operands):
+        return []  # LLVM 22 crashes on this engine's software conversion of these types there
     atoms = atoms_for(problem, target) if problem.accumulator.bits == 32 else []
     return [atom for atom in atoms if atom.shape[0] == ATOM_ROWS and "Scale" not in atom.family]
 
 
 def _applies(problem: Problem, pins: Pins) -> bool:
     caches = {pins.get("cache_a"), pins.get("cache_b")}
-    if pins.values.keys() & _OTHERS or pins.get("producer_warps") or pins.get("cluster", 1) > 1:
+    if pins.values.keys() & _OTHERS or pins.get("producer_warps"):
+        return False
+    if pins.get("cluster", 1) > 1 and "warps_k" not in pins.values:
         return False
     if not caches <= {None, "registers"} or pins.get("warps_m", 1) > 1:
         return False
@@ -127,12 +171,42 @@ def _applies(problem: Problem, pins: Pins) -> bool:
     return is_asked_for or (problem.m <= most and not pins.values.keys() & _SIZES)
 
 
+def adds_in_cluster(plan: DotPlan) -> bool:
+    """Whether the splits of a tile are one cluster, which adds them up itself."""
+    return isinstance(plan, MmaTile) and plan.warps_k is not None and (plan.cluster or 1) > 1
+
+
+def is_decoding(problem: Problem, target: Target) -> bool:
+    """Whether it is a few rows times weights. Only this engine can then share its launch, and start early."""
+    weights = (load.buffer.role != "temporary" for b in problem.bs for load in b.loads)
+    if problem.batch > 1 or problem.m > ATOM_ROWS or min(problem.n, problem.k) < LEAST_WEIGHTS or not all(weights):
+        return False
+    is_plain = problem.a.along == "cols" and all(b.is_aligned(target.access_bytes) for b in problem.bs)
+    return is_plain and bool(_atoms(problem, target))
+
+
+def normalises(problem: Problem) -> bool:
+    """Whether A is computed with a statistic of its rows, which another kernel has found."""
+    return any(load.buffer.role == "temporary" and K not in load.free for load in problem.a.loads)
+
+
+def _split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int, int, int]) -> list[int]:
+    if pins.get("cluster", 1) > 1:
+        return [pins.get("splits", pins.get("cluster"))]
+    choices = split_choices(problem, target, pins, tile)
+    if "splits" in pins.values:
+        return choices
+    tiles, steps = problem.batch * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1]), problem.k // tile[2]
+    clusters = (n for n in (2, 3, 4, 6, 8) if n <= min(target.max_cluster, steps) and n * tiles <= 2 * target.units)
+    return sorted({*choices, *clusters})
+
+
 def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Iterator[MmaTile]:
     b, (_, columns, depth), groups = problem.bs[0], atom.shape, _groups(atom, target)
     vector = target.access_bytes // _item_size(b)
     if b.along == "rows":
         terms = max(depth // groups, min(8, target.access_bytes // _item_size(problem.a)))
-        all_slots = [min(vector, MAX_SLOTS), min(vector, MAX_SLOTS) // 2]
+        all_slots = [max(min(vector, MAX_SLOTS) // share, 1) for share in (1, 2, 4)]
     else:
         terms = max(depth // groups, vector, RUN_BYTES // max(map(_item_size, problem.operands)))
         all_slots = [4, 2, 1]
@@ -140,7 +214,7 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
     for (across, deep), slots, stages in itertools.product(_WARPS, all_slots, (4, 2, 1)):
         across, deep = pins.get("warps_n", across), pins.get("warps_k", deep)
         tile = bm, pins.get("bn", across * slots * columns), pins.get("bk", deep * groups * terms)
-        for splits in split_choices(problem, target, pins, tile):
+        for splits in _split_choices(problem, target, pins, tile):
             chosen: dict[str, Any] = dict(zip(("bm", "bn", "bk"), tile, strict=True)) | {
                 "stages": min(stages, ceil_div(problem.k, tile[2] * splits)),
                 "splits": splits,
@@ -148,7 +222,8 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
                 "warps_k": deep,
                 "producer_warps": 0,
             }
-            chosen.update(group=1, warps_m=1, cluster=1, atom=atom.shape)
+            is_clustered = splits <= target.max_cluster and "blocks" not in pins.values and CLUSTERS
+            chosen.update(group=1, warps_m=1, cluster=splits if is_clustered else 1, atom=atom.shape)
             yield MmaTile(**(chosen | pins.values))
 
 
@@ -161,10 +236,15 @@ def _flaw(problem: Problem, target: Target, atom: Atom, plan: MmaTile) -> Flaw |
     if any(size < low for size, low in zip(plan.tile, least, strict=True)):
         message = f"these warps need a tile of at least {' x '.join(map(str, least))}, not {bm} x {bn} x {bk}"
         return Flaw(message, "illegal", ("bm", "bn", "bk", "warps_k"))
-    if lanes.threads > (most := min(bm * bn, MAX_WARPS * target.wave)):
+    if lanes.cluster > 1 and (lanes.cluster != plan.splits or lanes.cluster > target.max_cluster or plan.blocks):
+        message = f"with operands in registers, a cluster is the splits of one tile, and at most {target.max_cluster}"
+        return Flaw(message, "no plan", ("cluster", "splits", "blocks"))
+    if lanes.threads > (most := min(2 * bm * bn, MAX_WARPS * target.wave)):
         message = f"a tile of {bm} x {bn} has work for {most // target.wave} warps, not {lanes.threads // target.wave}"
         return Flaw(message, "too big", ("warps_k", "warps_n"))
-    shared = 4 * len(problem.bs) * lanes.warps[1] * bm * (bn + PADDING)
+    shared = (
+        4 * len(problem.bs) * lanes.warps[1] * bm * (bn + PADDING) + 4 * len(problem.bs) * (lanes.cluster - 1) * bm * bn
+    )
     return resource_flaw(target, lanes.threads, shared, lanes.registers, register_room(lanes.threads, target))
 
 
@@ -187,7 +267,9 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
     points = problem.points
     total = LAUNCH_BYTES + max(moved, reading, computing, traffic) * STREAMING_SHARE
     total += points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
-    if splits > 1:
+    if lanes.cluster > 1:
+        total += CLUSTER_BYTES
+    elif splits > 1:
         total += LAUNCH_BYTES + 8 * splits * points * len(problem.bs) / CACHE_SPEEDUP
 
     # The blocks of the last wave, if they are few, cannot keep memory busy.
@@ -206,10 +288,6 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     atoms = [atom for atom in _atoms(problem, target) if pins.get("atom", atom.shape) == atom.shape]
     if not atoms or not _applies(problem, pins):
         return None
-    if target.isa == "gfx1100" and any(
-        operand.expr.dtype.name.endswith("fnuz") for operand in (problem.a, *problem.bs)
-    ):
-        return None  # LLVM 22 crashes on this engine's software conversion of these types there
     atom = atoms[0]
     search = Search(partial(_candidates, problem, target, atom), partial(_flaw, problem, target, atom))
     plans = search.fitting(pins)
@@ -219,9 +297,39 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     plan = min(costs, key=lambda plan: sum(costs[plan]))
     bm, bn, bk = plan.tile
     check_splits(problem, pins, plan.splits or 1, bk)
-    warps = Lanes(problem, target, atom, plan).threads // target.wave
+    lanes = Lanes(problem, target, atom, plan)
+    warps = min(lanes.threads, lanes.height * bn) // target.wave
     parts = problem.parts(bm, bn, warps)
     return Offer(plan, min(costs.values())[0], "with so few rows, B streams through the registers", parts)
+
+
+def plan_together(regions: Sequence[Region], target: Target, resident: bool = False) -> list[DotKernel] | None:
+    """Kernels for dots that share their A and one launch. Their blocks are alike, and each takes as much of B."""
+    problems = [Problem.of(region) for region in regions]
+    first = max(problems, key=lambda problem: len(problem.bs))
+    if any(_atoms(problem, target)[:1] != _atoms(first, target)[:1] for problem in problems):
+        return None
+    whole = replace(first, n=sum(problem.n * len(problem.bs) for problem in problems) // len(first.bs))
+    is_alone = len(problems) == 1 and not resident and target.max_cluster > 1
+    try:
+        offer = _offer(whole, target, Pins(values={} if is_alone else {"splits": 1}))
+        if offer is None or (offer.plan.splits != 1 and not adds_in_cluster(offer.plan)):
+            return None
+    except ScheduleError:
+        return None
+    kernels = []
+    for problem in problems:
+        plan = replace(cast(MmaTile, offer.plan), bn=offer.plan.tile[1] * (len(first.bs) // len(problem.bs)))
+        if problem.bs[0].along != first.bs[0].along or _flaw(problem, target, _atoms(first, target)[0], plan):
+            return None
+        kernels.append(DotKernel(problem.region, plan, offer.reason, engine=ENGINE.name))
+    return kernels
+
+
+def rounds_ahead(parts: Sequence[Lanes]) -> int:
+    """How many rounds of B each block of a launch asks L2 for, beyond the one in its registers."""
+    each_round = sum(x.blocks * x.threads * (x.plan.stages or 1) * sum(map(x.step_bytes, x.problem.bs)) for x in parts)
+    return PREFETCHED_BYTES // max(each_round, 1)
 
 
 ENGINE = Engine("few_rows", MmaTile, _offer)

@@ -57,7 +57,7 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     earlier = [copy_kernel(copy, target) for copy in copies]
     region, later = problem.region, []
     partials: Partials = {}
-    if (offer.plan.splits or 1) > 1:
+    if (offer.plan.splits or 1) > 1 and not few_rows.adds_in_cluster(offer.plan):
         region, rest = split_region(problem, offer.plan.pinned()["splits"])
         later = plan_kernels(rest, target, Pins())
     for over, parts, reductions in zip(
@@ -84,6 +84,8 @@ def _thin_cost(region: Region, target: Target) -> float | None:
     """The cost of running without tiles, if that is better."""
     if (plain := _thin(region)) is None:
         return None
+    if few_rows.is_decoding(Problem.of(region).swapped, target):
+        return None  # with its operands exchanged, it has few rows
     time, engine = cost(plain, target), _unpinned(region, target).engine
     return time if engine is block_tile.ENGINE or time <= _tiled_cost(region, target) else None
 
@@ -105,6 +107,8 @@ def _tiled_cost(region: Region, target: Target) -> float:
     if any(store.placement == "row" and store.buffer.role == "temporary" for store in region.stores):
         # As in a softmax or a norm, a later kernel will read these rows anyway, and can reduce them as it does.
         time += sum(2 * (s.buffer.nbytes + LAUNCH_BYTES) for s in region.stores if s.placement == "element")
+    if choice.engine is few_rows.ENGINE and few_rows.normalises(choice.problem):
+        time += 2 * LAUNCH_BYTES  # the whole norm joins this launch later, which it cannot once it has been taken apart
     return time
 
 
@@ -122,6 +126,10 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
     engines, is_free = ENGINES, not (pins.kind or pins.values)
     if is_free and wgmma.takes_windows(problem, target):
         engines = (wgmma.ENGINE,)
+    elif is_free and few_rows.is_decoding(problem, target):
+        engines = (few_rows.ENGINE,)
+    elif is_free and len(problem.bs) == 1 and few_rows.is_decoding(problem.swapped, target):
+        raise pins.refusal("weights stream faster as the columns", "no plan")
     elif is_free and len(problem.bs) == 1 and wgmma.takes_windows(problem.swapped, target):
         raise pins.refusal("a convolution is faster with its windows as the rows", "no plan")
     elif is_free and any(reduction.combiner is MOMENTS for reduction in region.column_reductions):
