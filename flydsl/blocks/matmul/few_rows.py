@@ -160,7 +160,8 @@ def few_rows(
     results = LaneMap(atom.layout_C_tv, atom.op.m)
     dtype = atom.op.operand(fx.MmaOperand.C).dtype
     pitch, allocator = bn + PADDING, shared or fx.SharedAllocator()
-    height = HALF_TILE if tiling.extents[1].most <= HALF_TILE else bm  # the rows that are finished
+    # Where a lane's first values cover all the rows, the others are dropped.
+    height = len(results.lane_rows) if tiling.extents[1].most <= len(results.lane_rows) == HALF_TILE else bm
     partials = [shared_array(allocator, dtype, warps[1] * height * pitch) for _ in bs]
     finishing = min(warps[0] * warps[1] * wave, height * bn // epilogue.width)  # the threads that run the epilogue
     peers = (
@@ -229,11 +230,8 @@ def few_rows(
             for down, slot in itertools.product(range(bm // atom.op.m), range(stream.slots)):
                 for value, (row, col) in zip(total[None, down, slot].load(), results.values, strict=True):
                     if (top := down * atom.op.m + row) < height:
-                        line = results.row + top
-                        live = Live().where(results.lane_rows[-1] + top < height or line < height)
-                        store(
-                            array, (warp_k * height + line) * pitch + stream.row(slot, results.col + col), value, live
-                        )
+                        line = warp_k * height + results.row + top
+                        store(array, line * pitch + stream.row(slot, results.col + col), value, Live())
         fx.barrier()
         if peers:
             peers.meet()

@@ -118,7 +118,7 @@ class Lanes:
     @property
     def height(self) -> int:
         """The rows of the tile that are finished."""
-        return ATOM_ROWS // 2 if self.problem.m <= ATOM_ROWS // 2 else self.plan.tile[0]
+        return 8 if self.problem.m <= 8 and self.target.vendor == "nvidia" else self.plan.tile[0]
 
     @property
     def epilogue_width(self) -> int:
