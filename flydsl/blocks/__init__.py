@@ -3,6 +3,7 @@
 from flydsl.blocks import attention, coarse, matmul
 from flydsl.blocks.loops.dispatch import dispatch
 from flydsl.blocks.loops.lanes import each, iterate
+from flydsl.blocks.loops.phases import run_phases
 from flydsl.blocks.loops.sweep import Deferred, Step, Sweep, prefetch
 from flydsl.blocks.loops.tile import Cell, Tile
 from flydsl.blocks.memory.access import (
@@ -62,6 +63,7 @@ __all__ = [
     "multiply_add",
     "prefetch",
     "prefetch_arrays",
+    "run_phases",
     "scan_layout",
     "shared_array",
     "sort_row",

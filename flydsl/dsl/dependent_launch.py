@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from flydsl import isa
 from flydsl.dsl import trace
+from flydsl.dsl.phases import WAIT
 
 
 def _execute(name: str) -> None:
@@ -16,7 +17,10 @@ def wait_for_dependencies() -> None:
 
     Under `launch(dependent=True)`, a kernel may until then only read global memory that no running kernel writes.
     """
-    _execute("wait_for_dependencies")
+    if wait := trace.current_kernel("wait_for_dependencies").state.get(WAIT):
+        wait()
+    else:
+        _execute("wait_for_dependencies")
 
 
 def launch_dependents() -> None:

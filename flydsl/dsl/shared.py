@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 DYNAMIC_ALIGNMENT = 1024
 _NVIDIA_STATIC_LIMIT = 48 * 1024
 _FIXED = "fixed shared bytes"  # a key of the trace's state
+OVERLAID = "allocators share the dynamic bytes"  # and another
 
 
 def _global(kernel: trace.Trace, name: str, size: int, alignment: int) -> ir.Value:
@@ -116,8 +117,9 @@ class SharedAllocator(Arena):
 
     def __init__(self, base_alignment: int = 16, *, static: bool = True) -> None:
         super().__init__(base_alignment)
-        self.is_static = static
-        if trace.current_kernel("shared memory").state.setdefault(SharedAllocator, self) is not self:
+        state = trace.current_kernel("shared memory").state
+        self.is_static = static and OVERLAID not in state
+        if state.setdefault(SharedAllocator, self) is not self:
             raise TraceError("a kernel can have only one SharedAllocator; pass the first one around")
 
     @property
@@ -131,7 +133,7 @@ class SharedAllocator(Arena):
             raise TargetError(f"alignment: shared memory can be aligned to {DYNAMIC_ALIGNMENT} B, not {alignment}")
         fixed = round_up(kernel.state.get(_FIXED, 0), alignment) + round_up(max(size, 1), alignment)
         if not self.is_static:
-            kernel.dynamic_shared_bytes = offset + size
+            kernel.dynamic_shared_bytes = max(kernel.dynamic_shared_bytes, offset + size)
             pointer = self.base_ptr + offset
         elif kernel.target.vendor == "nvidia" and fixed > _NVIDIA_STATIC_LIMIT:
             pointer = _window(kernel).reserve(size, alignment)

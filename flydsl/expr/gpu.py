@@ -24,6 +24,7 @@ from flydsl.dsl.gpu import (
     wave_barrier,
 )
 from flydsl.dsl.hints import prefetch, sleep
+from flydsl.dsl.phases import phase
 from flydsl.dsl.shared import SharedAllocator
 from flydsl.dsl.trace import current_target
 
@@ -43,6 +44,7 @@ __all__ = [
     "lane_id",
     "launch_dependents",
     "num_warp_threads",
+    "phase",
     "prefetch",
     "shuffle_down",
     "shuffle_idx",

@@ -13,12 +13,14 @@ from flydsl.graph.passes.row_picks import picks_as_selections
 from flydsl.graph.passes.simplify import simplify
 from flydsl.lower.loops import place_loops, with_scans_as_loops, with_tidy_loops
 from flydsl.lower.module import Module
+from flydsl.lower.phases import launches
 from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
 from flydsl.lower.tiles import printer_named
 from flydsl.schedule.fusion.in_place import write_in_place
 from flydsl.schedule.fusion.joining import join
 from flydsl.schedule.fusion.packing import pack
+from flydsl.schedule.fusion.phases import with_equal_blocks
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.recorded import RecordedSchedule
 from flydsl.schedule.migration import schedule_any_format
@@ -33,18 +35,21 @@ def lower(function: Function, target: Target, schedule: ScheduleFunction | None 
     function = expand_convolutions(with_tidy_loops(for_target(function, target.lineage), target), target)
     scheduled = _scheduled(expand_sorts(simplify(function), target), target, schedule)
     validate(scheduled)
-    scheduled = pack(join(write_in_place(scheduled)))
+    scheduled = pack(join(write_in_place(with_equal_blocks(scheduled))))
     steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
 
 
 def _with_lines(scheduled: Scheduled) -> list[tuple[Kernel, tuple[Location, ...]]]:
+    if scheduled.persistent:
+        lines = tuple(dict.fromkeys(line for group in scheduled.groups for line in lines_of(group)))
+        return [(kernel, lines) for kernel in launches(scheduled)]
     return [(kernel, lines) for group in scheduled.groups for lines in [lines_of(group)] for kernel in group.kernels]
 
 
 def with_lines_in_names(lowered: Lowered) -> tuple[Step, ...]:
     """Its steps, each printed again under a name that has its lines. Equal kernels then differ."""
-    pairs = zip(lowered.scheduled.kernels, lowered.steps, strict=True)
+    pairs = zip(launches(lowered.scheduled), lowered.steps, strict=True)
     named = ((step, expand(kernel, lowered.scheduled, as_suffix(step.lines))) for kernel, step in pairs)
     return tuple(replace(step, name=new.name, source=new.source) for step, new in named)
 
@@ -73,7 +78,9 @@ def expand(kernel: Kernel, scheduled: Scheduled, suffix: str = "") -> Step:
     source = printer_named(kernel.plan.PRINTER)(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)
-    updates = tuple(scheduled.memory(store.buffer) for store in kernel.stores if store.scatters)
+    filled = {scheduled.memory(store.buffer) for store in kernel.stores if not store.scatters}  # by an earlier phase
+    scattered = (scheduled.memory(store.buffer) for store in kernel.stores if store.scatters)
+    updates = tuple(buffer for buffer in dict.fromkeys(scattered) if buffer not in filled)
     return Step(
         module.name,
         kernel.plan,

@@ -8,7 +8,7 @@ import keyword
 import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from flydsl import isa
 from flydsl.dtypes import DType
@@ -31,6 +31,11 @@ BLOCK = "block_number"  # the name of a block's number in the whole grid
 _BRIEF_BYTES, _SMALL_BYTES = 32 << 20, 16 << 10
 _NARROW_LIMIT = 1 << 31
 _SYMBOL = re.compile(r"\bs\d+\b")  # of a dynamic size
+
+
+class Grid(NamedTuple):
+    blocks: Extent
+    threads: Extent
 
 
 class Module:
@@ -56,6 +61,7 @@ class Module:
         self.overlaps = isa.has("wait_for_dependencies", target)  # whether it may start before the last kernel ends
         self.settled: Container[Buffer] = ()  # what no kernel of the program writes, and so may be read before the wait
         self.early: tuple[Buffer, ...] = ()  # what the kernel does read then; it has to print the wait itself
+        self._grids: list[Grid] | None = None
         self.waits_itself = self._has_allocator = False
         for buffer, name in self.pointers.items():
             self.line(f"{name} = fx.get_iter({name})" + (f" - {buffer.origin}" if buffer.origin else ""))
@@ -107,6 +113,17 @@ class Module:
         whole, self.kernel = self.kernel, kernel
         yield
         self.kernel = whole
+
+    @contextlib.contextmanager
+    def phase(self, kernel: Kernel) -> Iterator[list[Grid]]:
+        """Has a printer's lines, and its wait, go into the open function. Its `text` only adds to the list."""
+        start, self._grids = len(self._lines), []
+        self.overlaps, self.waits_itself, self._has_allocator = True, False, False
+        with self.printing(kernel):
+            yield self._grids
+        if not self.waits_itself:
+            self._lines.insert(start, "    " * self._depth + "fx.wait_for_dependencies()")
+        self._grids, self.early = None, ()
 
     def need_allocator(self) -> None:
         """Defines `shared`, unless an enclosing part of the kernel has."""
@@ -239,6 +256,10 @@ class Module:
         host: Mapping[str, str] | None = None,
     ) -> str:
         """The whole module. `host` has further kernel parameters, each with the launcher's text for it."""
+        if self._grids is not None:
+            assert cluster == 1 and not host  # a persistent program is planned without clusters and TMA
+            self._grids.append(Grid(blocks, threads))
+            return ""
         host = host or {}
         body = "".join(f"    {name} = blocks.Check()\n" for name in self._checks.values())
         body += "\n".join(self._lines).rstrip() + "\n"

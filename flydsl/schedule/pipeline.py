@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.language.catalogue import Schedule
+from flydsl.schedule.language.directives import Setting
 from flydsl.schedule.language.honoured import check_pins, check_placements
 from flydsl.schedule.language.pins import Pins, read_pins
 from flydsl.sizes import domain_of
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from flydsl.sizes.domain import Domain
 
 ScheduleFunction = Callable[[Schedule], object]
+PHASE_THREADS = 256  # in a block of a persistent program
 
 
 def main_kernel(kernels: Sequence[Kernel]) -> Kernel:
@@ -58,6 +60,7 @@ class Scheduled:
     groups: tuple[Fused, ...]
     storage: dict[Buffer, Buffer] = field(default_factory=dict)  # buffers that lie in another's memory
     fused: tuple[Fused, ...] = ()  # the groups as fusion left them, before any was packed or wrote in place
+    persistent: Setting | None = None  # the directive that makes its kernels the phases of one
 
     @cached_property
     def nodes(self) -> set[Node]:
@@ -93,6 +96,8 @@ def schedule_function(function: Function, target: Target, schedule: ScheduleFunc
             result.close()
             raise ArgumentError("schedule: a generator or coroutine would never run its directives")
     directed = directives.directed()
+    if directives.phases:  # a phase has neither a cluster nor warps with roles of their own
+        target = replace(target, max_cluster=1, matrix="mma.sync" if target.matrix == "wgmma" else target.matrix)
     fusion = Fusion(function, target, directed)
     groups = []
     for group in fusion.run():
@@ -113,4 +118,6 @@ def schedule_function(function: Function, target: Target, schedule: ScheduleFunc
     scattered = {handed[0]: node.results[0] for node, handed in stages.handed.items() if node.op == "scatter"}
     storage = {stages.views[start].buffer: stages.views[result].buffer for start, result in scattered.items()}
     fused = tuple(groups)
-    return Scheduled(function, target, tuple(stages.inputs), tuple(stages.outputs), fused, storage, fused)
+    return Scheduled(
+        function, target, tuple(stages.inputs), tuple(stages.outputs), fused, storage, fused, directives.phases
+    )

@@ -135,7 +135,6 @@ def few_rows(
     run: int = 1,
     ready: Callable[[], None] | None = None,
     early: bool = False,
-    prefetch: int = 0,
     resident: bool = False,
     cluster: bool = False,
     block: Value | None = None,
@@ -146,10 +145,9 @@ def few_rows(
     `warps` counts those that share the tile's columns, and those that share its terms. Each has `stages` steps of loads
     in flight, and a lane takes at least `run` neighbouring terms. The tile's sizes are powers of two.
 
-    `ready()` comes before any load but, if `early`, the first ones of B. Before it, L2 is asked for `prefetch` more
-    rounds of `stages` steps of B. A `resident` A is in shared memory, and is not loaded ahead. With `cluster`, the
-    splits of a tile are the blocks of one, and the first of them runs the epilogue on the total. `block` stands for the
-    block's number, and `shared` is the kernel's allocator, if it has one already.
+    `ready()` comes before any load but, if `early`, the first ones of B. A `resident` A is in shared memory, and is not
+    loaded ahead. With `cluster`, the splits of a tile are the blocks of one, whose first runs the epilogue on the sum.
+    `block` stands for the block's number, and `shared` is the kernel's allocator, if it has one already.
     """
     atom, (bm, bn, bk), wave = fx.make_mma_atom(operation), tiling.tile, fx.num_warp_threads()
     warp_k, warp_n = divmod(fx.Uint32(fx.thread_idx.x) // wave, warps[0])
@@ -211,8 +209,6 @@ def few_rows(
             return later
 
         first = [fetch(0, stage, streams[1:]) for stage in range(stages)] if early else []
-        for number, b in itertools.product(range(early, min(early + prefetch, count.most)), bs):
-            _prefetch(b, tiling, place, step_of(number, 0)[0], stages)
         if ready and tiling.blocks is None:
             ready()
         if early:
@@ -282,18 +278,6 @@ def _preloaded(epilogue: Epilogue, tiling: Tiling, place: Place, sums: Sums) -> 
     keeping = [replace(source, read=partial(keep, source)) for source in epilogue.sources]
     Epilogue(epilogue.width, lambda *_: (), (), keeping).run(tiling, place, replace(sums, values=lambda i, j: ()))
     return replace(epilogue, sources=[replace(each, read=lambda at: values.popleft()) for each in epilogue.sources])
-
-
-def _prefetch(b: Operand, tiling: Tiling, place: Place, start: Value, steps: int) -> None:
-    """Asks L2 for some steps of the tile's B, a line of it for each thread, if those lines are plain memory."""
-    (_, _, n, k), (_, bn, bk), memory = tiling.extents, tiling.tile, b.memory
-    if memory is None or b.along != "cols" or b.width * b.dtype.width != 128:
-        return
-    thread = tiling.index(fx.thread_idx.x)
-    row = place.col * bn + thread
-    inside = (thread < bn) & (row < n.value) & (start + steps * bk <= k.value)
-    pointer = memory.pointer + memory.offset(place.batch, row, start)
-    fx.branch(inside, lambda: fx.prefetch(pointer, steps * bk * b.dtype.width // 8))
 
 
 def _added(partials: Sequence[Any], tile: tuple[int, int], parts: int, threads: int, width: int) -> Sums:

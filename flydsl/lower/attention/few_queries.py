@@ -11,7 +11,6 @@ from flydsl.schedule.plans.attention.problem import Problem, rows_in_memory
 from flydsl.sizes import is_dynamic
 
 _VECTOR = 8
-PREFETCH, PER_UNIT = True, 2
 
 
 def expand(module: Module) -> str:
@@ -24,7 +23,7 @@ def expand(module: Module) -> str:
     matrices = [parts.matrix(hint, x, _VECTOR) for hint, x in zip("qkv", (*problem.own, *problem.others), strict=True)]
     for x in problem.others:
         memory = rows_in_memory(x, plan["bc"])
-        if memory and memory.buffer.role != "temporary" and not is_dynamic(memory.strides[0]) and PREFETCH:
+        if memory and memory.buffer.role != "temporary" and not is_dynamic(memory.strides[0]):
             start = module.index(memory.start.substitute(lambda v: variable(f"at.{v.name}", v.extent)))
             rows = f"lambda at: {module.pointers[memory.buffer]} + ({start}), {memory.strides[0]}"
             cached.append(f"({ATTENTION}.Memory({rows}), {x.cols})")
@@ -35,5 +34,5 @@ def expand(module: Module) -> str:
     module.line(f"{ATTENTION}.few_queries({tiling}, ({', '.join(matrices)}), {rule}, {results}, {options})")
     is_light = threads <= 256 and problem.region.cols * plan["br"] <= 1024
     return module.text(
-        problem.layers * plan["splits"], threads, cluster=plan["splits"], blocks_per_unit=PER_UNIT if is_light else 1
+        problem.layers * plan["splits"], threads, cluster=plan["splits"], blocks_per_unit=2 if is_light else 1
     )

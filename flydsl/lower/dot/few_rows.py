@@ -10,7 +10,7 @@ from flydsl.lower.module import BLOCK, Module
 from flydsl.lower.spelling import type_name
 from flydsl.lower.tiles import print_inside
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.plans.dot.few_rows import Lanes, rounds_ahead
+from flydsl.schedule.plans.dot.few_rows import Lanes
 from flydsl.schedule.plans.dot.joined import Joined
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, upper_bound
@@ -36,10 +36,9 @@ def expand(module: Module) -> str:
         )
         ready = _prologue(module, prologue, ready)
     jobs: dict[str, Extent] = {}
-    ahead = rounds_ahead(lanes) if module.overlaps else 0
     for dot, each in zip(dots, lanes, strict=True):
         with module.block(f"def {(name := module.fresh('product'))}(block):"), module.printing(dot):
-            jobs[name] = _product(module, each, ready, ahead)
+            jobs[name] = _product(module, each, ready)
     if beside:
         with module.block(f"def {(name := module.fresh('store_rows'))}({BLOCK}):"):
             module.line("fx.wait_for_dependencies()" * module.waits_itself)
@@ -53,15 +52,9 @@ def expand(module: Module) -> str:
 
     # Left to itself, ptxas saves registers by putting loads off until they are needed.
     blocks = sum(jobs.values())
-    per_unit = min(
-        *(each.blocks_per_unit for each in lanes), max(ceil_div(upper_bound(blocks), target.units), MIN_PER_UNIT)
-    )
-    per_unit = CAP or per_unit
+    per_unit = min(*(each.blocks_per_unit for each in lanes), ceil_div(upper_bound(blocks), target.units))
     options = {"cluster": lanes[0].cluster, "blocks_per_unit": per_unit if target.vendor == "nvidia" else None}
     return module.text(blocks, lanes[0].threads, **options)
-
-
-MIN_PER_UNIT, CAP = 2, 0
 
 
 def _prologue(module: Module, kernel: Kernel, wait: str | None) -> str:
@@ -76,7 +69,7 @@ def _prologue(module: Module, kernel: Kernel, wait: str | None) -> str:
     return ready
 
 
-def _product(module: Module, lanes: Lanes, ready: str | None, ahead: int) -> Extent:
+def _product(module: Module, lanes: Lanes, ready: str | None) -> Extent:
     """Prints the work of `module.kernel` for `block`, and returns the blocks that it takes."""
     parts, target = Parts(module), module.target
     # AMD's atoms are printed with B first, for the engine that swaps their operands.
@@ -87,7 +80,7 @@ def _product(module: Module, lanes: Lanes, ready: str | None, ahead: int) -> Ext
     a, *bs = (parts.operand(x, lanes.width(x), lanes.along(x)) for x in parts.problem.operands)
     epilogue, operation = parts.epilogue(lanes.epilogue_width), module.assign("operation", operation_text(atom))
     options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}, run={lanes.run}"
-    further = {"ready": ready, "early": bool(module.early), "prefetch": ahead, "resident": lanes.resident}
+    further = {"ready": ready, "early": bool(module.early), "resident": lanes.resident}
     further["cluster"] = lanes.cluster > 1
     options += "".join(f", {name}={value}" for name, value in further.items() if value)
     module.line(

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
-from flydsl.schedule.pipeline import Fused, Scheduled
+from flydsl.schedule.pipeline import PHASE_THREADS, Fused, Scheduled
 from flydsl.schedule.plans.dot import few_rows
 from flydsl.schedule.plans.dot.engine import DotKernel
 from flydsl.schedule.plans.dot.followers import columns_read, is_plain, narrowed, with_follower
@@ -24,15 +25,13 @@ from flydsl.sizes import is_dynamic
 
 MAX_DOTS = 4
 MAX_ROWS_BYTES = 66 << 10  # of A in shared memory; every block computes all of it
-MAX_WAVES = 2  # of blocks on each unit; with more, a kernel of its own computes A for less
-STEPS = "fsp"
 
 
 def join(scheduled: Scheduled) -> Scheduled:
     joiner = _Joiner(scheduled)
-    for step, letter in zip((joiner.take_followers, joiner.take_siblings, joiner.take_prologue), "fsp", strict=True):
+    for step in (joiner.take_followers, joiner.take_siblings, joiner.take_prologue):
         for group in [group for group in joiner.groups if _is_few_rows(group)]:
-            if group in joiner.groups and letter in STEPS:
+            if group in joiner.groups:
                 step(group)
     return replace(scheduled, groups=tuple(joiner.groups))
 
@@ -66,6 +65,8 @@ class _Joiner:
     def __init__(self, scheduled: Scheduled) -> None:
         self._scheduled, self._target = scheduled, scheduled.target
         self.groups = list(scheduled.groups)
+        threads = PHASE_THREADS if scheduled.persistent else None
+        self._plan = partial(few_rows.plan_together, target=scheduled.target, threads=threads)
 
     def _touches(self, group: Fused) -> tuple[set[Buffer], set[Buffer]]:
         """The memory that it reads, and that it writes."""
@@ -124,7 +125,7 @@ class _Joiner:
             taken.append(columns_read(region, exprs) if is_known else range(region.cols))
             regions.append(narrowed(region, taken[-1]))
         pays = len(joining) > 1 and len(regions) <= MAX_DOTS and sum(map(len, taken)) <= region.cols
-        if pays and (dots := few_rows.plan_together(regions, self._target)):
+        if pays and (dots := self._plan(regions)):
             self._replace(joining, dots)
 
     def _is_follower(self, group: Fused) -> bool:
@@ -140,7 +141,7 @@ class _Joiner:
             if is_alike and sum(len(_regions(g)) for g in (*joining, other)) <= MAX_DOTS:
                 joining += [other] * self._can_join([*joining, other])
         regions = [region for each in joining for region in _regions(each)]
-        if len(joining) > 1 and (dots := few_rows.plan_together(regions, self._target)):
+        if len(joining) > 1 and (dots := self._plan(regions)):
             self._replace(joining, dots)
 
     def take_prologue(self, group: Fused) -> None:
@@ -158,11 +159,9 @@ class _Joiner:
             return
         if any(sum(load.buffer is result for load in region.loads) > 1 for region in regions):
             return
-        dots = few_rows.plan_together(regions, target, resident=True)
-        lanes = [few_rows.Lanes.of_kernel(dot, target) for dot in dots or ()]
-        if not dots or sum(each.blocks for each in lanes) > MAX_WAVES * target.units:
+        if not (dots := self._plan(regions, resident=True)):
             return
-        threads = lanes[0].threads
+        threads = few_rows.Lanes.of_kernel(dots[0], target).threads
         prologue = in_one_block(writing(norm, result, rows), threads, target)
         is_needed = len(writes) > 1 or not self._is_private(result) or self._readers(result) != [group]
         beside = in_one_block(norm, threads, target) if is_needed else None

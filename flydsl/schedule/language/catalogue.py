@@ -26,6 +26,7 @@ class Schedule:
         self._copies: dict[str, Value] = {}  # those that `kernel` lists
         self._stages: dict[str, Stage] = {}
         self._kernels: dict[Value, Stage] = {}  # for each value that `kernel` lists, the stage that stands for them all
+        self.phases: Setting | None = None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -66,6 +67,12 @@ class Schedule:
         if type(position) is not int or not -len(found) <= position < len(found):
             raise ScheduleError(f"find: give a position below {len(found)} among the {kind} stages, not {position!r}")
         return found[position]
+
+    def persistent(self, blocks: int | None = None) -> None:
+        """Runs all the kernels as the phases of one launch of at most `blocks` blocks, by default two a unit."""
+        if blocks is not None and (type(blocks) is not int or blocks < 1):
+            raise ScheduleError(f"persistent: blocks must be a positive integer, not {blocks!r}")
+        self.phases = Setting({"blocks": blocks}, user_location())
 
     def kernel(
         self,

@@ -62,9 +62,12 @@ class RecordedSchedule:
     kernels: tuple[KernelChoice, ...]
     origin: str | None = None  # what `explain()` and errors name in place of a line
     version: int = VERSION  # of the format, which says what the names of unnamed stages stand for
+    persistent: int | None = None  # the blocks of `Schedule.persistent`, or 0 for its default
 
     def __call__(self, s: Schedule) -> None:
         location = Origin(self.origin or "a recorded schedule", 0)
+        if self.persistent is not None:
+            s.persistent(self.persistent or None)
         for choice in self.kernels:
             try:
                 s.add_kernel(choice.stages, choice.plan, choice.transposed, choice.order, location)
@@ -76,6 +79,7 @@ class RecordedSchedule:
         used = sorted({type(choice.plan).__name__ for choice in self.kernels if choice.plan})
         lines = [f"from flydsl.schedule import {', '.join(used)}", "", ""] if used else []
         lines.append("def schedule(s):")
+        lines += [f"    s.persistent({self.persistent or ''})"] * (self.persistent is not None)
         for choice in self.kernels:
             lines += _call(choice)
         return "\n".join(lines + ["    pass"] * (not self.kernels)) + "\n"
@@ -89,6 +93,7 @@ class RecordedSchedule:
             for choice in self.kernels
         ]
         data = {"format": NAME, "version": self.version, "function": self.function, "target": self.target}
+        data |= {} if self.persistent is None else {"persistent": self.persistent}
         return json.dumps(data | {"kernels": kernels}, indent=2) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -145,7 +150,8 @@ def record(scheduled: Scheduled, better: Mapping[int, Plan] | None = None) -> Re
         if choice := choice_of(group, scheduled):
             plan = None if group.kernels[0] in packed else choice.plan  # a pinned kernel would leave its pack
             kernels.append(replace(choice, plan=(better or {}).get(position, plan)))
-    return RecordedSchedule(scheduled.function.name, scheduled.target.name, tuple(kernels))
+    persistent = scheduled.persistent.arguments["blocks"] or 0 if scheduled.persistent else None
+    return RecordedSchedule(scheduled.function.name, scheduled.target.name, tuple(kernels), persistent=persistent)
 
 
 def _call(choice: KernelChoice) -> list[str]:
@@ -220,9 +226,10 @@ def _read(data: Any, origin: str) -> RecordedSchedule:
         advice = "; upgrade flydsl" if type(version) is int and version > VERSION else ""
         raise ValueError(f"its version is {version!r}, and this flydsl reads 1 to {VERSION}{advice}")
     required = {"format": str, "version": int, "kernels": tuple}
-    top = _entries(data, "the file", required, {"function": str, "target": str})
+    top = _entries(data, "the file", required, {"function": str, "target": str, "persistent": int})
     kernels = tuple(_read_kernel(entry, f"kernels[{k}]") for k, entry in enumerate(top["kernels"]))
-    return RecordedSchedule(top.get("function", "a graph"), top.get("target", "any target"), kernels, origin, version)
+    made_for = top.get("function", "a graph"), top.get("target", "any target")
+    return RecordedSchedule(*made_for, kernels, origin, version, top.get("persistent"))
 
 
 def _read_kernel(data: Any, where: str) -> KernelChoice:

@@ -163,6 +163,17 @@ class ElementwisePack(Plan):
 
 
 @dataclass(frozen=True)
+class Persistent(Plan):
+    """The `phases` kernels of a program, in one launch of up to `blocks` blocks. `Schedule.persistent` asks for it."""
+
+    PRINTER: ClassVar[str] = "phases.expand"
+
+    threads: int | None = None
+    blocks: int | None = None
+    phases: int | None = None
+
+
+@dataclass(frozen=True)
 class KernelCall(Plan):
     """A hand-written launcher. It has nothing to pin."""
 

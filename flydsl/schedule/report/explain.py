@@ -27,6 +27,7 @@ def explain(scheduled: Scheduled, resources: Sequence[str] = ()) -> str:
     moved, least = sum(map(bytes_moved, kernels)), least_bytes(scheduled)
     count = f"{len(kernels)} kernel{'' if len(kernels) == 1 else 's'}"
     lines = [f"{scheduled.function.name} on {scheduled.target}: {count}, {moved:,} B moved (at least {least:,} B)"]
+    lines += ["they are the phases of one persistent launch"] * bool(scheduled.persistent)
     combiners = (e.combiner for kernel in kernels for e in kernel.exprs if isinstance(e, Reduction))
     one_pass = (combiner.rewrite for combiner in combiners if isinstance(combiner, OnePass) and combiner.rewrite)
     if rewrites := list(dict.fromkeys([*scheduled.function.rewrites, *one_pass])):

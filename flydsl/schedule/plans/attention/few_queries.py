@@ -14,12 +14,11 @@ KEYS, STRIP, WARPS = 16, 64, 8  # the keys of one instruction, and the features 
 STEP_REGISTERS, MOST_REGISTERS = 64, 160  # for the keys and values of one step: as a rule, and if a schedule asks
 SHORT_BYTES = 32 << 20  # of keys and values. It skips no masked tile, which for more would be worth a kernel to find
 MOST_STEPS = 6
-ENABLED, MOST_SPLITS = True, 8
 
 
 def _obstacle(problem: Problem, target: Target) -> str | None:
     space = problem.space
-    if target.matrix != "wgmma":
+    if target.isa != "sm_90":
         return f"{target} has no such engine"
     if not problem.gain or getattr(problem, "factor", None) or len(problem.own) > 1 or problem.dtype.bits != 16:
         return "it takes only the forward pass of a softmax, in 16 bits and without dropout"
@@ -42,12 +41,12 @@ def result_width(problem: Problem, threads: int) -> int:
 def choose(problem: Problem, target: Target, pins: Pins) -> FlashAttention | None:
     """None if another engine is to run it. Raises ScheduleError if this one is pinned, and cannot."""
     is_pinned = bool(pins.get("share_keys"))
-    if not is_pinned and (pins.values or not ENABLED or _obstacle(problem, target)):
+    if not is_pinned and (pins.values or _obstacle(problem, target)):
         return None
     if why := _obstacle(problem, target):
         raise pins.refusal(f"share_keys: {why}", "no plan", "share_keys")
     layers, keys, warps = upper_bound(problem.layers), upper_bound(problem.space.others), pins.get("warps", WARPS)
-    useful = min(target.max_cluster, MOST_SPLITS, max(target.units // layers, 1), ceil_div(keys, KEYS * warps))
+    useful = min(target.max_cluster, max(target.units // layers, 1), ceil_div(keys, KEYS * warps))
     splits = pins.get("splits", useful)
     most = max(STEP_REGISTERS // _registers(problem, KEYS), 1)
     chunks = ceil_div(keys, KEYS * warps * splits)

@@ -17,6 +17,7 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.atoms import Atom, atoms_for
 from flydsl.schedule.plans.dot.engine import (
     CACHE_SPEEDUP,
+    LATENCY_BYTES,
     DotKernel,
     Engine,
     Offer,
@@ -34,6 +35,7 @@ from flydsl.targets import Target
 MAX_ROWS, ATOM_ROWS = 32, 16
 RUN_BYTES = 32  # of each lane, so that the lanes of a row take a whole line of the cache
 MAX_SLOTS, MAX_WARPS, MAX_RESIDENT = 8, 16, 8
+MAX_COMPUTING = 2  # blocks on a unit that each compute A
 SAFE_REGISTERS = 136  # the compilers need many more than the data does, and beyond this they may spill
 PADDING = 8
 BYTES_IN_FLIGHT = 40 << 10  # with this much on its way to each unit, memory is busy
@@ -41,10 +43,9 @@ AMPLE_BYTES_IN_FLIGHT = 64 << 10  # loads come in bursts, so up to this much sti
 UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can draw
 STREAMING_SHARE = 0.95  # reads alone, with no barrier between them, are faster than the cost model's copy
 PAGE_BYTES = 12  # each piece of a line of B takes as long as this many more bytes, so long pieces are better
-CLUSTERS = True
 LEAST_WEIGHTS = 64  # rows and columns
-CLUSTER_BYTES = 1 << 20  # what adding up the splits in a cluster takes
-PREFETCHED_BYTES = 12 << 20
+CLUSTER_BYTES = 400 << 10  # adding up the splits in a cluster takes twice this long, and as long again for each
+SMALL_BYTES = 10 << 20  # of a product whose time is mostly latency
 _SIZES = {"bm", "bn", "bk", "warps_m", "warps_n", "stages", "atom"}
 _OTHERS = {"turns", "sweep", "resident", "input_stages"}
 _WARPS = ((2, 4), (1, 8), (1, 4), (4, 2), (1, 1))  # that share the columns, and the terms
@@ -222,7 +223,7 @@ def _candidates(problem: Problem, target: Target, atom: Atom, pins: Pins) -> Ite
                 "warps_k": deep,
                 "producer_warps": 0,
             }
-            is_clustered = splits <= target.max_cluster and "blocks" not in pins.values and CLUSTERS
+            is_clustered = splits <= target.max_cluster and "blocks" not in pins.values
             chosen.update(group=1, warps_m=1, cluster=splits if is_clustered else 1, atom=atom.shape)
             yield MmaTile(**(chosen | pins.values))
 
@@ -268,7 +269,7 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
     total = LAUNCH_BYTES + max(moved, reading, computing, traffic) * STREAMING_SHARE
     total += points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
     if lanes.cluster > 1:
-        total += CLUSTER_BYTES
+        total += CLUSTER_BYTES * (2 + splits)
     elif splits > 1:
         total += LAUNCH_BYTES + 8 * splits * points * len(problem.bs) / CACHE_SPEEDUP
 
@@ -281,16 +282,27 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
     # LLVM's AMD scheduler computes an operand for all the stages at once, in float32.
     computed = sum(lanes.slots(x) * lanes.terms for x in problem.operands if not x.direct and target.vendor == "amd")
     risk = total * max((lanes.registers + stages * computed) / SAFE_REGISTERS - 1, 0) * 4
+    if (
+        moved <= SMALL_BYTES
+    ):  # the first round is loaded before the wait, so each later one counts, and each unit's load
+        return total, traffic / 2 + (steps // stages - 1) * LATENCY_BYTES + reading * PAGE_BYTES / max(
+            line, 1
+        ) / 8 + tail / 2 + risk
     return total, traffic / 20 + reading * (ramp + PAGE_BYTES / max(line, 1) + shortfall) + tail / 2 + risk
 
 
-def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
+def _offer(problem: Problem, target: Target, pins: Pins, resident: bool = False) -> Offer | None:
     atoms = [atom for atom in _atoms(problem, target) if pins.get("atom", atom.shape) == atom.shape]
     if not atoms or not _applies(problem, pins):
         return None
     atom = atoms[0]
     search = Search(partial(_candidates, problem, target, atom), partial(_flaw, problem, target, atom))
     plans = search.fitting(pins)
+    if resident:  # every block computes A, so all of them have to run at once
+        each = (Lanes(problem, target, atom, plan, resident) for plan in plans)
+        plans = [x.plan for x in each if x.blocks <= target.units * min(x.blocks_per_unit, MAX_COMPUTING)]
+        if not plans:
+            return None
     enough = [plan for plan in plans if ceil_div(problem.k, plan.tile[2]) >= (plan.splits or 1)]
     cost = partial(_cost, problem, target, atom, bytes_moved(problem.region))
     costs = {plan: cost(plan) for plan in enough or plans[-1:]}
@@ -303,7 +315,9 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     return Offer(plan, min(costs.values())[0], "with so few rows, B streams through the registers", parts)
 
 
-def plan_together(regions: Sequence[Region], target: Target, resident: bool = False) -> list[DotKernel] | None:
+def plan_together(
+    regions: Sequence[Region], target: Target, resident: bool = False, threads: int | None = None
+) -> list[DotKernel] | None:
     """Kernels for dots that share their A and one launch. Their blocks are alike, and each takes as much of B."""
     problems = [Problem.of(region) for region in regions]
     first = max(problems, key=lambda problem: len(problem.bs))
@@ -312,7 +326,10 @@ def plan_together(regions: Sequence[Region], target: Target, resident: bool = Fa
     whole = replace(first, n=sum(problem.n * len(problem.bs) for problem in problems) // len(first.bs))
     is_alone = len(problems) == 1 and not resident and target.max_cluster > 1
     try:
-        offer = _offer(whole, target, Pins(values={} if is_alone else {"splits": 1}))
+        fields = ({} if is_alone else {"splits": 1}) | (
+            {"warps_n": 1, "warps_k": threads // target.wave} if threads else {}
+        )
+        offer = _offer(whole, target, Pins(values=fields), resident)
         if offer is None or (offer.plan.splits != 1 and not adds_in_cluster(offer.plan)):
             return None
     except ScheduleError:
@@ -324,12 +341,6 @@ def plan_together(regions: Sequence[Region], target: Target, resident: bool = Fa
             return None
         kernels.append(DotKernel(problem.region, plan, offer.reason, engine=ENGINE.name))
     return kernels
-
-
-def rounds_ahead(parts: Sequence[Lanes]) -> int:
-    """How many rounds of B each block of a launch asks L2 for, beyond the one in its registers."""
-    each_round = sum(x.blocks * x.threads * (x.plan.stages or 1) * sum(map(x.step_bytes, x.problem.bs)) for x in parts)
-    return PREFETCHED_BYTES // max(each_round, 1)
 
 
 ENGINE = Engine("few_rows", MmaTile, _offer)

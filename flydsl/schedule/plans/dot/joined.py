@@ -21,7 +21,7 @@ from flydsl.schedule.plans.records import RowPipeline
 from flydsl.schedule.plans.rows.geometry import power_above
 from flydsl.targets import Target
 
-RESIDENCE, UNROLL = "streaming", 4
+UNROLL = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,7 +93,8 @@ def in_one_block(region: Region, threads: int, target: Target) -> Kernel | None:
     """A plan for a block of `threads`, which takes as many rows at once as it has warps."""
     rows = min(power_above(region.rows), threads // target.wave)
     fields = {"threads": threads, "rows": rows, "cluster": 1, "vector_axis": "columns", "prefetch": 0}
-    fields |= {"residence": RESIDENCE if rows > 2 else "registers"} | ({"unroll": UNROLL} if rows > 2 else {})
+    # A long row would not fit in the registers of one warp, beside the weights that are waiting there.
+    fields |= {"residence": "streaming", "unroll": UNROLL} if rows > 2 else {"residence": "registers"}
     try:
         kernels: Sequence[Kernel] = plan_kernels(region, target, Pins(RowPipeline, fields))
     except ScheduleError:
