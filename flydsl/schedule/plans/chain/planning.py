@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from flydsl.errors import ScheduleError
+from flydsl.schedule.fusion.cost import LAUNCH_BYTES
 from flydsl.schedule.ir.chains import Chain
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.pins import Pins
@@ -15,14 +16,17 @@ from flydsl.schedule.plans.chain.geometry import Geometry
 from flydsl.schedule.plans.chain.hopper import HopperGeometry
 from flydsl.schedule.plans.chain.matrix_units import MmaGeometry
 from flydsl.schedule.plans.dot.engine import DotKernel
+from flydsl.schedule.plans.dot.few_rows import ATOM_ROWS
 from flydsl.schedule.plans.dot.fitting import Search
 from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 # The first that can run a chain gets it. If all refuse a schedule, the first to do so explains why.
 ENGINES: tuple[type[Geometry], ...] = (HopperGeometry, MmaGeometry)
 FIELDS = {"bm", "bn", "bk", "stages", "splits", "group", "blocks", "sweep", "turns"}
 FIELDS |= {"warps_m", "warps_n", "atom", "cluster", "producer_warps"}
+STREAMED_BYTES, JOINED_LAUNCHES = 64 << 10, 4
 
 
 class _Choice(NamedTuple):
@@ -44,8 +48,10 @@ def plan_chain(chain: Chain, target: Target, pins: Pins) -> list[Kernel]:
 
 
 def chain_cost(chain: Chain, target: Target) -> float:
+    # With few rows, all units have to share the weights. `fusion.joining` later saves the launches that a chain would.
+    streams = upper_bound(chain.rows) <= ATOM_ROWS and any(buffer.nbytes >= STREAMED_BYTES for buffer in chain.reads)
     try:
-        return _unpinned(chain, target).cost
+        return _unpinned(chain, target).cost + streams * JOINED_LAUNCHES * LAUNCH_BYTES
     except ScheduleError:
         return math.inf
 
