@@ -46,6 +46,8 @@ from flydsl.graph.ops.convolution import conv, conv_transpose
 from flydsl.graph.ops.creation import (
     arange,
     asarray,
+    empty,
+    empty_like,
     eye,
     full,
     full_like,
@@ -134,6 +136,7 @@ from flydsl.graph.ops.elementwise import (
 from flydsl.graph.ops.grouped_products import grouped_matmul
 from flydsl.graph.ops.handwritten import apply, kernel_call, per_target
 from flydsl.graph.ops.indexing import take, take_along_axis
+from flydsl.graph.ops.inspection import NamespaceInfo, can_cast, finfo, iinfo, isdtype
 from flydsl.graph.ops.loops import iterate
 from flydsl.graph.ops.manipulation import (
     broadcast_arrays,
@@ -185,14 +188,18 @@ from flydsl.graph.ops.scans import (
     segmented_scan,
 )
 from flydsl.graph.ops.scatters import bincount, put_along_axis, scatter
+from flydsl.graph.ops.searching import isin, searchsorted
 from flydsl.graph.ops.sorting import argsort, kthvalue, median, sort, top_k
+from flydsl.graph.ops.standard import conj, diff, from_dlpack, imag, meshgrid, nextafter, real
 from flydsl.graph.ops.windows import avg_pool, max_pool
 from flydsl.graph.tracing.builder import Graph, spec
 from flydsl.graph.tracing.dynamic import Dim
 from flydsl.graph.tracing.jit import JitFunction, jit
-from flydsl.graph.tracing.tensor import Tensor
+from flydsl.graph.tracing.tensor import API_VERSIONS, Tensor
 
 newaxis = None
+__array_api_version__ = API_VERSIONS[-1]
+__array_namespace_info__ = NamespaceInfo
 
 __all__ = [
     "DType",
@@ -233,9 +240,11 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "concat",
+    "conj",
     "conv",
     "conv_transpose",
     "copysign",
@@ -248,11 +257,14 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "custom_vjp",
+    "diff",
     "divide",
     "dot_general",
     "dropout",
     "e",
     "einsum",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "erfc",
@@ -261,6 +273,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "finfo",
     "flash_attention",
     "flip",
     "float8_e4m3fn",
@@ -274,6 +287,7 @@ __all__ = [
     "floor_divide",
     "fma",
     "fmod",
+    "from_dlpack",
     "full",
     "full_like",
     "gelu",
@@ -282,13 +296,17 @@ __all__ = [
     "greater_equal",
     "grouped_matmul",
     "hypot",
+    "iinfo",
+    "imag",
     "inf",
     "int8",
     "int16",
     "int32",
     "int64",
     "iota",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "iterate",
@@ -320,6 +338,7 @@ __all__ = [
     "maximum",
     "mean",
     "median",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
@@ -327,6 +346,7 @@ __all__ = [
     "nan",
     "negative",
     "newaxis",
+    "nextafter",
     "not_equal",
     "ones",
     "ones_like",
@@ -339,6 +359,7 @@ __all__ = [
     "prod",
     "put_along_axis",
     "random",
+    "real",
     "reciprocal",
     "reduce",
     "relu",
@@ -353,6 +374,7 @@ __all__ = [
     "scaled_matmul",
     "scan",
     "scatter",
+    "searchsorted",
     "segmented_scan",
     "sigmoid",
     "sign",

@@ -27,8 +27,8 @@ from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Extent, same, upper_bound
 
 
-def reshape(x: Any, shape: Any) -> Tensor:
-    """One extent may be -1, and then follows from the others."""
+def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """One extent may be -1, and then follows from the others. No tensor changes, so `copy` has no effect."""
     x, asked = as_tensor(x), as_extents(shape, "shape")
     is_open = [same(extent, -1) for extent in asked]
     known = math.prod(extent for extent in asked if not same(extent, -1))

@@ -9,7 +9,7 @@ from flydsl import dtypes
 from flydsl.errors import ArgumentError
 from flydsl.graph.ir.core import Number
 from flydsl.graph.ir.rounding import widened
-from flydsl.graph.ops import elementwise, manipulation, reductions
+from flydsl.graph.ops import elementwise, manipulation, reductions, sorting
 from flydsl.graph.ops.checks import replaced
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.elementwise import maximum, minimum, where
@@ -34,6 +34,7 @@ _STATISTICS: dict[str, Callable[..., Tensor]] = {
     "maximum": reductions.max,
     "minimum": reductions.min,
     "mean": lambda x, *axis, **options: reductions.mean(astype(x, _real(x)), *axis, **options),
+    "median": lambda x, axis, keepdims: _median(x, axis),
 }
 MODES = ("constant", *_REPEATING, *_STATISTICS, "linear_ramp", "empty")
 
@@ -41,7 +42,7 @@ MODES = ("constant", *_REPEATING, *_STATISTICS, "linear_ramp", "empty")
 def pad(x: Any, pad_width: Any, value: Number = 0, *, mode: str = "constant") -> Tensor:
     """`pad_width` is a (before, after) pair for each axis, or one pair or one integer for all of them.
 
-    `mode` is one of `np.pad`'s, but for "median". `value` is the constant, or where a "linear_ramp" ends.
+    `mode` is one of `np.pad`'s. `value` is the constant, or where a "linear_ramp" ends.
     """
     x = as_tensor(x)
     if not isinstance(mode, str) or mode not in MODES:
@@ -74,9 +75,17 @@ def _real(x: Tensor) -> dtypes.DType:
     return widened(x.dtype) if x.dtype.is_float else dtypes.float64
 
 
+def _median(x: Tensor, axis: int) -> Tensor:
+    """NumPy's, which is the mean of two middle elements."""
+    lower = astype(sorting.median(x, axis, keepdims=True), _real(x))
+    if x.shape[axis] % 2:
+        return lower
+    return lower / 2 + astype(sorting.kthvalue(x, x.shape[axis] // 2 + 1, axis, keepdims=True)[0], _real(x)) / 2
+
+
 def _summarised(x: Tensor, axis: int, widths: tuple[Extent, Extent], mode: str) -> Tensor:
     line = _STATISTICS[mode](x, axis, keepdims=True)
-    line = astype(elementwise.round(line) if mode == "mean" and x.dtype.is_integer else line, x.dtype)
+    line = astype(elementwise.round(line) if mode in ("mean", "median") and x.dtype.is_integer else line, x.dtype)
     before, after = (manipulation.broadcast_to(line, replaced(x.shape, axis, width)) for width in widths)
     return manipulation.concat([before, x, after], axis)
 

@@ -13,7 +13,7 @@ from flydsl.errors import ArgumentError, TraceError
 from flydsl.graph.ir.core import Number
 from flydsl.graph.ir.rounding import holds, integer_range, is_float8
 from flydsl.graph.tracing.builder import Graph, graph_of
-from flydsl.graph.tracing.tensor import Tensor
+from flydsl.graph.tracing.tensor import Tensor, check_device
 from flydsl.sizes import Extent, Real, Size, upper_bound
 
 Operand = Tensor | Number
@@ -114,8 +114,9 @@ def index_dtype(extent: Extent) -> DType:
     return dtypes.int32 if upper_bound(extent) < 1 << 31 else dtypes.int64
 
 
-def astype(x: Any, dtype: Any) -> Tensor:
+def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
     """Floats round to nearest even and integers wrap. A float saturates as an integer, and NaN gives 0."""
+    check_device(device)
     x, dtype = as_tensor(x), as_dtype(dtype)
     if x.dtype == dtype:
         return x

@@ -19,6 +19,15 @@ if TYPE_CHECKING:
 OPERATIONS: dict[str, Callable[..., Tensor]] = {}
 
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")  # of the array API standard
+DEVICE = "traced"  # a program runs wherever its arguments are, so a graph knows only this one
+
+
+def check_device(device: Any) -> None:
+    if device is not None and device != DEVICE:
+        raise ArgumentError(f"device: a graph runs where its arguments are; pass None or x.device, not {device!r}")
+
+
 def _method(name: str) -> Callable[..., Tensor]:
     return lambda *args, **kwargs: OPERATIONS[name](*args, **kwargs)
 
@@ -57,6 +66,14 @@ class Tensor:
     @property
     def size(self) -> Extent:
         return math.prod(self.shape)
+
+    @property
+    def device(self) -> str:
+        return DEVICE
+
+    def to_device(self, device: Any, *, stream: Any = None) -> Tensor:
+        check_device(device)
+        return self
 
     @property
     def T(self) -> Tensor:
@@ -133,9 +150,11 @@ class Tensor:
     def _refuse_data(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TraceError(f"{self!r} has no data while tracing; use fg functions on it, or return it")
 
-    __array__ = __float__ = __int__ = __index__ = item = _refuse_data
+    __array__ = __complex__ = __float__ = __int__ = __index__ = item = _refuse_data
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise ArgumentError(f"api_version: expected one of {', '.join(API_VERSIONS)}, got {api_version!r}")
         return sys.modules["flydsl.graph"]
 
     def __repr__(self) -> str:

@@ -92,7 +92,7 @@ def test_padding_modes(mode, dtype):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"mode": "median"}, "expected one of"), ({"mode": "edge", "value": 1}, "needs mode")]
+    ("options", "message"), [({"mode": "mode"}, "expected one of"), ({"mode": "edge", "value": 1}, "needs mode")]
 )
 def test_bad_padding_is_refused(options, message):
     with pytest.raises(flydsl.ArgumentError, match=message):
