@@ -22,6 +22,7 @@ from flydsl.torch.passes.decompositions import decompositions, detach_as_alias
 from flydsl.torch.passes.group_norm import normalise_by_channel
 from flydsl.torch.passes.heads import share_heads
 from flydsl.torch.passes.host_scalars import move_host_scalars, with_moved_inputs
+from flydsl.torch.passes.loops import fuse_loops
 from flydsl.torch.passes.masks import simplify_masks
 from flydsl.torch.passes.mutations import mutate_in_place
 from flydsl.torch.passes.padding import pad_products
@@ -68,6 +69,7 @@ def _builder(options: Options) -> Build:
         count_into_known_bins(module.graph)
         if not options.fallback_random:
             draw_seeds(module.graph)
+        fuse_loops(module)
         return Runner(compile_subgraphs(module, compile_subgraph), module.graph, options)
 
     def compile_subgraph(module: torch.fx.GraphModule) -> Runner:

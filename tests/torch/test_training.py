@@ -136,7 +136,7 @@ def test_a_checkpoint_draws_the_same_mask_again(without_kernels):
 
 
 @pytest.mark.skipif(not torch.distributed.is_available() or sys.platform != "linux", reason="needs gloo on Linux")
-def test_two_processes_under_ddp(tmp_path):
+def test_two_processes_under_ddp_fsdp_and_tensor_parallelism(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "FLYDSL_DEVICE": "simulator", "FLYDSL_SANITIZE": "0"}
     ranks = [
         subprocess.Popen(

@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import flydsl.torch
@@ -68,6 +71,31 @@ def check_training(rank):
     torch.testing.assert_close(list(ours.parameters()), list(eager.parameters()), rtol=1e-3, atol=1e-4)
 
 
+def check_sharding(rank):
+    mesh = init_device_mesh("cpu", (2,))
+
+    def fully_sharded(model):
+        return [fully_shard(module, mesh=mesh) for module in (model[0], model)][-1]
+
+    def tensor_parallel(model):
+        return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    for shard, seed in ((fully_sharded, rank), (tensor_parallel, 0)):
+        torch.manual_seed(0)
+        whole = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.GELU(), torch.nn.Linear(6, 3))
+        ours, eager = (shard(copy.deepcopy(whole)) for _ in range(2))
+        torch.manual_seed(seed)
+        data = [(torch.randn(1, 5, 4), torch.randint(3, (1, 5)))] * 3
+        with flydsl.torch.record() as report:
+            curves = [
+                losses(forward, torch.optim.SGD(model.parameters(), lr=0.3).step, model, data)
+                for forward, model in ((compiled(ours), ours), (eager, eager))
+            ]
+        assert len(report.programs) >= 2 and curves[1][-1] < curves[1][0]
+        torch.testing.assert_close(*curves, rtol=1e-5, atol=0)
+        torch.testing.assert_close(*([x.full_tensor() for x in model.parameters()] for model in (ours, eager)))
+
+
 def check_collectives(rank):
     def function(x):
         return collectives.all_reduce(x * 2, "sum", dist.group.WORLD) + x
@@ -82,4 +110,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=own_rank, world_size=2, timeout=patience)
     check_training(own_rank)
     check_collectives(own_rank)
+    check_sharding(own_rank)
     dist.destroy_process_group()

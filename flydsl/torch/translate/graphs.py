@@ -72,6 +72,17 @@ def translate(
     return Translation(graph.function, refused)
 
 
+def apply_graph(static: fx.Graph, tensors: Sequence[fg.Tensor]) -> list[fg.Tensor]:
+    """Adds an ATen graph of known sizes to the graph that is being built."""
+    traced: dict[fx.Node, Any] = dict(zip(static.find_nodes(op="placeholder"), tensors, strict=True))
+    graph, outer = tensors[0].graph, tensors[0].graph.location
+    for node in (node for node in static.nodes if node.op == "call_function"):
+        graph.location = location_of(node) or outer
+        traced[node] = _lower(node, node.meta["val"], traced)
+    graph.location = outer
+    return [traced[node] for node in static.output_node().args[0]]
+
+
 def alignment_of(argument: Any) -> int:
     if not isinstance(argument, torch.Tensor):
         return 16
