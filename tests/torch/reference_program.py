@@ -1,5 +1,7 @@
 """Stands in for the kernels, so that a test of many lowerings checks only the lowerings, and quickly."""
 
+import types
+
 import torch
 
 from flydsl.graph.ir.reference import evaluate, to_numpy
@@ -8,6 +10,7 @@ from flydsl.graph.passes.simplify import simplify
 
 class ReferenceProgram:
     kernels = ()
+    buffers = types.SimpleNamespace(launchers=())
 
     def __init__(self, function, target, schedule, lazy):
         self.function = simplify(function)

@@ -71,18 +71,27 @@ def check_training(rank):
     torch.testing.assert_close(list(ours.parameters()), list(eager.parameters()), rtol=1e-3, atol=1e-4)
 
 
+class Feed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(4, 6), torch.nn.Linear(6, 4)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(x)))
+
+
 def check_sharding(rank):
     mesh = init_device_mesh("cpu", (2,))
 
     def fully_sharded(model):
-        return [fully_shard(module, mesh=mesh) for module in (model[0], model)][-1]
+        return [fully_shard(module, mesh=mesh) for module in (*model, model)][-1]
 
     def tensor_parallel(model):
-        return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        return parallelize_module(model, mesh, {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
 
     for shard, seed in ((fully_sharded, rank), (tensor_parallel, 0)):
         torch.manual_seed(0)
-        whole = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.GELU(), torch.nn.Linear(6, 3))
+        whole = torch.nn.Sequential(Feed(), Feed())
         ours, eager = (shard(copy.deepcopy(whole)) for _ in range(2))
         torch.manual_seed(seed)
         data = [(torch.randn(1, 5, 4), torch.randint(3, (1, 5)))] * 3

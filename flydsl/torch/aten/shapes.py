@@ -17,7 +17,7 @@ from flydsl.torch.aten.pointwise import convert
 from flydsl.torch.aten.table import lowers, shape_of, with_an_axis
 
 
-@lowers("view.default", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
+@lowers("view.default", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "detach_copy")
 def reshape(out: Any, x: Tensor, *described_by_out: Any) -> Tensor:
     return fg.reshape(x, shape_of(out))
 
