@@ -9,13 +9,13 @@ from flydsl.graph.passes.simplify import simplify
 
 
 class ReferenceProgram:
-    kernels = ()
+    kernels, early_inputs = (), frozenset()
     buffers = types.SimpleNamespace(launchers=())
 
     def __init__(self, function, target, schedule, lazy):
         self.function = simplify(function)
 
-    def run(self, tensors, like):
+    def run(self, tensors, like, follows=False):
         results = []
         for output, array in zip(self.function.outputs, evaluate(self.function, *map(to_numpy, tensors)), strict=True):
             dtype = getattr(torch, output.value.dtype.name)

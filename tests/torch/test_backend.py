@@ -213,3 +213,15 @@ def test_a_shape_that_depends_on_the_data():
     whole = torch.compile(function, backend="flydsl", fullgraph=True)
     for x in (torch.tensor([1.0, -2, 3]), torch.tensor([1.0, 2, 3]), torch.tensor([-1.0, -2, -3])):
         torch.testing.assert_close(whole(x), function(x))
+
+
+def test_a_profile_names_each_kernel_with_its_lines(machine):
+    function, x = compiled(lambda x: x.exp().sum()), torch.ones(4, device=machine)
+    line = sys._getframe().f_lineno - 1
+    with flydsl.torch.record() as report:
+        results = [function(x) for _ in range(3)]
+    with torch.profiler.profile() as profile:
+        assert function(x) == results[0]
+    named = [event for event in profile.events() if event.name.endswith(f" test_backend.py:{line}")]
+    assert [event.name.split()[0] for event in named] == [kernel.name for kernel in report.programs[0].kernels]
+    assert machine == "cpu" or named[0].device_time_total > 0

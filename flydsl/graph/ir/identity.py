@@ -12,7 +12,8 @@ import numpy as np
 
 from flydsl.dtypes import DType
 from flydsl.errors import Location
-from flydsl.graph.ir.core import Function, Node, Value
+from flydsl.graph.ir.core import Combiner, Function, Node, Value
+from flydsl.graph.ir.outlines import outline
 from flydsl.sizes import Real, Size
 
 _PLAIN = (bool, int, float, str, type(None), DType, Size, Real, enum.Enum, np.generic)
@@ -37,6 +38,9 @@ def _data(item: Any, numbers: dict[Value | Location, int]) -> Any:
         return [_data(each, numbers) for each in item]
     if isinstance(item, dict):
         return [_data(pair, numbers) for pair in item.items()]
+    if isinstance(item, Combiner):  # it is shared, and has the line of its first use in the process
+        body = outline(item.body.nodes, (output.value for output in item.body.outputs))
+        return _data((body, item.identity, item.commutative, item.builtin), numbers)
     if isinstance(item, np.ndarray):
         return item.dtype.name, item.shape, hashlib.sha256(item.tobytes()).hexdigest()
     if dataclasses.is_dataclass(item) and type(item).__module__.startswith("flydsl."):

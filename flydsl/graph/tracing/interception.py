@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -26,3 +28,13 @@ def probe(torch: Any) -> Callable[[], Any]:
     return lambda: (
         modes() or transforms() or tracing() or forward_ad._current_level >= 0 or (function_modes() and early_modes())
     )
+
+
+def profiler() -> tuple[Any, Callable[[str], Any]]:
+    """What has the attribute `_is_profiler_enabled`, and the context manager that names a stretch of the profile."""
+    try:
+        torch = sys.modules["torch"]
+        _ = torch.autograd.profiler._is_profiler_enabled
+        return torch.autograd.profiler, torch._C._profiler._RecordFunctionFast
+    except (KeyError, AttributeError):
+        return types.SimpleNamespace(_is_profiler_enabled=False), contextlib.nullcontext

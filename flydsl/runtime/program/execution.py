@@ -15,6 +15,7 @@ from flydsl.backend.devices.device import Gpu
 from flydsl.backend.devices.simulated import Region
 from flydsl.backend.devices.tape import Unrecordable
 from flydsl.errors import KernelFault
+from flydsl.graph.tracing.interception import profiler
 from flydsl.runtime import environment
 from flydsl.runtime.arrays import dlpack, memory
 from flydsl.runtime.arrays.borrowing import borrowed
@@ -25,6 +26,7 @@ from flydsl.runtime.placement import Place
 from flydsl.runtime.program import step_faults
 from flydsl.runtime.program.recording import record
 from flydsl.runtime.program.updates import Updates
+from flydsl.schedule.report.lines import format_lines
 from flydsl.sizes import at, is_dynamic
 
 if TYPE_CHECKING:
@@ -188,6 +190,7 @@ class Execution:
         self._steps: list[tuple[list[Fill], Callable[..., None], list[int]]] = []
         self._play: Callable[..., None] = self._first_call if self._direct else self._launch
         self._recognise: Recognise | None = None
+        self._profiler, self._named_range = profiler()
         if self._compile_only:
             for launcher in plan.launchers:
                 launcher.compile()
@@ -238,7 +241,7 @@ class Execution:
             array, address = allocate()
             fresh.append(array)
             addresses.append(address)
-        if self._plan.temporaries:
+        if self._plan.temporaries or self._profiler._is_profiler_enabled:
             self._run(addresses, self._place.current_stream())
         else:
             self._play(self._place.current_stream(), *addresses, 0)
@@ -263,14 +266,15 @@ class Execution:
 
     def _run(self, addresses: list[int], stream: int) -> None:
         gpu, size = self._place.gpu, self._plan.workspace_bytes
+        play = self._launch_in_ranges if self._profiler._is_profiler_enabled else self._play
         if not self._plan.temporaries:
-            self._play(stream, *addresses, 0)
+            play(stream, *addresses, 0)
         elif self._workspace is not None:
             _tensor, base = self._workspace()  # torch gives it out again only to later work on this stream
-            self._play(stream, *addresses, base)
+            play(stream, *addresses, base)
         else:
             block = memory.Block(gpu, size, pooled=self._direct)
-            self._play(stream, *addresses, block.address)
+            play(stream, *addresses, block.address)
             if gpu is not None and size and not self._direct:
                 gpu.synchronize()
 
@@ -285,10 +289,16 @@ class Execution:
             self._play = self._launch
         self._play(stream, *bases)
 
-    def _launch(self, stream: int, *bases: int) -> None:
+    def _launch_in_ranges(self, stream: int, *bases: int) -> None:
+        """PyTorch's profiler shows each step under its name and the user's lines."""
+        for step, prepared in zip(self._plan.steps, self._steps, strict=True):
+            with self._named_range(f"{step.name} {format_lines(step.lines)}".rstrip()):
+                self._launch(stream, *bases, steps=[prepared])
+
+    def _launch(self, stream: int, *bases: int, steps: Sequence[Any] = ()) -> None:
         """`bases` are the addresses of the inputs, of the new outputs and of the workspace."""
         addresses = [*bases[:-1], *self._literals, *[bases[-1] + offset for offset in self._plan.offsets]]
-        for fills, host, slots in self._steps:
+        for fills, host, slots in steps or self._steps:
             for slot, pattern, count in fills:
                 fill_memory(self._place.gpu, addresses[slot], pattern, count, stream)
             host(stream, *[addresses[slot] for slot in slots], 0)

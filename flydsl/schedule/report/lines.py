@@ -7,11 +7,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from flydsl.errors import Location
 from flydsl.graph.ir.core import Function, Node
 from flydsl.graph.ir.nodes import VIEWS
-from flydsl.schedule.pipeline import Fused
+
+if TYPE_CHECKING:
+    from flydsl.schedule.pipeline import Fused
 
 _SHARED = ("input", "literal", "constant", "size", "iota", *VIEWS)  # equal ones are merged, whatever their lines
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -221,10 +220,4 @@ def ldexp(out: Any, x: Tensor, exponent: Tensor) -> Tensor:
 
 @lowers("nextafter")
 def nextafter(out: Any, x: Tensor, toward: Tensor) -> Tensor:
-    x, toward = x.to(out.dtype), toward.to(out.dtype)
-    integer = as_dtype(f"int{x.dtype.bits}")
-    away_from_zero = (x < toward) == (x > 0)
-    stepped = fg.bitcast(fg.bitcast(x, integer) + fg.where(away_from_zero, 1, -1).to(integer), x.dtype)
-    least = fg.copysign(fg.bitcast(fg.full((), 1, dtype=integer), x.dtype), toward)
-    result = fg.where(x == toward, toward, fg.where(x == 0, least, stepped))
-    return fg.where(fg.isnan(x) | fg.isnan(toward), math.nan, result)
+    return fg.nextafter(x.to(out.dtype), toward.to(out.dtype))

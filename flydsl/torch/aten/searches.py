@@ -7,7 +7,7 @@ from typing import Any
 import flydsl.graph as fg
 from flydsl.graph import Tensor
 from flydsl.graph.ops.indexing import never_negative
-from flydsl.sizes import upper_bound
+from flydsl.graph.ops.searching import bisect
 from flydsl.torch.aten.table import lowers, shape_of
 
 
@@ -29,15 +29,8 @@ def searchsorted(
 
 
 def position_in(sequence: Tensor, values: Tensor, *, right: bool) -> Tensor:
-    """Finds the position bit by bit, from the highest. NaN belongs at the end."""
-    length, dtype, position = sequence.shape[-1], values.dtype, fg.zeros(values.shape, dtype=fg.int64)
-    for bit in reversed(range(upper_bound(length).bit_length() if values.size else 0)):
-        further = position + (1 << bit)
-        index = fg.minimum(further, length) - 1
-        passed = (fg.take(sequence, index) if sequence.ndim == 1 else fg.take_along_axis(sequence, index)).to(dtype)
-        too_far = passed > values if right else passed >= values
-        position = fg.where((further > length) | too_far, position, further)
-    return position
+    """As in PyTorch, a search goes on past a NaN in the sequence."""
+    return bisect(sequence, values, lambda passed: passed > values if right else passed >= values)
 
 
 @lowers("bucketize")
