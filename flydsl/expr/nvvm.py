@@ -13,6 +13,7 @@ from flydsl.dsl.nvvm.copies import (
 from flydsl.dsl.nvvm.im2col import im2col_load, make_im2col_atom
 from flydsl.dsl.nvvm.mma import WGMMA, MmaSync, wgmma_commit, wgmma_fence, wgmma_wait
 from flydsl.dsl.nvvm.synchronize import (
+    ballot,
     elect_one,
     fence_mbarrier_init,
     fence_proxy_async,
@@ -43,6 +44,7 @@ __all__ = [
     "StMatrix",
     "allocate_mbarriers",
     "allocate_tile",
+    "ballot",
     "bulk_add",
     "bulk_commit",
     "bulk_wait",

@@ -12,7 +12,7 @@ import numpy as np
 
 from flydsl.errors import ArgumentError
 from flydsl.isa import build
-from flydsl.isa.meaning import KEEP, ZERO, Array, Permute
+from flydsl.isa.meaning import KEEP, ZERO, Array, Permute, Wavewide
 from flydsl.isa.table import ALL, AMD, NVIDIA, RDNA, composite, emit, intrinsic
 from flydsl.targets import Target
 
@@ -81,8 +81,14 @@ def _swizzle_source(lane: Array, value: Array, pattern: Array) -> Array:
     return lane & 32 | ((lane & pattern | pattern >> 5) ^ pattern >> 10) & 31
 
 
+def _vote(members: Array, predicate: Array) -> Array:
+    bits = (predicate != 0).astype(np.uint32) << np.arange(32, dtype=np.uint32)
+    return np.bitwise_or.reduce(bits, axis=-1, keepdims=True).repeat(32, axis=-1)
+
+
 for _mode, _suffix in _PTX_MODES.items():
     intrinsic(f"shfl.{_mode}", NVIDIA, f"llvm.nvvm.shfl.sync.{_suffix}.i32", ("i32",), _shfl(_mode))
+intrinsic("vote", NVIDIA, "llvm.nvvm.vote.ballot.sync", ("i32",), Wavewide(_vote))
 intrinsic("dpp", AMD, "llvm.amdgcn.update.dpp", ("i32",), Permute(_dpp_source, data=1))
 intrinsic("ds_swizzle", AMD, "llvm.amdgcn.ds.swizzle", ("i32",), Permute(_swizzle_source))
 intrinsic("ds_bpermute", AMD, "llvm.amdgcn.ds.bpermute", ("i32",), Permute(lambda lane, byte, _: byte >> 2, data=1))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import flydsl.graph as fg
 from flydsl.graph import Tensor
 from flydsl.kernels._checks import FLOATS, HALVES, INDICES, count, expect, multiple, no_gradient, one_of
@@ -32,16 +30,10 @@ def route(logits: Tensor, k: int, renormalize: bool = True) -> tuple[Tensor, Ten
     """
     expect("logits", logits, FLOATS, "tokens", "experts")
     count("k", k, logits.shape[1])
-    wide, numbers = logits.to(fg.float32), fg.arange(logits.shape[1], dtype=fg.int32)
-    # Only chosen experts are at -inf, so none is chosen twice.
-    left, ranks = fg.maximum(wide, float(np.finfo(np.float32).min)), fg.arange(k, dtype=fg.int32)
-    experts = fg.zeros((logits.shape[0], k), dtype=fg.int32)
-    for rank in range(k):
-        best = fg.argmax(left, axis=-1, keepdims=True).to(fg.int32)
-        experts, left = fg.where(ranks == rank, best, experts), fg.where(numbers == best, -np.inf, left)
-    chosen = fg.take_along_axis(wide, experts, axis=-1)
+    best, experts = fg.top_k(logits, k)
+    wide, chosen = logits.to(fg.float32), best.to(fg.float32)
     weights = fg.softmax(chosen) if renormalize else fg.exp(chosen - fg.logsumexp(wide, axis=-1, keepdims=True))
-    return weights, experts
+    return weights, experts.to(fg.int32)
 
 
 @fg.jit

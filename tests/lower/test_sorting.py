@@ -9,7 +9,7 @@ import torch
 import flydsl
 import flydsl.graph as fg
 from flydsl.dtypes import BY_NAME
-from tests.support.graphs import plans, run
+from tests.support.graphs import BF16, assert_close, normal, plans, run, softmax
 
 equal = np.testing.assert_array_equal
 
@@ -78,6 +78,7 @@ def test_a_long_row_is_merged_across_blocks(target, monkeypatch):
 def test_long_rows_sort_by_radix(dtype, k, results, target, monkeypatch):
     monkeypatch.setattr("flydsl.lower.sort.geometry._is_radix_faster", lambda *_: True)
     monkeypatch.setattr("flydsl.lower.sort.methods.longest_sorted", lambda *_: 0)
+    monkeypatch.setattr("flydsl.lower.sort.methods.Request._selects", lambda *_: False)
     monkeypatch.setattr("flydsl.lower.sort.geometry.RADIX_ITEMS", 3)
     x, descending = awkward((2, 1100), dtype), len(results) == 1
     program, found = run(lambda x: tuple(fg.top_k(x, k, largest=descending)[r] for r in results), x, target=target)
@@ -147,3 +148,78 @@ def test_an_ejected_sort_runs(tmp_path):
 def test_a_mistake_is_reported_at_its_line(function, message):
     with pytest.raises(flydsl.errors.FlyError, match=rf"test_sorting.py:\d+: .*{message}"):
         fg.jit(function).trace(np.zeros(4, np.float32))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("dtype", "length", "k"), [("float32", 4500, 1700), ("int16", 700, 300)])
+def test_a_long_row_is_selected_from_by_radix(dtype, length, k, target, monkeypatch):
+    monkeypatch.setattr("flydsl.lower.sort.methods.longest_sorted", lambda *_: length - 1)
+    monkeypatch.setattr("flydsl.lower.sort.calls.SELECTING_THREADS", 256)
+    x = awkward((2, length), dtype)
+    program, found = run(lambda x: (*fg.top_k(x, k), *fg.kthvalue(x, k)), x, target=target)
+    assert sum("select_in_rows" in kernel.source for kernel in program.kernels) == 2
+    check(found[:2], first(x, k, -1, True))
+    check(found[2:], [each[:, -1] for each in first(x, k, -1, False)])
+
+
+def test_a_router_is_one_kernel(target):
+    def route(logits):
+        weights, experts = fg.top_k(fg.softmax(logits), 6)
+        return weights / fg.sum(weights, -1, keepdims=True), experts
+
+    x = normal(37, 72)
+    program, (weights, experts) = run(route, x, target=target)
+    best, expected = first(x, 6, -1, True)
+    assert plans(program) == ["RowPipeline"]
+    equal(experts, expected)
+    assert_close(weights, softmax(best))
+
+
+def test_a_sort_shares_a_kernel_with_the_scan_and_the_reductions_around_it(target):
+    def mass_before(logits):
+        ordered = fg.sort(logits - fg.max(logits, -1, keepdims=True), descending=True)
+        return fg.cumulative_sum(fg.softmax(ordered), axis=-1), fg.median(logits)
+
+    x = normal(5, 200)
+    program, (mass, middle) = run(mass_before, x, target=target)
+    assert plans(program) == ["RowPipeline"]
+    assert_close(mass, softmax(-np.sort(-x)).cumsum(-1))
+    equal(middle, np.sort(x)[:, 99])
+
+
+@pytest.mark.emulated
+def test_a_top_k_is_the_epilogue_of_a_dot(target):
+    queries, points = (normal(rows, 32).round().astype(BF16) for rows in (40, 300))
+    function = lambda q, p: fg.top_k(fg.matmul(q, p.T, out_dtype=fg.float32), 3)  # noqa: E731
+    program, found = run(function, queries, points, target=target, schedule=lambda s: s.find("dot", 0).compute_inline())
+    assert plans(program) == ["MmaTile", "ReductionTree"]
+    expected = first(queries.astype(np.float32) @ points.astype(np.float32).T, 3, -1, True)
+    equal(found, expected)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_values_alone_keep_their_order(largest, target):
+    x = awkward((3, 12), "float16")
+    equal(run(lambda x: fg.top_k(x, 11, largest=largest)[0], x, target=target)[1], first(x, 11, -1, largest)[0])
+
+
+def test_one_program_takes_any_length_and_any_k():
+    def function(x):
+        return *fg.sort(x, return_indices=True), *fg.top_k(x, 2), *fg.top_k(x, x.shape[1] // 2), fg.median(x)
+
+    program = fg.jit(function, dynamic={"x": {1: fg.Dim(min=4, max=70)}}).compile(normal(3, 9), target="sm_90")
+    for length in (4, 13, 70):
+        found = program(x := awkward((3, length), "float32"))
+        for at, k, descending in ((0, length, False), (2, 2, True), (4, length // 2, True)):
+            check(found[at : at + 2], first(x, k, -1, descending))
+        equal(found[6], torch.from_numpy(x).median(-1).values)
+
+
+def test_a_dynamic_row_may_be_too_long_for_a_block(monkeypatch):
+    monkeypatch.setattr("flydsl.lower.sort.methods.longest_sorted", lambda *_: 16)
+    function = fg.jit(lambda x: (*fg.sort(x, return_indices=True), *fg.kthvalue(x, x.shape[1] - 1)), dynamic={"x": [1]})
+    program = function.compile(normal(2, 30), target="gfx942")
+    for length in (25, 60):
+        found, expected = program(x := awkward((2, length), "float32")), first(x, length, -1, False)
+        check(found[:2], expected)
+        check(found[2:], [each[:, -2] for each in expected])

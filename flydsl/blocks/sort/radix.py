@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import flydsl.expr as fx
@@ -15,7 +16,7 @@ from flydsl.blocks.sort.items import Order
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS  # and so many threads in a block, each in charge of one
-_IN_BLOCK: dict[str, Any] = {"syncscope": fx.rocdl.SyncScope.Workgroup}
+ADDING = Reducer(lambda a, b: (a[0] + b[0],), (fx.Int32(0),))
 
 
 class RadixTile:
@@ -37,7 +38,7 @@ class RadixTile:
         counts = self._zeros(fx.Int32, 1)
         fx.barrier()
         for place, value in zip(self._places, values, strict=True):
-            fx.branch(self._exists(place), partial(_increment, counts + self._digit(value)))
+            fx.branch(self._exists(place), partial(increment, counts + self._digit(value)))
         fx.barrier()
         return counts[self._thread]
 
@@ -76,17 +77,15 @@ class RadixTile:
 
     def _new_places(self, digits: Sequence[Value]) -> tuple[list[Value], Value]:
         """Each element's place in the tile once that is sorted by digit, and where this thread's digit starts there."""
-        warps, mask = DIGITS // self._wave, getattr(fx, f"Uint{self._wave}")
-        counts, masks = self._zeros(fx.Int32, warps), self._zeros(mask, warps)
-        own, bit = self._warp * DIGITS, mask(1) << self._lane.to(mask)
+        warps, own = DIGITS // self._wave, self._warp * DIGITS
+        counts = self._zeros(fx.Int32, warps)
         fx.barrier()
-        ranks = [_rank_in_warp(counts + (own + digit), masks + (own + digit), bit) for digit in digits]
+        ranks = [_rank_in_warp(counts + (own + digit), _peers(digit)) for digit in digits]
         fx.barrier()
 
-        adding = Reducer(lambda a, b: (a[0] + b[0],), (fx.Int32(0),))
         in_warps = [counts[self._thread + warp * DIGITS] for warp in range(warps)]
-        (in_warp,), total = warp_scan((sum(in_warps[1:], in_warps[0]),), adding, self._wave)
-        start = before = in_warp + Team(self._allocator, 1, DIGITS).prefix(total, adding)[0][0]
+        (in_warp,), total = warp_scan((sum(in_warps[1:], in_warps[0]),), ADDING, self._wave)
+        start = before = in_warp + Team(self._allocator, 1, DIGITS).prefix(total, ADDING)[0][0]
         for warp, count in enumerate(in_warps):
             counts[self._thread + warp * DIGITS] = start
             start += count
@@ -94,22 +93,33 @@ class RadixTile:
         return [counts[own + digit] + rank for digit, rank in zip(digits, ranks, strict=True)], before
 
 
-def _increment(count: Any) -> None:
-    fx.atomic_add(count, 1, **_IN_BLOCK)
+def increment(count: Any) -> None:
+    fx.atomic_add(count, 1, syncscope=fx.rocdl.SyncScope.Workgroup)
 
 
-def _rank_in_warp(count: Any, mask: Any, bit: Value) -> Value:
-    """How many of the warp's earlier elements have this one's digit. The lanes that share it meet in `mask`."""
-    fx.atomic_or(mask, bit, **_IN_BLOCK)
+def ballot(condition: Value) -> Value:
+    """A bit for each lane of the warp in which the condition holds."""
+    if fx.current_target().vendor == "nvidia":
+        return fx.nvvm.ballot(condition)
+    return fx.rocdl.ballot(getattr(fx, f"Uint{fx.num_warp_threads()}"), condition)
+
+
+def lanes_below(mask: Value) -> Value:
+    """How many of the mask's lanes come before this one."""
+    return fx.Int32(fx.ctpop(mask & ((mask.dtype(1) << fx.lane_id().to(mask.dtype)) - 1)))
+
+
+def _peers(digit: Value) -> Value:
+    """The lanes that have this one's digit."""
+    bits = [digit & 1 << bit != 0 for bit in range(DIGIT_BITS)]
+    votes = list(map(ballot, bits))
+    return reduce(operator.and_, (fx.where(bit, vote, ~vote) for bit, vote in zip(bits, votes, strict=True)))
+
+
+def _rank_in_warp(count: Any, peers: Value) -> Value:
+    """How many of the warp's earlier elements have this one's digit, of which `count` holds the number so far."""
+    earlier, below = count.load(), lanes_below(peers)
     fx.wave_barrier()
-    peers, earlier = mask.load(), count.load()
-    below = fx.Int32(fx.ctpop(peers & (bit - 1)))
-    fx.wave_barrier()
-
-    def advance() -> None:
-        count.store(earlier + fx.Int32(fx.ctpop(peers)))
-        mask.store(peers.dtype(0))
-
-    fx.branch(below == 0, advance)
+    fx.branch(below == 0, lambda: count.store(earlier + fx.Int32(fx.ctpop(peers))))
     fx.wave_barrier()
     return earlier + below

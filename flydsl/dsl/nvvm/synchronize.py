@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from flydsl.dsl import gpu, trace
-from flydsl.dsl.numeric import Boolean, Int32, Int64
+from flydsl.dsl import arithmetic, gpu, trace
+from flydsl.dsl.numeric import Boolean, Int32, Int64, Uint32, as_numeric
 from flydsl.dsl.nvvm.operands import execute, integer, mbarrier_pointer, require, static_integer
 from flydsl.errors import ArgumentError
 
@@ -122,6 +122,12 @@ def warp_uniform(value: Any) -> Any:
     """Lane 0's value. The assembler then knows that the whole warp agrees, as `wgmma` under a branch needs."""
     require("warp_uniform", "shfl.idx")
     return gpu.shuffle_idx(value, 0, 32)
+
+
+def ballot(condition: Any) -> Uint32:
+    """Bit i says whether `condition` holds in lane i. The whole warp must ask."""
+    vote = arithmetic.truth(as_numeric(condition, "condition")).ir_value()
+    return Uint32.wrap(execute("ballot", "vote", Int32(-1).ir_value(), vote)[0])
 
 
 def elect_one() -> Boolean:

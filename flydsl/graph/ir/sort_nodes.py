@@ -4,7 +4,8 @@
     sorted      (rows, length) -> (rows, length)          unsigned words, in rising order
     smallest    (rows, length) -> (rows, count)           the first of those, and the largest word past the last
 
-The order of a `sort` is `descending` or not. Both zeros are equal, and NaN is larger than any number.
+The order of a `sort` is `descending` or not. Both zeros are equal, and NaN is larger than any number. If its
+`place` is not None, it gives only the element that sorts there.
 """
 
 from __future__ import annotations
@@ -39,5 +40,5 @@ def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
         order = x.shape[1] - 1 - np.argsort(keys[:, ::-1], axis=1, kind="stable")[:, ::-1]
     else:
         order = np.argsort(keys, axis=1, kind="stable")
-    indices = order[:, : node.results[0].shape[1]].astype(np.int64)
+    indices = order[:, node.attrs["place"] :][:, : node.results[0].shape[1]].astype(np.int64)
     return [np.take_along_axis(x, indices, 1), indices]

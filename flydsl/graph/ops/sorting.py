@@ -21,8 +21,8 @@ from flydsl.sizes import Extent, upper_bound
 MAX_LENGTH = 1 << 29
 
 
-def _first(x: Tensor, count: Extent, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
-    """The first `count` elements of the sorted axis, and their indices."""
+def _first(x: Tensor, count: Extent, axis: int, descending: bool, place: Extent | None = None) -> tuple[Tensor, Tensor]:
+    """The first `count` elements of the sorted axis, or the one at `place`, and their indices."""
     length = x.shape[axis]
     if (longest := upper_bound(length)) > MAX_LENGTH:
         raise ArgumentError(f"x: an axis of {longest:,} elements is longer than the {MAX_LENGTH:,} that can be sorted")
@@ -34,7 +34,7 @@ def _first(x: Tensor, count: Extent, axis: int, descending: bool) -> tuple[Tenso
     others = moved.shape[:-1]
     rows = reshape(moved, (math.prod(others), length))
     types = [((rows.shape[0], count), dtype) for dtype in (working, dtypes.int64)]
-    found = x.graph.emit_node("sort", [rows], types, {"descending": bool(descending)}).results
+    found = x.graph.emit_node("sort", [rows], types, {"descending": bool(descending), "place": place}).results
     values, indices = (moveaxis(reshape(Tensor(x.graph, each), (*others, count)), -1, axis) for each in found)
     return astype(values, x.dtype), indices
 
@@ -77,7 +77,7 @@ def _without_axis(x: Tensor, axis: int, keepdims: bool) -> Tensor:
 def kthvalue(x: Any, k: int, axis: int = -1, *, keepdims: bool = False) -> tuple[Tensor, Tensor]:
     """The `k`-th smallest element, counted from 1, and its int64 index."""
     x, axis, length = _along(x, axis)
-    values, indices = (sliced(each, {axis: slice(-1, None)}) for each in _first(x, _count(k, 1, length), axis, False))
+    values, indices = _first(x, 1, axis, False, _count(k, 1, length) - 1)
     return _without_axis(values, axis, keepdims), _without_axis(indices, axis, keepdims)
 
 

@@ -16,8 +16,10 @@ from flydsl.schedule.plans.dot.records import MmaTile
 from flydsl.schedule.plans.dot.tma import TmaView, operand_view, shifted_start, store_view
 from flydsl.schedule.plans.dot.wgmma_shape import WARPGROUP, Shape
 from flydsl.schedule.plans.grouped.planning import cut_axis, product_of, wgmma_target
-from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.sizes import Extent, gcd, is_dynamic
+
+FEW_ROWS, SWIZZLED_ROWS = 32, 8  # TMA takes about as long to fill a row with zeros as to fetch one
 
 
 def expand(module: Module, kernel: DotKernel) -> str:
@@ -76,19 +78,21 @@ def _on_hopper(module: Module) -> str:
     shape, (_, m, n, k) = Shape.of(MmaTile(**plan)), problem.extents
     module.reach(problem.batch * (problem.m + shape.bm * shape.cluster))
 
-    def matrices(hint: str, view: TmaView, axis: int | None, function: str, arguments: str) -> str:
+    def matrices(hint: str, view: TmaView, axis: int | None, function: str, arguments: str, rows: str = "") -> str:
         if axis is None:
             return descriptors.matrices(hint, view, function, arguments)
         atom, tensor = module.fresh(f"map_{hint}"), wgmma.tensor_text(module, *view[:4])
         descriptors.host[atom] = f"{MATMUL}.{function}({MATMUL}.clipped_view({tensor}, {axis}), {arguments})"
-        return module.assign(hint, f"{MATMUL}.Clipped({atom}, {axis})")
+        return module.assign(hint, f"{MATMUL}.Clipped({atom}, {axis}{rows})")
 
     def factor(operand: Operand) -> str:
         if (view := operand_view(operand)) is None:
             raise TypeError("the wgmma engine was given an operand that TMA cannot read")
         hint, rows, cluster = ("a", shape.bm, 1) if operand is problem.a else ("b", shape.bn, shape.cluster)
+        is_short = operand is problem.a and product.cuts == "rows" and problem.m <= min(rows // 2, FEW_ROWS)
+        rows = max(power_above(problem.m), SWIZZLED_ROWS) if is_short else rows
         options = f"{(rows, shape.bk)}, contiguous={view.contiguous}, cluster={cluster}"
-        return matrices(hint, view, cut_axis(product, problem, operand), "tma_atom", options)
+        return matrices(hint, view, cut_axis(product, problem, operand), "tma_atom", options, f", {rows}" * is_short)
 
     def outlet(store: Store) -> str:
         if (view := store_view(problem, store)) and view.strides[-2]:

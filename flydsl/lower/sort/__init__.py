@@ -31,7 +31,8 @@ def expand_sorts(function: Function, target: Target) -> Function:
         with Graph() as graph:
             graph.location, graph.domain = node.location, domain_of([*source.shape, *node.results[0].shape])
             x = graph.input("rows", source.shape, source.dtype)
-            results = request.first(x, node.results[0].shape[1])
+            place = node.attrs["place"]
+            results = request.first(x, node.results[0].shape[1]) if place is None else request.at(x, place)
         new = {x.value: rewriter.new[source]}
         for step in graph.nodes_since(1):
             types = [(value.shape, value.dtype) for value in step.results]

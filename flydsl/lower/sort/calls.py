@@ -7,14 +7,18 @@ from typing import Any
 
 from flydsl import dtypes
 from flydsl.blocks.sort.radix import DIGIT_BITS, DIGITS
+from flydsl.blocks.sort.selection import IN_FLIGHT
 from flydsl.graph.ir.core import Operand, Shape
 from flydsl.graph.ops.combiners import builtin_combiner
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.lower.sort.geometry import Radix, choose_geometry
 from flydsl.lower.sort.radix_launchers import count_digits, move_by_digit
 from flydsl.lower.sort.row_launchers import sort_rows
+from flydsl.lower.sort.selection_launchers import select_in_rows
+from flydsl.sizes import Extent, upper_bound
 from flydsl.targets import Target
 
+SELECTING_THREADS = 512
 Types = Sequence[tuple[Shape, dtypes.DType]]
 
 
@@ -29,6 +33,14 @@ def call_sort(
     else:
         results = call(sort_rows, (tuple(geometry), rows), [x], types + geometry.scratch(rows))
     return results[0] if wanted[0] else None, results[len(types) - 1] if wanted[1] else None
+
+
+def call_selection(x: Tensor, rank: Extent, kept: int, descending: bool, target: Target) -> Tensor:
+    """The rising positions of the elements that sort to the places up to `rank`, or the last if one is `kept`."""
+    rows, length = x.shape
+    is_few = upper_bound(rows) <= target.units and length > 2 * SELECTING_THREADS * IN_FLIGHT
+    numbers = (length, kept, descending), SELECTING_THREADS * (2 if is_few else 1), rows, rank
+    return call(select_in_rows, numbers, [x], [((rows, kept), dtypes.int32)])[0]
 
 
 def call(launcher: Any, numbers: Sequence[Any], operands: Sequence[Tensor], types: Types) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from flydsl import dtypes
@@ -16,7 +17,7 @@ from flydsl.graph.ops.indexing import take_along_axis
 from flydsl.graph.ops.manipulation import pad_axis, reshape, sliced
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.lower.sort.calls import call_sort
+from flydsl.lower.sort.calls import call_selection, call_sort
 from flydsl.lower.sort.words import Packing
 from flydsl.schedule.plans.rows.choose_sort import longest_sorted
 from flydsl.sizes import Extent, is_dynamic, upper_bound
@@ -24,6 +25,8 @@ from flydsl.targets import Target
 
 MIN_GROUP = 4
 LONG_ROW, SHORT_ROW, MANY_ELEMENTS = 4096, 1024, 1 << 20  # groups take two more launches, which have to pay
+MAX_CANDIDATES = 1 << 12  # in the groups of a row, if smaller groups can see to that
+SELECTED_ROW, SELECTING_ROWS = 1 << 17, 16  # one block selects from so long a row, or any if there are so many
 
 Results = tuple[Tensor | None, Tensor | None]
 
@@ -43,11 +46,43 @@ class Request:
         if is_dynamic(count):
             most = min(upper_bound(count), upper_bound(x.shape[1]))
             if count == x.shape[1] and self._fuses(packing := self._packing(x, count), count, most):
-                words = packing.pack(x, positions(x.graph, x.shape, 1))
-                return self._results(packing, x.graph.emit("sorted", (words,), x.shape, words.dtype))
-            values, indices = (y if y is None else _head(y, count) for y in self._first(x, most, count))
-            return values, indices
+                return self._results(packing, self._sorted(x, packing))
+            return _each(self._first(x, most, count), lambda y: _head(y, count))
         return self._first(x, int(count), count)
+
+    def at(self, x: Tensor, place: Extent) -> Results:
+        """The element of each row that sorts to a place."""
+        packing, count = self._packing(x, 1), upper_bound(place) + 1
+        is_near = not is_dynamic(place) and (count <= MAX_SMALLEST or self._group(x, count, packing))
+        if not is_near and self._fuses(packing, x.shape[1], MAX_SMALLEST + 1):
+            is_there = positions(x.graph, x.shape, 1) == place
+            return self._results(
+                packing, reductions.max(where(is_there, self._sorted(x, packing), 0), 1, keepdims=True)
+            )
+        if not is_near and self._selects(x):
+            return self._taken(x, self._selected(x, place, 1))
+        return _each(self.first(x, place + 1), lambda y: sliced(y, {1: slice(place, place + 1)}))
+
+    def _sorted(self, x: Tensor, packing: Packing) -> Tensor:
+        words = packing.pack(x, positions(x.graph, x.shape, 1))
+        return x.graph.emit("sorted", (words,), x.shape, words.dtype)
+
+    def _selects(self, x: Tensor) -> bool:
+        return upper_bound(x.shape[1]) <= SELECTED_ROW or upper_bound(x.shape[0]) >= SELECTING_ROWS
+
+    def _selected(self, x: Tensor, place: Extent, kept: int) -> Tensor:
+        found = call_selection(self._padded(x, upper_bound(x.shape[1])), place, kept, self.descending, self.target)
+        return maximum(minimum(found, x.shape[1] - 1), 0)
+
+    def _taken(self, x: Tensor, index: Tensor) -> Results:
+        return take_along_axis(x, index, 1) if self.has_values else None, astype(
+            index, dtypes.int64
+        ) if self.has_indices else None
+
+    def _among(self, candidates: Tensor, index: Tensor, count: int) -> Results:
+        """For candidates that lie in the order of their indices."""
+        values, places = self.first(candidates, count)
+        return values, places if places is None else astype(take_along_axis(index, places, 1), dtypes.int64)
 
     def _packing(self, x: Tensor, count: Extent) -> Packing:
         """The two zeros are equal but not the same, so a whole sort of floats has to be stable for its values too."""
@@ -60,6 +95,9 @@ class Request:
             return self._in_best_groups(x, count, group, packing)
         if self._fuses(packing, x.shape[1], count):
             return self._unpacked(packing, packing.pack(x, positions(x.graph, x.shape, 1)), count)
+        if not is_dynamic(asked) and MAX_SMALLEST < count <= upper_bound(x.shape[1]) // 2 and self._selects(x):
+            index = self._selected(x, count - 1, count)
+            return self._among(take_along_axis(x, index, 1), index, count)
         if x.dtype.is_float or packing.key_bits > x.dtype.bits // 2:
             wanted = self.has_values, self.has_indices
             return call_sort(self._padded(x, upper_bound(x.shape[1])), count, self.descending, wanted, self.target)
@@ -91,12 +129,16 @@ class Request:
     def _group(self, x: Tensor, count: int, packing: Packing) -> int | None:
         length, is_many = upper_bound(x.shape[1]), upper_bound(x.size) >= MANY_ELEMENTS
         group = 1 << (length // count).bit_length() // 2
+        while group > 2 * MIN_GROUP and count * group > MAX_CANDIDATES:
+            group //= 2
         if count <= MAX_SMALLEST and packing.word:
             pays = is_many and length > SHORT_ROW and packing.word.bits > 32 and count > 2
         else:
             pays = (
                 length > LONG_ROW or (is_many and length > SHORT_ROW) or (length >= LONG_ROW // 2 and group > MIN_GROUP)
             )
+        if count * group > longest_sorted(dtypes.uint64, self.target) and self._selects(x):
+            return None
         return group if pays and group >= MIN_GROUP else None
 
     def _in_best_groups(self, x: Tensor, count: int, group: int, packing: Packing) -> Results:
@@ -117,8 +159,7 @@ class Request:
         index = astype(chosen, dtypes.int32) * group + astype(positions(x.graph, (1, 1, group), 2), dtypes.int32)
         index = reshape(index, candidates.shape)
         if not fuses:
-            values, places = self.first(candidates, count)
-            return values, places if places is None else astype(take_along_axis(index, places, 1), dtypes.int64)
+            return self._among(candidates, index, count)
         words = packing.pack(candidates, index)
         if runs * group != length:
             words = where(index < length, words, integer_range(words.dtype)[1])
@@ -129,6 +170,11 @@ class Request:
         if indices is None:
             raise TypeError("a sort gave no indices")
         return indices
+
+
+def _each(results: Results, function: Callable[[Tensor], Tensor]) -> Results:
+    values, indices = (y if y is None else function(y) for y in results)
+    return values, indices
 
 
 def _head(x: Tensor, count: Extent) -> Tensor:

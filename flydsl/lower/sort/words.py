@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.graph.ir.ranges import Range
+from flydsl.graph.ir.rounding import PRECISION
 from flydsl.graph.ops.elementwise import isnan, minimum, where
 from flydsl.graph.ops.promotion import astype, bitcast
 from flydsl.graph.tracing.tensor import Tensor
@@ -55,9 +56,16 @@ class Packing:
         if not self.dtype.is_float:
             high = upper_bound(self.span.high)
             return astype(astype(high - x if self.descending else x - self.span.low, own), unsigned(self.key_bits))
-        signed = bitcast(where(isnan(x), math.nan, x + 0.0 if self.has_index else x), dtypes.BY_NAME[f"int{top + 1}"])
-        key = bitcast(signed ^ (signed >> top | -(1 << top)), own)
-        return ~key if self.descending else key
+        integer, sign = dtypes.BY_NAME[f"int{top + 1}"], -(1 << top)
+        if self.has_index:
+            bits = bitcast(where(isnan(x), math.nan, x + 0.0), integer)
+            key = bits ^ (bits >> top | sign)
+            return bitcast(~key if self.descending else key, own)
+        bits = bitcast(x, integer)
+        is_negative = bits <= -(1 << PRECISION[self.dtype] - 1)  # which are those of -inf
+        return bitcast(
+            where(is_negative, bits, ~bits & ~sign) if self.descending else where(is_negative, ~bits, bits | sign), own
+        )
 
     def element(self, key: Tensor) -> Tensor:
         top = self.dtype.bits - 1

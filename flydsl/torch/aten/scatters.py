@@ -15,6 +15,7 @@ from flydsl.graph.ops.assertions import require
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.indexing import never_negative
 from flydsl.graph.ops.manipulation import sliced, walk
+from flydsl.graph.ops.scatters import FEW_COMPARISONS, SHORT_COUNT
 from flydsl.sizes import upper_bound
 from flydsl.torch.aten.pointwise import convert
 from flydsl.torch.aten.reductions import vector_norm
@@ -152,9 +153,24 @@ def index_copy(out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor) -> 
     return _slices(x, dim, index, source, None)
 
 
+def _is_small_sum(places: Any, updates: Any, indices: Any) -> bool:
+    """Whether each place may as well look at every update, which takes one launch and no atomics."""
+    return (
+        0 < upper_bound(places * updates) <= FEW_COMPARISONS
+        and upper_bound(places) <= upper_bound(indices) <= SHORT_COUNT
+    )
+
+
 @lowers("index_add")
 def index_add(out: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
-    return _slices(x, dim, index, source if alpha == 1 else (source * alpha).to(x.dtype), "add")
+    source = source if alpha == 1 else (source * alpha).to(x.dtype)
+    if x.ndim and x.dtype.is_float and _is_small_sum(x.shape[dim], source.size, index.size):
+        index, dim, rank = with_an_axis(index), dim % x.ndim, x.ndim + 1
+        index = require((index >= 0) & (index < x.shape[dim]), index, "the index of index_add is out of range")
+        is_mine = positions(x.graph, (x.shape[dim], 1), 0) == index
+        terms = fg.where(fg.expand_dims(is_mine, range(2, rank - dim)), fg.expand_dims(source, dim), 0)
+        return x.to(widened(x.dtype)) + fg.sum(terms.to(widened(x.dtype)), dim + 1)
+    return _slices(x, dim, index, source, "add")
 
 
 @lowers("index_reduce")

@@ -266,7 +266,27 @@ def scatter(rng, x, y):
 def sort(rng, x, y):
     x, axis = with_axis(rng, x)
     k = rng.choice([x.shape[axis], rng.randint(0, x.shape[axis]), min(x.shape[axis], 3)])
-    return rng.choice(fg.top_k(x, k, axis, largest=rng.random() < 0.5))
+    if k and rng.random() < 0.3:
+        values, indices = rng.choice([fg.kthvalue(x, k, axis), fg.median(x, axis, return_indices=True)])
+    else:
+        values, indices = fg.top_k(x, k, axis, largest=rng.random() < 0.5)
+    values = as_number(values) + 0  # either zero may stand for the other, where the indices are unused
+    return rng.choice([values, indices, values + indices.to(values.dtype)])
+
+
+def grouped(rng, x, y):
+    dtype, groups = rng.choice([fg.float16, fg.bfloat16, fg.bfloat16, fg.float32]), rng.choice([1, 3, 5])
+    m, n, k = (rng.choice([8, 16, 64, 72, 136, rng.randint(1, 140)]) for _ in range(3))
+    shapes, length = rng.choice([(((m, k), (groups, k, n)), m), (((groups, m, k), (k, n)), n), (((m, k), (k, n)), k)])
+
+    def operand(z, shape):
+        if is_transposed := rng.random() < 0.5:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        z = tiny(fit(rng, z, shape), dtype) if rng.random() < 0.3 else rng.input(shape, dtype, values="tiny")
+        return z.mT if is_transposed else z
+
+    ends = fg.sort(fit(rng, y, (groups,)).to(fg.int32) * 7 % (length + 1))
+    return fg.grouped_matmul(*map(operand, (x, y), shapes), ends) + 0
 
 
 def dot(rng, x, y):
@@ -307,5 +327,5 @@ def pull_back(rng, x, y):
 EXACT = (
     *(unary, binary, binary, binary, select, cast, ramp, iterate, noise, custom, launch),
     *(transpose, reshape, broadcast, subscript, subscript, concat, pad, gather, choose, window, pull_back),
-    *(reduce, reduce, reduce, normalise, normalise, scan, scan, sort, scatter, dot, matmul, convolve),
+    *(reduce, reduce, reduce, normalise, normalise, scan, scan, sort, sort, scatter, dot, matmul, grouped, convolve),
 )

@@ -38,10 +38,14 @@ def clipped_view(matrix: Any, axis: int) -> Any:
 
 
 class Clipped(NamedTuple):
-    """Stands for `Matrices`, with an atom over a `clipped_view`: the matrix from `first` to `stop` along `axis`."""
+    """Stands for `Matrices`, with an atom over a `clipped_view`: the matrix from `first` to `stop` along `axis`.
+
+    If a product has few `rows` in all, its atom may fetch only so many of a tile's. The others reach no result.
+    """
 
     atom: Any
     axis: int
+    rows: int | None = None
     first: Value = 0
     stop: Value = 0
 
@@ -82,6 +86,8 @@ class GroupedProduct(HopperProduct):
         self, allocator: Any, tiling: HopperTiling, groups: Groups, left: Any, rights: Sequence[Matrices | Clipped]
     ) -> None:
         super().__init__(allocator, tiling, left, rights)  # type: ignore[arg-type]
+        self.left.nbytes = self.left.nbytes * left.rows // tiling.tile[0] if left.rows else self.left.nbytes
+        self.left.shape = (left.rows or tiling.tile[0], tiling.tile[2])
         self.groups, self._cuts_rows = groups, groups.cuts == "rows"
         self._height, self._across = tiling.tile[0] * tiling.cluster, Extent.of(tiling.order.across).to(fx.Uint32)
         self._edges = shared_array(allocator, fx.Uint32, groups.total + 1)

@@ -13,6 +13,7 @@ from flydsl.graph.passes.patches import TMA_COSTS
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES, Access, accesses, bytes_moved
 from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.scalar import COL, MOMENTS, ROW
+from flydsl.schedule.ir.sorts import Smallest
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.engine import Engine, Offer, check_splits, estimate, instructions, split_choices
 from flydsl.schedule.plans.dot.fitting import Flaw, Search, resource_flaw
@@ -66,6 +67,7 @@ LOCKSTEP = (1.005, 1.04)  # for a cluster's blocks waiting on each other; more i
 TRAFFIC_SHARE, EPILOGUE_SHARE = 0.2, 0.4
 WINDOWS_IN_TURNS = 0.93  # as measured: a convolution gains more from turns than the figures above say
 ONE_WARP_SHARE = 0.5  # of the instructions, if each scheduler has a single warp to take them from
+TOP_K_JOINS = 3  # what a byte of a partial top-k costs: it is joined among lanes, written, and read
 IDLE_SHARE = 0.5
 SAMPLES = 8  # sizes of a dynamic range at which plans are compared
 
@@ -240,6 +242,8 @@ class _Estimates:
         self.instructions = (
             1.5 + instructions(each) + sum(7 if r.combiner is MOMENTS else 3 for r in region.column_reductions)
         )
+        tops = [r for r in region.reductions if isinstance(r.combiner, Smallest)]
+        self.kept_bytes = sum(e.dtype.itemsize for top in tops for e in top.operands)  # by a row, for each run of tiles
 
     def cost(self, plan: MmaTile) -> float:
         problem, s, stages = self.problem, Shape.of(plan), plan.stages or 1
@@ -283,6 +287,7 @@ class _Estimates:
         shares_lines = s.splits == 1 and s.bn < problem.n and s.bn * self.narrowest % LINE_BYTES != 0
         moved = self.moved + shares_lines * SHARED_LINES * self.points * self.element_bytes
         total = LAUNCH_BYTES + max(cycles * BYTES_PER_CYCLE, moved) + self.scattered
+        total += TOP_K_JOINS * self.kept_bytes * problem.batch * problem.m * ceil_div(problem.n, s.bn * s.sweep)
         if s.splits > 1:  # the second kernel waits for the first to drain, and then for its own loads
             adding = self.points * (self.instructions / INSTRUCTIONS_PER_CYCLE) / self.target.units * BYTES_PER_CYCLE
             total += 3 * LAUNCH_BYTES + adding + self.points * 2 * s.splits * partial_bytes
