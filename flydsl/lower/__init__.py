@@ -11,6 +11,7 @@ from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.graph.passes.row_picks import picks_as_selections
 from flydsl.graph.passes.simplify import simplify
+from flydsl.graph.passes.wide_heads import fit_wide_heads
 from flydsl.lower.loops import place_loops, with_scans_as_loops, with_tidy_loops
 from flydsl.lower.module import Module
 from flydsl.lower.phases import launches
@@ -25,6 +26,7 @@ from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.recorded import RecordedSchedule
 from flydsl.schedule.migration import schedule_any_format
 from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
+from flydsl.schedule.plans.attention.joining import join_gradients
 from flydsl.schedule.report.lines import as_suffix, lines_of
 from flydsl.schedule.validate import validate
 from flydsl.targets import Target
@@ -33,7 +35,7 @@ from flydsl.targets import Target
 def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
     """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
     function = expand_convolutions(with_tidy_loops(for_target(function, target.lineage), target), target)
-    scheduled = _scheduled(expand_sorts(simplify(function), target), target, schedule)
+    scheduled = join_gradients(_fitted(function, target, schedule))
     validate(scheduled)
     scheduled = pack(join(write_in_place(with_equal_blocks(scheduled))))
     steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))
@@ -52,6 +54,22 @@ def with_lines_in_names(lowered: Lowered) -> tuple[Step, ...]:
     pairs = zip(launches(lowered.scheduled), lowered.steps, strict=True)
     named = ((step, expand(kernel, lowered.scheduled, as_suffix(step.lines))) for kernel, step in pairs)
     return tuple(replace(step, name=new.name, source=new.source) for step, new in named)
+
+
+def _fitted(function: Function, target: Target, schedule: ScheduleFunction | None) -> Scheduled:
+    """A schedule may be for the separate dots of a chain that would by default become attention."""
+
+    def attempt(simplified: Function) -> Scheduled:
+        return _scheduled(expand_sorts(fit_wide_heads(simplified, target), target), target, schedule)
+
+    fused = simplify(function)
+    try:
+        return attempt(fused)
+    except ScheduleError:
+        if schedule is not None and "attention" in fused.rewrites:
+            with contextlib.suppress(ScheduleError):
+                return attempt(simplify(function, only_softmax=True))
+        raise
 
 
 def _scheduled(function: Function, target: Target, schedule: ScheduleFunction | None) -> Scheduled:

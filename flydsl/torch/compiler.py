@@ -19,6 +19,8 @@ from flydsl.torch.passes.checkpoints import translate_policies
 from flydsl.torch.passes.circular_padding import concatenate_circular_padding
 from flydsl.torch.passes.complex_numbers import split_complex_numbers
 from flydsl.torch.passes.decompositions import decompositions, detach_as_alias
+from flydsl.torch.passes.dot_chains import embed_chains
+from flydsl.torch.passes.flex_attention import embed_flex_attention
 from flydsl.torch.passes.group_norm import normalise_by_channel
 from flydsl.torch.passes.heads import share_heads
 from flydsl.torch.passes.host_scalars import move_host_scalars, with_moved_inputs
@@ -27,7 +29,6 @@ from flydsl.torch.passes.masks import simplify_masks
 from flydsl.torch.passes.mutations import mutate_in_place
 from flydsl.torch.passes.padding import pad_products
 from flydsl.torch.passes.permutations import gather_by_inverse_orders
-from flydsl.torch.passes.plain_attention import recognise_attention
 from flydsl.torch.passes.seeds import draw_seeds
 from flydsl.torch.passes.strided_views import reshape_strided_views
 from flydsl.torch.passes.upsampling import repeat_pixels
@@ -129,7 +130,8 @@ def _trace(module: torch.fx.GraphModule, example_inputs: Sequence[Any], options:
         translate_policies(module)
         check_one_hot(module)
         attention.keep_layouts(module)
-        recognise_attention(module)
+        embed_flex_attention(module)
+        embed_chains(module, own_random=not options.fallback_random)
         normalise_by_channel(module)
         repeat_pixels(module)
         concatenate_circular_padding(module)

@@ -65,6 +65,8 @@ PLACES = {
     "lazy_graph_module": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "shapes_config": "torch.fx.experimental._config",
     "SymNode": "torch.fx.experimental.sym_node:SymNode",
+    "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
+    "subscripts_as_gathers": "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex",
     "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "untraced": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",

@@ -90,6 +90,44 @@ def varlen_prefill(
 
 
 @fg.jit
+def paged_prefill(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """`prefill` over the first `lengths[s]` keys of the pages `page_table[s]`. The last query sees the last of those.
+
+    The caches are (pages, page size, key heads, features).
+    """
+    expect("q", q, FLOATS, "sequences", "tokens", "heads", "features")
+    sequences, tokens, _, features = q.shape
+    expect("keys", keys, (q.dtype,), "pages", "page size", "key heads", features)
+    expect("values", values, (q.dtype,), *keys.shape[:3], "features")
+    expect("page_table", page_table, INDICES, sequences, "pages of a sequence")
+    expect("lengths", lengths, INDICES, sequences)
+    if 0 in keys.shape:
+        raise ArgumentError(f"keys: the cache of shape {keys.shape} has no room")
+    _check_window(causal, window)
+    size, room = keys.shape[1], page_table.shape[1] * keys.shape[1]
+    lengths = fg.maximum(lengths, 0)
+    # As a subscript, a length is checked against the room.
+    lengths = fg.arange(room + 1, dtype=fg.int32)[lengths]
+    pages = fg.where(fg.arange(page_table.shape[1]) * size < lengths[:, None], page_table, 0)
+    k, v = (fg.reshape(cache[pages], (sequences, room, *cache.shape[2:])) for cache in (keys, values))
+
+    def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        behind = lengths[batch] + ((query + 1 - tokens if causal else 0) - 1 - key)
+        return behind >= 0 if window is None else (behind >= 0) & (behind < window)
+
+    return _attend(q, k, v, keeps, scale)
+
+
+@fg.jit
 def paged_decode(
     q: Tensor,
     keys: Tensor,

@@ -72,6 +72,17 @@ def test_decoding_odd_pages_groups_and_head_sizes(target, page_size, heads, feat
     close(attention.paged_decode(*arguments), expected, torch.float16, slack=CHANCES / 8)
 
 
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_prefill_from_pages(target):
+    lengths = [300, 5]
+    (_, *caches, table, counts), _ = paged(lengths, 16, 2, 1, 64)
+    q, caches = randn(2, 20, 2, 64), [cache.nan_to_num() for cache in caches]
+    result = attention.paged_prefill(q, *caches, table, counts, window=200)
+    for s, length in enumerate(lengths):
+        k, v = (cache[table[s, : -(-length // 16)]].flatten(0, 1)[:length] for cache in caches)
+        close(result[s], attend(q[s], k, v, window=200), slack=CHANCES)
+
+
 @pytest.mark.parametrize("target", ["gfx942"])
 def test_the_simulator_reports_a_bad_page_or_length(target, monkeypatch):
     monkeypatch.setenv("FLYDSL_DEVICE", "simulator")

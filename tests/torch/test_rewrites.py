@@ -41,8 +41,8 @@ def along_the_queries(q, k, v, bias, hidden):
 
 @pytest.mark.parametrize(
     ("function", "is_flash"),
-    [(lambda *xs: (scaled_then_filled(*xs), xs[3] * 2), True), (biased, True)]
-    + [(function, False) for function in (scaled_after_the_bias, with_its_weights, along_the_queries)],
+    [(lambda *xs: (scaled_then_filled(*xs), xs[3] * 2), True), (biased, True), (scaled_after_the_bias, True)]
+    + [(function, False) for function in (with_its_weights, along_the_queries)],
 )
 def test_plain_attention_is_differentiated_by_flash_kernels(without_kernels, function, is_flash):
     q, (k, v) = torch.randn(2, 5, 3, 8).transpose(1, 2), torch.randn(2, 2, 3, 7, 8)

@@ -5,10 +5,13 @@ own and other matrices into scores, makes weights of those, and adds up other ma
 are queries for attention and for the gradient of q, and keys for the gradients of k and v.
 """
 
+from flydsl.blocks.attention.approximations import reciprocal_from_one
 from flydsl.blocks.attention.cdna import on_mfma
 from flydsl.blocks.attention.few_queries import few_queries
 from flydsl.blocks.attention.hopper import Hopper
+from flydsl.blocks.attention.hopper_backward import HopperBackward
 from flydsl.blocks.attention.matrix import Matrix, Memory
+from flydsl.blocks.attention.pages import Pages
 from flydsl.blocks.attention.reach import Limit
 from flydsl.blocks.attention.registers import in_registers
 from flydsl.blocks.attention.rows import Ahead, Results, Rule
@@ -18,10 +21,12 @@ from flydsl.blocks.attention.tiling import Lists, Spot, Tiling
 __all__ = [
     "Ahead",
     "Hopper",
+    "HopperBackward",
     "Limit",
     "Lists",
     "Matrix",
     "Memory",
+    "Pages",
     "Results",
     "Rule",
     "Spot",
@@ -29,5 +34,6 @@ __all__ = [
     "few_queries",
     "in_registers",
     "on_mfma",
+    "reciprocal_from_one",
     "survey",
 ]

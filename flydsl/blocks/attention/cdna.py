@@ -146,7 +146,7 @@ class _Engine:
 
         self._arrive(stages - 1, loads)
         loaded = self._load_ahead(steps[1])
-        newest, (weights, jobs) = self._step(n + stages + 2), self._weights(weighed)
+        newest, (weights, jobs) = self._step(n + stages + 2), self._weights(steps[0], weighed)
         scores = self._scores(n, [partial(fill, 1, self.weighted, stages - 1), *jobs])
         self._arrive(stages - 1, loads)
         weighed, jobs, finish = self._weighing(steps[1], scores, loaded, is_masked)
@@ -159,7 +159,7 @@ class _Engine:
             lds_barrier()
             for tiles, registers in zip(self.weighted.staged, held[1], strict=True):
                 tiles.stash(registers, 0)
-        weights, jobs = self._weights(weighed)
+        weights, jobs = self._weights(steps[0], weighed)
         for job in jobs:
             job()
         self._arrive(0, 0)
@@ -215,7 +215,7 @@ class _Engine:
         def weigh(row: int, run: int) -> None:
             strips = [[_zipped(of_pair[row][run * each : (run + 1) * each])] for of_pair in scores]
             for k, (vector,) in enumerate(
-                self.rows.weighed(step, strips, lambda: is_masked, (row, run), loaded[row, run])
+                self.rows.weighed(step, strips, lambda: is_masked, (row, run), loaded[row, run].__getitem__)
             ):
                 if softmax:
                     weighed[row] += [join(list(vector)[call::each]) for call in range(each)]
@@ -223,7 +223,8 @@ class _Engine:
                     weighed[k][row].append(vector.to(wave.dtype).bitcast(fx.Int32))
 
         def compare(row: int, call: int) -> None:
-            tops[row] = reduce(fx.maxnumf, weighed[row][call], tops.get(row, self.rows.row_maxima[row]))
+            assert softmax
+            tops[row] = reduce(fx.maxnumf, weighed[row][call], tops.get(row, softmax.highest[row]))
 
         jobs: list[Job] = []
         for run, row in itertools.product(runs, rows):
@@ -231,7 +232,7 @@ class _Engine:
             jobs += [partial(compare, row, run * each + k) for k in range(each if softmax else 0)]
         return weighed, jobs, lambda: softmax.follow([tops[row] for row in rows]) if softmax else None
 
-    def _weights(self, weighed: Any) -> tuple[list[Runs], list[Job]]:
+    def _weights(self, step: Step, weighed: Any) -> tuple[list[Runs], list[Job]]:
         """The weights by sum, row and run, and the jobs that fill them in."""
         wave, each, softmax = self.wave, self.calls_in_run, self.softmax
         if not softmax:
@@ -249,7 +250,8 @@ class _Engine:
             softmax.count(row, values[row][call])
 
         def narrow(row: int, call: int) -> None:
-            runs[row].append(narrowed(_zipped(values[row][call + 1 - each : call + 1]), wave.dtype))
+            run = self.rows.with_factor(step, _zipped(values[row][call + 1 - each : call + 1]), (row, call // each))
+            runs[row].append(run.to(wave.dtype) if self.rows.rule.factor else narrowed(run, wave.dtype))
 
         # A call's scores are scaled, which frees their registers, before the MFMAs make that call's next ones.
         order = [(scale, 0)]

@@ -27,12 +27,18 @@ class LazySoftmax:
         self.scales, self.shifts = (fx.make_rmem_tensor(len(rows.spots), fx.Float32) for _ in range(2))
         self.totals = [fx.make_rmem_tensor(_PACKED, fx.Float32) for _ in rows.spots]
         self.scales.fill(self.exponent)
+        self.highest = rows.row_maxima  # what `follow` wants each row's new scores compared with
+        if rows.rule.is_exact:
+            self.highest = fx.make_rmem_tensor(len(rows.spots), fx.Float32)
+            self.highest.fill(-math.inf)
         for registers in (self.shifts, *self.totals):
             registers.fill(0)
 
     def follow(self, tops: Strip) -> None:
         """Takes the thread's largest new score of each row, once all earlier weights have been added up."""
         room = _HEADROOM / self.exponent
+        for row, top in enumerate(tops if self.rows.rule.is_exact else ()):
+            self.highest[row] = top
         is_above = reduce(or_, (top > self.rows.row_maxima[row] + room for row, top in enumerate(tops)))
         fx.branch(fx.rocdl.ballot(fx.Int64, is_above) != 0, lambda: self._raise_maxima(tops))
 
@@ -57,6 +63,8 @@ class LazySoftmax:
         self.totals[row].store(sum(pairs, self.totals[row].load()))
 
     def finish(self) -> None:
+        if self.rows.rule.is_exact:
+            self._raise_maxima([self.highest[row] for row in range(len(self.totals))])
         for row, registers in enumerate(self.totals):
             self.rows.totals[row] = registers.load().reduce("add")
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
@@ -14,6 +16,7 @@ from flydsl.blocks.attention.tiling import Spot, Step, Walk
 from flydsl.blocks.memory.access import Live, Truth, Value, both, element, join, splat
 
 Strip = list[Value]  # a vector for each of the thread's rows
+Loaded = Callable[[int], Sequence[Value]]  # what a rule has loaded ahead, for each of the thread's vectors
 _HUGE = 2.0**24
 
 
@@ -22,6 +25,7 @@ class Ahead(NamedTuple):
 
     read: Callable[[Spot], Sequence[Value]]
     width: int
+    dtypes: Sequence[Any] = ()  # of those values, if they go through shared memory
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,9 @@ class Rule:
 
     `fixed(at)` gives what depends only on the own row. `weigh(at, *fixed, *scores)` gives a weight for each sum, and
     by default the scores themselves. `keep(at, *fixed)` is the mask. With a `gain`, the one weight goes through a
-    softmax of `gain` times it. Only `on_mfma` takes a rule that loads `ahead`, for a `width` of 1: `weigh` and `keep`
-    then get those values last.
+    softmax of `gain` times it, and is then multiplied by `factor(at, *fixed)`, a float or a Boolean. Its row maximum
+    may be a little low unless it `is_exact`. If the rule loads `ahead`, `weigh` and `keep` get those values last.
+    `on_mfma` takes such a rule for a `width` of 1, and `Hopper` for the same width as it loads.
     """
 
     width: int
@@ -40,6 +45,8 @@ class Rule:
     weigh: Callable[..., Sequence[Value]] | None = None
     keep: Callable[..., Value] | None = None
     ahead: Ahead | None = None
+    factor: Callable[..., Value] | None = None
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,10 @@ def _joined(pieces: Sequence[Value], width: int) -> Value:
     return join([element(piece, k) for piece in pieces for k in range(width)])
 
 
+def _times(weights: Value, factors: Value) -> Value:
+    return fx.where(factors, weights, 0.0) if factors.dtype is fx.Boolean else weights * factors
+
+
 def _largest(row: Value) -> Value:
     """It passes over NaN, which reaches the total by its own weight."""
     while len(row) % 2 == 0:
@@ -135,10 +146,24 @@ class Rows:
             self.row_maxima.fill(-math.inf)
             self.totals.fill(0)
 
-    def weights(self, number: Value, step: Step, scores: Sequence[Strip]) -> tuple[list[Strip], Strip | None]:
+    def weights(
+        self, number: Value, step: Step, scores: Sequence[Strip], loaded: Loaded = lambda vector: ()
+    ) -> tuple[list[Strip], Strip | None]:
         """The weights of the walk's step with this number, and any factors by which the earlier sums must shrink."""
-        strips, gain = self.weighed(step, scores, lambda: fx.Uint32(number) < self.walk.masked), self.rule.gain
-        return self._softmax(strips[0], gain * math.log2(math.e)) if gain else (strips, None)
+        strips = self.weighed(step, scores, lambda: fx.Uint32(number) < self.walk.masked, loaded=loaded)
+        if not self.rule.gain:
+            return strips, None
+        weights, factors = self._softmax(strips[0], self.rule.gain * math.log2(math.e))
+        return [[self.with_factor(step, values, (row, 0)) for row, values in enumerate(weights)]], factors
+
+    def with_factor(self, step: Step, weights: Value, corner: tuple[int, int]) -> Value:
+        """The softmax's weights in the row of `corner`, from its run on, times the rule's factor."""
+        factor, width, (row, run) = self.rule.factor, self.rule.width, corner
+        if factor is None:
+            return weights
+        at = replace(self.spots[row], repeat=self.tiling.index(step.repeat), live=Live(width))
+        others, _ = self._others(step, run, len(weights), width)
+        return _times(weights, _joined([factor(replace(at, other=k), *self.fixed[row]) for k in others], width))
 
     def _others(self, step: Step, start: int, count: int, width: int) -> tuple[list[Value], list[Truth]]:
         """The vectors that hold `count` of the thread's columns from run `start` on, and which of them exist."""
@@ -156,7 +181,7 @@ class Rows:
         """What the rule loads ahead for one run of a row, vector by vector."""
         if not self.rule.ahead:
             return []
-        (read, width), at = self.rule.ahead, replace(self.spots[row], repeat=self.tiling.index(step.repeat))
+        (read, width, _), at = self.rule.ahead, replace(self.spots[row], repeat=self.tiling.index(step.repeat))
         others, _ = self._others(step, run, self.run, width)
         return [read(replace(at, other=other, live=Live(width))) for other in others]
 
@@ -166,29 +191,32 @@ class Rows:
         scores: Sequence[Strip],
         is_masked: Callable[[], Truth],
         corner: tuple[int, int] = (0, 0),
-        loaded: Sequence[Sequence[Value]] = (),
+        loaded: Loaded = lambda vector: (),
     ) -> list[Strip]:
         """The weights before any softmax. If tiles are skipped or ragged, only a step that `is_masked` gets a mask.
 
-        The scores may be only some of the thread's, from the row and the run of `corner` on. If the rule loads ahead
-        they are a single run, for which `load_ahead` gave `loaded`.
+        The scores may be only some of the thread's, from the row and the run of `corner` on.
         """
         t, rule, width = self.tiling, self.rule, self.rule.width
         spots, fixed = self.spots[corner[0] :], self.fixed[corner[0] :]
         others, exist = self._others(step, corner[1], len(scores[0][0]), width)
 
-        def ahead(k: int) -> list[Value]:
-            return [element(x, k % rule.ahead.width) for x in loaded[k // rule.ahead.width]] if rule.ahead else []
+        def ahead(k: int) -> Sequence[Value]:
+            if not rule.ahead or rule.ahead.width == width:
+                return loaded(k) if rule.ahead else []
+            return [element(x, k % rule.ahead.width) for x in loaded(k // rule.ahead.width)]
 
         def at(row: int, k: int) -> Spot:
             return replace(spots[row], repeat=t.index(step.repeat), other=others[k], live=Live(width))
 
-        def weighed(row: int, weigh: Callable[..., Sequence[Value]]) -> list[Value]:
-            pieces = [
-                weigh(at(row, k), *fixed[row], *(_piece(strip[row], k, width) for strip in scores), *ahead(k))
-                for k in range(len(others))
-            ]
-            return [_joined(of_one_sum, width) for of_one_sum in zip(*pieces, strict=True)]
+        def weighed(weigh: Callable[..., Sequence[Value]]) -> list[list[Value]]:
+            """Where the rows share what was loaded, they take it together, so that its registers are soon free."""
+            places, pieces, shared = list(itertools.product(rows, columns)), {}, cache(ahead)
+            for row, k in sorted(places, key=itemgetter(1)) if rule.ahead else places:
+                mine = (_piece(strip[row], k, width) for strip in scores)
+                pieces[row, k] = weigh(at(row, k), *fixed[row], *mine, *shared(k))
+            by_sum = (zip(*(pieces[row, k] for k in columns), strict=True) for row in rows)
+            return [[_joined(of_one_sum, width) for of_one_sum in of_row] for of_row in by_sum]
 
         def masked(row: int) -> list[Value]:
             kept = [
@@ -198,14 +226,14 @@ class Rows:
             return [fx.where(mask, weights, hidden) for weights in plain[row]]
 
         rows, columns = range(len(scores[0])), range(len(others))
-        plain = by_row = [weighed(row, rule.weigh) if rule.weigh else [strip[row] for strip in scores] for row in rows]
+        plain = by_row = weighed(rule.weigh) if rule.weigh else [[strip[row] for strip in scores] for row in rows]
         if rule.keep and not t.skips:
             by_row = list(map(masked, rows))
         elif rule.keep or t.is_ragged:
             by_row = fx.branch(is_masked(), lambda: list(map(masked, rows)), lambda: plain)
         return [list(strip) for strip in zip(*by_row, strict=True)]
 
-    def _softmax(self, scores: Strip, exponent: float) -> tuple[list[Strip], Strip]:
+    def _softmax(self, scores: Strip, exponent: float) -> tuple[Strip, Strip]:
         weights, factors = [], []
         for row, values in enumerate(scores):
             before = self.row_maxima[row]
@@ -214,14 +242,22 @@ class Rows:
             factors.append(fx.exp2((before - fx.where(row_max == -math.inf, 0.0, row_max)) * exponent))
             self.row_maxima[row] = row_max
             self.totals[row] = fx.fma(self.totals[row], factors[-1], weights[-1].reduce("add"))
-        return [weights], factors
+        return weights, factors
 
-    def finish(self, results: Results, sums: Sequence[Callable[[int], Value]], run: int) -> None:
-        """Each of `sums` gives the vector of a row, whose features come in runs of `run`."""
+    def finish(
+        self, results: Results, sums: Sequence[Callable[[int], Value]], run: int, slices: int = 1, mine: Value = 0
+    ) -> None:
+        """Each of `sums` gives the vector of a row, whose features come in runs of `run`.
+
+        They are slice number `mine`, if threads with the same rows have cut the features into `slices`.
+        """
         is_void = self.walk.is_void
         for row in range(len(self.spots)):
             vectors, statistics = [read(row) for read in sums], []
             features = [self.tiling.index(k) for k in self.fragment_rows.vectors(len(vectors[0]), run, results.width)]
+            each, is_first = len(vectors[0]) * self.fragment_rows.groups, slices == 1 or mine == 0
+            if slices > 1:
+                features = [k + self.tiling.index(mine) * (each // results.width) for k in features]
             if self.rule.gain:
                 row_max, total = self.row_maxima[row], self.fragment_rows.reduce(self.totals[row], lambda a, b: a + b)
                 if is_void is not False:
@@ -231,18 +267,25 @@ class Rows:
                 vectors, statistics = [vectors[0] * fx.where(total == 0, 0.0, fx.reciprocal(total))], [row_max, total]
             elif is_void is not False:
                 vectors = [fx.where(is_void, 0.0, vector) for vector in vectors]
-            fx.branch(self.exist[row], partial(self._store, results, row, vectors, statistics, features, run))
+            whole = (results.features - (slices - 1) * each) // (run * self.fragment_rows.groups) * run // results.width
+            fx.branch(
+                self.exist[row], partial(self._store, results, row, vectors, statistics, features, whole, is_first)
+            )
 
-    def _store(self, results: Results, row: int, sums: Strip, statistics: Strip, features: Strip, run: int) -> None:
+    def _store(
+        self, results: Results, row: int, sums: Strip, statistics: Strip, features: Strip, whole: int, is_first: Truth
+    ) -> None:
+        """The first `whole` vectors exist in every thread."""
         at, width = self.spots[row], results.width
         if results.store:
             for k, feature in enumerate(features):
-                is_whole = (k * width // run + 1) * run * self.fragment_rows.groups <= results.features
-                live = Live(width) if is_whole else Live.of(feature, width, results.features)
+                live = Live(width) if k < whole else Live.of(feature, width, results.features)
                 pieces = [_piece(vector, k, width) for vector in sums]
                 results.store(replace(at, feature=feature, live=live), *pieces, *statistics)
         if results.store_row:
-            results.store_row(replace(at, live=Live().where(self.fragment_rows.group == 0)), *statistics)
+            results.store_row(
+                replace(at, live=Live().where(both(is_first, self.fragment_rows.group == 0))), *statistics
+            )
 
     def _mended(
         self, row: int, sums: Value, row_max: Value, total: Value, operands: Sequence[Matrix], features: Strip
@@ -257,7 +300,7 @@ class Rows:
             among, which = replace(at, other=at.other // rule.width, live=Live(rule.width)), at.other % rule.width
             ahead = []
             if rule.ahead:
-                read, width = rule.ahead
+                read, width, _ = rule.ahead
                 vectors = read(replace(at, other=at.other // width, live=Live(width)))
                 ahead = [element(vector, at.other % width) for vector in vectors]
 
@@ -265,7 +308,10 @@ class Rows:
                 score = splat(product_of_rows(own, other, at), rule.width)
                 (score,) = rule.weigh(among, *self.fixed[row], score, *ahead) if rule.weigh else (score,)
                 terms = _joined([summed.fetch(at, feature) for feature in features], summed.width)
-                return fx.fma(terms.to(fx.Float32), fx.exp2((element(score, which) - row_max) * exponent), sums)
+                weight = fx.exp2((element(score, which) - row_max) * exponent)
+                if rule.factor:
+                    weight = _times(weight, element(rule.factor(among, *self.fixed[row]), which))
+                return fx.fma(terms.to(fx.Float32), weight, sums)
 
             kept = element(rule.keep(among, *self.fixed[row], *ahead), which) if rule.keep else True
             return fx.branch(both(position < t.others, kept), with_term, lambda: sums)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import flydsl.expr as fx
 from flydsl.blocks.attention.rows import Rule
-from flydsl.blocks.attention.tiling import HEADER, Lists, Tiling
-from flydsl.blocks.memory.access import Live, Value, element, shared_array
+from flydsl.blocks.attention.tiling import HEADER, Lists, Spot, Tiling
+from flydsl.blocks.memory.access import Live, Truth, Value, element, shared_array
 from flydsl.blocks.memory.extents import Extent
 
 _KEPT, _HIDDEN = 1, 2
@@ -24,8 +24,19 @@ def _each(start: Value, stop: Value, step: int, body: Callable[[Value], None]) -
     fx.loop(start, fx.Uint32(stop), fx.Uint32(step), once, (), unroll=1)
 
 
-def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
-    """A whole kernel, with a block for each list. `by_row` says whether the mask depends on the own row."""
+def survey(
+    tiling: Tiling,
+    rule: Rule,
+    lists: Lists,
+    *,
+    by_row: bool,
+    bounds: Callable[[Spot], Sequence[Truth]] = lambda at: (False, True),
+) -> None:
+    """A whole kernel, with a block for each list. `by_row` says whether the mask depends on the own row.
+
+    `bounds` takes the numbers of tiles, and says whether the mask surely holds in all of one, and whether it may
+    anywhere. Any other tile is looked at score by score, or counts as partly masked if the rule has no mask.
+    """
     t, wave, thread = tiling, fx.num_warp_threads(), fx.Uint32(fx.thread_idx.x)
     threads, across, width = fx.known_block_size()[0], t.counts[1], rule.width
     _, heads, own_tiles = (Extent.of(extent).to(fx.Uint32) for extent in lists.shape)
@@ -46,12 +57,17 @@ def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
                 seen |= fx.where(element(kept, k), _KEPT, _HIDDEN)
             return seen
 
-        seen = fx.loop(thread % wave, fx.Uint32(t.repeats * height * length), fx.Uint32(wave), look, fx.Int32(0))
-        for level in range(wave.bit_length() - 1):
-            seen |= fx.shuffle_xor(seen, 1 << level, wave)
+        always, ever = bounds(replace(start, own=t.index(own_tile), other=t.index(tile)))
+        seen = fx.where(ever, fx.Int32(_KEPT), 0) | fx.where(always, fx.Int32(0), _HIDDEN)
+        if rule.keep:
+            is_open = seen == _KEPT | _HIDDEN
+            scores = fx.where(is_open, fx.Uint32(t.repeats * height * length), 0)
+            seen = fx.loop(thread % wave, scores, fx.Uint32(wave), look, fx.where(is_open, 0, seen))
+            for level in range(wave.bit_length() - 1):
+                seen |= fx.shuffle_xor(seen, 1 << level, wave)
         is_full = (seen == _KEPT) & (tile < t.others // t.tile[1])
         kind = fx.where(is_full, _FULL, fx.where(seen == _HIDDEN, _EMPTY, _PARTIAL))
-        fx.branch(thread % wave == 0, lambda: (kinds + tile).store(kind.to(fx.Uint8)))
+        fx.branch(thread % team == 0, lambda: (kinds + tile).store(kind.to(fx.Uint8)))
 
     def place(tile: Value) -> None:
         mine = fx.Int32((kinds + tile).load())
@@ -67,6 +83,7 @@ def survey(tiling: Tiling, rule: Rule, lists: Lists, *, by_row: bool) -> None:
         for k, n in enumerate(header):
             fx.branch(tile == 0, partial((first + k).store, n))
 
-    _each(thread // wave, across, threads // wave, classify)
+    team = wave if rule.keep else 1  # that takes a tile
+    _each(thread // team, across, threads // team, classify)
     fx.barrier()
     _each(thread, across, threads, place)

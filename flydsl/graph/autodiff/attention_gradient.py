@@ -13,9 +13,9 @@ from flydsl.graph.autodiff.gradients import vjp
 from flydsl.graph.ir.core import Function, Node
 from flydsl.graph.ops import reductions
 from flydsl.graph.ops.attention_scores import copy_node, is_causal, is_masked, is_plain, replay
+from flydsl.graph.ops.attention_stored import all_products, stored, with_factors
 from flydsl.graph.ops.elementwise import apply, clip, exp2, isnan, where
-from flydsl.graph.ops.manipulation import expand_dims, reshape
-from flydsl.graph.ops.products import dot_general
+from flydsl.graph.ops.manipulation import expand_dims
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.rewriter import constant_of
@@ -33,11 +33,16 @@ class Backward:
     def __init__(
         self, node: Node, graph: Graph, results: Sequence[Tensor], g: Tensor, g_total: Tensor | None = None
     ) -> None:
-        self.node, self.graph = node, graph
+        self.node, self.graph, self.gain, self.scale = node, graph, node.attrs["gain"], node.attrs.get("scale", 1)
         self.modify: Function = node.attrs["modify"]
         self.q, self.k, self.v, *self.captured = (Tensor(graph, x) for x in node.operands)
-        (mean, row_max, total), dtype = results, self.q.dtype
-        self.g = astype(g, dtype)
+        self.g, self.rows = astype(g, self.q.dtype), list[Tensor]()
+        if self.gain is not None:
+            if node.attrs.get("hides_padding", not node.attrs.get("written")):
+                self._hide_padding(results[2])
+            self.rows = self._statistics(results, g_total)
+
+    def _hide_padding(self, total: Tensor) -> None:
         # A NaN in a key that counts has already made its rows' totals NaN, and any other must not meet a 0 weight.
         if is_causal(self.modify) and provably_le(self.k.shape[2], self.q.shape[2]):  # nothing is padding
             self.k = where(isnan(self.k), 0, self.k)
@@ -46,23 +51,32 @@ class Backward:
             if self.captured:  # the mask may hide whole queries too
                 self.q, self.g = _finite(self.q), where(expand_dims(total == 0, -1), 0, self.g)
 
+    def _statistics(self, results: Sequence[Tensor], g_total: Tensor | None) -> list[Tensor]:
+        """What the gradient needs of each query."""
+        (mean, row_max, total), dtype = results, self.q.dtype
+
         def wide(x: Tensor) -> Tensor:
             return astype(astype(x, dtype), dtypes.float32)
 
         delta = reductions.sum(wide(mean) * wide(self.g), -1)
         if g_total is not None and constant_of(g_total.value) != 0:
             delta = delta - g_total * total
-        self.exponent = node.attrs["gain"] * _LOG2_E
-        shift = -apply("log2", total)
+        delta, shift = delta if self.scale == 1 else delta / self.scale, -apply("log2", total)
         # Folding the peak into the shift saves a load for each score, but a huge bias would then swallow the total.
         row_maxima = [where(total == 0, 0, row_max)]
         if is_plain(self.modify) and dtype.bits == 16:
-            shift, row_maxima = shift - row_max * self.exponent, []
-        self.rows = [expand_dims(x, -1) for x in (delta, where(total == 0, -math.inf, shift), *row_maxima)]
+            shift, row_maxima = shift - row_max * (self.gain * _LOG2_E), []
+        return [expand_dims(x, -1) for x in (delta, where(total == 0, -math.inf, shift), *row_maxima)]
 
-    def _weights(self, score: Tensor, rows: Sequence[Tensor]) -> Tensor:
-        _, shift, *row_maxima = rows
-        return exp2(apply("fma", score - row_maxima[0] if row_maxima else score, self.exponent, shift))
+    def _weights(
+        self, score: Tensor, change: Tensor, factors: Sequence[Tensor], rows: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Those of the values, and the cotangent of `gain` * score; both over `scale`. `change` is g·v."""
+        if self.gain is None:
+            return score, change
+        delta, shift, *row_maxima = rows
+        weights = exp2(apply("fma", score - row_maxima[0] if row_maxima else score, self.gain * _LOG2_E, shift))
+        return with_factors(weights, factors), weights * (with_factors(change, factors) - delta)
 
     def of_operands(self) -> list[Tensor]:
         """The cotangents of q, k and v, in float32."""
@@ -70,23 +84,24 @@ class Backward:
         return [x for letters in (("q", "kv") if together else "qkv") for x in self._sums(letters)]
 
     def _sums(self, letters: str) -> list[Tensor]:
-        factor, captured = constant_of(self.modify.outputs[2].value), [*self.captured, *self.rows]
+        steady, captured = constant_of(self.modify.outputs[2].value), [*self.captured, *self.rows]
         with Graph("weigh") as graph:
             product, change = (graph.input(name, self.modify.inputs[0].shape, dtypes.float32) for name in "sg")
             inputs = [graph.input(f"captured{k}", x.shape, x.dtype) for k, x in enumerate(captured)]
-            rows = inputs[len(self.captured) :]
-            score, keep, slope = replay(self.modify, [product, *inputs[: len(self.captured)]])
-            weights = self._weights(score, rows)
-            of_scores = weights * (change - rows[0])
-            if factor is None:
+            score, keep, slope, *factors = replay(self.modify, [product, *inputs[: len(self.captured)]])
+            weights, of_scores = self._weights(score, change, factors, inputs[len(self.captured) :])
+            if steady is None:
                 of_scores = of_scores * slope
             for output in (keep, *(weights if letter == "v" else of_scores for letter in letters)):
                 graph.output(output)
         attrs = {"weigh": simplify_nested(graph.function), "of": letters}
+        attrs |= {name: True for name in ("atomics", "written") if self.node.attrs.get(name)}
+        attrs |= {"softmax": False} if self.gain is None else {}
         types = [(getattr(self, letter).shape, dtypes.float32) for letter in letters]
         node = self.graph.emit_node("attention_backward", [self.q, self.k, self.v, self.g, *captured], types, attrs)
+        numbers = [self.scale * (1 if steady is None or letter == "v" else steady) for letter in letters]
         sums = [Tensor(self.graph, result) for result in node.results]
-        return [x if factor is None or letter == "v" else x * factor for letter, x in zip(letters, sums, strict=True)]
+        return [x if number == 1 else x * number for number, x in zip(numbers, sums, strict=True)]
 
     def of_captured(self) -> Sequence[Tensor]:
         """The cotangents of the captured tensors. These do put the scores in memory."""
@@ -96,11 +111,11 @@ class Backward:
                 "sigmoid or stop_gradient; apply that outside score_mod, or write it with where, exp or tanh"
             )
             raise TraceError(message, location=self.node.location)
-        product, change = _all_products(self.q, self.k), _all_products(self.g, self.v)
-        keep = replay(self.modify, [product, *self.captured])[1]
+        product, change = all_products(self.q, self.k), all_products(self.g, self.v)
+        _, keep, _, *factors = replay(self.modify, [product, *self.captured])
         score, pull_back = vjp(lambda *xs: _kept_score(self.modify, [product, *xs], keep), *self.captured)
-        of_scores = self._weights(score, self.rows) * (change - self.rows[0])
-        return pull_back(where(keep, of_scores * self.node.attrs["gain"], 0))
+        of_scores = self._weights(score, change, factors, self.rows)[1]
+        return pull_back(where(keep, of_scores * ((self.gain or 1) * self.scale), 0))
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -122,22 +137,21 @@ def _kept_score(modify: Function, inputs: Sequence[Tensor], keep: Tensor) -> Ten
     return known[modify.outputs[0].value]
 
 
-def _all_products(a: Tensor, b: Tensor) -> Tensor:
-    grouped = reshape(a, (*b.shape[:2], -1, a.shape[3]))
-    products = dot_general(grouped, b, ((3,), (3,)), ((0, 1), (0, 1)), out_dtype=dtypes.float32)
-    return reshape(products, (*a.shape[:3], b.shape[2]))
-
-
 def _adjoint(
     node: Node, operands: list[Tensor], results: list[Tensor], cotangents: list[Tensor], wanted: list[bool]
 ) -> Cotangents:
     # The peak cancels in the log-sum-exp, which is its only use, so it counts as a constant.
-    backward = Backward(node, results[0].graph, results, cotangents[0], cotangents[2])
+    backward = Backward(node, results[0].graph, results, cotangents[0], *cotangents[2:])
     return [*backward.of_operands(), *(backward.of_captured() if any(wanted[3:]) else ())]
 
 
-def _refuse(node: Node, *unused: object) -> Cotangents:
-    raise TraceError("flash_attention has no second derivative; write it with dots for that", location=node.location)
+def _second_order(
+    node: Node, operands: list[Tensor], results: list[Tensor], cotangents: list[Tensor], wanted: list[bool]
+) -> Cotangents:
+    if not node.attrs.get("written"):
+        message = "flash_attention has no second derivative; write it with dots for that"
+        raise TraceError(message, location=node.location)
+    return vjp(lambda *xs: stored(node, xs), *operands)[1](cotangents)
 
 
-ADJOINTS.update(attention=_adjoint, attention_backward=_refuse)
+ADJOINTS.update(attention=_adjoint, attention_backward=_second_order)

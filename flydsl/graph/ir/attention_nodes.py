@@ -4,6 +4,9 @@
 a function over (B, H, M, N), from q·k and the captured tensors to (score, keep, slope). The weights are
 exp(`gain` * (score - peak)) where `keep` holds, and the results, all float32, are the weighted mean of v, each row's
 peak score, and the sum of its weights. `slope` is the derivative of `gain` * score, which only gradients read.
+A fourth output is a factor, of floats or bools. It multiplies the weights in the mean, as does the number `scale`, but
+not those in their sum. With a `gain` of None the scores themselves are the weights, and the one result is the weighted
+sum. The peak may be a little low unless the node has `exact_max`. With `atomics` the gradients' bits need not repeat.
 
 `attention_backward` takes q, k, v, the result's cotangent g, and then captured tensors. Its `weigh` is a function
 from q·k, g·v and the captured tensors to `keep` and a weight for each letter of `of`. The result for "q" is the
@@ -14,6 +17,7 @@ Weights are rounded to the operands' dtype before they multiply, and what a mask
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,7 +27,7 @@ from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.graph.ir.rounding import Array
 
 DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
-MAX_FEATURES = 256
+USUAL_FEATURES, MAX_FEATURES = 256, 576  # of a head that every engine takes, and of any
 
 Run = Callable[[Function, Sequence[Array]], list[Array]]
 
@@ -48,13 +52,15 @@ def _weighted_sums(weights: Array, keep: Array, x: Array) -> Array:
 def attention(run: Run, node: Node, operands: Sequence[Array]) -> list[Array]:
     q, k, v, *captured = operands
     with np.errstate(all="ignore"):
-        score, keep, _ = run(node.attrs["modify"], [_products(q, k), *captured])
+        score, keep, _, *factors = run(node.attrs["modify"], [_products(q, k), *captured])
+        if node.attrs["gain"] is None:
+            return [_weighted_sums(score.astype(v.dtype), keep, _for_each_head(v, q.shape[1])).astype(np.float32)]
         score = np.where(keep, score, -np.inf).astype(np.float64)
         row_max = np.fmax.reduce(score, -1, initial=-np.inf)
         weights = np.exp((score - np.where(row_max == -np.inf, 0, row_max)[..., None]) * node.attrs["gain"])
         total = weights.sum(-1)
-        sums = _weighted_sums(weights.astype(v.dtype), keep, _for_each_head(v, q.shape[1]))
-        mean = np.where(total[..., None] == 0, 0, sums / total[..., None])
+        sums = _weighted_sums(math.prod(factors, start=weights).astype(v.dtype), keep, _for_each_head(v, q.shape[1]))
+        mean = np.where(total[..., None] == 0, 0, sums * node.attrs.get("scale", 1) / total[..., None])
         return [x.astype(np.float32) for x in (mean, row_max, total)]
 
 
@@ -79,6 +85,7 @@ def is_valid(node: Node, result: Value, q: Value, k: Value, v: Value, *rest: Val
     rows, scores = (batch, heads, queries), ((batch, heads, queries, keys), dtypes.float32)
     if node.op == "attention":
         function, given, shapes = node.attrs["modify"], [scores], [(*rows, features), rows, rows]
+        shapes = shapes[:1] if node.attrs["gain"] is None else shapes
     else:
         function, given, rest = node.attrs["weigh"], [scores, scores], rest[1:]
         shapes = [{"q": q, "k": k, "v": v}[letter].shape for letter in node.attrs["of"]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from flydsl.graph.autodiff.gradients import vjp
 from flydsl.graph.ir.attention_nodes import DTYPES, MAX_FEATURES
 from flydsl.graph.ir.core import Node, Shape, Value
 from flydsl.graph.ir.nodes import VIEWS
-from flydsl.graph.ops.attention_scores import Scores, from_positions, log_sum_exp
+from flydsl.graph.ops.attention_dropout import draws, survives
+from flydsl.graph.ops.attention_scores import Scores, from_positions, has_custom_rules, log_sum_exp
 from flydsl.graph.ops.checks import stretches
 from flydsl.graph.ops.creation import full, ones_like, positions
 from flydsl.graph.ops.manipulation import broadcast_to, reshape
 from flydsl.graph.ops.promotion import as_tensor, astype
+from flydsl.graph.passes import attention_recognition  # noqa: F401  (gradients apply it first)
 from flydsl.graph.tracing.builder import Graph, graph_of
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Real, Size, example, same
@@ -42,17 +44,22 @@ def flash_attention(
     query_lengths: Any = None,
     key_lengths: Any = None,
     return_lse: bool = False,
+    dropout: float = 0.0,
+    seed: Any = None,
+    deterministic: bool = True,
 ) -> Any:
     """softmax(scale * q kᵀ) v, on (batch, heads, sequence, features), without the scores ever being in memory.
 
     `score_mod(score, batch, head, query, key)` changes a scaled score, and `mask_mod(batch, head, query, key)` says
     whether it counts; both take scalars. `mask` is a tensor of bools that keep scores, or of floats that are added to
     them. The lengths have an integer for each batch entry. A row with no score gives zeros. With `return_lse`, the
-    float32 log-sum-exp of each row is returned too.
+    float32 log-sum-exp of each row is returned too. `dropout` zeroes that share of the weights, by `seed`. Unless it is
+    `deterministic`, the gradient of q may be added up with atomics, which is faster.
     """
     graph = graph_of(q, k, v)
     q, k, v = (as_tensor(x, graph, name) for x, name in zip((q, k, v), "qkv", strict=True))
     options = {"mask": mask, "query_lengths": query_lengths, "key_lengths": key_lengths}
+    options |= {"dropout": dropout, "seed": seed, "deterministic": deterministic}
     attended = attend(q, k, v, causal, scale, score_mod, mask_mod, **options)
     result = astype(attended[0], q.dtype)
     if not return_lse:
@@ -72,10 +79,14 @@ def attend(
     mask: Any = None,
     query_lengths: Any = None,
     key_lengths: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    deterministic: bool = True,
 ) -> list[Tensor]:
     """The three results of an attention node, or constants if there are no scores."""
     graph, shape = q.graph, _check_operands(q, k, v)
     factor = _check_options(q, causal, scale, score_mod, mask_mod)
+    _check_dropout(dropout, seed)
     mask = None if mask is None else _as_mask(as_tensor(mask, graph, "mask"), shape)
     limits = {
         axis: _as_lengths(as_tensor(lengths, graph, name), name, shape[0])
@@ -112,27 +123,29 @@ def attend(
     elif mask is not None:
         bias = astype(scores.inner(mask.value), dtypes.float32)
         score, keep = score + bias, keep & (bias != -math.inf)
-    custom_rules = _has_custom_rules(graph, varying, positional | spreader.known.keys())
-    return scores.attend(q, k, v, (score, keep, slope), custom_rules=custom_rules)
+    uncaptured = positional | spreader.known.keys()
+    outputs = [score, keep, slope]
+    attrs: dict[str, Any] = {"custom_rules": has_custom_rules(graph, varying, lambda x: x not in uncaptured)}
+    attrs |= {} if deterministic else {"atomics": True}
+    if dropout:
+        with graph:
+            numbers = draws(seed, shape)
+        outputs.append(survives(*(scores.inner(x.value) for x in numbers), dropout))
+        attrs["scale"] = 1 / (1 - dropout)
+    return scores.attend(q, k, v, outputs, **attrs)
+
+
+def _check_dropout(dropout: Any, seed: Any) -> None:
+    if isinstance(dropout, bool) or not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+        raise ArgumentError(f"dropout: expected a probability from 0 up to, but not including, 1; got {dropout!r}")
+    if dropout and seed is None:
+        raise ArgumentError("seed: dropout needs one, an integer or a tensor with one integer")
 
 
 def _is_primal(graph: Graph, node: Node) -> bool:
     """Whether this is the alias by which `fg.vjp` follows an argument. Even a constant one has to be captured."""
     is_alias = node.op == "reshape" and same(node.results[0].shape, node.operands[0].shape)
     return is_alias and node.results[0].dtype.is_float and node not in graph.custom_calls
-
-
-def _has_custom_rules(graph: Graph, varying: Sequence[Node], uncaptured: set[Value]) -> bool:
-    """Whether a custom gradient lies between a captured float and the score."""
-    reached: set[Value] = set()
-    for node in varying:
-        call = graph.custom_calls.get(node)
-        sources = [*node.operands, *(x.value for x in (call.inputs if call else ()) if isinstance(x, Tensor))]
-        if any(x.dtype.is_float and (x in reached or x not in uncaptured) for x in sources):
-            if call:
-                return True
-            reached.update(node.results)
-    return False
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> Shape:

@@ -173,7 +173,7 @@ def std(x: Any, axis: Axes = None, *, correction: float = 0, keepdims: bool = Fa
 
 
 @functools.cache
-def _extremum_combiner(dtype: DType, index: DType, largest: bool) -> Combiner:
+def extremum_combiner(dtype: DType, index: DType, largest: bool) -> Combiner:
     def at_least_as_good(a: Tensor, b: Tensor) -> Tensor:
         ordered = a >= b if largest else a <= b
         return ordered | isnan(a) if dtype.is_float else ordered
@@ -195,7 +195,7 @@ def extremum(x: Any, axis: int | None, keepdims: bool, *, largest: bool) -> tupl
         return reshape(value, shape), reshape(index, shape)
     wide = astype(x, dtypes.uint8 if x.dtype == dtypes.bool_ else widened(x.dtype))
     indices = positions(x.graph, x.shape, as_axis(axis, x.ndim))
-    combiner = _extremum_combiner(wide.dtype, indices.dtype, largest)
+    combiner = extremum_combiner(wide.dtype, indices.dtype, largest)
 
     def backward(inputs: State, results: State, cotangents: State) -> Tensor:
         found, g = (y if keepdims else expand_dims(y, axis) for y in (results[1], cotangents[0]))

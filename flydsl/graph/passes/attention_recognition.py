@@ -1,175 +1,413 @@
-"""Finds a dot, elementwise changes, a softmax and a second dot, and makes one attention node of them.
+"""Turns a dot, any elementwise function of its result, and sums along its rows into attention nodes.
 
-The scores are no longer rounded to the operands' dtype, and the weights are rounded before they are normalised.
+Each sum is a second dot, a plain sum or a maximum. One node gives all those that share a softmax. The scores are no
+longer rounded to the operands' dtype, and the weights are rounded before they are normalised.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from flydsl import dtypes
-from flydsl.graph.ir.attention_nodes import DTYPES, MAX_FEATURES
+from flydsl.graph.autodiff.backward import REWRITES
+from flydsl.graph.autodiff.custom_gradients import custom_vjp, stop_gradient
+from flydsl.graph.autodiff.gradients import vjp
+from flydsl.graph.ir.attention_nodes import DTYPES, MAX_FEATURES, USUAL_FEATURES
 from flydsl.graph.ir.core import Function, Node, Shape, Value
 from flydsl.graph.ir.nodes import operation
-from flydsl.graph.ops.attention_scores import Scores, from_positions, with_empty_rows
-from flydsl.graph.ops.manipulation import permute_dims, reshape
+from flydsl.graph.ops import reductions
+from flydsl.graph.ops.attention_scores import Scores, copy_node, from_positions, has_custom_rules, with_empty_rows
+from flydsl.graph.ops.creation import full, ones_like
+from flydsl.graph.ops.elementwise import exp, isnan, maximum, where
+from flydsl.graph.ops.manipulation import broadcast_to, concat, expand_dims, permute_dims, reshape
 from flydsl.graph.ops.promotion import astype
-from flydsl.graph.passes.rewriter import producer
+from flydsl.graph.passes import score_layouts as layouts
+from flydsl.graph.passes.score_layouts import BATCH, COLUMNS
+from flydsl.graph.passes.score_regions import NoMatchError, ScoreRegion, Users
+from flydsl.graph.passes.softmax_forms import Factor, Forms, Power, Row, Shifted
+from flydsl.graph.passes.splicing import behind, splice
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import is_dynamic
+from flydsl.sizes import is_dynamic, same, upper_bound
 
-_MOST_CHANGES = 64
-
-
-class _NoMatchError(Exception):
-    pass
-
-
-def _is_reshape(node: Node) -> bool:
-    """So is a transpose that moves only axes of extent 1, as `torch.einsum` leaves them."""
-    if node.op != "transpose":
-        return node.op == "reshape"
-    moved = [axis for axis in node.attrs["axes"] if node.operands[0].shape[axis] != 1]
-    return moved == sorted(moved)
+_MOST_PASSES = 2  # over the scores; with more, storing them is cheaper
+_NARROW_LAYER = 256  # the weights of such layers stay on chip in a chain of dots
+_FEW_FEATURES = 8  # of the values of a node that is there for a row's statistics
+_REVISION = "attention that is written out"
 
 
-class _Match:
-    """Walks back from the second dot. `inside` collects the nodes that the attention node replaces."""
+@dataclass
+class _Context:
+    """`graph` takes the new nodes.
 
-    def __init__(self, second: Node, products: dict[Value, set[Node]]) -> None:
-        self.second, self.dtype = second, second.operands[0].dtype
-        self.inside: set[Node] = set()
-        self.scores = self._softmax(self._bare(second.operands[0]))
-        fitting = [dot for dot in products[self.scores] if dot.results[0].shape == second.operands[0].shape]
-        if len(fitting) != 1 or self.scores.shape[-1] != second.operands[0].shape[2]:
-            raise _NoMatchError
-        (self.first,) = fitting
-        self.changes = self._changes(products)
-        sizes = self.first.operands[0].shape[2], second.operands[1].shape[1]
-        if self.first.operands[0].dtype != self.dtype or self.dtype not in DTYPES:
-            raise _NoMatchError
-        if is_dynamic(*sizes) or max(sizes) > MAX_FEATURES:
-            raise _NoMatchError
+    Under differentiation, only the nodes `inside` the function are looked into, and `active` values need gradients.
+    """
 
-    def _take(self, value: Value, *operations: str) -> Sequence[Value]:
-        if (node := producer(value, *operations)) is None:
-            raise _NoMatchError
-        self.inside.add(node)
-        return node.operands
+    graph: Graph
+    users: Users
+    positional: set[Value]
+    only_softmax: bool = False
+    inside: Container[Node] | None = None
+    active: Collection[Value] | None = None
 
-    def _is_rounding(self, value: Value) -> bool:
-        cast = producer(value, "cast")
-        return cast is not None and {value.dtype, cast.operands[0].dtype} == {self.dtype, dtypes.float32}
+    def is_opaque(self, node: Node) -> bool:
+        return (self.inside is not None and node not in self.inside) or node in self.graph.custom_calls
 
-    def _bare(self, value: Value) -> Value:
-        while _is_reshape(value.node) or self._is_rounding(value):
-            (value,) = self._take(value, "reshape", "transpose", "cast")
-        return value
 
-    def _of_rows(self, value: Value, function: str) -> Value:
-        """What `value` reduces along the last axis with `function`, and then spreads along it again."""
-        (kept,) = self._take(self._bare(value), "broadcast")
-        reduced = self._bare(kept)
-        (x, *_), attrs = self._take(reduced, "reduce"), reduced.node.attrs
-        along_rows = tuple(attrs["axes"]) == (len(x.shape) - 1,) and kept.shape == (*x.shape[:-1], 1)
-        if not along_rows or attrs["combiner"].builtin != function or x.shape != value.shape:
-            raise _NoMatchError
-        return x
+class _Softmax(NamedTuple):
+    """The mean of the values by the weights exp(x - shift), whose sum is `total`; and the largest x."""
 
-    def _softmax(self, value: Value) -> Value:
-        powers, total = self._take(value, "div")
-        if self._bare(self._of_rows(total, "add")) is not self._bare(powers):
-            raise _NoMatchError
-        (shifted,) = self._take(self._bare(powers), "exp")
-        scores, row_max = self._take(self._bare(shifted), "sub")
-        if self._bare(self._of_rows(row_max, "maximum")) is not self._bare(scores) or scores.shape != value.shape:
-            raise _NoMatchError
-        return scores
+    mean: Tensor
+    shift: Tensor
+    total: Tensor
+    largest: Tensor
+    node: Node
 
-    def _changes(self, products: dict[Value, set[Node]]) -> set[Node]:
-        changes, stack = set[Node](), [self.scores]
-        while stack:
-            value = stack.pop()
-            if value.node is self.first or value.node in changes:
-                continue
-            if operation(value.node) == "bitcast" or len(changes) >= _MOST_CHANGES:
-                raise _NoMatchError
-            stack += [x for x in self._take(value, operation(value.node)) if self.first in products[x]]
-            changes.add(value.node)
-        self._take(self.first.results[0], "dot")
-        return changes
+
+class _Rewrite:
+    """Finds what replaces each of the region's sinks."""
+
+    def __init__(self, region: ScoreRegion, context: _Context) -> None:
+        self.region, self.context, self.graph = region, context, context.graph
+        self.forms = Forms(region, _after(region.sinks, region, context.users), context.is_opaque)
+        self.q, self.k = (Tensor(self.graph, region.first.operands[axis - 1]) for axis in (region.queries, region.keys))
+        self.order = BATCH, region.queries, region.keys
+        self.dots = [sink for sink in region.sinks if sink.op == "dot"]
+        self.shape, self.key_heads = self._shape()
+        self.softmaxes: dict[tuple[Value, float, Node | None, float], _Softmax] = {}
+        self.nodes: list[Node] = []
+        self.maxima: dict[Value, Node] = {}  # the rows' maxima, each with the node that finds it
 
     def _shape(self) -> tuple[Shape, int]:
         """(batch, heads, queries, keys) as the user's scores suggest it, and the heads of the keys."""
-        (layers, rows, keys), written = self.first.results[0].shape, self.scores.shape
-        queries = (
-            written[-2]
-            if len(written) > 1 and rows % written[-2] == 0 and not is_dynamic(rows // written[-2])
-            else rows
-        )
+        (layers, rows, _), keys = self.q.shape, self.k.shape[1]
+        plain = self.region.layouts[self.region.first.results[0]]
+        shapes = [
+            x.shape for x, layout in self.region.layouts.items() if layout == plain and same(x.shape[-1:], (keys,))
+        ]
+        spelled = (shape for shape in reversed(shapes) if self.region.keys == COLUMNS and len(shape) > 1)
+        written = max(spelled, key=lambda shape: sum(upper_bound(n) > 1 for n in shape), default=(rows, keys))
+        is_grouped = rows % written[-2] == 0 and not is_dynamic(rows // written[-2])
+        queries = written[-2] if is_grouped else rows
         batch = written[0] if len(written) > 2 and layers % written[0] == 0 else 1
         return (batch, layers // batch * (rows // queries), queries, keys), layers // batch
 
-    def build(self, graph: Graph, nodes: Sequence[Node], positional: set[Value]) -> Tensor:
-        shape, key_heads = self._shape()
-        scores = Scores(shape, positional, takes_floats=True)
+    def _values(self, dot: Node) -> Tensor:
+        (values,) = (x for x in dot.operands if x not in self.region.layouts)
+        return permute_dims(Tensor(self.graph, values), (0, 2, 1))
 
-        def widened(x: Tensor) -> Tensor:
-            return astype(x, dtypes.float32) if x.dtype == self.dtype else x
+    def _check(self) -> None:
+        """That the engines can run it, and that it pays."""
+        region, context, dtype = self.region, self.context, self.q.dtype
+        operands = (x for dot in (region.first, *self.dots) for x in dot.operands)
+        widths = [self.q.shape[2], *(self._values(dot).shape[2] for dot in self.dots)]
+        if dtype not in DTYPES or any(x.dtype != dtype or 0 in x.shape for x in operands) or is_dynamic(*widths):
+            raise NoMatchError
+        is_general = not context.only_softmax
+        takes_wide = is_general and dtype.bits == 16 and context.active is None
+        if max(widths) > (MAX_FEATURES if takes_wide else USUAL_FEATURES):
+            raise NoMatchError
+        powers = [self.forms.power(region.scores_of(dot)) for dot in self.dots]
+        if not is_general and not (len(powers) == 1 and powers[0] and self._is_plain_softmax(powers[0])):
+            raise NoMatchError
+        if len(region.sinks) > len(self.dots) and all(powers):
+            return
+        keys = upper_bound(self.shape[3])
+        is_narrow_layer = upper_bound(self.q.shape[0]) == 1 and keys <= _NARROW_LAYER
+        if keys <= max(widths) or max(widths) > USUAL_FEATURES or is_narrow_layer or region.first.attrs["tf32"]:
+            raise NoMatchError
 
-        known = {self.first.results[0]: reshape(scores.product, self.first.results[0].shape)}
-        for node in (node for node in nodes if node in self.changes):
-            (result,) = node.results
-            operands = [known[x] if x in known else widened(scores.inner(x)) for x in node.operands]
-            dtype = dtypes.float32 if result.dtype == self.dtype else result.dtype
-            op, attrs = ("reshape", {}) if _is_reshape(node) else (node.op, node.attrs)
-            known[result] = scores.graph.emit(op, operands, result.shape, dtype, **attrs)
+    def _is_plain_softmax(self, power: Power) -> bool:
+        rest = self._normalised(power)
+        return bool(rest and not (rest.rows or rest.factors or rest.exponent.extends) and rest.number == 1)
 
-        q, k = (Tensor(graph, x) for x in self.first.operands)
-        v = permute_dims(Tensor(graph, self.second.operands[1]), (0, 2, 1))
-        k, v = (reshape(x, (shape[0], key_heads, *x.shape[1:])) for x in (k, v))
-        outputs = [
-            reshape(astype(known[self.scores], dtypes.float32), shape),
-            scores.graph.constant(True, (), dtypes.bool_),
-            scores.graph.constant(math.nan, (), dtypes.float32),  # gradients are taken before graphs are simplified
-        ]
-        # The softmax of a row of -inf is NaN, and stays so.
-        return with_empty_rows(scores.attend(reshape(q, (*shape[:3], -1)), k, v, outputs), math.nan)
+    def run(self) -> dict[Value, Tensor]:
+        self._check()
+        found = dict(map(self._of_dot, self.dots))
+        for sink in (sink for sink in self.region.sinks if sink.op != "dot"):
+            x, result = sink.operands[0], sink.results[0]
+            rows = self._sum(x) if sink.attrs["combiner"].builtin == "add" else self._maximum(x, result)
+            layout = layouts.without(self.region.layouts[x], self.region.keys)
+            found[result] = astype(layouts.laid_out(rows, layout, self.order, result.shape), result.dtype)
+            if self.context.active is not None and sink.attrs["combiner"].builtin == "maximum":
+                # Its gradient needs the scores in memory. In a softmax it cancels, and is never asked for.
+                slow = copy_node(self.graph, sink, [Tensor(self.graph, x)])
+                found[result] = custom_vjp(lambda _, fast: fast, lambda _, __, g: (g, None))(slow, found[result])
+        if len(self.nodes) > _MOST_PASSES:
+            raise NoMatchError
+        return found
+
+    def _rows(self, row: Row) -> Tensor:
+        x = broadcast_to(astype(Tensor(self.graph, row.value), dtypes.float32), row.shape)
+        return layouts.in_order(x, row.layout, self.order, self.shape[:3])
+
+    def _shifted(self, rows: Tensor, form: Shifted) -> Tensor:
+        return sum((self._rows(row) * number for row, number in form.shifts), rows)
+
+    def _scaled(self, rows: Tensor, power: Power) -> Tensor:
+        for row, sign in power.rows:
+            rows = rows * self._rows(row) if sign > 0 else rows / self._rows(row)
+        return rows * power.number
+
+    def _normalised(self, power: Power) -> Power | None:
+        """What is left of it beside a softmax, if it is divided by its own sum."""
+        for position, (row, sign) in enumerate(power.rows):
+            sink = self.forms.sum_behind(row) if sign < 0 else None
+            total = sink and self.forms.power(sink.operands[0])
+            if total and total == Power(power.exponent, total.number):
+                rows = power.rows[:position] + power.rows[position + 1 :]
+                return power._replace(rows=rows, number=power.number / total.number)
+        return None
+
+    def _divided_later(self, dot: Node, power: Power) -> tuple[Value, layouts.Layout, Power] | None:
+        """The value that is the dot's result over the sum of its weights, with its layout and what else is left."""
+        (value,), is_first = dot.results, dot.operands[0] in self.region.layouts
+        axes = self.order if is_first else (BATCH, self.region.keys, self.region.queries)
+        layout: layouts.Layout | None = tuple(
+            mode._replace(axis=axes[mode.axis]) for mode in layouts.layout_of(value.shape)
+        )
+        while layout is not None and len(users := self.context.users[value]) == 1 and (node := users[0]):
+            if operation(node) == "div" and node.operands[0] is value and not value.named:
+                row = self.forms.row(node.operands[1], layout, self.region.keys)
+                rest = row and self._normalised(power._replace(rows=(*power.rows, (row, -1))))
+                return (node.results[0], layout, rest) if rest and len(rest.rows) == len(power.rows) else None
+            if not self.forms.passes_on(node):
+                break
+            if node.op == "transpose":
+                layout = layouts.transposed(layout, value.shape, node.attrs["axes"])
+            (value,) = node.results
+        return None
+
+    def _of_dot(self, dot: Node) -> tuple[Value, Tensor]:
+        x, v, (result,) = self.region.scores_of(dot), self._values(dot), dot.results
+        power, later = self.forms.power(x), None
+        if power is None or len(self.region.sinks) == len(self.dots):
+            sums = self._attend(x, None, v)[0]
+        else:
+            rest = self._normalised(power)
+            if rest is None and (later := self._divided_later(dot, power)):
+                rest = later[2]
+            softmax = self._softmax(power.exponent, v, power.factors, (rest or power).number)
+            # The softmax of a row of -inf is NaN, and stays so.
+            sums = with_empty_rows(softmax.mean, softmax.total, math.nan) if rest else softmax.mean
+            total = ones_like(softmax.total) if rest else self._total(softmax, power.exponent)
+            sums = sums * expand_dims(self._scaled(total, (rest or power)._replace(number=1.0)), -1)
+        if later:
+            value, layout, _ = later
+            return value, astype(layouts.laid_out(sums, layout, self.order, value.shape), value.dtype)
+        sums = reshape(sums, (*self.q.shape[:2], v.shape[2]))
+        return result, sums if dot.operands[0] is x else permute_dims(sums, (0, 2, 1))
+
+    def _total(self, softmax: _Softmax, form: Shifted) -> Tensor:
+        return softmax.total * exp(self._shifted(softmax.shift, form))
+
+    def _sum(self, x: Value) -> Tensor:
+        power = self.forms.power(x)
+        if power is None or power.is_cut:
+            # The terms are rounded like weights, and float16 could overflow.
+            if self.q.dtype == dtypes.float16 and self.q.dtype not in (y.dtype for y in (x, *x.node.operands)):
+                raise NoMatchError
+            return self._attend(x, None, self._ones())[0][..., 0]
+        if not power.factors:
+            return self._scaled(self._total(self._softmax(power.exponent), power.exponent), power)
+        softmax = self._softmax(power.exponent, self._ones(), power.factors)
+        return self._scaled(softmax.mean[..., 0] * self._total(softmax, power.exponent), power)
+
+    def _maximum(self, x: Value, result: Value) -> Tensor:
+        form = self.forms.shifted(x)
+        alike = (key[1] for key in self.softmaxes if key[0] is form.core and not form.extends and not key[2])
+        scale = next(alike, form.scale)
+        softmax = self._softmax(form._replace(scale=scale))
+        self.maxima[result] = softmax.node
+        return self._shifted(softmax.largest * (form.scale / scale), form)
+
+    def _ones(self) -> Tensor:
+        """In memory if they can be, since TMA cannot read a constant."""
+        shape = (self.q.shape[0], self.shape[3], _FEW_FEATURES)
+        if is_dynamic(shape[1]):
+            return full(shape, 1, dtype=self.q.dtype)
+        return broadcast_to(self.graph.literal(np.ones(shape[1:], self.q.dtype.numpy)), shape)
+
+    def _softmax(
+        self, form: Shifted, v: Tensor | None = None, factors: Sequence[Factor] = (), number: float = 1.0
+    ) -> _Softmax:
+        """The mean's weights are also multiplied by the `factors` and the `number`."""
+        key = form.core, form.scale, form.extends, form.extra_scale if form.extends else 1.0
+        if v is None and key in self.softmaxes:
+            return self.softmaxes[key]
+        mean, shift, total = self._attend(form.core, form.scale, self._ones() if v is None else v, factors)
+        self.nodes[-1].attrs |= {"scale": number} if number != 1 else {}
+        shift = stop_gradient(shift * self.nodes[-1].attrs["gain"])
+        largest = where(isnan(total) & (shift != math.inf), math.nan, shift)
+        if form.extends:
+            extra = self._extra_columns(form.extends) * form.extra_scale
+            largest = maximum(largest, reductions.max(extra, -1))
+            common = stop_gradient(largest)
+            share = total * exp(shift - common)
+            shift, total = common, share + reductions.sum(exp(extra - expand_dims(common, -1)), -1)
+            mean = mean * expand_dims(share / total, -1)
+        softmax = _Softmax(mean, shift, total, largest, self.nodes[-1])
+        self.softmaxes.setdefault(key, softmax)
+        return softmax
+
+    def _extra_columns(self, extends: Node) -> Tensor:
+        scores, (result,) = self.region.scores_of(extends), extends.results
+        shape = (*result.shape[:-1], result.shape[-1] - scores.shape[-1])
+        if extends.op == "pad":
+            columns = full(shape, extends.attrs["value"])
+        else:
+            columns = concat([Tensor(self.graph, x) for x in extends.operands if x is not scores], -1)
+        *rows, last = self.region.layouts[scores]
+        layout = (*rows, last._replace(extent=shape[-1]))
+        return astype(layouts.in_order(columns, layout, self.order, (*self.shape[:3], shape[-1])), dtypes.float32)
+
+    def _attend(self, x: Value, scale: float | None, v: Tensor, factors: Sequence[Factor] = ()) -> list[Tensor]:
+        """Adds a node whose weights are `x`, or with a `scale` the softmax of that many times `x`."""
+        region, context, shape = self.region, self.context, self.shape
+        needed = behind([x], region.layouts)
+        nodes = [node for node in region.nodes if node.results[0] in needed]
+        if any(node.op in ("concat", "pad", "slice") for node in nodes):
+            raise NoMatchError
+        active = context.active or ()
+        scores = Scores(shape, context.positional, lambda value: value not in active, context.inside)
+
+        def function(product: Tensor) -> Tensor:
+            score = layouts.in_order(self._replay(scores, product, nodes)[x], region.layouts[x], self.order, shape)
+            return astype(score, dtypes.float32) * (scale or 1)
+
+        with scores.graph:
+            if context.active is None:  # gradients are taken before graphs are simplified
+                score, slope = function(scores.product), full((), math.nan)
+            else:
+                score, pull_back = vjp(function, scores.product)
+                (slope,) = pull_back(ones_like(score))
+            of_scores = set(scores.captured)
+            parts = [self._factor(scores, factor) for factor in factors]
+            outputs = [score, full((), True), slope, *([functools.reduce(_product, parts)] if parts else [])]
+        wanted = {value for value in scores.captured if value in active}
+        has_rules = has_custom_rules(self.graph, nodes, lambda y: y in active and y not in region.layouts)
+        if wanted and (scale is None or wanted - of_scores or has_rules):
+            raise NoMatchError
+        size = upper_bound(math.prod(shape))
+        if scale is None and any(y.dtype.is_float and upper_bound(math.prod(y.shape)) >= size for y in scores.captured):
+            raise NoMatchError  # as much is in memory already, and a dot's epilogue reads it faster
+        k, v = (reshape(each, (shape[0], self.key_heads, *each.shape[1:])) for each in (self.k, v))
+        options = {"softmax": scale is not None, "biases_mask": context.active is not None}
+        results = scores.attend(reshape(self.q, (*shape[:3], -1)), k, v, outputs, written=True, **options)
+        self.nodes.append(results[0].value.node)
+        return results
+
+    def _factor(self, scores: Scores, factor: Factor) -> Tensor:
+        x = layouts.in_order(scores.inner(factor.value), factor.layout, self.order, self.shape)
+        return astype(x, dtypes.float32) if x.dtype.is_float else x if factor.keeps else ~x
+
+    def _replay(self, scores: Scores, product: Tensor, nodes: Sequence[Node]) -> dict[Value, Tensor]:
+        """The nodes in the nested graph, in float32 where they had the operands' dtype."""
+        (first,), dtype = self.region.first.results, self.q.dtype
+        known = {first: layouts.laid_out(product, self.region.layouts[first], self.order, first.shape)}
+        for node in nodes:
+            (result,), operands = node.results, [known[x] if x in known else scores.inner(x) for x in node.operands]
+            operands = [astype(x, dtypes.float32) if x.dtype == dtype else x for x in operands]
+            wide = dtypes.float32 if result.dtype == dtype else result.dtype
+            known[result] = scores.graph.emit(node.op, operands, result.shape, wide, **node.attrs)
+            if call := self.graph.custom_calls.get(node):
+                # A user's rule need not be elementwise, or linear in the cotangent.
+                is_ours = getattr(call.backward, "__module__", "").startswith("flydsl.graph.ops")
+                if not is_ours or not all(x.value in known for x in call.inputs):
+                    raise NoMatchError
+                inputs = tuple(known[x.value] for x in call.inputs)
+                scores.graph.custom_calls[known[result].value.node] = replace(
+                    call, inputs=inputs, results=(known[result],)
+                )
+        return known
 
 
-def recognise_attention(function: Function) -> bool:
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return a * b if a.dtype.is_float or b.dtype.is_float else a & b
+
+
+def _after(sinks: Sequence[Node], region: ScoreRegion, users: Users) -> set[Value]:
+    """The values that follow from the sums and maxima, up to where they meet the scores again."""
+    found: set[Value] = set()
+    stack = [sink.results[0] for sink in sinks if sink.op != "dot"]
+    while stack:
+        if (value := stack.pop()) not in found and value not in region.layouts:
+            found.add(value)
+            stack += [user.results[0] for user in users.get(value, ()) if user and user.op not in ("dot", "attention")]
+    return found
+
+
+def _users(nodes: Sequence[Node], outputs: Iterable[Value]) -> Users:
+    """Only those that the outputs need."""
+    users: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in outputs})
+    for node in reversed(nodes):
+        if any(users.get(value) for value in node.results):
+            for x in dict.fromkeys(node.operands):
+                users[x].append(node)
+    return users
+
+
+def _rewritten(nodes: list[Node], outputs: Sequence[Value], context: _Context) -> list[Node] | None:
+    """The nodes in a new order, with those that replace some. None if nothing changes."""
+    graph, positions, original = context.graph, {node: k for k, node in enumerate(nodes)}, nodes
+    outer, taken = graph.location, set[Node]()
+    for first in (node for node in original if node.op == "dot"):
+        mark = graph.mark()
+        with contextlib.suppress(NoMatchError), graph:
+            region = ScoreRegion(first, context.users, positions)
+            if first in taken or taken.intersection(region.nodes):
+                raise NoMatchError
+            graph.location = next(sink for sink in region.sinks if sink.op == "dot").location
+            rewrite = _Rewrite(region, context)
+            results = {value: x.value for value, x in rewrite.run().items()}
+            graph.set_revised(mark, _REVISION * (context.active is not None))
+            if (spliced := splice(graph, nodes, graph.nodes_since(mark), results)) is None:
+                raise NoMatchError
+            nodes, taken = spliced, taken | {*region.nodes, *region.sinks}
+            positions = {node: k for k, node in enumerate(nodes)}
+            context.users = _users(nodes, outputs)
+            for value, node in rewrite.maxima.items():
+                node.attrs["exact_max"] = node.attrs.get("exact_max", False) or bool(context.users.get(results[value]))
+        graph.discard(mark, graph.nodes_since(mark))
+        graph.location = outer
+    return None if nodes is original else nodes
+
+
+def recognise_attention(function: Function, *, only_softmax: bool = False) -> bool:
     """Changes the function in place, leaving dead nodes in it, and says whether it found any attention."""
-    products: dict[Value, set[Node]] = defaultdict(set)  # the dots that a value is an elementwise function of
-    users: dict[Node, set[Node | None]] = defaultdict(set)
-    for node in function.nodes:
-        for x in node.operands:
-            users[x.node].add(node)
-        if node.op == "dot":
-            products[node.results[0]] = {node}
-        elif node.op == "elementwise" or _is_reshape(node):
-            products[node.results[0]] = set().union(*(products[x] for x in node.operands))
-    for output in function.outputs:
-        users[output.value.node].add(None)
+    outputs = [output.value for output in function.outputs]
+    users, positional = _users(function.nodes, outputs), from_positions(function.nodes)
+    nodes = _rewritten(function.nodes, outputs, _Context(Graph(), users, positional, only_softmax))
+    if nodes:
+        function.nodes = nodes
+    return bool(nodes)
 
-    positional, nodes, replaced = from_positions(function.nodes), [], set[Node]()
-    for node in function.nodes:
-        try:
-            match = _Match(node, products) if node.op == "dot" else None
-        except _NoMatchError:
-            match = None
-        # Scores that something else reads are in memory anyway.
-        if match and match.first not in replaced and all(users[each] <= {node, *match.inside} for each in match.inside):
-            graph = Graph()
-            graph.location = node.location
-            result = match.build(graph, function.nodes, positional)
-            nodes += graph.nodes_since(0)
-            node.op, node.operands, node.attrs = "reshape", (result.value,), {}
-            replaced.add(node)
-        nodes.append(node)
-    function.nodes = nodes
-    if replaced:
-        function.rewrites.append("attention")
-    return bool(replaced)
+
+def _values_in(tree: Any) -> list[Value]:
+    if isinstance(tree, dict | tuple | list):
+        return [value for item in (tree.values() if isinstance(tree, dict) else tree) for value in _values_in(item)]
+    return [tree.value] if isinstance(tree, Tensor) else []
+
+
+def _before_gradient(graph: Graph, mark: int, primals: Sequence[Value], returned: Any) -> None:
+    """The gradient of an attention node stores no scores, and that of the nodes that it replaces would."""
+    nodes = graph.nodes_since(mark)
+    if sum(node.op == "dot" for node in nodes) < 2:
+        return
+    active, outputs = {x for x in primals if x.dtype.is_float}, _values_in(returned)
+    for node in nodes:
+        active.update(x for x in node.results if x.dtype.is_float and not active.isdisjoint(node.operands))
+    context = _Context(graph, _users(nodes, outputs), from_positions(nodes), inside=set(nodes), active=active)
+    if rewritten := _rewritten(nodes, outputs, context):
+        graph.replace_nodes(mark, rewritten)
+
+
+REWRITES.append(_before_gradient)

@@ -13,11 +13,18 @@ from flydsl.graph.passes.rewriter import Rewriter, producer
 from flydsl.graph.passes.rules import RULES
 
 
-def simplify(function: Function) -> Function:
-    """A new function with the same inputs and outputs. A named value that an output needs keeps its name."""
+def simplify(function: Function, *, only_softmax: bool = False) -> Function:
+    """A new function with the same inputs and outputs. A named value that an output needs keeps its name.
+
+    With `only_softmax`, no other chain of dots becomes attention.
+    """
     function = with_rules_applied(function)
-    if sum(node.op == "dot" for node in function.nodes) > 1 and recognise_attention(function):
+    if sum(node.op == "dot" for node in function.nodes) > 1 and recognise_attention(
+        function, only_softmax=only_softmax
+    ):
         function = with_rules_applied(without_dead_code(function))
+    if "attention" not in function.rewrites and any(node.attrs.get("written") for node in function.nodes):
+        function.rewrites.append("attention")
     return finished(without_dead_code(_contracted(function)))
 
 

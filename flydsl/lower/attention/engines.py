@@ -13,12 +13,11 @@ from flydsl.schedule.plans.attention.fitting import (
     holds_two_waves,
     lines_of,
     registers_of,
-    stored_features,
-    tma_bytes,
 )
 from flydsl.schedule.plans.attention.limits import descends
 from flydsl.schedule.plans.attention.planning import AttentionKernel
 from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.staging import Staging
 from flydsl.sizes import gcd, upper_bound
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
@@ -40,16 +39,18 @@ def expand(module: Module) -> str:
     elif kernel.limits:
         options = {"limits": parts.limits(kernel.limits), "descending": descends(kernel.limits)}
     if options:
-        options["band"] = _band(problem)
-    return (_with_tma if plan["tma"] else _in_registers)(parts, problem, parts.tiling(**options))
+        options["band"] = _band(problem, kernel.of_queries)
+    tiling = parts.tiling(**options)
+    return _with_tma(parts, kernel, problem, tiling) if plan["tma"] else _in_registers(parts, problem, tiling)
 
 
 def _lists(module: Module, buffer: Buffer) -> str:
     return f"{ATTENTION}.Lists({module.pointers[buffer]}, {module.extent(*buffer.shape[:3])})"
 
 
-def _band(problem: Problem) -> int:
-    each = sum(load.buffer.nbytes for x in problem.others for load in x.loads) // upper_bound(problem.layers)
+def _band(problem: Problem, sums: Buffer | None) -> int:
+    buffers = [*(load.buffer for x in problem.others for load in x.loads), *filter(None, [sums])]
+    each = sum(buffer.nbytes for buffer in buffers) // upper_bound(problem.layers)
     multiple = gcd(problem.layers)
     return next((n for n in range(min(_CACHED_BYTES // max(each, 1), multiple), 1, -1) if multiple % n == 0), 1)
 
@@ -58,9 +59,10 @@ def _block_mask(module: Module) -> str:
     (store,) = module.kernel.stores
     if not isinstance(survey := store.value, BlockMask):
         raise TypeError(f"a region with attention needs an AttentionKernel, not a {type(module.kernel).__name__}")
-    parts, (keep,) = Parts(module, survey.space, survey.tile), survey.operands
+    parts, keep = Parts(module, survey.space, survey.tile), next(iter(survey.operands[2:]), None)
+    bounds = parts.function("bounds", parts.scope(), [], survey.operands[:2])
     arguments = f"{parts.tiling()}, {parts.rule(_BLOCK_MASK_WIDTH, keep)}, {_lists(module, store.buffer)}"
-    module.line(f"{ATTENTION}.survey({arguments}, by_row={OWN in keep.free})")
+    module.line(f"{ATTENTION}.survey({arguments}, by_row={bool(keep and OWN in keep.free)}, bounds={bounds})")
     return module.text(module.kernel.region.rows, module.kernel.plan.pinned()["threads"])
 
 
@@ -81,7 +83,8 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     summed = [parts.matrix("summed", problem.others[k], across, is_tiled=True) for k in problem.summed]
     # On CDNA, what the scores of a vector share would take a register for each of them. Only loads gain from vectors.
     ahead = problem.rule_loads if target.matrix == "mfma" and problem.can_load_ahead else None
-    rule, results = parts.rule(width, problem.keep, problem.weights, problem.gain, ahead), parts.results(problem, width)
+    rule = parts.rule(width, problem.keep, problem, ahead or (), is_scalar=ahead is not None)
+    results = parts.results(problem, width)
     arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
     arguments += f", dtype={type_name(problem.dtype)}, stages={plan['stages']}"
     shape, threads = (plan["br"], plan["bc"], plan["warps"]), plan["warps"] * target.wave
@@ -99,25 +102,40 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     return module.text(problem.items(plan["br"], plan["splits"]), threads, blocks_per_unit=resident)
 
 
-def _with_tma(parts: Parts, problem: Problem, tiling: str) -> str:
-    module, plan, host, sources = parts.module, parts.module.kernel.plan.pinned(), {}, []
-    for x, view in zip((*problem.own, *problem.others), problem.views or (), strict=True):
-        atom, depth = module.fresh(f"map_{x.row}"), stored_features(x)
+def _with_tma(parts: Parts, kernel: AttentionKernel, problem: Problem, tiling: str) -> str:
+    module, plan, host, sources = parts.module, kernel.plan.pinned(), {}, []
+    staging = Staging.of(problem, adds_queries=kernel.of_queries is not None)
+    for x, view, depth, paging in (*staging.own, *staging.others):
+        atom = module.fresh(f"map_{x.row}")
         start = f"fx.get_iter({module.pointers[view.buffer]})" + (f" + {view.start}" if view.start else "")
         tensor = f"fx.make_view({start}, fx.make_layout({view.shape}, {view.strides}))"
-        tile = (plan["br" if x.row == OWN else "bc"], depth)
+        tile = (plan["br"] if x.row == OWN else gcd(plan["bc"], paging.size) if paging else plan["bc"], depth)
         host[atom] = f"blocks.matmul.tma_atom({tensor}, {tile}{'' if view.contiguous else ', contiguous=0'})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
         sources.append(module.assign(x.row, f"blocks.matmul.Matrices({atom}{outer}), {x.cols}, {depth}"))
 
-    options = {"paired": problem.paired, "summed": problem.summed}
+    options: dict[str, object] = {"paired": problem.paired, "summed": staging.summed}
     options |= {name: plan[name] for name in ("stages", "blocks", "pingpong")}
-    if tma_bytes(problem, plan["br"], plan["bc"], plan["stages"], resident=2) <= module.target.shared_bytes:
-        options["resident"] = 2  # type: ignore[assignment]
+    shape, room = (plan["br"], plan["bc"], plan["stages"]), module.target.shared_bytes
+    columns = staging.columns if staging.tile_bytes(*shape) + staging.column_bytes(*shape[1:]) <= room else ()
+    if staging.tile_bytes(*shape, resident=2) + staging.column_bytes(*shape[1:]) * bool(columns) <= room:
+        options["resident"] = 2
+    if problem.is_forward:
+        options["overlap"] = len(staging.others) > 1
+    if any(x.paging for x in staging.others):
+        finders = {paging: parts.pages(paging) for paging in dict.fromkeys(x.paging for x in staging.others) if paging}
+        options["pages"] = tuple_of([finders[x.paging] if x.paging else "None" for x in staging.others])
+    if staging.slices > 1:
+        options["slices"] = staging.slices
+    if kernel.tickets:
+        options["tickets"] = module.pointers[kernel.tickets]
+    if kernel.of_queries:
+        options["of_keys"] = [len(e.depths) for e in problem.sums].index(2)
+        options["of_queries"] = module.pointers[kernel.of_queries]
     given = [f"{name}={value}" for name, value in options.items()]
-    given += [f"tickets={module.pointers[buffer]}" for buffer, _ in module.kernel.scratch]
     own, others = (", ".join(side) for side in (sources[: len(problem.own)], sources[len(problem.own) :]))
-    rule, results = parts.rule(2, problem.keep, problem.weights, problem.gain), parts.results(problem, 2)
-    module.line(f"{ATTENTION}.Hopper({tiling}, [{own}], [{others}], {', '.join(given)}).run({rule}, {results})")
+    rule, results = parts.rule(2, problem.keep, problem, columns), parts.results(problem, 2)
+    engine = "HopperBackward" if kernel.of_queries else "Hopper"
+    module.line(f"{ATTENTION}.{engine}({tiling}, [{own}], [{others}], {', '.join(given)}).run({rule}, {results})")
     threads = _PRODUCER_THREADS + plan["warps"] * module.target.wave
     return module.text(plan["blocks"], threads, blocks_per_unit=1, host=host)

@@ -27,7 +27,7 @@ def expand(module: Module) -> str:
             start = module.index(memory.start.substitute(lambda v: variable(f"at.{v.name}", v.extent)))
             rows = f"lambda at: {module.pointers[memory.buffer]} + ({start}), {memory.strides[0]}"
             cached.append(f"({ATTENTION}.Memory({rows}), {x.cols})")
-    rule = parts.rule(2, problem.keep, problem.weights, problem.gain)
+    rule = parts.rule(2, problem.keep, problem)
     results = parts.results(problem, result_width(problem, threads))
     options = f"dtype={type_name(problem.dtype)}, warps={plan['warps']}, ready=fx.wait_for_dependencies"
     options += f", prefetch=[{', '.join(cached)}]" * bool(cached)

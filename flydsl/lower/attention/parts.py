@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from flydsl.lower.attention.approximations import score_scope
 from flydsl.lower.module import Module
-from flydsl.lower.scope import ELEMENT, Printed, Scope
-from flydsl.lower.spelling import number, tuple_of
+from flydsl.lower.scope import ELEMENT, Scope
+from flydsl.lower.spelling import number, tuple_of, type_name
 from flydsl.schedule.ir.index import Index, variable
-from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Constant, Expr, Load, in_order
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Constant, Expr, Load, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
 from flydsl.schedule.plans.attention.limits import FIRST, LAST, Limit
+from flydsl.schedule.plans.attention.paging import Paging
 from flydsl.schedule.plans.attention.problem import Problem, rows_in_memory
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.rows.geometry import ceil_div
@@ -21,20 +23,6 @@ ATTENTION = "blocks.attention"
 
 def _vectors(name: str, extent: Extent, width: int) -> Index:
     return variable(name, ceil_div(extent, width)) * width + variable(ELEMENT, width)
-
-
-class _ScoreScope(Scope):
-    """For 16-bit operands, a soft cap takes the hardware's tanh. It errs no more than rounding the scores would."""
-
-    def spell(self, expr: Expr, access: str = "load") -> Printed:
-        if (
-            isinstance(expr, Apply)
-            and expr.function in ("tanh", "coarse_tanh")
-            and any(isinstance(e, Score) for e in in_order([expr]))
-        ):
-            operand = self.known[expr.operands[0]]
-            return Printed(f'fx.tanh({operand.text}, fastmath="afn")', operand.is_vector)
-        return super().spell(expr, access)
 
 
 class Parts:
@@ -102,34 +90,44 @@ class Parts:
             arguments += f", {ATTENTION}.Memory(lambda at: {start}, {self.module.extent(memory.strides[0])})"
         return self.module.assign(hint, f"{ATTENTION}.Matrix({arguments})")
 
+    def pages(self, paging: Paging) -> str:
+        find = self.function("page_of", self.scope(), [], [paging.page], many=False)
+        return self.module.assign("pages", f"{ATTENTION}.Pages({find}, {paging.size})")
+
     def rule(
         self,
         run: int,
         keep: Expr | None,
-        weights: Sequence[Expr] = (),
-        gain: float | None = None,
-        ahead: Sequence[Load] | None = None,
+        problem: Problem | None = None,
+        ahead: Sequence[Load] = (),
+        *,
+        is_scalar: bool = False,
     ) -> str:
-        """A thread has `run` neighbouring scores of a row. If loads are made `ahead`, the rest takes single scores."""
-        width, roots = gcd(run, self.space.others), [*weights, *filter(None, [keep])]
+        """A thread has `run` neighbouring scores of a row. If the rule `is_scalar`, only loads `ahead` take vectors."""
+        weights, gain, factor = (problem.weights, problem.gain, problem.factor) if problem else ([], None, None)
+        loading, roots = gcd(run, self.space.others), [*weights, *filter(None, [keep, factor])]
         varying = [e for e in in_order(roots) if e.free & {OTHER, REPEAT}]
         needed = dict.fromkeys([*(x for e in varying for x in e.inputs), *roots])
         fixed = [e for e in needed if e not in varying and not isinstance(e, Constant)]
-        loading, width, ahead = width, width if ahead is None else 1, ahead or ()
+        width = 1 if is_scalar else loading
         arguments = [str(width), *([f"gain={gain!r}"] if gain else [])]
         if ahead:
             read = self.function("of_others", self.scope(loading), [], ahead)
-            arguments.append(f"ahead={ATTENTION}.Ahead({read}, {loading})")
+            types = "" if is_scalar else f", {tuple_of([type_name(e.dtype) for e in ahead])}"
+            arguments.append(f"ahead={ATTENTION}.Ahead({read}, {loading}{types})")
         if fixed:
             arguments.append(f"fixed={self.function('of_row', self.scope(), [], fixed)}")
-        if weights and not isinstance(weights[0], Score):
+        if problem and (len(weights) > 1 or not isinstance(weights[0], Score) or len(problem.own) > 1):
             used = {e.position: e for e in varying if isinstance(e, Score)}
-            own = Problem.of(self.module.kernel.region).own
-            scope = self.scope(width, kind=_ScoreScope if own[0].dtype.bits == 16 else Scope)
-            scores = [used.get(k) or Score(dtype=weights[0].dtype, position=k) for k in range(len(own))]
+            scope = self.scope(width, kind=score_scope(problem))
+            scores = [used.get(k) or Score(dtype=weights[0].dtype, position=k) for k in range(len(problem.own))]
             arguments.append(f"weigh={self.function('weigh', scope, [*fixed, *scores, *ahead], weights)}")
         if keep:
             arguments.append(f"keep={self.function('keep', self.scope(width), [*fixed, *ahead], [keep], many=False)}")
+        if factor:
+            arguments.append(f"factor={self.function('factor', self.scope(width), fixed, [factor], many=False)}")
+        if problem and problem.sums[0].node.attrs.get("exact_max"):
+            arguments.append("is_exact=True")
         return self.module.assign("rule", f"{ATTENTION}.Rule({', '.join(arguments)})")
 
     def results(self, problem: Problem, width: int) -> str:

@@ -5,6 +5,8 @@ from flydsl.torch.aten import (  # noqa: F401
     attention,
     bags,
     convolution,
+    embedded,
+    flex_attention,
     pointwise,
     pooling,
     products,

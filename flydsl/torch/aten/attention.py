@@ -11,6 +11,7 @@ from flydsl.graph.autodiff.attention_gradient import Backward
 from flydsl.graph.ir.attention_nodes import DTYPES, MAX_FEATURES
 from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops.attention import attend
+from flydsl.graph.ops.attention_dropout import draws, survives
 from flydsl.torch.aten.products import product
 from flydsl.torch.aten.table import lowers, shape_of
 
@@ -34,55 +35,57 @@ def _probabilities(out: Any, q: Tensor, k: Tensor, mask: Tensor | None, causal: 
     return fg.where(fg.max(scores, -1, keepdims=True) == -math.inf, 0, fg.softmax(scores))
 
 
-def _dropped(x: Tensor, keep: Tensor | None, gain: float) -> Tensor:
-    return x if keep is None else fg.where(fg.reshape(keep, x.shape), x * gain, 0)
+def as_seed(floats: Tensor | None) -> Tensor | None:
+    """From `draw_seed`."""
+    return None if floats is None else (floats[0] * 2**24).to(fg.int64) << 24 | (floats[1] * 2**24).to(fg.int64)
 
 
-def _is_flash(q: Tensor, v: Tensor, keep: Tensor | None) -> bool:
-    return keep is None and q.dtype in DTYPES and max(q.shape[-1], v.shape[-1]) <= MAX_FEATURES
+@lowers("dropout", namespace="flydsl")
+def dropout(out: Any, x: Tensor, seed: Tensor | None, p: float) -> Tensor:
+    """With the bits that a flash kernel would draw."""
+    if not p:
+        return x
+    return fg.where(survives(*draws(as_seed(seed), x.shape), p), x.to(widened(x.dtype)), 0) * (1 / (1 - p))
+
+
+def _is_flash(q: Tensor, v: Tensor) -> bool:
+    return q.dtype in DTYPES and max(q.shape[-1], v.shape[-1]) <= MAX_FEATURES
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> list[Tensor]:
+    mask, seed, causal, scale, p, atomics = settings
+    return attend(q, k, v, causal, scale, mask=mask, dropout=p, seed=as_seed(seed), deterministic=not atomics)
 
 
 @lowers("attention", namespace="flydsl")
-def attention(
-    outs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, keep: Any, causal: bool, scale: float, gain: float
-) -> list[Tensor]:
-    if _is_flash(q, v, keep):
-        return attend(q, k, v, causal, scale, mask=mask)
-    out, unused = outs[0], fg.zeros(q.shape[:-1])
-    weights = _dropped(_probabilities(out, _grouped(q, k.shape[1]), k, mask, causal, scale), keep, gain)
+def attention(outs: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> list[Tensor]:
+    if _is_flash(q, v):
+        return _flash(q, k, v, *settings)
+    (mask, seed, causal, scale, p, _), out, unused = settings, outs[0], fg.zeros(q.shape[:-1])
+    weights = dropout(out, _probabilities(out, _grouped(q, k.shape[1]), k, mask, causal, scale), seed, p)
     return [fg.reshape(product(out, "bhgqk,bhkf->bhgqf", weights.to(v.dtype), v), shape_of(out)), unused, unused]
 
 
 @lowers("attention_backward", namespace="flydsl")
 def attention_backward(
-    outs: Any,
-    grad: Tensor,
-    results: list[Tensor],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    keep: Any,
-    causal: bool,
-    scale: float,
-    gain: float,
-    for_mask: bool,
+    outs: Any, grad: Tensor, results: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> list[Tensor]:
-    if _is_flash(q, v, keep) and not for_mask:
+    *settings, for_mask = rest
+    if _is_flash(q, v) and not for_mask:
         # The forward node only describes the scores. Nothing reads it, so it is dropped.
-        forward = attend(q, k, v, causal, scale, mask=mask)[0].value.node
-        return Backward(forward, q.graph, results, grad).of_operands()
+        return Backward(_flash(q, k, v, *settings)[0].value.node, q.graph, results, grad).of_operands()
+    mask, seed, causal, scale, p, _ = settings
     out = outs[0]
     q, grad = (_grouped(x, k.shape[1]) for x in (q, grad))
     probabilities = _probabilities(out, q, k, mask, causal, scale)
-    grad_probabilities = _dropped(product(out, "bhgqf,bhkf->bhgqk", grad, v), keep, gain)
+    grad_probabilities = dropout(out, product(out, "bhgqf,bhkf->bhgqk", grad, v), seed, p)
     mean = fg.sum(probabilities * grad_probabilities, -1, keepdims=True)
     grad_scores = probabilities * (grad_probabilities - mean)
     rounded = grad_scores.to(q.dtype)
     gradients = [
         fg.reshape(product(out, "bhgqk,bhkf->bhgqf", rounded, k) * scale, shape_of(out)),
         product(out, "bhgqk,bhgqf->bhkf", rounded, q) * scale,
-        product(out, "bhgqk,bhgqf->bhkf", _dropped(probabilities, keep, gain).to(v.dtype), grad),
+        product(out, "bhgqk,bhgqf->bhkf", dropout(out, probabilities, seed, p).to(v.dtype), grad),
     ]
     if for_mask:
         whole = fg.reshape(grad_scores, (*shape_of(out)[:-1], k.shape[-2])).to(widened(mask.dtype))

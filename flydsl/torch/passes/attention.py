@@ -17,8 +17,8 @@ from flydsl.torch.passes.operators import LIBRARY, operator
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# Tensors are (batch, heads, sequence, features). `keep` is dropout's mask, and `gain` multiplies what it keeps.
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? keep, bool causal, float scale, float gain"
+# Tensors are (batch, heads, sequence, features). `seed` is for dropout. `atomics` lets gradients differ between runs.
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, bool causal, float scale, float p, bool atomics"
 FIRST_ARGUMENT = {"flydsl.attention": 0, "flydsl.attention_backward": 2}  # where those begin
 
 
@@ -51,7 +51,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -
 def _backward(ctx: Any, grad: torch.Tensor, *unused: Any) -> tuple[Any, ...]:
     saved, for_mask = ctx.saved_tensors, ctx.needs_input_grad[3]
     gradients = torch.ops.flydsl.attention_backward(grad, saved[:3], *saved[3:], *ctx.settings, for_mask)
-    return (*gradients, *[None] * (8 - len(gradients)))
+    return (*gradients, *[None] * (9 - len(gradients)))
 
 
 torch.library.register_autograd("flydsl::attention", _backward, setup_context=_save, lib=LIBRARY)
@@ -107,6 +107,16 @@ def _as_mask(mask: Any, batch: tuple[Any, ...]) -> Any:
     return _of_rank_four(mask, tuple(mask.shape[:-3]) if is_shared else batch, mask.shape[-3])
 
 
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """Floats, since flydsl's kernels make those. Each has 24 random bits."""
+    return torch.rand(2, dtype=torch.float32, device=device)
+
+
+def allows_atomics() -> bool:
+    """Dynamo guards on the switch."""
+    return not torch.are_deterministic_algorithms_enabled()
+
+
 def _traced(
     query: Any,
     key: Any,
@@ -127,22 +137,20 @@ def _traced(
     q = _of_rank_four(query, batch, layers[-1] if layers else 1)
     k, v = (_of_rank_four(x, batch, key_heads) for x in (key, value))
     mask = None if attn_mask is None else _as_mask(attn_mask, batch)
-    keep = None
-    if dropout_p:
-        keep = torch.rand((*q.shape[:-1], k.shape[-2]), dtype=torch.float32, device=q.device) >= dropout_p
+    seed = draw_seed(q.device) if dropout_p else None
     scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else scale
-    result = torch.ops.flydsl.attention(q, k, v, mask, keep, is_causal, scale, 1 / (1 - dropout_p))[0]
+    result = torch.ops.flydsl.attention(q, k, v, mask, seed, is_causal, scale, dropout_p, allows_atomics())[0]
     return result if len(layers) == 2 else result.reshape(*layers, *result.shape[-2:])
 
 
-def _axis_order(x: torch.Tensor) -> list[int]:
+def axis_order(x: torch.Tensor) -> list[int]:
     """The axes of more than one element, from the outermost in memory."""
     strides = [stride if isinstance(stride, int) else private.hint_of(stride) or 0 for stride in x.stride()]
     return sorted((k for k, n in enumerate(x.shape) if not (isinstance(n, int) and n == 1)), key=lambda k: -strides[k])
 
 
 def _laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
-    if _axis_order(x) == order:
+    if axis_order(x) == order:
         return x
     order = [*(axis for axis in range(x.ndim) if axis not in order), *order]
     return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
@@ -156,7 +164,7 @@ def keep_layouts(module: torch.nn.Module) -> None:
             for node in (node for node in calls if "example_value" in node.meta):
                 users = list(node.users)
                 with each.graph.inserting_after(node):
-                    new = each.graph.call_function(_laid_out, (node, _axis_order(node.meta["example_value"])))
+                    new = each.graph.call_function(_laid_out, (node, axis_order(node.meta["example_value"])))
                 new.meta.update(node.meta)
                 for user in users:
                     user.replace_input_with(node, new)

@@ -1,6 +1,7 @@
 """Finds attention masks that are only the causal rule spelt out, so that kernels can skip what it hides.
 
-Model libraries build such a mask from `arange` in many ways. One that depends on no input is evaluated while compiling.
+Model libraries build such a mask from `arange` in many ways. One that depends on no input is evaluated while compiling,
+or read as a formula if its size is dynamic.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from torch import fx
 from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.passes.attention import FIRST_ARGUMENT
+from flydsl.torch.passes.mask_formulas import is_causal_at_any_size
 from flydsl.torch.translate.nodes import is_static, name_of, tensors_of
 
 _MOST_ELEMENTS = 1 << 28
@@ -61,15 +63,16 @@ def simplify_masks(graph: fx.Graph) -> None:
     """For a graph that still has the backward operators beside their forward ones, or has none."""
     calls = [node for node in graph.nodes if name_of(node) in FIRST_ARGUMENT]
     constants = _constants(graph) if calls else {}
-    verdicts: dict[tuple[fx.Node, int, int], bool | None] = {}
+    verdicts: dict[tuple[fx.Node, str], bool | None] = {}
     for node in calls:
         first = FIRST_ARGUMENT[name_of(node)]
         q, k, mask = node.args[first], node.args[first + 1], node.args[first + _MASK]
-        if mask not in constants or not (is_static(q) and is_static(k)):
+        if mask is None:
             continue
-        key = mask, q.meta["val"].shape[2], k.meta["val"].shape[2]
-        if key not in verdicts:
-            verdicts[key] = _as_causal(*key, constants) if key[1] * key[2] <= _MOST_ELEMENTS else None
+        lengths = q.meta["val"].shape[2], k.meta["val"].shape[2]
+        if (key := (mask, str(lengths))) not in verdicts:
+            is_small = mask in constants and is_static(q) and is_static(k) and math.prod(lengths) <= _MOST_ELEMENTS
+            verdicts[key] = _as_causal(mask, *lengths, constants) if is_small else is_causal_at_any_size(mask)
         if verdicts[key] is not None:
             node.update_arg(first + _MASK, None)
             node.update_arg(first + _CAUSAL, verdicts[key])

@@ -8,7 +8,10 @@ import pytest
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, TraceError
 from flydsl.graph.ir.reference import evaluate
+from flydsl.graph.ops.attention_scores import is_masked
 from flydsl.graph.passes.simplify import simplify
+from flydsl.lower import lower
+from flydsl.targets import get_target
 from tests.support.attention import assert_accurate, documents, exact, operands, variant
 from tests.support.graphs import BF16, normal, plans, run
 
@@ -58,7 +61,7 @@ def test_callbacks_see_scalars(score_mod):
         ({"v": (2, 4, 9, 16)}, {}, ArgumentError, "9 positions, but k's has 8"),
         ({"k": (2, 4, 8, 32)}, {}, ArgumentError, "head size 32 is not q's, 16"),
         ({"k": (1, 4, 8, 16)}, {}, ArgumentError, "k: its batch of 1"),
-        ({"v": (2, 4, 8, 512)}, {}, ArgumentError, "from 1 to 256, not 512"),
+        ({"v": (2, 4, 8, 600)}, {}, ArgumentError, "from 1 to 576, not 600"),
         ({}, {"mask": np.ones((3, 8), bool)}, ArgumentError, r"mask: shape \(3, 8\)"),
         ({}, {"key_lengths": np.ones(3, int)}, ArgumentError, r"key_lengths: expected integers of shape \(2,\)"),
         ({}, {"scale": math.nan}, ArgumentError, "scale: expected a finite number"),
@@ -126,7 +129,7 @@ def weights_are_returned(q, k, v):
         (lambda q, k, v: fg.softmax(q @ k.mT, axis=-2) @ v, 0),
         (lambda q, k, v: fg.softmax(q @ k.mT).mT @ v, 0),
         (lambda q, k, v: fg.softmax((q @ k.mT).named("scores")) @ v, 0),
-        (lambda q, k, v: fg.softmax(q @ k.mT + k @ v.mT) @ v, 0),
+        (lambda q, k, v: fg.softmax(q @ k.mT + k @ v.mT) @ v, 1),
         (lambda q, k, v: fg.softmax((s := q @ k.mT) / s.std(-1, keepdims=True)) @ v, 0),
     ],
 )
@@ -150,3 +153,79 @@ def test_an_additive_mask_in_bfloat16_stays_inside_the_kernel():
     program, result = run(attention, q, k, v, padding, target="gfx942")
     assert_accurate(result, exact(q, k, v, mask_mod=lambda b, h, i, j: padding[b, j] & (i >= j))[0], BF16)
     assert plans(program) == ["FlashAttention"]
+
+
+def with_a_sink(q, k, v):
+    return fg.softmax(fg.pad(q @ k.mT, ((0, 0), (0, 0), (0, 0), (0, 1))))[..., :-1] @ v
+
+
+def normalised_relu(q, k, v):
+    weights = fg.relu(q @ k.mT) + 0.1
+    return (weights @ v) / weights.sum(-1, keepdims=True)
+
+
+def keys_first(q, k, v):
+    return (v.mT @ fg.softmax(k @ q.mT * 0.3, axis=-2)).mT
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (capped_window, 1),
+        (by_hand, 1),
+        (with_a_sink, 1),
+        (keys_first, 1),
+        (normalised_relu, 2),
+        (weights_are_returned, 0),
+    ],
+)
+def test_plain_code_is_rewritten_before_its_gradient(function, count):
+    def first(q, k, v):
+        results = function(q, k, v)
+        return results if isinstance(results, tuple) else (results,)
+
+    def loss(*xs):
+        return sum(fg.sin(y).sum() for y in first(*xs))
+
+    def derivatives(q, k, v):
+        return *fg.grad(loss, (0, 1, 2))(q, k, v), fg.grad(lambda q: fg.square(fg.grad(loss)(q, k, v)).sum())(q)
+
+    arrays = operands(2, 2, queries=11, keys=12, depth=8, dtype=np.float32)[:3]
+    once = simplify(fg.jit(lambda *xs: fg.grad(loss, (0, 1, 2))(*xs)).trace(*arrays))
+    assert sum(node.attrs.get("of") == "q" for node in once.nodes) == count
+    results = fg.jit(derivatives).reference(*arrays)
+    for result, expected in zip(
+        results, fg.jit(derivatives).reference(*(x.astype(np.float64) for x in arrays)), strict=True
+    ):
+        np.testing.assert_allclose(result, expected, rtol=1e-3, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("offset", "skips"), [(0, True), (1, False)])
+def test_a_large_fill_is_a_mask_unless_it_fills_a_row(offset, skips):
+    arrays = operands(queries=12, keys=12, depth=8, dtype=np.float32)[:3]
+    traced = fg.jit(lambda q, k, v: fg.softmax(fg.where(distances(q, k) >= offset, q @ k.mT, -1e9)) @ v).trace(*arrays)
+    (node,) = (node for node in simplify(traced).nodes if node.op == "attention")
+    assert is_masked(node.attrs["modify"]) == skips
+    np.testing.assert_allclose(*evaluate(simplify(traced), *arrays), *evaluate(traced, *arrays), rtol=1e-4, atol=1e-5)
+
+
+def test_a_mask_that_is_read_in_two_ways_keeps_both():
+    def function(q, k, v, mask):
+        return fg.softmax(fg.where(mask, fg.where(mask.T, q @ k.mT, 0.5), -math.inf)) @ v
+
+    arrays = (
+        *operands(queries=12, keys=12, depth=8, dtype=np.float32)[:3],
+        (normal(12, 12) > 0) | np.eye(12, dtype=bool),
+    )
+    traced = fg.jit(function).trace(*arrays)
+    np.testing.assert_allclose(*evaluate(simplify(traced), *arrays), *evaluate(traced, *arrays), rtol=1e-4, atol=1e-5)
+
+
+def test_a_schedule_for_the_separate_dots_still_fits():
+    def schedule(s):
+        s.kernel("dot0")
+
+    specs = [fg.spec((2, 96, 32), fg.float16)] * 3
+    function = fg.jit(lambda q, k, v: fg.relu(q @ k.mT) @ v).trace(*specs)
+    for given, fuses in ((None, True), (schedule, False)):
+        assert ("attention" in lower(function, get_target("gfx942"), given).scheduled.function.rewrites) == fuses

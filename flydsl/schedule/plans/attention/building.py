@@ -12,7 +12,7 @@ from flydsl.schedule.ir.guards import Guards
 from flydsl.schedule.ir.index import ZERO, Index, recombine, variable
 from flydsl.schedule.ir.index_values import as_index
 from flydsl.schedule.ir.region import IterationSpace
-from flydsl.schedule.ir.scalar import BATCH, Apply, Contraction, Expr, Holds, Prefix, Reduction, in_order
+from flydsl.schedule.ir.scalar import BATCH, Apply, Constant, Contraction, Expr, Holds, Prefix, Reduction, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, Score, Space, Statistic, Weighted
 from flydsl.sizes import magnitude, upper_bound
 
@@ -72,11 +72,12 @@ def build(builder: Builder, value: Value, at: Coordinates, guards: Guards) -> Bu
     function: Function = node.attrs["modify" if is_forward else "weigh"]
     scores = [builder.make(Score, dtype=dtypes.float32, position=k) for k in range(1 if is_forward else 2)]
     builder.aliases.update(zip(function.inputs, (*scores, *node.operands[len(matrices) :]), strict=True))
-    keep, weight = yield from _outputs(function, (1, 0) if is_forward else (0, 1 + value.position), (*query, key[2]))
+    wanted = (1, 0, *range(3, len(function.outputs))) if is_forward else (0, 1 + value.position)
+    keep, weight, *factors = yield from _outputs(function, wanted, (*query, key[2]))
 
     multiplied = (matrices[name] for pair in pairs for name in (pair[::-1] if letter in "kv" else pair))
     summed = matrices[{"o": "v", "q": "k", "k": "q", "v": "g"}[letter]]
-    operands = (_with_guards(builder, keep), weight, summed, *multiplied)
+    operands = (_with_guards(builder, keep), weight, summed, *multiplied, *factors)
     if any(isinstance(e, Reduction | Contraction | Prefix) for e in in_order(operands)):
         raise Unfusable(f"an operand of {value.name} has to be complete before attention starts")
     depths = tuple(node.operands[0 if pair == "qk" else 2].shape[3] for pair in pairs)
@@ -84,6 +85,9 @@ def build(builder: Builder, value: Value, at: Coordinates, guards: Guards) -> Bu
     weighted = builder.make(Weighted, dtype=dtypes.float32, operands=operands, **options)
     if is_forward and value.position:
         return builder.make(Statistic, dtype=dtypes.float32, operands=(weighted,), position=value.position - 1)
+    if (scale := node.attrs.get("scale", 1)) != 1:
+        constant = builder.make(Constant, dtype=dtypes.float32, value=scale)
+        return builder.make(Apply, dtype=dtypes.float32, operands=(weighted, constant), function="mul")
     return weighted
 
 

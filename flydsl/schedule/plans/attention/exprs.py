@@ -64,7 +64,8 @@ class InSpace(Contraction):
 class Weighted(InSpace):
     """Its operands are the mask, the weight, the summed matrix, and then an own and an other matrix for each `Score`.
 
-    With a `gain`, the weights are the softmax of `gain` times the weight. The region's col is the summed feature.
+    With a `gain`, the weights are the softmax of `gain` times the weight, times any last operand after those. The
+    region's col is the summed feature.
     """
 
     node: Node
@@ -89,6 +90,9 @@ class Statistic(Expr):
 
 @dataclass(eq=False, kw_only=True)
 class BlockMask(InSpace):
-    """The lists of the tiles, of `tile` own and other rows, that its operand, a mask, leaves."""
+    """The lists of the tiles, of `tile` own and other rows, that a mask leaves.
+
+    Its operands are the `tile_bounds` of the mask, and then the mask itself if those are not enough.
+    """
 
     tile: tuple[int, int]

@@ -20,7 +20,7 @@ def _obstacle(problem: Problem, target: Target) -> str | None:
     space = problem.space
     if target.isa != "sm_90":
         return f"{target} has no such engine"
-    if not problem.gain or getattr(problem, "factor", None) or len(problem.own) > 1 or problem.dtype.bits != 16:
+    if not problem.gain or problem.factor or len(problem.own) > 1 or problem.dtype.bits != 16:
         return "it takes only the forward pass of a softmax, in 16 bits and without dropout"
     if is_dynamic(space.rows) or space.rows > MAX_QUERIES or space.repeats > 1:
         return f"it takes a fixed number of queries, at most {MAX_QUERIES} for each head of keys"

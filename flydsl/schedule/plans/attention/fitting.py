@@ -13,16 +13,14 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.attention.exprs import OWN, Score
 from flydsl.schedule.plans.attention.problem import Problem, round_up, rows_in_memory
 from flydsl.schedule.plans.attention.records import FlashAttention
-from flydsl.schedule.plans.dot.problem import Operand
+from flydsl.schedule.plans.attention.staging import WGMMA_DEPTH, Staging
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.targets import Target
 
 MAX_SPLITS = 64
-GROUP_ROWS, GROUP_WARPS, WGMMA_DEPTH = 64, 4, 16
+GROUP_ROWS, GROUP_WARPS = 64, 4
 PADDING = 32  # of features, without TMA
-_LINE = 64  # features in the widest swizzle
 _LIGHT_FEATURES = 96
-_TILE_ALIGNMENT, _RING_BYTES = 1024, 16  # the second for the mbarriers of one stage
 _WGMMA_REGISTERS = {1: 200, 2: 196, 3: 128}  # that hold data, by the number of warpgroups
 _DATA_REGISTERS = 176  # without TMA, of 256
 _WAVE32_REGISTERS = 148  # the same for 16 bits on WMMA and `mma.sync`, whose operands take more of the rest
@@ -88,7 +86,10 @@ def _why_not_tma(problem: Problem, target: Target) -> str | None:
         return f"{target} has no TMA"
     if problem.dtype.bits != 16:
         return f"wgmma cannot multiply {problem.dtype} exactly"
-    return None if problem.views else "a matrix is computed, or is not made of rows that are aligned to 16 bytes"
+    if not problem.views:
+        return "a matrix is computed, or is not made of rows that are aligned to 16 bytes"
+    is_crosswise = problem.is_wide and not all(view.contiguous for view in problem.views)
+    return "a wide head's features are not contiguous" if is_crosswise else None
 
 
 def _options(pins: Pins, name: str, usual: Sequence[int]) -> Sequence[int]:
@@ -124,44 +125,38 @@ def _splits(problem: Problem, pins: Pins, shape: _Shape, slots: int) -> int:
     return int(pins.get("splits") or (min(range(1, most + 1), key=time) if items < 2 * slots else 1))
 
 
-def stored_features(x: Operand) -> int:
-    """The columns of a tile in shared memory. TMA is slow to fetch it in strips that are narrow or not aligned."""
-    is_awkward = x.along == "cols" and x.cols > _LINE // 2 and x.cols % (_LINE // 2) != 0
-    return round_up(x.cols, _LINE if is_awkward else WGMMA_DEPTH)
-
-
-def tma_bytes(problem: Problem, br: int, bc: int, stages: int, resident: int = 1) -> int:
-    counts = [(x, br * resident) for x in problem.own] + [(x, bc * stages) for x in problem.others]
-    tiles = (rows * stored_features(x) * problem.dtype.itemsize for x, rows in counts)
-    return sum(round_up(size, _TILE_ALIGNMENT) for size in tiles) + (stages * len(problem.others) + 8) * _RING_BYTES
-
-
 def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
-    space, features = problem.space.largest, round_up(problem.region.cols, WGMMA_DEPTH)
+    space, staging = problem.space.largest, Staging.of(problem)
+    features, slices = staging.features, staging.slices
     # With small heads the softmax takes as long as the products, so a third warpgroup has tensor cores to use.
-    is_plain = problem.gain and isinstance(problem.weights[0], Score) and not problem.keep
-    is_light = is_plain and features <= _LIGHT_FEATURES
+    is_plain = isinstance(problem.weights[0], Score) if problem.gain else problem.is_forward
+    is_light = is_plain and not (problem.keep or problem.rule_loads) and features <= _LIGHT_FEATURES
     usual = [n for n in ((3, 2, 1) if is_light else (2, 1)) if n == 1 or space.rows > (n - 1) ** 3 * GROUP_ROWS]
-    if "warps" in pins.values:
-        usual = [max(pins.get("warps") // GROUP_WARPS, 1)]
+    if "warps" in pins.values or slices > 1:
+        usual = [max(pins.get("warps", 0) // (GROUP_WARPS * slices), 1)]
     longest, shapes = round_up(space.others, WGMMA_DEPTH), []
     for br, bc in itertools.product(
         _options(pins, "br", [n * GROUP_ROWS for n in usual]),
         _options(pins, "bc", [min(n, longest) for n in ((128, 96, 64, 32) if is_light else (128, 64, 32))]),
     ):
-        groups, warps = br // GROUP_ROWS, br // GROUP_ROWS * GROUP_WARPS
+        groups = br // GROUP_ROWS * slices
+        warps = groups * GROUP_WARPS
         if br % GROUP_ROWS or groups > 3 or pins.get("warps", warps) != warps or bc % WGMMA_DEPTH or bc > 256:
             message = "with TMA, br is 64, 128 or 192, with 4 warps for each 64, and bc is a multiple of 16 up to 256"
+            message = (
+                f"with TMA, a head this wide takes br=64 and {slices * GROUP_WARPS} warps" if slices > 1 else message
+            )
             raise pins.refusal(message, "no plan", "br", "bc", "warps")
-        registers = len(problem.sums) * features // 2 + len(problem.own) * bc // 2 + (bc // 4 if problem.gain else 0)
-        for stages in _options(pins, "stages", (2,) if problem.gain and groups > 1 and features > 64 else (3, 2)):
-            shared = tma_bytes(problem, br, bc, stages)
+        registers = len(problem.sums) * features // 2 + len(problem.own) * bc // 2 + bc // 4 * problem.is_forward
+        for stages in _options(pins, "stages", (2,) if problem.is_forward and groups > 1 and features > 64 else (3, 2)):
+            shared = staging.tile_bytes(br, bc, stages)
             shapes.append(_Shape(br, bc, warps, stages, registers / _WGMMA_REGISTERS[groups], shared))
     shape = _fitting(shapes, target, pins)
     splits = _splits(problem, pins, shape, target.units)
     items = sizes.upper_bound(problem.items(shape.br, splits))
     fields: dict[str, Any] = {name: getattr(shape, name) for name in ("br", "bc", "warps", "stages")}
-    pingpong = pins.get("pingpong", len(problem.sums) == 1 and shape.br > GROUP_ROWS and shape.stages > 1)
+    takes_turns = len(problem.sums) == 1 and shape.br > GROUP_ROWS and shape.stages > 1 and not problem.is_wide
+    pingpong = pins.get("pingpong", takes_turns)
     if pingpong and shape.stages == 1:
         raise pins.refusal("warpgroups can take turns only with 2 stages or more", "no plan", "pingpong", "stages")
     blocks = pins.get("blocks", min(target.units, items))
@@ -242,7 +237,7 @@ def holds_two_waves(problem: Problem, target: Target, br: int, bc: int, warps: i
     scores, columns = br * bc / (warps * target.wave), bc * lines_of(problem, target) / target.wave
     weights = len(problem.sums) * scores * size / 4 * (1 if problem.gain else 2)  # a gradient holds two steps'
     loaded = sum(max(e.dtype.itemsize, 2) / 4 * (scores if OWN in e.free else columns) for e in problem.rule_loads)
-    is_modified = bool(problem.gain) and not isinstance(problem.weights[0], Score)
+    is_modified = problem.is_forward and not isinstance(problem.weights[0], Score)
     working = _EXTRA_REGISTERS * (
         bool(problem.rule_loads) + 3 * is_modified + 4 * (not are_plain or problem.waits_in_step)
     )

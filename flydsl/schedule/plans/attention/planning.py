@@ -14,9 +14,10 @@ from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, Load, in_order
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.attention import few_queries
-from flydsl.schedule.plans.attention.exprs import OTHER, Weighted
+from flydsl.schedule.plans.attention.exprs import FEATURE, OTHER, Weighted
 from flydsl.schedule.plans.attention.fitting import choose, registers_of
 from flydsl.schedule.plans.attention.limits import Limit, limits_of
+from flydsl.schedule.plans.attention.paging import paged
 from flydsl.schedule.plans.attention.problem import Problem
 from flydsl.schedule.plans.attention.records import FlashAttention
 from flydsl.schedule.plans.attention.split import split_region
@@ -34,6 +35,8 @@ _CACHE_SPEEDUP = 2.5
 class AttentionKernel(Kernel):
     lists: TileLists | None
     limits: tuple[Limit, ...] | None = None
+    tickets: Buffer | None = None  # counts the items that blocks have taken
+    of_queries: Buffer | None = None  # where the kernel of the gradients of k and v adds up that of q
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -49,7 +52,7 @@ def plan_attention(region: Region, target: Target, pins: Pins) -> list[Kernel]:
         return [AttentionKernel(region, few, "with so few queries, the warps share the keys", pins.lines, lists=None)]
     first, *rest = _kernel_for_each_sum(Problem.of(region), target)
     plan, reason = choose(first, target, pins)
-    return [kernel for problem in (first, *rest) for kernel in _kernels(problem, target, pins, plan, reason)]
+    return [kernel for problem in (first, *rest) for kernel in kernels_of(problem, target, pins, plan, reason)]
 
 
 def _kernel_for_each_sum(problem: Problem, target: Target) -> list[Problem]:
@@ -68,20 +71,32 @@ def _kernel_for_each_sum(problem: Problem, target: Target) -> list[Problem]:
     return sorted((Problem.of(replace(region, stores=some)) for some in stores), key=lambda each: -len(each.own))
 
 
-def _kernels(problem: Problem, target: Target, pins: Pins, plan: FlashAttention, reason: str) -> list[Kernel]:
+def kernels_of(
+    problem: Problem, target: Target, pins: Pins, plan: FlashAttention, reason: str, of_queries: Buffer | None = None
+) -> list[Kernel]:
     region, fields, later = problem.region, plan.pinned(), []
     if fields["splits"] > 1:
         region, rest = split_region(problem, fields["splits"])
         later = [kernel for each in rest for kernel in plan_kernels(each, target, Pins())]
-    by_key = problem.sums[0].node.attrs.get("of", "q") != "q"
     keep, tile = problem.keep, (fields["br"], fields["bc"])
     limits = limits_of(keep) if keep and is_dynamic(*problem.space.shape[2:]) else None
-    lists = tile_lists(keep, problem.space, tile, target, by_key) if keep and not limits else None
+    lists = tile_lists(keep, problem.space, tile, target, problem.by_key) if keep and not limits else None
     # Walks of unequal lengths go to whichever block is free.
     items = upper_bound(problem.items(fields["br"], fields["splits"]))
     draws = (lists or limits) and items > fields.get("blocks", items)
-    scratch = ((Buffer("tickets", "temporary", dtypes.int32, (1,), (1,)), 0),) if draws else ()
-    kernel = AttentionKernel(region, plan, reason, pins.lines, scratch=scratch, lists=lists, limits=limits)
+    tickets = Buffer("tickets", "temporary", dtypes.int32, (1,), (1,)) if draws else None
+    scratch = tuple((buffer, 0) for buffer in (tickets, of_queries) if buffer)
+    kernel = AttentionKernel(
+        region,
+        plan,
+        reason,
+        pins.lines,
+        scratch=scratch,
+        lists=lists,
+        limits=limits,
+        tickets=tickets,
+        of_queries=of_queries,
+    )
     return [*([lists.survey] if lists and lists.survey else []), kernel, *later]
 
 
@@ -107,11 +122,19 @@ def attention_cost(region: Region, target: Target) -> float:
     scores = upper_bound(problem.items(plan["br"])) * plan["br"] * space.others * space.repeats
     depth = sum(x.cols for x in problem.own) + len(problem.sums) * region.cols
     work = own * sum(instructions(x.exprs) * x.cols for x in problem.own)
-    work += scores / plan["br"] * sum(instructions(x.exprs) * x.cols for x in problem.others)
-    weighing = in_order([*problem.weights, problem.sums[0].operands[0]])
+    work += (
+        scores
+        / plan["br"]
+        * sum(instructions(x.exprs) * x.cols for x in problem.others if not (plan["tma"] and paged(x)))
+    )
+    weighing = problem.rule_exprs
     work += scores * instructions(e for e in weighing if OTHER in e.free)
     work += own * region.cols * instructions(in_order((s.value for s in region.stores), problem.sums.__contains__))
-    fetched = scores / plan["br"] * sum(x.cols * load.dtype.itemsize for x in problem.others for load in x.loads)
+    fetched = (
+        scores
+        / plan["br"]
+        * sum(x.cols * e.dtype.itemsize for x in problem.others for e in x.loads if FEATURE in e.free or not paged(x))
+    )
     fetched += scores * sum(e.dtype.itemsize for e in weighing if isinstance(e, Load) and OTHER in e.free)
     scattered = sum(access.waste(COL) for access in accesses(region) if access.count == region.rows * region.cols)
     time = scores * depth / _RATES[plan["tma"]] + work * BYTES_PER_INSTRUCTION + fetched / _CACHE_SPEEDUP

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from flydsl.dtypes import DType
+from flydsl.graph.ir.attention_nodes import USUAL_FEATURES
 from flydsl.schedule.ir.index import Index, Variable, unflatten, variable
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import BATCH, Constant, Expr, Load, Rewriter, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, Space, Weighted
+from flydsl.schedule.plans.attention.paging import paged
 from flydsl.schedule.plans.dot.problem import Operand, Strided
 from flydsl.schedule.plans.dot.tma import TmaView, operand_view
 from flydsl.schedule.plans.rows.geometry import ceil_div
@@ -52,14 +54,15 @@ class Problem:
     def of(region: Region) -> Problem:
         sums = tuple(e for e in region.contractions if isinstance(e, Weighted))
         widest = max(sums, key=lambda e: len(e.depths))
-        space, matrices, depths = widest.space, widest.operands[3:], widest.depths
+        space, matrices, depths = widest.space, widest.operands[3 : 3 + 2 * len(widest.depths)], widest.depths
         own = tuple(Operand(x, OWN, space.rows, n) for x, n in zip(matrices[::2], depths, strict=True))
         others = list(zip(matrices[1::2], depths, strict=True))
         summed: list[int] = []
         for e in sums:
             matrix = (e.operands[2], region.cols)
-            # A softmax's values come a step later than its keys, so the two never share a tile.
-            shared = [k for k, other in enumerate(others) if other == matrix and not e.gain and k not in summed]
+            # In the forward pass values come a step later than their keys, so the two never share a tile.
+            is_forward = e.node.op == "attention"
+            shared = [k for k, other in enumerate(others) if other == matrix and not is_forward and k not in summed]
             summed.append(shared[0] if shared else len(others))
             others += [] if shared else [matrix]
         operands = tuple(Operand(x, OTHER, space.others, n) for x, n in others)
@@ -78,6 +81,30 @@ class Problem:
         return self.sums[0].gain
 
     @property
+    def is_forward(self) -> bool:
+        return self.sums[0].node.op == "attention"
+
+    @property
+    def by_key(self) -> bool:
+        """Whether the own rows are keys."""
+        return bool(self.sums[0].node.attrs.get("of", "q") != "q")
+
+    @property
+    def is_wide(self) -> bool:
+        return max(x.cols for x in self.others) > USUAL_FEATURES
+
+    @property
+    def factor(self) -> Expr | None:
+        """What multiplies the softmax's weights."""
+        first = self.sums[0]
+        return next(iter(first.operands[3 + 2 * len(first.depths) :]), None)
+
+    @cached_property
+    def rule_exprs(self) -> list[Expr]:
+        """All that the weights and the mask need."""
+        return in_order([*self.weights, self.sums[0].operands[0], *filter(None, [self.factor])])
+
+    @property
     def keep(self) -> Expr | None:
         keep = self.sums[0].operands[0]
         return None if isinstance(keep, Constant) and keep.value else keep
@@ -89,13 +116,12 @@ class Problem:
     @cached_property
     def rule_loads(self) -> list[Load]:
         """What the weights and the mask read along the other rows."""
-        exprs = in_order([*self.weights, self.sums[0].operands[0]])
-        return [e for e in exprs if isinstance(e, Load) and OTHER in e.free]
+        return [e for e in self.rule_exprs if isinstance(e, Load) and OTHER in e.free]
 
     @property
     def can_load_ahead(self) -> bool:
-        """Whether no address of `rule_loads` needs another value."""
-        return not any(load.inputs for load in self.rule_loads)
+        """Whether no address of `rule_loads` needs another value. A factor is needed a step too late."""
+        return not self.factor and not any(load.inputs for load in self.rule_loads)
 
     @property
     def waits_in_step(self) -> bool:
@@ -117,6 +143,7 @@ class Problem:
         outer = unflatten(variable(BATCH, self.layers * space.repeats), (space.batches, space.heads, space.repeats))
         rewriter, views = Rewriter({}, dict(zip((BATCH, HEAD, REPEAT), outer, strict=True))), []
         for x in (*self.own, *self.others):
+            x = page[1] if (page := paged(x)) and not self.by_key else x
             view = isinstance(x.expr, Load) and operand_view(Operand(rewriter.expr(x.expr), x.row, x.rows, x.cols))
             if not view:
                 return None

@@ -54,12 +54,16 @@ def split_region(problem: Problem, splits: int) -> tuple[Region, list[Region]]:
         combined = {e: _fold("add", parts(e, "element")) for e in problem.sums}
     rewriter = Rewriter(combined)
     finished = [replace(store, value=rewriter.expr(store.value)) for store in region.stores]
-    later = [
+    return Region(region.space, tuple(stores)), elementwise_regions(finished, region)
+
+
+def elementwise_regions(stores: Sequence[Store], region: Region) -> list[Region]:
+    """For stores of `region` that now load its sums."""
+    return [
         _flattened(chosen, region.rows, cols)
         for placement, cols in (("element", region.cols), ("row", 1))
-        if (chosen := [store for store in finished if store.placement == placement])
+        if (chosen := [store for store in stores if store.placement == placement])
     ]
-    return Region(region.space, tuple(stores)), later
 
 
 def _flattened(stores: Sequence[Store], rows: int, cols: int) -> Region:

@@ -15,10 +15,11 @@ from flydsl.schedule.ir.buffers import Buffer, row_major
 from flydsl.schedule.ir.index import variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import IterationSpace, Region, Store
-from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Constant, Expr
 from flydsl.schedule.plans.attention.exprs import HEAD, OTHER, OWN, REPEAT, BlockMask, Space
 from flydsl.schedule.plans.attention.intervals import Bounds, UnboundedError, bounds
 from flydsl.schedule.plans.attention.records import MaskSurvey
+from flydsl.schedule.plans.attention.tile_bounds import tile_bounds
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
@@ -56,7 +57,9 @@ def tile_lists(keep: Expr, space: Space, tile: tuple[int, int], target: Target, 
         Buffer("tiles", "temporary", dtypes.int32, shape, row_major(shape)),
         IterationSpace(shape, (0, 1, 2), (3,)),
     )
-    survey = BlockMask(dtype=dtypes.int32, operands=(keep,), space=space, tile=tile)
+    operands: tuple[Expr, ...] = tile_bounds(keep, space, tile)
+    operands += (keep,) * any(isinstance(e, Constant) for e in operands)
+    survey = BlockMask(dtype=dtypes.int32, operands=operands, space=space, tile=tile)
     store = Store(
         buffer,
         variable(ROW, iteration_space.rows) * iteration_space.cols + variable(COL, iteration_space.cols),
