@@ -19,8 +19,8 @@ from flydsl.schedule.ir.region import IterationSpace, Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, Holds, K, N, Reduced
 from flydsl.sizes import Extent, is_dynamic, lower_bound, upper_bound
 
-MAX_HELD_TERMS = 1024  # no target has the registers for a longer row of an operand
-MAX_REDUCED = 4096  # nor for a longer row of results, in a block or a cluster
+MAX_HELD_TERMS = 512  # with a longer row of an operand in registers, a block has too few rows to multiply fast
+MAX_REDUCED = 2048  # likewise, for a row of results in a block or a cluster
 _MEMBERS = ("dot", "reduce", "scatter")  # the anchors that a chain can have
 _KEEP_AXES = ("elementwise", "iterate", "custom", "concat", "slice")
 

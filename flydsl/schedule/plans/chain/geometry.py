@@ -178,6 +178,7 @@ class Geometry:
         unrolled = sum(self.bm * self.width(step) * work_of(step) for step in self.passes) // self.threads
         yield unrolled <= MAX_UNROLLED, f"its passes would take {unrolled:,.0f} instructions", ("bm", "bn")
 
+    @cached_property
     def tile_registers(self) -> int:
         """The most that a thread's tiles take at one time. A pass works in place."""
 

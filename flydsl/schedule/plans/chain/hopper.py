@@ -42,7 +42,7 @@ LEAST_RING_BYTES = 64 << 10  # what weights that stay in shared memory leave for
 WORKING_REGISTERS, MAX_ROOM = 40, 32
 _GPCS = {132: (8, 16, 16, 16, 16, 16, 18, 18)}  # sizes that account for the clusters seen to fit on an H200
 _TEAMS = ((128, 2, 1), (192, 3, 1), (256, 2, 1), (64, 1, 1), (128, 1, 2), (64, 1, 2))  # bm, warpgroups on it, turns
-_TILES = (64, 96, 128, 192, 256)
+_TILES = (128, 192, 256)
 
 # Cycles for which a warpgroup waits.
 PRODUCT_LATENCY, PASS_LATENCY, STORE_LATENCY, REDUCTION_LATENCY, EXCHANGE_LATENCY = 150, 50, 200, 100, 500
@@ -56,6 +56,15 @@ def resident_clusters(units: int, cluster: int) -> int:
     if units in _GPCS:
         return sum(size // cluster for size in _GPCS[units])
     return max((units - 8 - 8 * (cluster - 1)) // cluster, 1)  # at the worst, since one too many doubles the time
+
+
+def _widths(columns: int) -> list[int]:
+    """The likely values of `bn`: for each of a few limits, the narrowest that needs no more tiles than the limit."""
+    evened = {round_up(ceil_div(columns, ceil_div(columns, limit)), 2 * DEPTH) for limit in _TILES}
+    return sorted({min(width, round_up(columns, DEPTH)) for width in evened})
+
+
+_operand_view = functools.lru_cache(maxsize=64)(operand_view)
 
 
 class HopperGeometry(Geometry):
@@ -72,19 +81,22 @@ class HopperGeometry(Geometry):
             return
         if pins.get("warps_n", 1) != 1 or pins.get("warps_m", 0) % GROUP_WARPS or pins.get("atom", (ROWS,))[0] != ROWS:
             return
-        whole = round_up(last_width(chain), DEPTH)
-        even = {round_up(ceil_div(whole, parts), DEPTH) for parts in range(1, target.max_cluster + 1)}
-        widths = [n for n in sorted({whole, *even, *_TILES}) if n == whole or LINE <= n < whole]
+        widths = _widths(last_width(chain))
         for (bm, groups, turns), bn in itertools.product(_TEAMS, [pins.get("bn")] if pins.get("bn") else widths):
             warps = pins.get("warps_m", groups * GROUP_WARPS)
             fields: dict[str, Any] = {"bm": bm // groups * warps // GROUP_WARPS, "bn": bn, "bk": LINE, "stages": 2}
             fields |= {"warps_m": warps, "warps_n": 1, "producer_warps": GROUP_WARPS, "atom": (ROWS, bn, DEPTH)}
             fields["turns"] = turns
             plan = MmaTile(**(fields | {"splits": 1, "group": 1, "blocks": 1, "cluster": 1, "sweep": 1} | pins.values))
-            if bn > MAX_COLUMNS or not cls.program_of(chain, bn < last_width(chain)):
-                yield plan
-            else:
-                yield from cls(chain, target, plan)._completions(pins)
+            first = cls(chain, target, plan)
+            yield from first._completions(pins) if first._may_fit() else [plan]
+
+    def _may_fit(self) -> bool:
+        """By its tile alone."""
+        if self.consumers not in REGISTERS or not self.program_of(self.chain, self.is_tiled):
+            return False
+        is_narrow = all(self.width(step) <= MAX_COLUMNS for step in self.products)
+        return is_narrow and self.tile_registers <= REGISTERS[self.consumers] - WORKING_REGISTERS
 
     def _completions(self, pins: Pins) -> Iterator[MmaTile]:
         streams_weights = any(step not in self.resident for step in self.products) and self.m > self.bm
@@ -140,7 +152,7 @@ class HopperGeometry(Geometry):
         """The products whose B stays in shared memory. Those that TMA cannot read come first."""
         same = [step for step in self.products if step not in self.tiled_steps]
         same = [step for step in same if BATCH not in step.problem.bs[0].expr.free]
-        found = [step for step in same if not operand_view(step.problem.bs[0])]
+        found = [step for step in same if not _operand_view(step.problem.bs[0])]
         room = self.target.shared_bytes - LEAST_RING_BYTES - self._store_bytes(buffers=1)
         wanted = [*found, *(step for step in same if step not in found)]
         return wanted if sum(map(self._weight_bytes, wanted)) <= room else found
@@ -210,7 +222,7 @@ class HopperGeometry(Geometry):
     @property
     def room(self) -> int:
         """The registers that hold a pass's inputs ahead of their use."""
-        return max(min(REGISTERS[self.consumers] - 2 * WORKING_REGISTERS - self.tile_registers(), MAX_ROOM), 8)
+        return max(min(REGISTERS[self.consumers] - 2 * WORKING_REGISTERS - self.tile_registers, MAX_ROOM), 8)
 
     def own_rules(self) -> Iterator[Rule]:
         plan, rows = self.plan, ROWS * max(self.groups, 1)
@@ -223,7 +235,7 @@ class HopperGeometry(Geometry):
         yield plan.atom == (ROWS, self.bn, DEPTH), f"atom is {(ROWS, self.bn, DEPTH)}", ("atom",)
         for step in self.products:
             yield self.width(step) <= MAX_COLUMNS, f"a dot's tile has at most {MAX_COLUMNS} columns", ("bn",)
-            is_read = step in self.resident or operand_view(step.problem.bs[0]) is not None
+            is_read = step in self.resident or _operand_view(step.problem.bs[0]) is not None
             yield is_read, "TMA cannot read an operand that changes from tile to tile", ("producer_warps", "bn")
         if self.spans_rows:
             is_cluster = self.cluster == self.tiles <= self.target.max_cluster and self.sweep == len(self.counts) == 1
@@ -241,7 +253,7 @@ class HopperGeometry(Geometry):
     def resource_flaw(self) -> Flaw | None:
         shared = self.fixed_bytes(1) + self.fields["stages"] * self.stage_bytes
         room = REGISTERS[self.consumers] - WORKING_REGISTERS
-        return resource_flaw(self.target, WARPGROUP * (1 + self.consumers), shared, self.tile_registers(), room)
+        return resource_flaw(self.target, WARPGROUP * (1 + self.consumers), shared, self.tile_registers, room)
 
     def _step_fills(self, step: Step) -> int:
         if isinstance(step, Multiply):

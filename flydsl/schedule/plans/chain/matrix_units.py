@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,6 +32,7 @@ _TEAMS += ((64, 1, 4), (64, 1, 8), (32, 1, 4), (32, 1, 8), (16, 1, 4))  # type: 
 _TILES = (64, 128, 256)
 
 
+@functools.lru_cache(maxsize=4)
 def _atoms(chain: Chain, target: Target) -> list[Atom]:
     """Those that serve every product, and whose operands have one dtype."""
     first, *others = (atoms_for(problem, target) for problem in product_problems(chain).values())
@@ -60,29 +63,39 @@ class MmaGeometry(Geometry):
         size, last = atom.types[0].itemsize, last_width(chain)
         copies = target.vendor == "nvidia" or target.isa == "gfx950"
         steps = [(max(nbytes // size, atom.shape[2]), n) for nbytes in (128, 64) for n in ((2, 1) if copies else (1,))]
-        for bm, *warps in _TEAMS:
+        widths = [last, *(n for n in _TILES if n < last)] if cls._may_tile(chain) else [last]
+        for (bm, *warps), width in itertools.product(_TEAMS, [last] if pins.get("bn") else widths):
             down, across = (pins.get(f"warps_{side}", count) for side, count in zip("mn", warps, strict=True))
-            widths = [round_up(last, FRAGMENT * across), *(n for n in _TILES if n < last)]
-            for bn in [pins.get("bn")] if pins.get("bn") else widths:
-                fields: dict[str, Any] = {"bm": round_up(bm, FRAGMENT * down), "bn": bn, "warps_m": down}
-                fields |= {"warps_n": across, "splits": 1, "cluster": 1, "producer_warps": 0, "atom": atom.shape}
-                plans = (
-                    MmaTile(**(fields | {"bk": bk, "stages": stages, "group": 1, "sweep": 1} | pins.values))
-                    for bk, stages in steps
-                )
-                yield from cls._deepest([cls(chain, target, plan, atom) for plan in plans], pins)
+            fields: dict[str, Any] = {"bm": round_up(bm, FRAGMENT * down), "bn": round_up(width, FRAGMENT * across)}
+            fields |= {"warps_m": down, "warps_n": across, "splits": 1, "cluster": 1, "producer_warps": 0}
+            fields |= {"atom": atom.shape, "group": 1, "sweep": 1}
+            plans = (MmaTile(**(fields | {"bk": bk, "stages": stages} | pins.values)) for bk, stages in steps)
+            yield from cls._deepest((cls(chain, target, plan, atom) for plan in plans), pins)
 
     @classmethod
-    def _deepest(cls, options: list[MmaGeometry], pins: Pins) -> Iterator[MmaTile]:
+    def _may_tile(cls, chain: Chain) -> bool:
+        program = cls.program_of(chain, tiled=True)
+        return bool(program and all(r.length < r.width for s in program.sections for r in s.reductions))
+
+    @classmethod
+    def _deepest(cls, options: Iterator[MmaGeometry], pins: Pins) -> Iterator[MmaTile]:
         """With the first of the steps and stages that fits, under each likely order of the tiles."""
-        first = options[0]
-        if not cls.program_of(first.chain, first.is_tiled) or first.spans_rows:
+        first = next(options)
+        if not cls.program_of(first.chain, first.is_tiled) or first.tile_registers + WORKING_REGISTERS > first.room:
             yield first.plan
             return
-        plan = next((each for each in options if not each.resource_flaw()), options[-1]).plan
+        plan = next((each for each in itertools.chain([first], options) if not each.resource_flaw()), first).plan
         for sweep in {1, first.tiles if first.program.head else 1}:
             group = min(GROUP, ceil_div(first.m, first.bm)) if first.tiles // sweep > GROUP else 1
             yield replace(plan, **{"sweep": sweep, "group": group} | pins.values)
+
+    @property
+    def room(self) -> int:
+        """A thread's registers."""
+        target = self.target
+        return min(
+            target.max_registers, target.register_file // min(self.threads, target.max_threads), VECTOR_REGISTERS
+        )
 
     def depth(self, step: Multiply) -> int:
         """The terms of one of its steps. A tile gives them in whole periods of its columns."""
@@ -135,15 +148,11 @@ class MmaGeometry(Geometry):
             for e in r.operands
         )
         shared = max(tiles) * self.size + sizes * self.bm * self.warps[1] * (self.warps[1] > 1)
-        registers = self.tile_registers() + max(map(loop_registers, self.products)) + WORKING_REGISTERS
+        registers = self.tile_registers + max(map(loop_registers, self.products)) + WORKING_REGISTERS
         return Needs(self.threads, shared, registers)
 
     def resource_flaw(self) -> Flaw | None:
-        target = self.target
-        room = min(
-            target.max_registers, target.register_file // min(self.threads, target.max_threads), VECTOR_REGISTERS
-        )
-        return resource_flaw(target, *self.needs, room)
+        return resource_flaw(self.target, *self.needs, self.room)
 
     def cost(self) -> float:
         """As `dot.engine.estimate` counts it."""

@@ -20,6 +20,7 @@ from flydsl.schedule.plans.dot.few_rows import ATOM_ROWS
 from flydsl.schedule.plans.dot.fitting import Search
 from flydsl.schedule.plans.dot.records import MmaTile
 from flydsl.sizes import upper_bound
+from flydsl.schedule.plans.memo import remembered
 from flydsl.targets import Target
 
 # The first that can run a chain gets it. If all refuse a schedule, the first to do so explains why.
@@ -56,9 +57,21 @@ def chain_cost(chain: Chain, target: Target) -> float:
         return math.inf
 
 
-@functools.lru_cache(maxsize=4)
 def _unpinned(chain: Chain, target: Target) -> _Choice:
-    return _best(chain, target, Pins())
+    if isinstance(found := _searched(chain, target), ScheduleError):
+        raise ScheduleError(found.message, kind=found.kind)
+    return found
+
+
+@functools.lru_cache(maxsize=4)
+def _searched(chain: Chain, target: Target) -> _Choice | ScheduleError:
+    def search() -> _Choice | ScheduleError:
+        try:
+            return _best(chain, target, Pins())
+        except ScheduleError as error:
+            return error.with_traceback(None)
+
+    return remembered(search, chain, target, chain.widths)
 
 
 def _best(chain: Chain, target: Target, pins: Pins) -> _Choice:

@@ -229,11 +229,13 @@ def _in_turn(chain: Chain, goals: Sequence[_Goal], multiply: Callable[[TileProdu
     done: set[Expr] = set()
     for (_, width, _, products), batch in sorted(batches.items(), key=lambda item: item[0][0]):
         waiting = [p for p in chain.tile_products if p in products and p not in done]
-        for product in sorted(waiting, key=lambda p: -p.terms):
+        done.update(waiting)
+        for count, product in enumerate(waiting, 1):
             yield multiply(product)
-            done.add(product)
-            if not done.issuperset(waiting) and (narrow := _narrowed(chain, product)):
-                yield Pass(product.width, [], [], [narrow])
+            # While the next product runs, what has been found so far waits in as few registers as it can.
+            kept = _so_far([root for goal in batch for root in goal.roots], waiting[count:]) if waiting[count:] else []
+            if kept := [e for e in kept if not is_held(e) and not isinstance(e, Call)]:
+                yield Pass(width, [], [], kept)
         stores, reductions, operands = (
             [goal.user for goal in batch if isinstance(goal.user, kind)]
             for kind in (Store, TileReduction, TileProduct | Moved)
@@ -241,15 +243,23 @@ def _in_turn(chain: Chain, goals: Sequence[_Goal], multiply: Callable[[TileProdu
         yield Pass(width, stores, reductions, list(dict.fromkeys(p.operands[0] for p in operands)))  # type: ignore[arg-type, union-attr]
 
 
-def _narrowed(chain: Chain, product: TileProduct) -> Expr | None:
-    """The cast that is all that needs the product. It waits for another product in fewer registers."""
-    value: Expr = product
-    while len(users := [e for e in chain.exprs if value in e.inputs]) == 1 and held_behind(users[0]) == [product]:
-        if not isinstance(users[0], Apply) or any(store.value is value for store in chain.stores):
-            return None
-        if (value := users[0]).dtype.bits < product.dtype.bits:
-            return value
-    return None
+def _so_far(roots: Sequence[Expr], missing: Sequence[TileProduct]) -> list[Expr]:
+    """The tiles that the roots need, computed as far as they can be without the missing products."""
+    waits: set[Expr] = set(missing)
+    from_tiles: set[Expr] = set()
+    for e in (*held_behind(*roots), *(exprs := in_order(roots, is_held))):
+        inputs = [_source(e)] if is_held(e) else e.inputs
+        if waits.intersection(inputs):
+            waits.add(e)
+        elif COL in e.free and (is_held(e) or from_tiles.intersection(inputs)):
+            from_tiles.add(e)
+    found = (e for e in (*roots, *(i for each in exprs if each in waits for i in each.inputs)) if e in from_tiles)
+    return list(dict.fromkeys(map(_before_widening, found)))
+
+
+def _before_widening(e: Expr) -> Expr:
+    is_cast = isinstance(e, Apply) and e.function == "cast"
+    return e.operands[0] if is_cast and e.operands[0].dtype.bits < e.dtype.bits else e
 
 
 def _carrying(chain: Chain, steps: list[Step]) -> list[Step]:

@@ -64,11 +64,11 @@ class Search(Generic[P]):
 
     def fitting(self, pins: Pins) -> list[P]:
         """Raises ScheduleError if there are none."""
-        plans = list(dict.fromkeys(self.candidates(pins)))
-        if found := [plan for plan in plans if not self.flaw(plan)]:
+        plans = {plan: self.flaw(plan) for plan in dict.fromkeys(self.candidates(pins))}
+        if found := [plan for plan, flaw in plans.items() if not flaw]:
             return found
         # The flaw to report is one that the pins cause, rather than a candidate's own poor choices.
-        flaws = [flaw for plan in reversed(plans) if (flaw := self.flaw(plan))]
+        flaws = list(filter(None, reversed(plans.values())))
         raise self._refusal(pins, min(flaws, key=lambda f: (f.kind != "too big", f.names[0] not in pins.values)))
 
     def _refusal(self, pins: Pins, flaw: Flaw) -> ScheduleError:
@@ -76,7 +76,7 @@ class Search(Generic[P]):
         blamed = next((pins.lines[name] for name in flaw.names if name in pins.lines), None)
         if (tile := pins.lines.get("bm") or pins.lines.get("bn")) and tile != blamed:
             message += f". The tile was set at {tile}"
-        if flaw.kind == "too big" and (fixes := list(self._fixes(pins))):
+        if flaw.kind == "too big" and pins.values and (fixes := list(self._fixes(pins))):
             message += f". These fit: {', or '.join(fixes)}"
         return pins.refusal(message, flaw.kind, *flaw.names)
 
