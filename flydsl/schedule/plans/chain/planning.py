@@ -19,8 +19,8 @@ from flydsl.schedule.plans.dot.engine import DotKernel
 from flydsl.schedule.plans.dot.few_rows import ATOM_ROWS
 from flydsl.schedule.plans.dot.fitting import Search
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.sizes import upper_bound
 from flydsl.schedule.plans.memo import remembered
+from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 # The first that can run a chain gets it. If all refuse a schedule, the first to do so explains why.
