@@ -3,7 +3,8 @@
     python -m benchmarks.models [--models gpt2] [--phases prefill decode] [--seconds 420] [--json results.json]
 
 The networks are ResNet-50, ConvNeXt-T, DenseNet-121 and a U-Net; a name that ends in `_last` has its channels last.
-They have the phases `infer` and `train`, and run only if `--models` names them.
+They have the phases `infer` and `train`, and run only if `--models` names them. So does `llama8b`, which only decodes.
+`generate` is Hugging Face's own loop, with a static cache: a prompt in eager mode, then compiled steps.
 
 Each contender has a process of its own, and starts with empty caches. Those of a round compile side by side, while
 the GPU is idle but for Inductor's own trials. Then the cases run one at a time, and their contenders take turns under
@@ -14,7 +15,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import gc
+import itertools
 import json
 import math
 import os
@@ -29,11 +32,17 @@ from typing import Any, NamedTuple
 
 from benchmarks.isolation import JobFailed, Worker
 
-PHASES = ("prefill", "decode", "train", "adamw", "infer")  # "train" is the forward and backward passes
+PHASES = ("prefill", "decode", "generate", "train", "adamw", "infer")  # "train" is the forward and backward passes
 MODES = {"plain": None, "graphs": "reduce-overhead"}
-BATCHES = {"gpt2": {"prefill": 8, "decode": 8, "train": 8}, "llama": {"prefill": 2, "decode": 8, "train": 2}}
+BATCHES = {
+    "gpt2": {"prefill": 8, "decode": 8, "generate": 8, "train": 8, "adamw": 1},
+    "llama": {"prefill": 2, "decode": 8, "generate": 8, "train": 2, "adamw": 1},
+    "llama8b": {"decode": 8},
+}
+LLAMAS = {"llama": (2048, 8192, 16, 32, 128256), "llama8b": (4096, 14336, 32, 32, 128256)}
 NETWORKS = tuple(name + order for name in ("resnet", "convnext", "densenet", "unet") for order in ("", "_last"))
-WARM_UP, SAMPLES, CALLS = 3, 7, 5
+WARM_UP, SAMPLES, CALLS = 3, 7, {"decode": 16, "generate": 1}  # 5 calls in a sample of any other phase
+PROMPT, NEW_TOKENS = 512, 128
 JOB_SECONDS = 300
 TIMING_SECONDS = 10  # that compiling leaves for each case of its round, under `--seconds`
 
@@ -46,6 +55,7 @@ class Case(NamedTuple):
     model: str
     phase: str
     mode: str
+    batch: int | None = None  # in place of the usual one
 
 
 def make_model(name: str, tiny: bool) -> Any:
@@ -56,7 +66,7 @@ def make_model(name: str, tiny: bool) -> Any:
         config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
         model = transformers.GPT2LMHeadModel(config)
     else:
-        hidden, inner, layers, heads, words = (32, 48, 1, 4, 61) if tiny else (2048, 8192, 16, 32, 128256)
+        hidden, inner, layers, heads, words = (32, 48, 1, 4, 61) if tiny else LLAMAS[name]
         config = transformers.LlamaConfig(
             hidden_size=hidden,
             intermediate_size=inner,
@@ -64,7 +74,7 @@ def make_model(name: str, tiny: bool) -> Any:
             num_attention_heads=heads,
             num_key_value_heads=heads // 4,
             vocab_size=words,
-            tie_word_embeddings=True,
+            tie_word_embeddings=name == "llama",
         )
         model = transformers.LlamaForCausalLM(config)
     model.loss_type = "ForCausalLM"
@@ -82,11 +92,34 @@ def _decode(model: Any, tokens: Any, wrap: Wrap) -> Step:
     import torch
     from transformers import StaticCache
 
-    cache, token = StaticCache(config=model.config, max_cache_len=tokens.shape[1] + 128), tokens[:, :1].clone()
+    cache, token = StaticCache(config=model.config, max_cache_len=tokens.shape[1] + NEW_TOKENS), tokens[:, :1].clone()
     with torch.no_grad():
         model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
     run = wrap(lambda last: model(last, past_key_values=cache, use_cache=True).logits)
     return torch.no_grad()(lambda: [run(token)])
+
+
+def _generate(model: Any, tokens: Any, wrap: Wrap) -> Step:
+    """At random weights, rounding decides which token wins. So one is forced, and the last logits are checked."""
+    import torch
+    from transformers import CompileConfig
+
+    last, forced = [], tokens[0, :1].clone()
+
+    def force(_: Any, logits: Any) -> Any:
+        last[:] = [logits]
+        return logits.index_fill(1, forced, math.inf)
+
+    settings = getattr(wrap, "keywords", None)
+    options = {"compile_config": CompileConfig(**settings)} if settings else {"disable_compile": True}
+    options |= {"max_new_tokens": min(NEW_TOKENS, tokens.shape[1]), "eos_token_id": None, "do_sample": False}
+
+    def run() -> list[Any]:
+        mask = torch.ones_like(tokens)
+        model.generate(tokens, attention_mask=mask, cache_implementation="static", logits_processor=[force], **options)
+        return last
+
+    return run
 
 
 def _infer(model: Any, images: Any, wrap: Wrap) -> Step:
@@ -123,7 +156,11 @@ def _adamw(model: Any, tokens: Any, wrap: Wrap) -> Step:
     return lambda: update() or weights
 
 
-_STEPS = {"prefill": _prefill, "decode": _decode, "train": _train, "adamw": _adamw, "infer": _infer}
+_STEPS = dict(zip(PHASES, (_prefill, _decode, _generate, _train, _adamw, _infer), strict=True))
+
+
+def batch_of(case: Case) -> int:
+    return case.batch or BATCHES[case.model][case.phase]
 
 
 def make_step(case: Case, tiny: bool, wrap: Wrap = lambda function: function, wide: bool = False) -> Step:
@@ -138,8 +175,8 @@ def make_step(case: Case, tiny: bool, wrap: Wrap = lambda function: function, wi
             model, images = vision.make(case.model, tiny, torch.float32 if wide else torch.bfloat16)
             return _STEPS[case.phase](model.train(case.phase == "train"), images, wrap)
         model = make_model(case.model, tiny).to(torch.bfloat16).train(case.phase == "train")
-        length = 8 if tiny else 512 if case.phase == "decode" else 1024
-        tokens = torch.randint(model.config.vocab_size, (BATCHES[case.model].get(case.phase, 1), length))
+        length = 8 if tiny else PROMPT if case.phase in ("decode", "generate") else 1024
+        tokens = torch.randint(model.config.vocab_size, (batch_of(case), length))
     return _STEPS[case.phase](model.float() if wide else model, tokens, wrap)
 
 
@@ -181,7 +218,9 @@ def build(case: Case, backend: str, tiny: bool, cache: str) -> Row:
 
     import flydsl.torch  # noqa: F401
 
-    step = make_step(case, tiny, lambda f: torch.compile(f, backend=backend, mode=MODES[case.mode], dynamic=False))
+    step = make_step(
+        case, tiny, functools.partial(torch.compile, backend=backend, mode=MODES[case.mode], dynamic=False)
+    )
     _held.update(case=case, tiny=tiny, step=step)
     _settle(free=True)
     return {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu", "torch": torch.__version__}
@@ -212,10 +251,13 @@ def warm_up() -> Row:
 
 
 def sample() -> Row:
-    start = time.perf_counter()
-    _repeat(_held["step"], CALLS)
-    samples = _held.setdefault("samples", [])
-    samples.append(1e3 * (time.perf_counter() - start) / CALLS)
+    from benchmarks.sharing import alone
+
+    calls, samples = CALLS.get(_held["case"].phase, 5), _held.setdefault("samples", [])
+    with alone():
+        start = time.perf_counter()
+        _repeat(_held["step"], calls)
+        samples.append(1e3 * (time.perf_counter() - start) / calls)
     return {"milliseconds": statistics.median(samples), "samples": samples}
 
 
@@ -287,7 +329,7 @@ def compare(cases: Sequence[Case], arguments: argparse.Namespace, caches: Path, 
     compiled_by = deadline - TIMING_SECONDS * len(cases)
 
     def start(contender: Contender) -> None:
-        cache = caches / "-".join((*contender.case[:2], contender.backend))
+        cache = caches / "-".join((*contender.case[:2], str(contender.case.batch), contender.backend))
         contender.row |= {"cold": not cache.exists(), "compiled_beside": len(everyone) - 1}
         cache.mkdir(exist_ok=True)
         contender.do(build, compiled_by, contender.case, contender.backend, arguments.tiny, str(cache))
@@ -317,19 +359,25 @@ def describe(row: Row, ours: Row) -> str:
         return [form.format(row[key] / unit) + ratio]
 
     parts = figure("milliseconds", "{:.3f} ms") + figure("peak_bytes", "peak {:.0f} MiB", 2**20)
+    if row["phase"] == "generate" and row.get("milliseconds"):
+        tokens = batch_of(Case(*(row[name] for name in Case._fields))) * NEW_TOKENS
+        parts.append(f"{1e3 * tokens / row['milliseconds']:,.0f} tokens/s")
     parts += figure("compile_seconds", ("cold" if row["cold"] else "warm") + " compile {:.1f} s")
     if "right" in row:
         parts.append(f"error {row['error']:.1e} (eager {row['eager_error']:.1e})" + " WRONG" * (not row["right"]))
     parts += [f"{row['skipped_graphs']} GRAPHS NOT REPLAYED"] if row.get("skipped_graphs") else []
     parts += [f"FAILED in {row['failed']}"] if "failed" in row else []
-    title = f"{row['model']:14}{row['phase']:8}{row['mode']:7}{row['backend']:9}"
+    title = f"{row['model']:14}{row['phase']:9}{row['mode']:7}{row['backend']:9}" + f"batch {row['batch']}, " * bool(
+        row["batch"]
+    )
     return "\n    ".join([title + ", ".join(parts), *row.get("fallbacks", ()), *row.get("profile", ())[:8]])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=[*BATCHES, *NETWORKS], default=list(BATCHES))
+    parser.add_argument("--models", nargs="+", choices=[*BATCHES, *NETWORKS], default=["gpt2", "llama"])
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
+    parser.add_argument("--batches", nargs="+", type=int, default=[None], help="for the language models")
     parser.add_argument("--modes", nargs="+", choices=list(MODES), default=list(MODES))
     parser.add_argument("--peers", nargs="*", choices=["inductor"], default=["inductor"])
     jobs = max((os.cpu_count() or 1) * 3 // 8, 1)  # a core for each contender, and some for their helpers
@@ -341,8 +389,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.jobs < 1:
         parser.error("--jobs: expected 1 or more")
-    cases = [Case(m, p, mode) for p in arguments.phases for m in arguments.models for mode in arguments.modes]
-    cases = [case for case in cases if case.phase == "train" or (case.phase == "infer") == (case.model in NETWORKS)]
+    if any(batch is not None and batch < 1 for batch in arguments.batches):
+        parser.error("--batches: expected 1 or more")
+    choices = itertools.product(arguments.phases, arguments.models, arguments.batches, arguments.modes)
+    cases = [Case(m, p, mode, batch) for p, m, batch, mode in choices if p in BATCHES.get(m, ("infer", "train"))]
     deadline, rows = time.monotonic() + arguments.seconds, []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         for group in rounds(cases, arguments.jobs):

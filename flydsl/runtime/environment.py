@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -24,6 +24,15 @@ def snapshot() -> Hashable:
         get, (a, b, c, d, e, f) = raw.get, _ENCODED  # and this twice as fast as `map`
         return pinned_target.get(), get(a), get(b), get(c), get(d), get(e), get(f)
     return (pinned_target.get(), *map(os.environ.get, _PER_CALL))
+
+
+def watch() -> Callable[[], bool]:
+    """A test that `snapshot` would give what it gives now. It is quickest if none of the variables is set."""
+    before, raw, pinned = snapshot(), getattr(os.environ, "_data", None), pinned_target.get
+    if raw is None or not os.supports_bytes_environ or before != (None,) * (1 + len(_PER_CALL)):
+        return lambda: snapshot() == before
+    lacks = raw.keys().isdisjoint
+    return lambda: lacks(_ENCODED) and pinned() is None
 
 
 def flag(name: str, default: bool = False) -> bool:

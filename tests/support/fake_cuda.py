@@ -55,6 +55,7 @@ class FakeDriver:
         self.log = None  # a list, to hear of launches, allocations and waits
         self.busy, self.capturing, self._recorded = set(), set(), {}  # streams, and the stream of each event
         self.failing, self.asked = None, 0  # the allocation or load that finds memory full, counted by `asked`
+        self.launch_status = OK
         self.on_launch, self.dependent_launches, self._natives = None, 0, []
         self._numbers, self._thread = itertools.count(1), threading.local()
 
@@ -142,8 +143,8 @@ class FakeDriver:
         """As a tape calls them: with plain words, and structures by their addresses."""
 
         def launch_ex(config, function, table, extra, *_):
-            config = driver.CUlaunchConfig(_ptr=config)
-            return self.cuLaunchKernelEx(config, function, table, extra)
+            attribute = driver.CUlaunchAttribute(_ptr=ctypes.c_int64.from_address(config + 40).value)
+            return self.cuLaunchKernelEx(driver.CUlaunchConfig(_ptr=config), function, table, extra, [attribute])
 
         special = {"cuLaunchKernelEx": launch_ex, "cuCtxPopCurrent": lambda *_: self.cuCtxPopCurrent()}
         special["cuCtxPushCurrent"] = lambda context, *_: self.cuCtxPushCurrent(context)
@@ -157,8 +158,9 @@ class FakeDriver:
         ctypes.c_int64.from_address(descriptor).value = address
         return (OK,)
 
-    def cuLaunchKernelEx(self, config, function, table, extra):
-        (attribute,) = config.attrs
+    def cuLaunchKernelEx(self, config, function, table, extra, attributes=None):
+        (attribute,) = attributes or config.attrs
+        assert config.numAttrs == 1
         assert attribute.id.name.endswith("STREAM_SERIALIZATION")
         self.dependent_launches += attribute.value.programmaticStreamSerializationAllowed
         geometry = [getattr(config, f"{name}Dim{axis}") for name in ("grid", "block") for axis in "XYZ"]
@@ -171,7 +173,7 @@ class FakeDriver:
         if self.on_launch:
             slots = ctypes.cast(arguments[-2], ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
             self.on_launch(lambda position: slots[position][0])
-        return (OK,)
+        return (self.launch_status,)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from flydsl.abi import Dim3, KernelIR
 from flydsl.backend.amd import assertions, hip_library
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries, stream_handle
-from flydsl.backend.devices.tape import Play, Tape, Unrecordable, Word
+from flydsl.backend.devices.player import Player
+from flydsl.backend.devices.tape import Tape, Unrecordable, Word
 from flydsl.errors import DeviceError
 from flydsl.targets import target_of_chip
 
@@ -183,15 +184,17 @@ class HipGpu(Gpu):
     def entry(self, name: str) -> int:
         return ctypes.cast(getattr(_bound()[1], f"hip{name}"), ctypes.c_void_p).value or 0
 
-    def player(self, tape: Tape, play: Play, pack: Callable[..., bytes]) -> Callable[..., None]:
-        entries, purposes, current_device = bytes(tape), tape.purposes, _hip().hipGetDevice
+    def playing(self, tape: Tape, player: Player) -> Callable[..., object]:
+        def fail(purpose: str, status: int) -> NoReturn:
+            raise _failure(purpose, _hip().hipError_t(status))
 
-        def run(stream: int, *addresses: int) -> None:
-            with contextlib.nullcontext() if current_device()[1] == self.ordinal else self.current():
-                failure = play(entries, pack(stream_handle(stream), *addresses))
-            if failure:
-                number, status = divmod(failure, 1 << 32)
-                raise _failure(purposes[number], _hip().hipError_t(status))
+        play, current_device = player.function(tape, fail), _hip().hipGetDevice
+
+        def run(stream: int, *addresses: int) -> object:
+            if current_device()[1] == self.ordinal:
+                return play(stream_handle(stream), *addresses)
+            with self.current():
+                return play(stream_handle(stream), *addresses)
 
         return run
 

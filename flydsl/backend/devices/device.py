@@ -15,7 +15,8 @@ from typing import Any
 
 from flydsl.abi import KernelIR
 from flydsl.backend.devices import replay
-from flydsl.backend.devices.tape import STREAM, Play, Tape, Unrecordable, Value, Word
+from flydsl.backend.devices.player import Player
+from flydsl.backend.devices.tape import STREAM, Tape, Unrecordable, Value, Word
 from flydsl.errors import ArgumentError, DeviceError, TargetError
 from flydsl.targets import Target
 
@@ -224,8 +225,8 @@ class Gpu(ABC):
         return contextlib.nullcontext()
 
     @abstractmethod
-    def player(self, tape: Tape, play: Play, pack: Callable[..., bytes]) -> Callable[..., None]:
-        """A function that plays the tape on this GPU. `pack` makes the bases from its arguments."""
+    def playing(self, tape: Tape, player: Player) -> Callable[..., object]:
+        """A function that plays the tape on this GPU. It takes the stream, and then the addresses."""
 
     def record_fill(self, tape: Tape, address: Value, pattern: bytes, count: int) -> None:
         if len(pattern) == 8 and pattern[:4] == pattern[4:]:

@@ -9,13 +9,14 @@ import struct
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from flydsl.abi import KernelIR
 from flydsl.backend.codegen.resources import Usage
 from flydsl.backend.devices import replay
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, mapped_libraries
-from flydsl.backend.devices.tape import FRAME_ALIGNMENT, Play, Tape, Value, Word
+from flydsl.backend.devices.player import Player
+from flydsl.backend.devices.tape import FRAME_ALIGNMENT, Tape, Value, Word
 from flydsl.backend.nvidia import mailbox, tensor_maps
 from flydsl.errors import DeviceError
 from flydsl.isa.debug import MAILBOX
@@ -183,17 +184,13 @@ class CudaGpu(Gpu):
         yield
         tape.call(_LEAVING, self.entry("CtxPopCurrent"), tape.words([0]))
 
-    def player(self, tape: Tape, play: Play, pack: Callable[..., bytes]) -> Callable[..., None]:
-        entries, purposes = bytes(tape), tape.purposes
+    def playing(self, tape: Tape, player: Player) -> Callable[..., object]:
+        def fail(purpose: str, status: int) -> NoReturn:
+            if purpose not in (_ENTERING, _LEAVING):
+                _driver().cuCtxPopCurrent()
+            raise _failure(purpose, _driver().CUresult(status))
 
-        def run(*bases: int) -> None:
-            if failure := play(entries, pack(*bases)):
-                number, status = divmod(failure, 1 << 32)
-                if purposes[number] not in (_ENTERING, _LEAVING):
-                    _driver().cuCtxPopCurrent()
-                raise _failure(purposes[number], _driver().CUresult(status))
-
-        return run
+        return player.function(tape, fail)
 
     def time_replays(self, works: Sequence[replay.Work], before: replay.Work, rounds: int) -> list[list[float]]:
         relaxed = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -139,6 +139,7 @@ def few_rows(
     cluster: bool = False,
     block: Value | None = None,
     shared: Any = None,
+    scratch: Any = None,
 ) -> None:
     """Multiplies `a`, whose vectors run along K, by the transpose of each of `bs`, with a matrix `operation`.
 
@@ -147,7 +148,8 @@ def few_rows(
 
     `ready()` comes before any load but, if `early`, the first ones of B. A `resident` A is in shared memory, and is not
     loaded ahead. With `cluster`, the splits of a tile are the blocks of one, whose first runs the epilogue on the sum.
-    `block` stands for the block's number, and `shared` is the kernel's allocator, if it has one already.
+    `block` stands for the block's number, and `shared` is the kernel's allocator, if it has one already. Products
+    that share a kernel can share the `scratch` memory of their warps' sums.
     """
     atom, (bm, bn, bk), wave = fx.make_mma_atom(operation), tiling.tile, fx.num_warp_threads()
     warp_k, warp_n = divmod(fx.Uint32(fx.thread_idx.x) // wave, warps[0])
@@ -160,7 +162,9 @@ def few_rows(
     pitch, allocator = bn + PADDING, shared or fx.SharedAllocator()
     # Where a lane's first values cover all the rows, the others are dropped.
     height = len(results.lane_rows) if tiling.extents[1].most <= len(results.lane_rows) == HALF_TILE else bm
-    partials = [shared_array(allocator, dtype, warps[1] * height * pitch) for _ in bs]
+    if scratch is None:
+        scratch = shared_array(allocator, dtype, len(bs) * warps[1] * height * pitch)
+    partials = [scratch + number * warps[1] * height * pitch for number in range(len(bs))]
     finishing = min(warps[0] * warps[1] * wave, height * bn // epilogue.width)  # the threads that run the epilogue
     peers = (
         ClusterGather(allocator, dtype, tiling.splits, len(bs) * height * bn // finishing, finishing)

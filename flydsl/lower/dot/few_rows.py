@@ -36,9 +36,11 @@ def expand(module: Module) -> str:
         )
         ready = _prologue(module, prologue, ready)
     jobs: dict[str, Extent] = {}
+    size, dtype = max(each.partial_sums for each in lanes), type_name(lanes[0].problem.accumulator)
+    scratch = module.assign("scratch", f"blocks.shared_array(shared, {dtype}, {size})")
     for dot, each in zip(dots, lanes, strict=True):
         with module.block(f"def {(name := module.fresh('product'))}(block):"), module.printing(dot):
-            jobs[name] = _product(module, each, ready)
+            jobs[name] = _product(module, each, ready, scratch)
     if beside:
         with module.block(f"def {(name := module.fresh('store_rows'))}({BLOCK}):"):
             module.line("fx.wait_for_dependencies()" * module.waits_itself)
@@ -69,7 +71,7 @@ def _prologue(module: Module, kernel: Kernel, wait: str | None) -> str:
     return ready
 
 
-def _product(module: Module, lanes: Lanes, ready: str | None) -> Extent:
+def _product(module: Module, lanes: Lanes, ready: str | None, scratch: str) -> Extent:
     """Prints the work of `module.kernel` for `block`, and returns the blocks that it takes."""
     parts, target = Parts(module), module.target
     # AMD's atoms are printed with B first, for the engine that swaps their operands.
@@ -81,7 +83,7 @@ def _product(module: Module, lanes: Lanes, ready: str | None) -> Extent:
     epilogue, operation = parts.epilogue(lanes.epilogue_width), module.assign("operation", operation_text(atom))
     options = f"operation={operation}, warps={lanes.warps}, stages={parts.fields['stages']}, run={lanes.run}"
     further = {"ready": ready, "early": bool(module.early), "resident": lanes.resident}
-    further["cluster"] = lanes.cluster > 1
+    further |= {"cluster": lanes.cluster > 1, "scratch": scratch}
     options += "".join(f", {name}={value}" for name, value in further.items() if value)
     module.line(
         f"{MATMUL}.few_rows({tiling}, {a}, [{', '.join(bs)}], {epilogue}, {options}, block=block, shared=shared)"

@@ -108,8 +108,7 @@ def allocator(kind: str, home: Gpu | None, dtype: DType, shape: Sequence[int], s
     """Torch tensors come from torch's allocator, which knows about streams and graph capture."""
     offset, size = span(dtype, shape, strides)
     if kind == "torch":
-        torch = sys.modules["torch"]
-        empty = _torch_empty(torch, home, getattr(torch, dtype.name), tuple(shape), tuple(strides))
+        empty = torch_allocator(home, dtype, shape, strides)
 
         def tensor() -> tuple[Any, int]:
             result = empty()
@@ -128,7 +127,11 @@ def allocator(kind: str, home: Gpu | None, dtype: DType, shape: Sequence[int], s
     return ndarray if kind == "numpy" else device_array
 
 
-def _torch_empty(torch: Any, home: Gpu | None, dtype: Any, *layout: tuple[int, ...]) -> Callable[[], Any]:
+def torch_allocator(
+    home: Gpu | None, element: DType, shape: Sequence[int], strides: Sequence[int]
+) -> Callable[[], Any]:
+    torch = sys.modules["torch"]
+    dtype, layout = getattr(torch, element.name), (tuple(shape), tuple(strides))
     # What Inductor's own code allocates with takes half the time, but always uses the current device.
     quick = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
     if home is not None and quick is not None and torch.cuda.device_count() == 1:

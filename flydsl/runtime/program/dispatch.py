@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -14,12 +15,12 @@ from flydsl.graph.tracing.interception import probe
 from flydsl.graph.tracing.traced import Traced
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
-from flydsl.runtime.arrays.recognition import Recognise, recogniser
 from flydsl.runtime.guards import Guards, Hint
 from flydsl.runtime.launch.arguments import constant_key
 from flydsl.runtime.program.executable import MAX_PREPARED, Pack
 from flydsl.runtime.program.execution import Execution
 from flydsl.runtime.program.program import Program, compile_function
+from flydsl.runtime.program.shortcut import Repeat, shortcut
 from flydsl.targets import Target, get_target
 
 if TYPE_CHECKING:
@@ -60,11 +61,10 @@ class Call:
 
 
 class _Shortcut(NamedTuple):
-    recognise: Recognise
-    needs_pytorch: Callable[[], Any]
-    run: Callable[[list[int]], list[Any]]
+    execution: Execution
     pack: Pack
-    table: object  # that lists it; it holds for as long as that is in use
+    needs_pytorch: Callable[[], Any]
+    repeat: Repeat  # quicker, for as long as the arguments stay alike
 
 
 class Dispatcher:
@@ -85,7 +85,8 @@ class Dispatcher:
         self._earlier: dict[Key, _Entry] = {}  # those that await a new trace
         self._calls: dict[Hashable, Call] = {}
         self._shortcuts: dict[Hashable, _Shortcut] = {}
-        self._latest: _Shortcut | None = None
+        # Repeats an earlier call on GPU tensors without taking its arguments apart. It gives None if there was none.
+        self.recall: Repeat = self._look_up
         self._hint = Hint()
 
     @property
@@ -101,10 +102,10 @@ class Dispatcher:
         if given is not None and call.execution.needs_only_addresses:
             seen = arrays.glance(given)
             if seen is not None and seen[1] == addresses:  # not so where a default is an array
-                recognise = recogniser(given)
-                self._shortcuts[seen[0]] = _Shortcut(
-                    recognise, _needs_pytorch(values), call.execution.run_addresses, call.pack, self._shortcuts
-                )
+                needs_pytorch = _needs_pytorch(values)
+                holds = functools.partial(self._still_holds, self._shortcuts)
+                repeat = shortcut(given, call.execution, call.pack, needs_pytorch, holds, self._look_up)
+                self._shortcuts[seen[0]] = _Shortcut(call.execution, call.pack, needs_pytorch, repeat)
         return call.pack(call.execution(values, addresses, owners))
 
     def run(
@@ -115,20 +116,25 @@ class Dispatcher:
         call = self._call(key, values, static, names, record)
         return call.execution(values, addresses, owners), call
 
-    def recall(self, args: Sequence[Any]) -> Any:
-        """Repeats an earlier call on GPU tensors without taking its arguments apart. None if there was none."""
-        shortcut = self._latest
-        if shortcut is None or shortcut.table is not self._shortcuts or not (addresses := shortcut.recognise(args)):
-            seen = arrays.glance(args) if self._shortcuts else None
-            if seen is None or (shortcut := self._shortcuts.get(seen[0])) is None:
-                return None
-            self._latest, addresses = shortcut, seen[1]
-        _, needs_pytorch, run, pack, _ = shortcut
-        if needs_pytorch() or not self._guards.hold():
+    def _look_up(self, args: Sequence[Any]) -> Any:
+        seen = arrays.glance(args) if (shortcuts := self._shortcuts) else None
+        if seen is None or (found := shortcuts.get(seen[0])) is None:
             return None
-        if self._schedule is not None and not self._schedule_guards.hold(True):
+        if found.needs_pytorch() or not self._still_holds(shortcuts):
             return None
-        return pack(run(addresses))
+        self.recall = found.repeat
+        return found.pack(found.execution.run_addresses(seen[1]))
+
+    def _still_holds(self, shortcuts: object) -> bool:
+        """Of what was found among `shortcuts`, which another thread may have dropped since."""
+        return (
+            shortcuts is self._shortcuts
+            and self._guards.hold()
+            and (self._schedule is None or self._schedule_guards.hold(True))
+        )
+
+    def _forget_calls(self) -> None:
+        self._calls, self._shortcuts, self.recall = {}, {}, self._look_up
 
     def adopt(
         self, program: Program, traced: Traced, values: Sequence[Any], static: Hashable, names: Sequence[str]
@@ -137,7 +143,7 @@ class Dispatcher:
         self._check_guards()
         code = _Handwritten(handwritten_code(traced.function.nodes))
         self._enter((tuple(map(arrays.describe, values, names)), static, program.target), _Entry(program, traced, code))
-        self._calls, self._shortcuts = {}, {}
+        self._forget_calls()
 
     def _check_guards(self) -> None:
         """A schedule cannot change what is computed, so one that is in doubt counts as unchanged."""
@@ -149,14 +155,15 @@ class Dispatcher:
             )
         else:
             return
-        self._entries, self._calls, self._shortcuts = {}, {}, {}
+        self._entries = {}
+        self._forget_calls()
 
     def _call(self, key: Hashable, values: Sequence[Any], static: Hashable, names: Sequence[str], record: bool) -> Call:
         self._check_guards()
         call = self._calls.get((key, static))
         if call is None or (record and call.recording is None):
             if len(self._calls) >= MAX_PREPARED:
-                self._calls, self._shortcuts = {}, {}
+                self._forget_calls()
             entry = self._entry(values, static, names, record)
             execution = entry.program.execution_for(key, values)
             call = Call(execution, _quick_pack(entry.traced), entry.traced, entry.recorded and entry.recorded[0])

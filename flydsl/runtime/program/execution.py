@@ -187,10 +187,16 @@ class Execution:
         self._workspace = None
         if self._direct and kind == "torch" and plan.workspace_bytes:
             self._workspace = memory.allocator(kind, place.home, dtypes.uint8, (plan.workspace_bytes,), (1,))
+        self.current_stream, self.has_workspace = place.current_stream, self._workspace is not None
+        self.torch_arrays: list[Callable[[], Any]] | None = None  # what allocates the new outputs, then the workspace
+        if self.needs_only_addresses and kind == "torch" and plan.fresh:
+            layouts = [(buffer.dtype, buffer.shape, buffer.strides) for buffer in plan.fresh]
+            layouts += [(dtypes.uint8, (plan.workspace_bytes,), (1,))] * self.has_workspace
+            self.torch_arrays = [memory.torch_allocator(place.home, *layout) for layout in layouts]
         self._steps: list[tuple[list[Fill], Callable[..., None], list[int]]] = []
-        self._play: Callable[..., None] = self._first_call if self._direct else self._launch
+        self.play: Callable[..., object] = self._first_call if self._direct else self._launch
         self._recognise: Recognise | None = None
-        self._profiler, self._named_range = profiler()
+        self.profiler, self._named_range = profiler()
         if self._compile_only:
             for launcher in plan.launchers:
                 launcher.compile()
@@ -241,10 +247,7 @@ class Execution:
             array, address = allocate()
             fresh.append(array)
             addresses.append(address)
-        if self._plan.temporaries or self._profiler._is_profiler_enabled:
-            self._run(addresses, self._place.current_stream())
-        else:
-            self._play(self._place.current_stream(), *addresses, 0)
+        self._run(addresses, self._place.current_stream())
         return fresh
 
     def recogniser(self, values: Sequence[Any]) -> Recognise:
@@ -266,7 +269,7 @@ class Execution:
 
     def _run(self, addresses: list[int], stream: int) -> None:
         gpu, size = self._place.gpu, self._plan.workspace_bytes
-        play = self._launch_in_ranges if self._profiler._is_profiler_enabled else self._play
+        play = self._launch_in_ranges if self.profiler._is_profiler_enabled else self.play
         if not self._plan.temporaries:
             play(stream, *addresses, 0)
         elif self._workspace is not None:
@@ -280,14 +283,14 @@ class Execution:
 
     def _first_call(self, stream: int, *bases: int) -> None:
         self._launch(stream, *bases)
-        self._play = self._second_call
+        self.play = self._second_call
 
     def _second_call(self, stream: int, *bases: int) -> None:
         try:
-            self._play = record(self._plan, cast(Gpu, self._place.gpu), self._fills, self._dependent, bases)
+            self.play = record(self._plan, cast(Gpu, self._place.gpu), self._fills, self._dependent, bases)
         except Unrecordable:
-            self._play = self._launch
-        self._play(stream, *bases)
+            self.play = self._launch
+        self.play(stream, *bases)
 
     def _launch_in_ranges(self, stream: int, *bases: int) -> None:
         """PyTorch's profiler shows each step under its name and the user's lines."""

@@ -5,11 +5,10 @@ from __future__ import annotations
 import base64
 import functools
 import platform
-import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flydsl.backend.devices import tape as tapes
+from flydsl.backend.devices import player
 from flydsl.backend.devices.device import Geometry, Gpu, LoadedKernel, check_geometry, encoded
 from flydsl.backend.devices.tape import FIRST_ADDRESS, STREAM, Tape, Unrecordable, Value, Word
 from flydsl.isa.nvidia_tensor_map import TensorMap
@@ -22,17 +21,17 @@ if TYPE_CHECKING:
 _TAG_BITS = 48  # a host program is run on made-up addresses, which have the number of their base above these bits
 _MOST_BASES = 1 << 14
 
-Recorded = Callable[..., None]  # takes the stream, the addresses of the inputs and outputs, and that of the workspace
+Recorded = Callable[..., object]  # takes the stream, the addresses of the inputs and outputs, and that of the workspace
 
 
 @functools.cache
-def _player() -> tapes.Play:
-    key = cache.digest(tapes.PLAYER, platform.machine())
+def _player() -> player.Player:
+    key = cache.digest(player.SOURCE, platform.machine())
     code = cache.load("binaries", key, lambda entry: base64.b64decode(entry["image"], validate=True))
     if not code:
-        code = tapes.generate_player()
+        code = player.generate()
         cache.store("binaries", key, {"image": base64.b64encode(code).decode()})
-    return tapes.load_player(code)
+    return player.Player(code)
 
 
 def record(
@@ -56,7 +55,7 @@ def record(
             launches = [functools.partial(recorder, kernel.on(gpu), flags) for kernel, flags in pairs]
             tags = [_tag(number) for number in range(len(own))]
             launcher.bound(launches, overlaps)(0, *step.sizes, *tags, 0)
-    return gpu.player(tape, _player(), struct.Struct(f"8x{1 + len(examples)}Q").pack)
+    return gpu.playing(tape, _player())
 
 
 def _tag(number: int) -> int:

@@ -25,6 +25,7 @@ from flydsl.sizes import is_dynamic
 
 MAX_DOTS = 4
 MAX_ROWS_BYTES = 66 << 10  # of A in shared memory; every block computes all of it
+SPARE_BYTES = 8 << 10  # of shared memory, for padding and for what the warps of a row exchange
 
 
 def join(scheduled: Scheduled) -> Scheduled:
@@ -155,13 +156,16 @@ class _Joiner:
         reads, writes = self._touches(source)
         if norm.column_reductions or norm.scans or (norm.rows, norm.cols) != rows.shape or reads & writes:
             return
-        if rows.nbytes > min(MAX_ROWS_BYTES, target.shared_bytes // 2) or not self._can_join([source, group], result):
+        if rows.nbytes > MAX_ROWS_BYTES or not self._can_join([source, group], result):
             return
         if any(sum(load.buffer is result for load in region.loads) > 1 for region in regions):
             return
         if not (dots := self._plan(regions, resident=True)):
             return
-        threads = few_rows.Lanes.of_kernel(dots[0], target).threads
+        lanes = [few_rows.Lanes.of_kernel(dot, target) for dot in dots]
+        if rows.nbytes + 4 * max(each.partial_sums for each in lanes) + SPARE_BYTES > target.shared_bytes:
+            return
+        threads = lanes[0].threads
         prologue = in_one_block(writing(norm, result, rows), threads, target)
         is_needed = len(writes) > 1 or not self._is_private(result) or self._readers(result) != [group]
         beside = in_one_block(norm, threads, target) if is_needed else None

@@ -122,6 +122,11 @@ class Lanes:
         return 8 if self.problem.m <= 8 and self.target.vendor == "nvidia" else self.plan.tile[0]
 
     @property
+    def partial_sums(self) -> int:
+        """The elements of shared memory in which the warps' sums meet."""
+        return len(self.problem.bs) * self.warps[1] * self.height * (self.plan.tile[1] + PADDING)
+
+    @property
     def epilogue_width(self) -> int:
         return min(4, max(self.height * self.plan.tile[1] // self.threads, 1))
 
@@ -243,9 +248,7 @@ def _flaw(problem: Problem, target: Target, atom: Atom, plan: MmaTile) -> Flaw |
     if lanes.threads > (most := min(2 * bm * bn, MAX_WARPS * target.wave)):
         message = f"a tile of {bm} x {bn} has work for {most // target.wave} warps, not {lanes.threads // target.wave}"
         return Flaw(message, "too big", ("warps_k", "warps_n"))
-    shared = (
-        4 * len(problem.bs) * lanes.warps[1] * bm * (bn + PADDING) + 4 * len(problem.bs) * (lanes.cluster - 1) * bm * bn
-    )
+    shared = 4 * (lanes.partial_sums + len(problem.bs) * (lanes.cluster - 1) * lanes.height * bn)
     return resource_flaw(target, lanes.threads, shared, lanes.registers, register_room(lanes.threads, target))
 
 
