@@ -46,20 +46,21 @@ def test_a_layer_is_five_kernels_that_overlap(monkeypatch):
 
 
 @torch.no_grad()
-def test_a_weight_that_the_graph_computes_is_not_read_early(monkeypatch):
+def test_a_weight_that_the_graph_computes_is_waited_for(monkeypatch):
     def function(x, weight):
+        weight = (weight - weight.amax(0) / 8).sign()
         for _ in range(11):
-            x = torch.nn.functional.rms_norm(x @ weight.T, (64,))
-            weight = weight * 0.5 + x[:1]
+            x = torch.nn.functional.rms_norm(x @ weight.T, (192,))
         return x
 
     monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
-    x, weight = torch.randn(2, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    x, weight = torch.randn(2, 192).bfloat16(), torch.randn(192, 192).bfloat16()
     with flydsl.torch.record() as report:
         assert_near(
             torch.compile(function, backend="flydsl", options={"target": "sm_90"})(x, weight), function(x, weight)
         )
-    assert any(program.early_inputs for program in report.programs[1:])
+    layer = report.programs[1]
+    assert layer.early_inputs and not any(follows for *_, follows in layer._executions)
 
 
 @pytest.mark.gpu
