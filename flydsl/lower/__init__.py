@@ -9,12 +9,12 @@ from flydsl.errors import Location, ScheduleError
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
-from flydsl.graph.passes.row_picks import picks_as_selections
 from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.passes.wide_heads import fit_wide_heads
-from flydsl.lower.loops import place_loops, with_scans_as_loops, with_tidy_loops
+from flydsl.lower.loops import with_tidy_loops
 from flydsl.lower.module import Module
 from flydsl.lower.phases import launches
+from flydsl.lower.rewriting import schedule_rewritten
 from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
 from flydsl.lower.tiles import printer_named
@@ -23,8 +23,6 @@ from flydsl.schedule.fusion.joining import join
 from flydsl.schedule.fusion.packing import pack
 from flydsl.schedule.fusion.phases import with_equal_blocks
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.language.recorded import RecordedSchedule
-from flydsl.schedule.migration import schedule_any_format
 from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
 from flydsl.schedule.plans.attention.joining import join_gradients
 from flydsl.schedule.report.lines import as_suffix, lines_of
@@ -60,7 +58,8 @@ def _fitted(function: Function, target: Target, schedule: ScheduleFunction | Non
     """A schedule may be for the separate dots of a chain that would by default become attention."""
 
     def attempt(simplified: Function) -> Scheduled:
-        return _scheduled(expand_sorts(fit_wide_heads(simplified, target), target), target, schedule)
+        expanded = expand_sorts(fit_wide_heads(simplified, target), target)
+        return schedule_rewritten(expanded, target, schedule, lambda body: lower(body, target, is_step=True))
 
     fused = simplify(function)
     try:
@@ -69,23 +68,6 @@ def _fitted(function: Function, target: Target, schedule: ScheduleFunction | Non
         if schedule is not None and "attention" in fused.rewrites:
             with contextlib.suppress(ScheduleError):
                 return attempt(simplify(function, only_softmax=True))
-        raise
-
-
-def _scheduled(function: Function, target: Target, schedule: ScheduleFunction | None) -> Scheduled:
-    """Some rewrites replace stages. They give way to a schedule that fits only the graph as it was written."""
-
-    def attempt(graph: Function) -> Scheduled:
-        return schedule_any_format(place_loops(graph, target, lambda body: lower(body, target)), target, schedule)
-
-    is_older = isinstance(schedule, RecordedSchedule) and schedule.version == 1
-    rewritten = function if is_older else with_scans_as_loops(picks_as_selections(function), target)
-    try:
-        return attempt(rewritten)
-    except ScheduleError:
-        if rewritten is not function:
-            with contextlib.suppress(ScheduleError):
-                return attempt(function)
         raise
 
 

@@ -20,6 +20,7 @@ from flydsl.torch.passes.circular_padding import concatenate_circular_padding
 from flydsl.torch.passes.complex_numbers import split_complex_numbers
 from flydsl.torch.passes.decompositions import decompositions, detach_as_alias
 from flydsl.torch.passes.dot_chains import embed_chains
+from flydsl.torch.passes.early_gradients import compute_gradients_early
 from flydsl.torch.passes.flex_attention import embed_flex_attention
 from flydsl.torch.passes.group_norm import normalise_by_channel
 from flydsl.torch.passes.heads import share_heads
@@ -56,6 +57,7 @@ def _split_passes(options: Options, joint: torch.fx.GraphModule, inputs: Sequenc
     share_heads(joint.graph)
     gather_by_inverse_orders(joint.graph)
     pad_products(joint.graph)
+    compute_gradients_early(joint.graph)
     reshape_strided_views(joint.graph)
     keep_channels_last(joint.graph)
     return private.min_cut_partition(joint, inputs, **kwargs)

@@ -12,8 +12,9 @@ from flydsl.graph.ir.core import Function, Node, Output, Shape, Value
 from flydsl.graph.ir.loop_nodes import result_types
 from flydsl.graph.ir.nodes import make_node
 from flydsl.graph.passes.cleanup import simplify_nested
-from flydsl.graph.passes.loops import add_input, copy_node, nodes_behind
-from flydsl.graph.passes.partition import CUTTABLE, Cut, copy_part, cuts_around, part_shape
+from flydsl.graph.passes.loops import add_input, nodes_behind
+from flydsl.graph.passes.partition import CUTTABLE, Cut, copy_part, cuts_around, part_shape, split_shape
+from flydsl.graph.passes.replacing import with_stand_ins
 
 _INSIDE = set(CUTTABLE) - {"input", "constant", "size", "iota", "gather"}
 
@@ -100,13 +101,8 @@ class _Chain:
 
     def _split(self, value: Value) -> tuple[Shape, Shape, int]:
         """Its shape with an axis for the steps, the shape of one step, and that axis."""
-        cut, shape = self.cuts[value], value.shape
-        assert cut
-        outer, inner = (
-            (*shape[: cut.axis], shape[cut.axis] // (cut.inner * cut.count_)),
-            (cut.inner, *shape[cut.axis + 1 :]),
-        )
-        return (*outer, cut.count_, *inner), (*outer, *inner), len(outer)
+        outer, count, inner = split_shape(value.shape, self.cuts[value])  # type: ignore[arg-type]
+        return (*outer, count, *inner), (*outer, *inner), len(outer)
 
     def as_loop(self) -> Node:
         """Its operands are new nodes too, or values of the function."""
@@ -158,25 +154,7 @@ class _Chain:
         return following
 
     def with_loop(self, loop: Node) -> Function:
-        old, stand_ins = self.function, {y: _reshape(stack, y.shape) for y, stack in self._stacks.items()}
-        new, copies = Function(old.name, rewrites=list(old.rewrites)), dict[Value, Value]()
-
-        def copy(values: Sequence[Value]) -> None:
-            for node in nodes_behind(values, lambda x: x in copies or x in stand_ins):
-                for x in (x for x in node.operands if x not in copies):
-                    copy([stand_ins[x]])
-                    copies[x] = copies[stand_ins[x]]
-                if node.results[0] not in copies:
-                    copy_node(new, node, copies)
-                    for x in node.results:
-                        copies[x].name, copies[x].named = x.name, x.named
-
-        copy([*old.inputs, *(stand_ins.get(output.value, output.value) for output in old.outputs)])
-        new.inputs = [copies[x] for x in old.inputs]
-        new.outputs = [
-            Output(copies[stand_ins.get(o.value, o.value)], o.strides, o.into and copies[o.into]) for o in old.outputs
-        ]
-        return new
+        return with_stand_ins(self.function, {y: _reshape(stack, y.shape) for y, stack in self._stacks.items()})
 
 
 def _reshape(value: Value, shape: Shape, function: Function | None = None) -> Value:

@@ -134,15 +134,23 @@ def are_disjoint(cuts: Iterable[Cut]) -> bool:
     return all(a.axis != b.axis or _divides(a.inner * a.count_, b.inner) for a, b in itertools.pairwise(ordered))
 
 
-def part_shape(shape: Shape, cuts: Iterable[Cut | None]) -> Shape:
+def part_shape(shape: Shape, cuts: Iterable[Cut | None], taken: int = 1) -> Shape:
     extents = list(shape)
     for cut in filter(None, cuts):
-        extents[cut.axis] //= cut.count_
+        extents[cut.axis] = extents[cut.axis] // cut.count_ * taken
     return tuple(extents)
 
 
-def copy_part(function: Function, node: Node, cuts: Sequence[Mapping[Value, Cut]], parts: dict[Value, Value]) -> None:
-    """Appends what computes one part of the node's results from the `parts` of its operands, and adds to those.
+def split_shape(shape: Shape, cut: Cut) -> tuple[Shape, Extent, Shape]:
+    """The extents before, of and after an axis that numbers the parts."""
+    outer = (*shape[: cut.axis], shape[cut.axis] // (cut.inner * cut.count_))
+    return outer, cut.count_, (cut.inner, *shape[cut.axis + 1 :])
+
+
+def copy_part(
+    function: Function, node: Node, cuts: Sequence[Mapping[Value, Cut]], parts: dict[Value, Value], taken: int = 1
+) -> None:
+    """Appends what computes `taken` parts of the node's results from the `parts` of its operands, and adds to those.
 
     An iota counts from the start of its part.
     """
@@ -151,7 +159,7 @@ def copy_part(function: Function, node: Node, cuts: Sequence[Mapping[Value, Cut]
     for each in cuts:
         position = next((k for k, value in enumerate(values) if value in each and value.node.op != "constant"), None)
         around += [] if position is None else [cuts_around(node, position, each[values[position]])]
-    shapes = [part_shape(value.shape, (each[k] for each in around if each)) for k, value in enumerate(values)]
+    shapes = [part_shape(value.shape, (each[k] for each in around if each), taken) for k, value in enumerate(values)]
 
     def add(op: str, operands: Sequence[Value], attrs: Mapping[str, object], *types: tuple[Shape, object]) -> Node:
         function.nodes.append(made := make_node(op, operands, dict(attrs), types, node.location, node))  # type: ignore[arg-type]

@@ -43,7 +43,8 @@ def picks_as_selections(function: Function) -> Function:
     """Returns `function` itself if it has neither of these.
 
     - A scatter into a constant, as the gradient of such a gather is, becomes a `where`.
-    - A gather from logits that are otherwise only reduced becomes a masked sum, so that they need not be stored.
+    - A gather from logits that otherwise only go into a softmax becomes a masked sum. They then need not be stored,
+      or their gradient can overwrite them.
     """
     scatters = {node: axis for node in function.nodes if (axis := _scattered_axis(node)) is not None}
     gathers = _gathers_from_logits(function)
@@ -98,7 +99,8 @@ def _gathers_from_logits(function: Function) -> dict[Node, int]:
                     stack.append(user.results[0])
         gathers = [node for node in ends if node in axes and values.isdisjoint(node.operands[1:])]
         reductions = [node for node in ends if node.op == "reduce"]
-        if reductions and len(reductions) + len(gathers) == len(ends) and outputs.isdisjoint(values):
+        gradients = [node for node in ends if node.op == "dot"] if len(reductions) > 1 else []
+        if reductions and len(reductions) + len(gathers) + len(gradients) == len(ends) and outputs.isdisjoint(values):
             found |= {node: axes[node] for node in gathers}
     return found
 

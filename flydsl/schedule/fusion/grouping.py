@@ -474,6 +474,8 @@ class Fusion:
         for first, second in ((a, b), (b, a)):
             if any(p is not first and p.ancestors & first.bits for p in self._producers(second)):
                 raise Unfusable("another kernel has to run between them")
+        if len({value.node.attrs["chunk"] for value in a.members + b.members if "chunk" in value.node.attrs}) > 1:
+            raise Unfusable("they belong to different chunks of rows")
         reductions = {value.node for value in a.members + b.members if is_anchor(value)}
         outer = {*a.reads, *b.reads} - {*a.writes, *b.writes}
         buffers = len(outer) + len(self._stored(a.members + b.members, [a, b]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from flydsl.graph.passes.row_chunks import chunks_of
 from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.kernels import Called, Kernel
@@ -43,8 +44,23 @@ def write_in_place(scheduled: Scheduled) -> Scheduled:
         else:
             storage[result] = replace(result, role="temporary")
             copies.append(_last_copy(storage[result], into, scheduled.target))
+    if chunks_of(scheduled.function):
+        _overwrite_temporaries(scheduled, storage)
     groups = (group for group in scheduled.groups if not needless.issuperset(group.kernels))
     return replace(scheduled, outputs=tuple(outputs), groups=(*groups, *copies), storage=storage)
+
+
+def _overwrite_temporaries(scheduled: Scheduled, storage: dict[Buffer, Buffer]) -> None:
+    """Puts a temporary into one that its kernel is the last to read, as a gradient goes into its logits."""
+    last_reader = {buffer: kernel for kernel in scheduled.kernels for buffer in kernel.reads}
+    taken = {*storage, *storage.values()}
+    for kernel in (kernel for kernel in scheduled.kernels if not kernel.partials):
+        free = [b for b in kernel.reads if b.role == "temporary" and last_reader[b] is kernel and b not in taken]
+        for result in (s.buffer for s in kernel.stores if s.buffer.role == "temporary" and s.buffer not in taken):
+            alike = (b for b in free if (b.dtype, b.size) == (result.dtype, result.size))
+            if into := next((b for b in alike if _is_safe(scheduled, kernel, result, b)), None):
+                storage[result] = into
+                free.remove(into)
 
 
 def _last_copy(temporary: Buffer, into: Buffer, target: Target) -> Fused:

@@ -92,6 +92,7 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     nodes = [each for node in function.nodes for each in (*_hand_over(node, stages, copy), node)] + copies
 
     stages.narrowed = {value for value in _narrowing_casts(nodes, stages.views) if value not in inlined}
+    stages.narrowed.update(node.results[0] for node in nodes if node.op == "elementwise" and "chunk" in node.attrs)
     orders = MemoryOrder(nodes, dict(stages.views), inlined)
     stages.convolved = orders.operands
     vectors = [(images, vector) for images, vector in per_channel_work(nodes) if vector not in inlined]

@@ -8,11 +8,21 @@ from collections.abc import Iterator, Sequence
 from flydsl.errors import Location, ScheduleError, user_location
 from flydsl.graph.ir.core import Function, Value
 from flydsl.graph.ir.nodes import operation
+from flydsl.graph.passes.row_chunks import chunks_of
 from flydsl.schedule.fusion.copies import copy_of, original_name
 from flydsl.schedule.fusion.stages import is_anchor
 from flydsl.schedule.language.directives import Placed, Setting, Stage, checked_record, reduction_behind
 from flydsl.schedule.plans.records import Plan
 from flydsl.targets import Target
+
+MOST_CHUNKS = 64
+
+
+class ChunksWanted(BaseException):
+    """`Schedule.chunk` changes the stages, so the schedule function has to start again on another graph."""
+
+    def __init__(self, stage: str, count: int, location: Location | None) -> None:
+        self.stage, self.count, self.location = stage, count, location
 
 
 class Schedule:
@@ -73,6 +83,21 @@ class Schedule:
         if blocks is not None and (type(blocks) is not int or blocks < 1):
             raise ScheduleError(f"persistent: blocks must be a positive integer, not {blocks!r}")
         self.phases = Setting({"blocks": blocks}, user_location())
+
+    def chunk(self, name: str, count: int) -> None:
+        """Computes a dot's result, and all that is as large after it, for one of `count` runs of its rows at a time.
+
+        `name` is the dot's or that of an elementwise function of it, in the graph as it was written.
+        """
+        self.add_chunks(name, count, user_location())
+
+    def add_chunks(self, name: str, count: int, location: Location | None) -> None:
+        if not isinstance(name, str) or type(count) is not int or not 1 <= count <= MOST_CHUNKS:
+            raise ScheduleError(
+                f"chunk takes a stage's name and a count from 1 to {MOST_CHUNKS}, not {name!r}, {count!r}"
+            )
+        if chunks_of(self.function).get(name) != count:
+            raise ChunksWanted(name, count, location)
 
     def kernel(
         self,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from flydsl.errors import ArgumentError, Location, ScheduleError
 from flydsl.files import write_atomically
+from flydsl.graph.passes.row_chunks import chunks_of
 from flydsl.schedule.language.catalogue import Schedule
 from flydsl.schedule.plans.families import pinnable
 from flydsl.schedule.plans.records import ElementwisePack, KernelCall, Plan
@@ -63,11 +64,14 @@ class RecordedSchedule:
     origin: str | None = None  # what `explain()` and errors name in place of a line
     version: int = VERSION  # of the format, which says what the names of unnamed stages stand for
     persistent: int | None = None  # the blocks of `Schedule.persistent`, or 0 for its default
+    chunks: tuple[tuple[str, int], ...] = ()  # the arguments of each `Schedule.chunk`
 
     def __call__(self, s: Schedule) -> None:
         location = Origin(self.origin or "a recorded schedule", 0)
         if self.persistent is not None:
             s.persistent(self.persistent or None)
+        for name, count in self.chunks:
+            s.add_chunks(name, count, location)
         for choice in self.kernels:
             try:
                 s.add_kernel(choice.stages, choice.plan, choice.transposed, choice.order, location)
@@ -80,6 +84,7 @@ class RecordedSchedule:
         lines = [f"from flydsl.schedule import {', '.join(used)}", "", ""] if used else []
         lines.append("def schedule(s):")
         lines += [f"    s.persistent({self.persistent or ''})"] * (self.persistent is not None)
+        lines += [f"    s.chunk({json.dumps(name, ensure_ascii=False)}, {count})" for name, count in self.chunks]
         for choice in self.kernels:
             lines += _call(choice)
         return "\n".join(lines + ["    pass"] * (not self.kernels)) + "\n"
@@ -94,6 +99,7 @@ class RecordedSchedule:
         ]
         data = {"format": NAME, "version": self.version, "function": self.function, "target": self.target}
         data |= {} if self.persistent is None else {"persistent": self.persistent}
+        data |= {"chunks": dict(self.chunks)} if self.chunks else {}
         return json.dumps(data | {"kernels": kernels}, indent=2) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -151,7 +157,9 @@ def record(scheduled: Scheduled, better: Mapping[int, Plan] | None = None) -> Re
             plan = None if group.kernels[0] in packed else choice.plan  # a pinned kernel would leave its pack
             kernels.append(replace(choice, plan=(better or {}).get(position, plan)))
     persistent = scheduled.persistent.arguments["blocks"] or 0 if scheduled.persistent else None
-    return RecordedSchedule(scheduled.function.name, scheduled.target.name, tuple(kernels), persistent=persistent)
+    chunks = tuple(chunks_of(scheduled.function).items())
+    made_for = scheduled.function.name, scheduled.target.name
+    return RecordedSchedule(*made_for, tuple(kernels), persistent=persistent, chunks=chunks)
 
 
 def _call(choice: KernelChoice) -> list[str]:
@@ -226,10 +234,11 @@ def _read(data: Any, origin: str) -> RecordedSchedule:
         advice = "; upgrade flydsl" if type(version) is int and version > VERSION else ""
         raise ValueError(f"its version is {version!r}, and this flydsl reads 1 to {VERSION}{advice}")
     required = {"format": str, "version": int, "kernels": tuple}
-    top = _entries(data, "the file", required, {"function": str, "target": str, "persistent": int})
+    top = _entries(data, "the file", required, {"function": str, "target": str, "persistent": int, "chunks": dict})
     kernels = tuple(_read_kernel(entry, f"kernels[{k}]") for k, entry in enumerate(top["kernels"]))
+    chunks = _entries(top.get("chunks", {}), "chunks", {}, dict.fromkeys(top.get("chunks", ()), int))
     made_for = top.get("function", "a graph"), top.get("target", "any target")
-    return RecordedSchedule(*made_for, kernels, origin, version, top.get("persistent"))
+    return RecordedSchedule(*made_for, kernels, origin, version, top.get("persistent"), tuple(chunks.items()))
 
 
 def _read_kernel(data: Any, where: str) -> KernelChoice:

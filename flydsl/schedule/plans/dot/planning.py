@@ -12,7 +12,7 @@ from flydsl.schedule.fusion.cost import LAUNCH_BYTES, cost
 from flydsl.schedule.fusion.rewrites import Partials, cut, online_softmax, sums_from_moments
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
-from flydsl.schedule.ir.scalar import COL, MOMENTS, ROW
+from flydsl.schedule.ir.scalar import COL, MOMENTS, ONLINE, ROW
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot import block_tile, few_rows, mma_tile, wgmma
 from flydsl.schedule.plans.dot.engine import DotKernel, Engine, Offer
@@ -32,6 +32,7 @@ ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, b
 MAX_PRODUCTS = 4
 COPY_MARGIN = 1.1
 MOMENTS_APART = 1.3  # for each element: what a kernel that finds only the moments takes, beyond its bytes
+UNSTORED_LOGITS = 4.0  # for each element: the worth of needing no memory for it, beyond the bytes that it would move
 _ORIENTED = {"bm", "bn", "tm", "tn", "warps_m", "warps_n", "cache_a", "cache_b", "group"}
 
 
@@ -104,6 +105,9 @@ def _tiled_cost(region: Region, target: Target) -> float:
             )
     if any(reduction.combiner is MOMENTS for reduction in region.column_reductions):
         time -= min(MOMENTS_APART * choice.problem.points + 2 * LAUNCH_BYTES, time / 2)
+    is_online = any(getattr(r.combiner, "reducer", None) == ONLINE.reducer for r in region.reductions)
+    if is_online and all(store.placement == "row" for store in region.stores):
+        time -= min(UNSTORED_LOGITS * choice.problem.points, time / 2)
     if any(store.placement == "row" and store.buffer.role == "temporary" for store in region.stores):
         # As in a softmax or a norm, a later kernel will read these rows anyway, and can reduce them as it does.
         time += sum(2 * (s.buffer.nbytes + LAUNCH_BYTES) for s in region.stores if s.placement == "element")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from flydsl.graph.passes.partition import CUTTABLE
 from flydsl.schedule.fusion import cost
@@ -26,8 +27,21 @@ MOST_TRIALS = 5  # tile programs that are built in full
 MOST_SIDES = 8  # that are tried along one axis
 MOST_THREADS = 512
 SPILLING = 1.5  # times the registers that a thread has: up to this, spills cost less than a launch for each stage
+CLOSE_ENOUGH = 1.05
 MARGIN = 0.9
 LARGEST_TILE = 1 << 16
+
+
+class _Candidate(NamedTuple):
+    plan: StateLoop
+    grid: Grid
+    size: int  # of its tile
+    clocks: float
+    registers: float  # the share of its registers that a thread needs, by estimate
+
+    def time(self, error: float) -> float:
+        """`error` is how many times the estimated registers the last tile program took."""
+        return self.clocks * _slowdown(self.registers * error) * (1 + 100 * (self.registers * error > SPILLING))
 
 
 def pin_loop(pins: Pins, region: Recurrence, stages: Sequence[Stage], target: Target) -> None:
@@ -79,41 +93,50 @@ def loop_cost(region: Recurrence, target: Target) -> float:
 def _best(region: Recurrence, target: Target, pins: Pins, share: float) -> StateLoop:
     for node in (node for node in region.node.attrs["body"].nodes if node.op not in CUTTABLE):
         raise Unfit(f"a block cannot run the {node.op} in its body")
-    problem, spilling = Unfit("no tile of its state is small enough for a block", "tile", "threads"), []
-    for plan, grid in itertools.islice(_candidates(region, target, pins), MOST_TRIALS):
+    problem, best = Unfit("no tile of its state is small enough for a block", "tile", "threads"), None
+    candidates, error = _candidates(region, target, pins), 1.0
+    for _ in range(MOST_TRIALS):
+        trial = min(candidates, key=partial(_Candidate.time, error=error), default=None)
+        if not trial or (best and best[0] <= trial.time(error) * CLOSE_ENOUGH):
+            break
+        candidates.remove(trial)
         try:
-            program = program_of(region, plan, target, grid)
-        except (Unfit, Unfusable) as error:
-            problem = error if isinstance(error, Unfit) else Unfit(str(error))
+            program = program_of(region, trial.plan, target, trial.grid)
+            error = max(program.registers / register_room(program.threads, target) / max(trial.registers, 0.25), 1)
+            if shared_bytes(program) > target.shared_bytes * share:
+                candidates = [each for each in candidates if each.size < trial.size]
+            clocks = trial.clocks * _slowdown(_fitting(program, trial.plan, target, share))
+        except (Unfit, Unfusable) as refusal:
+            problem = refusal if isinstance(refusal, Unfit) else Unfit(str(refusal))
             continue
-        shared, room = shared_bytes(program), register_room(program.threads, target)
-        if shared > target.shared_bytes * share:
-            problem = Unfit(
-                f"tiles of {plan.tile} need {shared:,} B of shared memory; {target} has {target.shared_bytes:,} B",
-                "tile",
-                "threads",
-            )
-        elif program.registers <= room:
-            return plan
-        elif program.registers <= room * SPILLING * share:
-            spilling.append((program.registers / room, plan))
-        else:
-            problem = Unfit(
-                f"tiles of {plan.tile} need {program.registers} registers a thread; {plan.threads} threads have {room}",
-                "tile",
-                "threads",
-            )
-    if not spilling:
+        best = best if best and best[0] <= clocks else (clocks, trial.plan)
+    if not best:
         raise problem
-    return min(spilling, key=lambda pair: pair[0])[1]
+    return best[1]
+
+
+def _fitting(program: TileProgram, plan: StateLoop, target: Target, share: float) -> float:
+    """The share of its registers that a thread needs. Raises `Unfit` for far too many, or too much shared memory."""
+    shared, room = shared_bytes(program), register_room(program.threads, target)
+    if shared > target.shared_bytes * share:
+        problem = f"{shared:,} B of shared memory; {target} has {target.shared_bytes:,} B"
+    elif program.registers > room * SPILLING * share:
+        problem = f"{program.registers} registers a thread; {plan.threads} threads have {room}"
+    else:
+        return program.registers / room
+    raise Unfit(f"tiles of {plan.tile} need {problem}", "tile", "threads")
+
+
+def _slowdown(registers: float) -> float:
+    """By spills, for the share of its registers that a thread needs."""
+    return 1 + 2 * max(registers - 1.1, 0)
 
 
 def shared_bytes(program: TileProgram) -> int:
     return sum(-(-size * dtype.itemsize // 1024) * 1024 for dtype, size in program.shared.items())
 
 
-def _candidates(region: Recurrence, target: Target, pins: Pins) -> Iterator[tuple[StateLoop, Grid]]:
-    """The fastest first, but those that are likely to spill last."""
+def _candidates(region: Recurrence, target: Target, pins: Pins) -> list[_Candidate]:
     node, tilings, found = region.node, Tilings(region.node), []
     sizes = (
         [pins.get("threads")]
@@ -126,8 +149,8 @@ def _candidates(region: Recurrence, target: Target, pins: Pins) -> Iterator[tupl
             prefetch = pins.get("prefetch", bool(node.attrs["carried"]) and guess.prefetched <= room // 2)
             if guess.registers <= 2 * room or (len(sizes) == 1 and "tile" in pins.values):
                 plan = StateLoop(threads=threads, tile=tile, prefetch=prefetch)
-                found.append(((max(guess.registers / room, 1), guess.clocks), plan, grid))
-    return ((plan, grid) for _, plan, grid in sorted(found, key=lambda each: each[0]))
+                found.append(_Candidate(plan, grid, math.prod(tile), guess.clocks, guess.registers / room))
+    return found
 
 
 def _grids(tilings: Tilings, pins: Pins) -> Iterator[tuple[tuple[int, ...], Grid]]:

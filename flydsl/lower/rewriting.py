@@ -1,0 +1,47 @@
+"""Schedules a graph after the rewrites that replace its stages, unless the schedule fits it only as it was written."""
+
+from __future__ import annotations
+
+import contextlib
+
+from flydsl.errors import Location, ScheduleError
+from flydsl.graph.ir.core import Function
+from flydsl.graph.passes.row_chunks import Indivisible, in_row_chunks
+from flydsl.graph.passes.row_picks import picks_as_selections
+from flydsl.lower.host_loop import Lower
+from flydsl.lower.loops import place_loops, with_scans_as_loops
+from flydsl.schedule.language.catalogue import ChunksWanted
+from flydsl.schedule.language.recorded import RecordedSchedule
+from flydsl.schedule.migration import schedule_any_format
+from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
+from flydsl.targets import Target
+
+
+def schedule_rewritten(
+    function: Function, target: Target, schedule: ScheduleFunction | None, lower: Lower
+) -> Scheduled:
+    """`lower` compiles the body of a loop that does not fit on the chip."""
+
+    def attempt(graph: Function) -> Scheduled:
+        return schedule_any_format(place_loops(graph, target, lower), target, schedule)
+
+    if isinstance(schedule, RecordedSchedule) and schedule.version == 1:
+        return attempt(function)
+    asked: dict[str, int] = {}
+    lines: dict[str, Location | None] = {}
+    rewritten = with_scans_as_loops(picks_as_selections(function), target)
+    while True:
+        try:
+            return attempt(chunked := in_row_chunks(rewritten, asked))
+        except ChunksWanted as wanted:
+            if wanted.stage in asked:
+                raise ScheduleError(f"chunk: {wanted.stage} is given two counts", location=wanted.location) from None
+            asked[wanted.stage], lines[wanted.stage] = wanted.count, wanted.location
+        except Indivisible as error:
+            message = f"chunk: the rows of {error.stage} cannot be taken in chunks: {error}"
+            raise ScheduleError(message, kind="no plan", location=lines[error.stage]) from None
+        except ScheduleError:
+            if chunked is not function and not asked:
+                with contextlib.suppress(ScheduleError, ChunksWanted):
+                    return attempt(function)
+            raise
