@@ -30,10 +30,16 @@ from flydsl.schedule.validate import validate
 from flydsl.targets import Target
 
 
-def lower(function: Function, target: Target, schedule: ScheduleFunction | None = None) -> Lowered:
-    """Simplifies, fuses and plans the graph, checks the result, and prints each kernel."""
+def lower(
+    function: Function, target: Target, schedule: ScheduleFunction | None = None, is_step: bool = False
+) -> Lowered:
+    """Simplifies, fuses and plans the graph, checks the result, and prints each kernel.
+
+    `is_step` is for the body of a loop whose kernels the host launches.
+    """
     function = expand_convolutions(with_tidy_loops(for_target(function, target.lineage), target), target)
     scheduled = join_gradients(_fitted(function, target, schedule))
+    scheduled = replace(scheduled, is_step=is_step)
     validate(scheduled)
     scheduled = pack(join(write_in_place(with_equal_blocks(scheduled))))
     steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flydsl.expr as fx
+from flydsl.dsl.launcher import jit
 
 # How a kernel's tensor moves through its buffer: not at all, with the step's position, or between two copies.
 FIXED, POSITION, CURRENT, NEXT = "fixed", "position", "current", "next"
@@ -21,14 +22,20 @@ def _launcher(source: str, captured: Mapping[str, Any]) -> Any:
     return scope["launch"]
 
 
-def run_steps(
+@jit
+def run_steps(launches: fx.Constexpr, length: Any, *arguments: Any, stream: Any = None) -> None:
+    _run(*launches, length=length, arguments=arguments, stream=stream)
+
+
+def _run(
     sources: Sequence[str],
     before: Sequence[Any],
     each: Sequence[Any],
     reverse: bool,
     counts: tuple[int, int],
+    *,
     length: Any,
-    *arguments: Any,
+    arguments: Sequence[Any],
     stream: Any,
 ) -> None:
     """Makes the launches `before` once, and those of `each` for `length` steps. The last state is in the first copy.

@@ -19,11 +19,10 @@ from flydsl.graph.passes.cleanup import finished
 from flydsl.graph.passes.loops import add_input, copy_node
 from flydsl.graph.passes.rewriter import Rewriter
 from flydsl.lower.host_launcher import CURRENT, FIXED, NEXT, POSITION, run_steps
-from flydsl.lower.steps import Lowered
+from flydsl.lower.loops import Lower
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer
 from flydsl.sizes import Extent, gcd
 
-Lower = Callable[[Function], Lowered]
 Place = tuple[str, int, str, Extent]  # "operand" or "result", its position, how it moves with the steps, and how far
 
 
@@ -60,7 +59,7 @@ class _HostLoop:
         before = self._launches(start, given, inputs[:count])
         each = self._launches(body, inputs, outputs)
         counts = len(self.values), len(self.operands)
-        arguments = (tuple(self.sources), before, each, attrs["reverse"], counts, attrs["length"], *self.values)
+        arguments = ((tuple(self.sources), before, each, attrs["reverse"], counts), attrs["length"], *self.values)
         call = {"function": run_steps, "arguments": (*arguments, *map(Operand, range(len(self.operands))))}
         self.rewriter.function.nodes.append(
             made := make_node("kernel_call", self.operands, call, self.types, node.location)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from flydsl.graph.ir.core import Function, Node, Value
@@ -13,9 +13,11 @@ from flydsl.graph.passes.cleanup import finished, with_rules_applied, without_de
 from flydsl.graph.passes.loops import has_loops, tidy_loops
 from flydsl.graph.passes.rewriter import Rewriter
 from flydsl.graph.passes.simplify import simplify
-from flydsl.lower.host_loop import Lower, emit_host_loop
+from flydsl.lower.steps import Lowered
 from flydsl.schedule.plans.loop.placement import clocks_apart, clocks_on_chip
 from flydsl.targets import Target
+
+Lower = Callable[[Function], Lowered]
 
 
 def with_tidy_loops(function: Function, target: Target) -> Function:
@@ -50,4 +52,8 @@ def _place(rewriter: Rewriter, target: Target, lower: Lower, node: Node) -> list
     node.attrs["body"] = body = simplify(node.attrs["body"])
     for rewrite in body.rewrites:
         rewriter.note(rewrite)
-    return emit_host_loop(rewriter, node, lower) if clocks_on_chip(node, target) is None else None
+    if clocks_on_chip(node, target) is not None:
+        return None
+    from flydsl.lower.host_loop import emit_host_loop  # late, as it brings in the kernel language
+
+    return emit_host_loop(rewriter, node, lower)

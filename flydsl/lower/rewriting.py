@@ -8,8 +8,7 @@ from flydsl.errors import Location, ScheduleError
 from flydsl.graph.ir.core import Function
 from flydsl.graph.passes.row_chunks import Indivisible, in_row_chunks
 from flydsl.graph.passes.row_picks import picks_as_selections
-from flydsl.lower.host_loop import Lower
-from flydsl.lower.loops import place_loops, with_scans_as_loops
+from flydsl.lower.loops import Lower, place_loops, with_scans_as_loops
 from flydsl.schedule.language.catalogue import ChunksWanted
 from flydsl.schedule.language.recorded import RecordedSchedule
 from flydsl.schedule.migration import schedule_any_format

@@ -61,6 +61,7 @@ class Scheduled:
     storage: dict[Buffer, Buffer] = field(default_factory=dict)  # buffers that lie in another's memory
     fused: tuple[Fused, ...] = ()  # the groups as fusion left them, before any was packed or wrote in place
     persistent: Setting | None = None  # the directive that makes its kernels the phases of one
+    is_step: bool = False  # of a loop, whose other steps and whose own program write what it takes as inputs
 
     @cached_property
     def nodes(self) -> set[Node]:
@@ -73,6 +74,8 @@ class Scheduled:
     @cached_property
     def settled(self) -> set[Buffer]:
         """The inputs and constants that no kernel writes."""
+        if self.is_step:
+            return set()
         written = {self.memory(buffer) for kernel in self.kernels for buffer in kernel.writes}
         return {b for kernel in self.kernels for b in kernel.reads if b.role in ("input", "literal")} - written
 

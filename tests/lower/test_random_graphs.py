@@ -10,7 +10,16 @@ from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.lower import spelling
 from flydsl.targets import TARGETS
-from tests.support.random_programs.cases import OPERATIONS, Case, Input, Result, Step, random_case, random_chain_case
+from tests.support.random_programs.cases import (
+    OPERATIONS,
+    Case,
+    Input,
+    Result,
+    Step,
+    random_case,
+    random_chain_case,
+    random_loop_case,
+)
 from tests.support.random_programs.checking import check, describe, failure, shrink
 
 
@@ -31,6 +40,11 @@ def test_a_random_program_matches_the_reference(target, number):
 @pytest.mark.parametrize("number", range(3))
 def test_a_random_chain_of_dots_matches_the_reference(target, number):
     check_seed(number, target, random_chain_case)
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_a_random_loop_matches_the_reference(target, number):
+    check_seed(number, target, random_loop_case)
 
 
 def test_the_operations_reach_every_primitive_and_scalar_function():

@@ -1,8 +1,8 @@
 """Computes a dot's result, and all that is as large after it, for some of its rows at a time.
 
-That bounds the memory of a linear layer with cross-entropy and its gradients: a chunk's logits give its losses, its rows
-of the input's gradient and a term of the weight's, and are then dropped. A chunk's dots, reductions and running sums have the
-attribute `chunk`, which keeps them apart from the other chunks'.
+That bounds the memory of a linear layer with cross-entropy and its gradients: a chunk's logits give its losses, its
+rows of the input's gradient and a term of the weight's, and are then dropped. A chunk's dots, reductions and running
+sums have the attribute `chunk`, which keeps them apart from the other chunks'.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def _size(value: Value) -> int:
 
 
 def in_row_chunks(function: Function, asked: Mapping[str, int]) -> Function:
-    """`asked` has the numbers of chunks for stages that a schedule names. Returns `function` itself if nothing is cut."""
+    """`asked` has the counts for the stages that a schedule names. Returns `function` itself if nothing is cut."""
     names = {value.name: value for node in function.nodes for value in node.results}
     stages = {name: _dot_behind(name, names) for name in asked}
     for node in function.nodes:

@@ -10,10 +10,12 @@ from flydsl.schedule.ir.buffers import dense
 from tests.support.random_programs import inexact, operations
 from tests.support.random_programs.arrays import DTYPES, MOST_ELEMENTS, random_array, random_shape
 from tests.support.random_programs.chains import chain
+from tests.support.random_programs.loops import any_loop, matrix_loop
 from tests.support.random_programs.operands import Source, like
 
-OPERATIONS = {operation.__name__: operation for operation in (*operations.EXACT, chain, *inexact.LAST)}
-CHAINS = 16  # one in so many seeds is a chain of dots
+_LOOPS = (any_loop, matrix_loop)
+OPERATIONS = {operation.__name__: operation for operation in (*operations.EXACT, chain, *_LOOPS, *inexact.LAST)}
+CHAINS = 16  # one in so many seeds is a chain of dots, and another one has a loop
 
 
 class Input(NamedTuple):
@@ -116,7 +118,20 @@ def random_chain_case(seed):
     return Case((Input(seed, (3,), "int32"),), tuple(steps), (result,), schedule, wide=rng.random() < 0.1)
 
 
+def random_loop_case(seed):
+    """A loop, and at times an operation before it and one after it."""
+    rng = random.Random(seed)
+    inputs = tuple(Input(rng.getrandbits(32), random_shape(rng), rng.choice(DTYPES).name) for _ in range(2))
+    before, after = (rng.choice(operations.EXACT).__name__ if rng.random() < 0.25 else None for _ in range(2))
+    names = (before, _LOOPS[rng.randrange(2)].__name__, after)
+    steps = tuple(Step(name, rng.getrandbits(32), x, 1) for name, x in zip(names, (0, 2, 3), strict=True))
+    result = Result(4, rng.choice(["new", "new", "permuted", "donated", "given"]), None, rng.getrandbits(32))
+    return Case(inputs, steps, (result,), rng.getrandbits(32) if rng.random() < 0.7 else None, wide=rng.random() < 0.1)
+
+
 def random_case(seed):
+    if seed % CHAINS == CHAINS - 2:
+        return random_loop_case(seed)
     if seed % CHAINS == CHAINS - 1:
         return random_chain_case(seed)
     rng, inputs, steps = random.Random(seed), [], []

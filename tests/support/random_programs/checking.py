@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 from unittest import mock
 
 import numpy as np
@@ -122,7 +123,8 @@ def check(case, target, log=None):
     with _limits_of(case), mock.patch.object(Module, "text", _text_with_safe_names):
         program = _compiled(case, function, target, log)
         actual = program.run(list(arrays))
-        _check_values(case, function, program.lowered.scheduled.function, old_arrays, actual)
+        with mock.patch.dict(os.environ, FLYDSL_GPU_ARCH=target):  # a loop's launcher holds kernels for this target
+            _check_values(case, function, program.lowered.scheduled.function, old_arrays, actual)
 
         for output, array in zip(function.outputs, actual, strict=True):
             if output.into is not None:

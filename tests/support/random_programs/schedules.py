@@ -5,6 +5,7 @@ import random
 
 from flydsl import schedule as plans
 from tests.support.random_programs.chains import schedule_chain
+from tests.support.random_programs.loops import schedule_loops
 
 _FIELDS = {
     "threads": (1, 8, 32, 48, 64, 96, 128, 256),
@@ -148,6 +149,8 @@ def random_schedule(seed, log):
         weights = [weight + 5 * (stage.value in outputs) for weight, stage in zip(weights, stages, strict=True)]
         log.clear()
         if schedule_chain(random.Random(seed), s, log) and seed % 5:
+            return
+        if schedule_loops(random.Random(seed), s, log) and seed % 5:
             return
         for stage in rng.choices(stages, weights, k=rng.choice([1, 1, 2, 3])) if stages else ():
             directive = rng.choice(

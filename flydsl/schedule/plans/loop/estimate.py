@@ -1,4 +1,4 @@
-"""A rough time for a loop under a grid and a block size, from the shapes of its tiles alone. It is fitted to an H200."""
+"""A rough time for a loop under a grid and a block size, from the shapes of its tiles alone. Fitted to an H200."""
 
 from __future__ import annotations
 
