@@ -18,8 +18,6 @@ from flydsl.schedule.plans.chain.planning import geometry_of
 from flydsl.schedule.plans.chain.steps import Multiply, Pass, Step
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.tma import operand_view, shifted_start
-from flydsl.schedule.plans.dot.wgmma_shape import WARPGROUP
-from flydsl.schedule.plans.rows.geometry import ceil_div
 
 CHAIN = f"{MATMUL}.chain"
 
@@ -123,8 +121,7 @@ class _MatrixUnits(_Printer):
         g, chiplets = self.geometry, CHIPLETS.get(self.module.target.isa, 1)
         options = f"operation={operation_text(g.atom)}, warps={g.warps}, run={g.run}, stages={g.fields['stages']}"
         self.run("MmaChain", options + f", chiplets={chiplets}" * (chiplets > 1))
-        batch, m, _ = g.chain.space.shape
-        return self.module.text(batch * ceil_div(m, g.bm) * (g.tiles // g.sweep), g.threads)
+        return self.module.text(g.grid, g.threads)
 
     def operands(self, step: Multiply, parts: Parts) -> tuple[str, str, int]:
         def staged(operand: Operand, rows: int) -> str:
@@ -139,13 +136,13 @@ class _Hopper(_Printer):
 
     def text(self) -> str:
         g, fields = self.geometry, self.geometry.fields
-        self.descriptors, self.threads = Descriptors(self.module), WARPGROUP * (1 + g.consumers)
+        self.descriptors = Descriptors(self.module)
         options = f"groups={g.groups}, stages={fields['stages']}, blocks={fields['blocks']}"
         options += f", turns={g.turns}" * (g.turns > 1)
         options += f", cluster={g.cluster}" * (g.cluster > 1) + ", spans_rows=True" * g.spans_rows
         self.run("HopperChain", f"{options}, room={g.room}, buffers={g.buffers}")
         host = self.descriptors.host
-        return self.module.text(fields["blocks"], self.threads, cluster=g.cluster, blocks_per_unit=1, host=host)
+        return self.module.text(fields["blocks"], g.all_threads, cluster=g.cluster, blocks_per_unit=1, host=host)
 
     def operands(self, step: Multiply, parts: Parts) -> tuple[str, str, int]:
         g, (bm, bn, bk), (b,) = self.geometry, parts.tile, step.problem.bs
@@ -153,7 +150,7 @@ class _Hopper(_Printer):
         a = self.descriptors.operand("a", left, (bm, bk)) if left else "None"
         if step not in g.resident and (right := operand_view(b)):
             return a, self.descriptors.operand("b", right, (bn, bk), g.stacked), bk
-        return a, parts.operand(b, parts.load_width(b, bn, self.threads)), bk
+        return a, parts.operand(b, parts.load_width(b, bn, g.all_threads)), bk
 
     def options(self, step: Pass, parts: Parts, epilogue: str, loads: Sequence[Load]) -> list[str]:
         g, outlets = self.geometry, []

@@ -52,7 +52,8 @@ class _Verifier:
 
     def loop(self, loop: TileLoop) -> None:
         self.block(loop.body, {value for state in loop.carried for value in state})
-        exchanges = sum(isinstance(s, Compute) and bool(s.reductions) and s.scope != "thread" for s in loop.body)
+        shared = (s for s in loop.body if isinstance(s, Compute) and s.scope not in ("thread", "warp"))
+        exchanges = sum(bool(s.reductions) for s in shared)
         is_exposed = exchanges == 1 or any(isinstance(statement, ScanRows) for statement in loop.body)
         _require(not is_exposed or isinstance(loop.body[-1], Barrier), "a barrier is missing")
 

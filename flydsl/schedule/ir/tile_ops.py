@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from flydsl.schedule.ir.tiles import Statement
 
 Level = Literal["registers", "shared"]
-Scope = Literal["thread", "block", "cluster", "grid"]
+Scope = Literal["thread", "warp", "block", "cluster", "grid"]
 
 
 class Layout(Protocol):

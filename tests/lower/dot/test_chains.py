@@ -7,7 +7,11 @@ import pytest
 
 import flydsl.graph as fg
 from flydsl.backend import simulator
+from flydsl.errors import ScheduleError
+from flydsl.lower import lower
 from flydsl.schedule import MmaTile
+from flydsl.schedule.report.explain import explain
+from flydsl.targets import TARGETS
 from tests.support.dots import matrix, wide
 from tests.support.graphs import BF16, normal, run, softmax
 
@@ -262,3 +266,44 @@ def test_dynamic_rows(target):
     for rows in (1, 150):
         x, w0, w1 = wide(given := normal(rows, 32, dtype=BF16), *weights)
         assert_near(program(given, *weights), layer_norm(np.maximum(x @ w0, 0) @ w1 + x))
+
+
+def planned(fn, target, *shapes, schedule=None):
+    specs = (fg.spec(shape, fg.bfloat16) for shape in shapes)
+    return lower(fg.jit(fn).trace(*specs), TARGETS[target], schedule).scheduled.kernels
+
+
+def three_layers(x, w):
+    return (fg.relu(fg.relu(linear(x, w)) @ w) @ w).named("out")
+
+
+def normed_sum(x, w):
+    return fg.layer_norm(linear(x, w) + x).named("out")
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+@pytest.mark.parametrize(
+    ("fn", "width", "kernels"), [(three_layers, 72, 1), (normed_sum, 768, 1), (three_layers, 1024, 3)]
+)
+def test_narrow_rows_are_chained_by_default(target, fn, width, kernels):
+    assert len(planned(fn, target, (65536, width), (width, width))) == kernels
+
+
+def test_explain_lists_the_steps():
+    shapes = fg.spec((65536, 768), fg.bfloat16), fg.spec((768, 768), fg.bfloat16)
+    text = explain(lower(fg.jit(normed_sum).trace(*shapes), TARGETS["sm_90"]).scheduled)
+    assert text.count("reduce add over the cluster") >= 2 and "pipelined loop of 12 steps" in text
+
+
+@pytest.mark.parametrize(
+    ("target", "fn", "fields", "message"),
+    [
+        ("gfx942", normed_sum, {"bn": 64}, "one block holds a row that is reduced, so bn is 256"),
+        ("sm_90", normed_sum, {"bn": 64, "cluster": 2}, "a row's tiles are one cluster"),
+        ("sm_90", three_layers, {"splits": 2}, "cannot be split"),
+        ("sm_90", three_layers, {"bm": 256, "warps_m": 4}, "registers"),
+    ],
+)
+def test_a_chain_that_does_not_fit_is_refused_at_its_line(target, fn, fields, message):
+    with pytest.raises(ScheduleError, match=rf"test_chains.py:\d+: .*{message}"):
+        planned(fn, target, (512, 256), (256, 256), schedule=together(**fields))

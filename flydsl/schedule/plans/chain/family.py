@@ -2,6 +2,7 @@
 
 from flydsl.schedule.language.pins import pin_contraction
 from flydsl.schedule.plans.chain.planning import chain_cost, plan_chain
+from flydsl.schedule.plans.chain.program import chain_program
 from flydsl.schedule.plans.chain.reasons import chain_reasons
 from flydsl.schedule.plans.dot.pins import pin_dot
 from flydsl.schedule.plans.dot.records import MmaTile
@@ -14,4 +15,5 @@ FAMILY = Family(
     complete=plan_chain,
     cost=chain_cost,
     explain=chain_reasons,
+    program=chain_program,
 )

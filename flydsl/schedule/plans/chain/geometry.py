@@ -19,7 +19,7 @@ from flydsl.schedule.plans.dot.fitting import Flaw
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.records import MmaTile
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import upper_bound
+from flydsl.sizes import Extent, upper_bound
 from flydsl.targets import Target
 
 MAX_UNROLLED = 6000  # instructions of a thread's passes; the instruction cache holds no more
@@ -63,7 +63,7 @@ def shifts_of(moved: Moved, width: int, source: int, period: int, run: int) -> t
 class Geometry:
     """A subclass for each engine. `bn` is the tile of the last products, and other steps have whole rows."""
 
-    name: ClassVar[str]
+    PRINTER: ClassVar[str] = "dot.chain.expand"
     column_step: int  # tiles are a multiple of this wide
     period: int  # a thread's columns repeat after so many
     run: int  # and come so many side by side
@@ -89,6 +89,13 @@ class Geometry:
     def threads(self) -> int:
         """Those that hold a tile."""
         return self.fields["warps_m"] * self.fields["warps_n"] * self.target.wave
+
+    @property
+    def all_threads(self) -> int:
+        return self.threads
+
+    def describe(self) -> str:
+        return f"{self.bm} rows" + f" x {self.bn * self.sweep} columns" * (self.tiles > self.sweep)
 
     def depth(self, step: Multiply) -> int:
         """The terms that it multiplies at a time."""
@@ -211,8 +218,14 @@ class Geometry:
             yield from ((step, self.sweep * count / self.tiles) for step in section.steps)
 
     @property
+    def grid(self) -> Extent:
+        """The runs of tiles, each for one block."""
+        batch, m, _ = self.chain.space.shape
+        return batch * ceil_div(m, self.bm) * (self.tiles // self.sweep)
+
+    @property
     def runs(self) -> int:
-        return self.batches * ceil_div(self.m, self.bm) * self.tiles // self.sweep
+        return upper_bound(self.grid)
 
     def traffic(self) -> tuple[float, float]:
         """The bytes that memory moves, and those of them that lie between the wanted ones."""

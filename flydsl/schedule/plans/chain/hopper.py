@@ -68,7 +68,7 @@ _operand_view = functools.lru_cache(maxsize=64)(operand_view)
 
 
 class HopperGeometry(Geometry):
-    name, column_step, period, run = "hopper", DEPTH, 8, 2
+    column_step, period, run = DEPTH, 8, 2
 
     @staticmethod
     def streams(a: Operand) -> bool:
@@ -125,6 +125,10 @@ class HopperGeometry(Geometry):
     @property
     def consumers(self) -> int:
         return self.groups * self.turns
+
+    @property
+    def all_threads(self) -> int:
+        return WARPGROUP * (1 + self.consumers)
 
     @property
     def stacked(self) -> int:
@@ -253,7 +257,7 @@ class HopperGeometry(Geometry):
     def resource_flaw(self) -> Flaw | None:
         shared = self.fixed_bytes(1) + self.fields["stages"] * self.stage_bytes
         room = REGISTERS[self.consumers] - WORKING_REGISTERS
-        return resource_flaw(self.target, WARPGROUP * (1 + self.consumers), shared, self.tile_registers, room)
+        return resource_flaw(self.target, self.all_threads, shared, self.tile_registers, room)
 
     def _step_fills(self, step: Step) -> int:
         if isinstance(step, Multiply):

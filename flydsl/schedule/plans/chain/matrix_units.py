@@ -41,8 +41,6 @@ def _atoms(chain: Chain, target: Target) -> list[Atom]:
 
 
 class MmaGeometry(Geometry):
-    name = "matrix_units"
-
     def __init__(self, chain: Chain, target: Target, plan: MmaTile, atom: Atom | None = None) -> None:
         super().__init__(chain, target, plan)
         self.atom = atom or next(atom for atom in _atoms(chain, target) if atom.shape == plan.atom)
