@@ -10,6 +10,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Value, both
+from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.loaders import AsyncCopier, BufferLoader, LdsCopier, Loader, Piece
 from flydsl.blocks.mma.operands import Operand
 from flydsl.blocks.mma.staging import Staged
@@ -22,11 +23,19 @@ MAX_MASKED_TAPS = 32
 
 
 def _locate(loader: Loader, piece: Piece, step: Value) -> tuple[Images, Value, Value, Value]:
-    """A vector's offset, as the lane's part and the wave's part; and a word whose top bit says that it is padding."""
+    """A vector's offset, as the lane's part and the wave's part.
+
+    Then a Boolean that says whether it is inside the images, or a word whose top bit says that it is padding.
+    """
     if (images := loader.operand.images) is None:
         raise ArgumentError("operand: this loader needs one that has `images`")
     w, at = images.windows, loader.spot(piece, loader.tiling.index(0), masked=False)
     row, k, first = fx.Uint32(at.row) * loader.down, fx.Uint32(at.col) * loader.across, fx.Uint32(step) * loader.bk
+    if not w.contiguous and w.channels == w.depth and images.are_pixels_in_a_row:
+        pitch = Extent.of(images.strides[-1]).most
+        lane = fx.Uint32(at.batch) * w.channels + k * pitch + images.term_offset(row)
+        inside = images.meets(first, k, digits(row // w.depth, w.taps)[1:], loader.tiling.extents[3].most)
+        return images, lane, first * pitch, fx.Boolean(inside)
     pixel, term = (row, first + k) if w.contiguous else (first + k, row)
     lane, wave = images.pixel_offset(at.batch, pixel), fx.Uint32(0)
     if w.contiguous and w.depth % loader.bk == 0:
@@ -38,7 +47,7 @@ def _locate(loader: Loader, piece: Piece, step: Value) -> tuple[Images, Value, V
     inside = both(
         images.is_inside(pixel, digits(tap, w.taps)[1:]), w.channels == w.depth or term % w.depth < w.channels
     )
-    return images, lane, wave, fx.Uint32(0) if inside is True else fx.where(inside, fx.Uint32(0), fx.Uint32(_TOP_BIT))
+    return images, lane, wave, fx.Boolean(inside)
 
 
 def _vector(pointer: Any, width: int) -> Any:
@@ -49,10 +58,11 @@ class WindowBufferLoader(BufferLoader):
     """The padding gets an offset outside the buffer, where the hardware reads zeros."""
 
     def source(self, piece: Piece, step: Value) -> tuple[Any, Value]:
-        images, lane, wave, padding = _locate(self, piece, step)
+        images, lane, wave, mask = _locate(self, piece, step)
         dtype = self.operand.dtype
         buffer = fx.rocdl.make_buffer_ptr(fx.recast_iter(fx.Uint8, images.origin), _TOP_BIT)
-        offset = lane * (dtype.width // 8) | padding & fx.Uint32(_TOP_BIT)
+        offset, outside = lane * (dtype.width // 8), fx.Uint32(_TOP_BIT)
+        offset = fx.where(mask, offset, outside) if mask.dtype is fx.Boolean else offset | mask & outside
         return _vector(fx.recast_iter(dtype, buffer + offset), self.operand.width), wave
 
 
@@ -66,9 +76,10 @@ class WindowAsyncCopier(AsyncCopier):
         atom = fx.make_copy_atom(fx.nvvm.CpAsync(width * dtype.width, zero_fill=True), dtype)
         start = self.staged.pointer + slot * self.staged.size
         for piece in self.pieces:
-            images, lane, wave, padding = _locate(self, piece, step)
+            images, lane, wave, mask = _locate(self, piece, step)
             places = images.origin + (lane + wave), start + self.staged.offset(piece.row, piece.k)
-            fx.copy(atom, *(_vector(place, width) for place in places), pred=padding < fx.Uint32(_TOP_BIT))
+            inside = mask if mask.dtype is fx.Boolean else mask < fx.Uint32(_TOP_BIT)
+            fx.copy(atom, *(_vector(place, width) for place in places), pred=inside)
 
 
 def window_loader(

@@ -11,6 +11,8 @@ import flydsl.expr as fx
 from flydsl.blocks.memory.access import Truth, Value, both
 from flydsl.blocks.memory.extents import Extent
 
+MOST_PIXELS_IN_A_ROW = 1 << 15  # of one picture; the error of a fraction in `Images.meets` then stays below a pixel
+
 
 def digits(number: Value, extents: Sequence[Any]) -> list[Value]:
     """Row-major, with one more in front that has no limit."""
@@ -87,6 +89,35 @@ class Images:
             if w.before[axis] > 0 or end >= extent.least:
                 place = fx.Uint32(fx.Int32(start + t * w.dilation[axis]) - w.before[axis])  # a negative one wraps
                 inside = both(inside, place < extent.to(fx.Uint32))
+        return inside
+
+    @property
+    def are_pixels_in_a_row(self) -> bool:
+        """Whether all windows lie evenly apart, as when the padding keeps a picture's size. `meets` needs that."""
+        w, numbers = self.windows, (*self.space, *self.strides, *self.windows.positions)
+        if not all(isinstance(n, int) for n in numbers) or w.positions != self.space or max(w.stride) > 1:
+            return False
+        space, strides = ([Extent.of(n).most for n in each] for each in (self.space, self.strides))
+        is_dense = all(outer == n * inner for outer, n, inner in zip(strides, space, strides[1:], strict=False))
+        is_short = all((taps - 1) * gap < n for taps, gap, n in zip(w.taps, w.dilation, space, strict=True))
+        return is_dense and is_short and math.prod(space) <= MOST_PIXELS_IN_A_ROW
+
+    def meets(self, first: Value, pixel: Value, tap: Sequence[Value], pixels: int) -> Truth:
+        """`is_inside` for a small `pixel` that counts from `first`, with one addition and one comparison an axis.
+
+        A place along an axis is held as a 32-bit fraction of its period, so it wraps around by itself.
+        """
+        w, inside, space = self.windows, True, [Extent.of(n).most for n in self.space]
+        if (pixels + (picture := math.prod(space))) * picture >= 1 << 32:  # the errors of so many would add up to one
+            first %= picture
+        for axis, extent in enumerate(space):
+            if w.taps[axis] > 1:
+                line = math.prod(space[axis + 1 :])
+                unit = -(-(1 << 32) // (extent * line))
+                shift = fx.Int32(tap[axis] * w.dilation[axis]) - w.before[axis]
+                low, skipped = (fx.Uint32(fx.max(n, 0)) * line for n in (-shift, shift))
+                high = fx.where(skipped == 0, fx.Uint32((1 << 32) - 1), (extent * line - skipped) * unit - 1)
+                inside = both(inside, first * unit + (pixel - low) * unit <= high - low * unit)
         return inside
 
     def padded_taps(self, pixel: Value) -> Value:

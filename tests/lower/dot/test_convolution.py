@@ -102,6 +102,38 @@ def test_the_windows_add_little_to_the_main_loop_on_cdna(target):
     assert main_loop(ours.assembly).others_per_tile <= 1.3 * main_loop(plain.assembly).others_per_tile
 
 
+@pytest.mark.parametrize(("target", "bound"), [("gfx942", 1.35), ("gfx950", 1.3)])
+def test_the_windows_add_little_to_the_loop_of_a_filters_gradient(target, bound):
+    def gradient(x, weight, cotangent):
+        return fg.vjp(lambda w: fg.conv(fg.moveaxis(x, -1, 1), w, padding=1), weight)[1](fg.moveaxis(cotangent, -1, 1))
+
+    def loop_of(function, *shapes, schedule=None):
+        program = fg.jit(function).compile(*(fg.spec(s, fg.bfloat16) for s in shapes), target=target, schedule=schedule)
+        kernel = next(kernel for kernel in program.kernels if isinstance(kernel.plan, MmaTile))
+        return main_loop(kernel.assembly).others_per_tile, kernel.plan
+
+    ours, plan = loop_of(gradient, (128, 28, 28, 256), (256, 256, 3, 3), (128, 28, 28, 256))
+    plain, _ = loop_of(lambda a, b: (a.mT @ b).named("out"), (100352, 2304), (100352, 256), schedule=pinned(plan))
+    assert ours <= bound * plain
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "taps", "dilation"),
+    [
+        ("gfx942", (3, 16, 7, 9), (3, 5), (2, 1)),
+        ("sm_80", (2, 16, 3, 4, 6), (3, 1, 3), 1),
+        ("gfx950", (5, 32, 31), (4,), 2),
+    ],
+)
+def test_a_filters_gradient_finds_the_padding_of_pictures_that_keep_their_size(target, shape, taps, dilation):
+    x, weight = image(*shape, last=True), image(16, shape[1], *taps, seed=1)
+    _, cotangent, _, expected = exact(x, weight, False, padding="same", dilation=dilation)
+    gradient = fg.jit(lambda x, w, g: fg.vjp(lambda w: fg.conv(x, w, padding="same", dilation=dilation), w)[1](g)[0])
+    plan = MmaTile(bm=32, bn=32, bk=32, warps_m=2, warps_n=1, stages=2)
+    program = gradient.compile(x, weight, cotangent, target=target, schedule=lambda s: s.find("dot").plan(plan))
+    assert_close(program(x, weight, cotangent), expected)
+
+
 @hopper
 @pytest.mark.parametrize(("filters", "plan"), [(96, {"bm": 128, "bn": 32, "turns": 2}), (72, {"bn": 64, "cluster": 2})])
 def test_the_sums_of_each_channel_stay_in_registers_across_tiles(target, filters, plan):
