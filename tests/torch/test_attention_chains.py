@@ -59,13 +59,19 @@ def sigmoid(q, k, v, logits, padding):
     return torch.sigmoid(q @ k.mT + distances(q, k).abs() * -0.5) @ v, logits * 2
 
 
+def with_learnt_biases(q, k, v, logits, padding):
+    slopes = logits[:, None, None] * distances(q, k)
+    return ((q @ k.mT) * (1 + slopes.square() / 50) + slopes).softmax(-1) @ v
+
+
 def largest(report):
     values = (value for program in report.programs for node in program.function.nodes for value in node.results)
     return max(math.prod(value.shape) for value in values if value.dtype.is_float)
 
 
 @pytest.mark.parametrize(
-    "function", [soft_cap, by_token, late_division, with_sinks, gated_by_log_sum_exp, squared_relu, sigmoid]
+    "function",
+    [soft_cap, by_token, late_division, with_sinks, gated_by_log_sum_exp, squared_relu, sigmoid, with_learnt_biases],
 )
 def test_neither_pass_has_the_scores(without_kernels, function):
     with flydsl.torch.record() as report:
@@ -91,6 +97,19 @@ def straight_through(q, k, v, logits, padding):
 @pytest.mark.parametrize("function", [unnormalised_by_its_maximum, with_a_learnt_slope, straight_through])
 def test_gradients_that_flash_kernels_do_not_give(without_kernels, function):
     check(function, *operands())
+
+
+def test_heads_that_are_repeated_and_widened_are_read_as_they_are(without_kernels):
+    def function(q, k, v):
+        k, v = k[:, :, None].expand(2, 2, 3, 7, 8).reshape(2, 6, 7, 8), v.repeat_interleave(3, 1)
+        return (q.float() @ k.float().mT).softmax(-1).to(v.dtype) @ v
+
+    inputs = [torch.randn(2, heads, 7, 8).half() for heads in (6, 2, 2)]
+    with flydsl.torch.record() as report:
+        ours = gradients(torch.compile(function, backend="flydsl"), inputs)
+    torch.testing.assert_close(ours, gradients(function, inputs), atol=0.03, rtol=0.01)
+    keys = {node.operands[1] for node in report.programs[1].function.nodes if node.op == "attention_backward"}
+    assert [(x.shape, str(x.dtype)) for x in keys] == [((2, 2, 7, 8), "float16")]
 
 
 def test_one_graph_for_all_lengths(machine):

@@ -15,6 +15,7 @@ from flydsl.blocks.attention.pages import Pages
 from flydsl.blocks.attention.reach import Limit
 from flydsl.blocks.attention.registers import in_registers
 from flydsl.blocks.attention.rows import Ahead, Results, Rule
+from flydsl.blocks.attention.score_sums import sum_scores
 from flydsl.blocks.attention.survey import survey
 from flydsl.blocks.attention.tiling import Lists, Spot, Tiling
 
@@ -35,5 +36,6 @@ __all__ = [
     "in_registers",
     "on_mfma",
     "reciprocal_from_one",
+    "sum_scores",
     "survey",
 ]

@@ -79,7 +79,7 @@ class _Engine:
             return _Side(self.walk, [kind(allocator, tiling, wave, x, stages, transposed) for kind, x in each], stages)
 
         self.scored, self.weighted = side([other for _, other in pairs], False), side(summed, True)
-        self.own = [wave.own_rows(self.rows, matrix) for matrix, _ in pairs]
+        self.own = [wave.own_rows(self.rows.spots, matrix) for matrix, _ in pairs]
         self.sums = [wave.accumulators(matrix.padded) for matrix in summed]
         self.calls, self.calls_in_run = range(tiling.tile[1] // wave.lines), wave.width // wave.results
         self.softmax = LazySoftmax(self.rows, self._shrink) if rule.gain else None

@@ -39,7 +39,10 @@ def in_registers(
     rows, allocator = Rows(walk, rule, wave.fragment_rows(first_row), wave.width), fx.SharedAllocator(static=False)
     scored = [Tiles(allocator, tiling, wave, other, stages, transposed=False) for _, other in pairs]
     weighted = [Tiles(allocator, tiling, wave, matrix, stages, transposed=True) for matrix in summed]
-    own, sums = [wave.own_rows(rows, matrix) for matrix, _ in pairs], [wave.accumulators(m.padded) for m in summed]
+    own, sums = (
+        [wave.own_rows(rows.spots, matrix) for matrix, _ in pairs],
+        [wave.accumulators(m.padded) for m in summed],
+    )
     if hoist:
         own = [list(map(wave.operand, strip)) for strip in own]
     count = range(wave.rows)

@@ -13,7 +13,8 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.attention.matrix import Matrix
-from flydsl.blocks.attention.rows import FragmentRows, Rows, Strip, span
+from flydsl.blocks.attention.rows import FragmentRows, Strip, span
+from flydsl.blocks.attention.tiling import Spot
 from flydsl.blocks.memory.access import Value, join
 
 Reader = Callable[
@@ -90,9 +91,9 @@ class Wave:
     def vector(self, sums: Any, row: int, run: int) -> Value:
         return join(list(self.row(sums, row, run).load()))
 
-    def own_rows(self, rows: Rows, matrix: Matrix) -> Strip:
-        vectors = [rows.tiling.index(self.group + k) for k in range(0, matrix.padded // self.width, self.groups)]
-        words = ([word for k in vectors for word in matrix.fetch(at, k).bitcast(fx.Int32)] for at in rows.spots)
+    def own_rows(self, spots: Sequence[Spot], matrix: Matrix) -> Strip:
+        vectors = [spots[0].feature.dtype(self.group + k) for k in range(0, matrix.padded // self.width, self.groups)]
+        words = ([word for k in vectors for word in matrix.fetch(at, k).bitcast(fx.Int32)] for at in spots)
         return [join(row).bitcast(self.dtype) for row in words]
 
     def operand(self, row: Value) -> Value:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from flydsl import dtypes
 from flydsl.errors import TraceError
 from flydsl.graph.autodiff.backward import ADJOINTS, Cotangents
 from flydsl.graph.autodiff.custom_gradients import stop_gradient
 from flydsl.graph.autodiff.gradients import vjp
-from flydsl.graph.ir.core import Function, Node
+from flydsl.graph.autodiff.shared_biases import partial_sums, shared_biases, spread_over_scores
+from flydsl.graph.ir.core import Function, Node, Output, Shape, Value
 from flydsl.graph.ops import reductions
 from flydsl.graph.ops.attention_scores import copy_node, is_causal, is_masked, is_plain, replay
 from flydsl.graph.ops.attention_stored import all_products, stored, with_factors
@@ -19,12 +22,15 @@ from flydsl.graph.ops.manipulation import expand_dims
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.rewriter import constant_of
+from flydsl.graph.passes.splicing import behind
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import provably_le, same
 
 _LOG2_E = math.log2(math.e)
 _SHARED_FEATURES = 128  # above this, one kernel has too few registers for the gradients of both k and v
+
+Choice = Callable[[Sequence[Tensor], Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 
 class Backward:
@@ -83,39 +89,84 @@ class Backward:
         together = self.k.shape[3] == self.v.shape[3] <= _SHARED_FEATURES
         return [x for letters in (("q", "kv") if together else "qkv") for x in self._sums(letters)]
 
-    def _sums(self, letters: str) -> list[Tensor]:
-        steady, captured = constant_of(self.modify.outputs[2].value), [*self.captured, *self.rows]
+    def _node(self, letters: str, shapes: Sequence[Shape], choose: Choice) -> list[Tensor]:
+        """`choose(inputs of modify, slope, weights, cotangent of gain * score)` gives the weight for each letter."""
+        captured = [*self.captured, *self.rows]
         with Graph("weigh") as graph:
             product, change = (graph.input(name, self.modify.inputs[0].shape, dtypes.float32) for name in "sg")
             inputs = [graph.input(f"captured{k}", x.shape, x.dtype) for k, x in enumerate(captured)]
-            score, keep, slope, *factors = replay(self.modify, [product, *inputs[: len(self.captured)]])
-            weights, of_scores = self._weights(score, change, factors, inputs[len(self.captured) :])
-            if steady is None:
-                of_scores = of_scores * slope
-            for output in (keep, *(weights if letter == "v" else of_scores for letter in letters)):
+            given = [product, *inputs[: len(self.captured)]]
+            score, keep, slope, *factors = replay(self.modify, given)
+            weights = self._weights(score, change, factors, inputs[len(self.captured) :])
+            for output in (keep, *choose(given, slope, *weights)):
                 graph.output(output)
         attrs = {"weigh": simplify_nested(graph.function), "of": letters}
         attrs |= {name: True for name in ("atomics", "written") if self.node.attrs.get(name)}
         attrs |= {"softmax": False} if self.gain is None else {}
-        types = [(getattr(self, letter).shape, dtypes.float32) for letter in letters]
+        types = [(shape, dtypes.float32) for shape in shapes]
         node = self.graph.emit_node("attention_backward", [self.q, self.k, self.v, self.g, *captured], types, attrs)
+        return [Tensor(self.graph, result) for result in node.results]
+
+    def _sums(self, letters: str) -> list[Tensor]:
+        steady = constant_of(self.modify.outputs[2].value)
+
+        def choose(inputs: Sequence[Tensor], slope: Tensor, weights: Tensor, of_scores: Tensor) -> list[Tensor]:
+            of_products = of_scores * slope if steady is None else of_scores
+            return [weights if letter == "v" else of_products for letter in letters]
+
+        sums = self._node(letters, [getattr(self, letter).shape for letter in letters], choose)
         numbers = [self.scale * (1 if steady is None or letter == "v" else steady) for letter in letters]
-        sums = [Tensor(self.graph, result) for result in node.results]
         return [x if number == 1 else x * number for number, x in zip(numbers, sums, strict=True)]
 
-    def of_captured(self) -> Sequence[Tensor]:
-        """The cotangents of the captured tensors. These do put the scores in memory."""
+    def of_captured(self, wanted: Sequence[bool]) -> Sequence[Tensor]:
+        """The cotangents of the captured tensors.
+
+        Where one differs between all the batch entries and heads, these have an element for each score on the way.
+        """
         if self.node.attrs["custom_rules"]:
             message = (
                 "a captured tensor has no gradient if score_mod takes one through a custom gradient, such as relu, "
                 "sigmoid or stop_gradient; apply that outside score_mod, or write it with where, exp or tanh"
             )
             raise TraceError(message, location=self.node.location)
+        number = (self.gain or 1) * self.scale
+        if biases := shared_biases(self.modify, list(itertools.compress(self.modify.inputs[1:], wanted))):
+            sums = [self._of_bias(bias, shape, list(biases)) * number for bias, shape in biases.items()]
+
+            def narrowed(*captured: Tensor) -> list[Tensor]:
+                return [_narrowed(self.modify, captured, bias, x != 0) for bias, x in zip(biases, sums, strict=True)]
+
+            return vjp(narrowed, *self.captured)[1](sums)
         product, change = all_products(self.q, self.k), all_products(self.g, self.v)
         _, keep, _, *factors = replay(self.modify, [product, *self.captured])
         score, pull_back = vjp(lambda *xs: _kept_score(self.modify, [product, *xs], keep), *self.captured)
-        of_scores = self._weights(score, change, factors, self.rows)[1]
-        return pull_back(where(keep, of_scores * ((self.gain or 1) * self.scale), 0))
+        return pull_back(where(keep, self._weights(score, change, factors, self.rows)[1] * number, 0))
+
+    def _of_bias(self, bias: Value, shape: Shape, biases: Sequence[Value]) -> Tensor:
+        """The cotangent of a value in `modify`, with the other `biases` held fixed, summed to `shape`."""
+
+        def choose(inputs: Sequence[Tensor], slope: Tensor, weights: Tensor, of_scores: Tensor) -> list[Tensor]:
+            values = replay(replace(self.modify, outputs=list(map(Output, biases))), inputs)
+            given = dict(zip(biases, values, strict=True))
+            return list(vjp(lambda x: replay(self.modify, inputs, given | {bias: x})[0], given[bias])[1](of_scores))
+
+        (sums,) = self._node("s", [partial_sums(shape, self.q.shape[0])], choose)
+        return sums if sums.shape == shape else reductions.sum(sums, 0, keepdims=True)
+
+
+def _narrowed(modify: Function, captured: Sequence[Tensor], bias: Value, keep: Tensor) -> Tensor:
+    """The bias in the smaller shape of `keep`, with each step's gradient masked as in `_kept_score`."""
+    spread, known = set(spread_over_scores(bias)), dict(zip(modify.inputs[1:], captured, strict=True))
+    needed, small = behind([bias], {node.results[0] for node in modify.nodes}), dict[Value, Tensor]()
+    for node in (node for node in modify.nodes if node.results[0] in needed and node.op != "input"):
+        (result,) = node.results
+        known[result] = copy_node(keep.graph, node, [known[x] for x in node.operands])
+        if result in spread:
+            whole = len(node.operands) if node.op == "broadcast" else node.op == "gather"
+            operands = [*(known[x] for x in node.operands[:whole]), *(small[x] for x in node.operands[whole:])]
+            x = keep.graph.emit(node.op, operands, keep.shape, result.dtype, **node.attrs)
+            small[result] = where(keep, x, stop_gradient(x)) if x.dtype.is_float and node.op != "constant" else x
+    return small[bias]
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -142,7 +193,7 @@ def _adjoint(
 ) -> Cotangents:
     # The peak cancels in the log-sum-exp, which is its only use, so it counts as a constant.
     backward = Backward(node, results[0].graph, results, cotangents[0], *cotangents[2:])
-    return [*backward.of_operands(), *(backward.of_captured() if any(wanted[3:]) else ())]
+    return [*backward.of_operands(), *(backward.of_captured(wanted[3:]) if any(wanted[3:]) else ())]
 
 
 def _second_order(

@@ -10,7 +10,8 @@ sum. The peak may be a little low unless the node has `exact_max`. With `atomics
 
 `attention_backward` takes q, k, v, the result's cotangent g, and then captured tensors. Its `weigh` is a function
 from q·k, g·v and the captured tensors to `keep` and a weight for each letter of `of`. The result for "q" is the
-weighted sum of k over the keys; those for "k" and "v" are the weighted sums of q and of g over the queries.
+weighted sum of k over the keys; those for "k" and "v" are the weighted sums of q and of g over the queries. That
+for "s" is the sum of the weights themselves, over as many neighbouring batch entries and heads as its shape asks.
 
 Weights are rounded to the operands' dtype before they multiply, and what a mask hides takes no part in any sum.
 """
@@ -70,7 +71,11 @@ def attention_backward(run: Run, node: Node, operands: Sequence[Array]) -> list[
     with np.errstate(all="ignore"):
         keep, *weights = run(node.attrs["weigh"], [_products(q, k), _products(g, v), *captured])
         for letter, weight in zip(node.attrs["of"], weights, strict=True):
-            if letter == "q":
+            if letter == "s":
+                batches, heads, *rest = node.results[0].shape
+                kept = np.where(keep, weight, 0).astype(np.float64)
+                sums = kept.reshape(batches, -1, heads, q.shape[1] // heads, *rest).sum((1, 3))
+            elif letter == "q":
                 sums = _weighted_sums(weight.astype(q.dtype), keep, _for_each_head(k, q.shape[1]))
             else:
                 x = (q if letter == "k" else g).astype(np.float64)
@@ -88,7 +93,7 @@ def is_valid(node: Node, result: Value, q: Value, k: Value, v: Value, *rest: Val
         shapes = shapes[:1] if node.attrs["gain"] is None else shapes
     else:
         function, given, rest = node.attrs["weigh"], [scores, scores], rest[1:]
-        shapes = [{"q": q, "k": k, "v": v}[letter].shape for letter in node.attrs["of"]]
+        shapes = [{"q": q, "k": k, "v": v, "s": result}[letter].shape for letter in node.attrs["of"]]
     return (
         k.shape == (v.shape[0], key_heads, keys, depth)
         and (v.shape[0], heads % key_heads) == (batch, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from flydsl import dtypes
 from flydsl.graph.ir.core import Function, Node, Shape, Value
 from flydsl.graph.ir.nodes import VIEWS, operation
 from flydsl.graph.ops.attention_masks import LARGE_FILL, Condition, fills, leaves_every_row, scored
-from flydsl.graph.ops.elementwise import apply, where
+from flydsl.graph.ops.elementwise import apply
 from flydsl.graph.ops.manipulation import broadcast_to, reshape
 from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.rewriter import constant_of
@@ -33,21 +33,17 @@ def copy_node(graph: Graph, node: Node, operands: Sequence[Tensor]) -> Tensor:
     return copy
 
 
-def replay(function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Adds a nested function's nodes to the graph of `inputs`."""
-    known = _replayed(function, inputs)
+def replay(function: Function, inputs: Sequence[Tensor], given: Mapping[Value, Tensor] = {}) -> list[Tensor]:
+    """Adds a nested function's nodes to the graph of `inputs`, but for the values that are `given`."""
+    known = _replayed(function, inputs, given)
     return [known[output.value] for output in function.outputs]
 
 
-def _replayed(function: Function, inputs: Sequence[Tensor], assumed: Sequence[Condition] = ()) -> dict[Value, Tensor]:
-    graph, truths = inputs[0].graph, {each.value: each.keeps for each in assumed}
-    known = dict(zip(function.inputs, inputs, strict=True))
+def _replayed(function: Function, inputs: Sequence[Tensor], given: Mapping[Value, Tensor] = {}) -> dict[Value, Tensor]:
+    known = {**dict(zip(function.inputs, inputs, strict=True)), **given}
     for node in function.nodes:
-        (value,) = node.results
-        if value in truths:
-            known[value] = graph.constant(truths[value], value.shape, value.dtype)
-        elif node.op != "input":
-            known[value] = copy_node(graph, node, [known[x] for x in node.operands])
+        if node.results[0] not in known:
+            known[node.results[0]] = copy_node(inputs[0].graph, node, [known[x] for x in node.operands])
     return known
 
 
@@ -167,7 +163,8 @@ def _with_masks(modify: Function, softmax: bool) -> Function:
 
     def moving(conditions: Sequence[Condition]) -> Function:
         def build(inputs: list[Tensor]) -> list[Tensor]:
-            known, assuming = _replayed(modify, inputs), _replayed(modify, inputs, conditions)
+            truths = {x: inputs[0].graph.constant(keeps, x.shape, x.dtype) for x, keeps, _ in conditions}
+            known, assuming = _replayed(modify, inputs), _replayed(modify, inputs, truths)
             score, _, slope, *_ = (assuming[output.value] for output in modify.outputs)
             _, keep, _, *factors = (known[output.value] for output in modify.outputs)
             for value, keeps, views in conditions:
@@ -254,11 +251,6 @@ def _is_matrix(value: Value) -> bool:
 def log_sum_exp(attended: Sequence[Tensor]) -> Tensor:
     _, row_max, total = attended
     return row_max * row_max.value.node.attrs["gain"] + apply("log", total)
-
-
-def with_empty_rows(mean: Tensor, total: Tensor, number: float) -> Tensor:
-    """The result, with `number` in the rows that have no weight."""
-    return where(broadcast_to(reshape(total, (*total.shape, 1)), mean.shape) == 0, number, mean)
 
 
 def is_plain(modify: Function) -> bool:

@@ -50,6 +50,10 @@ def stored(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
     if node.op == "attention_backward":
         q, k, v, g, *captured = operands
         keep, *weights = replay(node.attrs["weigh"], [all_products(q, k), all_products(g, v), *captured])
+        if node.attrs["of"] == "s":
+            batches, heads, *rest = node.results[0].shape
+            parts = reshape(where(keep, weights[0], 0), (batches, -1, heads, q.shape[1] // heads, *rest))
+            return [reductions.sum(parts, (1, 3))]
         return [
             _over_keys(x, k) if letter == "q" else _over_queries(x, q if letter == "k" else g, k.shape[1])
             for letter, x in zip(node.attrs["of"], (where(keep, weight, 0) for weight in weights), strict=True)

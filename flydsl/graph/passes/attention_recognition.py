@@ -22,14 +22,15 @@ from flydsl.graph.autodiff.custom_gradients import custom_vjp, stop_gradient
 from flydsl.graph.autodiff.gradients import vjp
 from flydsl.graph.ir.attention_nodes import DTYPES, MAX_FEATURES, USUAL_FEATURES
 from flydsl.graph.ir.core import Function, Node, Shape, Value
-from flydsl.graph.ir.nodes import operation
+from flydsl.graph.ir.nodes import VIEWS, operation
 from flydsl.graph.ops import reductions
-from flydsl.graph.ops.attention_scores import Scores, copy_node, from_positions, has_custom_rules, with_empty_rows
+from flydsl.graph.ops.attention_scores import Scores, copy_node, from_positions, has_custom_rules
 from flydsl.graph.ops.creation import full, ones_like
 from flydsl.graph.ops.elementwise import exp, isnan, maximum, where
 from flydsl.graph.ops.manipulation import broadcast_to, concat, expand_dims, permute_dims, reshape
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.passes import score_layouts as layouts
+from flydsl.graph.passes.attention_operands import before_widening, repeats_of
 from flydsl.graph.passes.score_layouts import BATCH, COLUMNS
 from flydsl.graph.passes.score_regions import NoMatchError, ScoreRegion, Users
 from flydsl.graph.passes.softmax_forms import Factor, Forms, Power, Row, Shifted
@@ -58,6 +59,12 @@ class _Context:
     inside: Container[Node] | None = None
     active: Collection[Value] | None = None
 
+    def takes_float(self, value: Value) -> bool:
+        """Whether a function of scores may compute it. That loses any custom gradient on the way."""
+        return value not in (self.active or ()) or (
+            operation(value.node) in (*VIEWS, "cast") and not self.is_opaque(value.node)
+        )
+
     def is_opaque(self, node: Node) -> bool:
         return (self.inside is not None and node not in self.inside) or node in self.graph.custom_calls
 
@@ -78,10 +85,14 @@ class _Rewrite:
     def __init__(self, region: ScoreRegion, context: _Context) -> None:
         self.region, self.context, self.graph = region, context, context.graph
         self.forms = Forms(region, _after(region.sinks, region, context.users), context.is_opaque)
-        self.q, self.k = (Tensor(self.graph, region.first.operands[axis - 1]) for axis in (region.queries, region.keys))
         self.order = BATCH, region.queries, region.keys
         self.dots = [sink for sink in region.sinks if sink.op == "dot"]
+        operands, dtype = [region.first.operands[axis - 1] for axis in self.order[1:]], self.dots[0].operands[0].dtype
+        self.q, self.k = (before_widening(self.graph, x, dtype, context.is_opaque) for x in operands)
         self.shape, self.key_heads = self._shape()
+        others = operands[1], *(x for dot in self.dots for x in dot.operands if x not in region.layouts)
+        group = math.gcd(*(repeats_of(x, context.is_opaque) for x in others))
+        self.group = group if self.key_heads % group == 0 else 1  # of equal heads
         self.softmaxes: dict[tuple[Value, float, Node | None, float], _Softmax] = {}
         self.nodes: list[Node] = []
         self.maxima: dict[Value, Node] = {}  # the rows' maxima, each with the node that finds it
@@ -107,7 +118,8 @@ class _Rewrite:
     def _check(self) -> None:
         """That the engines can run it, and that it pays."""
         region, context, dtype = self.region, self.context, self.q.dtype
-        operands = (x for dot in (region.first, *self.dots) for x in dot.operands)
+        operands = (self.q, self.k, *(x for dot in self.dots for x in dot.operands))
+        is_tf32 = region.first.attrs["tf32"] and dtype == dtypes.float32  # which dots have and attention lacks
         widths = [self.q.shape[2], *(self._values(dot).shape[2] for dot in self.dots)]
         if dtype not in DTYPES or any(x.dtype != dtype or 0 in x.shape for x in operands) or is_dynamic(*widths):
             raise NoMatchError
@@ -118,11 +130,11 @@ class _Rewrite:
         powers = [self.forms.power(region.scores_of(dot)) for dot in self.dots]
         if not is_general and not (len(powers) == 1 and powers[0] and self._is_plain_softmax(powers[0])):
             raise NoMatchError
-        if len(region.sinks) > len(self.dots) and all(powers):
+        if len(region.sinks) > len(self.dots) and all(powers) and not (is_tf32 and context.active):
             return
         keys = upper_bound(self.shape[3])
         is_narrow_layer = upper_bound(self.q.shape[0]) == 1 and keys <= _NARROW_LAYER
-        if keys <= max(widths) or max(widths) > USUAL_FEATURES or is_narrow_layer or region.first.attrs["tf32"]:
+        if keys <= max(widths) or max(widths) > USUAL_FEATURES or is_narrow_layer or is_tf32:
             raise NoMatchError
 
     def _is_plain_softmax(self, power: Power) -> bool:
@@ -197,7 +209,7 @@ class _Rewrite:
                 rest = later[2]
             softmax = self._softmax(power.exponent, v, power.factors, (rest or power).number)
             # The softmax of a row of -inf is NaN, and stays so.
-            sums = with_empty_rows(softmax.mean, softmax.total, math.nan) if rest else softmax.mean
+            sums = softmax.mean + expand_dims(where(softmax.total == 0, math.nan, -0.0), -1) if rest else softmax.mean
             total = ones_like(softmax.total) if rest else self._total(softmax, power.exponent)
             sums = sums * expand_dims(self._scaled(total, (rest or power)._replace(number=1.0)), -1)
         if later:
@@ -277,7 +289,7 @@ class _Rewrite:
         if any(node.op in ("concat", "pad", "slice") for node in nodes):
             raise NoMatchError
         active = context.active or ()
-        scores = Scores(shape, context.positional, lambda value: value not in active, context.inside)
+        scores = Scores(shape, context.positional, context.takes_float, context.inside)
 
         def function(product: Tensor) -> Tensor:
             score = layouts.in_order(self._replay(scores, product, nodes)[x], region.layouts[x], self.order, shape)
@@ -300,7 +312,8 @@ class _Rewrite:
         if scale is None and any(y.dtype.is_float and upper_bound(math.prod(y.shape)) >= size for y in scores.captured):
             raise NoMatchError  # as much is in memory already, and a dot's epilogue reads it faster
         k, v = (reshape(each, (shape[0], self.key_heads, *each.shape[1:])) for each in (self.k, v))
-        options = {"softmax": scale is not None, "biases_mask": context.active is not None}
+        k, v = (k[:, :: self.group], v[:, :: self.group]) if self.group > 1 else (k, v)
+        options = {"softmax": scale is not None, "biases_mask": context.active is not None and not wanted}
         results = scores.attend(reshape(self.q, (*shape[:3], -1)), k, v, outputs, written=True, **options)
         self.nodes.append(results[0].value.node)
         return results

@@ -41,6 +41,8 @@ def expand(module: Module) -> str:
     if options:
         options["band"] = _band(problem, kernel.of_queries)
     tiling = parts.tiling(**options)
+    if not problem.summed:
+        return _score_sums(parts, problem, tiling)
     return _with_tma(parts, kernel, problem, tiling) if plan["tma"] else _in_registers(parts, problem, tiling)
 
 
@@ -66,6 +68,23 @@ def _block_mask(module: Module) -> str:
     return module.text(module.kernel.region.rows, module.kernel.plan.pinned()["threads"])
 
 
+def _pairs(parts: Parts, problem: Problem, width: int) -> str:
+    sides = zip(problem.own, problem.paired, strict=True)
+    pairs = (
+        f"({parts.matrix('own', own, width)}, {parts.matrix('other', problem.others[k], width, is_tiled=True)})"
+        for own, k in sides
+    )
+    return f"[{', '.join(pairs)}]"
+
+
+def _score_sums(parts: Parts, problem: Problem, tiling: str) -> str:
+    module, plan = parts.module, parts.module.kernel.plan.pinned()
+    width = module.target.access_bytes // problem.dtype.itemsize
+    arguments = _pairs(parts, problem, width), parts.rule(width, problem.keep, problem), parts.results(problem, width)
+    module.line(f"{ATTENTION}.sum_scores({tiling}, {', '.join(arguments)}, dtype={type_name(problem.dtype)})")
+    return module.text(problem.items(plan["br"], plan["splits"]), plan["warps"] * module.target.wave)
+
+
 def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     module, plan, target = parts.module, parts.module.kernel.plan.pinned(), parts.module.target
     width = target.access_bytes // problem.dtype.itemsize
@@ -75,17 +94,13 @@ def _in_registers(parts: Parts, problem: Problem, tiling: str) -> str:
     vectors = plan["bc"] * padded // (width * plan["warps"] * target.wave)
     if padded % (2 * PADDING) == 0 and 2 * across <= min(vectors, width):
         across *= 2
-    sides = zip(problem.own, problem.paired, strict=True)
-    pairs = [
-        f"({parts.matrix('own', own, width)}, {parts.matrix('other', problem.others[k], width, is_tiled=True)})"
-        for own, k in sides
-    ]
+    pairs = _pairs(parts, problem, width)
     summed = [parts.matrix("summed", problem.others[k], across, is_tiled=True) for k in problem.summed]
     # On CDNA, what the scores of a vector share would take a register for each of them. Only loads gain from vectors.
     ahead = problem.rule_loads if target.matrix == "mfma" and problem.can_load_ahead else None
     rule = parts.rule(width, problem.keep, problem, ahead or (), is_scalar=ahead is not None)
     results = parts.results(problem, width)
-    arguments = f"{tiling}, [{', '.join(pairs)}], [{', '.join(summed)}], {rule}, {results}"
+    arguments = f"{tiling}, {pairs}, [{', '.join(summed)}], {rule}, {results}"
     arguments += f", dtype={type_name(problem.dtype)}, stages={plan['stages']}"
     shape, threads = (plan["br"], plan["bc"], plan["warps"]), plan["warps"] * target.wave
     if target.matrix == "mfma":

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
 from flydsl.graph.autodiff.attention_gradient import Backward
+from flydsl.graph.autodiff.custom_gradients import alias
 from flydsl.graph.ir.attention_nodes import DTYPES, MAX_FEATURES
 from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops.attention import attend
@@ -71,9 +73,15 @@ def attention_backward(
     outs: Any, grad: Tensor, results: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> list[Tensor]:
     *settings, for_mask = rest
-    if _is_flash(q, v) and not for_mask:
+    if _is_flash(q, v):
         # The forward node only describes the scores. Nothing reads it, so it is dropped.
-        return Backward(_flash(q, k, v, *settings)[0].value.node, q.graph, results, grad).of_operands()
+        mask = alias(settings[0]) if for_mask else settings[0]  # which is captured, even if it is a constant
+        backward = Backward(_flash(q, k, v, mask, *settings[1:])[0].value.node, q.graph, results, grad)
+        wanted = [x.value is mask.value for x in backward.captured] if for_mask else []
+        return [
+            *backward.of_operands(),
+            *(itertools.compress(backward.of_captured(wanted), wanted) if for_mask else ()),
+        ]
     mask, seed, causal, scale, p, _ = settings
     out = outs[0]
     q, grad = (_grouped(x, k.shape[1]) for x in (q, grad))

@@ -30,6 +30,7 @@ from flydsl.torch.passes.embedded import (
 from flydsl.torch.translate.formulas import example_of
 
 _PRODUCTS = ("matmul", "bmm", "mm", "baddbmm", "addmm", "einsum", "linear")
+_VIEWS = ("view", "reshape", "flatten", "transpose", "permute", "contiguous")
 _LONGEST = 400  # nodes of the graph, from a chain's first to its last
 _LATE_STEPS = 6  # from the second product to a division by the rows' sums
 
@@ -173,6 +174,23 @@ def _from_positions(nodes: Sequence[fx.Node], written: set[int]) -> set[fx.Node]
     return found
 
 
+def _preparations(nodes: Sequence[fx.Node], written: set[int]) -> set[fx.Node]:
+    """The steps that repeat heads or widen to float32, with the views around them. Attention reads past those."""
+    found: set[fx.Node] = set()
+    for node in nodes:
+        source, name = node.args[0] if node.args else None, _name(node)
+        if not (is_plain(value_of(source)) and is_plain(value_of(node))) or any(
+            _is_written(x, written) for x in (source, node)
+        ):
+            continue
+        widens = name in ("float", "to") and (value_of(source).itemsize, value_of(node).dtype) == (2, torch.float32)
+        is_view = name in _VIEWS or node.target is getattr
+        is_followed = value_of(source).requires_grad == value_of(node).requires_grad  # by autograd
+        if is_followed and (widens or name in ("expand", "repeat_interleave") or (is_view and source in found)):
+            found.add(node)
+    return found
+
+
 def _autocasts(first: fx.Node) -> list[tuple[Any, ...]]:
     """The arguments of the `autocast` blocks that the node lies in."""
     blocks: list[tuple[Any, ...]] = []
@@ -185,13 +203,14 @@ def _autocasts(first: fx.Node) -> list[tuple[Any, ...]]:
 
 
 class _Piece:
-    """The chain as a graph of its own. Each of its `reads` is a node outside it, with the first that reads that."""
+    """The chain as a graph of its own. Each of its `reads` is a node outside it, with the first that reads that.
 
-    def __init__(
-        self, members: Sequence[fx.Node], positional: set[fx.Node], written: set[int], own_random: bool
-    ) -> None:
+    It has copies of those of its operands that are to be `repeated`.
+    """
+
+    def __init__(self, members: Sequence[fx.Node], repeated: set[fx.Node], written: set[int], own_random: bool) -> None:
         self.graph, self.reads = fx.Graph(), list[tuple[fx.Node | None, fx.Node]]()
-        self._positional, self._written, self._copies = positional, written, dict[fx.Node, fx.Node]()
+        self._repeated, self._written, self._copies = repeated, written, dict[fx.Node, fx.Node]()
         self._device, self._start = value_of(members[0]).device, self.graph.output(())
         for node in members:
             self._copies[node] = self._copied(node, own_random and _rate(node))
@@ -207,7 +226,7 @@ class _Piece:
         def operand(x: fx.Node) -> fx.Node:
             if x in self._copies:
                 return self._copies[x]
-            copy = self._copied(x) if x in self._positional else self._input(x, node)
+            copy = self._copied(x) if x in self._repeated else self._input(x, node)
             if not _is_written(x, self._written):  # else it may change between its readers
                 self._copies[x] = copy
             return copy
@@ -235,13 +254,11 @@ class _Piece:
                 yield node
 
 
-def _embed(
-    first: fx.Node, positional: set[fx.Node], written: set[int], own_random: bool, tried: dict[Any, Any]
-) -> None:
+def _embed(first: fx.Node, repeated: set[fx.Node], written: set[int], own_random: bool, tried: dict[Any, Any]) -> None:
     graph, (members, second) = first.graph, _chain(first)
     if not _is_promising(members, second) or any(node.op not in ("call_function", "call_method") for node in members):
         return
-    piece = _Piece(members, positional, written, own_random)
+    piece = _Piece(members, repeated, written, own_random)
     outputs = list(map(value_of, piece.outputs))
     if (
         not outputs
@@ -284,10 +301,10 @@ def embed_chains(module: torch.nn.Module, *, own_random: bool) -> None:
     written, tried = _written_storages(module), dict[Any, Any]()
     for each, nodes in untransformed(module):
         products = [node for node in nodes if _name(node) in _PRODUCTS]
-        positional = _from_positions(nodes, written) if products[1:] else set()
+        repeated = _from_positions(nodes, written) | _preparations(nodes, written) if products[1:] else set()
         for first in products[:-1]:
             with contextlib.suppress(CannotEmbedError):
                 if first.users:  # else it was part of an earlier chain
-                    _embed(first, positional, written, own_random, tried)
+                    _embed(first, repeated, written, own_random, tried)
         if any(tried.values()):
             each.recompile()

@@ -12,7 +12,7 @@ from flydsl.lower import lower
 from flydsl.schedule.language.recorded import record
 from flydsl.targets import get_target
 from tests.support.attention import assert_accurate, documents, exact, operands, variant
-from tests.support.graphs import plans, run
+from tests.support.graphs import BF16, normal, plans, run
 
 
 def wide(*arrays):
@@ -95,6 +95,20 @@ def test_dropouts_rows_and_columns_are_uncorrelated():
 def test_dropouts_errors(options, message):
     with pytest.raises(ArgumentError, match=message):
         fg.jit(lambda q: fg.flash_attention(q, q, q, **options)).trace(fg.spec((1, 1, 8, 16), fg.float16))
+
+
+@pytest.mark.emulated
+def test_the_gradient_of_a_bias_that_the_batch_shares(target):
+    q, k, v, g = operands(batch=3, heads=2, key_heads=1, queries=37, keys=75)
+    bias = normal(2, 37, 75)
+
+    def of_bias(q, k, v, g, bias):
+        return fg.vjp(lambda x: fg.flash_attention(q, k, v, causal=True, mask=x), bias)[1](g)[0]
+
+    program, result = run(of_bias, q, k, v, g, bias, target=target)
+    expected = exact(q, k, v, g, score_mod=lambda s, *at: s + bias, mask_mod=lambda b, h, i, j: i >= j)[3].sum(0)
+    assert_accurate(result, expected, BF16)
+    assert "sum_scores" in program.kernels[-1].source
 
 
 def gradients(name="causal", **options):

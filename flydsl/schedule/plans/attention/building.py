@@ -9,7 +9,7 @@ from flydsl import dtypes
 from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.schedule.fusion.builder import Builder, Building, Coordinates, Request, Unfusable
 from flydsl.schedule.ir.guards import Guards
-from flydsl.schedule.ir.index import ZERO, Index, recombine, variable
+from flydsl.schedule.ir.index import ZERO, Index, recombine, unflatten, variable
 from flydsl.schedule.ir.index_values import as_index
 from flydsl.schedule.ir.region import IterationSpace
 from flydsl.schedule.ir.scalar import BATCH, Apply, Constant, Contraction, Expr, Holds, Prefix, Reduction, in_order
@@ -50,11 +50,26 @@ def _places(node: Node, iteration_space: IterationSpace, by_key: bool) -> _Place
         head, query = variable(HEAD, heads), variable(of_query, queries)
         key_head = head // group
     places = (batch, head, query), (batch, key_head, variable(of_key, keys))
+    rows, others = (keys, queries) if by_key else (queries, keys)
+    return _Places(Space(batches, heads, rows, others, repeats, _row(iteration_space, places[by_key])), *places)
+
+
+def _row(iteration_space: IterationSpace, at: Coordinates) -> Index:
     row = ZERO
     for axis in iteration_space.row_axes:
-        row = row * iteration_space.shape[axis] + places[by_key][axis]
-    rows, others = (keys, queries) if by_key else (queries, keys)
-    return _Places(Space(batches, heads, rows, others, repeats, recombine(row)), *places)
+        row = row * iteration_space.shape[axis] + at[axis]
+    return recombine(row)
+
+
+def _of_sums(node: Node, iteration_space: IterationSpace) -> _Places:
+    """For sums of scores. The repeats are the batch entries and heads that one element of the result stands for."""
+    (q, k), (batches, heads, queries, keys) = node.operands[:2], node.results[0].shape
+    each = q.shape[0] // batches, q.shape[1] // heads
+    at, repeats = (variable(BATCH, batches), variable(HEAD, heads), variable(OWN, queries)), each[0] * each[1]
+    within = unflatten(variable(REPEAT, repeats), each)
+    batch, head = (at[axis] * each[axis] + within[axis] for axis in range(2))
+    key = batch, head // (q.shape[1] // k.shape[1]), variable(OTHER, keys)
+    return _Places(Space(batches, heads, queries, keys, repeats, _row(iteration_space, at)), (batch, head, at[2]), key)
 
 
 def build(builder: Builder, value: Value, at: Coordinates, guards: Guards) -> Building:
@@ -63,7 +78,9 @@ def build(builder: Builder, value: Value, at: Coordinates, guards: Guards) -> Bu
         raise Unfusable(f"{value.name} is not read once, element for element, by the kernel's results")
     is_forward = node.op == "attention"
     letter = "o" if is_forward else node.attrs["of"][value.position]
-    space, query, key = _places(node, iteration_space, by_key=letter in "kv")
+    space, query, key = (
+        _of_sums(node, iteration_space) if letter == "s" else _places(node, iteration_space, letter in "kv")
+    )
 
     matrices: dict[str, Expr] = {}
     for name, operand in zip("qkv" if is_forward else "qkvg", node.operands, strict=False):
@@ -76,7 +93,7 @@ def build(builder: Builder, value: Value, at: Coordinates, guards: Guards) -> Bu
     keep, weight, *factors = yield from _outputs(function, wanted, (*query, key[2]))
 
     multiplied = (matrices[name] for pair in pairs for name in (pair[::-1] if letter in "kv" else pair))
-    summed = matrices[{"o": "v", "q": "k", "k": "q", "v": "g"}[letter]]
+    summed = matrices[{"o": "v", "q": "k", "k": "q", "v": "g", "s": "k"}[letter]]
     operands = (_with_guards(builder, keep), weight, summed, *multiplied, *factors)
     if any(isinstance(e, Reduction | Contraction | Prefix) for e in in_order(operands)):
         raise Unfusable(f"an operand of {value.name} has to be complete before attention starts")

@@ -13,7 +13,7 @@ from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, Load, in_order
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.attention import few_queries
+from flydsl.schedule.plans.attention import few_queries, score_sums
 from flydsl.schedule.plans.attention.exprs import FEATURE, OTHER, Weighted
 from flydsl.schedule.plans.attention.fitting import choose, registers_of
 from flydsl.schedule.plans.attention.limits import Limit, limits_of
@@ -48,9 +48,13 @@ def plan_attention(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     """Raises ScheduleError if no engine runs the region as pinned."""
     if why := _obstacle(region, pins):
         raise pins.refusal(why, "no plan", "plan")
-    if few := few_queries.choose(Problem.of(region), target, pins):
+    if not (problem := Problem.of(region)).summed:
+        return [
+            AttentionKernel(region, score_sums.choose(problem, target), "it adds up scores", pins.lines, lists=None)
+        ]
+    if few := few_queries.choose(problem, target, pins):
         return [AttentionKernel(region, few, "with so few queries, the warps share the keys", pins.lines, lists=None)]
-    first, *rest = _kernel_for_each_sum(Problem.of(region), target)
+    first, *rest = _kernel_for_each_sum(problem, target)
     plan, reason = choose(first, target, pins)
     return [kernel for problem in (first, *rest) for kernel in kernels_of(problem, target, pins, plan, reason)]
 
@@ -117,6 +121,8 @@ def attention_cost(region: Region, target: Target) -> float:
     if _obstacle(region, Pins()):
         return math.inf
     problem = Problem.of(region)
+    if not problem.summed:
+        return score_sums.cost(problem, _RATES[False])
     space, plan = problem.space.largest, choose(problem, target, Pins())[0].pinned()
     own = upper_bound(problem.layers) * space.rows
     scores = upper_bound(problem.items(plan["br"])) * plan["br"] * space.others * space.repeats

@@ -41,7 +41,10 @@ def rows_in_memory(x: Operand, tile: int) -> Strided | None:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`own[k]` is multiplied by `others[paired[k]]`, and `sums[k]` adds up `others[summed[k]]`."""
+    """`own[k]` is multiplied by `others[paired[k]]`, and `sums[k]` adds up `others[summed[k]]`.
+
+    If nothing is `summed`, the weights themselves are added up, over the repeats.
+    """
 
     region: Region
     sums: tuple[Weighted, ...]
@@ -58,7 +61,7 @@ class Problem:
         own = tuple(Operand(x, OWN, space.rows, n) for x, n in zip(matrices[::2], depths, strict=True))
         others = list(zip(matrices[1::2], depths, strict=True))
         summed: list[int] = []
-        for e in sums:
+        for e in (e for e in sums if e.node.attrs.get("of") != "s"):
             matrix = (e.operands[2], region.cols)
             # In the forward pass values come a step later than their keys, so the two never share a tile.
             is_forward = e.node.op == "attention"
@@ -87,7 +90,7 @@ class Problem:
     @property
     def by_key(self) -> bool:
         """Whether the own rows are keys."""
-        return bool(self.sums[0].node.attrs.get("of", "q") != "q")
+        return self.sums[0].node.attrs.get("of") in ("k", "v", "kv")
 
     @property
     def is_wide(self) -> bool:
