@@ -11,6 +11,7 @@ import pytest
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+import flydsl.graph as fg
 from tests.support.launchers import count_traces, store
 
 OFFSET = 1
@@ -176,3 +177,24 @@ def test_code_outlives_a_collection_with_the_cache_off(target, monkeypatch):
     first = result(helped, 6)
     gc.collect()
     assert first == result(helped, 6) == 7
+
+
+def test_a_models_configuration_is_watched_without_tracing_again():
+    transformers, traces = pytest.importorskip("transformers"), []
+
+    class Config(transformers.GPT2Config):
+        def scaled(self):
+            return self.n_layer * OFFSET
+
+    config = Config(n_embd=8, n_head=2, n_layer=3)
+    functions = [
+        fg.jit(lambda x: traces.append(0) or x * config.hidden_size),  # another name for n_embd
+        fg.jit(lambda x: traces.append(1) or x * getattr(config, "gain", 1) * config.scaled()),
+    ]
+
+    def results():
+        return [function(np.ones(1, np.float32)).item() for function in functions for _ in range(2)]
+
+    assert results() == [8, 8, 3, 3] and traces == [0, 1]
+    config.hidden_size, config.gain = 4, 10
+    assert results() == [4, 4, 30, 30] and traces == [0, 1, 0, 1]

@@ -44,6 +44,12 @@ def origin_of_module(module: object) -> Origin:
     return Origin.PURE if top in _PURE and IMPURE.get(top, frozenset()).isdisjoint(rest) else Origin.OPAQUE
 
 
+def is_model_config(value: Any) -> bool:
+    """A configuration of Hugging Face's. Its methods lead to all of that library, but use only its data."""
+    base = getattr(sys.modules.get("transformers.configuration_utils"), "PretrainedConfig", ())
+    return isinstance(value, base)
+
+
 def _is_extension(kind: type) -> bool:
     """Whether it is written in C, and so has state and code that cannot be seen."""
     native = (types.WrapperDescriptorType, types.MethodDescriptorType)

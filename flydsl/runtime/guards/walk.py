@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from flydsl.runtime.guards.bytecode import Item, Path, reads_of
-from flydsl.runtime.guards.libraries import IMPURE, Origin, origin_of, origin_of_module
+from flydsl.runtime.guards.libraries import IMPURE, Origin, is_model_config, origin_of, origin_of_module
 from flydsl.runtime.guards.snapshot import MISSING, Snapshot, same_items
 
 MAX_VALUES = 20_000
@@ -29,6 +29,7 @@ _REFLECTIVE = (getattr, hasattr, vars, dir, operator.attrgetter, operator.method
 _PROBES = frozenset({"AttributeError", "getattr", "hasattr"})  # code that mentions one can read an absent attribute
 _LAYOUT = frozenset({"device", "dtype", "itemsize", "ndim", "numel", "shape", "size", "stride"})
 _READS_CONTENTS = frozenset({"array", "asarray", "bool", "cpu", "float", "int", "item", "numpy", "tolist"})
+_READS_FILES = frozenset({"from_json_file", "from_pretrained", "get_config_dict"})
 _MOST_TENSOR_BYTES = 1 << 16  # that are compared at each call
 # A torch module keeps some attributes in tables, and shares these names of methods with tensors.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -126,6 +127,8 @@ class Guards(Snapshot):
             self._module_attribute(value, step, rest)
         elif step in _LAYOUT and (isinstance(value, np.ndarray) or _is_torch(value, "Tensor")):
             self._equal(lambda: found() if callable(found := getattr(value, step, None)) else found)
+        elif is_model_config(value):
+            self._config_attribute(value, step, rest)
         elif self._has_plain_attributes(value) and step not in ("__dict__", "__class__"):
             self._object_attribute(value, step, rest)
         else:
@@ -232,6 +235,8 @@ class Guards(Snapshot):
             self._add(value.flat if value.dtype == object else ())
         elif _is_torch(value, "Tensor"):
             self._tensor(value)
+        elif is_model_config(value):
+            self._config(value)
         elif isinstance(value, functools.partial):
             self._add([value.func, value.args, value.keywords])
         elif isinstance(value, functools.cached_property):
@@ -309,6 +314,23 @@ class Guards(Snapshot):
     def _count(self, namespace: Mapping[str, Any]) -> None:
         count = len(namespace)
         self._checks.append(lambda: len(namespace) == count)
+
+    def _config_attribute(self, config: Any, name: str, rest: Path) -> None:
+        stored = config.attribute_map.get(name, name)
+        if stored in vars(config) and not hasattr(getattr(type(config), stored, None), "__set__"):
+            self._add([self._entry(self._attribute(config, "__dict__"), stored)], [rest])
+        else:
+            self._add([config])
+
+    def _config(self, config: Any) -> None:
+        """All of its data, and of its classes only the user's code."""
+        self._add([self._attribute(config, "__dict__")])
+        self._suspects.append((_READS_FILES, "a model's configuration file"))
+        for kind in (kind for kind in type(config).__mro__[:-1] if self._is_first(kind, "data")):
+            members, is_users = self._vars(kind), not kind.__module__.startswith("transformers.")
+            names = [name for name, member in members.items() if is_users or not hasattr(type(member), "__get__")]
+            self._add(self._entry(members, name) for name in names if name[:2] != "__")
+            self._count(members)
 
     def _tensor(self, tensor: Any) -> None:
         """Its version misses writes through `.data`, through NumPy and by kernels."""
