@@ -13,7 +13,7 @@ from flydsl import ArgumentError, TargetError
 from flydsl.backend.codegen import llvm
 from flydsl.lower import lower
 from flydsl.runtime import placement
-from flydsl.runtime.program import execution, steps
+from flydsl.runtime.program import steps
 from flydsl.runtime.program.program import compile_function
 from tests.support.device_arrays import from_device, to_device
 from tests.support.launchers import count_traces
@@ -218,17 +218,3 @@ def test_a_graph_function_sees_a_changed_constant():
     assert [scaled(x)[0], scaled(x.copy())[0]] == [2, 2]
     gain = 3
     assert scaled(x)[0] == 3 and traces == [2, 3]
-
-
-def test_temporaries_that_live_at_once_never_share_bytes():
-    for _ in range(50):
-        firsts = np.sort(RANDOM.integers(0, 12, 15))
-        lives = [(int(at), int(at + RANDOM.integers(0, 4)), int(RANDOM.integers(0, 2000))) for at in firsts]
-        offsets, total = execution.pack(lives)
-        for step in range(16):
-            owners = np.zeros(total, int)
-            for (first, last, size), offset in zip(lives, offsets, strict=True):
-                assert offset % 256 == 0 and offset + size <= total
-                owners[offset : offset + size] += first <= step <= last
-            assert owners.max() <= 1
-    assert execution.pack([(0, 1, 1000), (1, 2, 1000), (2, 3, 1000)]) == ([0, 1024, 0], 2024)

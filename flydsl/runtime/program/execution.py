@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import heapq
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -26,6 +24,7 @@ from flydsl.runtime.placement import Place
 from flydsl.runtime.program import step_faults
 from flydsl.runtime.program.recording import record
 from flydsl.runtime.program.updates import Updates
+from flydsl.runtime.program.workspace import place_temporaries
 from flydsl.schedule.report.lines import format_lines
 from flydsl.sizes import at, is_dynamic
 
@@ -46,6 +45,10 @@ def _size(buffer: Buffer) -> int:
     if is_dynamic(*buffer.shape):
         buffer = buffer.largest
     return span(buffer.dtype, buffer.shape, buffer.strides)[1]
+
+
+def _is_dense(buffer: Buffer) -> bool:
+    return not is_dynamic(*buffer.shape) and _size(buffer) == buffer.nbytes and not buffer.origin
 
 
 class BufferPlan:
@@ -73,7 +76,11 @@ class BufferPlan:
         written = {buffer for step in steps for buffer in step.writes}
         self.updated = [slot for slot, buffer in enumerate(inputs) if buffer in written]
         lives = [(self.first_use[buffer], last_use[buffer], _size(buffer)) for buffer in self.temporaries]
-        self.offsets, self.workspace_bytes = pack(lives)
+        hosts = [buffer for buffer in self.fresh if buffer in self.first_use and _is_dense(buffer)]
+        places, self.workspace_bytes = place_temporaries(lives, [(self.first_use[x], x.nbytes) for x in hosts])
+        # For each temporary, the slot of the output that it lies in, or -1 for the workspace; and its offset there.
+        self.places = [(-1 if host is None else self.slots[hosts[host]], offset) for host, offset in places]
+        self.needs_workspace = any(host is None for host, _ in places)
         self._literal_blocks: dict[Gpu | None, list[memory.Block]] = {}
 
     def at(self, sizes: Mapping[str, int]) -> BufferPlan:
@@ -134,33 +141,6 @@ class BufferPlan:
 
 def literal_bytes(buffer: Buffer) -> bytes:
     return np.asarray(buffer.data, buffer.dtype.numpy).tobytes()
-
-
-def pack(lives: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
-    """Offsets for (first step, last step, bytes), given in order of first step; and the bytes that they need in all.
-
-    Each takes the lowest gap among those that are still alive.
-    """
-    offsets, total = [], 0
-    gaps = [(0, 1 << 128)]  # start and end, in rising order
-    alive: list[tuple[int, int, int]] = []  # a heap of last step, start, end
-    for first, last, size in lives:
-        while alive and alive[0][0] < first:
-            _, start, end = heapq.heappop(alive)
-            low = high = bisect.bisect(gaps, (start, end))
-            if low and gaps[low - 1][1] == start:
-                start = gaps[low := low - 1][0]
-            if gaps[high][0] == end:
-                end, high = gaps[high][1], high + 1
-            gaps[low:high] = [(start, end)]
-        offset, room = 0, size + -size % memory.ALIGNMENT
-        if size:
-            index, (offset, end) = next(gap for gap in enumerate(gaps) if gap[1][1] - gap[1][0] >= room)
-            gaps[index : index + 1] = [(offset + room, end)] * (offset + room < end)
-            heapq.heappush(alive, (last, offset, offset + room))
-        offsets.append(offset)
-        total = max(total, offset + size)
-    return offsets, total
 
 
 class Execution:
@@ -270,7 +250,7 @@ class Execution:
     def _run(self, addresses: list[int], stream: int) -> None:
         gpu, size = self._place.gpu, self._plan.workspace_bytes
         play = self._launch_in_ranges if self.profiler._is_profiler_enabled else self.play
-        if not self._plan.temporaries:
+        if not self._plan.needs_workspace:
             play(stream, *addresses, 0)
         elif self._workspace is not None:
             _tensor, base = self._workspace()  # torch gives it out again only to later work on this stream
@@ -300,7 +280,7 @@ class Execution:
 
     def _launch(self, stream: int, *bases: int, steps: Sequence[Any] = ()) -> None:
         """`bases` are the addresses of the inputs, of the new outputs and of the workspace."""
-        addresses = [*bases[:-1], *self._literals, *[bases[-1] + offset for offset in self._plan.offsets]]
+        addresses = [*bases[:-1], *self._literals, *[bases[slot] + offset for slot, offset in self._plan.places]]
         for fills, host, slots in steps or self._steps:
             for slot, pattern, count in fills:
                 fill_memory(self._place.gpu, addresses[slot], pattern, count, stream)

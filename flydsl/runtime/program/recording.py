@@ -42,7 +42,7 @@ def record(
         raise Unrecordable
     given = [Word(FIRST_ADDRESS + slot) for slot in range(len(examples))]
     places: list[Value] = [*given[:-1], *plan.literal_addresses(gpu)]
-    places += [Word(given[-1].base, offset) for offset in plan.offsets]
+    places += [Word(given[slot].base, offset) for slot, offset in plan.places]
     tape = Tape()
     with gpu.recording(tape):
         for step, launcher, before, overlaps in zip(plan.steps, plan.launchers, fills, dependent, strict=True):
