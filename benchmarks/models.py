@@ -3,7 +3,9 @@
     python -m benchmarks.models [--models gpt2] [--phases prefill decode] [--seconds 420] [--json results.json]
 
 The networks are ResNet-50, ConvNeXt-T, DenseNet-121 and a U-Net; a name that ends in `_last` has its channels last.
-They have the phases `infer` and `train`, and run only if `--models` names them. So does `llama8b`, which only decodes.
+Ten more come from `timm`, which has to be installed, and from `transformers`.
+All these have the phases `infer` and `train`, and run only if `--models` names them.
+So does `llama8b`, which only decodes.
 `generate` is Hugging Face's own loop, with a static cache: a prompt in eager mode, then compiled steps.
 
 Each contender has a process of its own, and starts with empty caches. Those of a round compile side by side, while
@@ -41,6 +43,7 @@ BATCHES = {
 }
 LLAMAS = {"llama": (2048, 8192, 16, 32, 128256), "llama8b": (4096, 14336, 32, 32, 128256)}
 NETWORKS = tuple(name + order for name in ("resnet", "convnext", "densenet", "unet") for order in ("", "_last"))
+ARCHITECTURES = ("vit", "swin", "mixer", "efficientnet", "mobilenet", "regnet", "bert", "t5", "whisper", "wav2vec2")
 WARM_UP, SAMPLES, CALLS = 3, 7, {"decode": 16, "generate": 1}  # 5 calls in a sample of any other phase
 PROMPT, NEW_TOKENS = 512, 128
 JOB_SECONDS = 300
@@ -133,7 +136,7 @@ def _train(model: Any, tokens: Any, wrap: Wrap) -> Step:
     def of_images(given: Any) -> Any:
         return model(given).float().square().mean()
 
-    loss = wrap(of_images if tokens.is_floating_point() else lambda x: model(x, labels=x, use_cache=False).loss)
+    loss = wrap((lambda x: model(x, labels=x, use_cache=False).loss) if hasattr(model, "loss_type") else of_images)
     weights = list(model.parameters())
 
     def run() -> list[Any]:
@@ -169,10 +172,11 @@ def make_step(case: Case, tiny: bool, wrap: Wrap = lambda function: function, wi
 
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        if case.model in NETWORKS:
-            from benchmarks import vision
+        if case.model not in BATCHES:
+            from benchmarks import architectures, vision
 
-            model, images = vision.make(case.model, tiny, torch.float32 if wide else torch.bfloat16)
+            dtype, is_ours = torch.float32 if wide else torch.bfloat16, case.model in NETWORKS
+            model, images = vision.make(case.model, tiny, dtype) if is_ours else architectures.make(case.model, dtype)
             return _STEPS[case.phase](model.train(case.phase == "train"), images, wrap)
         model = make_model(case.model, tiny).to(torch.bfloat16).train(case.phase == "train")
         length = 8 if tiny else PROMPT if case.phase in ("decode", "generate") else 1024
@@ -375,7 +379,7 @@ def describe(row: Row, ours: Row) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=[*BATCHES, *NETWORKS], default=["gpt2", "llama"])
+    parser.add_argument("--models", nargs="+", choices=[*BATCHES, *NETWORKS, *ARCHITECTURES], default=["gpt2", "llama"])
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
     parser.add_argument("--batches", nargs="+", type=int, default=[None], help="for the language models")
     parser.add_argument("--modes", nargs="+", choices=list(MODES), default=list(MODES))
