@@ -14,12 +14,7 @@ from typing import Any
 from benchmarks.isolation import JobFailed
 from benchmarks.sharing import JOBS, positive, side_by_side
 from benchmarks.sweep.measuring import measure
-
-
-def seeds(text: str) -> range:
-    """`7`, or `0:300`."""
-    first, _, stop = text.partition(":")
-    return range(int(first), int(stop or int(first) + 1))
+from benchmarks.sweep.programs import seeds
 
 
 def speedup(row: dict[str, Any]) -> float:

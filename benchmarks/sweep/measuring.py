@@ -31,12 +31,15 @@ def _kernels(captured: timing.Captured, programs: Sequence[Program]) -> Iterator
         captured.graph.replay()
         torch.cuda.synchronize()
     waiting = [pair for each in programs for pair in zip(each.kernels, each.lowered.scheduled.kernels, strict=True)]
+    end = 0.0
     for event in sorted((e for e in profile.events() if e.device_time), key=lambda e: e.time_range.start):
+        # A kernel may start while the one before it runs, and then waits.
+        time, end = max(event.time_range.end - max(event.time_range.start, end), 0.01), max(event.time_range.end, end)
         if waiting and event.name.startswith(waiting[0][0].name):
             kernel = waiting.pop(0)[1]
-            yield str(kernel.plan), event.device_time, _floor(kernel)
+            yield str(kernel.plan), time, _floor(kernel)
         else:
-            yield event.name[:80], event.device_time, 0.0
+            yield event.name[:80], time, 0.0
 
 
 def measure(seed: int, level: str) -> dict[str, Any]:

@@ -86,3 +86,9 @@ def program(seed: int) -> Workload:
     while not (found := _attempt(rng)):
         pass
     return found
+
+
+def seeds(text: str) -> range:
+    """`7`, or `0:300`."""
+    first, _, stop = text.partition(":")
+    return range(int(first), int(stop or int(first) + 1))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import flydsl.expr as fx
-from flydsl.blocks.memory.access import Live, Value, load, shared_array, splat, store
+from flydsl.blocks.memory.access import Live, Value, counting, load, shared_array, splat, store
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.reduce.reducers import Reducer, State
 from flydsl.blocks.reduce.scan import parking, team_scan, team_scan_total_first
@@ -113,6 +113,7 @@ class Sweep:
     ) -> None:
         self.length, self.width, self.shift, self.index = Extent.of(length), width, shift, index
         self.row = row or Live()
+        self._is_ragged = width > 1 and (shift is not None or self.length.is_ragged(width))
         self.steps = int(fx.size(layout[1]))
         self.stride = int(layout[1].stride) if whole is None else index(fx.get_scalar(layout[1].stride))
         self.unroll = unroll or self.steps
@@ -134,12 +135,23 @@ class Sweep:
             col += 1
         if number in self._whole if whole is None else whole:
             inside = Live(self.width)
+        elif self._is_ragged and self._head is None and isinstance(ahead := number * self.stride, int) and ahead:
+            inside = self._before_the_end(ahead * self.width)
         else:
             if self._head is not None:
                 col = fx.where(col == self._head, self.index(0), col)
             inside = Live.of(col, self.width, self.length, self.shift)
         live = self.row.where(inside.some) if self.row.width > 1 else inside.where(self.row.some)
         return Step(number, col, inside, live)
+
+    def _before_the_end(self, distance: int) -> Live:
+        """The mask of a later step. All such steps compare one register with constants, and so hold no others."""
+        signed = fx.Int64 if self.index.width > 32 or self.length.most + distance >= 1 << 31 else fx.Int32
+        room = (
+            self.length.to(signed) + signed(0 if self.shift is None else self.shift) - signed(self.first) * self.width
+        )
+        each = counting(self.width, signed) + distance < room
+        return Live(self.width, room > distance, room >= distance + self.width, each)
 
     def keep(self, *sources: Source) -> list[Source]:
         """Loads the whole row now, and returns sources that take it from registers. Needs `unroll=None`."""
@@ -229,6 +241,9 @@ class Sweep:
         scan: Callable[..., list[Callable[[], State]]] = team_scan_total_first if total_first else team_scan
         results = scan(team, chunks, reducer, self.width > 1, exclusive, carry, parked, places)
         results = list(map(functools.cache, results))
+        if parked and self._is_ragged:
+            # A shuffle hides that it is the same number, or every step's masks and addresses would stay in registers.
+            self.first = fx.shuffle_idx(self.first, fx.lane_id(), fx.num_warp_threads())
         return [lambda step, k=k: splat(results[step.number]()[k], width) for k in range(len(exclusive))]  # type: ignore[misc]
 
     def _copied_ahead(self, sources: Sequence[Source], places: Sequence[Sequence[Any]]) -> list[Source]:
