@@ -14,7 +14,7 @@ from flydsl.graph.passes.wide_heads import fit_wide_heads
 from flydsl.lower.loops import with_tidy_loops
 from flydsl.lower.module import Module
 from flydsl.lower.phases import launches
-from flydsl.lower.rewriting import schedule_rewritten
+from flydsl.lower.rewriting import schedule_rewritten, schedule_with_loops
 from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
 from flydsl.lower.tiles import printer_named
@@ -38,8 +38,8 @@ def lower(
     `is_step` is for the body of a loop whose kernels the host launches.
     """
     function = expand_convolutions(with_tidy_loops(for_target(function, target.lineage), target), target)
-    scheduled = join_gradients(_fitted(function, target, schedule))
-    scheduled = replace(scheduled, is_step=is_step)
+    scheduled = schedule_with_loops(function, target, schedule, lambda graph: _fitted(graph, target, schedule))
+    scheduled = replace(join_gradients(scheduled), is_step=is_step)
     validate(scheduled)
     scheduled = pack(join(write_in_place(with_equal_blocks(scheduled))))
     steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))

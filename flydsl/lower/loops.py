@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from flydsl.graph.ir.core import Function, Node, Value
-from flydsl.graph.ir.nodes import number_values
+from flydsl.graph.ir.loop_nodes import result_types
+from flydsl.graph.ir.nodes import make_node, number_values
 from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.chunked_scans import scans_as_loops
-from flydsl.graph.passes.cleanup import finished, with_rules_applied, without_dead_code
+from flydsl.graph.passes.cleanup import with_rules_applied, without_dead_code
 from flydsl.graph.passes.loops import has_loops, tidy_loops
 from flydsl.graph.passes.rewriter import Rewriter
-from flydsl.graph.passes.simplify import simplify
+from flydsl.graph.passes.simplify import with_fmas
 from flydsl.lower.steps import Lowered
 from flydsl.schedule.plans.loop.placement import clocks_apart, clocks_on_chip
 from flydsl.targets import Target
@@ -31,9 +32,10 @@ def with_scans_as_loops(function: Function, target: Target) -> Function:
         clocks = clocks_on_chip(loop, target)
         return clocks is not None and clocks < clocks_apart(replaced, target)
 
-    if sum(node.op == "dot" for node in function.nodes) < 2 or (new := scans_as_loops(function, pays)) is function:
+    if not {"dot", "scan"} <= {node.op for node in function.nodes}:
         return function
-    return finished(with_rules_applied(with_tidy_loops(new, target)))
+    plain = with_rules_applied(function)
+    return function if (new := scans_as_loops(plain, pays)) is plain else with_tidy_loops(new, target)
 
 
 def place_loops(function: Function, target: Target, lower: Lower) -> Function:
@@ -49,11 +51,13 @@ def place_loops(function: Function, target: Target, lower: Lower) -> Function:
 def _place(rewriter: Rewriter, target: Target, lower: Lower, node: Node) -> list[Value] | None:
     if node.op != "loop":
         return None
-    node.attrs["body"] = body = simplify(node.attrs["body"])
-    for rewrite in body.rewrites:
-        rewriter.note(rewrite)
-    if clocks_on_chip(node, target) is not None:
-        return None
+    attrs = node.attrs | {"body": with_fmas(node.attrs["body"])}
+    loop = make_node(node.op, [rewriter.new[x] for x in node.operands], attrs, result_types(attrs), node.location, node)
+    if clocks_on_chip(loop, target) is not None:
+        for rewrite in attrs["body"].rewrites:
+            rewriter.note(rewrite)
+        rewriter.function.nodes.append(loop)
+        return list(loop.results)
     from flydsl.lower.host_loop import emit_host_loop  # late, as it brings in the kernel language
 
     return emit_host_loop(rewriter, node, lower)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from flydsl.errors import Location, ScheduleError
 from flydsl.graph.ir.core import Function
@@ -16,6 +17,25 @@ from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
 from flydsl.targets import Target
 
 
+def _is_older(schedule: ScheduleFunction | None) -> bool:
+    """Whether it was saved before these rewrites existed."""
+    return isinstance(schedule, RecordedSchedule) and schedule.version == 1
+
+
+def schedule_with_loops(
+    function: Function, target: Target, schedule: ScheduleFunction | None, attempt: Callable[[Function], Scheduled]
+) -> Scheduled:
+    """Scans become loops before `attempt` simplifies the graph, which would turn some of their dots into attention."""
+    if _is_older(schedule) or (looped := with_scans_as_loops(function, target)) is function:
+        return attempt(function)
+    try:
+        return attempt(looped)
+    except ScheduleError:
+        with contextlib.suppress(ScheduleError):
+            return attempt(function)
+        raise
+
+
 def schedule_rewritten(
     function: Function, target: Target, schedule: ScheduleFunction | None, lower: Lower
 ) -> Scheduled:
@@ -24,11 +44,11 @@ def schedule_rewritten(
     def attempt(graph: Function) -> Scheduled:
         return schedule_any_format(place_loops(graph, target, lower), target, schedule)
 
-    if isinstance(schedule, RecordedSchedule) and schedule.version == 1:
+    if _is_older(schedule):
         return attempt(function)
     asked: dict[str, int] = {}
     lines: dict[str, Location | None] = {}
-    rewritten = with_scans_as_loops(picks_as_selections(function), target)
+    rewritten = picks_as_selections(function)
     while True:
         try:
             return attempt(chunked := in_row_chunks(rewritten, asked))

@@ -154,7 +154,7 @@ def few_rows(
     atom, (bm, bn, bk), wave = fx.make_mma_atom(operation), tiling.tile, fx.num_warp_threads()
     warp_k, warp_n = divmod(fx.Uint32(fx.thread_idx.x) // wave, warps[0])
     columns, depth = bn // warps[0], bk // warps[1]
-    run = max(run, *(operand.width for operand in (a, *bs) if operand.along == "cols"))
+    run = max([run, *(operand.width for operand in (a, *bs) if operand.along == "cols")])
     streams = [_Stream(a, 0, atom, fx.Uint32(0), bm, depth, run, tiling.extents[1].most)]
     streams += [_Stream(b, 1, atom, warp_n * columns, columns, depth, run, columns) for b in bs]
     results = LaneMap(atom.layout_C_tv, atom.op.m)

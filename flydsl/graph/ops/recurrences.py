@@ -123,6 +123,7 @@ def emit_loop(
                 graph.check_owned(tensor)
             recording = Recording(graph, [*state, *slices], [*following, *ys], mark)
     finally:
+        graph.in_loops.update(graph.nodes_since(mark))
         graph.discard(mark, graph.nodes_since(mark))
     replay = Replay(recording, tuple(graph.domain.symbols.items()) if graph.domain else ())
 

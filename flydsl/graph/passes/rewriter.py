@@ -97,7 +97,7 @@ class Rewriter:
 
 
 def _key(node: Node) -> Hashable:
-    if node.op == "kernel_call":
+    if node.op in ("kernel_call", "loop"):
         return node  # two launches may differ, through atomics or arguments that only look alike
     commutes = node.op == "elementwise" and FUNCTIONS[operation(node)].commutative
     operands = frozenset(node.operands) if commutes else node.operands

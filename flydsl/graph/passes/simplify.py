@@ -25,6 +25,11 @@ def simplify(function: Function, *, only_softmax: bool = False) -> Function:
         function = with_rules_applied(without_dead_code(function))
     if "attention" not in function.rewrites and any(node.attrs.get("written") for node in function.nodes):
         function.rewrites.append("attention")
+    return with_fmas(function)
+
+
+def with_fmas(function: Function) -> Function:
+    """The last step of `simplify`. The body of a loop on the chip takes it alone, since its dots stay dots."""
     return finished(without_dead_code(_contracted(function)))
 
 

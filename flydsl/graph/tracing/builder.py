@@ -66,6 +66,7 @@ class Graph:
         self.location: Location | None = None  # set by front ends that know the user's line better than the stack
         self.custom_calls: dict[Node, CustomCall] = {}  # by the node of each of their results
         self.domain: Domain | None = None  # of its inputs' dynamic sizes
+        self.in_loops: set[Node] = set()  # that were traced as the step of an `fg.loop`, and taken out again
         self._function = Function(name)
         self._names: set[str] = set()
         self._repeats: Counter[str] = Counter()
@@ -209,6 +210,8 @@ class Graph:
                 f"{tensor!r} belongs to the graph {tensor.graph.name!r} and cannot be used in {self.name!r}; "
                 "pass it as an argument"
             )
+        if tensor.value.node in self.in_loops:
+            raise TraceError(f"{tensor!r} exists only inside its loop; return it from the step, in the state or as a y")
 
     def _check_destination(self, tensor: Tensor, into: Tensor, strides: Sequence[int] | None) -> None:
         self.check_owned(into)
