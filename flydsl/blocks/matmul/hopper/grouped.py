@@ -45,9 +45,9 @@ class Clipped(NamedTuple):
 
     atom: Any
     axis: int
-    rows: int | None = None
     first: Value = 0
     stop: Value = 0
+    rows: int | None = None
 
     @property
     def dtype(self) -> Any:
