@@ -176,6 +176,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "dot": _dot,
     "scaled_dot": scaled_nodes.evaluate,
+    **dict.fromkeys(("sorted", "smallest"), sort_nodes.evaluate_on_words),
     "grouped_dot": grouped_nodes.evaluate,
     "convolution": convolution_nodes.convolution,
     "im2col": convolution_nodes.im2col,

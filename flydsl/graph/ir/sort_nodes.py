@@ -42,3 +42,8 @@ def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
         order = np.argsort(keys, axis=1, kind="stable")
     indices = order[:, node.attrs["place"] :][:, : node.results[0].shape[1]].astype(np.int64)
     return [np.take_along_axis(x, indices, 1), indices]
+
+
+def evaluate_on_words(node: Node, result: Value, x: Array) -> Array:
+    count = result.shape[1]
+    return np.pad(np.sort(x), ((0, 0), (0, count)), constant_values=np.iinfo(x.dtype).max)[:, :count]
