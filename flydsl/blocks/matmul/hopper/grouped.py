@@ -153,14 +153,13 @@ class GroupedProduct(HopperProduct):
         self.right.prefetch_descriptors()
 
         def one_tile(serial: Value, tile: _Tile, fill: Value) -> None:
-            is_rest = tile.group >= self.groups.count
-            left = _within(self.left, tile.first, fx.where(is_rest, tile.first, tile.stop))
-            right = _within(self.right, tile.first, tile.stop)
+            left, right = (_within(tiles, tile.first, tile.stop) for tiles in (self.left, self.right))
+            past = fx.where(tile.group < self.groups.count, 0, fx.Int32(self.tiling.steps))  # K, for the last rows
 
             def step(k: Value, nothing: tuple[()]) -> tuple[()]:
                 landed, stage = self.ring.acquire(fill + k, left.nbytes + right.nbytes), self.ring.stage(fill + k)
-                left.load(stage, tile.group, tile.row, k, landed)
-                right.load(stage, tile.group, tile.column, k, landed)
+                left.load(stage, tile.group, tile.row, past + k, landed)
+                right.load(stage, tile.group, tile.column, past + k, landed)
                 return nothing
 
             fx.loop(0, tile.steps, 1, step, (), unroll=1)
