@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-BATCHES = {name: {"prefill": 4, "decode": 8, "train": 4} for name in ("mixtral", "qwen_moe")}
+BATCHES = {name: {"prefill": 4, "decode": 8, "generate": 8, "train": 4} for name in ("mixtral", "qwen_moe")}
 TOP_K, TOP_P, TEMPERATURE = 50, 0.9, 0.7
 
 _TINY = {

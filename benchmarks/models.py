@@ -5,7 +5,7 @@
 The networks are ResNet-50, ConvNeXt-T, DenseNet-121 and a U-Net; a name that ends in `_last` has its channels last.
 Ten more come from `timm`, which has to be installed, and from `transformers`.
 All these have the phases `infer` and `train`, and run only if `--models` names them.
-So does `llama8b`, which only decodes.
+So do `llama8b`, which only decodes, and `mixtral` and `qwen_moe`, a few layers of two mixtures of experts.
 `generate` is Hugging Face's own loop, with a static cache: a prompt in eager mode, then compiled steps.
 
 Each contender has a process of its own, and starts with empty caches. Those of a round compile side by side, while
@@ -32,11 +32,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks import mixtures
 from benchmarks.isolation import JobFailed, Worker
 
 PHASES = ("prefill", "decode", "generate", "train", "adamw", "infer")  # "train" is the forward and backward passes
 MODES = {"plain": None, "graphs": "reduce-overhead"}
 BATCHES = {
+    **mixtures.BATCHES,
     "gpt2": {"prefill": 8, "decode": 8, "generate": 8, "train": 8, "adamw": 1},
     "llama": {"prefill": 2, "decode": 8, "generate": 8, "train": 2, "adamw": 1},
     "llama8b": {"decode": 8},
@@ -64,6 +66,8 @@ class Case(NamedTuple):
 def make_model(name: str, tiny: bool) -> Any:
     import transformers
 
+    if name in mixtures.BATCHES:
+        return mixtures.make_model(name, tiny)
     if name == "gpt2":
         sizes = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 61} if tiny else {}
         config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)

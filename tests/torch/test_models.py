@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import flydsl.torch
+from benchmarks import mixtures
 
 transformers = pytest.importorskip("transformers")
 
@@ -39,6 +40,10 @@ def bert():
 def llama():
     config = transformers.LlamaConfig(**SMALL, vocab_size=61, num_key_value_heads=2, use_cache=False)
     return transformers.LlamaForCausalLM(config), text
+
+
+def mixtral():
+    return mixtures.make_model("mixtral", tiny=True, use_cache=False), text
 
 
 def vit():
@@ -95,3 +100,24 @@ def test_equal_layers_share_their_programs(without_kernels):
             torch.testing.assert_close(compiled(model)(**inputs).logits, model(**inputs).logits)
         counts.append(sum(len(program.function.nodes) for program in report.programs))
     assert counts[0] == counts[1]
+
+
+def test_a_mixture_of_experts_is_trained(without_kernels):
+    test_outputs_gradients_and_buffers(mixtral, "cpu")
+
+
+def test_a_mixture_of_experts_samples_its_likeliest_tokens(without_kernels):
+    model = mixtures.make_model("qwen_moe", tiny=True, initializer_range=0.5).bfloat16().eval()
+
+    def next_tokens(tokens):
+        logits = model(tokens, use_cache=False, logits_to_keep=1).logits
+        return logits, mixtures.sample(tokens, logits.expand(200, -1, -1))
+
+    tokens = torch.randint(61, (1, 3))
+    with torch.no_grad():
+        (logits, drawn), (expected, _) = compiled(next_tokens)(tokens), next_tokens(tokens)
+    assert (logits - expected).norm() < 0.05 * expected.norm()
+    chances = (logits.flatten().float() / mixtures.TEMPERATURE).softmax(0)
+    likelier = (chances * (chances > chances[drawn])).sum(1)
+    assert len(drawn.unique()) > 1
+    assert likelier.max() < mixtures.TOP_P

@@ -92,7 +92,9 @@ def _on_hopper(module: Module) -> str:
         is_short = operand is problem.a and product.cuts == "rows" and problem.m <= min(rows // 2, FEW_ROWS)
         rows = max(power_above(problem.m), SWIZZLED_ROWS) if is_short else rows
         options = f"{(rows, shape.bk)}, contiguous={view.contiguous}, cluster={cluster}"
-        return matrices(hint, view, cut_axis(product, problem, operand), "tma_atom", options, f", rows={rows}" * is_short)
+        return matrices(
+            hint, view, cut_axis(product, problem, operand), "tma_atom", options, f", rows={rows}" * is_short
+        )
 
     def outlet(store: Store) -> str:
         if (view := store_view(problem, store)) and view.strides[-2]:

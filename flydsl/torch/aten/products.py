@@ -49,6 +49,7 @@ def _added(subscripts: str) -> Callable[..., Tensor]:
 
 
 @lowers("_grouped_mm")
+@lowers("grouped_mm_fallback", namespace="transformers")  # what Hugging Face calls for dtypes other than bfloat16
 def grouped_mm(
     out: Any, a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
 ) -> Tensor:
@@ -59,6 +60,11 @@ def grouped_mm(
         return product(out, "bmk,bkn->bmn", a, b)
     precision = precision_of(out, torch.backends.cuda.matmul) if a.dtype == fg.float32 else None
     return fg.grouped_matmul(a, b, offs, precision=precision, out_dtype=widened(as_dtype(out.dtype)))
+
+
+@lowers("grouped_mm_fallback_backward", namespace="transformers")
+def grouped_mm_backward(out: Any, a: Tensor, b: Tensor, offs: Tensor, grad: Tensor) -> list[Tensor]:
+    return [grouped_mm(out[0], grad, b.mT, offs), grouped_mm(out[1], a.mT, grad, offs)]
 
 
 def _with_scales(out: Any, a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, bias: Tensor | None) -> Tensor:
