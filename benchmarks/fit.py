@@ -22,7 +22,10 @@ from flydsl.targets import TARGETS
 
 
 def graphs(workload: Workload, target: str) -> list[Function]:
-    """From tensors without data. A training step has a backward graph too."""
+    """From tensors without data. A training step has a backward graph too.
+
+    On such tensors PyTorch passes no gradient through a few operators, such as `selu` and `var`.
+    """
     inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype, *_ in workload.shapes]
     if workload.graph:
         return [workload.graph.trace(*(fg.spec(x.shape, x.dtype) for x in inputs))]

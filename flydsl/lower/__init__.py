@@ -18,6 +18,7 @@ from flydsl.lower.rewriting import schedule_rewritten, schedule_with_loops
 from flydsl.lower.sort import expand_sorts
 from flydsl.lower.steps import Lowered, Step
 from flydsl.lower.tiles import printer_named
+from flydsl.schedule.fusion.directions import with_directions
 from flydsl.schedule.fusion.in_place import write_in_place
 from flydsl.schedule.fusion.joining import join
 from flydsl.schedule.fusion.packing import pack
@@ -41,7 +42,7 @@ def lower(
     scheduled = schedule_with_loops(function, target, schedule, lambda graph: _fitted(graph, target, schedule))
     scheduled = replace(join_gradients(scheduled), is_step=is_step)
     validate(scheduled)
-    scheduled = pack(join(write_in_place(with_equal_blocks(scheduled))))
+    scheduled = with_directions(pack(join(write_in_place(with_equal_blocks(scheduled)))))
     steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))
     return Lowered(scheduled, scheduled.inputs, scheduled.outputs, steps)
 

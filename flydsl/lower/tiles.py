@@ -10,6 +10,7 @@ from flydsl.graph.ir.rounding import integer_range
 from flydsl.lower.module import BLOCK, Module
 from flydsl.lower.scope import ATOMICS
 from flydsl.lower.spelling import application, number
+from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.tile_ops import Distribute, Privatize, TileLoop
 from flydsl.schedule.ir.tiles import Statement
@@ -34,6 +35,8 @@ def print_inside(module: Module, kernel: Kernel) -> Extent:
 def expand(module: Module) -> str:
     program = tile_program(module.kernel, module.target)
     assert program
+    if module.kernel.backwards:
+        module.line(f"{BLOCK} = {module.index(ZERO + (program.blocks - 1))} - {BLOCK}  # the cache still holds the end")
     _grid(module, program.body, BLOCK, program.blocks)
     return module.text(
         program.blocks, program.threads, cluster=program.cluster, blocks_per_unit=program.blocks_per_unit

@@ -48,10 +48,11 @@ def rsqrt(x: Raw) -> Raw:
     return _root(x, "rsqrt", 2.0**12) if _is_fast(x) else 1 / x.intrinsic("sqrt")
 
 
-def quotient(a: Raw, b: Raw) -> Raw:
+def quotient(a: Raw, b: Raw, is_short: bool = False) -> Raw:
     """Multiplies by 1/b held in two floats of the same sign, so that infinities and zeros need no special case.
 
     `b` may be a scalar when `a` is a vector; each element then costs two multiplications and an FMA.
+    A quotient of two bfloat16 values, which `is_short`, is too far from any tie for the first float to misround it.
     """
     if not _is_fast(b):
         return a / b
@@ -59,6 +60,8 @@ def quotient(a: Raw, b: Raw) -> Raw:
     scale = (0x4F00_0000 - (b.bits >> 2 & 0x1F80_0000)).as_float
     divisor = b * scale
     estimate = divisor.hardware("rcp")
+    if is_short:
+        return a * scale * estimate
     high = estimate * _SHRINK
     low = fma(-divisor, high, 1).at_most(1) * estimate  # the FMA is NaN for a zero or infinite divisor
     dividend = a * scale

@@ -16,7 +16,7 @@ from flydsl.dsl.float_ops import as_raw, from_raw
 from flydsl.dsl.math import division, exponential, logarithm, raw, trigonometry
 from flydsl.dsl.math.formats import FORMATS
 from flydsl.dsl.math.raw import Raw
-from flydsl.dsl.numeric import Boolean, Float32, Float64, Numeric
+from flydsl.dsl.numeric import BFloat16, Boolean, Float32, Float64, Numeric
 from flydsl.dsl.operations import provide
 from flydsl.dsl.promotion import arithmetic_type, quotient_type
 from flydsl.dsl.vector import broadcast_together
@@ -220,4 +220,4 @@ def quotient(a: Any, b: Any, *, fastmath: Any = None) -> Any:
     dividend, divisor = as_raw(a).broadcast(getattr(b, "numel", None)), as_raw(b)
     if _is_approximate(a, fastmath):
         return from_raw(dividend * divisor.hardware("rcp"), a, b)
-    return from_raw(division.quotient(dividend, divisor), a, b)
+    return from_raw(division.quotient(dividend, divisor, is_short=a.dtype is BFloat16), a, b)

@@ -116,7 +116,8 @@ def strides_behind(value: Value, known: Mapping[Value, Strides]) -> Strides:
     if node.op in ("constant", "size", "iota"):
         return (0,) * len(value.shape)
     if node.op in _POINTWISE:
-        return max(behind, key=lambda strides: sum(map(bool, strides)))
+        # A sequence that was once transposed should not pass that order down a whole stream of residuals.
+        return max(behind, key=lambda strides: (sum(map(bool, strides)), 1 < len(strides) <= 3 and strides[-1] == 1))
     if node.op in ("slice", "pad", "concat"):
         return behind[0]
     if node.op == "transpose":

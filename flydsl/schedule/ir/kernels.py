@@ -16,7 +16,7 @@ from flydsl.schedule.plans.records import Plan, ReductionAtomic
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One launch. The reductions in `sinks` end elsewhere, and so do the stores that wait for them."""
+    """One launch. The reductions in `partials` end elsewhere, and so do the stores that wait for them."""
 
     region: Region
     plan: Plan
@@ -25,6 +25,7 @@ class Kernel:
     partials: Partials = field(default_factory=dict)
     scratch: tuple[tuple[Buffer, Number], ...] = ()  # the plan's own buffers, and what fills them before a launch
     parts: tuple[Kernel, ...] = ()  # the kernels that a pack holds
+    backwards: bool = False  # the first block takes the last tile
 
     @cached_property
     def stores(self) -> list[Store]:

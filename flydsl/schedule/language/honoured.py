@@ -11,7 +11,7 @@ from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.directives import Stage
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.elementwise.planning import staged_loads
+from flydsl.schedule.plans.elementwise.transposes import staged_loads
 from flydsl.schedule.plans.records import SWEEPING, ElementwiseRank2, Scan
 from flydsl.schedule.plans.rows.geometry import Geometry
 

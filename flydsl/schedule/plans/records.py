@@ -19,16 +19,22 @@ class Plan:
     """`threads` counts a block's threads, `width` one access's elements and `unroll` the accesses in flight."""
 
     PRINTER: ClassVar[str] = "tiles.expand"  # the function in `flydsl.lower` that prints its kernel
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("axes", "blocks", "prefetch", "parked")  # may stay None in a complete plan
+    OPTIONAL: ClassVar[tuple[str, ...]] = (
+        "axes",
+        "spans",
+        "blocks",
+        "prefetch",
+        "parked",
+    )  # may stay None in a complete plan
     PREPARES: ClassVar[bool] = False  # its kernel runs ahead of the one that a schedule pins
 
     def __post_init__(self) -> None:
         for name, value in self.pinned().items():
             if name in _CHOICES:
                 valid, expected = value in _CHOICES[name], " or ".join(map(repr, _CHOICES[name]))
-            elif name == "axes":
+            elif name in ("axes", "spans"):
                 valid = isinstance(value, tuple) and len(value) == 2 and all(type(axis) is int for axis in value)
-                expected = "a pair of axis numbers"
+                expected = "a pair of axis numbers" if name == "axes" else "a pair of counts"
             elif name in _OFF_AT_ZERO:
                 valid, expected = type(value) is int and value >= 0, "a positive integer, or 0 for none"
             else:
@@ -58,7 +64,10 @@ class ElementwiseVector(Plan):
 
 @dataclass(frozen=True)
 class ElementwiseRank2(Plan):
-    """A block for each `rows` x `cols` tile over two `axes`. Transposed inputs go through shared memory."""
+    """A block for each `rows` x `cols` tile over two `axes`. Transposed inputs go through shared memory.
+
+    With `spans`, each side of the tile runs over that many axes as one: its own, and the next slower ones.
+    """
 
     rows: int | None = None
     cols: int | None = None
@@ -66,6 +75,7 @@ class ElementwiseRank2(Plan):
     threads_y: int | None = None
     width: int | None = None
     axes: tuple[int, int] | None = None
+    spans: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from dataclasses import replace
 
 from flydsl.schedule.fusion import cost
 from flydsl.schedule.fusion.cost import bytes_moved, instructions, written
-from flydsl.schedule.ir.buffers import dense
 from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
-from flydsl.schedule.ir.scalar import COL, Load
+from flydsl.schedule.ir.scalar import COL
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.coalescing import busiest_unit, coalesced_width
+from flydsl.schedule.plans.elementwise.transposes import TILE, crossing_axis, fastest_axis, joined, run_of, staged_loads
 from flydsl.schedule.plans.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, power_above, whole_accesses
-from flydsl.sizes import gcd, magnitude, upper_bound
+from flydsl.sizes import gcd, upper_bound
 from flydsl.targets import Target
 
 THREADS = 256
 BYTES_IN_FLIGHT = 16  # for each thread
 STENCIL_READS, STENCIL_WIDTH = 3, 2
-TILE = 64
-LEAST_TILED_EXTENT = 8
 HEAVY_INSTRUCTIONS = 100  # for each element; beyond this, unrolling only makes the code longer
 
 
@@ -38,42 +38,10 @@ def elementwise_cost(region: Region, target: Target) -> float:
 
 
 def choose_elementwise(region: Region, target: Target, pins: Pins) -> tuple[Plan, str]:
-    crossed = _crossing_axis(region)
+    crossed = crossing_axis(region)
     if pins.kind is ElementwiseRank2 or (pins.kind is None and crossed is not None):
         return _rank2(region, target, pins, crossed), "an input is contiguous along another axis than the output"
     return _vector(region, target, pins), "every output element needs only its own inputs"
-
-
-def _axis_step(region: Region, load: Load, axis: int) -> int:
-    space = region.space
-    return load.offset.step(COL, dense(space.shape, space.col_axes)[axis]) if upper_bound(space.shape[axis]) > 1 else 0
-
-
-def _fastest_axis(region: Region) -> int | None:
-    return next((axis for axis in reversed(region.space.col_axes) if upper_bound(region.space.shape[axis]) > 1), None)
-
-
-def _crosses(region: Region, load: Load, row_axis: int, col_axis: int) -> bool:
-    direct = not any(v.source for index in load.indices for v in index.variables)
-    return direct and _axis_step(region, load, row_axis) == 1 and magnitude(_axis_step(region, load, col_axis)) > 1
-
-
-def _crossing_axis(region: Region) -> int | None:
-    """The axis along which the most bytes of transposed input are contiguous."""
-    fastest, shape = _fastest_axis(region), tuple(map(upper_bound, region.space.shape))
-    if fastest is None or shape[fastest] < LEAST_TILED_EXTENT:
-        return None
-    crossing = {
-        axis: sum(load.buffer.nbytes for load in region.loads if _crosses(region, load, axis, fastest))
-        for axis, extent in enumerate(shape)
-        if extent >= LEAST_TILED_EXTENT and axis != fastest
-    }
-    return max((axis for axis in crossing if crossing[axis]), key=crossing.__getitem__, default=None)
-
-
-def staged_loads(region: Region, axes: tuple[int, int] | None, rows: int) -> list[Load]:
-    """The loads that go through shared memory, for tiles of `rows` rows over `axes`."""
-    return [load for load in region.loads if axes and rows > 1 and _crosses(region, load, *axes)]
 
 
 def is_stencil(region: Region) -> bool:
@@ -109,14 +77,20 @@ def _vector(region: Region, target: Target, pins: Pins) -> Plan:
 
 
 def _rank2(region: Region, target: Target, pins: Pins, crossed: int | None) -> Plan:
-    shape, fastest = region.space.shape, _fastest_axis(region)
+    shape, fastest = region.space.shape, fastest_axis(region)
     axes = pins.get("axes")
     others = [axis for axis in region.space.col_axes if axis != fastest]
     if axes is None and fastest is not None and others:
         axes = (others[-1] if crossed is None else crossed, fastest)
     if axes and (axes[0] == axes[1] or not all(0 <= axis < len(shape) for axis in axes)):
         raise pins.refusal(f"axes={axes} are not two different axes of {list(shape)}", "illegal", "axes")
-    height, length = (shape[axes[0]], shape[axes[1]]) if axes else (1, region.cols)
+    spans = pins.get(
+        "spans", (joined(region, *axes), joined(region, *axes[::-1])) if axes and not pins.get("axes") else None
+    )
+    runs = [run_of(region, axis, count) for axis, count in zip(axes or (), spans or (1, 1), strict=False)]
+    if spans and (min(spans) < 1 or [*map(len, runs)] != [*spans] or set(runs[0]) & set(runs[1])):
+        raise pins.refusal(f"spans={spans} do not fit the axes {axes} of {list(shape)}", "illegal", "spans")
+    height, length = (math.prod(shape[axis] for axis in run) for run in runs) if axes else (1, region.cols)
 
     natural = gcd(natural_width(region, target), length)
     threads_x, threads_y, cols, rows = (pins.get(name) for name in ("threads_x", "threads_y", "cols", "rows"))
@@ -137,6 +111,7 @@ def _rank2(region: Region, target: Target, pins: Pins, crossed: int | None) -> P
         raise pins.refusal(f"{message}; use a smaller tile or more threads", "too big", "rows", "cols")
 
     plan = ElementwiseRank2(rows=rows, cols=cols, threads_x=threads_x, threads_y=threads_y, width=width, axes=axes)
+    plan = replace(plan, spans=spans) if spans != (1, 1) or "spans" in pins.values else plan
     needed = rows * cols * sum(load.dtype.itemsize for load in staged_loads(region, axes, rows))
     if needed > target.shared_bytes // 2 and not pins.values.keys() & {"rows", "threads_y"} and rows > 1:
         return _rank2(region, target, Pins(pins.kind, {**pins.values, "rows": _fitting(rows, needed, target)}), crossed)

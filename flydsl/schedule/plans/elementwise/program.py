@@ -9,11 +9,11 @@ from typing import ClassVar
 from flydsl.schedule.ir.buffers import dense
 from flydsl.schedule.ir.index import Index, dot, unflatten, variable
 from flydsl.schedule.ir.kernels import Kernel
-from flydsl.schedule.ir.region import IterationSpace
+from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.tile_ops import Compute, Distribute, Keep, Privatize, TileLoop
 from flydsl.schedule.ir.tiles import Statement, TileProgram
 from flydsl.schedule.plans.elementwise.bins import on_chip
-from flydsl.schedule.plans.elementwise.planning import staged_loads
+from flydsl.schedule.plans.elementwise.transposes import run_of, staged_loads
 from flydsl.schedule.plans.generic import generic_program
 from flydsl.schedule.plans.records import ElementwiseRank2, Generic
 from flydsl.schedule.plans.rows.geometry import ceil_div
@@ -77,7 +77,7 @@ def _flat(kernel: Kernel, threads: int) -> Distribute:
 def _rank2(kernel: Kernel) -> TileProgram:
     fields, region = kernel.plan.pinned(), kernel.region
     tile, threads = (fields["rows"], fields["cols"]), (fields["threads_y"], fields["threads_x"])
-    layout = Rank2(*_matrices(region.space, fields.get("axes")), tile, threads, fields["width"])
+    layout = Rank2(*_matrices(region, fields.get("axes"), fields.get("spans", (1, 1))), tile, threads, fields["width"])
     body: list[Statement] = [Compute(tuple(kernel.stores))]
     if staged := staged_loads(region, fields.get("axes"), tile[0]):
         body.insert(0, Keep(tuple(staged), "shared"))
@@ -85,11 +85,18 @@ def _rank2(kernel: Kernel) -> TileProgram:
     return TileProgram(blocks, math.prod(threads), body=[Distribute(region, layout, blocks, body)])
 
 
-def _matrices(space: IterationSpace, axes: tuple[int, int] | None) -> tuple[Index, tuple[Extent, Extent, Extent]]:
+def _matrices(
+    region: Region, axes: tuple[int, int] | None, spans: tuple[int, int]
+) -> tuple[Index, tuple[Extent, Extent, Extent]]:
+    space = region.space
     if axes is None:
         return variable("j", space.cols), (1, 1, space.cols)
-    others = [axis for axis in space.col_axes if axis not in axes]
-    batches, (height, length) = math.prod(space.shape[axis] for axis in others), (space.shape[axis] for axis in axes)
-    coordinates = list(unflatten(variable("batch", batches), space.shape, others))
-    coordinates[axes[0]], coordinates[axes[1]] = variable("i", height), variable("j", length)
+    down, across = (run_of(region, axis, count) for axis, count in zip(axes, spans, strict=True))
+    runs = [axis for axis in space.col_axes if axis not in down + across], down, across
+    batches, height, length = extents = [math.prod(space.shape[axis] for axis in run) for run in runs]
+    parts = (
+        unflatten(variable(name, n), space.shape, run)
+        for name, n, run in zip(("batch", "i", "j"), extents, runs, strict=True)
+    )
+    coordinates = [a + b + c for a, b, c in zip(*parts, strict=True)]
     return dot(coordinates, dense(space.shape, space.col_axes)), (batches, height, length)

@@ -62,5 +62,6 @@ def _tiled(kernel: Kernel, target: Target) -> dict[str, str]:
         "threads_x": "neighbouring threads take neighbouring vectors of a tile's row",
         "threads_y": f"the block's other threads take {counted(fields['rows'] // fields['threads_y'], 'row')} each",
         "width": width_reason(kernel, target),
+        "spans": "short axes that follow each other in every tensor fill a tile together",
         "axes": "the output is contiguous along the second, and the tile spans the first as well",
     }
