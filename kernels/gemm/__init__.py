@@ -10,7 +10,6 @@ from flydsl.errors import ArgumentError
 from flydsl.graph import Tensor
 from flydsl.kernels._checks import FLOATS, FP8, HALVES, dtype_of, expect, in_reach, multiple, no_gradient, optional
 from flydsl.kernels._epilogue import finish
-from flydsl.kernels.gemm import block_scaled as block_scaled_gemm
 from flydsl.kernels.gemm import int4 as int4_gemm
 from flydsl.kernels.gemm import preshuffled as preshuffled_gemm
 
@@ -75,11 +74,10 @@ def _spread(scales: Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> T
     return fg.reshape(repeated, (down * block[0], across * block[1]))[: shape[0], : shape[1]].to(fg.float32)
 
 
-def _dequantized(name: str, values: Tensor, scales: Tensor, block: Any) -> Tensor:
+def _check_blocks(name: str, values: Tensor, scales: Tensor, block: Any) -> None:
     if not (isinstance(block, tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
         raise ArgumentError(f"{name}_block: expected two positive integers, got {block!r}")
     expect(f"{name}_scale", scales, FLOATS, *(-(-n // size) for n, size in zip(values.shape, block, strict=True)))
-    return (values.to(fg.float32) * _spread(scales, block, values.shape)).to(fg.bfloat16)
 
 
 @fg.jit
@@ -99,16 +97,12 @@ def block_scaled_linear(
     """
     expect("x", x, FP8, "M", "K")
     expect("weight", weight, FP8, "N", x.shape[1])
-    left, right = _dequantized("x", x, x_scale, x_block), _dequantized("weight", weight, weight_scale, weight_block)
-    result = finish(_sums(left, right, bias), bias, None, dtype_of("out_dtype", out_dtype, FLOATS))
-    (m, k), n = x.shape, weight.shape[0]
-    has_steps = not any(size % block_scaled_gemm.DEPTH for size in (x_block[1], *weight_block))
-    is_native = {x.dtype, weight.dtype} <= {fg.float8_e4m3fn, fg.float8_e5m2} and in_reach(x, weight, result)
-    if not (has_steps and is_native and m > _FEW_ROWS and k % 16 == n % 8 == 0):
-        return result
-    operands = x, weight, x_scale, weight_scale, (x_block, weight_block), bias
-    by_hand = fg.kernel_call(block_scaled_gemm.launch, *operands, static=True, out=fg.spec(result.shape, result.dtype))
-    return fg.per_target(result, sm_90=by_hand)
+    optional("bias", bias, FLOATS, weight.shape[0])
+    _check_blocks("x", x, x_scale, x_block)
+    _check_blocks("weight", weight, weight_scale, weight_block)
+    blocks = {"block1": x_block, "block2": (weight_block[1], weight_block[0])}
+    sums = fg.scaled_matmul(x, weight.mT, x_scale, weight_scale.mT, **blocks, out_dtype=fg.float32)
+    return finish(sums, bias, None, dtype_of("out_dtype", out_dtype, FLOATS))
 
 
 @fg.jit

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from flydsl import ArgumentError
 from flydsl.kernels import gemm
-from flydsl.kernels.gemm import block_scaled as block_scaled_gemm
+from flydsl.schedule import MmaTile
 from tests.support.graphs import plans
 from tests.support.library import close, e4m3, randint, randn, wide
 
@@ -60,15 +60,17 @@ def test_fp8_with_ragged_block_scales(target):
 
 @pytest.mark.parametrize("target", ["sm_90"])
 @pytest.mark.parametrize(("m", "x_block", "tile"), [(M, (1, 128), (128, 64)), (300, (3, 256), (256, 128))])
-def test_block_scales_at_the_rate_of_fp8(target, m, x_block, tile, monkeypatch):
-    monkeypatch.setattr(block_scaled_gemm, "_TILES", [tile])  # only a large product would choose these
+def test_block_scales_at_the_rate_of_fp8(target, m, x_block, tile):
     n, k = 136, 272
     x, weight, bias = randn(m, k).to(torch.float8_e4m3fn), randn(n, k).to(torch.float8_e5m2), randn(n)
     down, across = scales(-(-m // x_block[0]), -(-k // x_block[1])), scales(-(-n // 128), 3, seed=1)
     left = x.double() * torch.kron(down, torch.ones(x_block))[:m, :k]
     right = weight.double() * torch.kron(across, torch.ones(128, 128))[:n, :k]
-    program = gemm.block_scaled_linear.compile(x, weight, down, across, bias, x_block)
-    assert plans(program) == ["KernelCall"]
+    plan = MmaTile(bm=tile[0], bn=tile[1])  # only a large product would choose these
+    program = gemm.block_scaled_linear.compile(
+        x, weight, down, across, bias, x_block, schedule=lambda s: s["out"].plan(plan)
+    )
+    assert [kernel.plan.bk for kernel in program.kernels] == [128]
     close(program(x, weight, down, across, bias), F.linear(left, right, bias.double()), slack=FP8_SUMS)
 
 

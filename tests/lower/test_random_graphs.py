@@ -9,6 +9,7 @@ from flydsl.graph.ir.functions import FUNCTIONS, PRECISE
 from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.lower import spelling
+from flydsl.lower.sort import expand_sorts
 from flydsl.targets import TARGETS
 from tests.support.random_programs.cases import (
     OPERATIONS,
@@ -54,6 +55,10 @@ def test_the_operations_reach_every_primitive_and_scalar_function():
     nodes = Case(inputs, tuple(steps), (Result(0),)).build()[0].nodes
     convolved = Case(inputs, (Step("convolve", 0, 1, 1),), (Result(2),)).build()[0]
     nodes = [*nodes, *expand_convolutions(convolved, TARGETS["gfx942"]).nodes]  # only this pass makes an im2col
+    chosen = Case(
+        inputs, tuple(Step("sort", seed, 1, 1) for seed in range(9)), tuple(map(Result, range(2, 11)))
+    ).build()[0]
+    nodes += expand_sorts(chosen, TARGETS["gfx942"]).nodes  # and only this one sorts words
     missed = (
         {*verify._RULES, *FUNCTIONS} - set(PRECISE) - {name for node in nodes for name in (node.op, operation(node))}
     )

@@ -30,16 +30,20 @@ def test_elements_on_the_edges_of_bins(matches_eager, machine):
     matches_eager(lambda x: (x.histc(61, 0, 61), x.histc(60, 0, 59), (x / 8).histc(7, -0.25, 6.75)), x)
 
 
-@pytest.mark.parametrize(
-    ("function", "shape", "reason"),
-    [
-        (lambda x: x.histc(4), (9,), "range of a histogram"),
-        (lambda x: x.topk(3000).values, (5000,), "may be faster"),
-        (lambda x: x.kthvalue(2).values, (3, 50), "may be faster"),
-        (lambda x: x.median(1).values, (2, 5000), "may be faster"),
-    ],
-)
-def test_what_is_left_to_pytorch_is_reported(function, shape, reason):
-    x = torch.randn(shape)
-    with pytest.warns(flydsl.torch.FallbackWarning, match=reason):
-        torch.testing.assert_close(torch.compile(function, backend="flydsl")(x), function(x))
+def test_a_histogram_finds_its_own_range(matches_eager, without_kernels):
+    matches_eager(lambda x: (x.histc(7), x[:1].histc(4), x.median()), torch.randn(50))
+
+
+def test_a_dynamic_axis_is_sorted():
+    def function(x):
+        return *x.sort(), *x.topk(x.shape[1] // 2), *x.median(1)
+
+    compiled = torch.compile(function, backend="flydsl", dynamic=True, options={"fallback": False})
+    for length in (9, 30):
+        torch.testing.assert_close(compiled(x := torch.randn(3, length)), function(x))
+
+
+def test_what_is_left_to_pytorch_is_reported():
+    x = torch.randn(3 << 20)
+    with pytest.warns(flydsl.torch.FallbackWarning, match="faster at this size"):
+        torch.testing.assert_close(torch.compile(lambda x: x.topk(3000)[0], backend="flydsl")(x), x.topk(3000)[0])

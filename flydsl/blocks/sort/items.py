@@ -5,7 +5,6 @@ No two items of a row are equal, so every way of sorting them is stable.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,9 +49,7 @@ class Order:
         """An unsigned number of the element's width, which is smaller for an element that comes earlier."""
         key = value.bitcast(self._bits).to(self._key)
         if self.dtype.is_float:
-            magnitude, infinity = key & (self._sign - 1), self.dtype(math.inf).bitcast(self._bits).to(self._key)
-            key = fx.where(key >= self._sign, self._sign - magnitude, self._sign + magnitude)
-            key = fx.where(magnitude > infinity, self._ones, key)
+            key = fx.where(fx.isnan(value), self._ones, fx.where(value < 0, key ^ self._ones, key | self._sign))
         elif self.dtype.signed:
             key ^= self._sign
         return key ^ self._ones if self._descending else key
@@ -70,7 +67,7 @@ class Order:
         key = key ^ self._ones if self._descending else key
         if not self.dtype.is_float:
             return (key ^ self._sign if self.dtype.signed else key).to(self._bits).bitcast(self.dtype)
-        bits = fx.where(key >= self._sign, key - self._sign, (self._sign - key) | self._sign)
+        bits = fx.where(key >= self._sign, key - self._sign, key ^ self._ones)
         is_vague = (key == self._sign) | (key == self._ones)
         return fx.branch(is_vague, lambda: row[self.index(item)], lambda: bits.to(self._bits).bitcast(self.dtype))
 

@@ -16,6 +16,8 @@ from flydsl.blocks.sort.items import Order
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS  # and so many threads in a block, each in charge of one
+BALLOTED = 2  # of every four elements. Ballots keep the ALUs busy, and the other way shared memory
+_IN_BLOCK: dict[str, Any] = {"syncscope": fx.rocdl.SyncScope.Workgroup}
 ADDING = Reducer(lambda a, b: (a[0] + b[0],), (fx.Int32(0),))
 
 
@@ -78,9 +80,12 @@ class RadixTile:
     def _new_places(self, digits: Sequence[Value]) -> tuple[list[Value], Value]:
         """Each element's place in the tile once that is sorted by digit, and where this thread's digit starts there."""
         warps, own = DIGITS // self._wave, self._warp * DIGITS
-        counts = self._zeros(fx.Int32, warps)
+        counts, masks = self._zeros(fx.Int32, warps), self._zeros(getattr(fx, f"Uint{self._wave}"), warps)
         fx.barrier()
-        ranks = [_rank_in_warp(counts + (own + digit), _peers(digit)) for digit in digits]
+        ranks = [
+            _rank_in_warp(counts + (own + digit), digit, None if k % 4 < BALLOTED else masks + (own + digit))
+            for k, digit in enumerate(digits)
+        ]
         fx.barrier()
 
         in_warps = [counts[self._thread + warp * DIGITS] for warp in range(warps)]
@@ -94,7 +99,7 @@ class RadixTile:
 
 
 def increment(count: Any) -> None:
-    fx.atomic_add(count, 1, syncscope=fx.rocdl.SyncScope.Workgroup)
+    fx.atomic_add(count, 1, **_IN_BLOCK)
 
 
 def ballot(condition: Value) -> Value:
@@ -116,10 +121,20 @@ def _peers(digit: Value) -> Value:
     return reduce(operator.and_, (fx.where(bit, vote, ~vote) for bit, vote in zip(bits, votes, strict=True)))
 
 
-def _rank_in_warp(count: Any, peers: Value) -> Value:
-    """How many of the warp's earlier elements have this one's digit, of which `count` holds the number so far."""
-    earlier, below = count.load(), lanes_below(peers)
+def _rank_in_warp(count: Any, digit: Value, mask: Any) -> Value:
+    """How many of the warp's earlier elements have this one's digit. Its lanes meet in `mask`, or else by ballots."""
+    if mask is not None:
+        fx.atomic_or(mask, mask.dtype(1) << fx.lane_id().to(mask.dtype), **_IN_BLOCK)
+        fx.wave_barrier()
+    peers, earlier = _peers(digit) if mask is None else mask.load(), count.load()
+    below = lanes_below(peers)
     fx.wave_barrier()
-    fx.branch(below == 0, lambda: count.store(earlier + fx.Int32(fx.ctpop(peers))))
+
+    def advance() -> None:
+        count.store(earlier + fx.Int32(fx.ctpop(peers)))
+        if mask is not None:
+            mask.store(peers.dtype(0))
+
+    fx.branch(below == 0, advance)
     fx.wave_barrier()
     return earlier + below

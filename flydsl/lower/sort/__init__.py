@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from flydsl.graph.ir.core import Function, Node, Value
 from flydsl.graph.ir.nodes import make_node
 from flydsl.graph.ir.ranges import range_of
-from flydsl.graph.passes.cleanup import simplify_nested
-from flydsl.graph.passes.rewriter import Rewriter
+from flydsl.graph.passes.cleanup import simplify_nested, without_dead_code
+from flydsl.graph.passes.rewriter import Rewriter, producer
 from flydsl.graph.tracing.builder import Graph
 from flydsl.sizes import domain_of
 from flydsl.targets import Target
@@ -42,4 +42,7 @@ def expand_sorts(function: Function, target: Target) -> Function:
             new |= zip(step.results, copy.results, strict=True)
         return [old if result is None else new[result.value] for old, result in zip(node.results, results, strict=True)]
 
-    return simplify_nested(rewriter.run(expand))
+    expanded = simplify_nested(rewriter.run(expand))
+    for node in (node for node in expanded.nodes if node.attrs.get("flat")):
+        node.operands = tuple(view.operands[0] if (view := producer(x, "reshape")) else x for x in node.operands)
+    return without_dead_code(expanded)

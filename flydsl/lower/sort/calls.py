@@ -44,7 +44,8 @@ def call_selection(x: Tensor, rank: Extent, kept: int, descending: bool, target:
 
 
 def call(launcher: Any, numbers: Sequence[Any], operands: Sequence[Tensor], types: Types) -> list[Tensor]:
-    attrs = {"function": launcher, "arguments": (*numbers, *map(Operand, range(len(operands))))}
+    """The launchers take only their arrays' addresses, so those are `flat`: any reshape of one will do."""
+    attrs = {"function": launcher, "flat": True, "arguments": (*numbers, *map(Operand, range(len(operands))))}
     graph = operands[0].graph
     return [Tensor(graph, value) for value in graph.emit_node("kernel_call", operands, types, attrs).results]
 

@@ -25,8 +25,7 @@ from flydsl.targets import Target
 
 MIN_GROUP = 4
 LONG_ROW, SHORT_ROW, MANY_ELEMENTS = 4096, 1024, 1 << 20  # groups take two more launches, which have to pay
-MAX_CANDIDATES = 1 << 12  # in the groups of a row, if smaller groups can see to that
-SELECTED_ROW, SELECTING_ROWS = 1 << 17, 16  # one block selects from so long a row, or any if there are so many
+SELECTING_ROWS, SELECTED_ROW = 24, 1 << 14  # with fewer and longer rows, a block for each is slower than a sort
 
 Results = tuple[Tensor | None, Tensor | None]
 
@@ -68,7 +67,7 @@ class Request:
         return x.graph.emit("sorted", (words,), x.shape, words.dtype)
 
     def _selects(self, x: Tensor) -> bool:
-        return upper_bound(x.shape[1]) <= SELECTED_ROW or upper_bound(x.shape[0]) >= SELECTING_ROWS
+        return upper_bound(x.shape[0]) >= SELECTING_ROWS or upper_bound(x.shape[1]) <= SELECTED_ROW
 
     def _selected(self, x: Tensor, place: Extent, kept: int) -> Tensor:
         found = call_selection(self._padded(x, upper_bound(x.shape[1])), place, kept, self.descending, self.target)
@@ -129,8 +128,6 @@ class Request:
     def _group(self, x: Tensor, count: int, packing: Packing) -> int | None:
         length, is_many = upper_bound(x.shape[1]), upper_bound(x.size) >= MANY_ELEMENTS
         group = 1 << (length // count).bit_length() // 2
-        while group > 2 * MIN_GROUP and count * group > MAX_CANDIDATES:
-            group //= 2
         if count <= MAX_SMALLEST and packing.word:
             pays = is_many and length > SHORT_ROW and packing.word.bits > 32 and count > 2
         else:

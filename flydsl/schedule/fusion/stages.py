@@ -225,7 +225,9 @@ def _place_outputs(function: Function, required: Collection[Value], stages: Stag
         plain = is_row_major(value.shape, strides)
         if plain and value.node.op == "reshape" and (value not in required or places[value] > 1):
             (base,) = value.node.operands
-            if base not in stages.views and base.node.op in _COMPUTED:
+            if base not in stages.views and (
+                base.node.op in _COMPUTED or (base.node.attrs.get("flat") and buffer.alignment >= ALLOCATION_ALIGNMENT)
+            ):
                 value, strides = base, row_major(base.shape)
         aligned = plain and buffer.alignment >= ALLOCATION_ALIGNMENT
         if value in stages.views or (value.node.op == "kernel_call" and not aligned):

@@ -151,17 +151,20 @@ def _quantile_over_mass(depth: Any) -> Any:
     return -torch.special.ndtri(torch.exp(-depth) / (2 + 2 * x)) / (x * math.sqrt(2))
 
 
-_CENTRE, _DEEPEST = 5, 103  # the least float32 is that deep
-_quantile_in_centre = _fitted(0, _CENTRE)(_quantile_over_mass)
-_quantile_in_tail = _fitted(_DEEPEST**-0.5, _CENTRE**-0.5)(lambda root: _quantile_over_mass(root**-2) * root)
+def _erfinv_to(deepest: float) -> Callable[[Tensor, Tensor], Tensor]:
+    """As a function of x and of 1 - x²."""
+    knee = 8
+    rest = _fitted((deepest + knee) ** -0.5, knee**-0.5)(lambda root: _quantile_over_mass(root**-2 - knee) * root)
+
+    def erfinv(x: Tensor, complement: Tensor) -> Tensor:
+        shifted = fg.fma(fg.log2(complement), -math.log(2), knee)
+        root = fg.rsqrt(shifted)
+        return x * fg.where(complement == 0, math.inf, rest(root) * (shifted * root))
+
+    return erfinv
 
 
-def _erfinv(x: Tensor, complement: Tensor) -> Tensor:
-    """`complement` is 1 - x²."""
-    depth = -fg.log(complement)
-    root = fg.rsqrt(depth)
-    tail = fg.where(complement == 0, math.inf, _quantile_in_tail(root) * (depth * root))
-    return x * fg.where(depth < _CENTRE, _quantile_in_centre(depth), tail)
+_erfinv, _erfinv_of_any_tail = _erfinv_to(16), _erfinv_to(103)  # as deep as 1 - eps is, and the least float32
 
 
 @_in_float32("erfinv")
@@ -171,7 +174,7 @@ def erfinv(x: Tensor) -> Tensor:
 
 @_in_float32("special_ndtri")
 def ndtri(p: Tensor) -> Tensor:
-    return _erfinv(2 * p - 1, 4 * p * (1 - p)) * math.sqrt(2)
+    return _erfinv_of_any_tail(2 * p - 1, 4 * p * (1 - p)) * math.sqrt(2)
 
 
 @_fitted(0, 1)

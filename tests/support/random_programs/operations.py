@@ -289,6 +289,18 @@ def grouped(rng, x, y):
     return fg.grouped_matmul(*map(operand, (x, y), shapes), ends) + 0
 
 
+def scaled(rng, x, y):
+    m, n, k = rng.choice([5, 72, 136]), rng.choice([16, 136]), rng.choice([128, 272, rng.randint(1, 200)])
+    a, b = (rng.input((rows, k), fg.float8_e4m3fn, values="tiny") for rows in (m, n))
+    height, width, steps = rng.choice([1, 128]), rng.choice([1, 128, 128, 128]), -(-k // 128)
+    scales = (
+        as_integer(fit(rng, z, shape)) % 2 + 1
+        for z, shape in ((x, (-(-m // height), steps)), (y, (steps, -(-n // width))))
+    )
+    blocks = {"block1": (height, 128), "block2": (128, width)}
+    return fg.scaled_matmul(a, b.mT, *(z.to(fg.float32) for z in scales), **blocks, out_dtype=fg.float32) + 0
+
+
 def dot(rng, x, y):
     x, axis = with_axis(rng, as_number(x))
     other = fit(rng, y, (x.shape[axis], rng.choice([1, 3, 16, 20, min(x.shape[axis], 130)])))
@@ -327,5 +339,21 @@ def pull_back(rng, x, y):
 EXACT = (
     *(unary, binary, binary, binary, select, cast, ramp, iterate, noise, custom, launch),
     *(transpose, reshape, broadcast, subscript, subscript, concat, pad, gather, choose, window, pull_back),
-    *(reduce, reduce, reduce, normalise, normalise, scan, scan, sort, sort, scatter, dot, matmul, grouped, convolve),
+    *(
+        reduce,
+        reduce,
+        reduce,
+        normalise,
+        normalise,
+        scan,
+        scan,
+        sort,
+        sort,
+        scatter,
+        dot,
+        matmul,
+        grouped,
+        scaled,
+        convolve,
+    ),
 )

@@ -10,11 +10,11 @@ from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
-MAX_BYTES, MAX_BYTES_OF_COPIES, MAX_COPIES = 32 << 10, 16 << 10, 16
+MAX_BYTES, MAX_BYTES_OF_COPIES, MAX_COPIES = 48 << 10, 16 << 10, 16
 MAX_BYTES_OF_LINES = 8 << 10  # a warp's global atomics on one line go together, so they are hard to beat
 MIN_UPDATES = 1 << 13
-UPDATES_PER_PLACE = 4  # in each block, at least, so that clearing and flushing its copies pays
-MAX_FEWER_BLOCKS = 8  # than could run at once
+UPDATES_PER_PLACE = 2  # in each block, at least, so that clearing and flushing its copies pays
+MAX_FEWER_BLOCKS = 16  # than could run at once
 
 
 class OnChip(NamedTuple):

@@ -24,6 +24,7 @@ MAX_PRODUCTS = 2
 MAX_TABULATED = 2048  # groups, each with two words in the shared memory of a wgmma kernel
 MAX_CLIPPED_STRIDE = 1 << 31
 TABLE_SLACK = 64  # bytes
+OFF_WGMMA = 1.2  # as measured: the other engines read large weights so much more slowly than TMA
 UNEVEN_ROWS = 24  # lengths vary, so a tile that just holds the average group would often need a second
 _FIXED = {"splits": 1}
 _FIXED_ON_WGMMA = _FIXED | {"sweep": 1, "resident": 0, "input_stages": 0}
@@ -119,6 +120,7 @@ def plan_grouped(region: Region, target: Target, pins: Pins) -> list[Kernel]:
 
 def grouped_cost(region: Region, target: Target) -> float:
     try:
-        return _unpinned(region, target)[1].cost
+        engine, offer = _unpinned(region, target)
+        return offer.cost * (OFF_WGMMA if target.matrix == "wgmma" and engine is not wgmma.ENGINE else 1)
     except ScheduleError:
         return math.inf

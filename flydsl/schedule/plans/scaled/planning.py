@@ -1,4 +1,4 @@
-"""The wgmma engine scales each step's sums. Where it cannot run, or has too few rows, the operands are scaled."""
+"""The wgmma engine scales each step's sums. Where it cannot run, the operands are scaled."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from flydsl.schedule.plans.dot.wgmma_shape import GROUP_WARPS
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.targets import Target
 
-FEW_ROWS = 32  # up to these, a product is as fast as its weights can be read
 BUSY_SHARE = 0.7  # of the compute units; with fewer tiles, narrower ones are better
 _FIXED = {"bk": STEP, "splits": 1, "resident": 0, "producer_warps": GROUP_WARPS}
 _COLUMNS = (STEP, STEP // 2, STEP // 4)  # a tile lies within one block of the second operand
@@ -30,7 +29,7 @@ def _scales_sums(region: Region, pins: Pins) -> bool:
     if len(region.products) > 1 or pins.kind not in (None, MmaTile) or pins.get("bn", STEP) not in _COLUMNS:
         return False
     problem, agrees = Problem.of(region), all(pins.get(name, value) == value for name, value in _FIXED.items())
-    return agrees and problem.m > FEW_ROWS and all(map(operand_view, problem.operands))
+    return agrees and all(map(operand_view, problem.operands))
 
 
 @functools.lru_cache(maxsize=4)
