@@ -6,6 +6,7 @@ from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Value, splat
+from flydsl.errors import ArgumentError
 
 
 def _registers(value: Value) -> Any:
@@ -23,8 +24,12 @@ def multiply_add(operation: Any, a: Value, b: Value, sums: Value) -> Value:
 
 
 def load_matrices(pointer: Any, offset: int, transposed: bool) -> Value:
-    """Four 8 x 8 matrices of 16-bit elements, by `ldmatrix`. Each lane points at one row."""
-    registers = fx.make_rmem_tensor(8, pointer.dtype)
-    atom = fx.make_copy_atom(fx.nvvm.LdMatrix(4, transposed=transposed), pointer.dtype)
-    fx.copy(atom, fx.make_view(pointer + offset, fx.make_layout(8)), registers)
+    """16-bit elements, of which each lane points at a run: by `ldmatrix.x4`, or on gfx950 by `ds_read_b64_tr_b16`."""
+    is_nvidia = fx.current_target().vendor == "nvidia"
+    if not (is_nvidia or transposed):
+        raise ArgumentError("transposed: AMD's GPUs need no special load for a matrix that is not transposed")
+    operation = fx.nvvm.LdMatrix(4, transposed=transposed) if is_nvidia else fx.rocdl.cdna4.LDSReadTrans16_64b()
+    registers = fx.make_rmem_tensor(count := 8 if is_nvidia else 4, pointer.dtype)
+    source = fx.make_view(pointer + offset, fx.make_layout(count))
+    fx.copy(fx.make_copy_atom(operation, pointer.dtype), source, registers)
     return registers.load()

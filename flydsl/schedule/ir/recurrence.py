@@ -48,7 +48,7 @@ class Recurrence(Region):
 
 @dataclass(eq=False, kw_only=True)
 class FetchMatrices(Fetch):
-    """`ldmatrix`: each lane names a row of eight 16-bit elements, and gets two elements of each 8 x 8 matrix."""
+    """Each lane names a run of 16-bit elements, and gets its share of a matrix operand, as with `ldmatrix`."""
 
     transposed: bool
 

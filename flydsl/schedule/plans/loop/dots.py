@@ -14,7 +14,7 @@ from flydsl.schedule.ir.guards import in_bounds, together
 from flydsl.schedule.ir.index import ZERO, Index, Variable, dot, variable
 from flydsl.schedule.ir.recurrence import FetchMatrices, Instruction, MultiplyAdd
 from flydsl.schedule.ir.scalar import Expr, Part, in_order
-from flydsl.schedule.ir.tiles import Carried, Loop
+from flydsl.schedule.ir.tiles import Carried, Loop, SharedTile
 from flydsl.schedule.plans.loop.block import Block
 from flydsl.schedule.plans.loop.layouts import OF_DOT, Coordinates, Layout, log2, number, spread, vector_width
 from flydsl.targets import Target
@@ -131,36 +131,50 @@ class MatrixDot:
             def offset(at: Coordinates) -> Index:
                 return dot(locate(at), tile.strides)
 
-            if matrices := self._matrices(shape, offset, (batch, first, ZERO + k), fragment):
-                load = FetchMatrices(
-                    dtype=tile.dtype, indices=matrices[:1], memory=tile, width=8, transposed=matrices[1]
-                )
-                return [Part(dtype=tile.dtype, operands=(load,), position=e) for e in range(load.width)]
+            if loads := self._matrices(tile, shape, offset, (batch, first, ZERO + k), fragment):
+                return [Part(dtype=x.dtype, operands=(x,), position=e) for x in loads for e in range(x.width)]
             pairs = ((at, in_bounds(at, shape)) for at in points)
             return [zero if g is None else block.accesses.load(tile, offset(at), g, self) for at, g in pairs]
 
         return read
 
     def _matrices(
-        self, shape: Sequence[int], offset: Callable[[Coordinates], Index], corner: Coordinates, fragment: Fragment
-    ) -> tuple[Index, bool] | None:
-        """A lane's address for `ldmatrix`, and whether it transposes. Rows past the end repeat earlier ones."""
-        batch, first, k = corner
-        if self.block.target.vendor != "nvidia" or k.constant + SIDE > shape[2]:
-            return None
-        # Lanes 8j to 8j + 7 name the lines of matrix j, whose elements a fragment has at 2j and 2j + 1.
-        down, across = (
-            number((3,)) * (fragment[2][side] - fragment[0][side]).constant
-            + number((4,)) * (fragment[4][side] - fragment[0][side]).constant
-            for side in (0, 1)
-        )
-        line, along = number((0, 1, 2)), variable("along", 8)
-        for transposed, (row, term) in enumerate([(line, along), (along, line)]):
-            whole = offset((batch % shape[0], (first + down + row) % shape[1], k + across + term))
-            start = whole - along
-            if all(v.name != "along" for v in start.variables) and start.multiple_of % 8 == 0:
-                return start, bool(transposed)
-        return None
+        self,
+        tile: SharedTile,
+        shape: Sequence[int],
+        offset: Callable[[Coordinates], Index],
+        corner: Coordinates,
+        fragment: Fragment,
+    ) -> list[FetchMatrices]:
+        """The loads that a wave makes together for a fragment, if the target has any that fit.
+
+        Rows past the end repeat earlier ones, since their results are not used.
+        """
+        (batch, first, k), target = corner, self.block.target
+
+        def load(row: Index, term: Index, width: int, transposed: bool) -> FetchMatrices | None:
+            along = variable("along", width)
+            row, term = (row + along, term) if transposed else (row, term + along)
+            start = offset((batch % shape[0], (first + row) % shape[1], k + term)) - along
+            if any(v.name == "along" for v in start.variables) or start.multiple_of % width:
+                return None
+            return FetchMatrices(dtype=tile.dtype, indices=(start,), memory=tile, width=width, transposed=transposed)
+
+        loads: list[FetchMatrices | None] = []
+        if target.vendor == "nvidia":
+            # Lanes 8j to 8j + 7 name the lines of matrix j, whose elements a fragment has at 2j and 2j + 1.
+            down, across = (
+                number((3,)) * (fragment[2][side] - fragment[0][side]).constant
+                + number((4,)) * (fragment[4][side] - fragment[0][side]).constant
+                for side in (0, 1)
+            )
+            line = number((0, 1, 2))
+            loads = [load(down + line, across, 8, False) or load(down, across + line, 8, True)]
+        elif target.isa == "gfx950" and tile.dtype.bits == 16:
+            # Sixteen lanes name four terms of sixteen rows, in runs of four rows, and each gets the terms of one row.
+            terms = (number((2, 3, 4, 5)) + start for start in range(0, self.atom.depth, SIDE))
+            loads = [load(number((0, 1)) * 4, term, 4, True) for term in terms]
+        return list(filter(None, loads)) if all(loads) and k.constant + self.atom.depth <= shape[2] else []
 
 
 class VectorDot:

@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flydsl.graph.ir.core import Node
+from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.graph.ir.loop_nodes import split_operands
+from flydsl.schedule.fusion.cost import SECTOR_BYTES
 from flydsl.schedule.plans.loop.dots import SIDE, atom_for, wave_bits
 from flydsl.schedule.plans.loop.grid import Grid
 from flydsl.sizes import upper_bound
@@ -56,7 +57,15 @@ class _Work:
         self.shared += slices * (columns + rows * (1.5 if bits[2] else 0.5)) * SIDE * SIDE * size * waves
 
 
-def estimate(node: Node, grid: Grid, threads: int, target: Target) -> Estimate:
+def _bytes_moved(value: Value, grid: Grid) -> float:
+    """Memory moves whole sectors, also for a tile that is narrower than one."""
+    shapes = value.shape, grid.shape(value)
+    whole, part = (min(upper_bound(shape[-1]) * value.dtype.itemsize, SECTOR_BYTES) if shape else 1 for shape in shapes)
+    return grid.size(value) * value.dtype.itemsize * whole / part
+
+
+def estimate(node: Node, grid: Grid, threads: int, target: Target, shared: int = 1) -> Estimate:
+    """`shared` is a block's bytes of shared memory, as far as they are known."""
     body, work, sums = node.attrs["body"], _Work(), [0, 0]
     state, slices, _ = split_operands(node, body.inputs)
 
@@ -75,7 +84,7 @@ def estimate(node: Node, grid: Grid, threads: int, target: Target) -> Estimate:
             sums.append(work.sums)
 
     streamed = [*slices, *(output.value for output in body.outputs[len(state) :])]
-    moved = sum(grid.size(x) * x.dtype.itemsize for x in streamed)
+    moved = sum(_bytes_moved(x, grid) for x in streamed)
     prefetched = sum(-(-share(grid.size(x)) * x.dtype.itemsize // 4) for x in slices) if state else 0
     held = sum(share(grid.size(x)) * max(x.dtype.itemsize // 4, 1) for x in state)
     registers = held + sum(sorted(sums)[-2:]) + prefetched + max(sums) // 2 * (not state)
@@ -89,7 +98,7 @@ def estimate(node: Node, grid: Grid, threads: int, target: Target) -> Estimate:
     blocks = upper_bound(grid.blocks) * (1 if state else steps)
     each_unit = -(-blocks // target.units)
     room = min(target.register_file // (threads * min(registers + 48, 255)), target.threads_per_unit // threads)
-    resident = max(min(room, each_unit, 16), 1)
+    resident = max(min(room, target.shared_bytes // max(shared, 1), each_unit, 16), 1)
     clocks = max(each_unit * busy * (1 + AT_BARRIERS / resident), -(-each_unit // resident) * waiting)
     clocks += REPEATING * (busy * blocks / target.units + waiting)
     return Estimate(clocks * (steps if state else 1), registers, prefetched)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from flydsl.graph.ir.core import Node
 from flydsl.graph.passes.partition import CUTTABLE
 from flydsl.schedule.fusion import cost
 from flydsl.schedule.fusion.builder import Unfusable
@@ -38,6 +39,12 @@ class _Candidate(NamedTuple):
     size: int  # of its tile
     clocks: float
     registers: float  # the share of its registers that a thread needs, by estimate
+
+    def with_shared(self, node: Node, density: float, target: Target) -> _Candidate:
+        """Estimated again, once it is known how many bytes of shared memory an element of a tile takes."""
+        return self._replace(
+            clocks=estimate(node, self.grid, self.plan.threads or 0, target, int(density * self.size)).clocks
+        )
 
     def time(self, error: float) -> float:
         """`error` is how many times the estimated registers the last tile program took."""
@@ -105,6 +112,8 @@ def _best(region: Recurrence, target: Target, pins: Pins, share: float) -> State
             error = max(program.registers / register_room(program.threads, target) / max(trial.registers, 0.25), 1)
             if shared_bytes(program) > target.shared_bytes * share:
                 candidates = [each for each in candidates if each.size < trial.size]
+            density = shared_bytes(program) / trial.size
+            trial, *candidates = (each.with_shared(region.node, density, target) for each in (trial, *candidates))
             clocks = trial.clocks * _slowdown(_fitting(program, trial.plan, target, share))
         except (Unfit, Unfusable) as refusal:
             problem = refusal if isinstance(refusal, Unfit) else Unfit(str(refusal))

@@ -10,6 +10,7 @@ from flydsl import dtypes
 from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ir.loop_nodes import with_axis, without_axis
 from flydsl.graph.passes.partition import POINTWISE
+from flydsl.schedule.fusion.cost import SECTOR_BYTES
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
 from flydsl.schedule.ir.index import ZERO, Index, ramp, variable
 from flydsl.schedule.ir.recurrence import Recurrence
@@ -26,7 +27,6 @@ from flydsl.schedule.plans.loop.reductions import Reduce, Scan
 from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
-SECTOR_BYTES = 32
 LARGEST_HELD_INPUT = 128  # elements for each thread; a larger input is read from memory wherever it is needed
 
 Anchor = MatrixDot | VectorDot | Reduce | Scan
