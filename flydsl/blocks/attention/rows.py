@@ -47,6 +47,7 @@ class Rule:
     ahead: Ahead | None = None
     factor: Callable[..., Value] | None = None
     is_exact: bool = False
+    keep_partly: Callable[..., Value] | None = None  # a simpler `keep`, for tiles that it hides in part
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,12 @@ class FragmentRows(NamedTuple):
     def vectors(self, count: int, run: int, width: int) -> list[Value]:
         """Where in the tile's row each vector of the thread's `count` columns lies, in vectors."""
         first = fx.Uint32(self.group) * (run // width)
-        return [first + (k // run * run * self.groups + k % run) // width for k in range(0, count, width)]
+        return [first + self.gap_to(vector, run, width) for vector in range(count // width)]
+
+    def gap_to(self, vector: int, run: int, width: int) -> int:
+        """From the thread's first vector, in vectors."""
+        runs, within = divmod(vector * width, run)
+        return (runs * run * self.groups + within) // width
 
     def reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         for level in range(self.groups.bit_length() - 1):
@@ -197,7 +203,7 @@ class Rows:
 
         The scores may be only some of the thread's, from the row and the run of `corner` on.
         """
-        t, rule, width = self.tiling, self.rule, self.rule.width
+        t, rule, width, keep = self.tiling, self.rule, self.rule.width, self.rule.keep_partly or self.rule.keep
         spots, fixed = self.spots[corner[0] :], self.fixed[corner[0] :]
         others, exist = self._others(step, corner[1], len(scores[0][0]), width)
 
@@ -207,7 +213,10 @@ class Rows:
             return [element(x, k % rule.ahead.width) for x in loaded(k // rule.ahead.width)]
 
         def at(row: int, k: int) -> Spot:
-            return replace(spots[row], repeat=t.index(step.repeat), other=others[k], live=Live(width))
+            gap = self.fragment_rows.gap_to(k, self.run, width)
+            return replace(
+                spots[row], repeat=t.index(step.repeat), other=others[k], live=Live(width), near=(others[0], gap)
+            )
 
         def weighed(weigh: Callable[..., Sequence[Value]]) -> list[list[Value]]:
             """Where the rows share what was loaded, they take it together, so that its registers are soon free."""
@@ -219,9 +228,7 @@ class Rows:
             return [[_joined(of_one_sum, width) for of_one_sum in of_row] for of_row in by_sum]
 
         def masked(row: int) -> list[Value]:
-            kept = [
-                both(exist[k], rule.keep(at(row, k), *fixed[row], *ahead(k)) if rule.keep else True) for k in columns
-            ]
+            kept = [both(exist[k], keep(at(row, k), *fixed[row], *ahead(k)) if keep else True) for k in columns]
             mask, hidden = _joined(kept, width), fx.Float32(-math.inf if rule.gain else 0)
             return [fx.where(mask, weights, hidden) for weights in plain[row]]
 

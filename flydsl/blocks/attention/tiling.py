@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import flydsl.expr as fx
 from flydsl.blocks.attention.reach import Limit, Reach
-from flydsl.blocks.memory.access import Live, Truth, Value
+from flydsl.blocks.memory.access import Live, Truth, Value, join
 from flydsl.blocks.memory.extents import Extent
 
 HEADER = 2
@@ -26,6 +26,16 @@ class Spot:
     other: Value
     feature: Value
     live: Live = field(default_factory=Live)
+    near: tuple[Value, int] | None = None  # `other` as a value that a thread's vectors share, plus a number
+
+    @property
+    def base(self) -> Value:
+        return self.near[0] if self.near else self.other
+
+    def distances(self, scale: int) -> Value:
+        """Of the vector's elements from those of `base`'s first, times `scale`, as constant floats."""
+        width = self.live.width
+        return join([fx.Float32(((self.near[1] if self.near else 0) * width + k) * scale) for k in range(width)])
 
 
 class Step(NamedTuple):

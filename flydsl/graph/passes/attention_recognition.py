@@ -301,12 +301,11 @@ class _Rewrite:
             else:
                 score, pull_back = vjp(function, scores.product)
                 (slope,) = pull_back(ones_like(score))
-            of_scores = set(scores.captured)
             parts = [self._factor(scores, factor) for factor in factors]
             outputs = [score, full((), True), slope, *([functools.reduce(_product, parts)] if parts else [])]
         wanted = {value for value in scores.captured if value in active}
         has_rules = has_custom_rules(self.graph, nodes, lambda y: y in active and y not in region.layouts)
-        if wanted and (scale is None or wanted - of_scores or has_rules):
+        if any(factor.value in active for factor in factors) or (wanted and (scale is None or has_rules)):
             raise NoMatchError
         size = upper_bound(math.prod(shape))
         if scale is None and any(y.dtype.is_float and upper_bound(math.prod(y.shape)) >= size for y in scores.captured):

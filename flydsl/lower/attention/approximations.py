@@ -7,9 +7,13 @@ import math
 from flydsl import dtypes
 from flydsl.graph.ir.functions import PRECISE
 from flydsl.lower.scope import Printed, Scope
-from flydsl.schedule.ir.scalar import Apply, Constant, Expr, in_order
-from flydsl.schedule.plans.attention.exprs import Score
+from flydsl.schedule.ir.index import Variable, variable
+from flydsl.schedule.ir.scalar import Apply, Constant, Expr, IndexValue, in_order
+from flydsl.schedule.plans.attention.exprs import OTHER, Score
 from flydsl.schedule.plans.attention.problem import Problem
+from flydsl.sizes import magnitude
+
+_EXACT = 1 << 23  # float32 holds the integers up to here, and their differences
 
 
 def _function(e: Expr) -> str:
@@ -54,8 +58,32 @@ def score_scope(problem: Problem) -> type[Scope]:
     added = set(in_order(e for e in problem.rule_exprs if _function(e) in ("add", "sub", "fma", "exp", "exp2")))
 
     class ScoreScope(Scope):
+        def _of_positions(self, expr: Expr) -> str | None:
+            """A distance as one float for all of a thread's scores, plus constants. ALiBi is then one FMA."""
+            slopes = [x for x in expr.operands if OTHER not in x.free] if _function(expr) == "mul" else []
+            cast = next(x for x in (*expr.operands, expr) if x is not slopes[0]) if len(slopes) == 1 else expr
+            (position, *_), is_absolute = cast.operands or (cast,), False
+            if isinstance(position, Apply) and position.function == "abs" and not slopes:
+                (position,), is_absolute = position.operands, True
+            if _function(cast) != "cast" or not isinstance(position, IndexValue):
+                return None
+            (index,) = position.indices
+            scale = next((n for atom, n in index.terms if isinstance(atom, Variable) and atom.name == OTHER), 0)
+            rest = index - variable(OTHER, problem.space.others) * scale
+            is_plain = isinstance(scale, int) and scale and not any(v.name == OTHER or v.source for v in rest.variables)
+            if not is_plain or max(map(magnitude, index.bounds)) >= _EXACT:
+                return None
+            first = variable("at.base", problem.space.others // self.width) * (self.width * scale)
+            base = self.module.index_value(self._place(rest) + first, dtypes.int32) + ".to(fx.Float32)"
+            if slopes:
+                slope = self.known[slopes[0]].text
+                return f"fx.fma(at.distances({scale}), {slope}, {slope} * {base})"
+            return f"{'abs' * is_absolute}(at.distances({scale}) + {base})"
+
         def spell(self, expr: Expr, access: str = "load") -> Printed:
             name = _function(expr)
+            if self.module.target.vendor == "nvidia" and (text := self._of_positions(expr)):
+                return Printed(text, self.width > 1)
             if name not in ("exp", "tanh", "reciprocal", "div") or not any(
                 isinstance(e, Score) for e in in_order([expr])
             ):

@@ -18,6 +18,7 @@ from flydsl.schedule.plans.attention.limits import descends
 from flydsl.schedule.plans.attention.planning import AttentionKernel
 from flydsl.schedule.plans.attention.problem import Problem, round_up
 from flydsl.schedule.plans.attention.staging import Staging
+from flydsl.schedule.plans.attention.tile_bounds import in_partial_tiles
 from flydsl.sizes import gcd, upper_bound
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
@@ -149,7 +150,10 @@ def _with_tma(parts: Parts, kernel: AttentionKernel, problem: Problem, tiling: s
         options["of_queries"] = module.pointers[kernel.of_queries]
     given = [f"{name}={value}" for name, value in options.items()]
     own, others = (", ".join(side) for side in (sources[: len(problem.own)], sources[len(problem.own) :]))
-    rule, results = parts.rule(2, problem.keep, problem, columns), parts.results(problem, 2)
+    partly = problem.keep
+    if partly and kernel.lists and kernel.lists.survey and gcd(problem.space.others) % plan["bc"] == 0:
+        partly = in_partial_tiles(partly, problem.space, shape[:2])
+    rule, results = parts.rule(2, problem.keep, problem, columns, partly=partly), parts.results(problem, 2)
     engine = "HopperBackward" if kernel.of_queries else "Hopper"
     module.line(f"{ATTENTION}.{engine}({tiling}, [{own}], [{others}], {', '.join(given)}).run({rule}, {results})")
     threads = _PRODUCER_THREADS + plan["warps"] * module.target.wave

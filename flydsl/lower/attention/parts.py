@@ -102,6 +102,7 @@ class Parts:
         ahead: Sequence[Load] = (),
         *,
         is_scalar: bool = False,
+        partly: Expr | None = None,
     ) -> str:
         """A thread has `run` neighbouring scores of a row. If the rule `is_scalar`, only loads `ahead` take vectors."""
         weights, gain, factor = (problem.weights, problem.gain, problem.factor) if problem else ([], None, None)
@@ -124,6 +125,11 @@ class Parts:
             arguments.append(f"weigh={self.function('weigh', scope, [*fixed, *scores, *ahead], weights)}")
         if keep:
             arguments.append(f"keep={self.function('keep', self.scope(width), [*fixed, *ahead], [keep], many=False)}")
+        if partly not in (None, keep):
+            given = [*fixed, *ahead]
+            arguments.append(
+                f"keep_partly={self.function('keep_partly', self.scope(width), given, [partly], many=False)}"
+            )
         if factor:
             arguments.append(f"factor={self.function('factor', self.scope(width), fixed, [factor], many=False)}")
         if problem and problem.sums[0].node.attrs.get("exact_max"):

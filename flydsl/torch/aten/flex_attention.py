@@ -10,20 +10,24 @@ import flydsl.graph as fg
 from flydsl.graph import Tensor
 from flydsl.graph.ops.attention import attend
 from flydsl.graph.ops.attention_scores import log_sum_exp
+from flydsl.sizes import upper_bound
 from flydsl.torch.aten.table import lowers
 
 _PARTIAL, _FULL = 1, 2
+_MOST_COMPARED = 1 << 21
 
 
 def _kinds(lists: Sequence[Tensor], columns: Any) -> Tensor:
     """For each block of scores: 0, `_PARTIAL` or `_FULL`. `lists` are the counts and the numbers of those two kinds."""
-    numbers, kinds = [], []
+    parts = []
     for kind, counts, listed in zip((_PARTIAL, _FULL), lists[::2], lists[1::2], strict=False):
         counts_here = (fg.arange(listed.shape[-1]) < counts[..., None]) & (listed >= 0) & (listed < columns)
-        numbers.append(fg.where(counts_here, listed, 0))
-        kinds.append(fg.where(counts_here, kind, 0).to(fg.int32))
+        parts.append((fg.where(counts_here, listed, 0), fg.where(counts_here, kind, 0).to(fg.int32)))
+    numbers, kinds = (fg.concat(each, -1) for each in zip(*parts, strict=True))
+    if upper_bound(numbers.size * columns) <= _MOST_COMPARED:  # which is one launch, where a scatter is two
+        return fg.max(fg.where(numbers[..., None, :] == fg.arange(columns)[:, None], kinds[..., None, :], 0), -1)
     table = fg.zeros((*lists[0].shape, columns), dtype=fg.int32)
-    return fg.put_along_axis(table, fg.concat(numbers, -1), fg.concat(kinds, -1), -1, combine="maximum")
+    return fg.put_along_axis(table, numbers, kinds, -1, combine="maximum")
 
 
 @lowers("flex_attention", namespace="flydsl")

@@ -25,7 +25,7 @@ def distances(q, k):
 
 @pytest.mark.emulated
 def test_masked_sigmoid_weights_skip_tiles(target):
-    q, k, v, _ = operands(heads=1, queries=140, keys=150, depth=24, features=40)
+    q, k, v, _ = operands(queries=70, keys=150, depth=24, features=40)
     program, result = run(
         lambda q, k, v: fg.where(distances(q, k) >= 0, fg.sigmoid(q @ k.mT / 4 - 6), 0) @ v, q, k, v, target=target
     )

@@ -12,6 +12,7 @@ from flydsl.graph.ops.attention_scores import is_masked
 from flydsl.graph.passes.simplify import simplify
 from flydsl.lower import lower
 from flydsl.targets import get_target
+from tests.support import random_attention
 from tests.support.attention import assert_accurate, documents, exact, operands, variant
 from tests.support.graphs import BF16, normal, plans, run
 
@@ -229,3 +230,8 @@ def test_a_schedule_for_the_separate_dots_still_fits():
     function = fg.jit(lambda q, k, v: fg.relu(q @ k.mT) @ v).trace(*specs)
     for given, fuses in ((None, True), (schedule, False)):
         assert ("attention" in lower(function, get_target("gfx942"), given).scheduled.function.rewrites) == fuses
+
+
+def test_random_spellings_keep_their_values_and_gradients():
+    found = np.sum([random_attention.check(seed) for seed in range(96, 108)], axis=0)
+    assert found.min() >= 6

@@ -129,7 +129,7 @@ def _with_tma(problem: Problem, target: Target, pins: Pins) -> FlashAttention:
     space, staging = problem.space.largest, Staging.of(problem)
     features, slices = staging.features, staging.slices
     # With small heads the softmax takes as long as the products, so a third warpgroup has tensor cores to use.
-    is_plain = isinstance(problem.weights[0], Score) if problem.gain else problem.is_forward
+    is_plain = problem.gain and isinstance(problem.weights[0], Score)
     is_light = is_plain and not (problem.keep or problem.rule_loads) and features <= _LIGHT_FEATURES
     usual = [n for n in ((3, 2, 1) if is_light else (2, 1)) if n == 1 or space.rows > (n - 1) ** 3 * GROUP_ROWS]
     if "warps" in pins.values or slices > 1:

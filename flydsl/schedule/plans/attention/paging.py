@@ -10,7 +10,8 @@ from flydsl.schedule.ir.scalar import Checked, Load, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, OTHER
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.split import SPLIT
-from flydsl.sizes import is_dynamic
+from flydsl.schedule.plans.dot.tma import ALIGNMENT, MAX_OUTER, MAX_STRIDE_BYTES, TmaView
+from flydsl.sizes import Extent, gcd, is_dynamic, lower_bound, upper_bound
 
 _FEWEST_ROWS = 16  # of one fetch
 
@@ -20,10 +21,11 @@ class Paging(NamedTuple):
 
     page: Checked
     size: int
+    stride: Extent  # between pages
 
 
 def paged(x: Operand) -> tuple[Paging, Operand] | None:
-    """With one page as a plain matrix, whose number is the variable `SPLIT`."""
+    """With the first page as a plain matrix."""
     if not isinstance(load := x.expr, Load) or x.row != OTHER or load.guards or len(load.inputs) != 1:
         return None
     (page,), other = load.inputs, variable(OTHER, x.rows)
@@ -40,7 +42,23 @@ def paged(x: Operand) -> tuple[Paging, Operand] | None:
     offset = in_page(load.offset)
     if moving & {OTHER, FEATURE} or any(v.name == "page" for v in offset.variables):
         return None
-    if not any(isinstance(atom, Variable) and atom.source for atom, _ in offset.terms):
+    stride = next((scale for atom, scale in offset.terms if isinstance(atom, Variable) and atom.source), None)
+    within = Index(
+        tuple(term for term in offset.terms if not isinstance(term[0], Variable) or not term[0].source), offset.constant
+    )
+    if stride is None or any(v.source for v in within.variables):
         return None
-    offset = offset.substitute(lambda v: variable(SPLIT, v.extent) if v.source else None)
-    return Paging(page, size), Operand(replace(load, indices=(offset,)), OTHER, size, x.cols)
+    return Paging(page, size, stride), Operand(replace(load, indices=(within,)), OTHER, size, x.cols)
+
+
+def with_pages(view: TmaView, paging: Paging) -> TmaView | None:
+    """The view of one page as that of them all, whose number is the variable `SPLIT`."""
+    gap, count = paging.stride * view.buffer.dtype.itemsize, paging.page.extent
+    if (
+        len(view.outer) >= MAX_OUTER
+        or gcd(gap) % ALIGNMENT
+        or not 0 < lower_bound(gap) <= upper_bound(gap) < MAX_STRIDE_BYTES
+    ):
+        return None
+    outer = (variable(SPLIT, max(upper_bound(count), 2)), *view.outer)
+    return view._replace(shape=(count, *view.shape), strides=(paging.stride, *view.strides), outer=outer)

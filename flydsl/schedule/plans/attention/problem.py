@@ -11,7 +11,7 @@ from flydsl.schedule.ir.index import Index, Variable, unflatten, variable
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import BATCH, Constant, Expr, Load, Rewriter, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, Space, Weighted
-from flydsl.schedule.plans.attention.paging import paged
+from flydsl.schedule.plans.attention.paging import paged, with_pages
 from flydsl.schedule.plans.dot.problem import Operand, Strided
 from flydsl.schedule.plans.dot.tma import TmaView, operand_view
 from flydsl.schedule.plans.rows.geometry import ceil_div
@@ -146,9 +146,9 @@ class Problem:
         outer = unflatten(variable(BATCH, self.layers * space.repeats), (space.batches, space.heads, space.repeats))
         rewriter, views = Rewriter({}, dict(zip((BATCH, HEAD, REPEAT), outer, strict=True))), []
         for x in (*self.own, *self.others):
-            x = page[1] if (page := paged(x)) and not self.by_key else x
+            paging, x = (not self.by_key and paged(x)) or (None, x)
             view = isinstance(x.expr, Load) and operand_view(Operand(rewriter.expr(x.expr), x.row, x.rows, x.cols))
-            if not view:
+            if not (view := with_pages(view, paging) if view and paging else view):
                 return None
             views.append(view)
         return views

@@ -31,7 +31,7 @@ def _apply(function: str, dtype: dtypes.DType, *operands: Expr) -> Expr:
 
 
 class _Analysis:
-    def __init__(self, space: Space, tile: tuple[int, int]) -> None:
+    def __init__(self, keep: Expr, space: Space, tile: tuple[int, int]) -> None:
         self.sizes = dict(zip((OWN, OTHER), tile, strict=True))
         extents = {OWN: space.rows, OTHER: space.others}
         corners = {name: variable(name, ceil_div(extents[name], n)) * n for name, n in self.sizes.items()}
@@ -39,6 +39,8 @@ class _Analysis:
         self.anywhere = {name: corners[name] + variable(_WITHIN + name, n) for name, n in self.sizes.items()}
         self.steady: set[Expr] = set()
         self.known: dict[Expr, Bounds | None] = {}
+        for e in in_order([keep]):
+            self._add(e)
 
     def _is_steady(self, index: Index) -> bool:
         inside = index.substitute(lambda v: None if v.source else self.anywhere.get(v.name))
@@ -58,7 +60,7 @@ class _Analysis:
             low, high = low + start + min(reach, 0), high + start + max(reach, 0)
         return low, high
 
-    def add(self, e: Expr) -> None:
+    def _add(self, e: Expr) -> None:
         if self.steady.issuperset(e.inputs) and all(map(self._is_steady, e.indices)):
             self.steady.add(e)
             self.known[e] = (self.corner.expr(e),) * 2
@@ -94,7 +96,15 @@ class _Analysis:
 
 def tile_bounds(keep: Expr, space: Space, tile: tuple[int, int]) -> Bounds:
     """(always, ever), in which the own and the other row stand for the numbers of tiles. Unknown ones are constants."""
-    analysis = _Analysis(space, tile)
-    for e in in_order([keep]):
-        analysis.add(e)
-    return analysis.known[keep] or (_NEVER, _SURELY)
+    return _Analysis(keep, space, tile).known[keep] or (_NEVER, _SURELY)
+
+
+def in_partial_tiles(keep: Expr, space: Space, tile: tuple[int, int]) -> Expr:
+    """The mask without the terms that are the same all over a tile. They would have made it full or empty."""
+    analysis = _Analysis(keep, space, tile)
+    while isinstance(keep, Apply) and keep.function in ("and", "or") and keep not in analysis.steady:
+        rest = [x for x in keep.operands if x not in analysis.steady]
+        if len(rest) != 1:
+            break
+        (keep,) = rest
+    return keep
