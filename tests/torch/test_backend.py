@@ -46,7 +46,7 @@ def test_fallback_can_be_forbidden():
 
 def test_a_refused_form_and_an_unknown_dtype_fall_back():
     def function(x, z):
-        return (x + 1 < 300).int() * 2, z * z
+        return (x + 1 < 300).int() * 2, z / z
 
     x, z = torch.arange(200, dtype=torch.uint8), torch.randn(4, dtype=torch.complex64)
     with pytest.warns(flydsl.torch.FallbackWarning), flydsl.torch.record() as report:
@@ -93,7 +93,7 @@ def test_updates_keep_their_order_and_their_aliases(device):
         old = a.clone()
         a.copy_(b)
         b.copy_(old)
-        c[0] += a.lgamma()  # PyTorch's operator reads `a`, and sees the new value
+        c[0] += torch.special.bessel_j0(a)  # PyTorch's operator reads `a`, and sees the new value
         return a, b[1:], c.sum(0) + b
 
     ours = [torch.randn(shape, device=device) for shape in ((5,), (5,), (2, 5))]

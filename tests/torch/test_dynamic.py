@@ -127,10 +127,10 @@ def test_a_size_that_a_lowering_needs_as_a_number_compiles_anew_in_silence(machi
 
 def test_pytorch_runs_between_dynamic_programs(machine):
     def function(x):
-        return (x * 2).flatten().sort()[0][1:].cos() / x.shape[1]
+        return torch.special.bessel_j0((x * 2).flatten())[1:].cos() / x.shape[1]
 
     cases = [[torch.randn(shape, device=machine)] for shape in ((3, 5), (7, 4), (2, 9))]
-    with pytest.warns(flydsl.torch.FallbackWarning, match="sort"):
+    with pytest.warns(flydsl.torch.FallbackWarning, match="bessel"):
         assert len(programs(function, cases, fallback=True)) == 2
 
 

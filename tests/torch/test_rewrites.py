@@ -130,7 +130,7 @@ def test_all_programs_are_made_before_the_first_runs_and_only_once(without_kerne
             return super().run(*args, **kwargs)
 
     def function(x):
-        return (x * 2).lgamma()[1:].cos()
+        return torch.special.bessel_j0(x * 2)[1:].cos()
 
     monkeypatch.setattr(execution, "compile_function", Watched)
     x = torch.randn(4, 5)

@@ -79,7 +79,7 @@ def test_the_last_of_repeated_updates_stays_under_deterministic_algorithms(name,
 
 def test_equal_programs_on_two_lines_each_name_their_own(monkeypatch):
     def function(table, first, second):
-        rows = F.embedding(first, table).lgamma()
+        rows = torch.special.bessel_j0(F.embedding(first, table))
         return F.embedding(second, rows)
 
     monkeypatch.setenv("FLYDSL_DEVICE", "simulator")
