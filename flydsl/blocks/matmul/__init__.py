@@ -5,6 +5,7 @@ from flydsl.blocks.matmul.epilogue import Epilogue, Partial, Sharing, Sums
 from flydsl.blocks.matmul.few_rows import LaneMap, few_rows
 from flydsl.blocks.matmul.groups import Groups, GroupTile
 from flydsl.blocks.matmul.holes import Holes
+from flydsl.blocks.matmul.hopper.compensated import compensated_product
 from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue, outlet_atom
 from flydsl.blocks.matmul.hopper.gathering import GatheredRows, GatheringProduct
 from flydsl.blocks.matmul.hopper.grouped import Clipped, GroupedProduct, clipped_view
@@ -16,6 +17,7 @@ from flydsl.blocks.matmul.hopper.tile_order import TileOrder
 from flydsl.blocks.matmul.hopper.vector_stores import Vectors
 from flydsl.blocks.matmul.hopper.windows import TmaWindows, window_atom
 from flydsl.blocks.matmul.matrix_units import mma_tile
+from flydsl.blocks.matmul.terms import Terms
 from flydsl.blocks.matmul.vector_units import block_tile
 from flydsl.blocks.mma.operands import Operand, Source, Spot, Strided
 from flydsl.blocks.mma.ring import Ring, Turns, specialize
@@ -50,6 +52,7 @@ __all__ = [
     "Spot",
     "Strided",
     "Sums",
+    "Terms",
     "TileOrder",
     "Tiling",
     "TmaTiles",
@@ -60,6 +63,7 @@ __all__ = [
     "block_tile",
     "chain",
     "clipped_view",
+    "compensated_product",
     "few_rows",
     "mma_tile",
     "outlet_atom",

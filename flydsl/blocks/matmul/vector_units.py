@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from flydsl.blocks.mma.pipeline import Phase, Pipeline
 from flydsl.blocks.mma.staging import Staged
 from flydsl.blocks.mma.tiling import Place, Tiling
 
+MOST_STEP_SUMS = 16  # 32-bit words of a thread, up to which a step has sums of its own
 NEAR = (2, 8)  # neighbouring threads down and across: in pairs, they read the same words of both operands
 
 
@@ -31,14 +33,14 @@ def block_tile(
 ) -> None:
     """Multiplies `a` by the transpose of each of `bs`, in `dtype`. The block has a thread for each `thread_tile`.
 
-    The epilogue's width has to be that of a thread's vectors: 16 bytes, or the most that divides its columns.
+    A thread's columns come in runs of the epilogue's width, which divides their count and has at most 16 bytes.
     """
     allocator, sides = fx.SharedAllocator(), [(a, 0), *((b, 1) for b in bs)]
     staged = [
         Staged.skewed(allocator, dtype, (tiling.tile[side], tiling.tile[2]), stages, operand, swizzle[side])
         for operand, side in sides
     ]
-    products = _OuterProducts(staged, tiling.tile, thread_tile, dtype)
+    products = _OuterProducts(staged, tiling, thread_tile, dtype, epilogue.width)
 
     def one_tile(place: Place) -> None:
         pairs = zip(sides, staged, strict=True)
@@ -49,15 +51,19 @@ def block_tile(
 
 
 class _OuterProducts:
-    """A thread's rows and columns come in vectors, which alternate with those of the other threads."""
+    """A thread's rows and columns come in vectors, which alternate with those of the other threads.
+
+    Where the registers allow it, floats are summed a step at a time, so that the error grows far more slowly with K.
+    """
 
     reads_ahead = True
 
-    def __init__(self, staged: Sequence[Staged], tile: tuple[int, ...], each: tuple[int, int], dtype: Any) -> None:
+    def __init__(self, staged: Sequence[Staged], tiling: Tiling, each: tuple[int, int], dtype: Any, width: int) -> None:
+        tile = tiling.tile
         self.staged, self.tile, self.slices, self.dtype = staged, tile, tile[2], dtype
         counts = [size // mine for size, mine in zip(tile, each, strict=False)]
         self.threads = math.prod(counts)
-        self.widths = [math.gcd(mine, 128 // dtype.width) for mine in each]
+        self.widths = [math.gcd(each[0], 128 // dtype.width), width]
         near = [math.gcd(count, most) for count, most in zip(counts, NEAR, strict=True)]
         far = [count // close for count, close in zip(counts, near, strict=True)]
         places = fx.idx2crd(fx.Uint32(fx.thread_idx.x), fx.make_layout((*near, *far))).unpack()
@@ -69,11 +75,14 @@ class _OuterProducts:
         ]
         self.sharing = Sharing(near[1], near[0], far[1], far_col), Sharing(near[0], 1, far[0], far_row)
         self.rows = [start + e for start in self.starts[0] for e in range(self.widths[0])]
+        has_room = math.prod(each) * len(staged[1:]) * dtype.width <= 32 * MOST_STEP_SUMS
+        self.adds_steps = dtype.is_float and has_room and tiling.pieces[2].most > 2
+        self.multiplied = itertools.count()  # slices, as they are traced
 
     def zeros(self) -> Any:
-        """By row, then by product, then by vector of columns."""
-        zero = splat(self.dtype(0), self.widths[1])
-        return [[[zero for _ in self.starts[1]] for _ in self.staged[1:]] for _ in self.rows]
+        """The running sums, and the totals of earlier steps if those are apart. Each has a vector for each place."""
+        zeros = [splat(self.dtype(0), self.widths[1])] * (len(self.rows) * len(self.staged[1:]) * len(self.starts[1]))
+        return zeros, zeros if self.adds_steps else []
 
     def read(self, slot: Value, number: int) -> Any:
         def vectors(staged: Staged, side: int) -> list[Value]:
@@ -91,15 +100,15 @@ class _OuterProducts:
         return [a, *[b] * (len(self.staged) - 1)]
 
     def multiply(self, sums: Any, fragments: Any) -> Any:
-        a, *bs = fragments
+        (running, totals), (a, *bs) = sums, fragments
+        if self.adds_steps and next(self.multiplied) % self.slices == 0:
+            running, totals = self.zeros()[0], self._totals(sums)
         factors = [element(vector, e) for vector in a for e in range(self.widths[0])]
-        return [
-            [
-                [self._add(x, y, total) for y, total in zip(b, line, strict=True)]
-                for b, line in zip(bs, row, strict=True)
-            ]
-            for x, row in zip(factors, sums, strict=True)
-        ]
+        pairs = itertools.product(factors, itertools.chain(*bs))
+        return [self._add(x, y, total) for (x, y), total in zip(pairs, running, strict=True)], totals
+
+    def _totals(self, sums: Any) -> list[Value]:
+        return [x + y for x, y in zip(*sums, strict=True)] if self.adds_steps else sums[0]
 
     def _add(self, x: Value, y: Value, total: Value) -> Value:
         return fx.fma(x, y, total) if self.dtype.is_float else x * y + total
@@ -108,4 +117,6 @@ class _OuterProducts:
         """The compiler's own order is good."""
 
     def finished(self, sums: Any) -> Sums:
-        return Sums(self.rows, self.starts[1], lambda i, j: [line[j] for line in sums[i]], *self.sharing)
+        totals, across = self._totals(sums), len(self.starts[1])
+        row = len(totals) // len(self.rows)
+        return Sums(self.rows, self.starts[1], lambda i, j: totals[i * row + j : (i + 1) * row : across], *self.sharing)

@@ -25,13 +25,16 @@ class Piece:
     needed: Truth
 
 
-def deal(shape: tuple[int, int], along: Along, width: int, threads: int, depth: int = 1, run: int = 0) -> list[Piece]:
+def deal(
+    shape: tuple[int, int], along: Along, width: int, threads: int, depth: int = 1, run: int = 0, thread: Value = None
+) -> list[Piece]:
     """Deals a tile's vectors to the threads in turn, `depth` at a time from neighbouring lines.
 
-    After every `run` threads the next line follows, if the tile is regular enough for that.
+    After every `run` threads the next line follows, if the tile is regular enough for that. `thread` is this
+    one's number among them, if they are not the whole block.
     """
     lines, length = shape if along == "cols" else reversed(shape)
-    in_line, thread = length // width, fx.Uint32(fx.thread_idx.x)
+    in_line, thread = length // width, fx.Uint32(fx.thread_idx.x if thread is None else thread)
     total, pieces = lines // depth * in_line, []
     for first in range(0, total, threads):
         if 0 < run < in_line and in_line % run == 0 and threads % in_line == 0 and total % threads == 0:

@@ -28,12 +28,12 @@ class Ring:
     """Guards `stages` buffers that TMA fills and that `readers` warpgroups read, in each of `cluster` blocks.
 
     Both sides number the fills 0, 1, 2 and so on. A reader may skip fills only if it knows that they have landed,
-    because an mbarrier tells just two phases apart.
+    because an mbarrier tells just two phases apart. A fill has landed after so many `writers` have arrived.
     """
 
-    def __init__(self, allocator: Any, stages: int, readers: int, cluster: int = 1) -> None:
+    def __init__(self, allocator: Any, stages: int, readers: int, cluster: int = 1, writers: int = 1) -> None:
         self.stages, self.cluster = stages, cluster
-        self._full = _mbarriers(allocator, stages, 1)
+        self._full = _mbarriers(allocator, stages, writers)
         self._empty = _mbarriers(allocator, stages, readers * cluster)
 
     def stage(self, fill: Value) -> Value:
@@ -50,10 +50,14 @@ class Ring:
         return self._full + stage
 
     def claim(self, fill: Value) -> Any:
-        """As `acquire`, but for any threads. One of them has to arrive at the mbarrier, once the buffer is filled."""
+        """As `acquire`, but for any threads. Each writer has to arrive at the mbarrier, once the buffer is filled."""
         stage = self.stage(fill)
         nvvm.mbarrier_wait(self._empty + stage, self._parity(fill) ^ 1)
         return self._full + stage
+
+    def arrive(self, fill: Value) -> None:
+        """In one thread of a writer that has claimed the buffer, and filled its share."""
+        nvvm.mbarrier_arrive(self._full + self.stage(fill))
 
     def drain(self, fills: Value) -> None:
         """In the producer, after this many fills: waits for every release, so that none arrives after the end."""
@@ -106,11 +110,12 @@ def specialize(
     registers: tuple[int, int] | None = None,
     producers: int = 1,
 ) -> None:
-    """Runs `produce()` in `producers` threads of the first warpgroup, and `consume(group)` in each of the others.
+    """Runs `produce()` in `producers` threads of the first warpgroups, and `consume(group)` in each of the others.
 
     Make every `Ring` and `Turns` first, and launch with `min_blocks_per_unit=1`. `produce` has to end by draining
     each ring that the cluster shares. `registers` replaces the usual budgets of the producer and of each consumer.
     """
+    producing = -(-producers // WARPGROUP)
     registers = registers or _REGISTERS.get(consumers)
 
     def meet() -> None:
@@ -121,18 +126,18 @@ def specialize(
         if registers:
             nvvm.setmaxnreg_dec(registers[0])
         thread = fx.thread_idx.x
-        fx.branch(thread == 0 if producers == 1 else producers == WARPGROUP or thread < producers, produce)
+        fx.branch(thread == 0 if producers == 1 else producers % WARPGROUP == 0 or thread < producers, produce)
 
     def consumer() -> None:
         if registers:
             nvvm.setmaxnreg_inc(registers[1])
-        consume(role - 1)
+        consume(role - producing)
 
     role = nvvm.warp_uniform(fx.Int32(fx.Uint32(fx.thread_idx.x) // WARPGROUP))
     nvvm.fence_mbarrier_init()
     fx.barrier()
     if cluster > 1:
         meet()
-    fx.branch(role == 0, producer, consumer)
+    fx.branch(role == 0 if producing == 1 else role < producing, producer, consumer)
     if cluster > 1:
         meet()  # no block may leave while another can still signal it

@@ -15,10 +15,19 @@ from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import BlockTile
 from flydsl.schedule.plans.limits import register_room
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
+from flydsl.sizes import gcd
 from flydsl.targets import Target
 
 RATE = 6.0  # float32 multiply-adds in the time that memory takes for a byte
 MAX_UNROLLED = 4096  # multiply-adds in one thread's step
+THIN_SIDE, THIN_UNROLLED, MAX_STEP = 32, 512, 32  # a tile with a side this short gets a step to suit its loads
+HELD_REGISTERS = 36  # in which a thread's loads of a step wait
+STAGING_INSTRUCTIONS, STEP_INSTRUCTIONS = 3, 20  # for each element that a thread stages, and for each step
+READ_INSTRUCTIONS = 5  # that a unit issues while shared memory gives each lane two words
+EXPOSED = 0.25  # of the shorter of the loop and the memory traffic
+INSTRUCTION_BYTES = 3500  # a lone warp issues an instruction in the time that memory takes for so many
+SHORT_K = 64
+MOST_STEP_SUMS = 16  # words of a thread, up to which a step has sums of its own
 NEAR = (2, 8)  # threads down and across that share rows and columns by shuffles
 
 # bm, bn, bk, tm, tn. The first is only for float32: wider sums do not fit, and integer ones compile slowly.
@@ -40,6 +49,12 @@ def thread_counts(plan: BlockTile) -> tuple[int, int]:
     return fields["bm"] // fields["tm"], fields["bn"] // fields["tn"]
 
 
+def column_run(problem: Problem, target: Target, tn: int) -> int:
+    """A thread's neighbouring columns. Where stores are much of the work, no more than one aligned store takes."""
+    widest = math.gcd(tn, target.access_bytes // problem.accumulator.itemsize)
+    return math.gcd(widest, gcd(problem.extents.n)) if problem.k <= SHORT_K else widest
+
+
 def _side(pins: Pins, names: tuple[str, str], extent: int, size: int, each: int) -> tuple[int, int]:
     """A block's and a thread's extent along one axis."""
     fitted = min(size, power_above(extent))
@@ -49,22 +64,44 @@ def _side(pins: Pins, names: tuple[str, str], extent: int, size: int, each: int)
     return block, math.gcd(block, each)
 
 
-def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[BlockTile]:
+def _spread(tile: tuple[int, int], each: tuple[int, int], threads: int) -> tuple[int, int]:
+    """A thread's tile, halved until the block has so many threads, since one that was cut to fit has lost some."""
+    tm, tn = each
+    while tile[0] // tm * (tile[1] // tn) < threads and tm * tn > 1:
+        tm, tn = (tm // 2, tn) if tm > tn else (tm, tn // 2)
+    return tm, tn
+
+
+def _step(problem: Problem, tile: tuple[int, int], each: tuple[int, int], bk: int) -> int:
+    """As many terms as a thread's registers hold the loads of, for a tile whose time is that of its loads."""
+    count, threads = len(problem.bs), max(tile[0] // each[0] * (tile[1] // each[1]), 1)
+    held = (tile[0] + count * tile[1]) * problem.accumulator.itemsize / (4 * threads)
+    while bk > 1 and bk * held > HELD_REGISTERS:
+        bk //= 2
+    while 2 * bk * held <= HELD_REGISTERS and 2 * bk <= MAX_STEP and 2 * bk * count * math.prod(each) <= THIN_UNROLLED:
+        bk *= 2
+    return bk
+
+
+def _shapes(problem: Problem, target: Target, pins: Pins) -> Iterator[tuple[int, ...]]:
     is_tight = target.matrix == "wmma" and target.max_registers <= 256  # where LLVM spills the first shape's sums
-    for bm, bn, bk, tm, tn in _SHAPES[problem.accumulator != dtypes.float32 or is_tight :]:
-        bm, tm = _side(pins, ("bm", "tm"), problem.m, bm, tm)
-        bn, tn = _side(pins, ("bn", "tn"), problem.n, bn, tn)
+    for height, width, bk, down, across in _SHAPES[problem.accumulator != dtypes.float32 or is_tight :]:
+        bm, tm = _side(pins, ("bm", "tm"), problem.m, height, down)
+        bn, tn = _side(pins, ("bn", "tn"), problem.n, width, across)
+        if pins.values.keys() & {"bm", "bn", "tm", "tn"} or min(bm, bn) > THIN_SIDE:
+            yield bm, bn, bk, tm, tn
+            continue
+        for threads in (target.wave, 2 * target.wave, 4 * target.wave):
+            each = _spread((bm, bn), (min(tm, 4), min(tn, 4)), threads)
+            yield bm, bn, _step(problem, (bm, bn), each, bk), *each
+
+
+def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[BlockTile]:
+    for bm, bn, bk, tm, tn in dict.fromkeys(_shapes(problem, target, pins)):
         tile = (bm, bn, step_for(problem, pins, bk, 1))
         for splits in split_choices(problem, target, pins, tile):
-            chosen: dict[str, Any] = {
-                "bm": bm,
-                "bn": bn,
-                "bk": tile[2],
-                "tm": tm,
-                "tn": tn,
-                "stages": 2,
-                "splits": splits,
-            }
+            chosen: dict[str, Any] = {"bm": bm, "bn": bn, "bk": tile[2], "tm": tm, "tn": tn}
+            chosen.update(stages=2, splits=splits)
             yield BlockTile(**(chosen | block_order(problem, pins, tile, splits) | pins.values))
 
 
@@ -73,7 +110,8 @@ def _needs(problem: Problem, target: Target, plan: BlockTile) -> Needs:
     threads, elements = math.prod(thread_counts(plan)), (bm + count * bn) * bk
     skews = (1 + count) * (4 * target.banks + 16 * bk)
     tm, tn = fields["tm"], count * fields["tn"]
-    registers = (tm * tn + 2 * (tm + tn) + ceil_div(elements, threads)) * size // 4
+    sums = tm * tn * (2 if tm * tn * size <= 4 * MOST_STEP_SUMS else 1)
+    registers = (sums + 2 * (tm + tn) + ceil_div(elements, threads)) * size // 4
     return Needs(threads, fields["stages"] * (elements * size + skews), registers)
 
 
@@ -94,14 +132,17 @@ def _flaw(problem: Problem, target: Target, plan: BlockTile) -> Flaw | None:
 
 
 def _cost(problem: Problem, target: Target, plan: BlockTile) -> float:
-    fields = plan.pinned()
+    fields, (bm, bn, bk) = plan.pinned(), plan.tile
     tm, tn = fields["tm"], fields["tn"] * len(problem.bs)
     needs = _needs(problem, target, plan)
-    # Reads from shared memory take the place of multiply-adds, and a block of few threads leaves lanes idle.
-    useful = tm * tn / (tm * tn + 2 * (tm + tn)) * 1.4
-    busy = min(needs.threads / target.wave, 1) * (1 if needs.threads >= 128 else 0.8)
-    rate = RATE * useful * busy * 4 / problem.accumulator.itemsize
-    return estimate(problem, target, plan.tile, fields["splits"], rate, ahead=1, resident=needs.resident(target))
+    # A thread's instructions in a step: reads from shared memory and staging take the place of multiply-adds.
+    staged = (bm + len(problem.bs) * bn) * bk / needs.threads
+    reading = READ_INSTRUCTIONS * (ceil_div(tm, 2) + ceil_div(tn, 2))
+    issued = bk * max(tm * tn + 1.5 * (tm + tn), reading) + STAGING_INSTRUCTIONS * staged + STEP_INSTRUCTIONS
+    busy = min(needs.threads / target.wave, 1)
+    rate = RATE * 1.35 * bk * tm * tn / issued * busy * 4 / problem.accumulator.itemsize
+    options: dict[str, Any] = {"ahead": 1, "resident": needs.resident(target), "alone": issued * INSTRUCTION_BYTES}
+    return estimate(problem, target, plan.tile, fields["splits"], rate, exposed=EXPOSED, **options)
 
 
 def _offer(problem: Problem, target: Target, pins: Pins) -> Offer:

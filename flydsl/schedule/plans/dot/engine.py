@@ -20,12 +20,13 @@ from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent
 from flydsl.targets import Target
 
-MAX_SPLITS = 128
+MAX_SPLITS = 4096
 MIN_SPLIT_STEPS = 4  # a shorter run of steps is mostly the filling of the pipeline
 GROUP = 8
 CACHE_SPEEDUP = 2.5  # of reads from L2, over those from memory
 LINE_BYTES = 128  # memory is slower if a step takes less than this from a row
 CACHE_BYTES = 16 << 20
+NARROW_PASSES = {0: 4, 1: 10, 2: 10, 4: 4, 8: 3}  # as measured for 16-bit elements, by the alignment of their lines
 WINDOW_INSTRUCTIONS, MASK_INSTRUCTIONS = 16, 2  # for an address in a window: in general, and in the same pixel again
 LATENCY_BYTES = 2 << 20  # a load takes about as long to arrive as moving this much
 
@@ -85,7 +86,8 @@ def fetch_cost(operand: Operand) -> float:
         gaps = min(max(gap(load, name), 1), 4)
         memory = operand.strided(load)
         # Narrow accesses each pass over the same lines of the cache.
-        passes = 8 // max(memory.alignment(operand.along), 2) if memory and gaps == 1 else 1
+        alignment = memory.alignment(operand.along) if memory and gaps == 1 else ALLOCATION_ALIGNMENT
+        passes = NARROW_PASSES.get(alignment, 1) if load.dtype.itemsize <= 2 else 8 // max(alignment, 2)
         return load.dtype.itemsize * max(gaps, passes)
 
     return sum(map(nbytes, loads)) / CACHE_SPEEDUP
@@ -110,11 +112,14 @@ def estimate(
     overlapped: bool = False,
     ahead: int = 4,
     resident: int = 1,
+    alone: float = 0,
+    exposed: float = 0,
 ) -> float:
     """The cost of a plan whose main loops make `rate` multiply-adds in the time that memory takes for a byte.
 
     The epilogue is `overlapped` if other warps multiply meanwhile. A block loads `ahead` steps at once, and a unit
-    holds `resident` blocks.
+    holds `resident` blocks. A block that had its unit to itself would still take `alone` for a step.
+    Of the shorter of the loop and the traffic, the share `exposed` does not hide behind the longer.
     """
     (bm, bn, bk), region, count = tile, problem.region, len(problem.bs)
     tiles = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn)
@@ -126,18 +131,26 @@ def estimate(
     fetches = sum(fetch_cost(operand) * rows for operand, rows in staged)
     loop = padded * depth * max(bm * bn * count / rate + prologue, fetches)
     rounds = ceil_div(tiles * splits, target.units * resident)
-    loop = max(loop, rounds * (depth // bk) * LATENCY_BYTES / ahead + loop / 8)
+    loop = max(loop, rounds * (depth // bk) * (LATENCY_BYTES / ahead + alone / 2) + loop / 8)
 
     points = problem.points
     epilogue = points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION
     scattered = sum(access.waste(COL) for access in accesses(region) if access.count == region.rows * region.cols)
     line = min(bk * problem.a.dtype.itemsize if bk < problem.k else LINE_BYTES, LINE_BYTES)
     moved = bytes_moved(region) * (1 + (LINE_BYTES / line - 1) / 8) + scattered
+    loop, moved = (max(loop, moved) + exposed * min(loop, moved), moved) if exposed else (loop, moved)
     if splits == 1:
         return LAUNCH_BYTES + max(max(loop, epilogue) if overlapped else loop + epilogue, moved) + scattered
-    partials = 2 * splits * count * points * problem.accumulator.itemsize
+    return LAUNCH_BYTES + max(loop, moved) + scattered + adding_cost(problem, splits)
+
+
+def adding_cost(problem: Problem, splits: int) -> float:
+    """Of the splits' parts in memory, and of the kernel that adds them and runs the epilogue."""
+    if splits == 1:
+        return 0
+    partials = 2 * splits * len(problem.bs) * problem.points * problem.accumulator.itemsize
     cached = min(partials, CACHE_BYTES) * (1 - 1 / CACHE_SPEEDUP)
-    return 2 * LAUNCH_BYTES + max(loop, moved) + epilogue + partials - cached + scattered
+    return LAUNCH_BYTES + problem.points * instructions(problem.epilogue) * BYTES_PER_INSTRUCTION + partials - cached
 
 
 def split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int, int, int]) -> list[int]:
@@ -147,7 +160,7 @@ def split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int,
     bm, bn, bk = tile
     tiles, steps = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn), ceil_div(problem.k, bk)
     most = min(steps // MIN_SPLIT_STEPS, MAX_SPLITS if tiles < target.units else 1)
-    return sorted({1, *(max(min(rounds * target.units // tiles, most), 1) for rounds in (1, 2, 4, 8))})
+    return sorted({1, *(max(min(rounds * target.units // tiles, most), 1) for rounds in (1, 2, 4, 8, 16))})
 
 
 def check_splits(problem: Problem, pins: Pins, splits: int, bk: int) -> None:

@@ -14,7 +14,7 @@ from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, MOMENTS, ONLINE, ROW
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.dot import block_tile, few_rows, mma_tile, wgmma
+from flydsl.schedule.plans.dot import block_tile, compensated, few_rows, mma_tile, wgmma
 from flydsl.schedule.plans.dot.engine import DotKernel, Engine, Offer
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import DotPlan
@@ -28,7 +28,7 @@ from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 # If every engine refuses a schedule, the first to do so explains why.
-ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, block_tile.ENGINE)
+ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, compensated.ENGINE, block_tile.ENGINE)
 MAX_PRODUCTS = 4
 COPY_MARGIN = 1.1
 MOMENTS_APART = 1.3  # for each element: what a kernel that finds only the moments takes, beyond its bytes
@@ -59,8 +59,7 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
     region, later = problem.region, []
     partials: Partials = {}
     if (offer.plan.splits or 1) > 1 and not few_rows.adds_in_cluster(offer.plan):
-        region, rest = split_region(problem, offer.plan.pinned()["splits"])
-        later = plan_kernels(rest, target, Pins())
+        region, later = split_region(problem, offer.plan.pinned()["splits"], target)
     for over, parts, reductions in zip(
         (COL, ROW), offer.parts, (region.reductions, region.column_reductions), strict=True
     ):
@@ -88,7 +87,7 @@ def _thin_cost(region: Region, target: Target) -> float | None:
     if few_rows.is_decoding(Problem.of(region).swapped, target):
         return None  # with its operands exchanged, it has few rows
     time, engine = cost(plain, target), _unpinned(region, target).engine
-    return time if engine is block_tile.ENGINE or time <= _tiled_cost(region, target) else None
+    return time if engine in (block_tile.ENGINE, compensated.ENGINE) or time <= _tiled_cost(region, target) else None
 
 
 def _tiled_cost(region: Region, target: Target) -> float:
@@ -126,7 +125,7 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
     if why := _obstacle(region, pins):
         raise pins.refusal(why, "no plan", "plan")
     problem = Problem.of(region)
-    forms = [(problem, []), *filter(None, [repacked(problem)])]
+    forms = [(problem, []), *filter(None, [repacked(problem, target)])]
     engines, is_free = ENGINES, not (pins.kind or pins.values)
     if is_free and wgmma.takes_windows(problem, target):
         engines = (wgmma.ENGINE,)

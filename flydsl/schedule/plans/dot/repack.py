@@ -26,19 +26,21 @@ from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
-MIN_WORK = 1 << 27  # multiply-adds, below which another launch cannot pay
+MIN_WORK = 1 << 25  # multiply-adds, below which another launch cannot pay
 MAX_STACKED_BYTES = 16 << 20  # of one operand; a shared copy takes more instructions for each vector
 LINE_BYTES = 128  # long lines start on a line of the cache
 
 
-def repacked(problem: Problem) -> tuple[Problem, list[Region]] | None:
+def repacked(problem: Problem, target: Target) -> tuple[Problem, list[Region]] | None:
     """The problem on the temporaries, and the regions that fill them. None if there is nothing to gain."""
     if problem.batch * problem.m * problem.n * problem.k < MIN_WORK:
         return None
     stacks: dict[Hashable, list[_Lines]] = {}
-    for operand in {x.expr: x for x in problem.operands if _is_awkward(x)}.values():
-        lines = _Lines.of(operand, problem.extents.batch if BATCH in operand.expr.free else 1)
-        stacks.setdefault(lines.stack, []).append(lines)
+    for operand in {x.expr: x for x in problem.operands}.values():
+        keeps_order = _keeps_order(operand, problem, target)
+        if _is_awkward(operand, keeps_order):
+            lines = _Lines.of(operand, problem.extents.batch if BATCH in operand.expr.free else 1, keeps_order)
+            stacks.setdefault(lines.stack, []).append(lines)
     loads: dict[Expr, Expr] = {}
     copies = []
     for found, copy in map(_copy, stacks.values()):
@@ -54,17 +56,18 @@ def copy_kernel(copy: Region, target: Target) -> Kernel:
     return Kernel(copy, record(**plan.pinned()), "the dot that follows cannot read this operand in wide loads")
 
 
-def _keeps_order(operand: Operand) -> bool:
-    """Matrix units can transpose only 16-bit elements as they read."""
-    return operand.along == "cols" or operand.dtype.itemsize == 2
+def _keeps_order(operand: Operand, problem: Problem, target: Target) -> bool:
+    """Matrix units can transpose only 16-bit elements as they read. NVIDIA's get no float32 that is used in full."""
+    is_full = target.vendor == "nvidia" and operand.dtype == dtypes.float32 and not problem.tf32
+    return operand.along == "cols" or operand.dtype.itemsize == 2 or is_full
 
 
-def _is_awkward(operand: Operand) -> bool:
+def _is_awkward(operand: Operand, keeps_order: bool) -> bool:
     load = operand.expr
     if isinstance(load, WindowLoad) and (load.images.window.overlaps or window_load(operand)):
         return False  # the engines fetch such windows well, or a copy would hold each element several times
     is_plain = isinstance(load, Load) and not load.inputs and not load.guards and {operand.row, K} <= load.free
-    return is_plain and not (operand.alignment >= ALLOCATION_ALIGNMENT and _keeps_order(operand))
+    return is_plain and not (operand.alignment >= ALLOCATION_ALIGNMENT and keeps_order)
 
 
 class _Lines(NamedTuple):
@@ -79,9 +82,9 @@ class _Lines(NamedTuple):
     pitch: Extent
 
     @staticmethod
-    def of(operand: Operand, batches: Extent) -> _Lines:
+    def of(operand: Operand, batches: Extent, keeps_order: bool) -> _Lines:
         extents, size = {operand.row: operand.rows, K: operand.cols}, operand.dtype.itemsize
-        slow, fast = (K, operand.row) if operand.along == "rows" and _keeps_order(operand) else (operand.row, K)
+        slow, fast = (K, operand.row) if operand.along == "rows" and keeps_order else (operand.row, K)
         step = (LINE_BYTES if upper_bound(extents[fast]) * size >= 8 * LINE_BYTES else ALLOCATION_ALIGNMENT) // size
         pitch = ceil_div(extents[fast], step) * step
         return _Lines(operand, batches, slow, fast, extents[slow], extents[fast], pitch)
@@ -91,7 +94,8 @@ class _Lines(NamedTuple):
         """Those with the same share a temporary, one under another, which saves small copies a launch."""
         x, extents = self.operand, (self.batches, self.count, self.pitch)
         is_small = not is_dynamic(*extents) and math.prod(extents) * x.dtype.itemsize <= MAX_STACKED_BYTES
-        return (x.dtype, self.batches, self.pitch) if is_small and x.alignment and _keeps_order(x) else x
+        keeps_order = (self.fast == K) == (x.along == "cols")
+        return (x.dtype, self.batches, self.pitch) if is_small and x.alignment and keeps_order else x
 
 
 def _copy(stack: Sequence[_Lines]) -> tuple[dict[Expr, Expr], Region]:

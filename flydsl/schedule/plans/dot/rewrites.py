@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from flydsl.dtypes import DType
+from flydsl.graph.ops.combiners import builtin_combiner
 from flydsl.schedule.ir.index import variable
 from flydsl.schedule.ir.region import IterationSpace, Region, Store
-from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Rewriter
+from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Reduction, Rewriter, results_of
 
 
 def cast(expr: Expr, dtype: DType) -> Expr:
@@ -19,6 +20,11 @@ def total(terms: list[Expr]) -> Expr:
         return terms[0]
     halves = total(terms[: len(terms) // 2]), total(terms[len(terms) // 2 :])
     return Apply(dtype=terms[0].dtype, operands=halves, function="add")
+
+
+def row_sum(term: Expr) -> Expr:
+    add = builtin_combiner("add", term.dtype, 0)
+    return results_of(Reduction(dtype=term.dtype, operands=(term,), combiner=add, over=COL))[0]
 
 
 def rewritten(region: Region, space: IterationSpace, rewriter: Rewriter) -> Region:

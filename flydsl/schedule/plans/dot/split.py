@@ -1,4 +1,4 @@
-"""Split K: one kernel stores each split's sums, and a second adds them in order and runs the epilogue."""
+"""Split K: one kernel stores each split's sums, and a second adds them in a fixed order and runs the epilogue."""
 
 from __future__ import annotations
 
@@ -6,25 +6,75 @@ from dataclasses import replace
 
 from flydsl.schedule.ir.buffers import Buffer, row_major
 from flydsl.schedule.ir.index import Index, dot, variable
-from flydsl.schedule.ir.region import Region, Store
+from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Rewriter
+from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.problem import Problem
-from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, total
+from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, row_sum, total
+from flydsl.schedule.plans.planning import plan_kernels
+from flydsl.schedule.plans.records import ReductionTree
+from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
+from flydsl.targets import Target
 
 SPLIT = "split"
+FEW_SPLITS, MAX_UNROLLED = 16, 32  # that one thread adds: always, and if there are enough threads
+THREADS, LEAST_ROWS, UNROLL = 256, 8, 8  # of a block that reduces the parts; so many rows fill a sector
+MANY_POINTS = 1 << 15  # that give the device enough threads
 
 
-def split_region(problem: Problem, splits: int) -> tuple[Region, Region]:
+def split_region(problem: Problem, splits: int, target: Target) -> tuple[Region, list[Kernel]]:
+    """The region that stores the parts, and the kernels that finish the work."""
     region, dtype = problem.region, problem.accumulator
     shape = (splits, region.rows, region.cols)
     row, col = variable(ROW, region.rows), variable(COL, region.cols)
-    stores = []
+    buffers = [Buffer("partials", "temporary", dtype, shape, row_major(shape)) for _ in region.products]
+    offset = dot((variable(SPLIT, splits), row, col), row_major(shape))
+    stores = (
+        Store(buffer, offset, replace(product, dtype=dtype, label=None), "element")
+        for buffer, product in zip(buffers, region.products, strict=True)
+    )
+    first = Region(region.space, tuple(stores))
+    if splits <= (MAX_UNROLLED if problem.points >= MANY_POINTS else FEW_SPLITS):
+        return first, plan_kernels(_unrolled(region, buffers, splits), target, Pins())
+    adding, *rest = _reduced(region, buffers, splits)
+    kernels = plan_kernels(adding, target, _adding_plan(problem.points, splits, target))
+    return first, kernels + [kernel for each in rest for kernel in plan_kernels(each, target, Pins())]
+
+
+def _adding_plan(points: int, splits: int, target: Target) -> Pins:
+    """The parts are in the cache, so only latency counts: one launch, in which a thread waits for few loads in turn."""
+    lanes = min(power_above(ceil_div(splits, UNROLL)), target.max_threads // LEAST_ROWS)
+    rows = min(max(THREADS // lanes, LEAST_ROWS), power_above(points))
+    fields = {"blocks": 1, "threads": lanes * rows, "rows": rows, "width": 1, "unroll": UNROLL}
+    return Pins(ReductionTree, fields if points > 1 else {"blocks": 1})
+
+
+def _unrolled(region: Region, buffers: list[Buffer], splits: int) -> Region:
+    row, col = variable(ROW, region.rows), variable(COL, region.cols)
     totals: dict[Expr, Expr] = {}
-    for product in region.products:
-        buffer = Buffer("partials", "temporary", dtype, shape, row_major(shape))
-        offset = dot((variable(SPLIT, splits), row, col), buffer.strides)
-        stores.append(Store(buffer, offset, replace(product, dtype=dtype, label=None), "element"))
+    for buffer, product in zip(buffers, region.products, strict=True):
         offsets = (dot((Index((), split), row, col), buffer.strides) for split in range(splits))
-        parts: list[Expr] = [Load(dtype=dtype, indices=(offset,), buffer=buffer) for offset in offsets]
+        parts: list[Expr] = [Load(dtype=buffer.dtype, indices=(offset,), buffer=buffer) for offset in offsets]
         totals[product] = cast(total(parts), product.dtype)
-    return Region(region.space, tuple(stores)), flattened(rewritten(region, region.space, Rewriter(totals)))
+    return flattened(rewritten(region, region.space, Rewriter(totals)))
+
+
+def _reduced(region: Region, buffers: list[Buffer], splits: int) -> list[Region]:
+    """Each element of the result is a row of a reduction. An epilogue that is more than stores gets its own kernel."""
+    points, dtype = region.rows * region.cols, buffers[0].dtype
+    space, point = IterationSpace((points, splits), (0,), (1,)), variable(ROW, points)
+    offset = variable(COL, splits) * points + point
+    sums = [row_sum(Load(dtype=dtype, indices=(offset,), buffer=buffer)) for buffer in buffers]
+    if not (
+        region.reductions or region.column_reductions or any(store.valid or store.scatters for store in region.stores)
+    ):
+        totals: dict[Expr, Expr] = {p: cast(each, p.dtype) for p, each in zip(region.products, sums, strict=True)}
+        stores = rewritten(
+            region, space, Rewriter(totals, {ROW: point // region.cols, COL: point % region.cols})
+        ).stores
+        return [Region(space, tuple(replace(store, placement="row") for store in stores))]
+    shape = (1, region.rows, region.cols)
+    added = [Buffer("sums", "temporary", dtype, shape, row_major(shape)) for _ in buffers]
+    stores = tuple(Store(buffer, point, each, "row") for buffer, each in zip(added, sums, strict=True))
+    return [Region(space, stores), _unrolled(region, added, 1)]

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from flydsl.dtypes import DType
-from flydsl.graph.ops.combiners import builtin_combiner
 from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.region import IterationSpace, Region
-from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Expr, K, M, N, Product, Reduction, Rewriter, results_of
+from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Expr, K, M, N, Product, Rewriter
 from flydsl.schedule.plans.dot.problem import Problem
-from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, total
+from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, row_sum, total
 from flydsl.sizes import is_dynamic
 
 MAX_TERMS = 16  # that one thread unrolls
@@ -34,10 +33,9 @@ def without_products(problem: Problem) -> Region | None:
         return flattened(rewritten(region, region.space, Rewriter(sums)))
     if problem.n > 1:
         return None
-    rewriter, add = Rewriter({}, place | {K: variable(COL, terms)}), builtin_combiner("add", dtype, 0)
+    rewriter = Rewriter({}, place | {K: variable(COL, terms)})
     for product in region.products:
-        reduction = Reduction(dtype=dtype, operands=(_term(product, rewriter, dtype),), combiner=add, over=COL)
-        sums[product] = cast(results_of(reduction)[0], product.dtype)
+        sums[product] = cast(row_sum(_term(product, rewriter, dtype)), product.dtype)
     stores = rewritten(region, region.space, Rewriter(sums)).stores
     return Region(IterationSpace((region.rows, terms), (0,), (1,)), tuple(replace(s, placement="row") for s in stores))
 
