@@ -294,11 +294,11 @@ def metadata_of(traced: Any) -> contextlib.AbstractContextManager[None]:
     return _replaced(__getattr__("tracing_context")(), "fw_metadata", _attribute(traced, "runtime_metadata"))
 
 
-def wrap_as_traced(traced: Any, runners: Sequence[Any], inputs: Sequence[Any]) -> Any:
+def wrap_as_traced(traced: Any, runners: Sequence[Any], held: Sequence[Any], inputs: Sequence[Any]) -> Any:
     """What AOTAutograd would return, for these forward and backward functions. Dynamo gets the record's guards."""
     disable = __getattr__("disable_dynamo")
     functions = [runners[0], *map(disable, runners[1:])]
     for part, function in zip((traced.compiled_fw, traced.compiled_bw), functions, strict=False):
         part.load, part.post_compile = lambda inputs, function=function: function, lambda loaded, config: loaded
-    compiled = _attribute(traced, "wrap_post_compile")(list(inputs), traced.sanitized_aot_config, {})
-    return disable(lambda *arguments: compiled(list(arguments)))
+    compiled = _attribute(traced, "wrap_post_compile")([*held, *inputs], traced.sanitized_aot_config, {})
+    return disable(lambda *arguments: compiled([*held, *arguments]))

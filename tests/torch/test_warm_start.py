@@ -14,6 +14,8 @@ import flydsl.graph as fg
 import flydsl.lower
 import flydsl.torch
 from flydsl.runtime import cache
+from flydsl.runtime.tuning import tuner
+from flydsl.schedule import ElementwiseVector
 from flydsl.torch import compiler
 from flydsl.torch.aten import LOWERINGS
 
@@ -151,6 +153,28 @@ def test_inputs_that_now_overlap_are_traced_again(start, machine):
     for _ in range(2):
         whole = torch.zeros(4, device=machine)
         assert start(function, whole[:3], whole[1:])[0].tolist() == [2, 2, 0]
+
+
+def test_a_tuned_program_is_kept_with_its_schedule(start, monkeypatch):
+    def tune(program, values, seconds, like):
+        best = program.rescheduled(lambda s: s.outputs[0].plan(ElementwiseVector(threads=192))).schedule
+        return tuner._with(program, best, tuner.Report("a card", seconds, 2.0, 1.0, 3, (), True))
+
+    monkeypatch.setattr(tuner, "tune", tune)
+    with flydsl.torch.record() as report:
+        results = [start(lambda x: -x, torch.ones(600), tune=seconds) for seconds in (1, 1, False)]
+    first, again, default = report.programs
+    assert results[1][1] == {} and results[1][0].sum() == -600 and default.tuning is None
+    assert again.kernels[0].plan.threads == again.lowered.steps[0].plan.threads == 192 and again.tuning == first.tuning
+
+
+def test_an_optimiser_step_works_on_the_parameters_of_this_process(start, machine):
+    for is_warm in (False, True):
+        weight = torch.nn.Parameter(torch.randn(3, device=machine))
+        weight.grad = torch.randn_like(weight)
+        expected, step = weight - weight.grad / 2, torch.optim.SGD([weight], lr=0.5).step
+        assert (start(step)[1] == {}) == is_warm
+        torch.testing.assert_close(weight, expected)
 
 
 def at_line(line, text):

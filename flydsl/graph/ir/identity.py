@@ -37,7 +37,7 @@ def _data(item: Any, numbers: dict[Value | Location, int]) -> Any:
     if isinstance(item, tuple | list):
         return [_data(each, numbers) for each in item]
     if isinstance(item, dict):
-        return [_data(pair, numbers) for pair in item.items()]
+        return [_data(pair, numbers) for pair in item.items() if pair[0] != "replay"]  # only a loop's gradient reads it
     if isinstance(item, Combiner):  # it is shared, and has the line of its first use in the process
         body = outline(item.body.nodes, (output.value for output in item.body.outputs))
         return _data((body, item.identity, item.commutative, item.builtin), numbers)

@@ -22,7 +22,7 @@ from flydsl.schedule.plans.memo import sharing_plans
 from flydsl.targets import Target, get_target
 
 if TYPE_CHECKING:
-    from flydsl.runtime.tuning.tuner import Report
+    from flydsl.runtime.tuning.results import Report
     from flydsl.schedule.language.recorded import RecordedSchedule
 
 __all__ = ["Bind", "Pack", "Program", "compile_function"]

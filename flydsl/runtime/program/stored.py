@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flydsl.errors import Location
@@ -16,6 +17,7 @@ from flydsl.runtime.program import workers
 from flydsl.runtime.program.executable import Executable
 from flydsl.runtime.program.execution import BufferPlan
 from flydsl.runtime.program.program import Program, compile_function, lines_in_names
+from flydsl.runtime.tuning.results import tuning_from_json, tuning_to_json
 from flydsl.sizes import domain_of, storing
 from flydsl.targets import Target
 
@@ -44,25 +46,37 @@ class StoredProgram(Program):
         return self._planned.source()
 
 
-def recall_or_compile(function: Function, target: Target, tag: str = "") -> Program:
-    """Under the default schedule. Binaries are made when they are needed. `tag` is one more part of the key."""
+def recall_or_compile(
+    function: Function, target: Target, tag: object = "", tune: Callable[[Program], Program] | None = None
+) -> Program:
+    """Under the default schedule, or as `tune` leaves it. `tag` is one more part of the key, and tells how it tunes.
+
+    Binaries are made when they are needed.
+    """
+
+    def make() -> Program:
+        program = compile_function(function, target, lazy=True)
+        return tune(program) if tune else program
+
     domain = domain_of(extent for value in function.inputs for extent in value.shape)
     try:
         graph, lines = identity(function)
     except Unidentified:
-        return compile_function(function, target, lazy=True)
+        return make()
     key = cache.digest(graph, _ranges(domain), dataclasses.astuple(target), tag, lines_in_names() and lines)
     read = functools.partial(_read, function, target, domain, lines)
     if not dump.wanted() and (program := cache.load("programs", key, read)):
         return program
-    program = compile_function(function, target, lazy=True)
-    workers.afterwards(functools.partial(_store, key, program, lines))
+    if (program := make()).tuning or not tune:  # without a GPU, nothing is tuned
+        workers.afterwards(functools.partial(_store, key, program, lines))
     return program
 
 
 def _store(key: str, program: Program, lines: list[Location]) -> None:
     if not any(kernel.ir.libraries for launcher in program.buffers.launchers for kernel in launcher.kernels):
-        cache.store("programs", key, {"lines": list(map(str, lines)), **saved.plan_to_json(program, Launcher.to_json)})
+        tuning = program.tuning and tuning_to_json(program._own_schedule, program.tuning)
+        plan = saved.plan_to_json(program, Launcher.to_json)
+        cache.store("programs", key, {"lines": list(map(str, lines)), "tuning": tuning, **plan})
 
 
 def _ranges(domain: Domain | None) -> object:
@@ -87,4 +101,7 @@ def _read(
     for step in entry["steps"]:
         step["lines"] = [now.get(str(Location(*old)), old) for old in step["lines"]]
         step["origins"] = {text: now.get(str(Location(*old)), old) for text, old in step["origins"].items()}
-    return StoredProgram(function, target, saved.read_plan(entry, sizes, lambda data: Launcher.from_json(data, target)))
+    program = StoredProgram(function, target, saved.read_plan(entry, sizes, lambda x: Launcher.from_json(x, target)))
+    if entry["tuning"]:
+        program._own_schedule, program.tuning = tuning_from_json(entry["tuning"])
+    return program

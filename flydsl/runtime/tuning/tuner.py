@@ -11,7 +11,6 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from flydsl.backend.devices.device import Gpu
@@ -19,9 +18,9 @@ from flydsl.errors import ArgumentError, ScheduleError, user_location
 from flydsl.lower import expand
 from flydsl.runtime import cache, environment, placement
 from flydsl.runtime.arrays import memory
-from flydsl.runtime.export.forms import conformed, record_of
 from flydsl.runtime.program.program import Program
 from flydsl.runtime.tuning import trials
+from flydsl.runtime.tuning.results import FORMAT, Report, tuning_from_json, tuning_to_json, with_origin
 from flydsl.runtime.tuning.search import Search, Tally, rounds_for, wins
 from flydsl.runtime.tuning.trials import Storage, Timer, Trial
 from flydsl.schedule.ir.buffers import Buffer
@@ -31,31 +30,6 @@ from flydsl.schedule.plans.candidates import Candidate, Space
 from flydsl.schedule.plans.records import Plan
 
 DEFAULT_SECONDS = 30
-FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Report:
-    """What was measured. The times are the whole program's, from one run in which the two took turns."""
-
-    device: str
-    seconds: float  # that the search was given
-    default_microseconds: float
-    microseconds: float
-    timed: int
-    rejected: tuple[str, ...]  # candidates that did not compile or gave another result, each with the reason
-    finished: bool
-    remembered: bool = field(default=False, compare=False)
-
-    @property
-    def outcome(self) -> str:
-        kept = f"the default, {self.microseconds:.1f} us, was not beaten"
-        faster = f"{self.microseconds:.1f} us, from {self.default_microseconds:.1f} us"
-        counts = f"{self.timed} candidates timed, {len(self.rejected)} rejected"
-        return f"{faster if self.microseconds < self.default_microseconds else kept} ({counts})"
-
-    def __str__(self) -> str:
-        return f"tuned on {self.device}{' earlier' * self.remembered}: {self.outcome}"
 
 
 def tune(program: Program, values: Sequence[Any], seconds: float | None = None, *, like: Any = None) -> Program:
@@ -85,9 +59,8 @@ def tune(program: Program, values: Sequence[Any], seconds: float | None = None, 
         schedule, report = _Session(program, place.gpu, inputs, timer, program.sizes_for(given)).run(
             device, seconds, deadline
         )
-    entry = {"format": FORMAT, "schedule": schedule and schedule.to_json(), "report": dataclasses.asdict(report)}
-    cache.store("tuning", key, entry)
-    return _with(program, schedule, report)
+    cache.store("tuning", key, tuning_to_json(schedule, report))
+    return _with(program, with_origin(schedule, report), report)
 
 
 def _group_identity(program: Program, group: Fused) -> Hashable:
@@ -106,15 +79,14 @@ def _identity(program: Program) -> object:
 
 def _recall(program: Program, entry: Any, seconds: float) -> Program | None:
     """A search that ran out of time is repeated when it is given more."""
-    report = record_of(Report, entry["report"] | {"remembered": True})
-    if entry["format"] != FORMAT or not (report.finished or report.seconds >= seconds):
+    if entry["format"] != FORMAT:
         return None
-    text = conformed(entry["schedule"], str | None, "schedule")
-    return _with(program, None if text is None else RecordedSchedule.from_json(text), report)
+    schedule, report = tuning_from_json(entry)
+    return _with(program, schedule, report) if report.finished or report.seconds >= seconds else None
 
 
 def _with(program: Program, schedule: RecordedSchedule | None, report: Report) -> Program:
-    tuned = program.rescheduled(schedule and dataclasses.replace(schedule, origin=f"tuning on {report.device}"))
+    tuned = program.rescheduled(schedule)
     tuned.tuning = report
     return tuned
 

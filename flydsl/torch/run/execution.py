@@ -27,7 +27,7 @@ from flydsl.torch.translate.dynamic import Symbols
 from flydsl.torch.translate.graphs import translate
 from flydsl.torch.translate.nodes import is_static, tensors_of
 from flydsl.torch.translate.partition import Partition
-from flydsl.torch.warm.programs import compile_function
+from flydsl.torch.warm.programs import compile_function, compile_tuned
 
 Settled = frozenset[int] | None  # see `overlap`; None unless the run directly follows another
 Launch = Callable[[Sequence[Any], Settled], Any]
@@ -142,13 +142,11 @@ class Segment:
 
     def _compile(self, function: Function, arguments: Sequence[Any], loader: Loader) -> Program:
         device = self._device
-        program = compile_function(function, self._target(), self._options.schedule, lazy=True)
         if self._options.tune and device.type != "meta":
-            from flydsl.runtime.tuning.tuner import tune
-
-            seconds = None if self._options.tune is True else self._options.tune
             tensors = [_aligned(x).to(device) for x in arguments if isinstance(x, torch.Tensor)]
-            program = tune(program, tensors, seconds, like=device)
+            program = compile_tuned(function, self._target(), self._options, tensors, device)
+        else:
+            program = compile_function(function, self._target(), self._options.schedule, lazy=True)
         loader.start(program, device)
         return program
 

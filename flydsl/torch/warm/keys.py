@@ -39,6 +39,11 @@ def graphs_in(module: torch.nn.Module) -> Iterator[fx.GraphModule]:
     return (each for each in module.modules() if isinstance(each, fx.GraphModule))
 
 
+def tensors_held_by(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Those whose address Dynamo guards, such as an optimiser's state. AOTAutograd puts them before the inputs."""
+    return [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+
+
 class Lines:
     """Numbers the user's lines. Entries hold the numbers, so a model that has moved is found, with new lines."""
 
@@ -57,6 +62,8 @@ def _is_call(node: fx.Node) -> bool:
 
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options, lines: Lines) -> str:
+    held = [x for _, x in tensors_held_by(module)]
+    inputs = [*held, *inputs]
     if any(type(x) not in (torch.Tensor, torch.nn.Parameter, torch.SymInt) for x in inputs):
         raise Unkeyed("an input is neither a plain tensor nor a size")
     graphs = [(name, _graph(each, lines)) for name, each in module.named_modules()]
@@ -64,8 +71,9 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options, line
     storages: dict[int, int] = {}
     aliases = [(storages.setdefault(private.storage_of(x), len(storages)), private.history_of(x)) for x in tensors]
     cards = [torch.cuda.get_device_name(device) for device in dict.fromkeys(x.device for x in tensors if x.is_cuda)]
+    layouts = list(map(_layout, held))
     chosen = options.fallback_random, options.cuda_graphs
-    return cache.digest(graphs, aliases, cards, chosen, sorted(LOWERINGS), _settings())
+    return cache.digest(graphs, layouts, aliases, cards, chosen, sorted(LOWERINGS), _settings())
 
 
 def _settings() -> object:
@@ -88,10 +96,11 @@ def _graph(module: torch.nn.Module, lines: Lines) -> object:
     if not isinstance(module, fx.GraphModule) or private.calls_back(module):
         raise Unkeyed("it has a module, a hook or a checkpointing policy of the user's")
     positions = {node: position for position, node in enumerate(module.graph.nodes)}
+    held = [name for name, _ in (*module.named_children(), *tensors_held_by(module))]
     for node in module.graph.find_nodes(op="get_attr"):
-        if not isinstance(getattr(module, str(node.target), None), fx.GraphModule):
+        if node.target not in held:
             raise Unkeyed(f"it holds the constant {node.target}")
-    return [
+    return held, [
         (
             node.op,
             lines.number(node),
@@ -118,10 +127,13 @@ def _data(item: Any, positions: dict[fx.Node, int]) -> Any:
         raise Unkeyed("it has a float that changes, and tracing may fix its value")
     if isinstance(item, torch.SymInt | torch.SymBool):
         return str(item)
-    if type(item) is private.FakeTensor and item.layout == torch.strided and not item.is_nested:
-        kind = item.dtype, item.device, item.requires_grad, item.is_conj(), item.is_neg()
-        return repr((item.shape, item.stride(), item.storage_offset(), kind))
-    return _name(item)
+    return _layout(item) if type(item) is private.FakeTensor else _name(item)
+
+
+def _layout(x: torch.Tensor) -> str:
+    if x.layout != torch.strided or x.is_nested:
+        raise Unkeyed("it has a tensor that is not plain")
+    return repr((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, x.requires_grad, x.is_conj(), x.is_neg()))
 
 
 def _name(function: Any) -> object:
@@ -149,4 +161,4 @@ def _python_function(function: Any) -> object:
         is_inside = code.co_filename.startswith(os.path.dirname(package.__file__ or "") + os.sep)
         if is_inside and getattr(sys.modules[home], function.__name__, None) is function:
             return home, function.__name__, package.__version__
-    raise Unkeyed(f"it holds {function!r:.100}")
+    raise Unkeyed(f"it holds {getattr(function, '__qualname__', None) or type(function).__name__}")

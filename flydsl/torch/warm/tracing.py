@@ -16,7 +16,7 @@ from flydsl.torch import private
 from flydsl.torch.options import Options
 from flydsl.torch.run.replay import Phase
 from flydsl.torch.warm import graphs
-from flydsl.torch.warm.keys import Lines, Unkeyed, key_of
+from flydsl.torch.warm.keys import Lines, Unkeyed, key_of, tensors_held_by
 
 Build = Callable[[Phase, fx.GraphModule], Any]  # from an ATen graph to what runs it
 
@@ -57,7 +57,7 @@ class _Entry:
         _log.debug("found a traced graph in the disk cache")
         with private.metadata_of(traced):
             runners = [build(phase, module) for phase, module in modules]
-        return private.wrap_as_traced(traced, runners, self._inputs)
+        return private.wrap_as_traced(traced, runners, [x for _, x in tensors_held_by(self._module)], self._inputs)
 
     def _read(self, variants: list[Any]) -> tuple[Any, list[tuple[Phase, fx.GraphModule]]] | None:
         variant = next((each for each in variants if private.guards_hold(each["guards"], self._sizes)), None)
