@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.fit import graphs
 from benchmarks.sweep.programs import program, seeds
-from flydsl.runtime.program.program import compile_function
+from flydsl.runtime.program.program import Program, compile_function
 from flydsl.schedule.fusion.cost import instructions
 from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.kernels import Kernel
@@ -45,8 +45,8 @@ def _problems(kernel: Kernel, compiled: Any) -> Iterator[str]:
         yield f"spills: {compiled.resources}"
     if (moved := bytes_moved(kernel)) < BULK_BYTES:
         return
-    if 2 * math.prod(compiled.grid) < HOPPER.units:
-        yield f"leaves most of the device idle, with a grid of {compiled.grid}"
+    if 2 * math.prod(compiled.launch.grid) < HOPPER.units:
+        yield f"leaves most of the device idle, with a grid of {compiled.launch.grid}"
     if (ratio := _cache_time(kernel) / moved) > CACHE_OVER_MEMORY:
         yield f"is not coalesced: its accesses take {ratio:.1f} times as long as its bytes"
     if isinstance(kernel.plan, ElementwiseVector):  # which has no loop, so its text is what a thread runs
@@ -59,13 +59,14 @@ def _problems(kernel: Kernel, compiled: Any) -> Iterator[str]:
             yield f"has {count} instructions for {fields['width'] * fields['unroll']} elements"
 
 
+def problems_of(compiled: Program) -> list[str]:
+    pairs = zip(compiled.lowered.scheduled.kernels, compiled.kernels, strict=True)
+    return [f"{kernel.plan} {problem}" for kernel, each in pairs for problem in _problems(kernel, each)]
+
+
 def problems(seed: int) -> list[str]:
-    found = []
-    for function in graphs(program(seed), HOPPER.name):
-        compiled = compile_function(function, HOPPER)
-        for kernel, each in zip(compiled.lowered.scheduled.kernels, compiled.kernels, strict=True):
-            found += [f"{kernel.plan} {problem}" for problem in _problems(kernel, each)]
-    return found
+    functions = graphs(program(seed), HOPPER.name)
+    return [problem for function in functions for problem in problems_of(compile_function(function, HOPPER))]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -59,3 +59,16 @@ def test_the_verifier_finds_a_loop_without_its_barrier():
     program.body[0].body[0].body.pop()
     with pytest.raises(CompileError, match="a barrier is missing"):
         verify_tile_ops(program, kernel.stores)
+
+
+@pytest.mark.parametrize("dtype", [fg.float32, fg.bfloat16])
+@pytest.mark.parametrize(
+    "function, shape",
+    [(lambda x: fg.relu(x @ x), (1024, 1024)), (lambda x: fg.flash_attention(x, x * 2, x), (2, 8, 1024, 64))],
+)
+def test_an_engine_launches_what_its_tile_program_says(target, function, shape, dtype):
+    compiled = fg.jit(function).compile(fg.spec(shape, dtype), target=target)
+    program = tile_program(compiled.lowered.scheduled.kernels[-1], TARGETS[target])
+    launch = compiled.kernels[-1].launch
+    assert (program.blocks, program.threads) == (launch.grid[0], launch.block[0])
+    assert re.search(r"pipelined loop.*\n *keep .* in shared memory\n *accumulate", compiled.explain())

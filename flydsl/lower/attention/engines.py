@@ -17,6 +17,7 @@ from flydsl.schedule.plans.attention.fitting import (
 from flydsl.schedule.plans.attention.limits import descends
 from flydsl.schedule.plans.attention.planning import AttentionKernel
 from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.program import PRODUCER_THREADS
 from flydsl.schedule.plans.attention.staging import Staging
 from flydsl.schedule.plans.attention.tile_bounds import in_partial_tiles
 from flydsl.sizes import gcd, upper_bound
@@ -24,7 +25,6 @@ from flydsl.sizes import gcd, upper_bound
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read
 _DIRECT_REGISTERS = 256
 _BLOCK_MASK_WIDTH = 4
-_PRODUCER_THREADS = 128
 
 
 def expand(module: Module) -> str:
@@ -156,5 +156,5 @@ def _with_tma(parts: Parts, kernel: AttentionKernel, problem: Problem, tiling: s
     rule, results = parts.rule(2, problem.keep, problem, columns, partly=partly), parts.results(problem, 2)
     engine = "HopperBackward" if kernel.of_queries else "Hopper"
     module.line(f"{ATTENTION}.{engine}({tiling}, [{own}], [{others}], {', '.join(given)}).run({rule}, {results})")
-    threads = _PRODUCER_THREADS + plan["warps"] * module.target.wave
+    threads = PRODUCER_THREADS + plan["warps"] * module.target.wave
     return module.text(plan["blocks"], threads, blocks_per_unit=1, host=host)

@@ -21,7 +21,10 @@ Scope = Literal["thread", "warp", "block", "cluster", "grid"]
 
 
 class Layout(Protocol):
-    """Which elements of a block's tile each thread takes. `PRINTER` names its printer in `flydsl.lower`."""
+    """Which elements of a block's tile each thread takes.
+
+    `PRINTER` names its printer in `flydsl.lower`, unless a matrix engine prints the whole kernel.
+    """
 
     PRINTER: ClassVar[str]
 

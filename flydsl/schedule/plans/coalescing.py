@@ -79,16 +79,18 @@ def busiest_unit(region: Region, moved: float, along: str) -> float:
     return max(moved, instructions(region) * BYTES_PER_ISSUE, gather_time(region, along))
 
 
-def coalesced_width(region: Region, along: str, widest: int, shift: Callable[[int], Index], target: Target) -> int:
-    """The widest vector that keeps the cache ahead of memory, or else the one that comes close to doing so best."""
+def coalesced_width(
+    region: Region, along: str, widest: int, shift: Callable[[int], Index], target: Target
+) -> tuple[int, float]:
+    """The widest vector that keeps the cache ahead of memory, or else one near the best, and its `cache_time`."""
     buffers = [access.buffer for access in accesses(region)]
     if is_dynamic(region.rows, region.cols, *(n for buffer in buffers for n in (*buffer.shape, *buffer.strides))):
-        return widest
+        return widest, 0
     if (moved := bytes_moved(region, along)) < LAUNCH_BYTES:
-        return widest
+        return widest, 0
     enough, times = BUSY_SHARE * moved, {}
     for width in (widest >> k for k in range(widest.bit_length())):
         times[width] = cache_time(region, along, width, shift(width), target)
         if times[width] <= enough:
-            return width
-    return next(width for width, time in times.items() if time <= min(times.values()) / BUSY_SHARE)
+            return width, times[width]
+    return next((width, time) for width, time in times.items() if time <= min(times.values()) / BUSY_SHARE)

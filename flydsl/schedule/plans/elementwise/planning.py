@@ -61,7 +61,7 @@ def _vector(region: Region, target: Target, pins: Pins) -> Plan:
     natural = min(natural_width(region, target), target.access_bytes // narrowest)
     is_narrowed = natural > STENCIL_WIDTH and is_stencil(region)
     width = min(STENCIL_WIDTH if is_narrowed else natural, power_above(region.cols))
-    width = pins.get("width") or coalesced_width(region, COL, width, lambda _: ZERO, target)
+    width = pins.get("width") or coalesced_width(region, COL, width, lambda _: ZERO, target)[0]
     vectors = ceil_div(upper_bound(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
     reads = [access for access in whole if access.buffer in region.reads]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from flydsl.schedule.fusion.cost import instructions, is_strided
+from flydsl.schedule.fusion.cost import bytes_moved, instructions, is_strided
 from flydsl.schedule.ir.index import ZERO
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, ROW
@@ -36,6 +36,7 @@ from flydsl.targets import Target
 THREADS = 256
 UNROLL, MAX_UNROLL = 4, 16
 BYTES_IN_FLIGHT, UNROLLED_INSTRUCTIONS = 64, 256  # for each thread
+OTHER_AXIS_GAIN = 2
 LEAST_RUN = 128  # vectors
 
 
@@ -45,24 +46,31 @@ def vector_shape(region: Region, target: Target, pins: Pins) -> Geometry:
     strided = pins.get("vector_axis", "rows" if is_strided(region) and not along_rows_only else "columns") == "rows"
     if strided and along_rows_only:
         raise pins.refusal("this kernel's vectors have to run along its rows' columns", "no plan", "vector_axis")
-    width = natural_width(region, target)
-    if strided:
-        width = gcd(width, region.rows, pins.get("rows", 0))
-    elif upper_bound(region.cols) < PEELED_VECTORS * width:
-        width = gcd(width, region.cols)
-    if not pins.values:
-        along, shift = (ROW, lambda _: ZERO) if strided else (COL, lambda n: peel(region, n))
-        width = (
-            width
-            if run_length(region) and not strided and _is_long_run(region, width)
-            else coalesced_width(region, along, width, shift, target)
-        )
+    width = _widest(region, strided, target, pins.get("rows", 0))
+    if not pins.values and (strided or not _is_long_run(region, width)):
+        width, time = _coalesced(region, strided, target)
+        # Where inputs lie in different orders, the axis with fewer bytes in gaps may still touch far more lines.
+        if time > OTHER_AXIS_GAIN * bytes_moved(region) and not along_rows_only and upper_bound(region.rows) > 1:
+            other, its_time = _coalesced(region, not strided, target)
+            strided, width = (not strided, other) if OTHER_AXIS_GAIN * its_time < time else (strided, width)
     width = pins.get("width", width)
     unroll = UNROLL if pins.values else _unroll(region, width)
     check_width(width, target, pins)
     if strided and pins.get("rows", width) % width:
         raise pins.refusal(f"vectors of {width} do not divide {pins.get('rows')} rows", "illegal", "rows")
     return Geometry(region, strided, width, rows=width if strided else 1, lanes=1, unroll=unroll)
+
+
+def _widest(region: Region, strided: bool, target: Target, rows: int = 0) -> int:
+    width = natural_width(region, target)
+    if strided:
+        return gcd(width, region.rows, rows)
+    return gcd(width, region.cols) if upper_bound(region.cols) < PEELED_VECTORS * width else width
+
+
+def _coalesced(region: Region, strided: bool, target: Target) -> tuple[int, float]:
+    along, shift = (ROW, lambda _: ZERO) if strided else (COL, lambda width: peel(region, width))
+    return coalesced_width(region, along, _widest(region, strided, target), shift, target)
 
 
 def instructions_per_vector(region: Region, width: int) -> int:

@@ -17,12 +17,13 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.coalescing import busiest_unit
 from flydsl.schedule.plans.rows.choose_rows import choose_rows
 from flydsl.schedule.plans.rows.geometry import Geometry
-from flydsl.sizes import upper_bound
+from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 
 SATURATING_SHARE = 0.5  # this share of the compute units can draw all the bandwidth
 STREAMING_BLOCKS = 4  # for each compute unit, to draw it with rows that are read twice
 LATENCY_BYTES = 22 << 10  # what memory could give a compute unit while one load is on its way
+UNALIGNED_SLOWDOWN = 2.5  # of odd rows whose columns are summed too, since those cannot shift to an aligned start
 ON_CHIP_SHARE = 0.5  # a row can stay on the chip if it takes this share of a unit's registers
 
 
@@ -61,6 +62,8 @@ def rows_cost(region: Region, target: Target) -> float:
     alone = time * max(1, busy / max(blocks, 1))
     if len(streamed.passes) > 1 and moved > cost.LAUNCH_BYTES:
         alone = max(alone, _waiting(region, target))
+    if region.column_reductions and not is_dynamic(region.cols) and region.cols % 2 and moved > cost.LAUNCH_BYTES:
+        alone *= UNALIGNED_SLOWDOWN
     if any(FINAL in store.value.free for store in region.stores):
         return 2 * cost.LAUNCH_BYTES + alone
     # One pass can be cut among any number of blocks, for a second launch. Several passes cannot.
