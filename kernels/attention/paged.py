@@ -14,6 +14,7 @@ from typing import Any
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+from flydsl.blocks.reduce.rescaling import normalised, rescaling, shift_for
 from flydsl.errors import TargetError
 from flydsl.kernels import mma
 from flydsl.kernels.common import (
@@ -132,11 +133,11 @@ class _Meeting:
         rows = [head + wave * self.heads for wave in range(self.waves)]
         pairs = [load(self.statistics, row * 2, Live(2)) for row in rows]
         peak = fx.max(fx.Float32(-math.inf), *(pair[0] for pair in pairs))
-        shares = [fx.exp2(pair[0] - fx.where(peak == -math.inf, 0.0, peak)) for pair in pairs]
+        shares = [rescaling(pair[0], peak) for pair in pairs]
         weight = sum(share * pair[1] for share, pair in zip(shares, pairs, strict=True))
         parts = [load(self.sums, row * self.features + feature, Live(width)) for row in rows]
         sums = sum(part * share for part, share in zip(parts, shares, strict=True))
-        return sums * fx.where(weight == 0.0, 0.0, fx.reciprocal(weight)), peak, weight
+        return normalised(sums, weight), peak, weight
 
 
 @flyc.kernel
@@ -192,8 +193,7 @@ def paged_decode_kernel(
                 mine = f.of_head(col, tile)
                 powers = [fx.where(start + key < length, scores[at] * scale, -math.inf) for at, key in mine]
                 peak = f.over_rows(fx.max(peaks[number], *powers), maximum())
-                base = fx.where(peak == -math.inf, 0.0, peak)
-                decay = fx.exp2(peaks[number] - base)
+                base, decay = shift_for(peak), rescaling(peaks[number], peak)
                 peaks[number], totals[number] = peak, totals[number] * decay
                 for power, (_, key) in zip(powers, mine, strict=True):
                     chance = fx.exp2(power - base).to(q.dtype)

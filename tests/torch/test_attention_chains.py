@@ -113,12 +113,7 @@ def test_heads_that_are_repeated_and_widened_are_read_as_they_are(without_kernel
 
 
 def test_one_graph_for_all_lengths(machine):
-    def function(*inputs):
-        for x in inputs[:3]:
-            torch._dynamo.mark_static(x, 3)
-        return soft_cap(*inputs)
-
-    compiled = torch.compile(function, backend="flydsl", dynamic=True, fullgraph=True, options={"fallback": False})
+    compiled = torch.compile(soft_cap, backend="flydsl", dynamic=True, fullgraph=True, options={"fallback": False})
     inputs = [x.to(machine) for x in operands()]
     with flydsl.torch.record() as report:
         ours = gradients(compiled, inputs)

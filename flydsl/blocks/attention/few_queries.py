@@ -10,7 +10,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import flydsl.expr as fx
@@ -19,12 +18,11 @@ from flydsl.blocks.attention.rows import FragmentRows, Results, Rows, Rule
 from flydsl.blocks.attention.tiling import Spot, Step, Tiling, Walk
 from flydsl.blocks.memory.access import Live, Value, element, join, load, shared_array, store
 from flydsl.blocks.reduce.gathering import ClusterGather
+from flydsl.blocks.reduce.rescaling import merge_softmaxes
 
 VECTOR = 8  # features in one load
 _LINES, _GROUPS, _TERMS = 8, 4, 16  # of the instruction: lanes down a matrix, lanes along a row, and its depth
 _STRIP = _LINES * VECTOR  # the features of v that a warp loads at once
-
-Partial = tuple[Value, Value, Value]  # a vector of a row's mean, and the peak and the total of its weights
 
 
 def few_queries(
@@ -75,29 +73,20 @@ def few_queries(
             results.store_row(replace(at, live=Live().where(vector == 0)), peak, total)
 
     def finish_cluster(words: Sequence[Sequence[Value]]) -> None:
-        finish(*_combined([(join(each[2:]), each[0], each[1]) for each in words], exponent))
+        finish(*merge_softmaxes([(join(each[2:]), each[0], each[1]) for each in words], exponent))
 
     def combine() -> None:
         parts = []
         for line in (row + number * height for number in range(warps)):
             both = load(statistics, line * 2, Live(2))
             parts.append((load(means, line * pitch + vector * results.width, Live(results.width)), both[0], both[1]))
-        mean, peak, total = _combined(parts, exponent)
+        mean, peak, total = merge_softmaxes(parts, exponent)
         if peers:
             peers.gather([peak, total, *(element(mean, k) for k in range(results.width))], finish_cluster)
         else:
             finish(mean, peak, total)
 
     fx.branch(thread < height * vectors, combine)
-
-
-def _combined(parts: Sequence[Partial], exponent: float) -> Partial:
-    peak = reduce(fx.maxnumf, (part[1] for part in parts))
-    shift = fx.where(peak == -math.inf, 0.0, peak)
-    weights = [fx.exp2((own - shift) * exponent) * total for _, own, total in parts]
-    total = reduce(lambda a, b: a + b, weights)
-    summed = reduce(lambda a, b: a + b, (part[0] * weight for part, weight in zip(parts, weights, strict=True)))
-    return summed * fx.where(total == 0, 0.0, fx.reciprocal(total)), peak, total
 
 
 def _prefetch(walk: Walk, memory: Memory, nbytes: int) -> None:

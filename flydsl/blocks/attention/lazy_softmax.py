@@ -11,6 +11,7 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.attention.rows import Rows, Strip, scale_and_shift
 from flydsl.blocks.memory.access import Value, join
+from flydsl.blocks.reduce.rescaling import rescaling
 
 _HEADROOM = 8  # weights stay below 2 to this power, which float16 holds
 _PACKED = 2  # the floats that one instruction adds
@@ -47,7 +48,7 @@ class LazySoftmax:
         for row, top in enumerate(tops):
             before = rows.row_maxima[row]
             row_max = fx.maxnumf(before, rows.fragment_rows.reduce(top, fx.maxnumf))
-            factor = fx.exp2((before - fx.where(row_max == -math.inf, 0.0, row_max)) * self.exponent)
+            factor = rescaling(before, row_max, self.exponent)
             self.scales[row], self.shifts[row] = scale_and_shift(row_max, self.exponent)
             rows.row_maxima[row] = row_max
             self.totals[row].store(self.totals[row].load() * factor)

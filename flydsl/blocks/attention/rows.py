@@ -14,6 +14,7 @@ import flydsl.expr as fx
 from flydsl.blocks.attention.matrix import Matrix, product_of_rows
 from flydsl.blocks.attention.tiling import Spot, Step, Walk
 from flydsl.blocks.memory.access import Live, Truth, Value, both, element, join, splat
+from flydsl.blocks.reduce.rescaling import normalised, rescaling
 
 Strip = list[Value]  # a vector for each of the thread's rows
 Loaded = Callable[[int], Sequence[Value]]  # what a rule has loaded ahead, for each of the thread's vectors
@@ -246,7 +247,7 @@ class Rows:
             before = self.row_maxima[row]
             row_max = fx.maxnumf(before, self.fragment_rows.reduce(_largest(values), fx.maxnumf))
             weights.append(fx.exp2(fx.fma(values, *scale_and_shift(row_max, exponent))))
-            factors.append(fx.exp2((before - fx.where(row_max == -math.inf, 0.0, row_max)) * exponent))
+            factors.append(rescaling(before, row_max, exponent))
             self.row_maxima[row] = row_max
             self.totals[row] = fx.fma(self.totals[row], factors[-1], weights[-1].reduce("add"))
         return weights, factors
@@ -271,7 +272,7 @@ class Rows:
                     row_max, total = fx.where(is_void, -math.inf, row_max), fx.where(is_void, 0.0, total)
                 if results.operands:
                     vectors = [self._mended(row, vectors[0], row_max, total, results.operands, features)]
-                vectors, statistics = [vectors[0] * fx.where(total == 0, 0.0, fx.reciprocal(total))], [row_max, total]
+                vectors, statistics = [normalised(vectors[0], total)], [row_max, total]
             elif is_void is not False:
                 vectors = [fx.where(is_void, 0.0, vector) for vector in vectors]
             whole = (results.features - (slices - 1) * each) // (run * self.fragment_rows.groups) * run // results.width

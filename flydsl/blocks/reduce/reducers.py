@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Value
+from flydsl.blocks.reduce.rescaling import shift_for
 
 State = tuple[Value, ...]
 Combine = Callable[[State, State], State]
@@ -98,7 +99,7 @@ class OnlineSoftmax(Reducer):
         return row_max, *meet(self._terms([state], row_max)[0], self._total)
 
     def _terms(self, chunks: Sequence[State], row_max: Value) -> list[State]:
-        base = fx.where(row_max == -math.inf, fx.Float32(0.0), row_max)
+        base = shift_for(row_max)
         return [self._rescaled(x - base, sums) for x, *sums in chunks]
 
     def _rescaled(self, distance: Value, sums: Sequence[Value]) -> State:

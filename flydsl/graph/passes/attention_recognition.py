@@ -37,7 +37,7 @@ from flydsl.graph.passes.softmax_forms import Factor, Forms, Power, Row, Shifted
 from flydsl.graph.passes.splicing import behind, splice
 from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
-from flydsl.sizes import is_dynamic, same, upper_bound
+from flydsl.sizes import example, is_dynamic, same, upper_bound
 
 _MOST_PASSES = 2  # over the scores; with more, storing them is cheaper
 _NARROW_LAYER = 256  # the weights of such layers stay on chip in a chain of dots
@@ -121,6 +121,8 @@ class _Rewrite:
         operands = (self.q, self.k, *(x for dot in self.dots for x in dot.operands))
         is_tf32 = region.first.attrs["tf32"] and dtype == dtypes.float32  # which dots have and attention lacks
         widths = [self.q.shape[2], *(self._values(dot).shape[2] for dot in self.dots)]
+        if context.active is not None and is_dynamic(*widths) and max(map(example, widths)) <= USUAL_FEATURES:
+            widths = list(map(int, widths))  # the trace is still open, so they can be fixed as in `flash_attention`
         if dtype not in DTYPES or any(x.dtype != dtype or 0 in x.shape for x in operands) or is_dynamic(*widths):
             raise NoMatchError
         is_general = not context.only_softmax
