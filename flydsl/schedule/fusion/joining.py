@@ -6,18 +6,17 @@ in the normalisation that computes A. Kernels only ever move later, to the last 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from flydsl.schedule.ir.buffers import Buffer
-from flydsl.schedule.ir.funcs import Pipeline
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.pipeline import PHASE_THREADS, Fused, Scheduled
 from flydsl.schedule.plans.dot import few_rows
 from flydsl.schedule.plans.dot.engine import DotKernel
-from flydsl.schedule.plans.dot.followers import columns_read, is_plain, narrowed, with_follower
+from flydsl.schedule.plans.dot.followers import columns_read, is_plain, narrowed, separate_products, with_follower
 from flydsl.schedule.plans.dot.joined import Joined, in_one_block, padded_rows, reading, writing
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.records import ElementwiseVector, RowPipeline
@@ -79,12 +78,14 @@ class _Joiner:
         (reads, writes), (other_reads, other_writes) = self._touches(first), self._touches(second)
         return writes & (other_reads | other_writes) | reads & other_writes
 
-    def _can_join(self, groups: Sequence[Fused], passed: Buffer | None = None) -> bool:
-        """Whether all can run at once in the place of the last. Only `passed` may go from one to another."""
+    def _can_join(self, groups: Sequence[Fused], passed: Iterable[Buffer] = ()) -> bool:
+        """Whether all can run at once in the place of the last. Only `passed` may go from the first to another."""
         places = sorted(map(self.groups.index, groups))
         for place in places[:-1]:
             for later in range(place + 1, places[-1] + 1):
-                if self._conflict(self.groups[place], self.groups[later]) - ({passed} if later in places else set()):
+                if self._conflict(self.groups[place], self.groups[later]) - set(
+                    passed if later in places and place == places[0] else ()
+                ):
                     return False
         return True
 
@@ -108,30 +109,42 @@ class _Joiner:
         self.groups = [group for group in self.groups if group not in groups]
 
     def take_followers(self, group: Fused) -> None:
-        """Each takes its own columns, as the keys and values do of one product for q, k and v."""
-        (region,) = _regions(group)
-        result = region.stores[0].buffer
-        if not (self._is_private(result) and is_plain(region)):
-            return
-        joining, regions, taken, others = [group], [], [], []
+        joining, regions = [group], []
+        for region in separate_products(*_regions(group)):
+            followers, parts = self._followers(region, joining)
+            joining, regions = [*joining, *followers], [*regions, *parts]
+        if len(joining) > 1 and len(regions) <= MAX_DOTS and (dots := self._plan(regions)):
+            self._replace(joining, dots)
+
+    def _followers(self, dot: Region, joining: Sequence[Fused]) -> tuple[list[Fused], list[Region]]:
+        """Those that can join, and the dots that then do all the work.
+
+        Each takes its own columns, as the keys and the values do of one product for q, k and v.
+        """
+        result = dot.stores[0].buffer
+        if not (self._is_private(result) and is_plain(dot)):
+            return [], [dot]
+        followers, regions, taken, others = list[Fused](), [], [], []
         for reader in self._readers(result):
-            both = self._is_follower(reader) and with_follower(region, reader.main.region)
-            if both and self._can_join([*joining, reader], result):
-                joining, regions, taken = [*joining, reader], [*regions, both[0]], [*taken, both[1]]
+            both = self._is_follower(reader, joining[0]) and with_follower(dot, reader.main.region)
+            if both and self._can_join([*joining, *followers, reader], self._touches(joining[0])[1]):
+                followers.append(reader)
+                regions.append(both[0])
+                taken.append(both[1])
             else:
                 others.append(reader)
         if others:
             exprs = [e for reader in others for kernel in reader.kernels for e in kernel.exprs]
-            is_known = all(reader.region and not isinstance(reader.region, Pipeline) for reader in others)
-            taken.append(columns_read(region, exprs) if is_known else range(region.cols))
-            regions.append(narrowed(region, taken[-1]))
-        pays = len(joining) > 1 and len(regions) <= MAX_DOTS and sum(map(len, taken)) <= region.cols
-        if pays and (dots := self._plan(regions)):
-            self._replace(joining, dots)
+            is_known = all(type(reader.region) is Region for reader in others)
+            taken.append(columns_read(dot, exprs) if is_known else range(dot.cols))
+            regions.append(narrowed(dot, taken[-1]))
+        return (followers, regions) if followers and sum(map(len, taken)) <= dot.cols else ([], [dot])
 
-    def _is_follower(self, group: Fused) -> bool:
+    def _is_follower(self, group: Fused, dots: Fused) -> bool:
+        """It may read only one of the dots' results."""
         reads, writes = self._touches(group)
-        return _is_free(group) and [type(k.plan) for k in group.kernels] == [ElementwiseVector] and not reads & writes
+        is_elementwise = [type(kernel.plan) for kernel in group.kernels] == [ElementwiseVector]
+        return _is_free(group) and is_elementwise and not reads & writes and len(reads & self._touches(dots)[1]) == 1
 
     def take_siblings(self, group: Fused) -> None:
         if (rows := _rows_of(_regions(group)[0])) is None:
@@ -156,7 +169,7 @@ class _Joiner:
         reads, writes = self._touches(source)
         if norm.column_reductions or norm.scans or (norm.rows, norm.cols) != rows.shape or reads & writes:
             return
-        if rows.nbytes > MAX_ROWS_BYTES or not self._can_join([source, group], result):
+        if rows.nbytes > MAX_ROWS_BYTES or not self._can_join([source, group], [result]):
             return
         if any(sum(load.buffer is result for load in region.loads) > 1 for region in regions):
             return

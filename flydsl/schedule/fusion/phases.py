@@ -10,7 +10,7 @@ from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.pipeline import PHASE_THREADS, Fused, Scheduled, main_kernel
 from flydsl.schedule.plans.attention.records import FlashAttention, MaskSurvey
-from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.dot.records import BlockTile, MmaTile
 from flydsl.schedule.plans.planning import plan_kernels
 from flydsl.schedule.plans.records import ElementwiseVector, Generic
 from flydsl.targets import Target
@@ -33,6 +33,9 @@ def _choices(kernel: Kernel, target: Target) -> list[dict[str, int]]:
         return [{"warps_n": n, "warps_k": warps // n} for n in (min(plan.warps_n or 1, warps), 1)]
     if isinstance(plan, MmaTile):
         return [{"warps_m": m, "warps_n": warps // m} for m in (2, 1)]
+    if isinstance(plan, BlockTile):
+        tm = 4 if (plan.bm or 0) > 16 else 1
+        return [{"bm": 16 * tm, "bn": 64, "tm": tm, "tn": 4}]
     return [{"threads": PHASE_THREADS}]
 
 

@@ -19,6 +19,13 @@ from flydsl.sizes import is_dynamic
 _GROUP, _WITHIN = "group", "within"
 
 
+def separate_products(dots: Region) -> list[Region]:
+    """A region for each store, if no two of them need the same product."""
+    regions = [replace(dots, stores=(store,)) for store in dots.stores]
+    counts = [len(region.products) for region in regions]
+    return regions if min(counts) > 0 and sum(counts) == len(dots.products) else [dots]
+
+
 def is_plain(dot: Region) -> bool:
     """Whether it has one result, in rows without gaps."""
     (store, *others), dense = dot.stores, variable(ROW, dot.rows) * dot.cols + variable(COL, dot.cols)
