@@ -26,13 +26,14 @@ class Updates:
         self._spans = [(slot, offset, offset + size) for slot, (offset, size) in enumerate(spans) if size]
         self._tangled = [(names[slot], inputs[slot].strides) for slot in slots if _overlaps_itself(inputs[slot])]
         self._apart: set[tuple[int, ...]] = set()  # addresses that have passed the check
+        self._tensors: list[int] | None = None  # the slots that hold torch's
 
     def prepare(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
-        torch, tensors = sys.modules.get("torch"), []
-        for slot in self._slots:
-            if torch is not None and isinstance(values[slot], torch.Tensor):
-                tensors.append(values[slot])
-            elif not view(values[slot], self._names[slot]).writable:
+        torch = sys.modules.get("torch")
+        if self._tensors is None:  # the kinds of the arguments are the same in every call
+            self._tensors = [slot for slot in self._slots if torch and isinstance(values[slot], torch.Tensor)]
+        for slot in self._slots if len(self._tensors) < len(self._slots) else ():
+            if slot not in self._tensors and not view(values[slot], self._names[slot]).writable:
                 raise ArgumentError(f"{self._names[slot]}: is read-only, and the program writes into it")
         for name, strides in self._tangled:
             raise ArgumentError(f"{name}: the program writes into it, and its strides {strides} overlap")
@@ -40,8 +41,8 @@ class Updates:
             self._check_apart(values, addresses)
             self._apart = self._apart if len(self._apart) < _MOST_REMEMBERED else set()
             self._apart.add(where)
-        if torch is not None and (versioned := [tensor for tensor in tensors if not tensor.is_inference()]):
-            torch.autograd.graph.increment_version(versioned)
+        if torch is not None and self._tensors:
+            torch.autograd.graph.increment_version([values[slot] for slot in self._tensors])
 
     def _check_apart(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
         """Only arrays whose stretches of memory meet need the exact test."""

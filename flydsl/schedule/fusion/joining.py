@@ -16,14 +16,14 @@ from flydsl.schedule.ir.region import Region
 from flydsl.schedule.pipeline import PHASE_THREADS, Fused, Scheduled
 from flydsl.schedule.plans.dot import few_rows
 from flydsl.schedule.plans.dot.engine import DotKernel
-from flydsl.schedule.plans.dot.followers import columns_read, is_plain, narrowed, separate_products, with_follower
+from flydsl.schedule.plans.dot.followers import Columns
 from flydsl.schedule.plans.dot.joined import Joined, in_one_block, padded_rows, reading, writing
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.records import ElementwiseVector, RowPipeline
 from flydsl.sizes import is_dynamic
 
 MAX_DOTS = 4
-MAX_ROWS_BYTES = 66 << 10  # of A in shared memory; every block computes all of it
+MAX_ROWS_BYTES = 32 << 10  # of A. Every block computes all of it, which for more takes longer than a kernel of its own
 SPARE_BYTES = 8 << 10  # of shared memory, for padding and for what the warps of a row exchange
 
 
@@ -109,36 +109,31 @@ class _Joiner:
         self.groups = [group for group in self.groups if group not in groups]
 
     def take_followers(self, group: Fused) -> None:
-        joining, regions = [group], []
-        for region in separate_products(*_regions(group)):
-            followers, parts = self._followers(region, joining)
-            joining, regions = [*joining, *followers], [*regions, *parts]
-        if len(joining) > 1 and len(regions) <= MAX_DOTS and (dots := self._plan(regions)):
-            self._replace(joining, dots)
-
-    def _followers(self, dot: Region, joining: Sequence[Fused]) -> tuple[list[Fused], list[Region]]:
-        """Those that can join, and the dots that then do all the work.
-
-        Each takes its own columns, as the keys and the values do of one product for q, k and v.
-        """
-        result = dot.stores[0].buffer
-        if not (self._is_private(result) and is_plain(dot)):
-            return [], [dot]
-        followers, regions, taken, others = list[Fused](), [], [], []
-        for reader in self._readers(result):
-            both = self._is_follower(reader, joining[0]) and with_follower(dot, reader.main.region)
-            if both and self._can_join([*joining, *followers, reader], self._touches(joining[0])[1]):
-                followers.append(reader)
-                regions.append(both[0])
-                taken.append(both[1])
-            else:
-                others.append(reader)
-        if others:
+        """Each takes its own columns, as the keys and the values do of one product for q, k and v."""
+        (whole,), results = _regions(group), self._touches(group)[1]
+        joining, regions, offered = [group], list[Region](), list[Columns]()
+        for dot in (replace(whole, stores=(store,)) for store in whole.stores):
+            columns = Columns.of(dot) if dot.products else None
+            if columns is None or not self._is_private(columns.buffer):
+                regions.append(dot)
+                continue
+            offered.append(columns)
+            for reader in self._readers(columns.buffer):
+                both = columns.with_follower(reader.main.region) if self._is_follower(reader, group) else None
+                if both and self._can_join([*joining, reader], results):
+                    joining.append(reader)
+                    regions.append(both)
+        for columns in offered:
+            others = [reader for reader in self._readers(columns.buffer) if reader not in joining]
             exprs = [e for reader in others for kernel in reader.kernels for e in kernel.exprs]
             is_known = all(type(reader.region) is Region for reader in others)
-            taken.append(columns_read(dot, exprs) if is_known else range(dot.cols))
-            regions.append(narrowed(dot, taken[-1]))
-        return (followers, regions) if followers and sum(map(len, taken)) <= dot.cols else ([], [dot])
+            if others and (rest := columns.read_by(exprs) if is_known else columns.columns):
+                regions.append(columns.narrowed(rest))
+        if len(joining) == 1 or len(regions) > MAX_DOTS or not all(region.products for region in regions):
+            return
+        is_read_once = sum(region.cols * len(region.products) for region in regions) <= whole.cols * len(whole.products)
+        if is_read_once and (dots := self._plan(regions)):
+            self._replace(joining, dots)
 
     def _is_follower(self, group: Fused, dots: Fused) -> bool:
         """It may read only one of the dots' results."""

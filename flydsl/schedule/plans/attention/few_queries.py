@@ -11,7 +11,7 @@ from flydsl.targets import Target
 
 MAX_QUERIES, MAX_FEATURES, MAX_WARPS = 16, 256, 16
 KEYS, STRIP, WARPS = 16, 64, 8  # the keys of one instruction, and the features of v that a warp loads at once
-STEP_REGISTERS, MOST_REGISTERS = 64, 160  # for the keys and values of one step: as a rule, and if a schedule asks
+STEP_REGISTERS, MOST_REGISTERS = 96, 160  # for the keys and values of one step: as a rule, and if a schedule asks
 SHORT_BYTES = 32 << 20  # of keys and values. It skips no masked tile, which for more would be worth a kernel to find
 MOST_STEPS = 6
 
@@ -45,10 +45,12 @@ def choose(problem: Problem, target: Target, pins: Pins) -> FlashAttention | Non
         return None
     if why := _obstacle(problem, target):
         raise pins.refusal(f"share_keys: {why}", "no plan", "share_keys")
-    layers, keys, warps = upper_bound(problem.layers), upper_bound(problem.space.others), pins.get("warps", WARPS)
-    useful = min(target.max_cluster, max(target.units // layers, 1), ceil_div(keys, KEYS * warps))
-    splits = pins.get("splits", useful)
-    most = max(STEP_REGISTERS // _registers(problem, KEYS), 1)
+    layers, keys = upper_bound(problem.layers), upper_bound(problem.space.others)
+    useful = min(target.max_cluster, max(target.units // layers, 1), ceil_div(keys, KEYS * WARPS))
+    splits, most = pins.get("splits", useful), max(STEP_REGISTERS // _registers(problem, KEYS), 1)
+    # Each step waits for memory, so more warps are better than more steps, if their registers allow.
+    is_light = _registers(problem, KEYS) <= STEP_REGISTERS and problem.space.rows <= 8 and problem.region.cols <= 128
+    warps = pins.get("warps", MAX_WARPS if is_light and keys > KEYS * most * WARPS * splits else WARPS)
     chunks = ceil_div(keys, KEYS * warps * splits)
     bc = pins.get("bc", KEYS * ceil_div(chunks, ceil_div(chunks, most)))
     nbytes = layers * keys * sum(x.cols for x in problem.others) * problem.dtype.itemsize

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
+from flydsl import isa
 from flydsl.errors import ScheduleError
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES, bytes_moved
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
-from flydsl.schedule.ir.scalar import K, Load
+from flydsl.schedule.ir.scalar import Load
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.atoms import Atom, atoms_for
 from flydsl.schedule.plans.dot.engine import (
@@ -35,9 +36,10 @@ from flydsl.targets import Target
 MAX_ROWS, ATOM_ROWS = 32, 16
 RUN_BYTES = 32  # of each lane, so that the lanes of a row take a whole line of the cache
 MAX_SLOTS, MAX_WARPS, MAX_RESIDENT = 8, 16, 8
-MAX_COMPUTING = 2  # blocks on a unit that each compute A
 SAFE_REGISTERS = 136  # the compilers need many more than the data does, and beyond this they may spill
 PADDING = 8
+LONE_REGISTERS, PROLOGUE_REGISTERS = 190, 30  # the same for a block that has its unit to itself, and what A takes
+LONE_BYTES_IN_FLIGHT = 128 << 10  # no other block's loads fill the gaps between its own
 BYTES_IN_FLIGHT = 40 << 10  # with this much on its way to each unit, memory is busy
 AMPLE_BYTES_IN_FLIGHT = 64 << 10  # loads come in bursts, so up to this much still helps
 UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can draw
@@ -191,9 +193,9 @@ def is_decoding(problem: Problem, target: Target) -> bool:
     return is_plain and bool(_atoms(problem, target))
 
 
-def normalises(problem: Problem) -> bool:
-    """Whether A is computed with a statistic of its rows, which another kernel has found."""
-    return any(load.buffer.role == "temporary" and K not in load.free for load in problem.a.loads)
+def repeats_work(problem: Problem) -> bool:
+    """Whether every block would compute A from the results of another kernel, which could have stored A instead."""
+    return not isinstance(problem.a.expr, Load) and any(load.buffer.role == "temporary" for load in problem.a.loads)
 
 
 def _split_choices(problem: Problem, target: Target, pins: Pins, tile: tuple[int, int, int]) -> list[int]:
@@ -252,9 +254,11 @@ def _flaw(problem: Problem, target: Target, atom: Atom, plan: MmaTile) -> Flaw |
     return resource_flaw(target, lanes.threads, shared, lanes.registers, register_room(lanes.threads, target))
 
 
-def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTile) -> tuple[float, float]:
+def _cost(
+    problem: Problem, target: Target, atom: Atom, moved: int, resident: bool, plan: MmaTile
+) -> tuple[float, float]:
     """The cost as other engines count it, and what is added to tell this engine's own plans apart."""
-    lanes, (bm, bn, bk) = Lanes(problem, target, atom, plan), plan.tile
+    lanes, (bm, bn, bk) = Lanes(problem, target, atom, plan, resident), plan.tile
     splits, stages = plan.splits or 1, plan.stages or 1
     blocks = problem.batch * ceil_div(problem.m, bm) * ceil_div(problem.n, bn) * splits
     steps = ceil_div(problem.k, bk * splits * stages) * stages
@@ -284,14 +288,14 @@ def _cost(problem: Problem, target: Target, atom: Atom, moved: int, plan: MmaTil
     ramp = stages / (2 * steps)  # a block's first loads overlap nothing of its own
     # LLVM's AMD scheduler computes an operand for all the stages at once, in float32.
     computed = sum(lanes.slots(x) * lanes.terms for x in problem.operands if not x.direct and target.vendor == "amd")
-    risk = total * max((lanes.registers + stages * computed) / SAFE_REGISTERS - 1, 0) * 4
-    if (
-        moved <= SMALL_BYTES
-    ):  # the first round is loaded before the wait, so each later one counts, and each unit's load
-        return total, traffic / 2 + (steps // stages - 1) * LATENCY_BYTES + reading * PAGE_BYTES / max(
-            line, 1
-        ) / 8 + tail / 2 + risk
-    return total, traffic / 20 + reading * (ramp + PAGE_BYTES / max(line, 1) + shortfall) + tail / 2 + risk
+    safe = SAFE_REGISTERS
+    if blocks <= target.units and isa.has("wait_for_dependencies", target):  # whose first loads overlap the last kernel
+        safe, ramp = LONE_REGISTERS - resident * PROLOGUE_REGISTERS, max(1 - in_flight / LONE_BYTES_IN_FLIGHT, 0) / 6
+    risk = total * max((lanes.registers + stages * computed) / safe - 1, 0) * 4
+    pages = PAGE_BYTES / max(line, 1)
+    if moved <= SMALL_BYTES:  # each round but the first counts, and what the busiest unit loads
+        return total, traffic / 2 + (steps // stages - 1) * LATENCY_BYTES + reading * pages / 8 + tail / 2 + risk
+    return total, traffic / 20 + reading * (ramp + pages + shortfall) + tail / 2 + risk
 
 
 def _offer(problem: Problem, target: Target, pins: Pins, resident: bool = False) -> Offer | None:
@@ -301,13 +305,13 @@ def _offer(problem: Problem, target: Target, pins: Pins, resident: bool = False)
     atom = atoms[0]
     search = Search(partial(_candidates, problem, target, atom), partial(_flaw, problem, target, atom))
     plans = search.fitting(pins)
-    if resident:  # every block computes A, so all of them have to run at once
+    if resident:  # every block computes A, so each needs a unit of its own
         each = (Lanes(problem, target, atom, plan, resident) for plan in plans)
-        plans = [x.plan for x in each if x.blocks <= target.units * min(x.blocks_per_unit, MAX_COMPUTING)]
+        plans = [x.plan for x in each if x.blocks <= target.units]
         if not plans:
             return None
     enough = [plan for plan in plans if ceil_div(problem.k, plan.tile[2]) >= (plan.splits or 1)]
-    cost = partial(_cost, problem, target, atom, bytes_moved(problem.region))
+    cost = partial(_cost, problem, target, atom, bytes_moved(problem.region), resident)
     costs = {plan: cost(plan) for plan in enough or plans[-1:]}
     plan = min(costs, key=lambda plan: sum(costs[plan]))
     bm, bn, bk = plan.tile
@@ -328,10 +332,9 @@ def plan_together(
         return None
     whole = replace(first, n=sum(problem.n * len(problem.bs) for problem in problems) // len(first.bs))
     is_alone = len(problems) == 1 and not resident and target.max_cluster > 1
+    fields = {} if is_alone else {"splits": 1}
+    fields |= {"warps_n": 1, "warps_k": threads // target.wave} if threads else {}
     try:
-        fields = ({} if is_alone else {"splits": 1}) | (
-            {"warps_n": 1, "warps_k": threads // target.wave} if threads else {}
-        )
         offer = _offer(whole, target, Pins(values=fields), resident)
         if offer is None or (offer.plan.splits != 1 and not adds_in_cluster(offer.plan)):
             return None

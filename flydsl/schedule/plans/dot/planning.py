@@ -110,8 +110,8 @@ def _tiled_cost(region: Region, target: Target) -> float:
     if any(store.placement == "row" and store.buffer.role == "temporary" for store in region.stores):
         # As in a softmax or a norm, a later kernel will read these rows anyway, and can reduce them as it does.
         time += sum(2 * (s.buffer.nbytes + LAUNCH_BYTES) for s in region.stores if s.placement == "element")
-    if choice.engine is few_rows.ENGINE and few_rows.normalises(choice.problem):
-        time += 2 * LAUNCH_BYTES  # the whole norm joins this launch later, which it cannot once it has been taken apart
+    if choice.engine is few_rows.ENGINE and few_rows.repeats_work(choice.problem):
+        time += 2 * LAUNCH_BYTES  # a whole norm can join this launch later, but not one that has been taken apart
     return time
 
 
