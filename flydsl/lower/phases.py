@@ -10,6 +10,7 @@ from flydsl import dtypes
 from flydsl.errors import ScheduleError
 from flydsl.lower.module import BLOCK, Grid, Module
 from flydsl.lower.tiles import printer_named
+from flydsl.schedule.fusion.phases import resized
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Called, Kernel
 from flydsl.schedule.ir.region import Store
@@ -58,6 +59,8 @@ def launches(scheduled: Scheduled) -> list[Kernel]:
     kernels, directive = scheduled.kernels, scheduled.persistent
     if directive is None or not kernels:
         return kernels
+    copies = {group.main for group in scheduled.groups if not group.members}  # into inputs, which are planned last
+    kernels = [resized(kernel, scheduled.target) if kernel in copies else kernel for kernel in kernels]
     counters = Buffer("counters", "temporary", dtypes.int64, (_COUNTERS,), (1,))
     blocks = directive.arguments["blocks"] or 2 * scheduled.target.units
     plan = Persistent(threads=PHASE_THREADS, blocks=blocks, phases=len(kernels))

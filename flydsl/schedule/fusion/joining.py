@@ -110,7 +110,9 @@ class _Joiner:
 
     def take_followers(self, group: Fused) -> None:
         """Each takes its own columns, as the keys and the values do of one product for q, k and v."""
-        (whole,), results = _regions(group), self._touches(group)[1]
+        (whole,), (reads, results) = _regions(group), self._touches(group)
+        if reads & results:  # an update in place is safe only while one thread makes all of an element's results
+            return
         joining, regions, offered = [group], list[Region](), list[Columns]()
         for dot in (replace(whole, stores=(store,)) for store in whole.stores):
             columns = Columns.of(dot) if dot.products else None

@@ -32,7 +32,7 @@ def _choices(kernel: Kernel, target: Target) -> list[dict[str, int]]:
     if isinstance(plan, MmaTile) and plan.warps_k:
         return [{"warps_n": n, "warps_k": warps // n} for n in (min(plan.warps_n or 1, warps), 1)]
     if isinstance(plan, MmaTile):
-        return [{"warps_m": m, "warps_n": warps // m} for m in (2, 1)]
+        return [{"warps_m": m, "warps_n": warps // m} for m in (2, 1, 4, 8) if m <= warps]
     if isinstance(plan, BlockTile):
         tm = 4 if (plan.bm or 0) > 16 else 1
         return [{"bm": 16 * tm, "bn": 64, "tm": tm, "tn": 4}]
@@ -47,11 +47,11 @@ def _planned_again(group: Fused, target: Target) -> Fused:
             kernels = plan_kernels(group.region, target, pins)  # type: ignore[arg-type]
             break
     main = main_kernel(kernels)
-    return replace(group, kernels=tuple(each if each is main else _helper(each, target) for each in kernels))
+    return replace(group, kernels=tuple(each if each is main else resized(each, target) for each in kernels))
 
 
-def _helper(kernel: Kernel, target: Target) -> Kernel:
-    """One that prepares for the main kernel, or finishes its work."""
+def resized(kernel: Kernel, target: Target) -> Kernel:
+    """For a kernel that prepares for a main one, finishes its work, or copies its result."""
     if isinstance(kernel.plan, ElementwiseVector | Generic | MaskSurvey):
         return replace(kernel, plan=replace(kernel.plan, threads=PHASE_THREADS))
     with contextlib.suppress(ScheduleError):
