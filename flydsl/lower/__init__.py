@@ -9,6 +9,7 @@ from flydsl.errors import Location, ScheduleError
 from flydsl.graph.ir.core import Function
 from flydsl.graph.ops.alternatives import for_target
 from flydsl.graph.passes.convolutions import expand_convolutions
+from flydsl.graph.passes.pooled_convolutions import with_pooling_in_epilogues
 from flydsl.graph.passes.simplify import simplify
 from flydsl.graph.passes.wide_heads import fit_wide_heads
 from flydsl.lower.loops import with_tidy_loops
@@ -24,6 +25,7 @@ from flydsl.schedule.fusion.joining import join
 from flydsl.schedule.fusion.packing import pack
 from flydsl.schedule.fusion.phases import with_equal_blocks
 from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.language.recorded import RecordedSchedule
 from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
 from flydsl.schedule.plans.attention.joining import join_gradients
 from flydsl.schedule.report.lines import as_suffix, lines_of
@@ -38,9 +40,8 @@ def lower(
 
     `is_step` is for the body of a loop whose kernels the host launches.
     """
-    function = expand_convolutions(with_tidy_loops(for_target(function, target.lineage), target), target)
-    scheduled = schedule_with_loops(function, target, schedule, lambda graph: _fitted(graph, target, schedule))
-    scheduled = replace(join_gradients(scheduled), is_step=is_step)
+    function = with_tidy_loops(for_target(function, target.lineage), target)
+    scheduled = replace(join_gradients(_with_convolutions(function, target, schedule)), is_step=is_step)
     validate(scheduled)
     scheduled = with_directions(pack(join(write_in_place(with_equal_blocks(scheduled)))))
     steps = tuple(replace(expand(kernel, scheduled), lines=lines) for kernel, lines in _with_lines(scheduled))
@@ -59,6 +60,20 @@ def with_lines_in_names(lowered: Lowered) -> tuple[Step, ...]:
     pairs = zip(launches(lowered.scheduled), lowered.steps, strict=True)
     named = ((step, expand(kernel, lowered.scheduled, as_suffix(step.lines))) for kernel, step in pairs)
     return tuple(replace(step, name=new.name, source=new.source) for step, new in named)
+
+
+def _with_convolutions(function: Function, target: Target, schedule: ScheduleFunction | None) -> Scheduled:
+    """A schedule may be for a convolution and a pooling that would by default share a kernel."""
+
+    def attempt(graph: Function) -> Scheduled:
+        expanded = expand_convolutions(graph, target)
+        return schedule_with_loops(expanded, target, schedule, lambda each: _fitted(each, target, schedule))
+
+    is_older = isinstance(schedule, RecordedSchedule) and schedule.version == 1
+    if not is_older and (pooled := with_pooling_in_epilogues(function, target)) is not function:
+        with contextlib.suppress(*[ScheduleError] * (schedule is not None)):
+            return attempt(pooled)
+    return attempt(function)
 
 
 def _fitted(function: Function, target: Target, schedule: ScheduleFunction | None) -> Scheduled:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from flydsl.dtypes import DType
@@ -14,19 +16,21 @@ from flydsl.graph.ir.convolution_nodes import Window, shapes_of
 from flydsl.graph.ir.core import Function, Node, Shape, Value
 from flydsl.graph.ir.nodes import operation, row_major_strides
 from flydsl.graph.ir.rounding import is_narrow
-from flydsl.graph.ops.elementwise import where
-from flydsl.graph.ops.manipulation import broadcast_to, moveaxis, permute_dims, reshape, sliced
+from flydsl.graph.ops.manipulation import broadcast_to, moveaxis, permute_dims, reshape, sliced, stack
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.ops.windows import framed, spaced
+from flydsl.graph.passes.block_choice import Layer
 from flydsl.graph.passes.channel_order import is_row_major, wanted_channels_first
-from flydsl.graph.passes.patches import VECTOR_BYTES, Patches, im2col, padded_channels
+from flydsl.graph.passes.emitting import emitted
+from flydsl.graph.passes.patches import VECTOR_BYTES, Patches, im2col, is_for_matrix_units, padded_channels
+from flydsl.graph.passes.pixel_blocks import with_negative_zeros
 from flydsl.graph.passes.rewriter import Rewriter
-from flydsl.graph.tracing.builder import Graph
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.sizes import Extent, gcd, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 LARGE_PICTURE = 512  # pixels; tiles that stay within a smaller one would be partly empty
+FEW_FILTERS = 64
 
 
 def expand_convolutions(function: Function, target: Target) -> Function:
@@ -48,15 +52,8 @@ def expand_convolutions(function: Function, target: Target) -> Function:
     def expanded(node: Node) -> Value | None:
         if node.op != "convolution":
             return None
-        graph = Graph()
-        graph.location = node.location
-        a, b = (graph.input("operand", value.shape, value.dtype) for value in node.operands)
-        result = _Expansion(node, target, node.results[0] in channels_first, rounded_to(node.results[0])).run(a, b)
-        new = {a.value: rewriter.new[node.operands[0]], b.value: rewriter.new[node.operands[1]]}
-        for step in graph.nodes_since(2):
-            (value,), operands = step.results, [new[operand] for operand in step.operands]
-            new[value] = rewriter.emit(step.op, operands, value.shape, value.dtype, **step.attrs)
-        return new[result.value]
+        expansion = _Expansion(node, target, node.results[0] in channels_first, rounded_to(node.results[0]))
+        return emitted(rewriter, expansion.run, node.operands)
 
     return rewriter.run(expanded)
 
@@ -99,9 +96,7 @@ class _Expansion:
         self.window = replace(window, dilation=gaps)
         self.groups, self.rank = node.attrs["groups"], len(self.window.taps)
         self.filters, self.channels = int(self.shapes["filter"][0]) // self.groups, int(self.shapes["filter"][1])
-        dtype = node.operands[0].dtype
-        self.size = dtype.itemsize
-        self.is_matrix = node.attrs["tf32"] or self.size == 1 or (self.size == 2 and dtype.is_float)
+        self.size, self.is_matrix = node.operands[0].dtype.itemsize, is_for_matrix_units(node)
 
     def run(self, a: Tensor, b: Tensor) -> Tensor:
         gives = self.node.attrs["gives"]
@@ -115,7 +110,8 @@ class _Expansion:
         if gives == "x":
             x = moveaxis(self._transposed(images, moveaxis(weight, 1, -1)), -1, 1)
             return astype(x, self.node.results[0].dtype)
-        return moveaxis(self._convolved(images, moveaxis(weight, 2, -1), self.window, self.shapes["y"][2:]), -1, 1)
+        convolved = partial(self._convolved, holes=True) if self.node.attrs.get("holes") else self._in_blocks
+        return moveaxis(convolved(images, moveaxis(weight, 2, -1), self.window, self.shapes["y"][2:]), -1, 1)
 
     def _dot(self, a: Tensor, b: Tensor, **attrs: Any) -> Tensor:
         shape, dtype = (*a.shape[:2], b.shape[1]), self.node.results[0].dtype
@@ -123,6 +119,10 @@ class _Expansion:
 
     def _patches(self, window: Window, filters: int, channels: int) -> Patches:
         return Patches(window, self.groups, filters, channels, self.size, self.is_matrix, self.target)
+
+    def _layer(self, window: Window, places: Shape, filters: int, channels: int) -> Layer:
+        sizes = self.shapes["x"][0], places, self.groups, filters, channels, self.size
+        return Layer(window, *sizes, self.is_matrix, self.target, self.channels_first)
 
     def _is_plain_product(self, images: Value) -> bool:
         """Whether it is pointwise, and the matrix units can read its images as they are given: channels first."""
@@ -137,6 +137,24 @@ class _Expansion:
         matrix = broadcast_to(reshape(weight, (1, filters, channels)), (batch, filters, channels))
         pixels = moveaxis(reshape(images, (batch, channels, math.prod(space))), 1, 2)
         return reshape(self._dot(matrix, pixels), self.node.results[0].shape)
+
+    def _in_blocks(self, images: Tensor, weight: Tensor, window: Window, places: Shape) -> Tensor:
+        """As `_convolved`, with as many pixels in each row of the dot as is fastest."""
+        (groups, filters, *_, channels), rank = weight.shape, self.rank
+        block = self._layer(window, places, filters, channels).best_block()
+        if math.prod(block.shape) == 1:
+            return self._convolved(images, weight, window, places)
+        holes = weight.dtype.is_float
+        weight = with_negative_zeros(weight) if holes else weight
+        copies = stack([block.filters(weight, 2, pixel) for pixel in block.pixels], 1)
+        copies = reshape(copies, (groups, *block.shape, *copies.shape[2:]))
+        copies = moveaxis(copies, 1 + rank, channel := 1 + rank - self.channels_first)
+        coarse, blocks = block.covering(places)
+        y = self._convolved(images, reshape(copies, (groups, -1, *coarse.taps, channels)), coarse, blocks, holes=holes)
+        y = moveaxis(reshape(y, (*y.shape[:-1], *copies.shape[: 2 + rank])), 1 + rank + channel, -1)
+        y = permute_dims(y, (0, *(axis for k in range(rank) for axis in (1 + k, 2 + rank + k)), 1 + rank, 2 + 2 * rank))
+        y = reshape(y, (y.shape[0], *map(operator.mul, blocks, block.shape), groups * filters))
+        return framed(y, {1 + k: (0, extent) for k, extent in enumerate(places)})
 
     def _convolved(
         self,
@@ -153,21 +171,30 @@ class _Expansion:
         """
         patches = self._patches(window, weight.shape[1], weight.shape[-1])
         if patches.has_holes and not holes and weight.dtype.is_float:
-            weight, holes = _with_negative_zeros(weight), True
+            weight, holes = with_negative_zeros(weight), True
         left = patches.of_images(images, places, used)
-        sums = self._dot(left, patches.of_filters(weight), convolution=True, **{"holes": True} if holes else {})
+        # On Hopper a prologue takes the dot from `wgmma` to `mma.sync`, which keeps up only with few filters.
+        is_read_once = window == Window.pointwise(self.rank) and self.groups == 1
+        prologue = is_read_once and (self.target.matrix != "wgmma" or weight.shape[1] <= FEW_FILTERS)
+        sums = self._dot(left, patches.of_filters(weight), convolution=True, holes=holes, prologue=prologue)
         return reshape(moveaxis(sums, 0, 1), (images.shape[0], *places, self.groups * weight.shape[1]))
 
     def _filter(self, x: Tensor, y: Tensor) -> Tensor:
         """The sum runs over the pixels, so the planner splits it."""
-        patches, places = self._patches(self.window, self.filters, self.channels), y.shape[2:]
-        filters = patches.joined * self.filters
+        block = self._layer(self.window, y.shape[2:], self.filters, self.channels).gradient_block()
+        y, count = _channels_last(y, self.node.operands[1]), block.shape[-1]
+        if count > 1:
+            y = reshape(y, (*y.shape[:-2], y.shape[-2] // count, count * self.filters))
+        patches, places = self._patches(block.window, count * self.filters, self.channels), y.shape[1:-1]
+        filters = patches.joined * patches.filters
         stored = filters + -filters % patches.vector if self.is_matrix else filters
-        y = padded_channels(_channels_last(y, self.node.operands[1]), patches.groups, stored)
+        y = padded_channels(y, patches.groups, stored)
         left = patches.of_images(_channels_last(x, self.node.operands[0]), places)
         right = im2col(y, Window.pointwise(self.rank), places, patches.groups, stored)
         sums = self._dot(moveaxis(left, 1, 2), moveaxis(right, 1, 2), convolution=True)
         weight = patches.filters_of(moveaxis(padded_channels(sums, 1, filters), 1, 2))
+        if count > 1:
+            weight = block.summed(reshape(weight, (1, count, self.filters, *weight.shape[2:])), 2)
         return reshape(moveaxis(weight, -1, 2), self.shapes["filter"])
 
     def _transposed(self, y: Tensor, weight: Tensor) -> Tensor:
@@ -179,7 +206,7 @@ class _Expansion:
         # A thread stores two neighbours at once, which have to be aligned if they are phases.
         axes = [_Phases.of(window, k, not self.channels_first or k < rank - 1) for k in range(rank)]
         if holes := weight.dtype.is_float and any(len(taps) < axis.taps for axis in axes for taps in axis.used):
-            weight = _with_negative_zeros(weight)
+            weight = with_negative_zeros(weight)
         for k, axis in reversed(list(enumerate(axes))):
             weight = _by_phase(weight, 2 + k, axis, window.stride[k], window.dilation[k], window.before[k] - axis.crop)
         columns = [*range(3, 2 + 2 * rank, 2)]  # the phases, and the channels where the result's memory has them
@@ -192,7 +219,10 @@ class _Expansion:
         counts, _, _, gaps, before, _ = zip(*axes, strict=True)
         after = tuple(more + (a.taps - 1) * a.gap - a.before for more, a in zip(extra, axes, strict=True))
         ordinary = Window(counts, (1,) * rank, gaps, before, after)
-        x = self._convolved(y, weight, ordinary, places, _used_taps(axes, channel), holes)
+        if max(window.stride) == 1:
+            x = self._in_blocks(y, weight, ordinary, places)
+        else:
+            x = self._convolved(y, weight, ordinary, places, _used_taps(axes, channel), holes)
 
         if any(len(axis.live) < step for axis, step in zip(axes, window.stride, strict=True)):
             x = astype(x, self.rounded)  # a later kernel adds the zeros, so this is stored
@@ -211,11 +241,6 @@ class _Expansion:
         if is_dynamic(beyond):
             beyond = window.spans[axis] - window.before[axis] - window.after[axis] - 1
         return -(-(beyond + crop) // step)
-
-
-def _with_negative_zeros(weight: Tensor) -> Tensor:
-    """Then any +0 that its layout adds is a *hole*, whose term a dot with the attribute `holes` leaves out."""
-    return where(weight == 0, weight.graph.constant(-0.0, weight.shape, weight.dtype), weight)
 
 
 def _is_given_channels_first(images: Value) -> bool:

@@ -6,7 +6,7 @@ import math
 from dataclasses import astuple
 
 from flydsl.graph.ir.convolution_nodes import Window
-from flydsl.graph.ir.core import Shape
+from flydsl.graph.ir.core import Node, Shape
 from flydsl.graph.ops.checks import replaced
 from flydsl.graph.ops.creation import positions
 from flydsl.graph.ops.elementwise import where
@@ -16,16 +16,27 @@ from flydsl.graph.ops.windows import framed
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.targets import Target
 
-VECTOR_BYTES, LINE_BYTES = 16, 128
+VECTOR_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
 MAX_JOINED_FILTERS = 128
 TMA_FILTERS = 32  # a tile has a multiple of so many, and TMA is slow to fill in those that do not exist
 # What a byte costs, by how many bytes of a pixel TMA loads at a time.
 TMA_COSTS = {128: 1.0, 64: 1.2, 32: 2.0, 16: 4.0}
+PADDING_READS = 3  # TMA is half as fast for pixels that do not start on sectors; from so many reads on, a copy pays
 FOLDING_GAIN = 0.75  # folding takes a padded copy of the images, so it has to bring the cost down to this share
 
 
 def _round_up(count: int, step: int) -> int:
     return -(-count // step) * step
+
+
+def _reads(window: Window) -> float:
+    """Of each pixel."""
+    return math.prod(window.taps) / math.prod(window.stride)
+
+
+def is_for_matrix_units(convolution: Node) -> bool:
+    dtype = convolution.operands[0].dtype
+    return convolution.attrs["tf32"] or dtype.itemsize == 1 or (dtype.itemsize == 2 and dtype.is_float)
 
 
 def im2col(x: Tensor, window: Window, places: Shape, groups: int, depth: int, used: tuple[range, ...] = ()) -> Tensor:
@@ -78,6 +89,9 @@ class Patches:
         window, (cost, self.depth) = self.window, cheapest(channels)
         if self.groups > 1:  # TMA gives zeros only after the last group
             self.stored = self.depth
+        elif self.stored > self.vector and self.stored * size % SECTOR_BYTES and _reads(window) >= PADDING_READS:
+            self.stored = self.depth if self.depth * size <= LINE_BYTES else self.stored + self.vector
+            self.depth = max(self.depth, self.stored)
         if self.groups > 1 or window.dilation[-1] > 1 or min(window.before) < 0 or channels * size > 2 * VECTOR_BYTES:
             return
         *others, last = window.taps
@@ -87,6 +101,11 @@ class Patches:
             cost, depth = cheapest(last * stored)
             if (cost := cost * -(-math.prod(others[-1:]) // stacked)) < best:
                 best, self.stacked, self.folded, self.stored, self.depth = cost, stacked, True, stored, depth
+
+    @property
+    def terms(self) -> int:
+        *others, rows, last = (1, *self.window.taps)
+        return math.prod(others) * -(-rows // self.stacked) * (1 if self.folded else last) * self.depth
 
     @property
     def has_holes(self) -> bool:

@@ -28,6 +28,14 @@ def is_convolution(value: Value) -> bool:
     return bool(value.node.attrs.get("convolution"))
 
 
+def _may_be_prologue(x: Value, dot: Value) -> bool:
+    """Whether it is elementwise work before a convolution that reads each element once. Its cost then decides."""
+    images = dot.node.operands[0]
+    while images is not x and images.node.op in ("transpose", "reshape", "im2col"):
+        (images,) = images.node.operands
+    return bool(dot.node.attrs.get("prologue")) and images is x and x.node.op == "elementwise"
+
+
 def _after_convolutions(nodes: Sequence[Node]) -> set[Value]:
     """The values that follow from a convolution with no other dot in between."""
     found: set[Value] = set()
@@ -48,7 +56,7 @@ class MemoryOrder:
             found = {
                 x: order for x, order in filter(None, map(self._stored_for, value.node.operands)) if x not in inlined
             }
-            self.operands[value] = list(found)
+            self.operands[value] = [x for x in found if not _may_be_prologue(x, value)]
             self.wanted |= found
         self._convolved = _after_convolutions(nodes)
         plain = (x for x, view in views.items() if view.buffer.role == "output" and is_row_major(x.shape, view.strides))

@@ -126,6 +126,8 @@ def _narrowing_casts(nodes: Sequence[Node], stored: Collection[Value]) -> Iterat
     uses = Counter(operand for node in nodes for operand in node.operands)
     wide: dict[Value, bool] = {}  # whether it comes from a convolution, whose kernel can also crop it
     for node in nodes:
+        if node.attrs.get("reads_memory"):
+            yield node.operands[0]
         varying = [x for x in node.operands if x.node.op not in ("constant", "broadcast")]
         only_use = len(varying) == 1 and varying[0] in wide
         follows = node.op in ("reshape", "transpose") or operation(node) in ("mul", "add")  # a scale or a bias

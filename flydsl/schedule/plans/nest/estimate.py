@@ -5,6 +5,7 @@ Times are counted as in `fusion.cost`, in the bytes that device memory could mov
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from functools import lru_cache
 
 from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.schedule.ir.funcs import Fold, Func, Read
-from flydsl.schedule.ir.index import Index
+from flydsl.schedule.ir.index import Index, Variable
 from flydsl.schedule.ir.scalar import Apply, Expr, Holds, IndexValue
 from flydsl.schedule.ir.tiles import SharedTile
 from flydsl.schedule.plans.nest.arrays import Array
@@ -34,6 +35,7 @@ BYTES_IN_FLIGHT = 4 << 10  # a compute unit that has asked for this many gets ha
 LATENT_THREADS = 96  # and one with this many threads issues at half its rate
 DRAIN = 0.2  # the share of one round of blocks that is lost while the last ones end
 OVERLAP = 3.4  # the units' times add up as in a norm of this order, since they never overlap perfectly
+PARTIAL_SECTOR_BYTES = 120  # through L2, for a part of a sector that a thread writes far from its neighbours'
 
 LINE, SECTOR, LANES, BANKS = 128, 32, 32, 32
 ACCESS_INSTRUCTIONS = 1.5  # a load or a store, with its share of addresses
@@ -154,6 +156,14 @@ def _passes(across: int, near: int, far: int, nbytes: int, shared: bool) -> tupl
     return len({start // LINE for start in starts}), len({start // SECTOR for start in starts})
 
 
+@lru_cache(maxsize=4096)
+def _usual_step(address: Index, v: Variable) -> int:
+    """The middle one of the first three, since a step across the end of a line of a reshaped tensor is a jump."""
+    places = [address.evaluate({v.name: k}) for k in range(min(upper_bound(v.extent), 4))]
+    steps = sorted(magnitude(b - a) for a, b in itertools.pairwise(places))
+    return steps[len(steps) // 2] if steps else 0
+
+
 def _words(func: Func) -> float:
     return max(func.dtype.itemsize / 4, 1)
 
@@ -243,7 +253,7 @@ class _Thread:
         self._add(accesses * (ACCESS_INSTRUCTIONS + (1 - unmasked) * (MASK_INSTRUCTIONS + nbytes / 8)), loops)
 
         address, (*_, far, near) = array.address(at), (None, None, *self.phase.variables)
-        steps = [magnitude(address.step(v.name)) * size if v else 0 for v in (near, far)]
+        steps = [_usual_step(address, v) * size if v else 0 for v in (near, far)]
         is_shared = isinstance(array.memory, SharedTile)
         wavefronts, sectors = _passes(min(upper_bound(near.extent), LANES) if near else 1, *steps, nbytes, is_shared)
         repeats = self._repeats(loops)
@@ -252,6 +262,9 @@ class _Thread:
             return
         if func is None:
             total.l2_bytes += accesses * repeats * sectors * SECTOR / LANES
+            run = 1 if axis is None else counts(box)[axis]
+            if steps[0] >= LINE and run * size < SECTOR:
+                total.l2_bytes += math.prod(counts(box)) / run * repeats * PARTIAL_SECTOR_BYTES
         else:
             total.l2_bytes += min(self._block_bytes(func, axis) / self.layout.threads, accesses * repeats * sectors)
             total.loaded += accesses * nbytes * self.phase.streams(func)
