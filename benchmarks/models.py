@@ -48,6 +48,7 @@ NETWORKS = tuple(name + order for name in ("resnet", "convnext", "densenet", "un
 ARCHITECTURES = ("vit", "swin", "mixer", "efficientnet", "mobilenet", "regnet", "bert", "t5", "whisper", "wav2vec2")
 WARM_UP, SAMPLES, CALLS = 3, 7, {"decode": 16, "generate": 1}  # 5 calls in a sample of any other phase
 PROMPT, NEW_TOKENS = 512, 128
+MOST_ERROR = 0.5  # however far off eager mode is; results that are all zeros have an error of 1
 JOB_SECONDS = 300
 TIMING_SECONDS = 10  # that compiling leaves for each case of its round, under `--seconds`
 
@@ -288,7 +289,7 @@ def check() -> Row:
     ours, eager = error(_held["results"]), error(in_eager_mode(wide=False))
     exact.clear()
     _settle(free=True)
-    return {"error": ours, "eager_error": eager, "right": ours <= 2 * eager}
+    return {"error": ours, "eager_error": eager, "right": ours <= min(2 * eager, MOST_ERROR)}
 
 
 def profile() -> Row:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+BRANCH_SCALE = 0.1  # at 1, a ResNet's first gradients are so ill-conditioned that no 16-bit result resembles them
+
 
 class Residual(nn.Module):
     def __init__(self, branch: nn.Module, shortcut: nn.Module | None = None) -> None:
@@ -35,7 +37,7 @@ class Joined(nn.Sequential):
 class Scale(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.full((channels,), 0.1))
+        self.weight = nn.Parameter(torch.full((channels,), BRANCH_SCALE))
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight
@@ -60,7 +62,9 @@ def resnet50(tiny: bool) -> nn.Module:
             width, stride = 64 << stage, 2 if stage and not block else 1
             inner = _normed(channels, width, 1), nn.ReLU(), _normed(width, width, 3, stride), nn.ReLU()
             shortcut = None if block else _normed(channels, 4 * width, 1, stride)
-            layers += [Residual(nn.Sequential(*inner, _normed(width, channels := 4 * width, 1)), shortcut), nn.ReLU()]
+            last = _normed(width, channels := 4 * width, 1)
+            nn.init.constant_(last[1].weight, BRANCH_SCALE)
+            layers += [Residual(nn.Sequential(*inner, last), shortcut), nn.ReLU()]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
 
