@@ -11,6 +11,7 @@ from flydsl.graph.ir.core import Node, Value
 from flydsl.graph.ops.creation import zeros_like
 from flydsl.graph.ops.promotion import astype
 from flydsl.graph.tracing.builder import CustomCall, Graph
+from flydsl.graph.tracing.retracing import may_rewrite
 from flydsl.graph.tracing.tensor import Tensor
 
 Cotangents = Sequence[Tensor | None]
@@ -32,7 +33,7 @@ class Tape:
         mark = graph.mark()
         with graph:
             self.returned = function(*self._primals)
-        for rewrite in REWRITES:
+        for rewrite in REWRITES if may_rewrite() else ():
             rewrite(graph, mark, _values(self._primals), self.returned)
         self._active = {primal.value for primal in self._primals if primal.dtype.is_float}
         self._nodes = []

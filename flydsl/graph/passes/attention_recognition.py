@@ -42,7 +42,6 @@ from flydsl.sizes import example, is_dynamic, same, upper_bound
 _MOST_PASSES = 2  # over the scores; with more, storing them is cheaper
 _NARROW_LAYER = 256  # the weights of such layers stay on chip in a chain of dots
 _FEW_FEATURES = 8  # of the values of a node that is there for a row's statistics
-_REVISION = "attention that is written out"
 
 
 @dataclass
@@ -382,7 +381,6 @@ def _rewritten(nodes: list[Node], outputs: Sequence[Value], context: _Context) -
             graph.location = next(sink for sink in region.sinks if sink.op == "dot").location
             rewrite = _Rewrite(region, context)
             results = {value: x.value for value, x in rewrite.run().items()}
-            graph.set_revised(mark, _REVISION * (context.active is not None))
             if (spliced := splice(graph, nodes, graph.nodes_since(mark), results)) is None:
                 raise NoMatchError
             nodes, taken = spliced, taken | {*region.nodes, *region.sinks}

@@ -24,6 +24,7 @@ from flydsl.graph.tracing.destinations import Donate, SameAs, destinations, leav
 from flydsl.graph.tracing.dynamic import Dim, Dynamic, Place, dynamic_places, parse_dynamic, trace_dynamic
 from flydsl.graph.tracing.interception import probe
 from flydsl.graph.tracing.methods import kept_with
+from flydsl.graph.tracing.retracing import compile_either
 from flydsl.graph.tracing.tensor import Tensor
 from flydsl.graph.tracing.traced import Traced
 from flydsl.graph.tracing.trees import Tree, flatten, unflatten
@@ -171,11 +172,16 @@ class JitFunction:
         from flydsl.runtime.program.program import compile_function
 
         structure, names, arrays = self._arrays(args, kwargs)
-        traced = self._trace(list(map(_describe, arrays, names)), structure)
+        trace = functools.partial(self._trace, list(map(_describe, arrays, names)), structure)
+        traced = trace()
         if target is None:
             target = self.target or target_for([array for array in arrays if not isinstance(array, TensorSpec)])
         bind = functools.partial(self._arrays_for, structure)
-        return compile_function(traced.function, target, schedule or self.schedule, bind=bind, pack=traced)
+
+        def compiled(each: Traced) -> Program:
+            return compile_function(each.function, target, schedule or self.schedule, bind=bind, pack=each)
+
+        return compile_either(traced, trace, compiled)[1]
 
     def tune(self, /, *args: Any, seconds: float | None = None, **kwargs: Any) -> Program:
         """Searches the plans on the GPU for about `seconds`. Later calls with such arguments run the winner."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flydsl.abi import TensorSpec
 from flydsl.graph.ir.outlines import handwritten_code
 from flydsl.graph.tracing.interception import probe
+from flydsl.graph.tracing.retracing import compile_either
 from flydsl.graph.tracing.traced import Traced
 from flydsl.runtime import placement
 from flydsl.runtime.arrays import description as arrays
@@ -181,7 +182,11 @@ class Dispatcher:
         if old is not None and old.traced.outline == traced.outline and old.code.is_still(code):
             entry = _Entry(old.program, old.traced, old.code)
         else:
-            program = compile_function(traced.function, key[2], self._schedule, lazy=True)
+            traced, program = compile_either(
+                traced,
+                lambda: self._trace(key[0], static, record),
+                lambda each: compile_function(each.function, key[2], self._schedule, lazy=True),
+            )
             entry = _Entry(program, traced, _Handwritten(code))
         if traced.recording is not None:
             entry.recorded = _recorded(traced.recording, old.recorded if old and old.program is entry.program else None)

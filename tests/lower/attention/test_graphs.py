@@ -235,3 +235,14 @@ def test_a_schedule_for_the_separate_dots_still_fits():
 def test_random_spellings_keep_their_values_and_gradients():
     found = np.sum([random_attention.check(seed) for seed in range(96, 108)], axis=0)
     assert found.min() >= 6
+
+
+def test_a_schedule_for_the_dots_of_a_gradient_still_fits(monkeypatch):
+    def compiled(function, target, schedule, **options):
+        return lower(function, get_target(target), schedule).scheduled.function
+
+    monkeypatch.setattr("flydsl.runtime.program.program.compile_function", compiled)
+    gradient = fg.grad(lambda q, k, v: (fg.softmax(q @ k.mT) @ v).to(fg.float32).sum(), (0, 1, 2))
+    for schedule, fuses in ((None, True), (lambda s: s.kernel("dot4"), False)):
+        function = gradient.compile(*[fg.spec((2, 96, 32), fg.float16)] * 3, target="gfx942", schedule=schedule)
+        assert ("attention" in function.rewrites) == fuses
