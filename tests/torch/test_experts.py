@@ -52,6 +52,20 @@ def test_rows_are_added_back_by_their_order(matches_eager, without_kernels):
     matches_eager(combine, torch.randn(4, 5), torch.randn(12, 5), torch.randint(3, (12,)))
 
 
+def test_the_gradient_of_a_gather_by_an_inverse_order_is_a_gather(without_kernels):
+    def restored(rows, keys):
+        order = keys.argsort(stable=True)
+        inverse, other = torch.empty_like(order), torch.zeros_like(order)
+        inverse[order], other[order] = torch.arange(12), torch.arange(12) // 2
+        return rows[0][inverse] + rows[1][other]
+
+    rows, keys, cotangent = torch.randn(2, 12, 5, requires_grad=True), torch.randint(3, (12,)), torch.randn(12, 5)
+    with flydsl.torch.record() as report:
+        functions = torch.compile(restored, backend="flydsl"), restored
+        torch.testing.assert_close(*(torch.autograd.grad(f(rows, keys), rows, cotangent) for f in functions))
+    assert sum(node.op == "scatter" for node in report.programs[-1].function.nodes) == 1
+
+
 def test_bincount_compiles_where_its_length_is_known(matches_eager, without_kernels):
     def counts(x, numbers):
         experts = x.topk(2).indices.flatten()

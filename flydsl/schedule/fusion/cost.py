@@ -13,7 +13,7 @@ from flydsl.graph.ir.functions import FUNCTIONS
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.region import Region, Store
-from flydsl.schedule.ir.scalar import COL, ROW, Apply, Call
+from flydsl.schedule.ir.scalar import COL, ROW, Apply, Call, Load
 from flydsl.schedule.ir.sorts import sorts_of
 from flydsl.schedule.plans.families import family_of
 from flydsl.sizes import Extent, magnitude, upper_bound
@@ -69,7 +69,15 @@ def bytes_moved(region: Region, along: str | None = None) -> int:
 
 def is_strided(region: Region) -> bool:
     """Whether neighbours in memory are neighbouring rows, rather than neighbouring columns."""
-    return upper_bound(region.rows) > 1 and (region.cols == 1 or bytes_moved(region, ROW) < bytes_moved(region, COL))
+    if upper_bound(region.rows) == 1 or region.cols == 1:
+        return upper_bound(region.rows) > 1
+    by_rows, by_columns = bytes_moved(region, ROW), bytes_moved(region, COL)
+    return by_rows < by_columns or (by_rows == by_columns and any(map(_gathers_lines, region.loads)))
+
+
+def _gathers_lines(load: Load) -> bool:
+    """Whether each column picks a line of memory, along which the rows run, as in a sum of embeddings."""
+    return COL in load.free and load.offset.step(COL) == 0 and load.offset.step(ROW) == 1 and bool(load.inputs)
 
 
 def is_one_scan(region: Region) -> bool:

@@ -13,16 +13,37 @@ import torch
 from torch import fx
 
 from flydsl.torch import private
-from flydsl.torch.translate.nodes import add_call, name_of, tensors_of
+from flydsl.torch.translate.nodes import add_call, is_same_shape, name_of, tensors_of
 
 aten = torch.ops.aten
 _UNCHANGED = ("aten.alias", "aten.clone", "aten.detach")
 
 
-def _order(node: Any) -> fx.Node | None:
-    """The indices of the sort of a vector, if that is what `node` has."""
+def _behind(node: Any) -> Any:
     while isinstance(node, fx.Node) and name_of(node) in _UNCHANGED:
         node = node.args[0]
+    return node
+
+
+def _inverted(node: fx.Node) -> fx.Node | None:
+    """The order of which `node` is the inverse, as after `inverse[order] = arange(n)`."""
+    found = _scatter_of_rows(node)
+    if node.target is aten.scatter.src and tensors_of(node)[0].ndim == 1:
+        found = node.args[2], node.args[3], False
+    if not found or found[2] or not (order := _order(found[0])):
+        return None
+    (result,), places, shape = tensors_of(node), _behind(found[1]), tensors_of(order)[0].shape
+    counts = places.target is aten.arange.start_step and places.args[0] == 0 and places.args[2:] in ((), (1,))
+    counts |= name_of(places) == "prims.iota" and (places.kwargs["start"], places.kwargs["step"]) == (0, 1)
+    is_whole = counts and is_same_shape(result.shape, shape) and is_same_shape(tensors_of(places)[0].shape, shape)
+    return order if is_whole and result.dtype in (torch.int32, torch.int64) else None
+
+
+def _order(node: Any) -> fx.Node | None:
+    """The indices of the sort of a vector, or their inverse, if that is what `node` has."""
+    node = _behind(node)
+    if isinstance(node, fx.Node) and _inverted(node):
+        return node
     is_second = isinstance(node, fx.Node) and node.target is operator.getitem and node.args[1] == 1
     return node if is_second and name_of(node.args[0]) == "aten.sort" and tensors_of(node)[0].ndim == 1 else None
 
@@ -53,7 +74,7 @@ def gather_by_inverse_orders(graph: fx.Graph) -> None:
             continue
         (index, rows, adds), (result,) = found, tensors_of(node)
         (order, copies), (given,) = _order_and_copies(index), tensors_of(rows)
-        if order is None or result.ndim < 2 or not result.is_contiguous() or given.dtype != result.dtype:
+        if order is None or (result.ndim < 2 and not adds) or not result.is_contiguous() or given.dtype != result.dtype:
             continue
         length, features = tensors_of(order)[0].shape[0], list(result.shape[1:])
         fits = private.sym_eq((result.shape[0] * copies, *given.shape), (length, length, *features))
@@ -63,7 +84,7 @@ def gather_by_inverse_orders(graph: fx.Graph) -> None:
             continue
         if order not in inverses:
             with graph.inserting_before(order.next):
-                inverses[order] = _inverse(order)
+                inverses[order] = _inverted(order) or _inverse(order)
         with graph.inserting_before(node):
             moved = add_call(node, aten.index.Tensor, rows, [inverses[order]])
             moved = add_call(node, aten.clone.default, moved, memory_format=torch.contiguous_format)
