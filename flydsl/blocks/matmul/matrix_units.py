@@ -188,12 +188,12 @@ class MatrixUnit:
 class Products:
     """The sums stay in register tensors, and fragments travel as whole words."""
 
-    def __init__(self, unit: MatrixUnit, staged: Sequence[Staged]) -> None:
+    def __init__(self, unit: MatrixUnit, staged: Sequence[Staged], sums: Sequence[Any] = ()) -> None:
         self.unit, self.staged, self.slices = unit, staged, unit.tile[2] // unit.depth
         self.sides = [0, *[1] * (len(staged) - 1)]
         self.readers = [unit.reader(side, tiles.along) for side, tiles in zip(self.sides, staged, strict=True)]
         self.reads_ahead = unit.target.isa != "gfx1100"  # whose two half-waves each hold all of a fragment
-        self.sums = [unit.accumulator() for _ in staged[1:]]
+        self.sums = list(sums) or [unit.accumulator() for _ in staged[1:]]
 
     def zeros(self) -> Any:
         for sums in self.sums:

@@ -9,15 +9,16 @@ from flydsl.lower.dot.parts import CHIPLETS, MATMUL, Parts
 from flydsl.lower.dot.wgmma import Descriptors
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of
-from flydsl.schedule.ir.chains import Moved
+from flydsl.schedule.ir.chains import Moved, TileProduct
 from flydsl.schedule.ir.scalar import COL, Expr, Load, Reduced
 from flydsl.schedule.plans.chain.geometry import Geometry
 from flydsl.schedule.plans.chain.hopper import HopperGeometry
 from flydsl.schedule.plans.chain.matrix_units import MmaGeometry
 from flydsl.schedule.plans.chain.planning import geometry_of
-from flydsl.schedule.plans.chain.steps import Multiply, Pass, Step
+from flydsl.schedule.plans.chain.steps import Loop, Multiply, Pass, Step
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.tma import operand_view, shifted_start
+from flydsl.schedule.plans.rows.geometry import ceil_div
 
 CHAIN = f"{MATMUL}.chain"
 
@@ -64,7 +65,7 @@ class _Printer:
         module.line(f"{CHAIN}.{engine}({tiling}, [{', '.join(self.names.values())}], {options}).run({name})")
 
     def _columns(self, step: Step) -> str:
-        tiled = ", tiled=True" * (step in self.geometry.tiled_steps)
+        tiled = ", tiled=True" * (step in self.geometry.tiled_steps | self.geometry.looped_steps)
         return f"{CHAIN}.Columns({step.width}, {self.geometry.width(step)}{tiled})"
 
     def _parts(self, step: Step, bk: int = 1) -> Parts:
@@ -73,6 +74,7 @@ class _Printer:
     def _product(self, step: Multiply) -> str:
         a, b, bk = self.operands(step, self._parts(step, self.geometry.depth(step)))
         arguments = f"{a}, {b}, {self._columns(step)}, terms={step.product.terms}, bk={bk}"
+        arguments += f", part={self.geometry.part}" * (step in self.geometry.totals)
         return self.module.assign("product", f"{CHAIN}.Product({arguments})")
 
     def _pass(self, step: Pass) -> str:
@@ -93,18 +95,47 @@ class _Printer:
         options += self.options(step, parts, epilogue, loads)
         return module.assign("row_pass", f"{CHAIN}.Pass({', '.join([self._columns(step), epilogue, *options])})")
 
-    def _call(self, steps: Sequence[Step], once: Sequence[Step] = ()) -> None:
-        module, tiles = self.module, self.tiles
+    def _call(self, steps: Sequence[Step | Loop], once: Sequence[Step] = ()) -> None:
         for step in steps:
-            arguments = ", ".join([self.names[step], *(self._tile(e, step) for e in step.takes)])
-            if isinstance(step, Multiply):
-                tiles[step.product] = module.assign(step.product.label or "sums", f"block.multiply({arguments})")
+            if isinstance(step, Loop):
+                self._loop(step)
                 continue
-            totals = {(r, k): module.fresh("total") for r in step.reductions for k in range(len(r.operands))}
-            kept = {e: module.fresh(e.label or "kept") for e in step.kept}
-            results = f"{tuple_of([*totals.values(), *kept.values()])} = " if totals or kept else ""
-            module.line(f"{results}block.{'apply_once' if step in once else 'apply'}({arguments})")
-            tiles |= {**totals, **kept}  # type: ignore[dict-item]
+            arguments = ", ".join([self.names[step], *(self._tile(e, step) for e in step.takes)])
+            if step in self.geometry.totals:
+                self.module.line(f"block.accumulate({arguments})")
+            elif isinstance(step, Multiply):
+                self.module.line(f"{self._named(step.gives)[0]} = block.multiply({arguments})")
+            else:
+                results = [*([] if step in self.geometry.looped_steps else self._results(step)), *step.kept]
+                self._unpack(results, f"block.{'apply_once' if step in once else 'apply'}({arguments})")
+
+    def _loop(self, loop: Loop) -> None:
+        name = self.module.fresh("one_part")
+        with self.module.block(f"def {name}():"):
+            self._call(loop.body)
+        carried = [*(step for step in loop.steps if isinstance(step, Pass) and step.reductions), *loop.totals]
+        arguments = [str(ceil_div(loop.width, self.geometry.part)), name, *(self.names[step] for step in carried)]
+        self._unpack(
+            [each for step in carried for each in self._results(step)], f"block.each_part({', '.join(arguments)})"
+        )
+
+    @staticmethod
+    def _results(step: Step) -> Sequence[object]:
+        """Of a product, or of a pass's reductions."""
+        return (
+            step.gives
+            if isinstance(step, Multiply)
+            else [(r, k) for r in step.reductions for k in range(len(r.operands))]
+        )
+
+    def _named(self, values: Sequence[object]) -> list[str]:
+        for value in values:
+            hint = "sums" if isinstance(value, TileProduct) else "kept" if isinstance(value, Expr) else "total"
+            self.tiles[value] = self.module.fresh(getattr(value, "label", None) or hint)
+        return [self.tiles[value] for value in values]
+
+    def _unpack(self, values: Sequence[object], call: str) -> None:
+        self.module.line(f"{tuple_of(self._named(values))} = {call}" if values else call)
 
     def _tile(self, e: Expr, step: Step) -> str:
         if isinstance(step, Pass) and isinstance(e, Moved):

@@ -10,9 +10,9 @@ from flydsl.lower.module import Module
 from flydsl.lower.spelling import tuple_of, type_name
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.images import WindowLoad
-from flydsl.schedule.ir.index import Index
+from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.region import Store
-from flydsl.schedule.ir.scalar import K, Load
+from flydsl.schedule.ir.scalar import ROW, K, Load, M
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import MmaTile
 from flydsl.schedule.plans.dot.tma import (
@@ -47,7 +47,11 @@ class Descriptors:
         self.host[atom] = f"{MATMUL}.{function}({tensor}, {arguments})"
         outer = f", lambda batch, split: {tuple_of([module.index(i) for i in view.outer])}" if view.outer else ""
         if view.inner:
-            outer = f", place=lambda batch, m, col: {tuple_of([module.index(i) for i in (*view.outer, *view.inner)])}"
+            place = (
+                i.substitute(lambda v: variable(ROW, v.extent) if v.name == M else None)
+                for i in (*view.outer, *view.inner)
+            )
+            outer = f", place=lambda batch, row, col: {tuple_of(list(map(module.index, place)))}"
         return module.assign(hint, f"{MATMUL}.Matrices({atom}{outer})")
 
     def operand(self, hint: str, view: TmaView, tile: tuple[int, int], cluster: int = 1, rounding: str = "") -> str:

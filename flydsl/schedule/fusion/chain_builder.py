@@ -19,8 +19,8 @@ from flydsl.schedule.ir.region import IterationSpace, Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, Holds, K, N, Reduced
 from flydsl.sizes import Extent, is_dynamic, lower_bound, upper_bound
 
-MAX_HELD_TERMS = 512  # with a longer row of an operand in registers, a block has too few rows to multiply fast
-MAX_REDUCED = 2048  # likewise, for a row of results in a block or a cluster
+MAX_HELD_TERMS = 512  # with longer rows of an operand or of sums in registers, a block has too few to multiply fast
+MAX_REDUCED = 2048  # likewise, for a row of a dot's results in a block or a cluster
 _MEMBERS = ("dot", "reduce", "scatter")  # the anchors that a chain can have
 _KEEP_AXES = ("elementwise", "iterate", "custom", "concat", "slice")
 
@@ -140,8 +140,10 @@ class ChainBuilder(Builder):
         if is_dynamic(n, k):
             raise Unfusable(f"the rows of {value.name} have a dynamic length")
         left = yield a, (*unflatten(self._row, (batches, m)), variable(COL, k)), ()
-        if k > MAX_HELD_TERMS and held_behind(left):
-            raise Unfusable(f"an operand of {value.name} has {k:,} terms, which are too many to stay in registers")
+        if min(k, n) > MAX_HELD_TERMS and held_behind(left):
+            raise Unfusable(
+                f"an operand of {value.name} and its result both have rows that are too long for the registers"
+            )
 
         own = _of_columns(guards)
         width = column.variables[0].extent if column.variables else 1
@@ -185,8 +187,6 @@ class ChainBuilder(Builder):
             return (yield from self._unrolled(value, at, guards))
         if is_dynamic(length, width := size // self._rows) or width * self._rows != size or width % length:
             raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows")
-        if length > MAX_REDUCED or not combiner.commutative:
-            raise Unfusable(f"a tile cannot hold the rows of {value.name}, in the order that it takes them")
         run, within = divide(variable(COL, width), length)
         self._segments[width // length] = length
         if not any(at == each for each in self._results_at(value, row * (width // length) + run)):
@@ -194,6 +194,8 @@ class ChainBuilder(Builder):
         kept, reduced = iter(at), iter(unflatten(within, [shape[axis] for axis in axes]))
         inner = tuple(next(reduced) if axis in axes else next(kept) for axis in range(len(shape)))
         operands = yield from self._all(node.operands, inner, ())
+        if not combiner.commutative or (length > MAX_REDUCED and any(COL in e.free for e in held_behind(*operands))):
+            raise Unfusable(f"a tile cannot hold the rows of {value.name}, in the order that it takes them")
         options = {"combiner": combiner, "over": COL, "width": width, "length": length}
         reduction = self.make(TileReduction, dtype=operands[0].dtype, operands=operands, **options)
         return self.make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)

@@ -255,6 +255,31 @@ def test_a_gate_and_a_skip_between_two_dots(target):
     assert_near(chained(fn, *arrays, target=target), np.concatenate([silu(gate) * up, x], -1) @ w1)
 
 
+@pytest.mark.emulated
+def test_a_loop_takes_a_wide_gated_layer_in_parts(target):
+    def fn(x, gate, up, down):
+        normed = fg.rms_norm(x).named("normed")
+        hidden = (fg.silu(normed @ gate) * (normed @ up)).named("hidden")
+        return hidden @ down + x, hidden
+
+    arrays = normal(40, 24, dtype=BF16), weight(24, 280), weight(24, 280, seed=1), weight(280, 24)
+    out, hidden = chained(fn, *arrays, target=target, names=["normed"])
+    x, gate, up, down = wide(*arrays)
+    assert_near(hidden, silu(rms_norm(x) @ gate) * (rms_norm(x) @ up))
+    assert_near(out, np.matmul(*wide(hidden, down)) + x)
+
+
+def test_loops_find_the_norm_of_long_rows_before_a_narrow_dot(target):
+    def fn(x, scale, w):
+        wide_x = x.to(fg.float32)
+        centred = wide_x - fg.mean(wide_x, axis=-1, keepdims=True).named("mean")
+        return (centred * fg.rsqrt(fg.mean(centred * centred, axis=-1, keepdims=True))).to(x.dtype) * scale @ w
+
+    arrays = normal(20, 408, dtype=BF16) + BF16(2), normal(408, dtype=BF16), weight(408, 16)
+    x, scale, w = wide(*arrays)
+    assert_near(chained(fn, *arrays, target=target, names=["mean"]), layer_norm(x) * scale @ w)
+
+
 def test_dynamic_rows(target):
     def fn(x, w0, w1):
         return fg.layer_norm(fg.relu(linear(x, w0)) @ w1 + x).named("out")

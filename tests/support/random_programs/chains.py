@@ -4,7 +4,7 @@ import flydsl.graph as fg
 from flydsl.schedule import MmaTile
 
 LINK = "link"  # the names of a chain's stages start so
-_WIDTHS = (8, 16, 24, 32, 64, 64, 72, 128, 128, 192)
+_WIDTHS = (8, 16, 24, 32, 64, 64, 72, 128, 128, 192, 320, 392)
 _FIELDS = {
     "bm": (64, 64, 128),
     "bn": (32, 64, 64, 128),

@@ -5,8 +5,10 @@ The producer and the consumers run the same function of steps, so they agree on 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +21,7 @@ from flydsl.blocks.matmul.hopper.epilogue import FragmentEpilogue
 from flydsl.blocks.matmul.hopper.inlets import PIECE, read_band
 from flydsl.blocks.matmul.hopper.product import ROWS
 from flydsl.blocks.matmul.hopper.tile_order import TileOrder
-from flydsl.blocks.memory.access import Value, join
+from flydsl.blocks.memory.access import Value, join, shared_array
 from flydsl.blocks.memory.extents import Extent
 from flydsl.blocks.mma.fragments import BAND, PAIR, QUAD, WARP
 from flydsl.blocks.mma.loaders import Loader
@@ -35,6 +37,7 @@ from flydsl.expr import nvvm
 DEPTH = 16  # of one wgmma
 TILE_ALIGNMENT = 8 * SWIZZLE_BYTES
 MAX_UNROLLED_STEPS = 2
+_REGISTERS = {2: (24, 240)}  # for the producer and each of two consumers, which hold an operand beside their sums
 
 
 def _nbytes(rows: int, columns: int, dtype: Any) -> int:
@@ -101,6 +104,7 @@ class HopperChain:
             for step in passes
         }
         self.ring = Ring(allocator, stages, groups, self.stacked)
+        self.unused = shared_array(allocator, fx.Int32, 1)
         self.turns, self.every = Turns(allocator, turns) if turns > 1 else None, turns
         self.fills = sum(map(self._fills, steps))  # in a run, if it has every step once
         self.trailing = sum(map(self._fills, steps[steps.index(self.last) + 1 :]))
@@ -169,7 +173,7 @@ class HopperChain:
             for epilogue in self.epilogues.values():
                 epilogue.drain()
 
-        specialize(produce, consume, self.consumers, self.cluster)
+        specialize(produce, consume, self.consumers, self.cluster, registers=_REGISTERS.get(self.consumers))
 
     def _each_run(self, body: Callable[..., None], first: Value = 0, every: int = 1) -> Value:
         """Calls `body(fills, serial, batch, row, run)`, and returns the count of fills."""
@@ -191,6 +195,7 @@ class _Role(Block):
     def __init__(self, chain: HopperChain, fills: Any, serial: Value, batch: Value, row: Value, run: Value) -> None:
         super().__init__(chain.tiling, batch, row, run)
         self.chain, self.ring, self.serial, self._fills = chain, chain.ring, serial, fills
+        self.rows = 2 * chain.bands
 
     def take(self, count: int) -> Value:
         """The first of so many fills."""
@@ -216,16 +221,28 @@ class _Producer(_Role):
     def multiply(self, product: Product, a: Tile | None = None) -> Tile:
         pairs = zip(self.streamed(product), (self.row, self.tile_of(product.columns)), strict=True)
         if sides := [(tiles, row) for tiles, row in pairs if tiles]:
-            first = self.take(product.steps)
-            fx.loop(0, product.steps, 1, lambda k, _: self._fill(first + k, *((*side, k) for side in sides)), unroll=1)
+            first, start = self.take(product.steps), fx.Int32(self.column) * product.steps if product.part else 0
+
+            def step(k: Value, _: Any) -> None:
+                self._fill(first + k, *((*side, start + k) for side in sides))
+
+            fx.loop(0, product.steps, 1, step, unroll=1)
         return _NOTHING
+
+    def accumulate(self, product: Product, a: Tile) -> None:
+        self.multiply(product)
+
+    def each_part(self, count: int, body: Callable[[], None], *carried: Product | Pass) -> list[Tile]:
+        self._carried |= dict.fromkeys(carried)
+        super().each_part(count, body)
+        return [_NOTHING] * sum(step.reduced if isinstance(step, Pass) else 1 for step in carried)
 
     def apply(self, step: Pass, *tiles: Tile) -> list[Tile]:
         first = self.tile_of(step.columns) * (step.columns.width // step.piece)
         for span, source in itertools.product(step.spans, step.staged):
             loads = ((self.chain.tiles[source, k], self.row, first + piece) for k, piece in enumerate(span))
             self._fill(self.take(1), *loads)
-        return [_NOTHING] * (step.reduced + step.kept)
+        return [_NOTHING] * (step.reduced * (step not in self._carried) + step.kept)
 
 
 class _Consumer(_Role):
@@ -240,19 +257,27 @@ class _Consumer(_Role):
             self._fills[0] = self.serial * chain.fills
             chain.turns.take(self.group, self.own_serial)
 
-    def multiply(self, product: Product, a: Tile | None = None) -> Tile:
+    def _accumulators(self, product: Product) -> Any:
+        return fx.make_rmem_tensor(fx.make_layout((product.columns.width // 2, len(self.bands), 1)), fx.Float32)
+
+    def _as_tile(self, product: Product, sums: Any) -> Tile:
+        cells = FragmentEpilogue.cells_of([[sums[None, band, 0].load()] for band in range(len(self.bands))])
+        return Tile(lambda i, j: cells(i, j)[0])
+
+    def _multiply(self, product: Product, a: Tile | None, sums: Any, adds: bool) -> None:
         chain, (left, right), dtype = self.chain, self.streamed(product), product.b.dtype
         atom = fx.make_mma_atom(nvvm.WGMMA(ROWS, product.columns.width, DEPTH, dtype, a_in_registers=a is not None))
         mma = fx.make_tiled_mma(atom, fx.make_layout((chain.groups, 1, 1)))
         mine, slices, each = (
             mma.get_slice(0 if chain.turns else self.group * WARPGROUP),
-            -(-product.terms // DEPTH),
+            -(-(product.part or product.terms) // DEPTH),
             product.bk // DEPTH,
         )
         held = [self._as_operand(a, slices, dtype)] if a else []
+        if held and right and product.steps > 1:
+            self._settle(list(held[0].load().bitcast(fx.Int32)))
         lefts = mine.partition_A(left.tensor) if left else None
         rights = mine.partition_B(right.tensor if right else chain.resident[product])
-        sums = mma.make_fragment_C(fx.make_layout((self.tiling.bm, product.columns.width)))
         first = self.take(product.steps) if left or right else None
         pending = int(self.ring.stages > 1)
 
@@ -264,7 +289,7 @@ class _Consumer(_Role):
             for part in range(min(each, slices - k * each) if is_static else each):
                 terms = held[0][None, None, k * each + part] if lefts is None else lefts[None, None, part, stage]
                 b = rights[None, None, part, stage if right else k]
-                fx.gemm(mma, sums, terms, b, sums, accumulate=not is_static or k + part > 0)
+                fx.gemm(mma, sums, terms, b, sums, accumulate=adds or not is_static or k + part > 0)
             nvvm.wgmma_commit()
             if first is not None:
                 nvvm.wgmma_wait(pending, sums)
@@ -283,8 +308,6 @@ class _Consumer(_Role):
         nvvm.wgmma_wait(0, sums, *held)
         if first is not None and pending:
             self.ring.release(first + product.steps - 1)
-        cells = FragmentEpilogue.cells_of([[sums[None, band, 0].load()] for band in range(chain.bands)])
-        return Tile(lambda i, j: cells(i, j)[0])
 
     def _as_operand(self, tile: Tile, slices: int, dtype: Any) -> Any:
         """Accumulators lie as an A in registers does."""
@@ -297,19 +320,19 @@ class _Consumer(_Role):
 
     def apply(self, step: Pass, *tiles: Tile) -> list[Tile]:
         found = super().apply(step, *tiles)
-        return [*found[: step.reduced], *map(self._settled, found[step.reduced :])] if step.settles else found
+        for tile in found[len(found) - step.kept :] if step.settles else ():
+            pairs = [tile.at(i, j) for i in range(self.rows) for j in tile.live]
+            if isinstance(pairs[0], fx.Vector) and pairs[0].dtype.width == 16:
+                self._settle([pair.bitcast(fx.Int32)[0] for pair in pairs])
+        return found
 
-    def _settled(self, tile: Tile) -> Tile:
-        """The compiler would narrow a value only where it is used, and keep its wider source until then."""
-        first, cells = tile.at(0, 0), list(itertools.product(range(2 * len(self.bands)), tile.live))
-        if not isinstance(first, fx.Vector) or first.dtype.width != 16:
-            return tile
-        registers = fx.make_rmem_tensor(PAIR * len(cells), first.dtype)
-        registers.store(join([x for cell in cells for x in tile.at(*cell)]))
-        nvvm.wgmma_fence(registers)
-        words = registers.load().bitcast(fx.Int32)
-        pairs = {cell: fx.Vector.from_elements([words[k]]).bitcast(first.dtype) for k, cell in enumerate(cells)}
-        return Tile(lambda i, j: pairs[i, j], tile.live)
+    def _settle(self, words: Sequence[Value]) -> None:
+        """Has the words computed here, by a use that never runs.
+
+        LLVM and the assembler would each put off narrowing a value until it is used, and so keep the old accumulators
+        beside the new ones.
+        """
+        fx.branch(self.warp > WARPGROUP, lambda: self.chain.unused.store(functools.reduce(operator.xor, words)))
 
     def _each_cell(self, step: Pass, epilogue: Epilogue) -> None:
         fragments, inputs = self.chain.epilogues[step], _StagedInputs(self, step)

@@ -70,7 +70,8 @@ class _Block(Block):
     def __init__(self, chain: MmaChain, place: Place) -> None:
         super().__init__(chain.tiling, place.batch, place.row, place.col)
         self.chain, self.run, self.period = chain, chain.width, FRAGMENT * chain.warps[1]
-        self.vectors = len(self._places(self.period).cols)
+        places = self._places(self.period)
+        self.rows, self.vectors = len(places.rows), len(places.cols)
 
     def _unit(self, width: int, bk: int) -> MatrixUnit:
         return MatrixUnit(self.chain.atom, (self.tiling.bm, width, bk), self.chain.warps, self.run)
@@ -85,36 +86,43 @@ class _Block(Block):
         corner = index(self.batch), index(self.row), index(self.tile_of(columns))
         return tiling, Place(*corner, index(0), index(0), -(-terms // bk))
 
-    def multiply(self, product: Product, a: Tile | None = None) -> Tile:
+    def _accumulators(self, product: Product) -> Any:
+        return self._unit(product.columns.width, product.bk).accumulator()
+
+    def _as_tile(self, product: Product, sums: Any) -> Tile:
+        values = self._unit(product.columns.width, product.bk).finished([sums]).values
+        return Tile(lambda i, j: values(i, j)[0])
+
+    def _multiply(self, product: Product, a: Tile | None, sums: Any, adds: bool) -> None:
         chain, unit = self.chain, self._unit(product.columns.width, product.bk)
         tiling, place = self._tiling(product.columns, product.terms, product.bk)
         operands = [product.a or Operand(unit.dtype(0), "cols", self.run, []), product.b]
         stages = 1 if a else chain.stages
-        products = Products(unit, unit.staged(_Scratch(chain.scratch), operands, stages))
+        products = Products(unit, unit.staged(_Scratch(chain.scratch), operands, stages), [sums])
         fx.barrier()  # the last product has read the same memory
-        if a:
-            loader = loader_for(product.b, products.staged[1], tiling, place, 1, chain.threads, stages)
-            sums = self._multiply_tile(a, product, products, loader)
-        else:
-            sums = multiplied(tiling, place, operands, products, stages)
-        values = unit.finished(sums).values
-        return Tile(lambda i, j: values(i, j)[0])
+        if not a:
+            multiplied(tiling, place, operands, products, stages)
+            return
+        if not adds:
+            products.zeros()
+        loader = loader_for(product.b, products.staged[1], tiling, place, 1, chain.threads, stages)
+        self._multiply_tile(a, product, products, loader)
 
-    def _multiply_tile(self, a: Tile, product: Product, products: Products, loader: Any) -> Any:
+    def _multiply_tile(self, a: Tile, product: Product, products: Products, loader: Any) -> None:
         """Unrolled, since each step takes other registers of `a`. The next step of B waits in registers."""
-        index, slot, sums = self.tiling.index, fx.Uint32(0), products.zeros()
-        masks = [(k + 1) * product.bk > product.terms for k in range(product.steps)]
-        held, places = loader.fetch(index(0), masks[0]), self._places(product.bk)
+        first, slot = self.tiling.index(self.column * product.steps if product.part else 0), fx.Uint32(0)
+        terms = (product.terms - 1) % product.part + 1 if product.part else product.terms  # in the last part
+        masks = [(k + 1) * product.bk > terms for k in range(product.steps)]
+        held, places = loader.fetch(first, masks[0]), self._places(product.bk)
         for k, masked in enumerate(masks):
             if k:
                 fx.barrier()
             self._write(a, k * len(places.cols), places, products.staged[0])
-            loader.stash(held, index(k), slot, masked)
+            loader.stash(held, first + k, slot, masked)
             if k + 1 < product.steps:
-                held = loader.fetch(index(k + 1), masks[k + 1])
+                held = loader.fetch(first + k + 1, masks[k + 1])
             fx.barrier()
-            sums = in_turn(products, sums, slot)
-        return sums
+            in_turn(products, products.sums, slot)
 
     def _write(self, tile: Tile, first: int, places: Sums, staged: Staged) -> None:
         """Stores one step of a tile, from the thread's `first` vector on."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import flydsl.expr as fx
@@ -55,17 +56,21 @@ class ChainTiling:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`a` times the transpose of `b`, over `terms` terms in steps of `bk`. Without an `a`, it takes a `Tile`."""
+    """`a` times the transpose of `b`, over `terms` terms in steps of `bk`. Without an `a`, it takes a `Tile`.
+
+    A product that accumulates over a loop takes a `part` of its terms each time.
+    """
 
     a: Any
     b: Any
     columns: Columns
     terms: int
     bk: int
+    part: int = 0
 
     @property
     def steps(self) -> int:
-        return -(-self.terms // self.bk)
+        return -(-(self.part or self.terms) // self.bk)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +123,12 @@ class Tile(NamedTuple):
 
 
 class Block:
-    """Runs steps on one block's rows. In `each_tile`, `column` is the number of the tile that tiled steps have.
+    """Runs steps on one block's rows. In `each_tile` and `each_part`, tiled steps have the tile number `column`.
 
-    A thread's vectors have `run` columns, and their places repeat after `period` columns, which hold `vectors` of them.
+    A thread has `rows` rows, and vectors of `run` columns. Every `period` columns hold `vectors` of those.
     """
 
+    rows: int
     run: int
     period: int
     vectors: int
@@ -130,10 +136,66 @@ class Block:
     def __init__(self, tiling: ChainTiling, batch: Value, row: Value, run: Value) -> None:
         self.tiling, self.batch, self.row, self._first = tiling, batch, row, fx.Uint32(run) * tiling.sweep
         self.column: Value = self._first
+        self._carried: dict[Product | Pass, Any] = {}  # the registers of a loop's sums and states
+
+    def _accumulators(self, product: Product) -> Any:
+        """A tensor of registers."""
+        raise NotImplementedError
+
+    def _multiply(self, product: Product, a: Tile | None, sums: Any, adds: bool) -> None:
+        """Sets the accumulators to the product, or `adds` it to them."""
+        raise NotImplementedError
+
+    def _as_tile(self, product: Product, sums: Any) -> Tile:
+        raise NotImplementedError
 
     def multiply(self, product: Product, a: Tile | None = None) -> Tile:
         """The product's accumulators."""
-        raise NotImplementedError
+        self._multiply(product, a, sums := self._accumulators(product), adds=False)
+        return self._as_tile(product, sums)
+
+    def accumulate(self, product: Product, a: Tile) -> None:
+        """In `each_part`: adds one part's terms."""
+        self._multiply(product, a, self._carried[product], adds=True)
+
+    def each_part(self, count: int, body: Callable[[], None], *carried: Product | Pass) -> list[Tile]:
+        """Runs `body` on `count` parts of long rows. Returns the results of the `carried` reductions and products."""
+        for step in carried:
+            if isinstance(step, Product):
+                self._carried[step] = self._accumulators(step)
+                self._carried[step].fill(0)
+            elif step.reducer:
+                self._carried[step] = [fx.make_rmem_tensor(self.rows, x.dtype) for x in step.reducer.identity]
+                for registers, identity in zip(self._carried[step], step.reducer.identity, strict=True):
+                    registers.fill(identity)
+
+        def one(number: Value, _: Any) -> None:
+            self.column = number
+            body()
+
+        fx.loop(fx.Uint32(0), count, 1, one, unroll=1)
+        return [
+            tile
+            for step in carried
+            for tile in (
+                [self._as_tile(step, self._carried[step])]
+                if isinstance(step, Product)
+                else self._reduced(step, self._states(step))
+            )
+        ]
+
+    def _states(self, step: Pass) -> dict[tuple[int, int], State]:
+        """Of each row and segment, as far as a loop has carried them."""
+        rows = range(self.rows if step in self._carried else 0)
+        return {(i, 0): tuple(registers[i] for registers in self._carried[step]) for i in rows}
+
+    def _segment(self, step: Pass, j: int) -> int:
+        return j // (step.segment // self.period * self.vectors) if step.segment else 0
+
+    def _reduced(self, step: Pass, states: Mapping[tuple[int, int], State]) -> list[Tile]:
+        joined = self._join_rows(step, step.reducer, [states[key] for key in sorted(states)]) if step.reducer else []
+        totals = dict(zip(sorted(states), joined, strict=True))
+        return [Tile(partial(lambda k, i, j: totals[i, self._segment(step, j)][k], k)) for k in range(step.reduced)]
 
     def _each_cell(self, step: Pass, epilogue: Epilogue) -> None:
         """Runs the epilogue, with each `Cell` as its sums."""
@@ -147,13 +209,12 @@ class Block:
         return self.column if columns.tiled else fx.Uint32(0)
 
     def apply(self, step: Pass, *tiles: Tile) -> list[Tile]:
-        """The results of the pass's reduction, and then its kept values."""
+        """The results of the pass's reduction, unless a loop carries that, and then its kept values."""
         e, columns, reducer = step.epilogue, step.columns, step.reducer
         stored = len(e.stores)
         kept: dict[Cell, Sequence[Value]] = {}
         lives: dict[int, Live] = {}
-        states: dict[tuple[int, int], State] = {}
-        each = (step.segment or columns.width) // self.period * self.vectors  # in a segment
+        states = self._states(step)
 
         def compute(at: Spot, cell: Cell, *loaded: Value) -> Sequence[Value]:
             i, j = cell
@@ -164,14 +225,18 @@ class Block:
             if reducer:
                 pairs = zip(results[stored:], reducer.identity, strict=False)
                 terms = tuple(lives[j].select(splat(x, e.width), splat(identity, e.width)) for x, identity in pairs)
-                states[i, j // each] = reducer.absorb(states.get((i, j // each), reducer.identity), [terms], along=True)
+                key = i, self._segment(step, j)
+                states[key] = reducer.absorb(states.get(key, reducer.identity), [terms], along=True)
             return results[:stored]
 
         self._each_cell(step, replace(e, compute=compute))
-        joined = self._join_rows(step, reducer, [states[key] for key in sorted(states)]) if reducer else []
-        totals = dict(zip(sorted(states), joined, strict=True))
-        found = [Tile(lambda i, j, k=k: totals[i, j // each * bool(step.segment)][k]) for k in range(step.reduced)]  # type: ignore[misc]
-        return found + [Tile(lambda i, j, k=k: kept[i, j][k], lives) for k in range(step.kept)]  # type: ignore[misc]
+        tiles_kept = [Tile(partial(lambda k, i, j: kept[i, j][k], k), lives) for k in range(step.kept)]
+        if step not in self._carried:
+            return self._reduced(step, states) + tiles_kept
+        for (i, _), state in states.items():
+            for registers, value in zip(self._carried[step], state, strict=True):
+                registers[i] = value
+        return tiles_kept
 
     def moved(self, tile: Tile, shifts: Sequence[Sequence[int]]) -> Tile:
         """Element e of each vector in period p comes from the column `shifts[p][e]` further on, in the same thread."""

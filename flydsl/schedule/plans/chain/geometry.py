@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import ClassVar
@@ -13,8 +15,8 @@ from flydsl.schedule.fusion.cost import Access, bytes_moved
 from flydsl.schedule.ir.chains import Chain, Moved
 from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Load
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.chain.steps import Multiply, NoOrder, Pass, Program, Step, last_products, order_steps
-from flydsl.schedule.plans.dot.engine import instructions
+from flydsl.schedule.plans.chain.steps import Loop, Multiply, NoOrder, Pass, Program, Step, last_products, order_steps
+from flydsl.schedule.plans.dot.engine import CACHE_BYTES, instructions
 from flydsl.schedule.plans.dot.fitting import Flaw
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.records import MmaTile
@@ -23,6 +25,7 @@ from flydsl.sizes import Extent, upper_bound
 from flydsl.targets import Target
 
 MAX_UNROLLED = 6000  # instructions of a thread's passes; the instruction cache holds no more
+PART, SPARE_REGISTERS = 64, 32
 _PACKED = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "cast")
 Rule = tuple[bool, str, tuple[str, ...]]  # whether it holds, how to say it, and the fields that decide it
 
@@ -76,8 +79,8 @@ class Geometry:
         self.is_tiled = self.bn < last_width(chain)
 
     @staticmethod
-    def streams(a: Operand) -> bool:
-        """Whether the engine reads this A from memory, rather than from a tile that a pass loads."""
+    def streams(a: Operand, repeats: bool) -> bool:
+        """Whether it reads this A from memory, or else from a tile that a pass loads. A loop `repeats` it."""
         raise NotImplementedError
 
     @classmethod
@@ -99,6 +102,11 @@ class Geometry:
 
     def depth(self, step: Multiply) -> int:
         """The terms that it multiplies at a time."""
+        raise NotImplementedError
+
+    @property
+    def tile_room(self) -> int:
+        """The registers that a thread's tiles may take."""
         raise NotImplementedError
 
     def own_rules(self) -> Iterator[Rule]:
@@ -150,9 +158,31 @@ class Geometry:
         is_last = tiled or (not self.is_tiled and width == last_width(self.chain))
         return self.bn if is_last else round_up(width, self.column_step)
 
-    def width(self, step: Step) -> int:
+    @cached_property
+    def looped_steps(self) -> set[Step]:
+        """Those that have one part of a loop's columns."""
+        return {step for loop in self.program.loops for step in loop.steps}
+
+    @cached_property
+    def totals(self) -> set[Step]:
+        return {step for loop in self.program.loops for step in loop.totals}
+
+    @cached_property
+    def part(self) -> int:
+        """The columns that a loop takes at a time: the larger size, if it wastes little and leaves registers free."""
+        small = math.lcm(PART, self.column_step, self.bk)
+        fits = all(round_up(loop.width, 2 * small) <= 1.1 * round_up(loop.width, small) for loop in self.program.loops)
+        return (
+            2 * small if fits and small == PART and self._peak(2 * small) <= self.tile_room - SPARE_REGISTERS else small
+        )
+
+    def width(self, step: Step, part: int | None = None) -> int:
         """Of its tile."""
-        return self.padded(step.width, step in self.tiled_steps)
+        return (part or self.part) if step in self.looped_steps else self.padded(step.width, step in self.tiled_steps)
+
+    def terms(self, step: Multiply) -> int:
+        """Those that it takes each time that it runs."""
+        return self.part if step in self.totals else step.product.terms
 
     def shifts(self, step: Pass, moved: Moved) -> tuple[tuple[int, ...], ...] | None:
         source = next(self.width(each) for each in self.program.steps if moved.operands[0] in each.gives)
@@ -175,7 +205,7 @@ class Geometry:
             fits = step.segment % self.period == 0 and (step not in self.tiled_steps or bn % step.segment == 0)
             rule = f"a reduction of {step.segment} columns has to divide bn, and be a multiple of {self.period}"
             yield fits, rule, ("bn", "warps_n")
-        if any(isinstance(step, Pass) and step.stores for step in program.head):
+        if any(step.stores for step in self.passes if all(step not in each.steps for each in program.sections)):
             yield self.sweep == self.tiles, "a block that stores whole rows takes all their tiles", ("sweep", "bn")
         yield from self.own_rules()
         for step in self.passes:
@@ -187,18 +217,23 @@ class Geometry:
 
     @cached_property
     def tile_registers(self) -> int:
-        """The most that a thread's tiles take at one time. A pass works in place."""
+        return self._peak(None)
+
+    def _peak(self, part: int | None) -> int:
+        """The most registers that a thread's tiles take at one time. A pass works in place."""
 
         def registers(e: Expr, step: Step) -> float:
             size = 4 if isinstance(step, Multiply) else max(e.dtype.itemsize, 2)
-            return self.bm * self.width(step) * size / (4 * self.threads) * (COL in e.free)
+            return self.bm * self.width(step, part) * size / (4 * self.threads) * (COL in e.free)
 
         def peak(steps: Sequence[Step], live: dict[Expr, float], later: Sequence[Step]) -> float:
+            """`live` ends as what the `later` steps need."""
+            needs = [_sources(later)]
+            for step in reversed(steps[1:]):
+                needs.append(needs[-1].difference(() if step in self.totals else step.gives) | _sources([step]))
             largest = 0.0
-            for k, step in enumerate(steps):
-                needed = {e for each in (*steps[k + 1 :], *later) for e in each.takes}
-                needed |= {e.operands[0] for e in needed if isinstance(e, Moved)}
-                new, before = {e: registers(e, step) for e in step.gives}, sum(live.values())
+            for step, needed in zip(steps, reversed(needs), strict=False):
+                new, before = {e: registers(e, step) for e in step.gives if e not in live}, sum(live.values())
                 for e in live.keys() - needed:
                     del live[e]
                 live |= new
@@ -206,14 +241,17 @@ class Geometry:
             return largest
 
         live: dict[Expr, float] = {}
-        head, sections = self.program
+        sections = self.program.sections
+        head = [step for each in self.program.head for step in (2 * each.body if isinstance(each, Loop) else [each])]
         tiled = [step for section in sections for step in section.steps]
         most = peak(head, live, tiled)
         return int(max([most, *(peak(s.steps, dict(live), tiled if self.sweep > 1 else ()) for s in sections)]))
 
     def shares(self) -> Iterator[tuple[Step, float]]:
         """Each step, and how often a block runs it in an average run."""
-        yield from ((step, 1.0) for step in self.program.head)
+        for each in self.program.head:
+            count = ceil_div(each.width, self.part) if isinstance(each, Loop) else 1
+            yield from ((step, count) for step in (each.body if isinstance(each, Loop) else [each]))
         for section, count in zip(self.program.sections, self.counts, strict=True):
             yield from ((step, self.sweep * count / self.tiles) for step in section.steps)
 
@@ -235,7 +273,14 @@ class Geometry:
             whole += [(store.buffer, store.offset) for store in step.stores]
             accesses += [Access(buffer, offset, rows * step.width) for buffer, offset in whole]
         scattered = sum(access.waste(COL) for access in accesses)
-        return bytes_moved(self.chain) + scattered, scattered
+        loads = Counter(load for step in self.passes if step in self.looped_steps for load in step.problem.whole_inputs)
+        again = sum((count - 1) * load.buffer.nbytes for load, count in loads.items())
+        in_flight = sum(load.buffer.nbytes for load in loads) * min(self.target.units / self.runs, 1)
+        return bytes_moved(self.chain) + scattered + again * min(in_flight / (3 * CACHE_BYTES), 1), scattered
+
+
+def _sources(steps: Sequence[Step]) -> set[Expr]:
+    return {e.operands[0] if isinstance(e, Moved) else e for step in steps for e in step.takes}
 
 
 @functools.lru_cache(maxsize=64)

@@ -46,6 +46,8 @@ _TILES = (128, 192, 256)
 
 # Cycles for which a warpgroup waits.
 PRODUCT_LATENCY, PASS_LATENCY, STORE_LATENCY, REDUCTION_LATENCY, EXCHANGE_LATENCY = 150, 50, 200, 100, 500
+CONTENTION = 0.8
+LARGE_CLUSTERS = 1.02  # beside the units that they leave idle
 HIDDEN_SHARE = 0.2  # of the passes that run beside another warpgroup's products, which still take power
 
 
@@ -71,8 +73,8 @@ class HopperGeometry(Geometry):
     column_step, period, run = DEPTH, 8, 2
 
     @staticmethod
-    def streams(a: Operand) -> bool:
-        return operand_view(a) is not None
+    def streams(a: Operand, repeats: bool) -> bool:
+        return operand_view(a) is not None and not (repeats and a.cols <= MAX_COLUMNS)
 
     @classmethod
     def candidates(cls, chain: Chain, target: Target, pins: Pins) -> Iterator[MmaTile]:
@@ -96,7 +98,7 @@ class HopperGeometry(Geometry):
         if self.consumers not in REGISTERS or not self.program_of(self.chain, self.is_tiled):
             return False
         is_narrow = all(self.width(step) <= MAX_COLUMNS for step in self.products)
-        return is_narrow and self.tile_registers <= REGISTERS[self.consumers] - WORKING_REGISTERS
+        return is_narrow and self.tile_registers <= self.tile_room
 
     def _completions(self, pins: Pins) -> Iterator[MmaTile]:
         streams_weights = any(step not in self.resident for step in self.products) and self.m > self.bm
@@ -131,6 +133,10 @@ class HopperGeometry(Geometry):
         return WARPGROUP * (1 + self.consumers)
 
     @property
+    def tile_room(self) -> int:
+        return REGISTERS.get(self.consumers, 0) - WORKING_REGISTERS
+
+    @property
     def stacked(self) -> int:
         """The blocks that share the loads of weights."""
         return 1 if self.spans_rows else self.cluster
@@ -154,7 +160,7 @@ class HopperGeometry(Geometry):
     @cached_property
     def resident(self) -> list[Multiply]:
         """The products whose B stays in shared memory. Those that TMA cannot read come first."""
-        same = [step for step in self.products if step not in self.tiled_steps]
+        same = [step for step in self.products if step not in self.tiled_steps | self.looped_steps | self.totals]
         same = [step for step in same if BATCH not in step.problem.bs[0].expr.free]
         found = [step for step in same if not _operand_view(step.problem.bs[0])]
         room = self.target.shared_bytes - LEAST_RING_BYTES - self._store_bytes(buffers=1)
@@ -214,7 +220,7 @@ class HopperGeometry(Geometry):
         """Of shared memory, beside the ring."""
         words = max(sum(len(r.operands) for r in step.reductions) for step in self.passes)
         exchanges = 2 * 4 * words * (self.cluster - 1) * self.bm * self.turns * self.spans_rows
-        barriers = 16 * (max(self.fields["stages"], MAX_STAGES) + GROUP_WARPS * self.consumers + 3)
+        barriers = 16 * (max(self.fields["stages"], MAX_STAGES) + GROUP_WARPS * self.consumers + 5)
         is_mixed = all(self._store_kinds)  # the buffers for TMA may then follow the others, aligned again
         weights = sum(map(self._weight_bytes, self.resident))
         return weights + self._store_bytes(buffers) + ALIGNMENT * is_mixed + exchanges + barriers
@@ -232,8 +238,12 @@ class HopperGeometry(Geometry):
         plan, rows = self.plan, ROWS * max(self.groups, 1)
         yield plan.producer_warps == GROUP_WARPS, "its producer is one warpgroup: producer_warps=4", ("producer_warps",)
         yield self.consumers in REGISTERS, "it has at most 12 warps that multiply, in all turns", ("warps_m", "turns")
-        is_alike = self.groups == self.sweep == 1 and len(self.counts) <= 1
-        yield self.turns == 1 or is_alike, "turns need warps_m=4, sweep=1, and tiles that are all alike", ("turns",)
+        is_alike = self.groups == self.sweep == 1 and len(self.counts) <= 1 and not self.program.loops
+        yield (
+            self.turns == 1 or is_alike,
+            "turns need warps_m=4, sweep=1, tiles that are all alike, and no loop over long rows",
+            ("turns",),
+        )
         yield self.bm % rows == 0 and self.bm <= 256, f"bm is a multiple of {rows}, up to 256", ("bm", "warps_m")
         yield self.bk in (16, 32, 64, 128), f"bk is 16, 32, 64 or 128, not {self.bk}", ("bk",)
         yield plan.atom == (ROWS, self.bn, DEPTH), f"atom is {(ROWS, self.bn, DEPTH)}", ("atom",)
@@ -244,6 +254,7 @@ class HopperGeometry(Geometry):
         if self.spans_rows:
             is_cluster = self.cluster == self.tiles <= self.target.max_cluster and self.sweep == len(self.counts) == 1
             yield is_cluster, f"a row's tiles are one cluster, of up to {self.target.max_cluster}", ("cluster", "bn")
+            yield not self.program.loops, "a cluster that reduces rows has no loop over longer ones", ("bn",)
             sizes = {e.dtype.bits for r in self.program.sections[0].reductions for e in r.operands}
             yield sizes == {32}, "a cluster reduces 32-bit values", ("bn",)
         else:
@@ -256,12 +267,11 @@ class HopperGeometry(Geometry):
 
     def resource_flaw(self) -> Flaw | None:
         shared = self.fixed_bytes(1) + self.fields["stages"] * self.stage_bytes
-        room = REGISTERS[self.consumers] - WORKING_REGISTERS
-        return resource_flaw(self.target, self.all_threads, shared, self.tile_registers, room)
+        return resource_flaw(self.target, self.all_threads, shared, self.tile_registers, self.tile_room)
 
     def _step_fills(self, step: Step) -> int:
         if isinstance(step, Multiply):
-            return ceil_div(step.product.terms, self.depth(step)) * (step in self._operand_bytes)
+            return ceil_div(self.terms(step), self.depth(step)) * (step in self._operand_bytes)
         count = len(self.staged(step))
         return count and count * ceil_div(self.width(step) // self.piece(step), self.span(step))
 
@@ -269,20 +279,23 @@ class HopperGeometry(Geometry):
         """Of the ring, in one run."""
         return sum(self._step_fills(step) * share for step, share in self.shares())
 
+    def _longest_stretch(self) -> int:
+        """The most fills by which one warpgroup has to be ahead of another, to multiply while that computes."""
+        runs = itertools.groupby(self.program.steps, lambda step: isinstance(step, Multiply))
+        return max(sum(map(self._step_fills, steps)) for _, steps in runs)
+
     @cached_property
     def _last_passes(self) -> list[Step]:
         steps = self.program.steps
         return steps[steps.index(self.products[-1]) + 1 :]
 
     def _product_cycles(self, step: Multiply) -> float:
-        width, line = self.width(step), 2 * round_up(step.product.terms, DEPTH)
+        width, line = self.width(step), 2 * round_up(self.terms(step), DEPTH)
         rows, weights = self.bm * step.streamed, width * (step not in self.resident)
         multiplying = self.bm * width * line / wgmma.OPERAND_BYTES_PER_CYCLE
         arriving = (rows + weights / self.stacked) * line / wgmma.CACHE_BYTES_PER_CYCLE
         reading = (2 * rows + weights + self.bm / ROWS * width) * line / wgmma.SHARED_BYTES_PER_CYCLE
-        waiting = (
-            ceil_div(step.product.terms, self.depth(step)) * wgmma.LOAD_LATENCY / max(self.fields["stages"] - 1, 1)
-        )
+        waiting = ceil_div(self.terms(step), self.depth(step)) * wgmma.LOAD_LATENCY / max(self.fields["stages"] - 1, 1)
         return max(multiplying, arriving, reading, waiting * (step in self._operand_bytes)) + arriving / 32
 
     def _pass_cycles(self, step: Pass) -> tuple[float, float]:
@@ -311,12 +324,10 @@ class HopperGeometry(Geometry):
         alone = multiplying + computing + waiting
         if self.turns > 1:
             return alone, max(alone - after, alone / self.turns) + HIDDEN_SHARE * computing
-        if 2 * self._fills() > self.fields["stages"] * self.sweep:
+        if self._longest_stretch() >= self.fields["stages"] or self.groups == 1:
             return alone, alone
-        # The ring lets the warpgroups drift apart, and they then overlap.
-        return alone, max(
-            multiplying + wgmma.EPILOGUE_SHARE * computing, computing, (alone - waiting) / self.groups + waiting
-        )
+        # The ring lets the warpgroups drift apart. The more there are, the less often all want the same units.
+        return alone, max(multiplying, computing) + (CONTENTION * min(multiplying, computing) + waiting) / self.groups
 
     def cost(self) -> float:
         alone, each = self._run_cycles()
@@ -325,7 +336,7 @@ class HopperGeometry(Geometry):
         runs = longest - wgmma.IDLE_SHARE * (longest - average) if longest > 1 else 1
         cycles = alone + (runs - 1) * each + wgmma.LOAD_LATENCY * bool(self.resident)
         moved, scattered = self.traffic()
-        time = cycles * wgmma.BYTES_PER_CYCLE
+        time = cycles * wgmma.BYTES_PER_CYCLE * (LARGE_CLUSTERS if self.cluster > 2 else 1)
         return LAUNCH_BYTES + max(time, moved) + scattered + min(time, moved) / 64
 
 

@@ -49,7 +49,7 @@ class MmaGeometry(Geometry):
         self.run, self.size = self.atom.width, self.atom.types[0].itemsize
 
     @staticmethod
-    def streams(a: Operand) -> bool:
+    def streams(a: Operand, repeats: bool) -> bool:
         return True
 
     @classmethod
@@ -79,7 +79,7 @@ class MmaGeometry(Geometry):
     def _deepest(cls, options: Iterator[MmaGeometry], pins: Pins) -> Iterator[MmaTile]:
         """With the first of the steps and stages that fits, under each likely order of the tiles."""
         first = next(options)
-        if not cls.program_of(first.chain, first.is_tiled) or first.tile_registers + WORKING_REGISTERS > first.room:
+        if not cls.program_of(first.chain, first.is_tiled) or first.tile_registers > first.tile_room:
             yield first.plan
             return
         plan = next((each for each in itertools.chain([first], options) if not each.resource_flaw()), first).plan
@@ -94,6 +94,10 @@ class MmaGeometry(Geometry):
         return min(
             target.max_registers, target.register_file // min(self.threads, target.max_threads), VECTOR_REGISTERS
         )
+
+    @property
+    def tile_room(self) -> int:
+        return self.room - WORKING_REGISTERS
 
     def depth(self, step: Multiply) -> int:
         """The terms of one of its steps. A tile gives them in whole periods of its columns."""
@@ -114,7 +118,7 @@ class MmaGeometry(Geometry):
         yield self.bk % least == 0, f"bk is a multiple of {least}, not {self.bk}", ("bk",)
         yield all(n & (n - 1) == 0 for n in self.warps), "its warps come in powers of two", ("warps_m", "warps_n")
         yield self.runs < 1 << 31, "it has at most 2**31 blocks", ("bm", "bn")
-        terms = (self.depth(step) if step.streamed else step.product.terms for step in self.products)
+        terms = (self.depth(step) if step.streamed else self.terms(step) for step in self.products)
         calls = sum(self.width(step) * k for step, k in zip(self.products, terms, strict=True)) * self.bm
         calls //= math.prod(self.warps) * math.prod(self.atom.shape)
         yield calls <= mma_tile.MAX_UNROLLED, f"its dots would unroll into {calls:,} instructions", ("bm", "bk")
@@ -162,7 +166,7 @@ class MmaGeometry(Geometry):
                 waits += share * bool(step.problem.whole_inputs)
                 continue
             bk, problem = self.depth(step), step.problem
-            steps = ceil_div(step.product.terms, bk)
+            steps = ceil_div(self.terms(step), bk)
             rate = mma_tile.useful_rate(self.atom, self.bm // self.warps[0], width // self.warps[1], bk, self.warps)
             sides = [(problem.bs[0], width), *[(problem.a, self.bm)] * step.streamed]
             prologue = sum(prologue_instructions(x) * rows for x, rows in sides) * BYTES_PER_INSTRUCTION

@@ -9,7 +9,7 @@ from flydsl.schedule.ir.tile_ops import Accumulate, Compute, Distribute, Keep, S
 from flydsl.schedule.ir.tiles import Barrier, Statement, TileProgram
 from flydsl.schedule.plans.chain.geometry import Geometry
 from flydsl.schedule.plans.chain.planning import geometry_of
-from flydsl.schedule.plans.chain.steps import Multiply, Pass, Step
+from flydsl.schedule.plans.chain.steps import Loop, Multiply, Pass, Step
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.targets import Target
 
@@ -23,14 +23,21 @@ def chain_program(kernel: Kernel, target: Target) -> TileProgram:
     return TileProgram(g.fields.get("blocks") or g.grid, g.all_threads, body=list(body), cluster=g.cluster)
 
 
-def _statements(g: Geometry, steps: Sequence[Step]) -> Iterator[Statement]:
+def _statements(g: Geometry, steps: Sequence[Step | Loop]) -> Iterator[Statement]:
     for step in steps:
+        if isinstance(step, Loop):
+            reductions = tuple(r for each in step.steps if isinstance(each, Pass) for r in each.reductions)
+            sums = (*reductions, *(total.product for total in step.totals))
+            body = [*_statements(g, step.steps), *[Accumulate(sums)] * bool(sums)]
+            yield TileLoop("serial", ceil_div(step.width, g.part), body, (sums,) * bool(sums))
+            continue
         if isinstance(step, Multiply):
             sums = (step.product,)
             yield TileLoop("pipelined", ceil_div(step.product.terms, g.depth(step)), [Accumulate(sums)], (sums,))
             continue
-        if step.stores or step.reductions:
-            yield Compute(tuple(step.stores), tuple(step.reductions), _scope(g, step))
+        reductions = () if step in g.looped_steps else tuple(step.reductions)
+        if step.stores or reductions:
+            yield Compute(tuple(step.stores), reductions, _scope(g, step))
         if step.kept:
             yield Keep(tuple(step.kept), "registers")
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from flydsl.schedule.ir.chains import Chain, Moved, TileProduct, TileReduction, held_behind, is_held
 from flydsl.schedule.ir.index import variable
@@ -16,6 +16,8 @@ from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Call, Expr, K, Load, M, N, Reduced, Rewriter, in_order
 from flydsl.schedule.plans.dot.problem import Extents, Operand, Problem
 from flydsl.sizes import upper_bound
+
+MAX_COLUMNS, MAX_LOADED_COLUMNS = 256, 320  # longer rows of a product, or of loads, take a loop
 
 
 class NoOrder(Exception):
@@ -97,6 +99,22 @@ class Pass:
 Step = Multiply | Pass
 
 
+@dataclass(eq=False)
+class Loop:
+    """Takes rows of `width` columns, which no tile holds, one part at a time.
+
+    It carries the reductions of its passes, and the sums of the `totals`: products that have those columns as terms.
+    """
+
+    width: int
+    steps: list[Step]
+    totals: list[Multiply]
+
+    @property
+    def body(self) -> list[Step]:
+        return [*self.steps, *self.totals]
+
+
 class Section(NamedTuple):
     """Steps for each tile of rows that have `width` columns. A pass of another width stores a value for each row."""
 
@@ -109,14 +127,19 @@ class Section(NamedTuple):
 
 
 class Program(NamedTuple):
-    """The steps of `head` have whole rows, and run first."""
+    """The steps of `head` take whole rows, and run first."""
 
-    head: list[Step]
+    head: list[Step | Loop]
     sections: list[Section]
 
     @property
     def steps(self) -> list[Step]:
-        return [*self.head, *(step for section in self.sections for step in section.steps)]
+        head = (step for each in self.head for step in (each.body if isinstance(each, Loop) else [each]))
+        return [*head, *(step for section in self.sections for step in section.steps)]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [each for each in self.head if isinstance(each, Loop)]
 
 
 class _Goal(NamedTuple):
@@ -127,7 +150,7 @@ class _Goal(NamedTuple):
     user: Store | TileReduction | TileProduct | Moved
 
 
-Streams = Callable[[Operand], bool]
+Streams = Callable[[Operand, bool], bool]  # whether an A comes from memory; the flag says that a loop uses it again
 
 
 @functools.lru_cache(maxsize=8)
@@ -143,7 +166,9 @@ def product_problems(chain: Chain) -> dict[TileProduct, StepProblem]:
     return found
 
 
-def _problem(chain: Chain, n: int, k: int, a: Operand, bs: tuple[Operand, ...], stores=(), **rest) -> StepProblem:  # type: ignore[no-untyped-def]
+def _problem(
+    chain: Chain, n: int, k: int, a: Operand, bs: tuple[Operand, ...], stores: Sequence[Store] = (), **rest: Any
+) -> StepProblem:
     batch, m, _ = chain.space.shape
     region = Region(IterationSpace((batch, m, n), (0, 1), (2,)), tuple(stores))
     return StepProblem(region, upper_bound(batch), upper_bound(m), n, k, a, bs, Extents(batch, m, n, k), **rest)
@@ -158,7 +183,9 @@ def last_products(chain: Chain) -> list[TileProduct]:
 def order_steps(chain: Chain, tiled: bool, streams: Streams) -> Program:
     """If it is `tiled`, the last products and all that follows from them are in sections."""
     problems = product_problems(chain)
-    streamed = {p for p, problem in problems.items() if not held_behind(p.operands[0]) and streams(problem.a)}
+    ends = set(last_products(chain))
+    wide = {p for p in problems if p.width > MAX_COLUMNS and p not in ends}
+    streamed = {p for p in problems if not held_behind(p.operands[0]) and streams(problems[p].a, p in wide)}
     goals = [_Goal(width, (store.value,), store) for store, width in zip(chain.stores, chain.widths, strict=True)]
     goals += [_Goal(e.width, e.operands, e) for e in chain.exprs if isinstance(e, TileReduction)]
     goals += [_Goal(p.terms, p.operands[:1], p) for p in problems if p not in streamed]
@@ -167,9 +194,9 @@ def order_steps(chain: Chain, tiled: bool, streams: Streams) -> Program:
         if any(_width_of(e) not in (None, goal.width) for e in held_behind(*goal.roots)):
             raise NoOrder("a value is read along other columns than those of its tile")
 
-    last = set(last_products(chain)) if tiled else set()
+    last = ends if tiled else set()
     head: list[_Goal] = []
-    parts: list[tuple[set[Expr], list[_Goal]]] = []
+    parts: list[tuple[set[TileProduct], list[_Goal]]] = []
     for goal in goals:
         if not (mine := last.intersection(in_order(goal.roots))):
             head.append(goal)
@@ -178,12 +205,21 @@ def order_steps(chain: Chain, tiled: bool, streams: Streams) -> Program:
         parts = [part for part in parts if part not in joined]
         parts.append((mine.union(*(p for p, _ in joined)), [*(g for _, each in joined for g in each), goal]))
 
-    def ordered(goals: Sequence[_Goal]) -> list[Step]:
-        return _carrying(chain, list(_in_turn(chain, goals, lambda p: Multiply(p, problems[p], p in streamed))))
+    def is_looped(goal: _Goal) -> bool:
+        is_long = goal.width > MAX_LOADED_COLUMNS or any(p.width == goal.width for p in wide)
+        return is_long and ends.isdisjoint(in_order(goal.roots))
 
-    sections = [Section(max(map(_width_of, products)), ordered(each)) for products, each in parts]  # type: ignore[type-var, arg-type]
+    def ordered(goals: Sequence[_Goal]) -> list[Any]:
+        steps = _in_turn(chain, goals, lambda p: Multiply(p, problems[p], p in streamed), is_looped)
+        return _carrying(chain, list(steps))
+
+    sections = [Section(max(p.width for p in products), ordered(each)) for products, each in parts]
     program = Program(ordered(head), sections)
+    if any(total.product in last for loop in program.loops for total in loop.totals):
+        raise NoOrder("a dot that sums over a loop has whole rows")
     _check_sections(program, last)
+    if len([step for step in program.steps if isinstance(step, Multiply)]) > len(problems):
+        raise NoOrder("a dot whose rows are too long for a tile is needed by several loops over them")
     return program
 
 
@@ -213,34 +249,56 @@ def _source(held: Expr) -> Expr:
     return held.operands[0] if isinstance(held, Moved) else held
 
 
-def _in_turn(chain: Chain, goals: Sequence[_Goal], multiply: Callable[[TileProduct], Multiply]) -> Iterator[Step]:
-    """Goals that wait for the same steps share a pass. A product comes as late as it can."""
+def _in_turn(
+    chain: Chain,
+    goals: Sequence[_Goal],
+    multiply: Callable[[TileProduct], Multiply],
+    is_looped: Callable[[_Goal], bool],
+) -> Iterator[Step | Loop]:
+    """Goals that wait for the same steps share a pass, or a loop. A product comes as late as it can."""
     level: dict[Expr, int] = {}
     for e in chain.exprs:
-        level[e] = max((level[i] for i in e.inputs), default=0) + (
-            isinstance(e, TileProduct | Reduced) or _moves_a_result(e)
-        )
-    batches: dict[tuple[int, int, int, frozenset[Expr]], list[_Goal]] = defaultdict(list)
+        waits = isinstance(e, TileProduct | Reduced) or _moves_a_result(e)
+        level[e] = max((level[i] for i in e.inputs), default=0) + waits
+    batches: dict[tuple[int, int, int, frozenset[Expr] | None], list[_Goal]] = defaultdict(list)
     for goal in goals:
-        products = frozenset(e for e in map(_source, held_behind(*goal.roots)) if isinstance(e, TileProduct))
         length = goal.user.length if isinstance(goal.user, TileReduction) else goal.width
+        if is_looped(goal) and (length < goal.width or isinstance(goal.user, Moved)):
+            raise NoOrder(f"a loop over rows of {goal.width:,} columns neither moves them nor reduces their heads")
+        products = None if is_looped(goal) else frozenset(_products_behind(chain, [goal]))
         batches[max(level[root] for root in goal.roots), goal.width, length, products].append(goal)
 
     done: set[Expr] = set()
     for (_, width, _, products), batch in sorted(batches.items(), key=lambda item: item[0][0]):
-        waiting = [p for p in chain.tile_products if p in products and p not in done]
-        done.update(waiting)
-        for count, product in enumerate(waiting, 1):
-            yield multiply(product)
-            # While the next product runs, what has been found so far waits in as few registers as it can.
-            kept = _so_far([root for goal in batch for root in goal.roots], waiting[count:]) if waiting[count:] else []
-            if kept := [e for e in kept if not is_held(e) and not isinstance(e, Call)]:
-                yield Pass(width, [], [], kept)
-        stores, reductions, operands = (
-            [goal.user for goal in batch if isinstance(goal.user, kind)]
-            for kind in (Store, TileReduction, TileProduct | Moved)
-        )
-        yield Pass(width, stores, reductions, list(dict.fromkeys(p.operands[0] for p in operands)))  # type: ignore[arg-type, union-attr]
+        waiting = [p for p in _products_behind(chain, batch) if p not in done or products is None]
+        steps = list(_batch_steps(width, batch, waiting, multiply))
+        if products is None:
+            totals = [goal.user for goal in batch if isinstance(goal.user, TileProduct)]
+            done.update(totals)
+            yield Loop(width, steps, list(map(multiply, totals)))
+        else:
+            done.update(waiting)
+            yield from steps
+
+
+def _products_behind(chain: Chain, goals: Sequence[_Goal]) -> list[TileProduct]:
+    held = set(map(_source, held_behind(*(root for goal in goals for root in goal.roots))))
+    return [product for product in chain.tile_products if product in held]
+
+
+def _batch_steps(
+    width: int, batch: Sequence[_Goal], waiting: Sequence[TileProduct], multiply: Callable[[TileProduct], Multiply]
+) -> Iterator[Step]:
+    for count, product in enumerate(waiting, 1):
+        yield multiply(product)
+        # While the next product runs, what has been found so far waits in as few registers as it can.
+        kept = _so_far([root for goal in batch for root in goal.roots], waiting[count:]) if waiting[count:] else []
+        if kept := [e for e in kept if not is_held(e) and not isinstance(e, Call)]:
+            yield Pass(width, [], [], kept)
+    stores = [goal.user for goal in batch if isinstance(goal.user, Store)]
+    reductions = [goal.user for goal in batch if isinstance(goal.user, TileReduction)]
+    tiles = (goal.roots[0] for goal in batch if isinstance(goal.user, TileProduct | Moved))
+    yield Pass(width, stores, reductions, list(dict.fromkeys(tiles)))
 
 
 def _so_far(roots: Sequence[Expr], missing: Sequence[TileProduct]) -> list[Expr]:
@@ -262,8 +320,10 @@ def _before_widening(e: Expr) -> Expr:
     return e.operands[0] if is_cast and e.operands[0].dtype.bits < e.dtype.bits else e
 
 
-def _carrying(chain: Chain, steps: list[Step]) -> list[Step]:
-    """Completes the passes. What one has computed from whole tiles, a later one takes over."""
+def _carrying(chain: Chain, steps: list[Any]) -> list[Any]:
+    """Completes the passes. What one has computed from whole tiles, a later one takes over, but not out of a loop."""
+    for loop in (step for step in steps if isinstance(step, Loop)):
+        _carrying(chain, loop.steps)
     made: dict[Expr, Pass] = {}
     passes = [step for step in steps if isinstance(step, Pass)]
 
