@@ -6,14 +6,17 @@ from collections.abc import Callable
 
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
-from flydsl.schedule.plans.dot.compensated import load_width, teams_for
+from flydsl.schedule.plans.dot.compensated import exchanges_sums, load_width, teams_for
 from flydsl.schedule.plans.dot.problem import Operand
 
 
 def expand(module: Module) -> str:
     parts = Parts(module)
     problem, fields = parts.problem, parts.fields
-    tiling, epilogue = parts.tiling(skips=False), parts.epilogue(2)
+    tiling, epilogue = (
+        parts.tiling(skips=False),
+        parts.epilogue(1 if exchanges_sums(problem, parts.tile[1], fields["splits"]) else 2),
+    )
 
     def operands(width: Callable[[Operand], int]) -> str:
         a, *bs = (parts.operand(operand, width(operand)) for operand in problem.operands)

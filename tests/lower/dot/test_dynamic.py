@@ -73,6 +73,12 @@ def test_matrix_units(target, letters, sizes, order, multiple, fields):
     check_products(letters, sizes, MmaTile(**TILES | fields), order, multiple=multiple, b=1)
 
 
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
+def test_compensated_product(target):
+    sizes = [(1, 1, 1, 1), (1, 64, 32, 32), (2, 67, 35, 101)]
+    check_products("bmnk", sizes, MmaTile(bm=64, bn=32, splits=3, blocks=2), "nn", dtype=np.float32)
+
+
 @pytest.mark.emulated
 def test_vector_units(target):
     sizes = [(1, 1, 1, 1), (2, 16, 32, 8), (1, 17, 5, 7), (3, 50, 33, 41)]

@@ -10,7 +10,7 @@ from tests.support.graphs import BF16, assert_close, normal, plans, run
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "batch", "order"), [(300, 1, (), "nt"), (1, 300, (), "tn"), (1, 1, (300,), "nt"), (30, 1, (10,), "tn")]
+    ("m", "n", "batch", "order"), [(300, 1, (), "nt"), (1, 301, (), "tn"), (1, 1, (300,), "nt"), (30, 1, (10,), "tn")]
 )
 def test_a_matrix_times_a_vector_is_a_reduction(target, m, n, batch, order):
     program = check_product(*operands(m, n, 203, np.float32, order, batch), target)

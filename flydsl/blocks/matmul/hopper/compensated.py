@@ -10,6 +10,7 @@ sum that is not finite, and the thread that finds one computes its sums again te
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
 from flydsl.blocks.matmul.terms import Cells, Fragment, Terms
-from flydsl.blocks.memory.access import Live, Value, join, store
+from flydsl.blocks.memory.access import Live, Value, join, load, shared_array, store
 from flydsl.blocks.mma.fragments import BAND, PAIR
 from flydsl.blocks.mma.loaders import Loader, Piece, deal
 from flydsl.blocks.mma.operands import Operand
@@ -30,6 +31,7 @@ WARP, ROWS, DEPTH = 32, 64, 16  # the last two are those of one wgmma
 PARTS, WIDTH = 3, 4  # of a float32, and the float32s of the widest load
 PAIRS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))  # the parts of A and of B, from the smallest product up
 SCALE = 2.0**23  # makes the least float32 a normal bfloat16
+PITCH = WARP + 8  # of the rows in which a warp exchanges its sums
 PRODUCERS = 2 * WARPGROUP
 REGISTERS = (88, 168)  # of a producer and of a consumer, in a block of four warpgroups
 
@@ -44,7 +46,9 @@ def compensated_product(
     stages: int,
     teams: int = 1,
 ) -> None:
-    """Multiplies `a` by the transpose of each of `bs`. `terms` reads the same operands, and the epilogue's width is 2.
+    """Multiplies `a` by the transpose of each of `bs`. `terms` reads the same operands.
+
+    The epilogue's width is 2; or 1, to give a warp's lanes neighbouring columns, which suits rows that are not aligned.
 
     The block has two warpgroups that load and split the operands, in `teams` that take the steps in turn, and then one
     for every 64 rows of the tile. Launch it with `min_blocks_per_unit=1`.
@@ -53,6 +57,8 @@ def compensated_product(
     groups, threads = bm // ROWS, PRODUCERS // teams
     left, right = _Tiles(allocator, [a], (bm, bk), stages), _Tiles(allocator, bs, (bn, bk), stages)
     ring = Ring(allocator, stages, groups, writers=threads // WARP)
+
+    patches = shared_array(allocator, fx.Float32, bm * PITCH) if epilogue.width == 1 else None
 
     def produce() -> None:
         team, thread = divmod(fx.Uint32(fx.thread_idx.x), threads)
@@ -108,7 +114,8 @@ def compensated_product(
                 return nothing
 
             fx.loop(fx.Uint32(0), fx.Uint32(place.steps), 1, step, (), unroll=1)
-            epilogue.run(tiling, place, _finished(tiling, place, terms, totals[None, 0, 0].load()))
+            found = _finished(tiling, place, terms, totals[None, 0, 0].load())
+            epilogue.run(tiling, place, found if patches is None else _across_lanes(found, patches))
 
         _for_each(tiling, one_tile)
 
@@ -152,6 +159,23 @@ def _finished(tiling: Tiling, place: Place, terms: Terms, totals: Value) -> Sums
     corners = [place.row * bm + index(row) for row in rows], [place.col * bn + index(col) for col in cols]
     found = terms.unless_finite(list(totals), Fragment(place.batch, *corners, PAIR, span), grid(cell), grid)
     return Sums(rows, cols, lambda i, j: found[i][j], Sharing(4, 1), Sharing(8, 4, bm // BAND, warp))
+
+
+def _across_lanes(sums: Sums, patches: Any) -> Sums:
+    """Each warp passes its band through shared memory, 32 columns at a time. A lane then has a column of each run."""
+    lane, top = fx.Uint32(fx.lane_id()), sums.col_sharing.warp * BAND
+    pairs, runs = WARP // (4 * PAIR), []
+    for first in range(0, len(sums.cols), pairs):
+        products = []
+        for number in range(len(sums.values(0, 0))):
+            for (i, row), j in itertools.product(enumerate(sums.rows), range(pairs)):
+                store(patches, row * PITCH + sums.cols[j], sums.values(i, first + j)[number], Live(PAIR))
+            fx.wave_barrier()
+            products.append([load(patches + (top * PITCH + lane), row * PITCH, Live()) for row in range(BAND)])
+            fx.wave_barrier()
+        runs.append(list(zip(*products, strict=True)))
+    rows, cols = [top + row for row in range(BAND)], [lane + WARP * run for run in range(len(runs))]
+    return Sums(rows, cols, lambda i, j: runs[j][i], Sharing(WARP, 1), sums.col_sharing._replace(lanes=1))
 
 
 class _Tiles:

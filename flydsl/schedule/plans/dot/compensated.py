@@ -32,6 +32,8 @@ WIDTH = 4  # of a producer's vectors
 PRODUCER_WARPS, PARTS, DEPTH, STEP = 8, 3, 16, 32
 MAX_ROWS, MAX_COLUMNS, MAX_STAGES = 128, 128, 4
 HELD_REGISTERS, NARROW_REGISTERS = 48, 32  # in which a producer's loads wait; narrow ones need more addresses
+ALIGNED_COLUMNS = 8
+FIXED_BYTES = 2 * BARRIER_BYTES + MAX_ROWS * 160  # of shared memory: for barriers, and to exchange sums
 _COLUMNS = (16, 32, 64, 96, 128)
 _OTHERS = {"turns", "sweep", "resident", "warps_k", "input_stages"}
 
@@ -39,7 +41,7 @@ _OTHERS = {"turns", "sweep", "resident", "warps_k", "input_stages"}
 STEP_TIME, SUM_TIME = 0.09, 4e-5  # of a step of 32, and for each sum in it
 ROW_TIME, COLUMN_TIME, NARROW_TIME = 2.7e-3, 1.8e-3, 2.5e-3  # for each line of A and of B; more if it is not aligned
 INSTRUCTION_TIME = 4.5e-6  # in one thread
-STORE_TIME, NARROW_STORES = 2.7e-5, 2.3  # for each byte of the epilogue; its factor if rows are not aligned
+STORE_TIME, NARROW_STORES = 2.7e-5, 1.4  # for each byte of the epilogue; its factor if rows are not aligned
 START_TIME = 1.5
 BYTES_PER_MICROSECOND = 4.2e6
 EXPOSED = 0.25  # of the shorter of the steps and the memory traffic
@@ -49,6 +51,12 @@ def load_width(operand: Operand) -> int:
     """The widest vectors that are aligned in each matrix that it reads."""
     matrices = [(load.dtype, operand.strided(load)) for load in operand.loads if {operand.row, K} <= load.free]
     return gcd(WIDTH, *(max(x.alignment(operand.along) // dtype.itemsize, 1) for dtype, x in matrices if x))
+
+
+def exchanges_sums(problem: Problem, bn: int, splits: int) -> bool:
+    """Whether the lanes take neighbouring columns, because their own pairs would store only parts of sectors."""
+    has_rows = splits > 1 or any(s.placement == "element" and s.offset.step(COL) == 1 for s in problem.region.stores)
+    return has_rows and bn % 32 == 0 and gcd(problem.extents.n, ALIGNED_COLUMNS) < ALIGNED_COLUMNS
 
 
 def _words(operand: Operand) -> float:
@@ -94,7 +102,7 @@ def _candidates(problem: Problem, target: Target, pins: Pins) -> Iterator[MmaTil
             chosen.update(splits=splits, blocks=min(places, target.units), cluster=1, producer_warps=PRODUCER_WARPS)
             chosen.update(warps_m=ceil_div(tile[0], ROWS) * GROUP_WARPS, warps_n=1)
             chosen["atom"] = ROWS, tile[1] * len(problem.bs), DEPTH
-            fit = (target.shared_bytes - 2 * BARRIER_BYTES) // _stage_bytes(problem, tile)
+            fit = (target.shared_bytes - FIXED_BYTES) // _stage_bytes(problem, tile)
             chosen["stages"] = min(max(fit, 1), MAX_STAGES)
             yield MmaTile(**(chosen | pins.values))
 
@@ -113,7 +121,7 @@ def _flaw(problem: Problem, target: Target, plan: MmaTile) -> Flaw | None:
         if not holds:
             return Flaw(f"in full float32, {rule}; BlockTile() runs any dot", "no plan", (name,))
     threads = (PRODUCER_WARPS + fields["warps_m"]) * target.wave
-    shared = 2 * BARRIER_BYTES + fields["stages"] * _stage_bytes(problem, plan.tile)
+    shared = FIXED_BYTES + fields["stages"] * _stage_bytes(problem, plan.tile)
     return resource_flaw(target, threads, shared, round(_held(problem, plan.tile)), HELD_REGISTERS)
 
 

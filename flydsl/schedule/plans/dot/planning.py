@@ -28,7 +28,7 @@ from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 
 # If every engine refuses a schedule, the first to do so explains why.
-ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, compensated.ENGINE, block_tile.ENGINE)
+ENGINES: tuple[Engine, ...] = (wgmma.ENGINE, few_rows.ENGINE, mma_tile.ENGINE, block_tile.ENGINE, compensated.ENGINE)
 MAX_PRODUCTS = 4
 COPY_MARGIN = 1.1
 MOMENTS_APART = 1.3  # for each element: what a kernel that finds only the moments takes, beyond its bytes

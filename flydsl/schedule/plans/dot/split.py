@@ -18,9 +18,8 @@ from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.targets import Target
 
 SPLIT = "split"
-FEW_SPLITS, MAX_UNROLLED = 16, 32  # that one thread adds: always, and if there are enough threads
+FEW_SPLITS = 16  # that one thread adds
 THREADS, LEAST_ROWS, UNROLL = 256, 8, 8  # of a block that reduces the parts; so many rows fill a sector
-MANY_POINTS = 1 << 15  # that give the device enough threads
 
 
 def split_region(problem: Problem, splits: int, target: Target) -> tuple[Region, list[Kernel]]:
@@ -35,7 +34,7 @@ def split_region(problem: Problem, splits: int, target: Target) -> tuple[Region,
         for buffer, product in zip(buffers, region.products, strict=True)
     )
     first = Region(region.space, tuple(stores))
-    if splits <= (MAX_UNROLLED if problem.points >= MANY_POINTS else FEW_SPLITS):
+    if splits <= FEW_SPLITS:
         return first, plan_kernels(_unrolled(region, buffers, splits), target, Pins())
     adding, *rest = _reduced(region, buffers, splits)
     kernels = plan_kernels(adding, target, _adding_plan(problem.points, splits, target))
