@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import flydsl.expr as fx
 from flydsl.dsl.launcher import jit
@@ -24,7 +24,7 @@ def _launcher(source: str, captured: Mapping[str, Any]) -> Any:
 
 @jit
 def run_steps(launches: fx.Constexpr, length: Any, *arguments: Any, stream: Any = None) -> None:
-    _run(*launches, length=length, arguments=arguments, stream=stream)
+    _run(*cast(Any, launches), length=length, arguments=arguments, stream=stream)
 
 
 def _run(

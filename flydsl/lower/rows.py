@@ -10,7 +10,8 @@ from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes, Source
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
-from flydsl.schedule.fusion.rewrites import PART, builtin_of
+from flydsl.schedule.fusion.rewrites import builtin_of
+from flydsl.schedule.fusion.splitting import PART
 from flydsl.schedule.ir.index import ZERO, variable
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Part, Prefix, Reduced, Reduction
 from flydsl.schedule.ir.sorts import Sorted

@@ -66,7 +66,7 @@ class _Chain:
         """Backwards from all that is inside, and forwards from what follows a dot or the scan."""
         inside, size = {self.scan}, 0
         while size < len(inside):
-            size, costly = len(inside), set()
+            size, costly = len(inside), set[Value]()
             for node in reversed(self.function.nodes):
                 wanted = (x for x in node.results if any(user in inside for user in self.users[x]))
                 if node not in inside and any(self._admit(node, x) for x in wanted if x in self.cuts):
@@ -106,7 +106,7 @@ class _Chain:
 
     def as_loop(self) -> Node:
         """Its operands are new nodes too, or values of the function."""
-        body, parts, cuts = Function("step"), {}, {value: cut for value, cut in self.cuts.items() if cut}  # type: ignore[var-annotated]
+        body, parts, cuts = Function("step"), {}, {value: cut for value, cut in self.cuts.items() if cut}
         own = {value for node in self.nodes for value in node.results}
         read = dict.fromkeys(
             x for node in self.nodes for x in node.operands if x not in own and x.node.op != "constant"

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from flydsl.graph.ir.core import Function, Node, Shape, Value
-from flydsl.graph.ir.nodes import make_node, operation
+from flydsl.graph.ir.nodes import VIEWS, make_node, operation
 from flydsl.graph.ir.rounding import holds
 from flydsl.sizes import Extent, same, upper_bound
 
 POINTWISE = ("elementwise", "iterate", "custom")
-CUTTABLE = (*POINTWISE, "input", "constant", "size", "iota", "reshape", "transpose", "broadcast", "slice", "pad")
-CUTTABLE += ("concat", "gather", "reduce", "scan", "dot")
+CUTTABLE = (*POINTWISE, *VIEWS, "input", "constant", "size", "iota", "pad", "concat", "gather", "reduce", "scan", "dot")
 
 
 class Cut(NamedTuple):
@@ -165,7 +164,7 @@ def copy_part(
         function.nodes.append(made := make_node(op, operands, dict(attrs), types, node.location, node))  # type: ignore[arg-type]
         return made
 
-    operands = []
+    operands: list[Value] = []
     for k, (x, shape) in enumerate(zip(node.operands, shapes, strict=False)):
         is_position = node.op == "gather" and k and any(each and each[0] and each[0].axis == k - 1 for each in around)
         if is_position:

@@ -86,7 +86,7 @@ def _gathers_from_logits(function: Function) -> dict[Node, int]:
     for node in function.nodes:
         for operand in node.operands:
             users[operand].append(node)
-    outputs, found = {output.value for output in function.outputs}, {}
+    outputs, found = {output.value for output in function.outputs}, dict[Node, int]()
     for dot in (node for node in function.nodes if node.op == "dot"):
         values, ends = {*dot.results}, set[Node]()
         stack = [*dot.results]

@@ -8,9 +8,10 @@ from flydsl.lower.attention.approximations import score_scope
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import number, tuple_of, type_name
+from flydsl.schedule.fusion.splitting import SPLIT
 from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Constant, Expr, Load, in_order
-from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, SPLIT, Score, Space, Statistic
+from flydsl.schedule.plans.attention.exprs import FEATURE, HEAD, OTHER, OWN, REPEAT, Score, Space, Statistic
 from flydsl.schedule.plans.attention.limits import FIRST, LAST, Limit
 from flydsl.schedule.plans.attention.paging import Paging
 from flydsl.schedule.plans.attention.problem import Problem, rows_in_memory

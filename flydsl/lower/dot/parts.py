@@ -9,14 +9,13 @@ from functools import cached_property
 from flydsl.lower.module import Module
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.lower.spelling import tuple_of, type_name
-from flydsl.schedule.fusion.rewrites import PART
+from flydsl.schedule.fusion.splitting import PART, SPLIT
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.images import WindowLoad
 from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Expr, K, Load, Reduction, in_order
 from flydsl.schedule.plans.dot.problem import Along, Operand, Problem
-from flydsl.schedule.plans.dot.split import SPLIT
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.sizes import Extent
 

@@ -96,7 +96,7 @@ class _Monomial:
 
     @property
     def pivot(self) -> _Pivot | None:
-        return self.y and _Pivot(self.y, -1 if self.slope < 0 else 1, self.masks)
+        return _Pivot(self.y, -1 if self.slope < 0 else 1, self.masks) if self.y else None
 
 
 class _Unrescalable(Exception):
@@ -257,8 +257,8 @@ def online_softmax(region: Region) -> Region:
     online = {pivot: _Online(pivot, [m for m in monomials if m.pivot == pivot]) for pivot in pivots}
     rewriter = Rewriter({e: e for e in region.exprs if not region.level[e]})
     for e in region.exprs:
-        if _builtin(e) == "maximum" and (found := online.get(_Pivot(_unwidened(e.operands[0].operands[0]), 1, ()))):
-            rewriter.done[e] = rewriter.expr(found.results[0])
+        if _builtin(e) == "maximum" and (same := online.get(_Pivot(_unwidened(e.operands[0].operands[0]), 1, ()))):
+            rewriter.done[e] = rewriter.expr(same.results[0])
         elif e in sums:
             totals = [online[m.pivot].total(m) if m.pivot else _plain_total(m, e.operands[0]) for m in sums[e]]  # type: ignore[arg-type]
             rewriter.done[e] = rewriter.expr(functools.reduce(functools.partial(_apply, "add"), totals))

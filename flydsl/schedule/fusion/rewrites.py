@@ -1,18 +1,16 @@
-"""Rewrites of whole regions: two passes as one, and cutting a reduction in two for a second kernel to finish."""
+"""Rewrites of whole regions: two passes as one."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
 
 from flydsl import dtypes
 from flydsl.graph.ir.core import Number
 from flydsl.graph.ir.rounding import round_number
 from flydsl.schedule.fusion.rescaling import online_softmax
-from flydsl.schedule.ir.buffers import Buffer, dense
-from flydsl.schedule.ir.index import ZERO, Index, dot, variable
-from flydsl.schedule.ir.region import IterationSpace, Region, Store
+from flydsl.schedule.ir.index import ZERO
+from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import (
     COL,
     FINAL,
@@ -22,8 +20,6 @@ from flydsl.schedule.ir.scalar import (
     Constant,
     Expr,
     IndexValue,
-    Load,
-    OnePass,
     Reduced,
     Reduction,
     Rewriter,
@@ -31,8 +27,6 @@ from flydsl.schedule.ir.scalar import (
     results_of,
 )
 from flydsl.sizes import Extent, is_dynamic
-
-PART = "part"
 
 
 def builtin_of(reduction: Reduction) -> str | None:
@@ -146,54 +140,3 @@ def _one_pass_variance(region: Region) -> Region:
 def fewer_passes(region: Region) -> Region:
     """For a row that does not stay in registers. Returns `region` itself if no two of its passes can be one."""
     return _one_pass_variance(online_softmax(region))
-
-
-class PartialBuffer(NamedTuple):
-    """Where a kernel leaves its share of one result of a reduction. The offset may use the variable `PART`."""
-
-    buffer: Buffer
-    offset: Index
-
-
-Partials = dict[Reduction, tuple[PartialBuffer, ...]]
-
-
-def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[Partials, Region]:
-    """Moves the end of the reductions over `over`, and the stores that wait for them, into a region of their own."""
-    kept, count = (ROW, region.rows) if over == COL else (COL, region.cols)
-    row = variable(ROW, count)
-    shape = (count, parts)
-    strides = dense(shape, (0, 1) if parts_fastest else (1, 0))
-    written, read = (
-        dot((variable(kept, count), variable(PART, parts)), strides),
-        dot((row, variable(COL, parts)), strides),
-    )
-
-    partials: Partials = {}
-    replacements: dict[Expr, Expr] = {}
-    for reduction in region.reductions if over == COL else region.column_reductions:
-        buffers = [Buffer("partials", "temporary", operand.dtype, shape, strides) for operand in reduction.operands]
-        partials[reduction] = tuple(PartialBuffer(buffer, written) for buffer in buffers)
-        loads = tuple(Load(dtype=buffer.dtype, indices=(read,), buffer=buffer) for buffer in buffers)
-        combiner = reduction.combiner.of_parts if isinstance(reduction.combiner, OnePass) else reduction.combiner
-        replacements[reduction] = replace(reduction, operands=loads, combiner=combiner, over=COL)
-
-    rewriter = Rewriter(replacements, {kept: row})
-    waiting = [store for store in region.stores if store.placement == ("row" if over == COL else "column")]
-    stores = (Store(s.buffer, rewriter.index(s.offset), rewriter.expr(s.value), "row") for s in waiting)
-    return partials, Region(IterationSpace(shape, (0,), (1,)), tuple(stores))
-
-
-def _is_dense(buffer: Buffer) -> bool:
-    return sum((n - 1) * stride for n, stride in zip(buffer.shape, buffer.strides, strict=True)) == buffer.size - 1
-
-
-def direct_partials(region: Region) -> Partials | None:
-    """The row stores themselves as sinks, if each is the bare result of a reduction of its own."""
-    stores = [store for store in region.stores if store.placement == "row"]
-    if not all(_is_dense(store.buffer) for store in stores):  # a partial buffer is filled as one run of memory
-        return None
-    partials: Partials = {
-        s.value.reduction: (PartialBuffer(s.buffer, s.offset),) for s in stores if isinstance(s.value, Reduced)
-    }
-    return partials if len(partials) == len(stores) == len(region.reductions) else None

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from flydsl.errors import Location
 from flydsl.graph.ir.core import Combiner, Node, Number
-from flydsl.schedule.fusion.rewrites import Partials
+from flydsl.schedule.fusion.splitting import Partials
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import COL, Expr, Load, in_order

@@ -13,7 +13,7 @@ from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.scalar import BATCH, ROW, Contraction, Expr, K
 from flydsl.sizes import Extent, upper_bound
 
-HEAD, REPEAT, OWN, OTHER, FEATURE, SPLIT = "head", "repeat", "own", "other", K, "split"
+HEAD, REPEAT, OWN, OTHER, FEATURE = "head", "repeat", "own", "other", K
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from flydsl.schedule.fusion.splitting import SPLIT
 from flydsl.schedule.ir.index import Division, Index, Variable, variable
 from flydsl.schedule.ir.scalar import Checked, Load, in_order
 from flydsl.schedule.plans.attention.exprs import FEATURE, OTHER
 from flydsl.schedule.plans.dot.problem import Operand
-from flydsl.schedule.plans.dot.split import SPLIT
 from flydsl.schedule.plans.dot.tma import ALIGNMENT, MAX_OUTER, MAX_STRIDE_BYTES, TmaView
 from flydsl.sizes import Extent, gcd, is_dynamic, lower_bound, upper_bound
 

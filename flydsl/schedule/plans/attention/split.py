@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from flydsl import dtypes
-from flydsl.schedule.ir.buffers import Buffer, row_major
-from flydsl.schedule.ir.index import Index, dot, variable
-from flydsl.schedule.ir.region import IterationSpace, Placement, Region, Store
-from flydsl.schedule.ir.scalar import COL, ROW, Apply, Constant, Expr, Load, Rewriter
-from flydsl.schedule.plans.attention.exprs import SPLIT, Statistic
+from flydsl.schedule.fusion.splitting import Split, fold, rewritten
+from flydsl.schedule.ir.index import variable
+from flydsl.schedule.ir.region import IterationSpace, Region, Store
+from flydsl.schedule.ir.scalar import COL, ROW, Apply, Constant, Expr, Rewriter
+from flydsl.schedule.plans.attention.exprs import Statistic
 from flydsl.schedule.plans.attention.problem import Problem
 
 
@@ -20,41 +19,27 @@ def _apply(function: str, *operands: Expr | float) -> Expr:
     return Apply(dtype=dtypes.bool_ if function == "eq" else dtypes.float32, operands=exprs, function=function)
 
 
-def _fold(function: str, terms: Sequence[Expr]) -> Expr:
-    half = len(terms) // 2
-    return _apply(function, _fold(function, terms[:half]), _fold(function, terms[half:])) if half else terms[0]
-
-
 def split_region(problem: Problem, splits: int) -> tuple[Region, list[Region]]:
-    region, stores = problem.region, []
-
-    def parts(value: Expr, placement: Placement) -> list[Expr]:
-        shape = (splits, region.rows, region.cols if placement == "element" else 1)
-        buffer = Buffer("partials", "temporary", dtypes.float32, shape, row_major(shape))
-        at = variable(ROW, shape[1]), variable(COL, shape[2])
-        stores.append(Store(buffer, dot((variable(SPLIT, splits), *at), buffer.strides), value, placement))
-        offsets = (dot((Index((), split), *at), buffer.strides) for split in range(splits))
-        return [Load(dtype=dtypes.float32, indices=(offset,), buffer=buffer) for offset in offsets]
-
+    region, split = problem.region, Split(problem.region, splits)
     combined: dict[Expr, Expr] = {}
     if problem.gain:
         (mean,) = problem.sums
-        row_maxima, totals = (parts(Statistic(dtype=mean.dtype, operands=(mean,), position=k), "row") for k in range(2))
-        row_max = _fold("maximum", row_maxima)
+        row_maxima, totals = (
+            split.shares(Statistic(dtype=mean.dtype, operands=(mean,), position=k), "row") for k in range(2)
+        )
+        row_max = fold("maximum", row_maxima)
         shift = _apply("where", _apply("eq", row_max, -math.inf), 0.0, row_max)
         factors = (
             _apply("exp2", _apply("mul", _apply("sub", x, shift), problem.gain / math.log(2))) for x in row_maxima
         )
         weights = [_apply("mul", *pair) for pair in zip(factors, totals, strict=True)]
-        total = _fold("add", weights)
-        terms = [_apply("mul", *pair) for pair in zip(weights, parts(mean, "element"), strict=True)]
-        combined[mean] = _apply("where", _apply("eq", total, 0.0), 0.0, _apply("div", _fold("add", terms), total))
+        total = fold("add", weights)
+        terms = [_apply("mul", *pair) for pair in zip(weights, split.shares(mean), strict=True)]
+        combined[mean] = _apply("where", _apply("eq", total, 0.0), 0.0, _apply("div", fold("add", terms), total))
         combined |= {e: (row_max, total)[e.position] for e in region.exprs if isinstance(e, Statistic)}
     else:
-        combined = {e: _fold("add", parts(e, "element")) for e in problem.sums}
-    rewriter = Rewriter(combined)
-    finished = [replace(store, value=rewriter.expr(store.value)) for store in region.stores]
-    return Region(region.space, tuple(stores)), elementwise_regions(finished, region)
+        combined = {e: fold("add", split.shares(e)) for e in problem.sums}
+    return split.storing(), elementwise_regions(rewritten(region, region.space, Rewriter(combined)).stores, region)
 
 
 def elementwise_regions(stores: Sequence[Store], region: Region) -> list[Region]:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from flydsl.schedule.fusion.splitting import rewritten
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Constant, Expr, Load, N, Rewriter
-from flydsl.schedule.plans.dot.rewrites import rewritten
 from flydsl.sizes import is_dynamic
 
 _GROUP, _WITHIN = "group", "within"

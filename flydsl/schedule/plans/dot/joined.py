@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from flydsl.errors import ScheduleError
+from flydsl.schedule.fusion.splitting import rewritten
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.kernels import Kernel
@@ -15,7 +16,6 @@ from flydsl.schedule.ir.scalar import Expr, Load, Rewriter, in_order
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.engine import DotKernel
 from flydsl.schedule.plans.dot.problem import Problem
-from flydsl.schedule.plans.dot.rewrites import rewritten
 from flydsl.schedule.plans.planning import plan_kernels
 from flydsl.schedule.plans.records import RowPipeline
 from flydsl.schedule.plans.rows.geometry import power_above

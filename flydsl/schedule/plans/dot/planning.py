@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from flydsl.errors import ScheduleError
 from flydsl.schedule.fusion.cost import LAUNCH_BYTES, cost
-from flydsl.schedule.fusion.rewrites import Partials, cut, online_softmax, sums_from_moments
+from flydsl.schedule.fusion.rewrites import online_softmax, sums_from_moments
+from flydsl.schedule.fusion.splitting import Partials, cut
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, MOMENTS, ONLINE, ROW

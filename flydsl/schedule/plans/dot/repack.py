@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from flydsl import dtypes
+from flydsl.schedule.fusion.splitting import rewritten
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, row_major
 from flydsl.schedule.ir.guards import within
 from flydsl.schedule.ir.images import WindowLoad
@@ -18,7 +19,6 @@ from flydsl.schedule.ir.scalar import BATCH, Apply, Expr, Holds, K, Load, Rewrit
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.problem import Operand, Problem
 from flydsl.schedule.plans.dot.records import AligningCopy, TransposingCopy
-from flydsl.schedule.plans.dot.rewrites import rewritten
 from flydsl.schedule.plans.dot.tma import window_load
 from flydsl.schedule.plans.elementwise.planning import choose_elementwise
 from flydsl.schedule.plans.records import ElementwiseRank2

@@ -4,39 +4,32 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from flydsl.schedule.fusion.splitting import Split, fold, rewritten
 from flydsl.schedule.ir.buffers import Buffer, row_major
-from flydsl.schedule.ir.index import Index, dot, variable
+from flydsl.schedule.ir.index import variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Rewriter
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.problem import Problem
-from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, row_sum, total
+from flydsl.schedule.plans.dot.rewrites import cast, flattened, row_sum
 from flydsl.schedule.plans.planning import plan_kernels
 from flydsl.schedule.plans.records import ReductionTree
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
 from flydsl.targets import Target
 
-SPLIT = "split"
 FEW_SPLITS = 16  # that one thread adds
 THREADS, LEAST_ROWS, UNROLL = 256, 8, 8  # of a block that reduces the parts; so many rows fill a sector
 
 
 def split_region(problem: Problem, splits: int, target: Target) -> tuple[Region, list[Kernel]]:
     """The region that stores the parts, and the kernels that finish the work."""
-    region, dtype = problem.region, problem.accumulator
-    shape = (splits, region.rows, region.cols)
-    row, col = variable(ROW, region.rows), variable(COL, region.cols)
-    buffers = [Buffer("partials", "temporary", dtype, shape, row_major(shape)) for _ in region.products]
-    offset = dot((variable(SPLIT, splits), row, col), row_major(shape))
-    stores = (
-        Store(buffer, offset, replace(product, dtype=dtype, label=None), "element")
-        for buffer, product in zip(buffers, region.products, strict=True)
-    )
-    first = Region(region.space, tuple(stores))
+    region, split = problem.region, Split(problem.region, splits)
+    shares = [split.shares(replace(product, dtype=problem.accumulator, label=None)) for product in region.products]
+    first = split.storing()
     if splits <= FEW_SPLITS:
-        return first, plan_kernels(_unrolled(region, buffers, splits), target, Pins())
-    adding, *rest = _reduced(region, buffers, splits)
+        return first, plan_kernels(_unrolled(region, shares), target, Pins())
+    adding, *rest = _reduced(region, [store.buffer for store in first.stores], splits)
     kernels = plan_kernels(adding, target, _adding_plan(problem.points, splits, target))
     return first, kernels + [kernel for each in rest for kernel in plan_kernels(each, target, Pins())]
 
@@ -49,13 +42,9 @@ def _adding_plan(points: int, splits: int, target: Target) -> Pins:
     return Pins(ReductionTree, fields if points > 1 else {"blocks": 1})
 
 
-def _unrolled(region: Region, buffers: list[Buffer], splits: int) -> Region:
-    row, col = variable(ROW, region.rows), variable(COL, region.cols)
-    totals: dict[Expr, Expr] = {}
-    for buffer, product in zip(buffers, region.products, strict=True):
-        offsets = (dot((Index((), split), row, col), buffer.strides) for split in range(splits))
-        parts: list[Expr] = [Load(dtype=buffer.dtype, indices=(offset,), buffer=buffer) for offset in offsets]
-        totals[product] = cast(total(parts), product.dtype)
+def _unrolled(region: Region, shares: list[list[Expr]]) -> Region:
+    pairs = zip(region.products, shares, strict=True)
+    totals: dict[Expr, Expr] = {product: cast(fold("add", each), product.dtype) for product, each in pairs}
     return flattened(rewritten(region, region.space, Rewriter(totals)))
 
 
@@ -76,4 +65,5 @@ def _reduced(region: Region, buffers: list[Buffer], splits: int) -> list[Region]
     shape = (1, region.rows, region.cols)
     added = [Buffer("sums", "temporary", dtype, shape, row_major(shape)) for _ in buffers]
     stores = tuple(Store(buffer, point, each, "row") for buffer, each in zip(added, sums, strict=True))
-    return [Region(space, stores), _unrolled(region, added, 1)]
+    at = variable(ROW, region.rows) * region.cols + variable(COL, region.cols)
+    return [Region(space, stores), _unrolled(region, [[Load(dtype=dtype, indices=(at,), buffer=b)] for b in added])]

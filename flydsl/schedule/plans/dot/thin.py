@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from flydsl.dtypes import DType
+from flydsl.schedule.fusion.splitting import fold, rewritten
 from flydsl.schedule.ir.index import Index, variable
 from flydsl.schedule.ir.region import IterationSpace, Region
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Apply, Expr, K, M, N, Product, Rewriter
 from flydsl.schedule.plans.dot.problem import Problem
-from flydsl.schedule.plans.dot.rewrites import cast, flattened, rewritten, row_sum, total
+from flydsl.schedule.plans.dot.rewrites import cast, flattened, row_sum
 from flydsl.sizes import is_dynamic
 
 MAX_TERMS = 16  # that one thread unrolls
@@ -29,7 +30,9 @@ def without_products(problem: Problem) -> Region | None:
     if not is_dynamic(terms) and terms <= MAX_TERMS and min(problem.m * problem.n / MAX_ELEMENTS, problem.n) <= 1:
         rewriters = [Rewriter({}, place | {K: Index((), k)}) for k in range(terms)]
         for product in region.products:
-            sums[product] = cast(total([_term(product, rewriter, dtype) for rewriter in rewriters]), product.dtype)
+            sums[product] = cast(
+                fold("add", [_term(product, rewriter, dtype) for rewriter in rewriters]), product.dtype
+            )
         return flattened(rewritten(region, region.space, Rewriter(sums)))
     if problem.n > 1:
         return None

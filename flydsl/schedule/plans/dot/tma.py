@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from flydsl.dtypes import DType
 from flydsl.isa.nvidia_tensor_map import IM2COL_BITS, MAX_TRAVERSAL_STRIDE
+from flydsl.schedule.fusion.splitting import SPLIT
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.images import Images, WindowLoad
 from flydsl.schedule.ir.index import Division, Index, Variable, variable
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, K, Load, M, N
 from flydsl.schedule.plans.dot.problem import Along, Operand, Problem, Strided
-from flydsl.schedule.plans.dot.split import SPLIT
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, gcd, lower_bound, provably_le, same, upper_bound
 

@@ -143,7 +143,7 @@ class Block(Builder):
     def _input(self, value: Value, at: Coordinates, guards: Guards) -> Building:
         position, at = value.node.attrs["position"], self.grid.placed(self.whole[value], at)
         if value in self.slices:
-            at = with_axis(at, self.node.attrs["axes"][position - len(self.state)], self.position)  # type: ignore[arg-type,assignment]
+            at = with_axis(at, self.node.attrs["axes"][position - len(self.state)], self.position)
         return (yield self.node.operands[position], at, guards)
 
     def _iota(self, value: Value, at: Coordinates, guards: Guards) -> Building:

@@ -88,7 +88,7 @@ class MatrixDot:
 
     def build(self) -> dict[Coordinates, Expr]:
         (a, b), (batches, rows, columns), atom = self.node.operands, self.starts, self.atom
-        sums = dict.fromkeys(self.points, self.block.number(0.0, dtypes.float32))
+        sums: dict[Coordinates, Expr] = dict.fromkeys(self.points, self.block.number(0.0, dtypes.float32))
         read_a, read_b = self._reader(a, atom.a), self._reader(b, atom.b)
         self.order: list[Expr] = []
         for batch, k in itertools.product(batches, range(0, self.block.shape(a)[2], atom.depth)):

@@ -30,11 +30,8 @@ def most_registers(body: Sequence[Statement]) -> int:
             state = statement.carried[: len(statement.carried) - len(ahead)]
             inner = [e for e in statement.body if isinstance(e, Expr)]
             outer = set(flat).intersection(operand for e in inner for operand in e.inputs)
-            flat += [
-                *state,
-                *inner,
-                Write(dtype=dtypes.bool_, operands=(*statement.following, *outer), memory=None, width=0),
-            ]  # type: ignore[arg-type]
+            end = Expr(dtype=dtypes.bool_, operands=(*statement.following, *outer))  # what lasts through a step
+            flat += [*state, *inner, end]
         elif isinstance(statement, Expr):
             flat.append(statement)
     born = {expr: k for k, expr in enumerate(flat)}

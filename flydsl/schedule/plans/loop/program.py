@@ -93,7 +93,7 @@ class _Program:
             known = [block.layouts[x] for x in node.operands if x in block.layouts]
             layout = None
             if node.op in ("dot", "reduce", "scan"):
-                anchors[node] = {"dot": dot_of, "reduce": Reduce, "scan": Scan}[node.op](block, node)  # type: ignore[assignment]
+                anchors[node] = {"dot": dot_of, "reduce": Reduce, "scan": Scan}[node.op](block, node)
                 layout = anchors[node].layout
             elif known and node.op in POINTWISE:
                 layout = max(known, key=lambda each: each.rank)
@@ -123,7 +123,7 @@ class _Program:
         axis, whole = block.node.attrs["stacked"][result.position - len(block.state)], block.whole[y]
 
         def offset(at: Coordinates) -> Index:
-            return view.offset(with_axis(block.grid.placed(whole, at), axis, block.position))  # type: ignore[arg-type]
+            return view.offset(with_axis(block.grid.placed(whole, at), axis, block.position))
 
         layout = rows = in_memory_order(block.shape(y), slowest_first(without_axis(view.strides, axis)), block.threads)
         if own := block.layouts.get(y):
@@ -180,7 +180,8 @@ class _Program:
         kept = [tile for tile, writes in self.block.fills.items() if fixed.issuperset(writes)]
         always = set(range(len(loop.body)))
         done = {*before, loop}
-        start = [*before, *in_order(loop.initial, done.__contains__), *[Barrier()] * bool(kept), loop]
+        start: list[Statement] = [*before, *in_order(loop.initial, done.__contains__)]
+        start += [Barrier(), loop] if kept else [loop]
         return [*start, *in_order(last, set(start).__contains__)], lives | dict.fromkeys(kept, always)
 
     def _with_prefetch(self, loop: Loop, inside: list[Expr]) -> list[Expr]:

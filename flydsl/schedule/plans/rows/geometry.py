@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from flydsl.schedule.fusion.cost import Access, accesses
-from flydsl.schedule.fusion.rewrites import PART
+from flydsl.schedule.fusion.splitting import PART
 from flydsl.schedule.ir.index import ZERO, Index, variable
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, ROW, Expr, Load, Prefix

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from flydsl.schedule.fusion.rewrites import cut, direct_partials
+from flydsl.schedule.fusion.splitting import cut, direct_partials
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL, ROW

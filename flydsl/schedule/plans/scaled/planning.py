@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from flydsl import dtypes
 from flydsl.graph.ir.scaled_nodes import STEP
+from flydsl.schedule.fusion.splitting import rewritten
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import Apply, Expr, Product, Rewriter, in_order
@@ -14,7 +15,7 @@ from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.planning import dot_cost, plan_dot
 from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.schedule.plans.dot.rewrites import cast, rewritten
+from flydsl.schedule.plans.dot.rewrites import cast
 from flydsl.schedule.plans.dot.tma import operand_view
 from flydsl.schedule.plans.dot.wgmma_shape import GROUP_WARPS
 from flydsl.schedule.plans.rows.geometry import ceil_div
