@@ -6,6 +6,9 @@ import torch
 
 import flydsl.graph as fg
 from flydsl.errors import ArgumentError, TraceError
+from flydsl.lower import lower
+from flydsl.schedule import StateLoop
+from flydsl.targets import TARGETS
 from tests.support.graphs import normal
 
 
@@ -97,6 +100,15 @@ def test_gradients_reach_the_state_the_sequences_and_captured_tensors(target):
     expected = torch.autograd.grad(_loss_in_torch(*leaves), leaves)
     for actual, wanted in zip(fg.grad(_loss, (0, 1, 2))(*arrays), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=2e-6)
+
+
+def test_the_gradient_of_a_recurrent_layer_keeps_its_batch_apart_and_runs_forward_once():
+    def loss(weight, h, xs):
+        return fg.sum(fg.loop(lambda h, x: (h := fg.tanh(h @ weight + x), h), h, xs)[1] ** 2)
+
+    specs = (fg.spec(shape, fg.bfloat16) for shape in ((32, 32), (4096, 32), (9, 4096, 32)))
+    steps = lower(fg.value_and_grad(loss).trace(*specs), TARGETS["gfx950"]).steps
+    assert [step.plan.tile[0] < 4096 for step in steps if isinstance(step.plan, StateLoop)] == [True, True]
 
 
 def test_second_derivatives_keep_the_rules_inside_the_step():

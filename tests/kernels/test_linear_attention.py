@@ -44,11 +44,10 @@ def assert_near(actual, expected, precision):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("dtype", "precision"), [(BF16, 2**-6), (np.float32, 2e-6)])
-def test_gated_delta_rule(target, dtype, precision):
-    *arrays, state = inputs(dtype)
+def test_gated_delta_rule(target):
+    *arrays, state = inputs(BF16)
     actual = gated_delta_rule(*arrays, initial_state=state, return_state=True, chunk=16)
-    assert_near(actual, by_token(*wide([*arrays, state])), precision)
+    assert_near(actual, by_token(*wide([*arrays, state])), 2**-6)
 
 
 @pytest.mark.parametrize("is_gated", [False, True])

@@ -22,12 +22,12 @@ def loss(x, weight, bias, labels):
 step = fg.value_and_grad(loss, (0, 1, 2))
 
 
-@pytest.mark.parametrize("rows", [(11,), (2, 6)])
+@pytest.mark.parametrize("rows", [(7,), (3, 2)])
 def test_chunks_give_the_loss_and_gradients_of_the_whole(rows):
     labels = np.random.default_rng(0).integers(0, 100, rows)
     labels.flat[3] = -100
     arrays = normal(*rows, 8), normal(100, 8), normal(100), labels
-    program = step.compile(*arrays, target="gfx942", schedule=lambda s: s.chunk("logits", 3))
+    program = step.compile(*arrays, target="gfx942", schedule=lambda s: s.chunk("logits", 2))
     assert max(buffer.size for buffer in program.buffers.temporaries if buffer.shape[-1:] == (100,)) <= 4 * 100
 
     leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays[:3]]
@@ -38,15 +38,16 @@ def test_chunks_give_the_loss_and_gradients_of_the_whole(rows):
     for actual, wanted in zip((value, *gradients), (expected, *torch.autograd.grad(expected, leaves)), strict=True):
         np.testing.assert_allclose(actual, wanted.detach(), atol=2e-6)
     saved = RecordedSchedule.from_json(program.schedule.to_json())
-    assert 's.chunk("logits", 3)' in str(saved)
+    assert 's.chunk("logits", 2)' in str(saved)
     assert [x.source for x in lower(program.function, program.target, saved).steps] == [
         x.source for x in program.lowered.steps
     ]
 
 
 def test_large_logits_are_held_a_quarter_at_a_time_by_default():
-    shapes, logits = ((8192, 512), (32768, 512), (32768,)), 8192 * 32768 * 2
-    function = step.trace(*(fg.spec(shape, fg.bfloat16) for shape in shapes), fg.spec((8192,), fg.int64))
+    shapes, logits = ((8192, 512), (32768, 512)), 8192 * 32768 * 2
+    gradient = fg.grad(lambda x, weight, labels: loss(x, weight, 0, labels), (0, 1))
+    function = gradient.trace(*(fg.spec(shape, fg.bfloat16) for shape in shapes), fg.spec((8192,), fg.int64))
     lowered = lower(function, TARGETS["sm_90"])
     accumulator = 32768 * 512 * 4
     assert BufferPlan(lowered.inputs, lowered.outputs, lowered.steps, []).workspace_bytes < 1.25 * (

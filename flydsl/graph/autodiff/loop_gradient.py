@@ -1,14 +1,15 @@
-"""The gradient of a `loop` node: one loop that keeps the state before each step, and one that goes back over them."""
+"""The gradient of a `loop` node: it also stacks the state before each step, and a second loop goes back over those."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from flydsl.graph.autodiff.backward import Cotangents, Tape
-from flydsl.graph.ir.core import Node
-from flydsl.graph.ir.loop_nodes import split_operands
+from flydsl.graph.ir.core import Node, Output, Value
+from flydsl.graph.ir.loop_nodes import result_types, split_operands
 from flydsl.graph.ir.nodes import operation
 from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops import reductions
@@ -40,9 +41,6 @@ def loop_gradient(
     later: dict[int, Total] = {}
     stacked = [axes[k - count] for k in of_sequences]
 
-    def keep(state: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
-        return replay(graph, [*state, *slices, *rest])[:count], state
-
     def back(carried: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
         given, y_cotangents = [*slices[: count + len(sequences)], *rest], slices[count + len(sequences) :]
 
@@ -63,7 +61,7 @@ def loop_gradient(
             state.append(total if found else total + astype(parts[k], total.dtype))
         return state, ys
 
-    _, states = emit_loop(graph, keep, first, sequences, axes, 0, length, reverse)
+    states = [Tensor(graph, value) for value in _stack_states(node)]
     start = [cotangents[k] for k in of_state]
     start += [zeros_like(operands[k], dtype=widened(operands[k].dtype)) for k in of_rest]
     walked = [*states, *sequences, *(cotangents[k] for k in of_ys)]
@@ -73,6 +71,21 @@ def loop_gradient(
     kept = iter(stacks[len(of_sequences) :])
     gradients |= {k: total(kept) for k, total in later.items()}
     return [gradients.get(k) for k in range(len(operands))]
+
+
+def _stack_states(node: Node) -> tuple[Value, ...]:
+    """Gives the loop further results, unless it has them: its state before each step."""
+    attrs, count = node.attrs, node.attrs["carried"]
+    if attrs["replay"].echoed != count:
+        body = replace(attrs["body"], outputs=[*attrs["body"].outputs, *map(Output, attrs["body"].inputs[:count])])
+        attrs |= {
+            "body": body,
+            "stacked": (*attrs["stacked"], *[0] * count),
+            "replay": replace(attrs["replay"], echoed=count),
+        }
+        new = list(enumerate(result_types(attrs)))[-count:]
+        node.results += tuple(Value(node, position, shape, dtype, "") for position, (shape, dtype) in new)
+    return node.results[len(node.results) - count :]
 
 
 def _total_after_loop(term: Tensor, kept: Tensors, depth: int = 0) -> Total | None:

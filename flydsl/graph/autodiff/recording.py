@@ -154,9 +154,10 @@ class Replay:
 
     recording: Recording
     sizes: tuple[tuple[str, Extent], ...]
+    echoed: int = 0  # so many of the first inputs follow the results
 
     def __call__(self, graph: Graph, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return self.recording.add_to(graph, tensors, dict(self.sizes))
+        return [*self.recording.add_to(graph, tensors, dict(self.sizes)), *tensors[: self.echoed]]
 
     @property
     def outline(self) -> Any:
