@@ -30,6 +30,7 @@ from flydsl.torch.passes.masks import simplify_masks
 from flydsl.torch.passes.mutations import mutate_in_place
 from flydsl.torch.passes.padding import pad_products
 from flydsl.torch.passes.permutations import gather_by_inverse_orders
+from flydsl.torch.passes.regions import inline_regions
 from flydsl.torch.passes.seeds import draw_seeds
 from flydsl.torch.passes.strided_views import reshape_strided_views
 from flydsl.torch.passes.upsampling import repeat_pixels
@@ -91,6 +92,7 @@ def aot_arguments(options: Options, build: Build | None = None) -> dict[str, Any
 
     def compile_aten(phase: replay.Phase, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         if phase == "inference":
+            inline_regions(module)
             _prepare(module, options)
             simplify_masks(module.graph)
             share_heads(module.graph)

@@ -50,9 +50,20 @@ def test_values_and_gradients(case, machine, without_kernels):
             torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (given, w)) for y in results))
 
 
-def test_a_scan_is_part_of_one_program(matches_eager, machine):
-    report = matches_eager(recurrent, torch.randn(5, 4, device=machine), torch.randn(4, 4, device=machine))
+def test_a_scan_of_dynamic_sizes_is_part_of_one_program(machine):
+    def function(x, w):
+        return scan(lambda h, rows: ((h @ w + rows).tanh(), h / h.shape[0]), torch.zeros_like(x[0]), x)
+
+    compiled, w = torch.compile(function, backend="flydsl", fullgraph=True), torch.randn(4, 4, device=machine)
+    with flydsl.torch.record() as report:
+        for shape in ((5, 6, 4), (7, 3, 4)):
+            torch._dynamo.maybe_mark_dynamic(x := torch.randn(shape, device=machine), (0, 1))
+            torch.testing.assert_close(compiled(x, w), torch.compile(function, backend="eager")(x, w))
     assert [[node.op for node in program.function.nodes].count("loop") for program in report.programs] == [1]
+
+
+def test_regions_join_the_graph_around_them(matches_eager, machine, without_kernels):
+    assert len(matches_eager(nested, *(torch.randn(4, 4, device=machine) for _ in range(2))).programs) == 1
 
 
 def test_pytorch_runs_a_scan_whose_body_needs_it(machine, without_kernels):

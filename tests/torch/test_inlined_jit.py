@@ -2,6 +2,7 @@
 
 import torch
 
+import flydsl.expr as fx
 import flydsl.graph as fg
 import flydsl.torch
 
@@ -14,12 +15,12 @@ def with_gradient(function, x):
 
 
 def test_both_passes_are_one_kernel_and_keep_a_custom_gradient(machine):
-    straight_through = fg.custom_vjp(fg.round, lambda inputs, result, cotangent: cotangent)
+    straight_through = fg.custom_vjp(lambda x: fg.apply(fx.floor, x), lambda inputs, result, cotangent: cotangent)
     quantise = fg.jit(lambda x, step: straight_through(x / step) * step)
     compiled = torch.compile(lambda x: quantise(x * 3, 0.5) + 1, backend="flydsl", fullgraph=True)
     x = torch.randn(9, device=machine, requires_grad=True)
     found, kernels = with_gradient(compiled, x)
-    torch.testing.assert_close(found, ((x * 6).round() / 2 + 1, (torch.full_like(x, 3),)))
+    torch.testing.assert_close(found, ((x * 6).floor() / 2 + 1, (torch.full_like(x, 3),)))
     assert kernels == [1, 1]
 
 

@@ -92,8 +92,9 @@ def _guarded_recording(call: Call, tensors: Sequence[torch.Tensor]) -> Recording
     if function.schedule or function.target or function in _changing or call.takes_defaults:
         return None
     recording, guards = call.record(tensors), Guards(function.function)
-    if guards.doubt or handwritten_code(recording.nodes):
+    if guards.doubt:
         return None
+    recording.is_code_unchanged = functools.partial(Guards(handwritten_code(recording.nodes)).hold, True)
     private.add_guard(functools.partial(_is_unchanged, function, guards), f"{function.name} reads what it did")
     return recording
 

@@ -21,6 +21,7 @@ from flydsl.torch import private
 from flydsl.torch.aten import find_lowering
 from flydsl.torch.translate.formulas import Described, Evaluator
 from flydsl.torch.translate.nodes import is_host_scalar, is_static, is_update, location_of, name_of, tensors_of
+from flydsl.torch.translate.symbols import numbers_of, symbol_of
 
 _ARITHMETIC = {"aten.add", "aten.sub", "aten.mul", "aten.div", "aten.true_divide", "aten.floor_divide"}
 
@@ -72,15 +73,17 @@ def translate(
     return Translation(graph.function, refused)
 
 
-def apply_graph(static: fx.Graph, tensors: Sequence[fg.Tensor]) -> list[fg.Tensor]:
-    """Adds an ATen graph of known sizes to the graph that is being built."""
-    traced: dict[fx.Node, Any] = dict(zip(static.find_nodes(op="placeholder"), tensors, strict=True))
-    graph, outer = tensors[0].graph, tensors[0].graph.location
-    for node in (node for node in static.nodes if node.op == "call_function"):
+def apply_graph(body: fx.Graph, operands: Sequence[Any]) -> list[fg.Tensor]:
+    """Adds an ATen graph to the one that is being built. Each of its symbols is an operand or an operand's extent."""
+    traced: dict[fx.Node, Any] = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
+    pairs = (zip(numbers_of(node), getattr(x, "shape", [x]), strict=False) for node, x in traced.items())
+    evaluator = Evaluator({symbol: size for pair in pairs for number, size in pair if (symbol := symbol_of(number))})
+    graph, outer = operands[0].graph, operands[0].graph.location
+    for node in (node for node in body.nodes if node.op == "call_function"):
         graph.location = location_of(node) or outer
-        traced[node] = _lower(node, node.meta["val"], traced)
+        traced[node] = _lower(node, evaluator(node.meta["val"]), traced)
     graph.location = outer
-    return [traced[node] for node in static.output_node().args[0]]
+    return [traced[node] for node in body.output_node().args[0]]
 
 
 def alignment_of(argument: Any) -> int:
