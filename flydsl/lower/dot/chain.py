@@ -25,7 +25,7 @@ CHAIN = f"{MATMUL}.chain"
 
 def expand(module: Module) -> str:
     geometry = geometry_of(module.kernel, module.target)
-    return (_Hopper if isinstance(geometry, HopperGeometry) else _MatrixUnits)(module, geometry).text()  # type: ignore[arg-type]
+    return (_Hopper if isinstance(geometry, HopperGeometry) else _MatrixUnits)(module, geometry).text()
 
 
 class _Printer:
@@ -113,7 +113,10 @@ class _Printer:
         name = self.module.fresh("one_part")
         with self.module.block(f"def {name}():"):
             self._call(loop.body)
-        carried = [*(step for step in loop.steps if isinstance(step, Pass) and step.reductions), *loop.totals]
+        carried: list[Step] = [
+            *(step for step in loop.steps if isinstance(step, Pass) and step.reductions),
+            *loop.totals,
+        ]
         arguments = [str(ceil_div(loop.width, self.geometry.part)), name, *(self.names[step] for step in carried)]
         self._unpack(
             [each for step in carried for each in self._results(step)], f"block.each_part({', '.join(arguments)})"

@@ -53,7 +53,8 @@ class ColumnBuilder(Builder):
         parts = next((k for k in range(2, MAX_PARTS + 1) if _size(value) == k * space.rows * space.cols), None)
         if parts is None or space.col_axes != (2,):
             return super().store(value, view)
-        options, problem = [], ""
+        options: list[tuple[int, int, list[Store]]] = []
+        problem = ""
         for places in self._parts(value, parts):
             try:
                 exprs = [self._run(self._compute(value, at, ())) for at in places]

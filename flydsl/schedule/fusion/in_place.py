@@ -8,6 +8,7 @@ from dataclasses import replace
 from flydsl.graph.passes.row_chunks import chunks_of
 from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
+from flydsl.schedule.ir.chains import Chain
 from flydsl.schedule.ir.kernels import Called, Kernel
 from flydsl.schedule.ir.region import IterationSpace, Region, Store
 from flydsl.schedule.ir.scalar import Load
@@ -91,4 +92,6 @@ def _is_safe(scheduled: Scheduled, writer: Kernel, result: Buffer, into: Buffer)
     loads = [e for e in writer.exprs if isinstance(e, Load) and e.buffer is into]
     # A load whose guards come from data is not issued ahead, so it could follow the store.
     own = all(load.offset == store.offset and not load.inputs for load in loads)
+    if isinstance(region, Chain):
+        return own and region.may_overwrite(loads, store)
     return own and region.level[store.value] == len(region.passes) - 1

@@ -5,13 +5,14 @@ Its expressions have rows of several lengths. The variable `COL` counts along wh
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
 from flydsl.schedule.ir.guards import Guards
 from flydsl.schedule.ir.index import Index
-from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import BATCH, COL, ROW, Contraction, Expr, K, Load, N, Reduced, Reduction, in_order
 from flydsl.sizes import Extent
 
@@ -82,6 +83,12 @@ class Chain(Region):
         """The largest, so `points` gives an upper bound."""
         widest, longest = (max(p.shape[axis] for p in self.tile_products) for axis in (2, 3))
         return {ROW: self.rows, COL: max(self.cols, widest, longest), BATCH: self.space.shape[0], N: widest, K: longest}
+
+    def may_overwrite(self, loads: Sequence[Load], store: Store) -> bool:
+        """Whether only the store's own tile reads these loads. Other blocks may read the rows that feed a product."""
+        reductions = (e for e in self.reductions if not any(isinstance(x, TileProduct) for x in in_order([e])))
+        others = (root for each in self.stores if each is not store for root in each.roots)
+        return set(loads).isdisjoint(in_order([*self.tile_products, *reductions, *others]))
 
     @cached_property
     def reread(self) -> list[Load]:

@@ -280,6 +280,18 @@ def test_loops_find_the_norm_of_long_rows_before_a_narrow_dot(target):
     assert_near(chained(fn, *arrays, target=target, names=["mean"]), layer_norm(x) * scale @ w)
 
 
+@pytest.mark.parametrize(("donated", "kernels"), [("x", 2), ("residual", 1)])
+def test_a_chain_overwrites_only_what_no_other_tile_reads(target, donated, kernels):
+    def fn(x, residual, w):
+        return (linear(x, w) + linear(w[:24], w, "second") + residual).named("out")
+
+    arrays = normal(24, 128, dtype=BF16), normal(24, 128, dtype=BF16, seed=1), weight(128, 128)
+    x, residual, w = wide(*arrays)
+    program = fg.jit(fn, donate=donated).compile(*arrays, target=target, schedule=together("first", "second", bn=64))
+    assert_near(program(*arrays), x @ w + w[:24] @ w + residual)
+    assert len(program.kernels) == kernels  # the second is a copy
+
+
 def test_dynamic_rows(target):
     def fn(x, w0, w1):
         return fg.layer_norm(fg.relu(linear(x, w0)) @ w1 + x).named("out")

@@ -49,7 +49,8 @@ class _SameAgain(fx.Arena):
 
     def __init__(self, allocator: Any) -> None:
         super().__init__()
-        self._allocator, self._given = allocator, {}
+        self._allocator = allocator
+        self._given: dict[Any, Any] = {}
 
     def allocate(self, storable_or_int: Any, alignment: int | None = None) -> Any:
         if storable_or_int not in self._given:
@@ -83,9 +84,10 @@ class HopperChain:
     ) -> None:
         self.tiling, self.groups, self.blocks, self.cluster = tiling, groups, blocks, cluster
         self.spans_rows, self.stacked = spans_rows, 1 if spans_rows else cluster
-        self.consumers, self.last = groups * turns, [step for step in steps if isinstance(step, Product)][-1]
+        products = [step for step in steps if isinstance(step, Product)]
+        self.consumers, self.last = groups * turns, products[-1]
         self.bands, allocator = tiling.bm // (ROWS * groups), fx.SharedAllocator(static=False)
-        products, passes = ([step for step in steps if isinstance(step, kind)] for kind in (Product, Pass))
+        passes = [step for step in steps if isinstance(step, Pass)]
         self._lay_out_ring(allocator, products, passes, stages)
         self.resident = {step: self._keep(allocator, step) for step in products if isinstance(step.b, Operand)}
         nvvm.fence_proxy_async()

@@ -6,8 +6,9 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,7 +16,17 @@ from flydsl.schedule.fusion.cost import Access, bytes_moved
 from flydsl.schedule.ir.chains import Chain, Moved
 from flydsl.schedule.ir.scalar import COL, ROW, Apply, Expr, Load
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.chain.steps import Loop, Multiply, NoOrder, Pass, Program, Step, last_products, order_steps
+from flydsl.schedule.plans.chain.steps import (
+    Loop,
+    Multiply,
+    NoOrder,
+    Pass,
+    Program,
+    Step,
+    Streams,
+    last_products,
+    order_steps,
+)
 from flydsl.schedule.plans.dot.engine import CACHE_BYTES, instructions
 from flydsl.schedule.plans.dot.fitting import Flaw
 from flydsl.schedule.plans.dot.problem import Operand
@@ -34,6 +45,11 @@ def round_up(n: int, step: int) -> int:
     return ceil_div(n, step) * step
 
 
+def completed(plan: MmaTile, pins: Pins, **chosen: Any) -> MmaTile:
+    """With the chosen fields, where they are not pinned."""
+    return replace(plan, **chosen | pins.values)
+
+
 @functools.lru_cache(maxsize=8)
 def last_width(chain: Chain) -> int:
     """The columns that `bn` tiles."""
@@ -41,9 +57,9 @@ def last_width(chain: Chain) -> int:
 
 
 @functools.lru_cache(maxsize=16)
-def _program(chain: Chain, tiled: bool, engine: type[Geometry]) -> Program | str:
+def _program(chain: Chain, tiled: bool, streams: Streams) -> Program | str:
     try:
-        return order_steps(chain, tiled, engine.streams)
+        return order_steps(chain, tiled, streams)
     except NoOrder as error:
         return str(error)
 
@@ -120,11 +136,11 @@ class Geometry:
 
     @classmethod
     def program_of(cls, chain: Chain, tiled: bool) -> Program | None:
-        return None if isinstance(found := _program(chain, tiled, cls), str) else found
+        return None if isinstance(found := _program(chain, tiled, cls.streams), str) else found
 
     @cached_property
     def program(self) -> Program:
-        if isinstance(found := _program(self.chain, self.is_tiled, type(self)), str):
+        if isinstance(found := _program(self.chain, self.is_tiled, self.streams), str):
             raise NoOrder(found)
         return found
 
@@ -189,7 +205,7 @@ class Geometry:
         return shifts_of(moved, self.width(step), source, self.period, self.run)
 
     def flaw(self) -> Flaw | None:
-        if isinstance(found := _program(self.chain, self.is_tiled, type(self)), str):
+        if isinstance(found := _program(self.chain, self.is_tiled, self.streams), str):
             return Flaw(f"no chain with bn={self.bn} runs this: {found}", "no plan", ("bn",))
         for holds, rule, names in self._rules():
             if not holds:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +14,7 @@ from flydsl.schedule.ir.chains import Chain
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, Load
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.chain.geometry import Geometry, Rule, last_width, round_up, work_of
+from flydsl.schedule.plans.chain.geometry import Geometry, Rule, completed, last_width, round_up, work_of
 from flydsl.schedule.plans.chain.steps import Multiply, Pass, Step, product_problems
 from flydsl.schedule.plans.dot import wgmma
 from flydsl.schedule.plans.dot.fitting import Flaw, resource_flaw
@@ -89,7 +88,7 @@ class HopperGeometry(Geometry):
             fields: dict[str, Any] = {"bm": bm // groups * warps // GROUP_WARPS, "bn": bn, "bk": LINE, "stages": 2}
             fields |= {"warps_m": warps, "warps_n": 1, "producer_warps": GROUP_WARPS, "atom": (ROWS, bn, DEPTH)}
             fields["turns"] = turns
-            plan = MmaTile(**(fields | {"splits": 1, "group": 1, "blocks": 1, "cluster": 1, "sweep": 1} | pins.values))
+            plan = completed(MmaTile(**fields), pins, splits=1, group=1, blocks=1, cluster=1, sweep=1)
             first = cls(chain, target, plan)
             yield from first._completions(pins) if first._may_fit() else [plan]
 
@@ -105,16 +104,14 @@ class HopperGeometry(Geometry):
         clusters = [self.tiles] if self.spans_rows else [1, 2][: 1 + streams_weights]
         sweeps = [n for n in range(1, self.tiles + 1) if self.tiles % n == 0 and (n == 1 or self.program.head)]
         for cluster, sweep in itertools.product(clusters, {1, sweeps[len(sweeps) // 2], sweeps[-1]}):
-            each = type(self)(
-                self.chain, self.target, replace(self.plan, **{"cluster": cluster, "sweep": sweep} | pins.values)
-            )
+            each = type(self)(self.chain, self.target, completed(self.plan, pins, cluster=cluster, sweep=sweep))
             waves = ceil_div(each.team_runs, resident_clusters(self.target.units, each.cluster))
             teams = max(ceil_div(each.team_runs, max(waves, 1)), 1)
             # Passes that take turns can afford to wait for their one buffer.
             fit = (self.target.shared_bytes - each.fixed_bytes(buffers=1 if each.turns > 1 else 2)) // each.stage_bytes
             band = max(min(wgmma.BAND_ROWS // self.bm, ceil_div(self.m, self.bm)), 1) if each.tiles > each.sweep else 1
-            chosen = {"stages": min(max(fit, 2), MAX_STAGES), "blocks": teams * each.cluster, "group": band}
-            yield replace(each.plan, **chosen | pins.values)
+            stages = min(max(fit, 2), MAX_STAGES)
+            yield completed(each.plan, pins, stages=stages, blocks=teams * each.cluster, group=band)
 
     @property
     def groups(self) -> int:

@@ -6,14 +6,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES
 from flydsl.schedule.ir.chains import Chain
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.chain.geometry import Geometry, Rule, last_width, round_up, work_of
+from flydsl.schedule.plans.chain.geometry import Geometry, Rule, completed, last_width, round_up, work_of
 from flydsl.schedule.plans.chain.steps import Multiply, product_problems
 from flydsl.schedule.plans.dot import mma_tile
 from flydsl.schedule.plans.dot.atoms import Atom, atoms_for
@@ -27,8 +26,11 @@ from flydsl.targets import Target
 FRAGMENT = 16  # the rows and the columns of one warp, before those of the next
 WORKING_REGISTERS = 48
 VECTOR_REGISTERS = 256  # the most that a pass can work in; AMD's others are for accumulators
-_TEAMS = ((128, 4, 1), (256, 8, 1), (128, 2, 2), (128, 4, 2), (64, 4, 1), (64, 2, 2), (128, 2, 4), (64, 2, 4))
-_TEAMS += ((64, 1, 4), (64, 1, 8), (32, 1, 4), (32, 1, 8), (16, 1, 4))  # type: ignore[assignment]  # bm, and the warps along m and n
+# bm, and the warps along m and n
+_TEAMS = (
+    *((256, 8, 1), (128, 4, 1), (128, 2, 2), (128, 4, 2), (128, 2, 4), (64, 4, 1), (64, 2, 2), (64, 2, 4)),
+    *((64, 1, 4), (64, 1, 8), (32, 1, 4), (32, 1, 8), (16, 1, 4)),
+)
 _TILES = (64, 128, 256)
 
 
@@ -67,7 +69,7 @@ class MmaGeometry(Geometry):
             fields: dict[str, Any] = {"bm": round_up(bm, FRAGMENT * down), "bn": round_up(width, FRAGMENT * across)}
             fields |= {"warps_m": down, "warps_n": across, "splits": 1, "cluster": 1, "producer_warps": 0}
             fields |= {"atom": atom.shape, "group": 1, "sweep": 1}
-            plans = (MmaTile(**(fields | {"bk": bk, "stages": stages} | pins.values)) for bk, stages in steps)
+            plans = (completed(MmaTile(**fields), pins, bk=bk, stages=stages) for bk, stages in steps)
             yield from cls._deepest((cls(chain, target, plan, atom) for plan in plans), pins)
 
     @classmethod
@@ -85,7 +87,7 @@ class MmaGeometry(Geometry):
         plan = next((each for each in itertools.chain([first], options) if not each.resource_flaw()), first).plan
         for sweep in {1, first.tiles if first.program.head else 1}:
             group = min(GROUP, ceil_div(first.m, first.bm)) if first.tiles // sweep > GROUP else 1
-            yield replace(plan, **{"sweep": sweep, "group": group} | pins.values)
+            yield completed(plan, pins, sweep=sweep, group=group)
 
     @property
     def room(self) -> int:

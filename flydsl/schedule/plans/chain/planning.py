@@ -76,7 +76,7 @@ def _searched(chain: Chain, target: Target) -> _Choice | ScheduleError:
 
 def _best(chain: Chain, target: Target, pins: Pins) -> _Choice:
     if pins.kind not in (None, MmaTile):
-        raise pins.refusal(f"{pins.kind.__name__} cannot hold a chain of dots; use MmaTile", "no plan", "plan")  # type: ignore[union-attr]
+        raise pins.refusal(f"{pins.kind.__name__} cannot hold a chain of dots; use MmaTile", "no plan", "plan")
     if extra := sorted(pins.values.keys() - FIELDS):
         raise pins.refusal(f"a chain of dots has no {extra[0]} to pin", "no plan", extra[0])
     refusals = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.scalar import Contraction, Reduction
 from flydsl.schedule.ir.tile_ops import Accumulate, Compute, Distribute, Keep, Scope, TileLoop
 from flydsl.schedule.ir.tiles import Barrier, Statement, TileProgram
 from flydsl.schedule.plans.chain.geometry import Geometry
@@ -27,7 +28,7 @@ def _statements(g: Geometry, steps: Sequence[Step | Loop]) -> Iterator[Statement
     for step in steps:
         if isinstance(step, Loop):
             reductions = tuple(r for each in step.steps if isinstance(each, Pass) for r in each.reductions)
-            sums = (*reductions, *(total.product for total in step.totals))
+            sums: tuple[Reduction | Contraction, ...] = (*reductions, *(total.product for total in step.totals))
             body = [*_statements(g, step.steps), *[Accumulate(sums)] * bool(sums)]
             yield TileLoop("serial", ceil_div(step.width, g.part), body, (sums,) * bool(sums))
             continue

@@ -260,7 +260,7 @@ def _in_turn(
     for e in chain.exprs:
         waits = isinstance(e, TileProduct | Reduced) or _moves_a_result(e)
         level[e] = max((level[i] for i in e.inputs), default=0) + waits
-    batches: dict[tuple[int, int, int, frozenset[Expr] | None], list[_Goal]] = defaultdict(list)
+    batches: dict[tuple[int, int, int, frozenset[TileProduct] | None], list[_Goal]] = defaultdict(list)
     for goal in goals:
         length = goal.user.length if isinstance(goal.user, TileReduction) else goal.width
         if is_looped(goal) and (length < goal.width or isinstance(goal.user, Moved)):
