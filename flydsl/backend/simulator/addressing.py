@@ -86,8 +86,8 @@ class Access:
         return pieces
 
     def _global(self, span: Range, address: Array, active: Array) -> Piece:
-        launch, early = self.batch.launch, self.batch.early
-        early = both(active, early) if launch.overlap.is_dependent else None
+        launch = self.batch.launch
+        early = both(active, self.batch.early) if launch.overlap.is_dependent else None
         if problem := launch.overlap.access(span, self.verb != "load", has_waited=early is None or not early.any()):
             self._fail("missing wait", early, address, problem)
         return Piece(GLOBAL, launch.memory.bytes_of(span), address - span.address, active)

@@ -28,6 +28,7 @@ def run_phases(counters: Any, phases: Sequence[Callable[[], None]], counts: Sequ
     """
     slot, leads = shared_array(fx.SharedAllocator(), fx.Int64, 1), fx.thread_idx.x == 0
     *starts, total = (fx.Int64(count) for count in itertools.accumulate(counts, initial=0))
+    lengths: list[Any] = [fx.Int64(count) for count in counts]
 
     def take_number() -> Value:
         fx.branch(leads, lambda: slot.store(fx.atomic_add(counters, 1, **_AGENT)))
@@ -57,7 +58,7 @@ def run_phases(counters: Any, phases: Sequence[Callable[[], None]], counts: Sequ
         fx.atomic_add(counters + FINISHED, 1, ordering=fx.AtomicOrdering.Release, **_AGENT)
 
     def turn(number: Value) -> Value:
-        dispatch(number, [partial(run, *each) for each in zip(phases, starts, strict=True)], [*map(fx.Int64, counts)])
+        dispatch(number, [partial(run, *each) for each in zip(phases, starts, strict=True)], lengths)
         fx.barrier()
         fx.branch(leads, report)
         return take_number()

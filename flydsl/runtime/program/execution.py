@@ -25,6 +25,7 @@ from flydsl.runtime.program import step_faults
 from flydsl.runtime.program.recording import record
 from flydsl.runtime.program.updates import Updates
 from flydsl.runtime.program.workspace import place_temporaries
+from flydsl.schedule.plans.records import KernelCall
 from flydsl.schedule.report.lines import format_lines
 from flydsl.sizes import at, is_dynamic
 
@@ -125,8 +126,9 @@ class BufferPlan:
         """
         dependent = []
         for step, launcher, before in zip(self.steps, self.launchers, fills, strict=True):
-            dependent.append(follows and not before)
-            if not follows and not step.captured and launcher.kernels and launcher.kernels[0].ir.waits:
+            is_own = not isinstance(step.plan, KernelCall)  # another launcher does not say what it reads early
+            dependent.append(follows and is_own and not before)
+            if not follows and is_own and launcher.kernels and launcher.kernels[0].ir.waits:
                 launches = launcher.rehearse([*step.sizes, *[0] * len((*step.reads, *step.writes)), 0])
                 follows = any(shape.blocks for _, shape in launches)
         return dependent

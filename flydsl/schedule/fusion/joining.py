@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from flydsl.schedule.ir.buffers import Buffer
-from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.pipeline import PHASE_THREADS, Fused, Scheduled
 from flydsl.schedule.plans.dot import few_rows
@@ -96,7 +96,7 @@ class _Joiner:
         """Whether it is a temporary whose memory is no other buffer's."""
         return buffer.role == "temporary" and self._scheduled.memory(buffer) is buffer
 
-    def _replace(self, groups: Sequence[Fused], dots: Sequence[DotKernel], **more: Kernel | None) -> None:
+    def _replace(self, groups: Sequence[Fused], dots: Sequence[DotKernel], **more: Any) -> None:
         origins = tuple(part for group in groups for kernel in group.kernels for part in kernel.parts or [kernel])
         first, reason = (
             dots[0],

@@ -5,6 +5,7 @@ import pytest
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+import flydsl.graph as fg
 from flydsl import ArgumentError
 from flydsl.errors import KernelFault
 from tests.support.graphs import normal
@@ -57,6 +58,14 @@ class TestOnTheSimulator:
         run(releases=False, far=True)
         with pytest.raises(KernelFault, match=r"from a .* scale_0 may still write"):
             run(far=True)
+
+    def test_a_graph_does_not_start_a_hand_written_kernel_early(self, target):
+        @flyc.jit
+        def launch(x, weight, out, stream: fx.Stream = fx.Stream(None)):
+            scale(x, weight, out, "load", True).launch(block=32, stream=stream)
+
+        function = fg.jit(lambda x: fg.kernel_call(launch, x + x, x, out=fg.spec((32,), fg.float32)))
+        np.testing.assert_array_equal(function(x := normal(32)), 2 * x * x)
 
     def test_a_dependent_kernel_has_to_wait(self, target):
         @flyc.kernel

@@ -58,8 +58,10 @@ def check(function, given, target, schedule=None):
     return program
 
 
-@pytest.mark.emulated
-@pytest.mark.parametrize(("function", "rows"), [(projections, 11), (with_residual, 3), (interleaved, 1)])
+@pytest.mark.parametrize(
+    ("function", "rows"),
+    [(projections, 11), pytest.param(with_residual, 3, marks=pytest.mark.emulated), (interleaved, 1)],
+)
 def test_neighbours_share_one_launch(target, function, rows):
     assert len(check(function, arrays(rows), target).kernels) == 1
 
@@ -84,6 +86,7 @@ def test_a_recorded_schedule_joins_again():
     assert lower(function.trace(*specs), TARGETS["sm_90"], recorded).steps[0].source == first.steps[0].source
 
 
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
 def test_columns_of_one_product_go_into_caches(target):
     def step(x, weight, keys, values, position):
         q, k, v = (dot(fg, x, weight)[:, first : first + 64] for first in (0, 64, 128))
