@@ -111,6 +111,13 @@ def test_the_gradient_of_a_recurrent_layer_keeps_its_batch_apart_and_runs_forwar
     assert [step.plan.tile[0] < 4096 for step in steps if isinstance(step.plan, StateLoop)] == [True, True]
 
 
+def test_a_gradient_takes_dynamic_sizes():
+    gradient = fg.grad(_loss, 2)
+    dynamic = fg.jit(lambda h, xs, weight: gradient(h, xs, weight), dynamic={"h": [0], "xs": [0, 1]})
+    arrays = normal(3, 4), normal(3, 5, 4), normal(4, 4)
+    np.testing.assert_allclose(dynamic(*arrays), gradient.reference(*arrays), atol=2e-6)
+
+
 def test_second_derivatives_keep_the_rules_inside_the_step():
     h, xs, weight = (normal(*shape, dtype=np.float64) for shape in ((2, 3), (2, 3, 3), (3, 3)))
     actual = fg.grad(lambda w, h, xs: fg.sum(fg.grad(_loss, 1)(h, xs, w) ** 2)).reference(weight, h, xs)

@@ -62,7 +62,9 @@ def _transpose(node: Node, x: Tensor, g: Tensor) -> Tensor:
 
 @_of_one_operand("broadcast")
 def _broadcast(node: Node, x: Tensor, g: Tensor) -> Tensor:
-    stretched = [axis for axis in range(x.ndim) if not same(x.shape[axis], g.shape[axis])]
+    # Until a trace has been repeated, two dynamic sizes that must be equal are not yet the same.
+    pairs = enumerate(zip(x.shape, g.shape, strict=True))
+    stretched = [axis for axis, (old, new) in pairs if not same(old, new) and (same(old, 1) or old != new)]
     return reductions.sum(g, stretched, keepdims=True)
 
 
