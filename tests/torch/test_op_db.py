@@ -9,7 +9,7 @@ AS_KERNELS = """
 """
 AS_GRAPHS = """
     addmv angle cdist cumprod index_reduce.mean ldexp native_batch_norm nn.functional.embedding put round.decimals_3
-    round.decimals_neg_3 scatter_reduce.amax searchsorted topk
+    round.decimals_neg_3 scatter_reduce.amax searchsorted topk digamma frexp median polar
 """
 
 
@@ -28,6 +28,14 @@ def test_as_kernels(name):
 @pytest.mark.parametrize("name", AS_GRAPHS.split())
 def test_as_graphs(name, without_kernels):
     assert outcomes(name, 2) == {("pass", "", True)}
+
+
+def test_a_narrow_dtype_argument_is_widened_for_the_reference(without_kernels):
+    from tests.torch import op_sweep
+
+    linspace = op_sweep.OPERATORS["linspace"]
+    sample = next(s for s in op_sweep.samples_of(linspace, "bfloat16") if (s.input, *s.args) == (-2, 1, 50))
+    assert op_sweep.check_sample(linspace, sample)[0] == "pass"
 
 
 def test_the_sweep_notices_a_wrong_lowering(without_kernels, monkeypatch):

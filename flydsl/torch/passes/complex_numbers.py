@@ -167,6 +167,16 @@ class _Rewrite:
         real, imaginary = (self.call(self.node.target, size, x or 0, **real_dtype) for x in self.split(value))
         return real, imaginary
 
+    def on_scalar_tensor(self, value: Any, **placement: Any) -> Parts:
+        real_dtype = {**placement, "dtype": tensors_of(self.node)[0].dtype.to_real()}
+        real, imaginary = (self.call(self.node.target, x or 0, **real_dtype) for x in self.split(value))
+        return real, imaginary
+
+    def on_where(self, condition: fx.Node, x: fx.Node, y: fx.Node) -> Parts:
+        pairs = zip(self._both(x), self._both(y), strict=True)
+        real, imaginary = (self.call(aten.where.self, condition, *pair) for pair in pairs)
+        return real, imaginary
+
     def on_full_like(self, x: fx.Node, value: Any, **placement: Any) -> Parts | None:
         return self.on_full(self.split(x)[0], value, **placement) if _is_complex(self.node) else None
 
