@@ -68,7 +68,8 @@ def _normalisation(piece: Sequence[fx.Node]) -> set[fx.Node]:
         is_unary = len(behind[node]) == 1 and name_of(node) in _CONVERSIONS
         if is_unary and users and found.issuperset(users):
             found.add(node)
-    return found if not any(map(is_update, found)) else set()
+    read = found.union(*(behind[node] for node in found))
+    return set() if any(is_update(node) and not read.isdisjoint((node, node.args[0])) for node in piece) else found
 
 
 def _sources(node: fx.Node) -> Iterator[fx.Node]:
