@@ -88,7 +88,8 @@ def fold(function: str, terms: Sequence[Expr]) -> Expr:
 
 def rewritten(region: Region, space: IterationSpace, rewriter: Rewriter) -> Region:
     def moved(store: Store) -> Store:
-        value, valid = rewriter.expr(store.value), store.valid and rewriter.expr(store.valid)
+        value, *_ = [rewriter.expr(root) for root in store.roots]  # a scatter's indices too
+        valid = store.valid and rewriter.expr(store.valid)
         return replace(store, value=value, offset=rewriter.index(store.offset), valid=valid)
 
     return Region(space, tuple(map(moved, region.stores)))

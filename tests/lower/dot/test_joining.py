@@ -90,13 +90,14 @@ def test_a_recorded_schedule_joins_again():
 def test_columns_of_one_product_go_into_caches(target):
     def step(x, weight, keys, values, position):
         q, k, v = (dot(fg, x, weight)[:, first : first + 64] for first in (0, 64, 128))
+        k = rotated(fg, k, 1.0).reshape(k.shape)
         keys, values = (cache.at[:, position].set(new[:, None]) for cache, new in ((keys, k), (values, v)))
         return fg.cumulative_sum(q, axis=1), keys, values
 
     x, weight, position = whole(3, 256), whole(192, 256), np.array([2])
     keys, values = (whole(3, 5, 64, seed=seed).astype(np.float32) for seed in (1, 2))
     product, expected = x.astype(np.float32) @ weight.astype(np.float32).T, [keys.copy(), values.copy()]
-    expected[0][:, 2], expected[1][:, 2] = product[:, 64:128], product[:, 128:]
+    expected[0][:, 2], expected[1][:, 2] = rotated(np, product[:, 64:128], 1.0).reshape(3, 64), product[:, 128:]
     program = fg.jit(step, donate=("keys", "values")).compile(x, weight, keys, values, position, target=target)
     np.testing.assert_array_equal(program(x, weight, keys, values, position)[0], product[:, :64].cumsum(1))
     np.testing.assert_array_equal([keys, values], expected)
