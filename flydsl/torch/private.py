@@ -147,10 +147,11 @@ def boxed(function: Any) -> Callable[[list[Any]], Any]:
     return function
 
 
-def add_guard(holds: Callable[[], bool], meaning: str) -> None:
-    """Dynamo runs the graph that it is compiling only while `holds()`."""
+def add_guard(make_test: Callable[[], Callable[[], bool]], meaning: str) -> None:
+    """Dynamo runs the graph that it is compiling only while the test holds. It is made when all tracing is over."""
 
     def install(builder: Any, guard: Any) -> None:
+        holds = make_test()
         _attribute(builder.guard_manager.root, "add_lambda_guard")(lambda frame: holds(), [f"False  # {meaning}"], None)
 
     guards = _attribute(__getattr__("tracing_context")().guards_context, "dynamo_guards")

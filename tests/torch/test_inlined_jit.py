@@ -48,6 +48,14 @@ def test_a_change_takes_effect_at_the_next_call_but_not_in_an_earlier_gradient(m
             assert y.tolist() == torch.autograd.grad(y.sum(), x)[0].tolist() == [value] * 3
 
 
+def test_what_tracing_itself_changes_is_no_change(machine, without_kernels):
+    shapes = []
+    double = fg.jit(lambda x: shapes.append(x.shape) or x * 2)
+    compiled = torch.compile(lambda x: double(double(x)[:1]), backend="flydsl", fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert [compiled(torch.ones(2, device=machine)).item() for _ in range(2)] == [4, 4]
+
+
 def test_a_function_with_a_schedule_keeps_its_own_program(machine):
     double = fg.jit(lambda x: x * 2, schedule=lambda s: None)
     compiled = torch.compile(lambda x: double(x + 1) - 1, backend="flydsl")

@@ -63,6 +63,9 @@ def test_views_updates_constants_sorts_and_fallbacks_are_kept(start, machine):
             found, counts = start(function, x, total)
         torch.testing.assert_close(found, expected)
         assert found[0].data_ptr() == total.data_ptr() and (not counts) == is_warm
+    stored = report.programs[0]
+    for ours, planned in zip(stored.buffers.steps, stored.lowered.steps, strict=True):
+        assert repr(ours) == repr(planned)  # also in each field that a step may gain
     assert "kernel 0" in report.programs[0].explain() and "def run" in report.programs[-1].source()
 
 

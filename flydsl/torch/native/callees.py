@@ -152,7 +152,7 @@ class Derivative:
         for (k, axis), dim in places.items():
             dynamic.setdefault(f"arrays[{k}]", {})[axis] = dim
         body = self.of(origin.recording, positions)
-        body.__name__ = f"{origin.function.name}_{'jvp' if self.forward else 'vjp'}"  # type: ignore[attr-defined]
+        body.__name__ = f"{origin.function.name}_{'jvp' if self.forward else 'vjp'}"
         function = fg.jit(body, target=origin.function.target, dynamic=dynamic)
         return function, *function._arrays(tuple(values), {})[:2]
 

@@ -91,11 +91,14 @@ def _guarded_recording(call: Call, tensors: Sequence[torch.Tensor]) -> Recording
     function = call.function
     if function.schedule or function.target or function in _changing or call.takes_defaults:
         return None
-    recording, guards = call.record(tensors), Guards(function.function)
-    if guards.doubt:
+    recording = call.record(tensors)
+    if Guards(function.function).doubt:
         return None
     recording.is_code_unchanged = functools.partial(Guards(handwritten_code(recording.nodes)).hold, True)
-    private.add_guard(functools.partial(_is_unchanged, function, guards), f"{function.name} reads what it did")
+    private.add_guard(
+        lambda: functools.partial(_is_unchanged, function, Guards(function.function)),
+        f"{function.name} reads what it did",
+    )
     return recording
 
 

@@ -28,7 +28,7 @@ _positions: dict[Hashable, int] = {}  # equal bodies get one, so that equal laye
 
 
 def _in_pytorch(position: int, init: Tensors, xs: Tensors, others: Tensors, sizes: Sizes) -> list[torch.Tensor]:
-    state, steps = list(init), []
+    state, steps = list(init), list[Any]()
     for k in range(len(xs[0])):
         results = _bodies[position](*state, *(x[k].contiguous() for x in xs), *others, *sizes)
         state, steps = results[: len(init)], [*steps, results[len(init) :]]

@@ -67,7 +67,7 @@ def _storages(node: fx.Node) -> list[int]:
 
 
 def _tensor(base: Base) -> fx.Node:
-    tensor: fx.Node = base[0].kwargs[_BASES][base[1]]  # type: ignore[index]
+    tensor: fx.Node = base[0].kwargs[_BASES][base[1]]
     return tensor
 
 

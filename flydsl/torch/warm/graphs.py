@@ -82,8 +82,8 @@ class _Reader(pickle.Unpickler):
         return self._module(*parts[1:]) if parts[0] == "module" else self._once(*parts)
 
     def _number(self, formula: Any, kind: str = "SymInt") -> Any:
-        if not isinstance(formula, sympy.Basic):
-            return formula
+        if isinstance(formula, int | sympy.Integer):
+            return int(formula)
         return private.symbolic(kind, formula, formula.xreplace(self._examples), self._mode)
 
     def _tensor(self, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -20,7 +20,9 @@ from flydsl.runtime import cache
 from flydsl.torch import private
 from flydsl.torch.aten import LOWERINGS
 from flydsl.torch.options import Options
+from flydsl.torch.translate.formulas import SYMBOLIC
 from flydsl.torch.translate.nodes import location_of
+from flydsl.torch.translate.symbols import symbols_in
 
 _PLAIN = (bool, int, float, complex, str, types.NoneType, types.EllipsisType, range)
 _OF_TENSORS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.nn.attention.SDPBackend)
@@ -78,7 +80,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options, line
 
 def _settings() -> object:
     backends, devices = torch.backends, ("cpu", "cuda")
-    products = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)  # type: ignore[attr-defined]
+    products = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     return (
         (torch.__version__, torch.version.git_version, sys.version, torch.compiler.config.cache_key_tag),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
@@ -123,9 +125,9 @@ def _data(item: Any, positions: dict[fx.Node, int]) -> Any:
         return [_data(pair, positions) for pair in item.items()]
     if isinstance(item, slice):
         return "slice", _data((item.start, item.stop, item.step), positions)
-    if isinstance(item, torch.SymFloat):
-        raise Unkeyed("it has a float that changes, and tracing may fix its value")
-    if isinstance(item, torch.SymInt | torch.SymBool):
+    if isinstance(item, SYMBOLIC):
+        if not all(symbol.is_integer for symbol in symbols_in([item])):
+            raise Unkeyed("it has a float that changes, and tracing may fix its value")
         return str(item)
     return _layout(item) if type(item) is private.FakeTensor else _name(item)
 
@@ -150,7 +152,7 @@ def _name(function: Any) -> object:
         raise Unkeyed(f"it calls {function}")
     if isinstance(function, private.OpOverload | private.OpOverloadPacket):
         return str(function)
-    return getattr(function, "__module__", None), getattr(function, "__qualname__", function.__name__)
+    return getattr(function, "__module__", None), getattr(function, "__qualname__", None) or function.__name__
 
 
 def _python_function(function: Any) -> object:
