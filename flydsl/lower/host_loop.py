@@ -61,6 +61,7 @@ class _HostLoop:
         counts = len(self.values), len(self.operands)
         arguments = ((tuple(self.sources), before, each, attrs["reverse"], counts), attrs["length"], *self.values)
         call = {"function": run_steps, "arguments": (*arguments, *map(Operand, range(len(self.operands))))}
+        call["reason"] = "no block can hold this loop, so the host launches its kernels for each step"
         self.rewriter.function.nodes.append(
             made := make_node("kernel_call", self.operands, call, self.types, node.location)
         )

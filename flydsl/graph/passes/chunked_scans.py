@@ -5,7 +5,6 @@ That is linear attention over chunks: each chunk adds a product to a running mat
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from flydsl.graph.ir.core import Function, Node, Output, Shape, Value
@@ -13,10 +12,8 @@ from flydsl.graph.ir.loop_nodes import result_types
 from flydsl.graph.ir.nodes import make_node
 from flydsl.graph.passes.cleanup import simplify_nested
 from flydsl.graph.passes.loops import add_input, nodes_behind
-from flydsl.graph.passes.partition import CUTTABLE, Cut, copy_part, cuts_around, part_shape, split_shape
+from flydsl.graph.passes.partition import Cut, Growth, copy_part, part_shape, split_shape
 from flydsl.graph.passes.replacing import with_stand_ins
-
-_INSIDE = set(CUTTABLE) - {"input", "constant", "size", "iota", "gather"}
 
 
 def scans_as_loops(function: Function, pays: Callable[[Node, Sequence[Node]], bool]) -> Function:
@@ -31,36 +28,21 @@ def scans_as_loops(function: Function, pays: Callable[[Node, Sequence[Node]], bo
     return function
 
 
-class _Chain:
+class _Chain(Growth):
     """The nodes around a scan that work on each position of its axis separately."""
 
     def __init__(self, function: Function, scan: Node) -> None:
-        self.function, self.scan = function, scan
-        self.users: dict[Value, list[Node]] = defaultdict(list)
-        for node in function.nodes:
-            for operand in dict.fromkeys(node.operands):
-                self.users[operand].append(node)
-        self.length = scan.results[0].shape[scan.attrs["axis"]]
-        self.cuts: dict[Value, Cut | None] = dict.fromkeys(
-            (*scan.operands, *scan.results), Cut(scan.attrs["axis"], 1, self.length)
-        )
+        self.scan, self.length = scan, scan.results[0].shape[scan.attrs["axis"]]
+        cut = Cut(scan.attrs["axis"], 1, self.length)
+        super().__init__(function, dict.fromkeys((*scan.operands, *scan.results), cut))
         self.nodes, self.replaced = self._without_cycles(self._flood())
         self._stacks: dict[Value, Value] = {}
 
-    def _admit(self, node: Node, value: Value) -> bool:
-        values, cut = (*node.operands, *node.results), self.cuts[value]
-        if not cut or node.op not in _INSIDE or (node.op == "dot" and (cut.axis or len(node.attrs) > 1)):
-            return False
-        around = cuts_around(node, values.index(value), cut)
-        wanted = [(x, each) for x, each in zip(values, around or (), strict=False) if x.node.op != "constant"]
-        if (
-            not around
-            or len(dict(wanted)) < len(set(wanted))
-            or any(self.cuts.get(x, each) != each for x, each in wanted)
-        ):
-            return False
-        self.cuts |= wanted
-        return True
+    def admit(self, node: Node, value: Value) -> bool:
+        """A dot has to have the steps in its batch."""
+        cut = self.cuts[value]
+        is_other_dot = node.op == "dot" and (not cut or cut.axis or len(node.attrs) > 1)
+        return node.op != "gather" and not is_other_dot and super().admit(node, value)
 
     def _flood(self) -> set[Node]:
         """Backwards from all that is inside, and forwards from what follows a dot or the scan."""
@@ -69,11 +51,11 @@ class _Chain:
             size, costly = len(inside), set[Value]()
             for node in reversed(self.function.nodes):
                 wanted = (x for x in node.results if any(user in inside for user in self.users[x]))
-                if node not in inside and any(self._admit(node, x) for x in wanted if x in self.cuts):
+                if node not in inside and any(self.admit(node, x) for x in wanted if x in self.cuts):
                     inside.add(node)
             for node in self.function.nodes:
                 follows = [x for x in node.operands if x in costly]
-                if node not in inside and follows and self._admit(node, follows[0]):
+                if node not in inside and follows and self.admit(node, follows[0]):
                     inside.add(node)
                 if node in inside and (follows or node.op == "dot" or node is self.scan):
                     costly.update(node.results)
@@ -121,9 +103,8 @@ class _Chain:
                 following = self._step_of_scan(body, state, parts)
             else:
                 copy_part(body, node, [cuts], parts)
-        outputs = {output.value for output in self.function.outputs}
         made = (x for node in self.replaced for x in node.results)
-        ys = [x for x in made if x in outputs or any(user not in self.replaced for user in self.users[x])]
+        ys = [x for x in made if self.is_needed_outside(x, self.replaced)]
         body.outputs = [Output(x) for x in (*following, *(_reshape(parts[y], self._split(y)[1], body) for y in ys))]
 
         identity = zip(self.scan.attrs["combiner"].identity, state, strict=True)

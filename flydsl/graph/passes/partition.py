@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from flydsl.graph.ir.core import Function, Node, Shape, Value
@@ -125,6 +125,35 @@ def propagate(nodes: Iterable[Node], links: Sequence[tuple[Value, Value]], start
             if found.setdefault(other, wanted) != wanted:
                 return None
     return {value: cut for value, cut in found.items() if cut}
+
+
+class Growth:
+    """The cuts of a set of nodes that grows one node at a time. None stands for a value that is needed whole."""
+
+    def __init__(self, function: Function, cuts: Mapping[Value, Cut | None]) -> None:
+        self.function, self.cuts = function, dict(cuts)
+        self.users: dict[Value, list[Node]] = defaultdict(list)
+        for node in function.nodes:
+            for operand in node.operands:
+                self.users[operand].append(node)
+
+    def agree(self, values: Sequence[Value], cuts: Sequence[Cut | None]) -> bool:
+        """Takes on these cuts, unless one contradicts what is known."""
+        wanted = [(x, cut) for x, cut in zip(values, cuts, strict=True) if x.node.op != "constant"]
+        if len(dict(wanted)) < len(set(wanted)) or any(self.cuts.get(x, cut) != cut for x, cut in wanted):
+            return False
+        self.cuts |= wanted
+        return True
+
+    def admit(self, node: Node, value: Value) -> bool:
+        """Follows the cut of one of its operands or results through a node that computes, if the node allows that."""
+        values, cut = (*node.operands, *node.results), self.cuts[value]
+        around = cuts_around(node, values.index(value), cut) if cut and node.operands else None
+        return around is not None and self.agree(values, around)
+
+    def is_needed_outside(self, value: Value, nodes: Container[Node]) -> bool:
+        is_result = any(output.value is value for output in self.function.outputs)
+        return is_result or any(user not in nodes for user in self.users[value])
 
 
 def are_disjoint(cuts: Iterable[Cut]) -> bool:

@@ -17,7 +17,7 @@ from flydsl.graph.ir.core import Function, Node, Shape, Value
 from flydsl.graph.ir.nodes import make_node, operation
 from flydsl.graph.ir.rounding import holds
 from flydsl.graph.passes.cleanup import finished, without_dead_code
-from flydsl.graph.passes.partition import CUTTABLE, Cut, copy_part, cuts_around, part_shape, split_shape
+from flydsl.graph.passes.partition import Cut, Growth, copy_part, part_shape, split_shape
 from flydsl.graph.passes.replacing import with_stand_ins
 from flydsl.graph.passes.rewriter import Rewriter, producer
 from flydsl.graph.passes.rules import RULES
@@ -28,7 +28,6 @@ LEAST_BYTES, LEAST_WIDENING = 256 << 20, 8  # of logits that are cut by default,
 MOST_COST = 0.05  # of the time of their dots
 TERMS_PER_BYTE = 90  # multiply-adds in the time that memory takes for a byte
 EXPOSED = 0.5  # the share of an accumulator's traffic that a dot does not hide
-_INSIDE = set(CUTTABLE) - {"input", "constant", "size", "iota"}
 
 
 class Chunk(NamedTuple):
@@ -111,44 +110,28 @@ def _find_rows(function: Function, dot: Value, count: int) -> _Rows:
     raise Indivisible(problem)
 
 
-class _Rows:
+class _Rows(Growth):
     """The `nodes` that work on each row by itself, and among them the `sums` over all rows that end them."""
 
     def __init__(self, function: Function, dot: Value, cut: Cut) -> None:
-        self.function, self.dot, self.parts = function, dot, cut.count_
-        self.cuts: dict[Value, Cut | None] = {dot: cut}
-        self.users: dict[Value, list[Node]] = defaultdict(list)
-        for node in function.nodes:
-            for operand in node.operands:
-                self.users[operand].append(node)
+        super().__init__(function, {dot: cut})
+        self.dot, self.parts = dot, cut.count_
         inside, own, self.sums = self._follow()
         self.nodes = self._needed(inside)
         self.sums = [node for node in self.sums if node in self.nodes]
-        outputs = {output.value for output in function.outputs}
         made = (x for node in self.nodes for x in node.results if x in own)
-        self.leaving = [x for x in made if x in outputs or any(user not in self.nodes for user in self.users[x])]
+        self.leaving = [x for x in made if self.is_needed_outside(x, self.nodes)]
         for x in filter(self._is_large, self.leaving):
             raise Indivisible(f"all of {x.name} is needed at once")
 
     def _is_large(self, value: Value) -> bool:
         return 2 * _size(value) >= _size(self.dot) and bool(self.cuts.get(value))
 
-    def _agree(self, values: tuple[Value, ...], around: list[Cut | None] | None) -> bool:
-        wanted = [(x, cut) for x, cut in zip(values, around or (), strict=False) if x.node.op != "constant"]
-        if not around or len(dict(wanted)) < len(set(wanted)) or any(self.cuts.get(x, c) != c for x, c in wanted):
-            return False
-        self.cuts |= wanted
-        return True
-
-    def _admit(self, node: Node, value: Value) -> bool:
-        values, cut = (*node.operands, *node.results), self.cuts[value]
-        return bool(cut) and node.op in _INSIDE and self._agree(values, cuts_around(node, values.index(value), cut))  # type: ignore[arg-type]
-
     def _admit_sum(self, node: Node, value: Value) -> bool:
         cut = self.cuts[value]
         adds = node.op == "reduce" and node.attrs["combiner"].builtin == "add"
         is_sum = cut and cut.axis in (node.attrs["axes"] if adds else (2,) if node.op == "dot" else ())
-        return bool(is_sum) and self._agree(node.operands, [cut] * len(node.operands))
+        return bool(is_sum) and self.agree(node.operands, [cut] * len(node.operands))
 
     def _follow(self) -> tuple[set[Node], set[Value], list[Node]]:
         """Forwards from the dot, as far as nothing waits for all the rows; then back over what is large.
@@ -156,10 +139,10 @@ class _Rows:
         It returns all those nodes, the values that follow from the dot, and the sums.
         """
         inside, sums, own, later = {self.dot.node}, [], {self.dot}, set[Value]()
-        self._admit(self.dot.node, self.dot)
+        self.admit(self.dot.node, self.dot)
         for node in self.function.nodes:
             follows, waits = [x for x in node.operands if x in own], not later.isdisjoint(node.operands)
-            if follows and not waits and self._admit(node, follows[0]):
+            if follows and not waits and self.admit(node, follows[0]):
                 inside.add(node)
                 own.update(node.results)
             elif follows or waits:
@@ -168,7 +151,7 @@ class _Rows:
         inside.update(sums)
         for node in reversed(self.function.nodes):
             if node not in inside and self._is_large(x := node.results[0]) and not inside.isdisjoint(self.users[x]):
-                inside.update([node] * self._admit(node, x))
+                inside.update([node] * self.admit(node, x))
         return inside, own, sums
 
     def _needed(self, inside: set[Node]) -> list[Node]:

@@ -76,7 +76,7 @@ class Program(Executable):
     def explain(self) -> str:
         from flydsl.schedule.report.explain import explain
 
-        used = ["; ".join(str(kernel.resources) for kernel in group) for group in self._kernels_of_steps]
+        used = ["; ".join(dict.fromkeys(str(k.resources) for k in group)) for group in self._kernels_of_steps]
         heading = "dynamic sizes; the bytes and reasons above are for the largest\n"
         dynamic = self.signature and heading + indent(str(self.signature), "  ")
         return "\n\n".join(map(str, filter(None, (explain(self.lowered.scheduled, used), dynamic, self.tuning))))

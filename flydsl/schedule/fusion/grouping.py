@@ -195,7 +195,8 @@ class Fusion:
             tuple(views[value].buffer for value in side) for side in (self.stages.handed[node], node.results)
         )
         nothing = Region(IterationSpace((), (), ()), ())
-        call = Called(nothing, KernelCall(), "it is written by hand", node=node, operands=operands, results=results)
+        why = node.attrs.get("reason", "it is written by hand")
+        call = Called(nothing, KernelCall(), why, node=node, operands=operands, results=results)
         return Group(members, call.reads, results, 0, [call])
 
     def _alone(self, members: tuple[Value, ...]) -> Group:

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from flydsl.errors import Location
+from flydsl.graph.ir.nodes import VIEWS, operation
 from flydsl.schedule.fusion.rewrites import builtin_of
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Called, Kernel
+from flydsl.schedule.ir.recurrence import Recurrence
 from flydsl.schedule.ir.scalar import ROW, Apply, Call, Contraction, OnePass, Prefix, Reduction
 from flydsl.schedule.ir.tile_printer import format_tiles
 from flydsl.schedule.language.recorded import Origin
@@ -76,15 +78,24 @@ def _operations(kernel: Kernel) -> Iterator[str]:
     yield from (f"scatter {store.combine or ''}".strip() for store in kernel.stores if store.scatters)
 
 
+def _counted(counts: Counter[str]) -> str:
+    return ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
+
+
 def _describe(kernel: Kernel) -> Iterator[tuple[str, str]]:
     region = kernel.region
     if isinstance(kernel, Called):
         yield "calls", getattr(kernel.node.attrs["function"], "__name__", "a launcher")
+    elif isinstance(region, Recurrence):
+        yield "space", f"{region.node.attrs['length']} steps"
+        counts = Counter(
+            operation(node) for node in region.node.attrs["body"].nodes if node.operands and node.op not in VIEWS
+        )
+        yield "ops", _counted(counts)
     else:
         elements = " + ".join(f"{part.region.cols:,}" for part in kernel.parts or [kernel])
         yield "space", f"{elements} elements" if region.is_elementwise else f"{region.rows:,} rows of {region.cols:,}"
-        counts = Counter(_operations(kernel))
-        yield "ops", ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items()) or "a copy"
+        yield "ops", _counted(Counter(_operations(kernel)))
     yield "reads", _listed(kernel.reads)
     yield "writes", _listed(kernel.writes)
     yield "bytes", f"{bytes_moved(kernel):,}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
@@ -13,7 +13,7 @@ from flydsl.schedule.fusion.builder import Builder, Building
 from flydsl.schedule.ir.buffers import slowest_first
 from flydsl.schedule.ir.funcs import own_coordinates
 from flydsl.schedule.ir.guards import Guards
-from flydsl.schedule.ir.index import Index, Variable, dot, reshape, variable
+from flydsl.schedule.ir.index import Variable, dot, reshape, variable
 from flydsl.schedule.ir.recurrence import Recurrence, RoundPair
 from flydsl.schedule.ir.scalar import Apply, Expr, IndexValue, Load, Part, in_order
 from flydsl.schedule.ir.tiles import Fetch, SharedTile
@@ -158,7 +158,3 @@ def through_view(layout: Layout, view: Value) -> Layout | None:
     if node.op == "transpose":
         return layout.moved(lambda at: tuple(at[axis] for axis in node.attrs["axes"]))
     return layout.moved(lambda at: reshape(at, node.operands[0].shape, view.shape)) if node.op == "reshape" else None
-
-
-def moved_by(at: Sequence[Index], axis: int, distance: Index | int) -> Coordinates:
-    return (*at[:axis], at[axis] + distance, *at[axis + 1 :])

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from flydsl.schedule.ir.guards import Guards, in_bounds, together
-from flydsl.schedule.ir.index import ZERO, Index, Variable, variable
+from flydsl.schedule.ir.index import ZERO, Index, Variable
 
 Coordinates = tuple[Index, ...]
 LONGEST_VECTOR = 8
@@ -138,7 +138,3 @@ def in_memory_order(shape: Sequence[int], order: Sequence[int], threads: int, ra
     fastest = next((shape[axis] for axis in reversed(order) if shape[axis] > 1), 1)
     width = vector_width(fastest, math.prod(shape) // threads)
     return Layout.of(spread(shape, order, range(log2(threads)), width), shape, rank)
-
-
-def thread_bits(threads: int) -> list[Index]:
-    return [variable(bit_name(position), 2) for position in range(log2(threads))]
