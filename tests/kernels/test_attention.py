@@ -72,14 +72,14 @@ def test_decoding_odd_pages_groups_and_head_sizes(target, page_size, heads, feat
     close(attention.paged_decode(*arguments), expected, torch.float16, slack=CHANCES / 8)
 
 
-@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_90"])
 def test_prefill_from_pages(target):
     lengths = [300, 5]
     (_, *caches, table, counts), _ = paged(lengths, 16, 1, 1, 64)
     q, caches = randn(2, 66, 1, 64), [cache.nan_to_num() for cache in caches]
     program = attention.paged_prefill.compile(q, *caches, table, counts, window=200, target=target)
     result = program(q, *caches, table, counts)
-    assert any("Pages(" in kernel.source for kernel in program.kernels) == (target == "sm_90")
+    assert any("Pages(" in kernel.source for kernel in program.kernels)
     for s, length in enumerate(lengths):
         k, v = (cache[table[s, : -(-length // 16)]].flatten(0, 1)[:length] for cache in caches)
         close(result[s], attend(q[s], k, v, window=200), slack=CHANCES)

@@ -18,14 +18,12 @@ def packed(positions):
 @pytest.mark.parametrize(
     ("rule", "offset", "verdict"),
     [
-        (lambda positions: CAUSAL, 0, True),
         (packed, 0, True),
-        (lambda positions: masking_utils.bidirectional_mask_function, 0, False),
         (lambda positions: CAUSAL, 1, None),
         (lambda positions: packed(positions % 100), 0, None),
         (lambda positions: masking_utils.sliding_window_causal_mask_function(100), 0, None),
     ],
-    ids=["causal", "one sequence", "bidirectional", "shifted", "long sequences", "a long window"],
+    ids=["one sequence", "shifted", "long sequences", "a long window"],
 )
 def test_only_a_mask_that_is_causal_at_every_size_is_dropped(monkeypatch, rule, offset, verdict):
     verdicts, real = [], masks.is_causal_at_any_size

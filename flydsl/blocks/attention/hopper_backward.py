@@ -61,7 +61,8 @@ class _Item(Item):
         self.warp = nvvm.warp_uniform(fx.Int32(fx.Uint32(fx.thread_idx.x) // fx.num_warp_threads()) - 4)
         self.stored = self.kernel.own[0].shape[1]
         # The warpgroup's 64 x 64 part of a step's gradient, counted in such parts.
-        self.down, self.across = (0, self.group) if self.stored > STRIP else (self.group, 0)
+        self.down: Value = 0 if self.stored > STRIP else self.group
+        self.across: Value = self.group if self.stored > STRIP else 0
 
     def _keep(self, strips: Any) -> None:
         """Keys past the end are zeros, but their weights need not be finite."""

@@ -129,8 +129,8 @@ def attend(
     attrs |= {} if deterministic else {"atomics": True}
     if dropout:
         with graph:
-            numbers = draws(seed, shape)
-        outputs.append(survives(*(scores.inner(x.value) for x in numbers), dropout))
+            rows, columns = draws(seed, shape)
+        outputs.append(survives(scores.inner(rows.value), scores.inner(columns.value), dropout))
         attrs["scale"] = 1 / (1 - dropout)
     return scores.attend(q, k, v, outputs, **attrs)
 

@@ -212,10 +212,10 @@ def _with_gain(modify: Function, biases_mask: bool) -> tuple[Function, float]:
 
         def split(x: Value, is_plain: bool = True) -> tuple[Tensor, float]:
             node, name = x.node, operation(x.node)
-            inner, *more = [each for each in node.operands if each in varying] or [None]
-            if inner is None or more:
-                return known[x], 1.0
             others = [each for each in node.operands if each not in varying]
+            if len(node.operands) - len(others) != 1:
+                return known[x], 1.0
+            (inner,) = varying.intersection(node.operands)
             number = constant_of(others[-1]) if others else None
             if name in ("reshape", "transpose"):
                 score, gain = split(inner, is_plain and name == "reshape")

@@ -117,7 +117,7 @@ class _Rewrite:
     def _check(self) -> None:
         """That the engines can run it, and that it pays."""
         region, context, dtype = self.region, self.context, self.q.dtype
-        operands = (self.q, self.k, *(x for dot in self.dots for x in dot.operands))
+        operands = (self.q.value, self.k.value, *(x for dot in self.dots for x in dot.operands))
         is_tf32 = region.first.attrs["tf32"] and dtype == dtypes.float32  # which dots have and attention lacks
         widths = [self.q.shape[2], *(self._values(dot).shape[2] for dot in self.dots)]
         if context.active is not None and is_dynamic(*widths) and max(map(example, widths)) <= USUAL_FEATURES:

@@ -117,7 +117,9 @@ class Traced:
             return run(embedded.graph, given, sizes)
 
         primals = [x for x, wanted in zip(inputs, embedded.wanted, strict=True) if wanted]
-        self.outputs, self.pull_back = fg.vjp(function, *primals) if primals else (function(), None)
+        traced = fg.vjp(function, *primals) if primals else (function(), None)
+        self.outputs: list[Tensor] = traced[0]
+        self.pull_back: Callable[[Any], Any] | None = traced[1]
         self.attention = [node for node in self.graph.nodes_since(self.mark) if node.op == "attention"]
         for node in self.attention:
             node.attrs |= {"atomics": True} if embedded.atomics else {}

@@ -279,8 +279,8 @@ def _embed(first: fx.Node, repeated: set[fx.Node], written: set[int], own_random
     if key not in tried:
         tried[key], writer = None, Writer()
         with contextlib.ExitStack() as stack:
-            for arguments in autocasts:
-                stack.enter_context(torch.autocast(*arguments))
+            for settings in autocasts:
+                stack.enter_context(torch.autocast(*settings))
             steps = writer.graph(torch.func.functionalize(module), examples)
         embedded, has_attention = describe(writer, steps, tensors, outputs, sources, value_of(second))
         # Dropout must draw the same bits with and without gradients, as checkpointing runs a function in both ways.

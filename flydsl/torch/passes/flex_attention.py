@@ -62,8 +62,8 @@ def _embed(call: fx.Node, root: fx.GraphModule) -> None:
     steps += [["getitem", [{"value": len(inputs)}, position], {}, None] for position in used]
     graph = {"steps": steps, "outputs": [{"value": len(inputs) + 1 + k} for k in range(len(used))]}
 
-    sources, examples = size_sources(call.graph, inputs), (list(map(value_of, side)) for side in (inputs, outputs))
-    embedded, _ = describe(writer, graph, *examples, sources, value_of(call)[0], is_mean=used[0] == 0)
+    sources, given, results = size_sources(call.graph, inputs), [*map(value_of, inputs)], [*map(value_of, outputs)]
+    embedded, _ = describe(writer, graph, given, results, sources, value_of(call)[0], is_mean=used[0] == 0)
     with call.graph.inserting_before(call):
         insert(call.graph, embedded, inputs, [sources[symbol] for symbol in writer.symbols], outputs)
     for node in (*call.users, call, score_mod, mask_mod):

@@ -49,11 +49,11 @@ def test_a_maximum_that_is_read_is_exact(target):
     assert plans(program) == ["FlashAttention"]
 
 
-@pytest.mark.parametrize("target", ["gfx950", "sm_90"])
-def test_a_latent_cache_is_both_keys_and_values(target):
-    q, cache, _, _ = operands(heads=1, queries=9, keys=70, depth=576)
-    program, result = run(lambda q, c: fg.softmax(q @ c.mT / 24) @ c[..., :512], q, cache, target=target)
-    assert_accurate(result, exact(q, cache, cache[..., :512])[0])
+@pytest.mark.parametrize(("target", "depth", "features"), [("gfx950", 288, 264), ("sm_90", 576, 512)])
+def test_a_latent_cache_is_both_keys_and_values(target, depth, features):
+    q, cache, _, _ = operands(heads=1, queries=9, keys=70 if target == "sm_90" else 20, depth=depth)
+    program, result = run(lambda q, c: fg.softmax(q @ c.mT / depth**0.5) @ c[..., :features], q, cache, target=target)
+    assert_accurate(result, exact(q, cache, cache[..., :features])[0])
     assert set(plans(program)) <= {"FlashAttention", "ElementwiseVector"}
     assert target != "sm_90" or "summed=(0,)" in program.kernels[0].source
 
@@ -68,16 +68,20 @@ def dropped(q, k, v, g, kept, p):
     return weights * factors @ v, of_scores @ k, of_scores.swapaxes(2, 3) @ q, (weights * factors).swapaxes(2, 3) @ g
 
 
-def test_dropout_in_both_passes(target):
-    def both(q, k, v, g, seed):
-        options = {"dropout": 0.3, "seed": seed, "deterministic": False}
-        out, pull_back = fg.vjp(lambda *xs: fg.flash_attention(*xs, causal=True, **options), q, k, v)
-        return out, *pull_back(g)
+def with_dropout(q, k, v, g, seed):
+    options = {"dropout": 0.3, "seed": seed, "deterministic": False}
+    out, pull_back = fg.vjp(lambda *xs: fg.flash_attention(*xs, causal=True, **options), q, k, v)
+    return out, *pull_back(g)
 
-    arrays, seed = operands(heads=1, queries=75, keys=70), np.array(5)
+
+@pytest.mark.parametrize(("target", "wanted"), [("sm_90", slice(None)), ("gfx942", slice(1))])
+def test_dropout_and_one_kernel_for_all_three_gradients(target, wanted):
+    arrays, seed = operands(heads=1, queries=75, keys=70, depth=80 if target == "sm_90" else 32), np.array(5)
     kept = fg.jit(lambda seed: survives(*draws(seed, (1, 1, 75, 70)), 0.3)).reference(seed)
-    for result, expected in zip(run(both, *arrays, seed, target=target)[1], dropped(*arrays, kept, 0.3), strict=True):
+    program, results = run(lambda *xs: with_dropout(*xs)[wanted], *arrays, seed, target=target)
+    for result, expected in zip(results, dropped(*arrays, kept, 0.3)[wanted], strict=True):
         assert_accurate(result, expected)
+    assert any("HopperBackward" in kernel.source for kernel in program.kernels) == (target == "sm_90")
 
 
 def test_dropouts_rows_and_columns_are_uncorrelated():
@@ -97,7 +101,7 @@ def test_dropouts_errors(options, message):
         fg.jit(lambda q: fg.flash_attention(q, q, q, **options)).trace(fg.spec((1, 1, 8, 16), fg.float16))
 
 
-@pytest.mark.emulated
+@pytest.mark.parametrize("target", ["gfx942"])
 def test_the_gradient_of_a_bias_that_the_batch_shares(target):
     q, k, v, g = operands(batch=3, heads=2, key_heads=1, queries=37, keys=75)
     bias = normal(2, 37, 75)
@@ -118,9 +122,11 @@ def gradients(name="causal", **options):
     return function
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("target", ["sm_90"])
-def test_one_kernel_gives_all_three_gradients(target):
-    arrays, table = operands(heads=2, key_heads=1, queries=130, keys=140, depth=80), documents(1, 140)
+@pytest.mark.parametrize("depth", [40, 128])
+def test_many_blocks_add_to_the_gradient_of_q(target, depth):
+    arrays, table = operands(3, 24, 12, queries=530, keys=540, depth=depth), documents(3, 540)
     program, results = run(gradients("documents", deterministic=False), *arrays, table, target=target)
     for result, expected in zip(results, exact(*arrays, **variant("documents", np, table)), strict=False):
         assert_accurate(result, expected)
