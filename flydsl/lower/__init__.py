@@ -96,7 +96,7 @@ def _fitted(function: Function, target: Target, schedule: ScheduleFunction | Non
 def expand(kernel: Kernel, scheduled: Scheduled, suffix: str = "") -> Step:
     module = Module(kernel, scheduled.target, scheduled.domain.symbols if scheduled.domain else None)
     module.name += suffix
-    module.settled = scheduled.settled
+    module.settled, module.backwards = scheduled.settled, kernel in scheduled.backwards
     source = printer_named(kernel.plan.PRINTER)(module)
     reads, writes = (tuple(map(scheduled.memory, side)) for side in (kernel.reads, kernel.writes))
     fills = tuple((scheduled.memory(buffer), value) for buffer, value in kernel.fills)

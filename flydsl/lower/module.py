@@ -53,6 +53,7 @@ class Module:
         self.constants: dict[str, str] = {}  # module-level names, which kernel and launcher can share
         self._lines: list[str] = []
         self._depth = 1
+        self.backwards = False  # whether the first block takes the last tile
         self._largest = 0
         self._quotients: dict[str, tuple[str, str]] = {}  # the name and the formula of each
         self.captured: dict[str, object] = {}  # the user's functions, by the names that the text calls them

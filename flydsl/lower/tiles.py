@@ -35,7 +35,7 @@ def print_inside(module: Module, kernel: Kernel) -> Extent:
 def expand(module: Module) -> str:
     program = tile_program(module.kernel, module.target)
     assert program
-    if module.kernel.backwards:
+    if module.backwards:
         module.line(f"{BLOCK} = {module.index(ZERO + (program.blocks - 1))} - {BLOCK}  # the cache still holds the end")
     _grid(module, program.body, BLOCK, program.blocks)
     return module.text(

@@ -62,6 +62,7 @@ class Scheduled:
     fused: tuple[Fused, ...] = ()  # the groups as fusion left them, before any was packed or wrote in place
     persistent: Setting | None = None  # the directive that makes its kernels the phases of one
     is_step: bool = False  # of a loop, whose other steps and whose own program write what it takes as inputs
+    backwards: frozenset[Kernel] = frozenset()  # those whose first block takes the last tile
 
     @cached_property
     def nodes(self) -> set[Node]:

@@ -14,7 +14,7 @@ from flydsl import ArgumentError, dtypes
 from flydsl.backend.nvidia import device as nvidia
 from flydsl.lower import lower
 from flydsl.runtime import cache
-from flydsl.runtime.tuning import search, trials, tuner
+from flydsl.runtime.tuning import fusions, search, trials, tuner
 from flydsl.schedule import ElementwiseVector, MmaTile, ReductionWarpRows, RowPipeline
 from flydsl.schedule.plans.candidates import Candidate, Space
 from flydsl.targets import TARGETS
@@ -226,3 +226,14 @@ def test_a_position_that_the_program_advances_stays_in_range_while_it_is_timed(m
     step = fg.jit(lambda table, position: (table[position], position + 1), donate="position")
     table, position = normal(3, 8), np.array([2])
     assert step.tune(table, position, seconds=1e-3).tuning and position == 2
+
+
+@pytest.mark.parametrize("pipeline_time, kernels", [(100, 2), (1, 1)])
+def test_it_cuts_a_kernel_in_two_only_where_that_is_faster(clock, monkeypatch, pipeline_time, kernels):
+    monkeypatch.setattr(fusions, "SMALLEST_KERNEL", 0)
+    monkeypatch.setattr(Space, "neighbours", lambda self, plan: [])
+    clock(lambda plan: pipeline_time if isinstance(plan, RowPipeline) else 10)
+    function, x = fg.jit(lambda x: x / fg.max(x, axis=1, keepdims=True)), normal(8, 64)
+    program = function.tune(x, seconds=LONG)
+    assert len(program.kernels) == kernels == len(function.compile(x, schedule=program.schedule).kernels)
+    np.testing.assert_allclose(program(x), x / x.max(1, keepdims=True), rtol=1e-6)

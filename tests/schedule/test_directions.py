@@ -7,7 +7,7 @@ from flydsl.schedule.fusion import directions
 
 
 def turned(program):
-    return [kernel.backwards for kernel in program.lowered.scheduled.kernels]
+    return ["holds the end" in kernel.source for kernel in program.kernels]
 
 
 def test_only_a_tensor_beyond_the_cache_turns_a_kernel():

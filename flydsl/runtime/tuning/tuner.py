@@ -20,6 +20,7 @@ from flydsl.runtime import cache, environment, placement
 from flydsl.runtime.arrays import memory
 from flydsl.runtime.program.program import Program
 from flydsl.runtime.tuning import trials
+from flydsl.runtime.tuning.fusions import search_fusions
 from flydsl.runtime.tuning.results import FORMAT, Report, tuning_from_json, tuning_to_json, with_origin
 from flydsl.runtime.tuning.search import Search, Tally, rounds_for, wins
 from flydsl.runtime.tuning.trials import Storage, Timer, Trial
@@ -30,6 +31,7 @@ from flydsl.schedule.plans.candidates import Candidate, Space
 from flydsl.schedule.plans.records import Plan
 
 DEFAULT_SECONDS = 30
+FUSION_SHARE = 1 / 3  # of the time, at most
 
 
 def tune(program: Program, values: Sequence[Any], seconds: float | None = None, *, like: Any = None) -> Program:
@@ -55,9 +57,13 @@ def tune(program: Program, values: Sequence[Any], seconds: float | None = None, 
     if place.gpu:
         place.gpu.synchronize()  # the arguments may still be on their way, on any stream
     with memory.staged(place, given, ()) as moved:
-        inputs = dict(zip(program.lowered.inputs, (array.address for array in moved), strict=True))
-        schedule, report = _Session(program, place.gpu, inputs, timer, program.sizes_for(given)).run(
-            device, seconds, deadline
+        addresses, sizes, tally, fused = [array.address for array in moved], program.sizes_for(given), Tally(), program
+        if program._own_schedule is None and not set(program.lowered.inputs) & set(program.lowered.outputs):
+            until = deadline - (1 - FUSION_SHARE) * seconds
+            fused = search_fusions(program, addresses, sizes, place.gpu, timer, tally, until)
+        inputs = dict(zip(fused.lowered.inputs, addresses, strict=True))
+        schedule, report = _Session(fused, place.gpu, inputs, timer, sizes, tally).run(
+            program, device, seconds, deadline
         )
     cache.store("tuning", key, tuning_to_json(schedule, report))
     return _with(program, with_origin(schedule, report), report)
@@ -110,7 +116,13 @@ class _Session:
     """Each kernel is tried by itself, on the data that the default plans before it leave."""
 
     def __init__(
-        self, program: Program, gpu: Gpu | None, inputs: Mapping[Buffer, int], timer: Timer, sizes: Mapping[str, int]
+        self,
+        program: Program,
+        gpu: Gpu | None,
+        inputs: Mapping[Buffer, int],
+        timer: Timer,
+        sizes: Mapping[str, int],
+        tally: Tally,
     ) -> None:
         self.program, self.gpu, self.inputs, self.timer, self.sizes = program, gpu, inputs, timer, sizes
         scheduled = program.lowered.scheduled
@@ -119,15 +131,17 @@ class _Session:
         self.scheduled = dataclasses.replace(scheduled, storage=apart)
         self.live: dict[Buffer, Storage] = {}
         self.progress = _Progress(f"tuning {program.name}")
-        self.tally = Tally()
+        self.tally = tally
 
-    def run(self, device: str, seconds: float, deadline: float) -> tuple[RecordedSchedule | None, Report]:
+    def run(
+        self, default: Program, device: str, seconds: float, deadline: float
+    ) -> tuple[RecordedSchedule | None, Report]:
         self.progress.show(f"timing the default plans on {device}")
         better, microseconds = self._search_all(deadline)
         schedule = record(self.program.lowered.scheduled, better)
-        contenders = [self.program]
+        contenders = [default]
         try:
-            contenders += [self._assembled(schedule, better)] if better else []
+            contenders += [self._assembled(schedule, better)] if better or self.program is not default else []
         except ScheduleError as error:
             self.tally.rejected.append(f"the winners together: {error.message}")
         # Kernels leave data in the cache for each other, so the last word is the whole program's.

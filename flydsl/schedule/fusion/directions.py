@@ -25,14 +25,11 @@ def _can_turn(kernel: Kernel) -> bool:
 
 def with_directions(scheduled: Scheduled) -> Scheduled:
     recent: set[Buffer] = set()  # the large buffers whose ends were used last
-    groups = []
-    for group in scheduled.groups:
-        kernels = []
-        for kernel in group.kernels:
-            touched = {scheduled.memory(buffer) for buffer in (*kernel.reads, *kernel.writes)}
-            turns = any(scheduled.memory(buffer) in recent for buffer in kernel.reads) and _can_turn(kernel)
-            if sum(buffer.nbytes for buffer in touched) > FINISHING_BYTES:
-                recent = {buffer for buffer in touched if buffer.nbytes > CACHED_BYTES and not turns}
-            kernels.append(replace(kernel, backwards=True) if turns else kernel)
-        groups.append(replace(group, kernels=tuple(kernels)))
-    return scheduled if scheduled.persistent else replace(scheduled, groups=tuple(groups))
+    backwards = set()
+    for kernel in () if scheduled.persistent else scheduled.kernels:
+        if any(scheduled.memory(buffer) in recent for buffer in kernel.reads) and _can_turn(kernel):
+            backwards.add(kernel)
+        touched = {scheduled.memory(buffer) for buffer in (*kernel.reads, *kernel.writes)}
+        if sum(buffer.nbytes for buffer in touched) > FINISHING_BYTES:
+            recent = {buffer for buffer in touched if buffer.nbytes > CACHED_BYTES and kernel not in backwards}
+    return replace(scheduled, backwards=frozenset(backwards))

@@ -25,7 +25,6 @@ class Kernel:
     partials: Partials = field(default_factory=dict)
     scratch: tuple[tuple[Buffer, Number], ...] = ()  # the plan's own buffers, and what fills them before a launch
     parts: tuple[Kernel, ...] = ()  # the kernels that a pack holds
-    backwards: bool = False  # the first block takes the last tile
 
     @cached_property
     def stores(self) -> list[Store]:
