@@ -89,12 +89,15 @@ class _Worker:
             env=variables | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
-        self.is_ready = bool(self.process.stdout.read(1))
+        self._wait()
 
     def run(self, job: Callable[[], object], settings: dict[str, str]) -> None:
         with contextlib.suppress(BrokenPipeError):
             pickle.dump((job, settings), self.process.stdin)
             self.process.stdin.flush()
+        self._wait()
+
+    def _wait(self) -> None:
         self.is_ready = bool(self.process.stdout.read(1))
 
     def close(self) -> None:

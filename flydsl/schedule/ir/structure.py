@@ -9,7 +9,8 @@ from typing import Any
 
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.funcs import Func, Pipeline
-from flydsl.schedule.ir.index import Division, Index, Ramp, Variable
+from flydsl.schedule.ir.index import Index, Variable
+from flydsl.schedule.ir.interning import Interned
 from flydsl.schedule.ir.region import Region, Store
 from flydsl.schedule.ir.scalar import Expr
 
@@ -32,7 +33,9 @@ def structure_of(region: Region) -> Hashable:
     buffers: dict[Buffer, int] = {}
 
     def record(item: Any) -> Hashable:
-        return type(item), *(key(getattr(item, name)) for name in _fields(type(item)))
+        kind: type = type(item)
+        fields = item.FIELDS if isinstance(item, Interned) else _fields(kind)
+        return kind, tuple(key(getattr(item, name)) for name in fields)
 
     def key(item: Any) -> Hashable:
         if isinstance(item, Expr | Func):
@@ -43,9 +46,7 @@ def structure_of(region: Region) -> Hashable:
             return tuple((key(atom), scale) for atom, scale in item.terms), item.constant
         if isinstance(item, Variable):
             return names.get(item.name, item.name), item.extent, item.source and numbers[item.source]
-        if isinstance(item, Division | Ramp):
-            return type(item), *(key(getattr(item, name)) for name in item.FIELDS)
-        if isinstance(item, Store):
+        if isinstance(item, Interned | Store):
             return record(item)
         if isinstance(item, Buffer):
             layout = item.role, item.dtype, item.shape, item.strides, item.alignment
