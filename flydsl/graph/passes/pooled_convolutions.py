@@ -2,7 +2,7 @@
 
 Each pixel of a pooling window becomes a convolution of its own, with the filters of a `PixelBlock`. Those read the same
 windows of the images, so they are the products of one kernel, and the pooling is elementwise work in its epilogue.
-A larger window is finished by a second pooling, whose gather has the attribute `reads_memory`.
+A larger window is finished by a second pooling.
 """
 
 from __future__ import annotations
@@ -60,7 +60,8 @@ def with_pooling_in_epilogues(function: Function, target: Target) -> Function:
 
 
 def _match(pooling: Node, readers: Mapping[Value, Sequence[Node | None]], target: Target) -> _Pooled | None:
-    (x, *others), casts = pooling.operands, []
+    x, *others = pooling.operands
+    casts: list[Node] = []
     while operation(x.node) == "cast":
         casts.insert(0, x.node)
         (x,) = x.node.operands
@@ -82,16 +83,15 @@ def _match(pooling: Node, readers: Mapping[Value, Sequence[Node | None]], target
     ):
         return None
     convolution, *steps = chain
-    (batch, filters, *places), weight, groups = (
-        convolution.results[0].shape,
-        convolution.operands[1],
-        convolution.attrs["groups"],
-    )
+    block = _layer(convolution, target).pooling_block(window.taps)
+    return _Pooled(convolution, [*steps, gather, *casts], window.taps, block) if block else None
+
+
+def _layer(convolution: Node, target: Target) -> Layer:
+    (batch, filters, *places), groups = convolution.results[0].shape, convolution.attrs["groups"]
+    weight = convolution.operands[1]
     sizes = batch, tuple(places), groups, int(filters) // groups, int(weight.shape[1]), weight.dtype.itemsize
-    block = Layer(convolution.attrs["window"], *sizes, is_for_matrix_units(convolution), target).pooling_block(
-        window.taps
-    )
-    return block and _Pooled(convolution, [*steps, gather, *casts], window.taps, block)
+    return Layer(convolution.attrs["window"], *sizes, is_for_matrix_units(convolution), target)
 
 
 def _chain_behind(value: Value) -> list[Node]:
@@ -130,7 +130,7 @@ def _fused(rewriter: Rewriter, pooling: Node, found: _Pooled) -> Value:
             attrs = convolution.attrs | {"window": block.window, "holes": True}
             values[sums] = emit("convolution", (images, block.filters(marked, 2, pixel)), shape, sums.dtype, **attrs)
             for node in steps:
-                (y,), operands = node.results, [values.get(x) for x in node.operands]
+                (y,), operands = node.results, [values[x] for x in node.operands if x in values]
                 values[y] = (
                     operands[0] if node.op == "gather" else emit(node.op, operands, shape, y.dtype, **node.attrs)
                 )
@@ -147,7 +147,6 @@ def _fused(rewriter: Rewriter, pooling: Node, found: _Pooled) -> Value:
             pooled = astype(pooled, steps[-2].results[0].dtype)
         window = replace(Window.pointwise(len(rest)), taps=rest, stride=rest)
         terms = patches(pooled, window, result.shape[2:], 0)
-        terms.value.node.attrs["reads_memory"] = True
         return emit("reduce", (astype(terms, result.dtype),), result.shape, result.dtype, **pooling.attrs)
 
     return emitted(rewriter, build, [*convolution.operands, *given])

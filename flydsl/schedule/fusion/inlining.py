@@ -41,6 +41,19 @@ def inside_windows(nodes: Sequence[Node]) -> set[Value]:
     return inside
 
 
+def between_dots_and_windows(nodes: Sequence[Node], inside: Collection[Value]) -> set[Value]:
+    """The ends of elementwise work on a dot's result that windows read. An epilogue does it once, and has no halo."""
+    following: set[Value] = set()
+    found: set[Value] = set()
+    for node in nodes:
+        (value, *_), sources = node.results, following.intersection(node.operands)
+        if value in inside:
+            found.update(x for x in sources if x.node.op == "elementwise")
+        elif node.op == "dot" or (sources and node.op in ("elementwise", "reshape", "transpose", "slice")):
+            following.add(value)
+    return found
+
+
 def index_arithmetic(nodes: Sequence[Node]) -> set[Value]:
     """The integers that gathers compute their indices from, out of positions alone. They fold into the addresses."""
     positional: set[Value] = set()

@@ -12,7 +12,13 @@ from flydsl.graph.ir.nodes import operation
 from flydsl.graph.passes.channel_order import is_row_major
 from flydsl.schedule.fusion.builder import BufferView
 from flydsl.schedule.fusion.copies import Copier
-from flydsl.schedule.fusion.inlining import filters_of, index_arithmetic, inside_windows, standing_for
+from flydsl.schedule.fusion.inlining import (
+    between_dots_and_windows,
+    filters_of,
+    index_arithmetic,
+    inside_windows,
+    standing_for,
+)
 from flydsl.schedule.fusion.memory_order import MemoryOrder, is_convolution, strides_behind
 from flydsl.schedule.fusion.per_channel import per_channel_work
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
@@ -100,7 +106,7 @@ def find_stages(function: Function, required: Collection[Value], inlined: Collec
     given = {*required, *stages.views, *stages.narrowed, *orders.wanted}
     inside = inside_windows(nodes)
     filters = {value for value in filters_of(nodes, inside) if value not in inlined}
-    given |= filters
+    given |= filters | between_dots_and_windows(nodes, inside).difference(inlined)
     unwanted = inside | index_arithmetic(nodes) | standing_for(nodes, inlined)
     chosen = _choose(nodes, set(given), unwanted, stages.handed)
     if inlined:  # what an inlined value is made of is inlined with it, unless it would be a stage in any case
@@ -126,8 +132,6 @@ def _narrowing_casts(nodes: Sequence[Node], stored: Collection[Value]) -> Iterat
     uses = Counter(operand for node in nodes for operand in node.operands)
     wide: dict[Value, bool] = {}  # whether it comes from a convolution, whose kernel can also crop it
     for node in nodes:
-        if node.attrs.get("reads_memory"):
-            yield node.operands[0]
         varying = [x for x in node.operands if x.node.op not in ("constant", "broadcast")]
         only_use = len(varying) == 1 and varying[0] in wide
         follows = node.op in ("reshape", "transpose") or operation(node) in ("mul", "add")  # a scale or a bias
