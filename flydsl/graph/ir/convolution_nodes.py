@@ -8,7 +8,8 @@ dtype: "y" is the convolution, "x" its transpose, and "filter" the filter's grad
 An `im2col` takes x of (batch, *space, groups * channels), and has the attributes `window`, `positions` and `depth`.
 Its result is (groups, batch * positions, taps * depth): for each tap the group's channels, then zeros up to `depth`.
 Its attribute `used` changes no value. It cuts the filters that will multiply it into equal runs, and has for each the
-range of taps outside which those are zero; or it is empty.
+range of taps outside which those are zero; or it is empty. If it is `loose`, nothing depends on the zeros up to
+`depth`, so an engine may read on into the next group.
 """
 
 from __future__ import annotations

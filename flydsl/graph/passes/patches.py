@@ -39,9 +39,13 @@ def is_for_matrix_units(convolution: Node) -> bool:
     return convolution.attrs["tf32"] or dtype.itemsize == 1 or (dtype.itemsize == 2 and dtype.is_float)
 
 
-def im2col(x: Tensor, window: Window, places: Shape, groups: int, depth: int, used: tuple[range, ...] = ()) -> Tensor:
+def im2col(
+    x: Tensor, window: Window, places: Shape, groups: int, depth: int, used: tuple[range, ...] = (), loose: bool = False
+) -> Tensor:
     shape = (groups, x.shape[0] * math.prod(places), math.prod(window.taps) * depth)
-    return x.graph.emit("im2col", (x,), shape, x.dtype, window=window, positions=places, depth=depth, used=used)
+    return x.graph.emit(
+        "im2col", (x,), shape, x.dtype, window=window, positions=places, depth=depth, used=used, loose=loose
+    )
 
 
 def padded_channels(x: Tensor, groups: int, count: int) -> Tensor:
@@ -59,7 +63,8 @@ class Patches:
 
     - `joined` small groups become one, whose filter is block diagonal.
     - With a stride along the axis before the last, `stacked` neighbours along it count as channels of one pixel.
-    - Each group gets zeros, up to `stored` channels in memory and `depth` in the matrix.
+    - Each group gets zeros, up to `stored` channels in memory and `depth` in the matrix. If it
+      `overreads`, the matrix may have the next group's channels instead, which meet holes.
     - If the patches are `folded`, the taps along the last axis count as channels: they lie side by side in memory.
     """
 
@@ -77,7 +82,7 @@ class Patches:
 
         is_worth_it = is_matrix or 2 * channels > self.vector
         self.stored = self.depth = _round_up(channels, self.vector) if is_worth_it else channels
-        self.stacked, self.folded = 1, False
+        self.stacked, self.folded, self.overreads = 1, False, False
         if uses_tma and window != Window.pointwise(len(window.taps)):
             self._suit_tma(channels, size)
 
@@ -88,7 +93,8 @@ class Patches:
 
         window, (cost, self.depth) = self.window, cheapest(channels)
         if self.groups > 1:  # TMA gives zeros only after the last group
-            self.stored = self.depth
+            self.overreads = self.stored == channels < self.depth and channels * size % SECTOR_BYTES == 0
+            self.stored = channels if self.overreads else self.depth
         elif self.stored > self.vector and self.stored * size % SECTOR_BYTES and _reads(window) >= PADDING_READS:
             self.stored = self.depth if self.depth * size <= LINE_BYTES else self.stored + self.vector
             self.depth = max(self.depth, self.stored)
@@ -110,7 +116,7 @@ class Patches:
     @property
     def has_holes(self) -> bool:
         """Whether `of_filters` adds zeros that meet elements of the images."""
-        return self.joined > 1 or (self.stacked > 1 and self.window.taps[-2] % self.stacked > 0)
+        return self.joined > 1 or self.overreads or (self.stacked > 1 and self.window.taps[-2] % self.stacked > 0)
 
     def of_images(self, x: Tensor, places: Shape, used: tuple[range, ...] = ()) -> Tensor:
         """(groups, batch * places, terms). `used` is that of an `im2col`, for one group's filters."""
@@ -128,7 +134,8 @@ class Patches:
             lines = (*x.shape[1:rank], places[-1])
             x = reshape(im2col(x, along, lines, 1, self.stored), (x.shape[0], *lines, taps * self.stored))
             window = _with_axis(window, -1, 1)
-        return im2col(x, window, places, self.groups, self.depth, () if self.folded else used * self.joined)
+        used = () if self.folded else used * self.joined
+        return im2col(x, window, places, self.groups, self.depth, used, self.overreads)
 
     def of_filters(self, weight: Tensor) -> Tensor:
         """(groups, filters, terms), which may be the first rows of a larger matrix."""

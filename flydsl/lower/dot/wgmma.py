@@ -135,6 +135,7 @@ def fragments(
         f"buffers={shape.buffers(problem, plan['stages'], target)}, index=Index"
     )
     arguments += ", totals=True" * keeps_totals(problem, MmaTile(**plan))
+    arguments += ", tile_totals=True" * bool(problem.region.run)
     views = input_views(problem) if shape.input_stages else {}
     tile = (shape.bm, shape.bn)
     if staged := [

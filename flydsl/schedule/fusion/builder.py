@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from flydsl import dtypes
-from flydsl.graph.ir.core import Number, Value
+from flydsl.graph.ir.core import Node, Number, Value
 from flydsl.graph.ir.ranges import is_in_range
 from flydsl.schedule.fusion import sorting
+from flydsl.schedule.fusion.pictures import is_for_own_picture, picture_coordinates, picture_size
 from flydsl.schedule.fusion.pieces import is_top_k, pieces
 from flydsl.schedule.fusion.rewrites import column_deviations
 from flydsl.schedule.ir.buffers import Buffer, slowest_first
@@ -121,6 +122,7 @@ class Builder:
             if not new:
                 break
         best = min(options)[-1] if options else self._store_after_convolution(value, view)
+        best = best or self._store_for_each_picture(value, view)
         if not (stores := [best] if best else self._stores_in_pieces(value, view)):
             raise Unfusable(problem or f"{value.name} has another size than the kernel's other results")
         self.stores += stores
@@ -152,6 +154,17 @@ class Builder:
         if size == space.cols and space.rows != 1:
             yield "column", reshape(*space.part(COL), value.shape)
 
+    def _store_for_each_picture(self, value: Value, view: BufferView) -> Store | None:
+        if (pixels := picture_size(self.space, value)) is None:
+            return None
+        at = picture_coordinates(self.space, value, pixels)
+        try:
+            expr = self._run(self._compute(value, at, ()))
+        except Unfusable:
+            return None
+        runs = {e.run for e in in_order([expr]) if isinstance(e, Reduction)}
+        return Store(view.buffer, view.offset(at), expr, "column") if runs == {pixels} else None
+
     def _store_after_convolution(self, value: Value, view: BufferView) -> Store | None:
         """Stores what follows from each element of a convolution's dot, wherever that goes, unless it is cropped."""
         if not (path := self._path_from_convolution(value)):
@@ -169,6 +182,9 @@ class Builder:
         valid = self.make(Holds, dtype=dtypes.bool_, indices=inside) if inside else None
         expr = self._run(self._compute(value, at, inside))
         return None if FINAL in expr.free else Store(view.buffer, view.offset(at), expr, "element", valid=valid)
+
+    def _follows_convolution(self, node: Node) -> bool:
+        return any(self.view_of(x) is None and self._path_from_convolution(x) for x in node.operands)
 
     def _path_from_convolution(self, value: Value) -> tuple[Value, ...]:
         """From the dot that has the iteration space's shape to `value`, by steps that use each element at most once."""
@@ -349,9 +365,8 @@ class Builder:
         first = yield x, own_coordinates(x.shape), ()
         if not isinstance(first, Load) or first.guards or not (strides := strides_of(first.offset, len(x.shape))):
             return element
-        images = Images(
-            x.shape, strides, first.offset.constant, window, positions, groups, depth, value.node.attrs["used"]
-        )
+        hints = value.node.attrs["used"], value.node.attrs["loose"]
+        images = Images(x.shape, strides, first.offset.constant, window, positions, groups, depth, *hints)
         fields = {"indices": element.indices, "buffer": element.buffer, "images": images, "pixel": names[0]}
         return self.make(WindowLoad, dtype=value.dtype, **fields)
 
@@ -457,11 +472,13 @@ class Builder:
         node, space = value.node, self.space
         axes, combiner, shape = node.attrs["axes"], node.attrs["combiner"], node.operands[0].shape
         extents = tuple(shape[axis] for axis in axes)
-        length, needs = math.prod(extents), _depends_on(at)
+        length, needs, run = math.prod(extents), _depends_on(at), None
         if length == space.cols and needs <= {ROW}:
             over = COL
         elif length == space.rows != 1 and needs == {COL} and combiner.commutative:
             over = ROW
+        elif combiner.commutative and is_for_own_picture(space, value, at, length) and self._follows_convolution(node):
+            over, run = ROW, length
         elif (
             not is_dynamic(length)
             and combiner.builtin
@@ -472,7 +489,9 @@ class Builder:
             raise Unfusable(f"{value.name} reduces along other axes than the kernel's rows and columns")
 
         along, space_extents = space.part(over)
-        if space_extents != extents or not combiner.commutative:
+        if run:
+            along = unflatten(variable(ROW, space.rows) % run, extents)
+        elif space_extents != extents or not combiner.commutative:
             along = unflatten(variable(over, length), extents)
         kept, reduced = iter(at), iter(along)
         inner = tuple(next(reduced) if axis in axes else next(kept) for axis in range(len(shape)))
@@ -482,9 +501,10 @@ class Builder:
         operands = yield from self._all(node.operands, inner, inside)
         waits = over == ROW and combiner.builtin == "add" and FINAL in operands[0].free
         is_statistic = waits and any(isinstance(e, WindowLoad) for e in in_order(operands))  # of a convolution
-        if is_statistic and (total := column_deviations(operands[0], length, self._moments)):
+        if is_statistic and (total := column_deviations(operands[0], length, self._moments, run)):
             return total
         if any(FINAL in e.free for e in operands):
             raise Unfusable(f"{value.name} needs a reduction over all rows to have ended")
-        reduction = self.make(Reduction, dtype=operands[0].dtype, operands=operands, combiner=combiner, over=over)
+        fields = {"operands": operands, "combiner": combiner, "over": over, "run": run}
+        reduction = self.make(Reduction, dtype=operands[0].dtype, **fields)
         return self.make(Reduced, dtype=value.dtype, operands=(reduction,), position=value.position)

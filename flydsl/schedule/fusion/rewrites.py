@@ -85,16 +85,16 @@ def _moments_of(x: Expr, over: str) -> Reduction:
     return Reduction(dtype=x.dtype, operands=operands, combiner=MOMENTS, over=over)
 
 
-def column_deviations(term: Expr, rows: Extent, known: dict[Expr, Reduction]) -> Expr | None:
+def column_deviations(term: Expr, rows: Extent, known: dict[Expr, Reduction], run: int | None) -> Expr | None:
     """The sum down a column of x - mean(x) or of its square, from the moments of x. None for any other `term`.
 
-    `known` keeps the moments of each x.
+    `known` keeps the moments of each sum of an x, and `run` is the sum's.
     """
     deviation = _squared(term) or term
     if term.dtype != dtypes.float32 or not _is_deviation(deviation, rows, ROW) or FINAL in deviation.operands[0].free:
         return None
     x, mean = deviation.operands
-    count, centre, squares = results_of(known.setdefault(x, _moments_of(x, ROW)))
+    count, centre, squares = results_of(known.setdefault(mean.operands[0], replace(_moments_of(x, ROW), run=run)))
     error = _apply("sub", centre, mean)
     drift = _apply("mul", count, error)
     return drift if deviation is term else _apply("fma", drift, error, squares)
@@ -103,8 +103,9 @@ def column_deviations(term: Expr, rows: Extent, known: dict[Expr, Reduction]) ->
 @functools.lru_cache(maxsize=4)
 def sums_from_moments(region: Region) -> Region:
     """Takes the sum of a column from its moments, if it has those anyway. Otherwise it returns `region` itself."""
-    moments = {r.operands[1]: r for r in region.column_reductions if r.combiner is MOMENTS}
-    sums = {e: moments[x] for e in region.exprs if (x := _reduces(e, "add", ROW)) and x in moments}
+    moments = {(r.operands[1], r.run): r for r in region.column_reductions if r.combiner is MOMENTS}
+    keys = {e: (x, e.reduction.run) for e in region.exprs if isinstance(e, Reduced) and (x := _reduces(e, "add", ROW))}
+    sums: dict[Expr, Reduction] = {e: moments[key] for e, key in keys.items() if key in moments}
     if not sums:
         return region
     kept = {e: e for e in in_order(moments.values())}

@@ -42,20 +42,26 @@ def cut(region: Region, over: str, parts: int, *, parts_fastest: bool) -> tuple[
     """Moves the end of the reductions over `over`, and the stores that wait for them, into a region of their own."""
     kept, count = (ROW, region.rows) if over == COL else (COL, region.cols)
     row, shape, order = variable(ROW, count), (count, parts), (0, 1) if parts_fastest else (1, 0)
-    written = variable(kept, count), variable(PART, parts)
+    written, read, place = (variable(kept, count), variable(PART, parts)), (row, variable(COL, parts)), {kept: row}
+    space = IterationSpace(shape, (0,), (1,))
+    if over == ROW and region.run:  # each run has parts of its own, and gives a row for each column
+        runs = region.rows // region.run
+        space = IterationSpace((runs * count, parts // runs), (0,), (1,))
+        run, column = variable(ROW, space.rows) // count, variable(ROW, space.rows) % count
+        read, place = (column, run * space.cols + variable(COL, space.cols)), {ROW: run * region.run, COL: column}
 
     partials: Partials = {}
     replacements: dict[Expr, Expr] = {}
     for reduction in region.reductions if over == COL else region.column_reductions:
         partials[reduction] = tuple(PartialBuffer.of(e.dtype, shape, order, written) for e in reduction.operands)
-        loads = tuple(share.load(row, variable(COL, parts)) for share in partials[reduction])
+        loads = tuple(share.load(*read) for share in partials[reduction])
         combiner = reduction.combiner.of_parts if isinstance(reduction.combiner, OnePass) else reduction.combiner
-        replacements[reduction] = replace(reduction, operands=loads, combiner=combiner, over=COL)
+        replacements[reduction] = replace(reduction, operands=loads, combiner=combiner, over=COL, run=None)
 
-    rewriter = Rewriter(replacements, {kept: row})
+    rewriter = Rewriter(replacements, place)
     waiting = [store for store in region.stores if store.placement == ("row" if over == COL else "column")]
     stores = (Store(s.buffer, rewriter.index(s.offset), rewriter.expr(s.value), "row") for s in waiting)
-    return partials, Region(IterationSpace(shape, (0,), (1,)), tuple(stores))
+    return partials, Region(space, tuple(stores))
 
 
 class Split:

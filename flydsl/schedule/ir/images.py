@@ -25,6 +25,7 @@ class Images:
     groups: int
     depth: int
     used: tuple[range, ...]
+    loose: bool
 
 
 @dataclass(eq=False, kw_only=True)

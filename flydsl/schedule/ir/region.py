@@ -113,6 +113,11 @@ class Region:
         return [e for e in self.exprs if isinstance(e, Reduction) and e.over == ROW]
 
     @cached_property
+    def run(self) -> int | None:
+        """That of its column reductions."""
+        return next((reduction.run for reduction in self.column_reductions if reduction.run), None)
+
+    @cached_property
     def products(self) -> list[Product]:
         return [e for e in self.exprs if isinstance(e, Product)]
 

@@ -108,6 +108,7 @@ class Reduction(Expr):
 
     combiner: Combiner | OnePass
     over: str
+    run: int | None = None  # over the rows, it starts again after so many: a convolution's pixels in one picture
 
     def __post_init__(self) -> None:
         super().__post_init__()

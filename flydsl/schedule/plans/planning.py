@@ -26,6 +26,8 @@ def plan_kernels(region: Region, target: Target, pins: Pins) -> list[Kernel]:
         raise pins.refusal(f"{pins.kind.__name__} describes what flydsl chose, and cannot be pinned", "illegal", "plan")
     if len({contraction.family for contraction in region.contractions}) > 1:
         raise pins.refusal("no plan has both a dot and attention", "no plan")
+    if region.run and (region.family != "dot" or any(r.run != region.run for r in region.column_reductions)):
+        raise pins.refusal("only a convolution reduces each of its pictures, and then not all of them too", "no plan")
     family = family_of(region)
     if pins.kind and not issubclass(pins.kind, family.records) and not region.contractions:
         raise pins.refusal(f"{pins.kind.__name__} {_mismatch(pins.kind, region)}", "no plan", "plan")

@@ -45,6 +45,7 @@ CASES = {
     "pointwise, strided": ((2, 16, 5, 6), (24, 16, 1, 1), False, {"stride": 2}),
     "small groups": ((1, 32, 4, 5), (16, 4, 2, 3), False, {"groups": 8, "padding": (0, 1)}),
     "large groups": ((1, 80, 4, 5), (48, 40, 2, 2), False, {"groups": 2}),
+    "groups that are read past": ((1, 96, 4, 5), (32, 48, 2, 2), False, {"groups": 2}),
     "3-D": ((1, 16, 3, 4, 5), (8, 16, 2, 3, 2), False, {"padding": (1, 0, 1), "stride": (1, 1, 2)}),
     "transposed": ((2, 32, 3, 4), (32, 16, 4, 4), True, {"stride": 2, "padding": 1}),
     "transposed, dilated": (

@@ -107,3 +107,24 @@ def test_work_before_a_pointwise_convolution_is_its_prologue(target):
     program = fg.jit(function).compile(x, weight, scale, target=target)
     assert len(program.kernels) == 1
     assert_close(program(x, weight, scale), exact(np.maximum(x * scale[:, None, None], 0), weight, False)[0])
+
+
+@hopper
+@pytest.mark.parametrize("plan", [{"bm": 128, "warps_m": 8, "turns": 1}, {"bm": 64, "turns": 2, "bn": 32}])
+def test_the_moments_of_each_picture_come_from_the_epilogue(target, plan):
+    def function(x, weight, shift):
+        y = fg.conv(x, weight, padding=1).to(fg.float32).named("sums") + shift[:, :, None, None]
+        return y, fg.mean(y, (2, 3)).named("means"), fg.var(y, (2, 3)).named("variances")
+
+    def schedule(s):
+        s["sums"].plan(MmaTile(producer_warps=4, blocks=2, **plan))
+        for name in ("means", "variances"):
+            s[name].compute_with(s["sums"])
+
+    x, weight, shift = image(3, 16, 8, 16, last=True), image(40, 16, 3, 3, seed=1), image(3, 40, seed=2) * 50
+    program = fg.jit(function).compile(x, weight, shift, target=target, schedule=schedule)
+    y, means, variances = program(x, weight, shift)
+    assert [("tile_totals" in kernel.source) for kernel in program.kernels[-2:]] == [True, False]
+    assert_close((y - shift[:, :, None, None]).astype(x.dtype), exact(x, weight, False, padding=1)[0])
+    assert_close(means, y.astype(np.float64).mean((2, 3)))
+    assert_close(variances, y.astype(np.float64).var((2, 3)))

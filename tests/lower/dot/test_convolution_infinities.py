@@ -12,6 +12,7 @@ from tests.support.graphs import BF16, assert_close
 
 CASES = {
     "small groups": ((1, 16, 4, 5), (16, 4, 2, 3), False, {"groups": 4, "padding": (0, 1)}),
+    "groups that are read past": ((1, 96, 6), (16, 48, 3), False, {"groups": 2}),
     "stacked rows": ((1, 3, 13, 16), (16, 3, 7, 7), False, {"padding": 3, "stride": 2}),
     "phases": ((1, 8, 3, 4), (8, 8, 3, 3), True, {"stride": 2, "padding": 1}),
     "dilated phases in groups": ((1, 8, 7), (8, 6, 3), True, {"stride": 3, "dilation": 2, "groups": 2}),
@@ -53,6 +54,7 @@ def wide(x):
     [
         ("sm_90", "small groups", MmaTile(producer_warps=4), BF16),
         ("sm_90", "stacked rows", MmaTile(producer_warps=4, bm=128, turns=2), np.float16),
+        ("sm_90", "groups that are read past", MmaTile(producer_warps=4), BF16),
         ("sm_90", "phases", MmaTile(producer_warps=4), BF16),
         ("sm_90", "long sums", MmaTile(producer_warps=4, bm=64, bk=32, splits=2), BF16),
         ("sm_80", "dilated phases in groups", MmaTile(**SMALL), BF16),

@@ -157,6 +157,7 @@ class FragmentEpilogue:
     one while the warp fills the other.
     A row reduction leaves a part for each run of tiles, and a column reduction one for each band of 16 rows. If
     each block's tiles lie one above another, `totals` makes that one part for each warp of those blocks.
+    `tile_totals` makes it one for each warp of each tile.
     `is_ragged` says whether tiles reach past the last row, and past the last column.
     L2 is asked for a tile's part of the `inputs` before its main loop or, if `early`, a whole tile sooner.
     The sources in `inlets` are read from shared memory, which `HopperProduct` fills.
@@ -179,8 +180,9 @@ class FragmentEpilogue:
         early: bool = False,
         inlets: Inlets | None = None,
         totals: bool = False,
+        tile_totals: bool = False,
     ) -> None:
-        self.keeps_totals = totals
+        self.keeps_totals, self.tile_totals = totals or tile_totals, tile_totals
         self.epilogue, self.outlets, self.shape, self.bn = epilogue, outlets, tuple(map(Extent.of, shape)), bn
         self.warps, self.is_ragged, self.room, self.index = warps, is_ragged, room, index
         self.buffers, self.inputs, self.early, self.inlets = buffers, inputs, early, inlets
@@ -377,15 +379,19 @@ class FragmentEpilogue:
             live = Live().where((lane % QUAD == 0) & (row < self.shape[0].value))
             along.leave(Spot(index(batch), row, index(0), live), index(run), warp_reduce(state, along.reducer, QUAD))
 
-    def leave_totals(self, tile: Value, block: Value, warp: Value) -> None:
-        """After the last tile. `tile` is their number in N, and `block` counts the blocks that have the same."""
+    def leave_totals(self, tile: Value, block: Value, warp: Value, warps: int | None = None) -> None:
+        """After the last tile. `tile` is their number in N, and `block` counts the blocks that have the same.
+
+        With `tile_totals` it comes after each tile, `block` is that one's row, and `warps` counts its warps.
+        """
         if (down := self.epilogue.down_columns) is None:
             return
         index, zero = self.index, self.index(0)
         for pair, leads, state in self._totals.results():
             col = index(tile) * (self.bn // PAIR) + index(pair)
             live = Live.of(col, PAIR, self.shape[1]) if self.is_ragged[1] else Live(PAIR)
-            down.leave(Spot(zero, zero, col, live.where(leads)), index(block) * self.warps + index(warp), state)
+            part = index(block) * (warps or self.warps) + index(warp)
+            down.leave(Spot(zero, zero, col, live.where(leads)), part, state)
 
     def drain(self) -> None:
         """Call it last: TMA must have read the buffers before the block ends."""

@@ -220,7 +220,12 @@ class HopperProduct:
                 sums = self._by_product(sums, len(rows))
                 if holes := epilogue.epilogue.holes:
                     sums = without_holes(holes, patch, t.steps * t.tile[2], sums)
-                return epilogue.run(patch, sums, states, warp - 4)
+                if epilogue.tile_totals:
+                    epilogue.begin()
+                states = epilogue.run(patch, sums, states, warp - 4)
+                if epilogue.tile_totals:
+                    epilogue.leave_totals(run, row, (warp - 4) % (4 * t.groups), 4 * t.groups)
+                return states
 
             states = epilogue.start(len(rows))
             states = fx.loop(0, t.sweep, 1, one_tile, states, unroll=1) if t.sweep > 1 else one_tile(0, states)
@@ -230,7 +235,7 @@ class HopperProduct:
 
         epilogue.begin()
         t.order.run(run_of_tiles, group if t.turns > 1 else 0, t.turns)
-        if epilogue.keeps_totals:
+        if epilogue.keeps_totals and not epilogue.tile_totals:
             epilogue.leave_totals(*t.order.column(), warp - 4)
         epilogue.drain()
 

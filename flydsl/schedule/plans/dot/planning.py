@@ -128,7 +128,7 @@ def _best(region: Region, target: Target, pins: Pins) -> _Choice:
     problem = Problem.of(region)
     forms = [(problem, []), *filter(None, [repacked(problem, target)])]
     engines, is_free = ENGINES, not (pins.kind or pins.values)
-    if is_free and wgmma.takes_windows(problem, target):
+    if region.run or (is_free and wgmma.takes_windows(problem, target)):
         engines = (wgmma.ENGINE,)
     elif is_free and few_rows.is_decoding(problem, target):
         engines = (few_rows.ENGINE,)

@@ -100,7 +100,8 @@ def window_load(operand: Operand) -> WindowLoad | None:
     alignment = gcd(load.buffer.alignment, (images.start - load.buffer.origin) * size, images.depth * size, *gaps)
     if alignment % ALIGNMENT or not all(lower_bound(gap) > 0 and upper_bound(gap) < MAX_STRIDE_BYTES for gap in gaps):
         return None
-    is_dense = (images.strides[-1] == 1 or images.shape[-1] == 1) and (images.groups == 1 or channels == images.depth)
+    ends_well = images.groups == 1 or channels == images.depth or images.loose
+    is_dense = (images.strides[-1] == 1 or images.shape[-1] == 1) and ends_well
     return load if is_dense and (load.pixel != K or size == 2) else None
 
 

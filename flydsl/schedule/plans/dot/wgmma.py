@@ -193,6 +193,9 @@ def _rules(problem: Problem, target: Target, plan: MmaTile, s: Shape) -> Iterato
     yield not view or view.contiguous == 1, f"each block fetches 8 terms or more of B, so bk={s.bk} is too few", ("bk",)
     can_stage = not s.input_stages or (s.splits == 1 and stageable_bytes(problem) > 0)
     yield can_stage, "input_stages need an epilogue that reads a whole, aligned matrix, unsplit", ("input_stages",)
+    run = problem.region.run
+    in_one = not run or (run % s.bm == 0 and s.splits == s.sweep == s.cluster == 1)
+    yield in_one, "a reduction of each picture needs single, unsplit tiles that divide one", ("bm", "splits", "sweep")
     yield (plan.blocks or 0) % s.cluster == 0, f"{plan.blocks} blocks are not whole clusters", ("blocks", "cluster")
     yield s.runs(problem) * s.sweep * s.steps(problem) < 1 << 31, "it counts up to 2**31 steps", ("bm", "bn")
 
@@ -322,6 +325,8 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     parts = problem.parts(ROWS // GROUP_WARPS, s.bn * s.sweep)
     if keeps_totals(problem, plan):
         parts = parts[0], (plan.blocks or 1) // ceil_div(problem.n, s.bn) * s.warps
+    if problem.region.run:
+        parts = parts[0], problem.m // s.bm * s.warps_m
     reason = "TMA can read the operands, and wgmma multiply them"
     if takes_windows(problem, target):  # no other engine is asked
         return Offer(plan, cost(fastest), reason, parts)

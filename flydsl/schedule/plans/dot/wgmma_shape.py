@@ -73,7 +73,7 @@ def keeps_totals(problem: Problem, plan: MmaTile) -> bool:
     s = Shape.of(plan)
     across = ceil_div(problem.n, s.bn)
     in_turn = (plan.group == 1 or across == 1) and (plan.blocks or 1) // s.cluster % across == 0
-    return wants_totals(problem) and s.splits == s.sweep == 1 and in_turn
+    return wants_totals(problem) and s.splits == s.sweep == 1 and in_turn and not problem.region.run
 
 
 @dataclass(frozen=True)
