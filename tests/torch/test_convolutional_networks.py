@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+import flydsl.torch
 from benchmarks.vision import Residual
 from flydsl.graph.passes.convolutions import expand_convolutions
 from flydsl.graph.passes.simplify import simplify
@@ -68,3 +70,15 @@ def test_images_change_their_order_only_at_the_ends_of_a_step(monkeypatch):
     ]
     channels_first = [image for image in images if image.shape[1] in (64, 128) and image.strides[1] != 1]
     assert len(images) > 10 and [image.shape for image in channels_first] == [y.shape]
+
+
+@pytest.mark.parametrize(("picture", "result"), [((20, 6), (7, 3)), ((3, 5), (7, 10)), ((4, 7, 5), (3, 2, 8))])
+def test_the_gradient_of_adaptive_averages_gathers(machine, picture, result):
+    x, pool = torch.randn(2, 3, *picture, device=machine), getattr(F, f"adaptive_avg_pool{len(picture)}d")
+    cotangent = torch.randn(2, 3, *result, device=machine)
+    with flydsl.torch.record() as report:
+        ours = torch.autograd.grad(
+            torch.compile(lambda x: pool(x, result), backend="flydsl", dynamic=False)(x.requires_grad_()), x, cotangent
+        )
+    torch.testing.assert_close(ours, torch.autograd.grad(pool(x, result), x, cotangent))
+    assert all(node.op != "scatter" for program in report.programs for node in program.function.nodes)

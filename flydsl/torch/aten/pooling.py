@@ -1,6 +1,6 @@
 """Pooling: a reduction over each window. Its gradient is one over the windows that span each element.
 
-Adaptive windows that differ in size are gathered instead, and their gradient is a scatter.
+Adaptive windows that differ in size are gathered instead, and the gradient of their maximum is a scatter.
 """
 
 from __future__ import annotations
@@ -187,7 +187,10 @@ def _register(rank: int) -> None:
     @lowers(f"_adaptive_avg_pool{rank}d_backward")
     def adaptive_avg_pool_backward(out: Any, grad: Tensor, x: Tensor) -> Tensor:
         windows = _adaptive(x, grad.shape, rank)
-        return windows.spread_evenly(grad, x, windows.counts(True))
+        if isinstance(windows, FixedWindows) or is_dynamic(*x.shape[-rank:]) or 0 in grad.shape:
+            return windows.spread_evenly(grad, x, windows.counts(True))
+        # The windows that span an element are the adaptive windows of the opposite resizing.
+        return _adaptive(grad, x.shape, rank).average(grad.to(widened(grad.dtype)) / windows.counts(True), 1)
 
     @lowers(f"max_pool{rank}d_with_indices")
     def max_pool(
