@@ -38,22 +38,22 @@ def with_scans_as_loops(function: Function, target: Target) -> Function:
     return function if (new := scans_as_loops(plain, pays)) is plain else with_tidy_loops(new, target)
 
 
-def place_loops(function: Function, target: Target, lower: Lower) -> Function:
-    """`lower` compiles the bodies that become kernels of their own."""
+def place_loops(function: Function, target: Target, lower: Lower, on_chip: bool = True) -> Function:
+    """`lower` compiles the bodies that become kernels of their own, as all do without `on_chip`."""
     if not has_loops(function):
         return function
     rewriter = Rewriter(function, {})
-    placed = without_dead_code(rewriter.run(partial(_place, rewriter, target, lower)))
+    placed = without_dead_code(rewriter.run(partial(_place, rewriter, target, lower, on_chip)))
     number_values(placed)
     return placed
 
 
-def _place(rewriter: Rewriter, target: Target, lower: Lower, node: Node) -> list[Value] | None:
+def _place(rewriter: Rewriter, target: Target, lower: Lower, on_chip: bool, node: Node) -> list[Value] | None:
     if node.op != "loop":
         return None
     attrs = node.attrs | {"body": with_fmas(node.attrs["body"])}
     loop = make_node(node.op, [rewriter.new[x] for x in node.operands], attrs, result_types(attrs), node.location, node)
-    if clocks_on_chip(loop, target) is not None:
+    if on_chip and clocks_on_chip(loop, target) is not None:
         for rewrite in attrs["body"].rewrites:
             rewriter.note(rewrite)
         rewriter.function.nodes.append(loop)

@@ -14,6 +14,7 @@ from flydsl.schedule.language.catalogue import ChunksWanted
 from flydsl.schedule.language.recorded import RecordedSchedule
 from flydsl.schedule.migration import schedule_any_format
 from flydsl.schedule.pipeline import Scheduled, ScheduleFunction
+from flydsl.schedule.plans.loop.planning import TooLarge
 from flydsl.targets import Target
 
 
@@ -42,7 +43,10 @@ def schedule_rewritten(
     """`lower` compiles the body of a loop that does not fit on the chip."""
 
     def attempt(graph: Function) -> Scheduled:
-        return schedule_any_format(place_loops(graph, target, lower), target, schedule)
+        try:
+            return schedule_any_format(place_loops(graph, target, lower), target, schedule)
+        except TooLarge:  # a loop that fits with row-major operands does not fit with its own
+            return schedule_any_format(place_loops(graph, target, lower, on_chip=False), target, schedule)
 
     if _is_older(schedule):
         return attempt(function)

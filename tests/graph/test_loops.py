@@ -47,6 +47,12 @@ def test_it_takes_a_length_no_state_or_no_steps():
     assert empty.shape == (0, 6)
 
 
+def test_parts_of_the_state_and_the_sequences_may_be_empty():
+    fn = fg.jit(lambda h, xs: fg.loop(lambda s, x: ((2 * s[0] + fg.sum(x), s[1]), None), (h, h[:0]), xs)[0])
+    full, empty = fn(h := normal(4), normal(3, 0))
+    assert np.array_equal(full, 8 * h) and empty.shape == (0,)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

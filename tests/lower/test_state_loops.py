@@ -106,6 +106,13 @@ def test_a_body_that_does_not_fit_is_launched_for_each_step():
     np.testing.assert_array_equal(last, h)
 
 
+def test_a_loop_that_turns_out_too_large_is_launched_for_each_step(monkeypatch):
+    monkeypatch.setattr("flydsl.lower.loops.clocks_on_chip", lambda node, target: 1.0)
+    specs = fg.spec((4, 256), fg.float32), fg.spec((256, 256), fg.float32)
+    found = lowered_plans(lambda h, w: fg.loop(lambda h, _: (h @ w, None), h, length=3)[0], *specs, target="gfx942")
+    assert "KernelCall" in [type(plan).__name__ for plan in found]
+
+
 def test_work_that_no_step_changes_or_that_nothing_reads_leaves_the_loop():
     def fn(h, xs, weight):
         return fg.loop(lambda h, x: ((h[0] @ fg.sort(weight) + x, fg.sort(h[1])), fg.sort(x)), (h, h), xs)[0][0]

@@ -58,6 +58,7 @@ def tidy_loops(function: Function, prepare: Callable[[Function], Function]) -> F
             nodes.append(node)
             if node.op == "loop":
                 body = simplify_nested(prepare(node.attrs["body"]))
+                wanted = [k for k in wanted if 0 not in node.results[k].shape]
                 kept[node] = body, _with_state_behind(body, node.attrs["carried"], wanted)
             needed.update(_operands_behind(node, *kept[node]) if node in kept else node.operands)
     rewriter = Rewriter(Function(function.name, nodes[::-1], function.inputs, function.outputs, function.rewrites), {})
@@ -81,6 +82,8 @@ def _operands_behind(node: Node, body: Function, outputs: Sequence[int]) -> list
 
 
 def _rebuilt(rewriter: Rewriter, node: Node, old: Function, outputs: Sequence[int]) -> list[Value]:
+    if not outputs:
+        return [rewriter.constant(0, value) for value in node.results]
     attrs, outer, used = node.attrs, rewriter.function, _inputs_behind(old, outputs)
     state, slices, rest = split_operands(node, range(len(old.inputs)))
     state, slices = [k for k in state if k in outputs], [k for k in slices if k in used]

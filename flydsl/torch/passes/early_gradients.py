@@ -104,7 +104,12 @@ def _with_unit_cotangent(joint: fx.Graph, tangent: fx.Node, inside: list[fx.Node
         with joint.inserting_before(node):
             copies[node] = joint.node_copy(node, lambda x: copies.get(x, x))
             if node in ends:
-                node.replace_all_uses_with(add_call(node, ops.aten.mul.Tensor, copies[node], tangent))
+                # Beside bfloat16, the cotangent would be rounded, which would scale every gradient alike.
+                wide = add_call(node, ops.aten._to_copy.default, copies[node], dtype=torch.float32)
+                scaled = add_call(node, ops.aten.mul.Tensor, wide, tangent)
+                node.replace_all_uses_with(
+                    add_call(node, ops.aten._to_copy.default, scaled, dtype=node.meta["val"].dtype)
+                )
     for node in reversed(moved):
         if not node.users:
             joint.erase_node(node)

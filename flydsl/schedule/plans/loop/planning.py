@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from flydsl.errors import ScheduleError
 from flydsl.graph.ir.core import Node
 from flydsl.graph.passes.partition import CUTTABLE
 from flydsl.schedule.fusion import cost
@@ -31,6 +32,10 @@ SPILLING = 1.5  # times the registers that a thread has: up to this, spills cost
 CLOSE_ENOUGH = 1.05
 MARGIN = 0.9
 LARGEST_TILE = 1 << 16
+
+
+class TooLarge(ScheduleError):
+    """No block holds the loop, and no directive is to blame."""
 
 
 class _Candidate(NamedTuple):
@@ -71,6 +76,8 @@ def plan_loop(region: Recurrence, target: Target, pins: Pins, margin: bool = Fal
     try:
         plan = _best(region, target, pins, MARGIN if margin else 1)
     except Unfit as problem:
+        if not pins.lines:
+            raise TooLarge(str(problem), kind="too big") from None
         raise pins.refusal(
             str(problem), "too big" if "threads" in problem.fields else "no plan", *problem.fields
         ) from None
