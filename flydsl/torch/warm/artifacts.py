@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import zlib
 from pathlib import Path
 
 from flydsl.torch import private
@@ -17,12 +18,13 @@ class Artifacts:
     """A `cache.Mirror`."""
 
     def keep(self, name: str, content: bytes) -> None:
-        private.record_artifact("aot_autograd", f"flydsl-{name}", content)
+        """PyTorch holds it for as long as the process lives."""
+        private.record_artifact("aot_autograd", f"flydsl-{name}", zlib.compress(content, 1))
 
     def find(self, name: str) -> bytes | None:
         """What `load_cache_artifacts()` wrote last. It is under /tmp, where another user's files do not count."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, zlib.error):
             found = [(path.stat(), path) for path in Path(private.artifact_folder(f"flydsl-{name}")).iterdir()]
             own = [(status.st_mtime_ns, path) for status, path in found if status.st_uid == os.getuid()]
-            return max(own)[1].read_bytes() if own else None
+            return zlib.decompress(max(own)[1].read_bytes()) if own else None
         return None
