@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 import flydsl.torch
@@ -105,6 +107,21 @@ def check_sharding(rank):
         torch.testing.assert_close(*([x.full_tensor() for x in model.parameters()] for model in (ours, eager)))
 
 
+def check_sharded_attention(rank):
+    torch.manual_seed(0)
+    whole = [torch.randn(1, 4, 5, 4, requires_grad=True) for _ in range(3)]
+    parts = [distribute_tensor(x.detach(), init_device_mesh("cpu", (2,)), [Shard(1)]).requires_grad_() for x in whole]
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, scale=0.3).sin()
+
+    with sdpa_kernel(SDPBackend.MATH), flydsl.torch.record() as report:  # DTensor knows no other kernel on a CPU
+        (found := compiled(attend)(*parts).full_tensor()).sum().backward()
+    (expected := attend(*whole)).sum().backward()
+    torch.testing.assert_close([found, *(x.grad.full_tensor() for x in parts)], [expected, *(x.grad for x in whole)])
+    assert any(node.op == "attention" for node in report.programs[0].function.nodes)
+
+
 def check_collectives(rank):
     def function(x):
         return collectives.all_reduce(x * 2, "sum", dist.group.WORLD) + x
@@ -120,4 +137,5 @@ if __name__ == "__main__":
     check_training(own_rank)
     check_collectives(own_rank)
     check_sharding(own_rank)
+    check_sharded_attention(own_rank)
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ PyTorch would choose a vendor's kernel, or a decomposition that multiplies in fl
 
 from __future__ import annotations
 
+import functools
 import math
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 
 from flydsl.torch import private
 from flydsl.torch.passes.operators import LIBRARY, operator
+from flydsl.torch.passes.shards import are_independent_shards, on_each_shard
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -128,6 +130,9 @@ def _traced(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    if are_independent_shards(query, key, value, attn_mask):
+        local = functools.partial(_traced, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+        return on_each_shard(local, (query, key, value))
     if not _is_ours(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
