@@ -158,7 +158,8 @@ def _offer(problem: Problem, target: Target, pins: Pins) -> Offer | None:
     plans = Search(partial(_candidates, problem, target), partial(_flaw, problem, target)).fitting(pins)
     cost = _Estimates(problem, target).cost
     plan = min(splittable(problem, pins, plans), key=cost)
-    parts = problem.parts(*plan.tile[:2], plan.pinned()["warps_m"])
+    bm, bn, _ = plan.tile
+    parts = problem.parts(bm, bn, plan.pinned()["warps_m"])
     return Offer(plan, cost(plan), "the tensor cores multiply float32 in three exact parts", parts)
 
 
