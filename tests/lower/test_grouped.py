@@ -96,6 +96,7 @@ def test_gradients_are_grouped_products():
         assert_close(*pair, LENGTH)
 
 
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_one_program_takes_any_number_of_rows(target):
     def both(x, w, ends):
         return fg.grouped_matmul(x, w, ends), fg.grouped_matmul(x.T, x, ends)

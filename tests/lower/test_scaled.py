@@ -23,7 +23,7 @@ def operands(m, k, n, block1, block2):
 
 @pytest.mark.parametrize(
     ("shape", "block2", "scales_sums"),
-    [((70, 272, 136), (128, 128), True), ((5, 256, 16), (128, 128), True), ((40, 136, 9), (128, 1), False)],
+    [((70, 272, 136), (128, 128), True), ((5, 256, 16), (128, 128), True), ((8, 144, 16), (128, 1), False)],
 )
 def test_the_epilogue_joins_the_product(shape, block2, scales_sums, target):
     def layer(a, b, of_a, of_b, bias):

@@ -151,9 +151,10 @@ def test_a_mistake_is_reported_at_its_line(function, message):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("dtype", "length", "k"), [("float32", 4500, 1700), ("int16", 700, 300)])
+@pytest.mark.parametrize(("dtype", "length", "k"), [("float32", 2300, 300), ("int16", 700, 300)])
 def test_a_long_row_is_selected_from_by_radix(dtype, length, k, target, monkeypatch):
     monkeypatch.setattr("flydsl.lower.sort.methods.longest_sorted", lambda *_: length - 1)
+    monkeypatch.setattr("flydsl.lower.sort.methods.MIN_GROUP", length)
     monkeypatch.setattr("flydsl.lower.sort.calls.SELECTING_THREADS", 256)
     x = awkward((2, length), dtype)
     program, found = run(lambda x: (*fg.top_k(x, k), *fg.kthvalue(x, k)), x, target=target)

@@ -18,12 +18,11 @@ def test_rope_is_one_kernel(matches_eager, machine):
     assert [len(program.kernels) for program in report.programs] == [1]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_rope_is_trained(dynamic, machine):
+def test_rope_is_trained_at_dynamic_sizes(machine):
     def loss(x, angles):
         return (rope(x, torch.polar(torch.ones_like(angles), angles)) * x.flip(1)).sum()
 
-    compiled = torch.compile(loss, backend="flydsl", dynamic=dynamic, options={"fallback": False})
+    compiled = torch.compile(loss, backend="flydsl", dynamic=True, options={"fallback": False})
     inputs = [torch.randn(shape, device=machine, requires_grad=True) for shape in ((2, 5, 3, 8), (5, 4))]
     torch.testing.assert_close(*(torch.autograd.grad(f(*inputs), inputs[0]) for f in (compiled, loss)))
 

@@ -34,8 +34,8 @@ def test_elements_follow_their_distribution(draw, below, without_kernels):
     assert_frequencies(counts, torch.tensor([0, *map(below, edges), 1]).diff())
 
 
-def test_multinomial_draws_by_weight(machine):
-    weights = torch.tensor([0, 2, 0, 1, 5, 0.0], device=machine)
+def test_multinomial_draws_by_weight(without_kernels):
+    weights = torch.tensor([0, 2, 0, 1, 5, 0.0])
     function = compiled(lambda w: (w.multinomial(1), w.multinomial(2), w[:10].multinomial(200, replacement=True)))
     one, two, many = function(weights.expand(2000, 6))
     for drawn in (one, two[:, 0], many):

@@ -68,7 +68,8 @@ class Smallest(Reducer):
     def absorb(self, state: State, chunks: Sequence[State], along: bool) -> State:
         if self._lists:
             return super().absorb(state, chunks, along)
-        words, count = [word for chunk in chunks for word in (chunk[0] if along else chunk[:1])], len(state)
+        terms, count = [chunk[0] for chunk in chunks], len(state)
+        words = [word for term in terms for word in (term if along and isinstance(term, fx.Vector) else [term])]
         for first in range(0, len(words), count):
             run = tuple(word for (word,) in sort_registers([(word,) for word in words[first : first + count]]))
             state = (*run, *state[len(run) :]) if state[0] is self.identity[0] else self._merged(state, run)

@@ -13,7 +13,7 @@ from flydsl.dsl.launcher import jit
 
 
 def _select(fields: Any, rank: Value, x: Any, positions: Any) -> None:
-    length, kept, descending, threads = fields
+    (length, kept, descending), threads = fields
     row, order = fx.Int64(fx.block_idx.x), Order(x.dtype, descending)
     selection = Selection(fx.SharedAllocator(), order, fx.get_iter(x) + row * length, length, threads)
 
@@ -37,4 +37,4 @@ def select_in_rows(
 
     `fields` are the rows' length, the number of positions for each, and whether the order is descending.
     """
-    select_kernel((*fields, threads), fx.Int32(rank), *arrays).launch(grid=rows, block=threads, stream=stream)
+    select_kernel((fields, threads), fx.Int32(rank), *arrays).launch(grid=rows, block=threads, stream=stream)

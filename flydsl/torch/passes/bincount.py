@@ -34,7 +34,9 @@ def _argument(node: fx.Node, position: int, name: str, default: Any = None) -> A
 
 def _bound(node: fx.Node) -> Any:
     """A number that all the elements are below, if the operators behind them show one."""
-    name, source = name_of(node), node.args[0] if node.op == "call_function" and node.args else None
+    if node.op != "call_function" or not node.args:
+        return None
+    name, source = name_of(node), node.args[0]
     if node.target is operator.getitem and name_of(source) in _AXIS_OF_INDICES:
         if node.args[1] == 0:
             return _bound(source.args[0])
@@ -49,7 +51,7 @@ def _bound(node: fx.Node) -> Any:
         return divisor
     widens = name == "aten._to_copy" and tensors_of(node)[0].dtype in (torch.int32, torch.int64)
     keeps = name in _KEEP_ELEMENTS or (is_view(node) and node.target not in (aten.view.dtype, aten.as_strided.default))
-    return _bound(source) if source and (widens or keeps) else None
+    return _bound(source) if widens or keeps else None
 
 
 def _takes_first(user: fx.Node, length: int) -> bool:

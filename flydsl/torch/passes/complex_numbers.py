@@ -134,7 +134,7 @@ class _Rewrite:
         pads_with_value = self.node.target is aten.constant_pad_nd.default and any(args[1:])
         if kwargs.get("dtype") or pads_with_value or self.node.target is aten.view.dtype:
             return None
-        sides = zip(*map(self._both, x), strict=True) if isinstance(x, Sequence) else self.split(x)
+        sides: Any = zip(*map(self._both, x), strict=True) if isinstance(x, Sequence) else self.split(x)
         target = self.node.target
         if target in (aten.view.default, aten._unsafe_view.default):  # a part need not have the whole's strides
             sides = [self.call(aten.clone.default, side, memory_format=torch.contiguous_format) for side in sides]
