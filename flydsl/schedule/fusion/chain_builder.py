@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from flydsl import dtypes
 from flydsl.graph.ir.core import Value
 from flydsl.schedule.fusion.builder import MAX_UNROLLED_TERMS, BufferView, Builder, Building, Coordinates, Unfusable
+from flydsl.schedule.fusion.columns import plain_dots, written, written_size
 from flydsl.schedule.ir.buffers import slowest_first
 from flydsl.schedule.ir.chains import Chain, Moved, TileProduct, TileReduction, held_behind
 from flydsl.schedule.ir.guards import Guards, in_bounds
@@ -29,9 +30,8 @@ ViewOf = Callable[[Value], BufferView | None]
 
 def may_chain(anchors: Sequence[Value]) -> bool:
     """A quick test of a group's anchors."""
-    dots = [value for value in anchors if value.node.op == "dot"]
-    is_plain = not any(value.node.attrs.get("convolution") or value.node.attrs.get("holes") for value in dots)
-    return bool(dots) and is_plain and all(value.node.op in _MEMBERS for value in anchors)
+    is_known = all(value.node.op in _MEMBERS and not value.node.attrs.get("holes") for value in anchors)
+    return is_known and bool(plain_dots(anchors))
 
 
 def build_chain(dots: Sequence[Value], stored: Sequence[tuple[Value, BufferView]], view_of: ViewOf) -> Chain:
@@ -40,7 +40,7 @@ def build_chain(dots: Sequence[Value], stored: Sequence[tuple[Value, BufferView]
     for side in (1, 2):
         try:
             builder = ChainBuilder(dots[0].shape[0] * dots[0].shape[side], view_of)
-            for value, view in sorted(stored, key=lambda pair: upper_bound(math.prod(_laid_out(pair[0]).shape))):
+            for value, view in sorted(stored, key=lambda pair: upper_bound(written_size(pair[0]))):
                 builder.store(value, view)
             return builder.chain()
         except Unfusable as error:
@@ -50,10 +50,6 @@ def build_chain(dots: Sequence[Value], stored: Sequence[tuple[Value, BufferView]
 
 def _of_columns(guards: Guards) -> Guards:
     return tuple(guard for guard in guards if all(v.name == COL for v in guard.variables))
-
-
-def _laid_out(value: Value) -> Value:
-    return value.node.operands[1] if value.node.op == "scatter" else value
 
 
 class ChainBuilder(Builder):
@@ -78,7 +74,7 @@ class ChainBuilder(Builder):
 
     def store(self, value: Value, view: BufferView) -> None:
         """Adds the stores of `value`, or of its updates if it is a scatter, with the chain's rows."""
-        size = math.prod(_laid_out(value).shape)
+        size = written_size(value)
         if is_dynamic(width := size // self._rows) or width * self._rows != size or not width:
             raise Unfusable(f"{value.name} has other rows than the kernel's dots")
         for start, stop in itertools.pairwise(sorted({0, *self._edges[width], width})):
@@ -95,7 +91,7 @@ class ChainBuilder(Builder):
 
     def _store(self, value: Value, view: BufferView, width: int, col: Index, valid: Expr | None = None) -> None:
         is_scatter, problem = value.node.op == "scatter", ""
-        for at in self._coordinates(_laid_out(value), width, col, () if is_scatter else view.strides):
+        for at in self._coordinates(written(value), width, col, () if is_scatter else view.strides):
             try:
                 if is_scatter:
                     self.scatter(value, view, at)

@@ -20,20 +20,25 @@ MAX_PARTS = 4
 
 
 def plain_dots(members: Sequence[Value]) -> list[Value]:
-    """None if one of them is a convolution's."""
+    """The dots among them, or nothing if one is a convolution's."""
     dots = [value for value in members if value.node.op == "dot"]
     return [] if any(value.node.attrs.get("convolution") for value in dots) else dots
 
 
-def _size(value: Value) -> Extent:
-    return math.prod((value.node.operands[1] if value.node.op == "scatter" else value).shape)
+def written(value: Value) -> Value:
+    """What a kernel that stores the value computes: of a scatter, only the updates."""
+    return value.node.operands[1] if value.node.op == "scatter" else value
+
+
+def written_size(value: Value) -> Extent:
+    return math.prod(written(value).shape)
 
 
 def narrower_spaces(dots: Sequence[Value], stored: Sequence[Value]) -> list[IterationSpace]:
     """For results that each take one of a few equal parts of the first dot's columns."""
     batch, m, n = dots[0].shape
     counts = [k for k in range(MAX_PARTS, 1, -1) if not is_dynamic(n) and n > k and n % k == 0]
-    widths = (n // k for k in counts if any(_size(value) == batch * m * (n // k) for value in stored))
+    widths = (n // k for k in counts if any(written_size(value) == batch * m * (n // k) for value in stored))
     return [IterationSpace((batch, m, width), (0, 1), (2,)) for width in widths]
 
 
@@ -50,7 +55,7 @@ class ColumnBuilder(Builder):
     def store(self, value: Value, view: BufferView) -> None:
         """A value with several elements for each point of the space gets as many stores."""
         space = self.space
-        parts = next((k for k in range(2, MAX_PARTS + 1) if _size(value) == k * space.rows * space.cols), None)
+        parts = next((k for k in range(2, MAX_PARTS + 1) if written_size(value) == k * space.rows * space.cols), None)
         if parts is None or space.col_axes != (2,):
             return super().store(value, view)
         options: list[tuple[int, int, list[Store]]] = []
@@ -78,8 +83,8 @@ class ColumnBuilder(Builder):
             yield [reshape((row, column), (rows, parts * cols), value.shape) for column in columns]
 
     def scatter(self, value: Value, view: BufferView, at: Coordinates | None = None) -> None:
-        space, updates = self.space, value.node.operands[1]
-        if _size(value) != space.rows * space.cols:
+        space, updates = self.space, written(value)
+        if written_size(value) != space.rows * space.cols:
             raise Unfusable(f"{value.name} has another size than the kernel's other results")
         super().scatter(value, view, reshape(space.coordinates, space.shape, updates.shape))
         if any(isinstance(e, Contraction | Reduction) for e in in_order(self.stores[-1].roots[1:])):
