@@ -16,10 +16,11 @@ from flydsl.schedule.plans.attention.fitting import (
 )
 from flydsl.schedule.plans.attention.limits import descends
 from flydsl.schedule.plans.attention.planning import AttentionKernel
-from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.problem import Problem
 from flydsl.schedule.plans.attention.program import PRODUCER_THREADS
 from flydsl.schedule.plans.attention.staging import Staging
 from flydsl.schedule.plans.attention.tile_bounds import in_partial_tiles
+from flydsl.schedule.plans.rows.geometry import round_up
 from flydsl.sizes import gcd, upper_bound
 
 _CACHED_BYTES = 16 << 20  # of other rows, that the heads of a band may read

@@ -13,7 +13,7 @@ from flydsl.schedule import MmaTile
 from flydsl.schedule.report.explain import explain
 from flydsl.targets import TARGETS
 from tests.support.dots import matrix, wide
-from tests.support.graphs import BF16, normal, run, softmax
+from tests.support.graphs import BF16, normal, plans, run, softmax
 
 F16 = np.float16
 
@@ -290,6 +290,20 @@ def test_a_chain_overwrites_only_what_no_other_tile_reads(target, donated, kerne
     program = fg.jit(fn, donate=donated).compile(*arrays, target=target, schedule=together("first", "second", bn=64))
     assert_near(program(*arrays), x @ w + w[:24] @ w + residual)
     assert len(program.kernels) == kernels  # the second is a copy
+
+
+@pytest.mark.parametrize("target", ["sm_90"])
+def test_large_weights_that_tma_cannot_read_are_copied_first(target, monkeypatch):
+    monkeypatch.setattr("flydsl.schedule.plans.chain.planning.MIN_WORK", 0)
+    arrays = normal(20, 20, dtype=BF16), weight(20, 260), weight(260, 20)
+
+    def fn(x, up, down):
+        return fg.relu(linear(x, up)) @ down
+
+    program, out = run(fn, *arrays, target=target, schedule=together())
+    x, up, down = wide(*arrays)
+    assert plans(program)[0] == "AligningCopy" and program.kernels[-1].plan.producer_warps == 4
+    assert_near(out, np.maximum(x @ up, 0) @ down)
 
 
 def test_dynamic_rows(target):

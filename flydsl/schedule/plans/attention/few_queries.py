@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.problem import Problem
 from flydsl.schedule.plans.attention.records import FlashAttention
-from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
+from flydsl.schedule.plans.rows.geometry import ceil_div, power_above, round_up
 from flydsl.sizes import is_dynamic, upper_bound
 from flydsl.targets import Target
 

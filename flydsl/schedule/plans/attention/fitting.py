@@ -11,10 +11,10 @@ from flydsl import sizes
 from flydsl.errors import ScheduleError
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.attention.exprs import OWN, Score
-from flydsl.schedule.plans.attention.problem import Problem, round_up, rows_in_memory
+from flydsl.schedule.plans.attention.problem import Problem, rows_in_memory
 from flydsl.schedule.plans.attention.records import FlashAttention
 from flydsl.schedule.plans.attention.staging import WGMMA_DEPTH, Staging
-from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.schedule.plans.rows.geometry import ceil_div, round_up
 from flydsl.targets import Target
 
 MAX_SPLITS = 64

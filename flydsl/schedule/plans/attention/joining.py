@@ -20,10 +20,11 @@ from flydsl.schedule.pipeline import Fused, Scheduled
 from flydsl.schedule.plans.attention.building import PACKED_QUERIES
 from flydsl.schedule.plans.attention.fitting import GROUP_ROWS, choose
 from flydsl.schedule.plans.attention.planning import kernels_of
-from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.problem import Problem
 from flydsl.schedule.plans.attention.split import elementwise_regions
 from flydsl.schedule.plans.attention.staging import STRIP, Staging
 from flydsl.schedule.plans.planning import plan_kernels
+from flydsl.schedule.plans.rows.geometry import round_up
 from flydsl.sizes import upper_bound
 from flydsl.targets import Target
 

@@ -21,10 +21,6 @@ _INNER = (OTHER, FEATURE)
 _VECTOR_BYTES, _TILE_BYTES = 16, 1 << 30
 
 
-def round_up(number: int, step: int) -> int:
-    return ceil_div(number, step) * step
-
-
 def rows_in_memory(x: Operand, tile: int) -> Strided | None:
     """Where other rows lie, if buffers can hold them `tile` at a time. `start` is in the batch, head and repeat."""
     if not isinstance(load := x.expr, Load) or load.guards or load.inputs:

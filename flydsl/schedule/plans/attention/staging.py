@@ -9,10 +9,10 @@ from flydsl.schedule.ir.index import variable
 from flydsl.schedule.ir.scalar import Load
 from flydsl.schedule.plans.attention.exprs import FEATURE, OWN
 from flydsl.schedule.plans.attention.paging import Paging, paged
-from flydsl.schedule.plans.attention.problem import Problem, round_up
+from flydsl.schedule.plans.attention.problem import Problem
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.tma import TmaView
-from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.schedule.plans.rows.geometry import ceil_div, round_up
 
 WGMMA_DEPTH, WGMMA_WIDTH = 16, 256
 STRIP = 64  # features in the widest swizzle

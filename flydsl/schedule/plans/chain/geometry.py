@@ -31,7 +31,7 @@ from flydsl.schedule.plans.dot.engine import CACHE_BYTES, instructions
 from flydsl.schedule.plans.dot.fitting import Flaw
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.schedule.plans.rows.geometry import ceil_div, round_up
 from flydsl.sizes import Extent, upper_bound
 from flydsl.targets import Target
 
@@ -39,10 +39,6 @@ MAX_UNROLLED = 6000  # instructions of a thread's passes; the instruction cache 
 PART, SPARE_REGISTERS = 64, 32
 _PACKED = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "cast")
 Rule = tuple[bool, str, tuple[str, ...]]  # whether it holds, how to say it, and the fields that decide it
-
-
-def round_up(n: int, step: int) -> int:
-    return ceil_div(n, step) * step
 
 
 def completed(plan: MmaTile, pins: Pins, **chosen: Any) -> MmaTile:

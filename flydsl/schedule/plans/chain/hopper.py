@@ -14,7 +14,7 @@ from flydsl.schedule.ir.chains import Chain
 from flydsl.schedule.ir.region import Store
 from flydsl.schedule.ir.scalar import BATCH, COL, Load
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.chain.geometry import Geometry, Rule, completed, last_width, round_up, work_of
+from flydsl.schedule.plans.chain.geometry import Geometry, Rule, completed, last_width, work_of
 from flydsl.schedule.plans.chain.steps import Multiply, Pass, Step, product_problems
 from flydsl.schedule.plans.dot import wgmma
 from flydsl.schedule.plans.dot.fitting import Flaw, resource_flaw
@@ -30,7 +30,7 @@ from flydsl.schedule.plans.dot.wgmma_shape import (
     SHIFTING_BYTES,
     WARPGROUP,
 )
-from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.schedule.plans.rows.geometry import ceil_div, round_up
 from flydsl.targets import Target
 
 DEPTH, LINE = 16, 64  # terms of one instruction, and of a step unless it is pinned

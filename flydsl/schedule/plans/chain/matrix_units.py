@@ -12,7 +12,7 @@ from typing import Any
 from flydsl.schedule.fusion.cost import BYTES_PER_INSTRUCTION, LAUNCH_BYTES
 from flydsl.schedule.ir.chains import Chain
 from flydsl.schedule.language.pins import Pins
-from flydsl.schedule.plans.chain.geometry import Geometry, Rule, completed, last_width, round_up, work_of
+from flydsl.schedule.plans.chain.geometry import Geometry, Rule, completed, last_width, work_of
 from flydsl.schedule.plans.chain.steps import Multiply, product_problems
 from flydsl.schedule.plans.dot import mma_tile
 from flydsl.schedule.plans.dot.atoms import Atom, atoms_for
@@ -20,7 +20,7 @@ from flydsl.schedule.plans.dot.engine import GROUP, LATENCY_BYTES, fetch_cost, p
 from flydsl.schedule.plans.dot.fitting import Flaw, Needs, resource_flaw
 from flydsl.schedule.plans.dot.problem import Operand
 from flydsl.schedule.plans.dot.records import MmaTile
-from flydsl.schedule.plans.rows.geometry import ceil_div
+from flydsl.schedule.plans.rows.geometry import ceil_div, round_up
 from flydsl.targets import Target
 
 FRAGMENT = 16  # the rows and the columns of one warp, before those of the next

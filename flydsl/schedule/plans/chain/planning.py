@@ -8,17 +8,22 @@ from functools import partial
 from typing import NamedTuple
 
 from flydsl.errors import ScheduleError
-from flydsl.schedule.fusion.cost import LAUNCH_BYTES
+from flydsl.schedule.fusion.cost import LAUNCH_BYTES, cost
+from flydsl.schedule.fusion.splitting import rewritten
 from flydsl.schedule.ir.chains import Chain
 from flydsl.schedule.ir.kernels import Kernel
+from flydsl.schedule.ir.region import Region
+from flydsl.schedule.ir.scalar import Rewriter
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.chain.geometry import Geometry
 from flydsl.schedule.plans.chain.hopper import HopperGeometry
 from flydsl.schedule.plans.chain.matrix_units import MmaGeometry
+from flydsl.schedule.plans.chain.steps import MAX_COLUMNS, product_problems
 from flydsl.schedule.plans.dot.engine import DotKernel
 from flydsl.schedule.plans.dot.few_rows import ATOM_ROWS
 from flydsl.schedule.plans.dot.fitting import Search
 from flydsl.schedule.plans.dot.records import MmaTile
+from flydsl.schedule.plans.dot.repack import MIN_WORK, aligned_copies, copy_kernel
 from flydsl.schedule.plans.memo import remembered
 from flydsl.sizes import upper_bound
 from flydsl.targets import Target
@@ -43,16 +48,31 @@ def geometry_of(kernel: Kernel, target: Target) -> Geometry:
 
 def plan_chain(chain: Chain, target: Target, pins: Pins) -> list[Kernel]:
     """Raises ScheduleError if no engine runs the chain as pinned."""
+    chain, copies = _with_aligned_weights(chain, target)
     choice = _best(chain, target, pins) if pins.kind or pins.values else _unpinned(chain, target)
     reason = "the tiles of its dots stay in registers from one step to the next"
-    return [DotKernel(chain, choice.plan, reason, pins.lines, engine="chain")]
+    earlier = [copy_kernel(copy, target) for copy in copies]
+    return [*earlier, DotKernel(chain, choice.plan, reason, pins.lines, engine="chain")]
+
+
+@functools.lru_cache(maxsize=4)
+def _with_aligned_weights(chain: Chain, target: Target) -> tuple[Chain, list[Region]]:
+    """Weights that are too large to stay in shared memory have to be read by TMA. Also returns their copies."""
+    problems = product_problems(chain).values()
+    large = [(p.bs[0], p) for p in problems if max(p.n, p.k) > MAX_COLUMNS and p.points * p.k >= MIN_WORK]
+    loads, copies = aligned_copies(large if target.matrix == "wgmma" else [], target)
+    if not copies:
+        return chain, []
+    return Chain(chain.space, rewritten(chain, chain.space, Rewriter(loads)).stores, chain.widths), copies
 
 
 def chain_cost(chain: Chain, target: Target) -> float:
     # With few rows, all units have to share the weights. `fusion.joining` later saves the launches that a chain would.
     streams = upper_bound(chain.rows) <= ATOM_ROWS and any(buffer.nbytes >= STREAMED_BYTES for buffer in chain.reads)
+    chain, copies = _with_aligned_weights(chain, target)
+    beside = streams * JOINED_LAUNCHES * LAUNCH_BYTES + sum(cost(copy, target) for copy in copies)
     try:
-        return _unpinned(chain, target).cost + streams * JOINED_LAUNCHES * LAUNCH_BYTES
+        return _unpinned(chain, target).cost + beside
     except ScheduleError:
         return math.inf
 

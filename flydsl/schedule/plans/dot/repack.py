@@ -35,8 +35,17 @@ def repacked(problem: Problem, target: Target) -> tuple[Problem, list[Region]] |
     """The problem on the temporaries, and the regions that fill them. None if there is nothing to gain."""
     if problem.batch * problem.m * problem.n * problem.k < MIN_WORK:
         return None
+    loads, copies = aligned_copies([(operand, problem) for operand in problem.operands], target)
+    region = problem.region
+    return (Problem.of(rewritten(region, region.space, Rewriter(loads))), copies) if copies else None
+
+
+def aligned_copies(
+    operands: Sequence[tuple[Operand, Problem]], target: Target
+) -> tuple[dict[Expr, Expr], list[Region]]:
+    """For those that are awkward: the loads that replace them, and the regions of the copies."""
     stacks: dict[Hashable, list[_Lines]] = {}
-    for operand in {x.expr: x for x in problem.operands}.values():
+    for operand, problem in {pair[0].expr: pair for pair in operands}.values():
         keeps_order = _keeps_order(operand, problem, target)
         if _is_awkward(operand, keeps_order):
             lines = _Lines.of(operand, problem.extents.batch if BATCH in operand.expr.free else 1, keeps_order)
@@ -46,8 +55,7 @@ def repacked(problem: Problem, target: Target) -> tuple[Problem, list[Region]] |
     for found, copy in map(_copy, stacks.values()):
         loads |= found
         copies.append(copy)
-    region = problem.region
-    return (Problem.of(rewritten(region, region.space, Rewriter(loads))), copies) if copies else None
+    return loads, copies
 
 
 def copy_kernel(copy: Region, target: Target) -> Kernel:

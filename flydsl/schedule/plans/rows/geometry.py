@@ -27,6 +27,10 @@ def ceil_div(a: Extent, b: Extent) -> Extent:
     return (a + b - 1) // b
 
 
+def round_up(number: int, step: int) -> int:
+    return ceil_div(number, step) * step
+
+
 def power_above(n: Extent) -> int:
     """The least power of two that is at least `n`."""
     return 1 << (max(upper_bound(n), 1) - 1).bit_length()
