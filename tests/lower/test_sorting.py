@@ -216,6 +216,11 @@ def test_one_program_takes_any_length_and_any_k():
         equal(found[6], torch.from_numpy(x).median(-1).values)
 
 
+def test_a_short_dynamic_row_is_sorted_by_all_the_warps_of_the_longest():
+    program = fg.jit(fg.argsort, dynamic={"x": {1: fg.Dim(min=2, max=1024)}}).compile(normal(1, 9), target="sm_90")
+    equal(program(normal(1, 300)), np.argsort(normal(1, 300)))
+
+
 def test_a_dynamic_row_may_be_too_long_for_a_block(monkeypatch):
     monkeypatch.setattr("flydsl.lower.sort.methods.longest_sorted", lambda *_: 16)
     function = fg.jit(lambda x: (*fg.sort(x, return_indices=True), *fg.kthvalue(x, x.shape[1] - 1)), dynamic={"x": [1]})

@@ -126,7 +126,7 @@ class _Rewrite:
             for x in parts
         ):
             return parts
-        mask = self.call(aten.eq.Tensor, *parts)
+        mask = self.call(aten.eq.Tensor, *parts)  # any that broadcasts both, with no size to name
         real, imaginary = (self.call(aten.where.self, mask, x, x) for x in parts)
         return real, imaginary
 

@@ -223,12 +223,12 @@ class Geometry:
         return sum(len({self.region.level[e] for e in some}) for some in (self.region.reductions, self.region.scans))
 
     def lanes_needed(self, target: Target) -> Extent:
-        """A dynamic row that one block holds gets only the warps that its length needs."""
+        """A dynamic row that one block holds gets only the warps that its length needs, unless it is sorted."""
         plain = not self.strided and self.cluster * self.parts == 1 and not self.resident and self.residence != "shared"
         # The compiler leaves registers for the largest block, which is twice what the data may take here.
         light = 2 * self.registers <= target.register_file // target.max_threads
         unrolled = self.residence == "registers" or self.steps <= 2 * self.unroll
-        if not (plain and light and unrolled) or self.lanes % target.wave:
+        if not (plain and light and unrolled) or self.lanes % target.wave or sorts_of(self.region):
             return self.lanes
         needed = ceil_div(self._vectors, self.steps * target.wave) * target.wave
         return needed if is_dynamic(needed) else self.lanes
