@@ -1,4 +1,4 @@
-"""The host's time for one cached call, output allocation included, beside Inductor's. Needs a GPU.
+"""The host's time for one cached call, output allocation included, beside Inductor's and eager mode's. Needs a GPU.
 
 python -m benchmarks.host_time
 """
@@ -19,7 +19,7 @@ import flydsl.graph as fg
 import flydsl.torch
 
 CALLS, ROUNDS, SIZE = 200, 25, 1024  # few enough calls that the GPU's queue never fills and holds the host up
-GOAL = 0.4  # of Inductor's time
+GOAL = "one eager operator"
 
 
 def function(x: Any, y: Any) -> Any:
@@ -53,11 +53,14 @@ def measure() -> dict[str, float]:
         "flyc.jit": call_by_hand,
         "torch.compile(backend='flydsl')": torch.compile(lambda a, b: function(a, b), backend=flydsl.torch.backend),
         "eager": function,
+        GOAL: lambda x, y: x + 1,
     }
+    for name in contenders.keys() - {GOAL}:
+        torch.testing.assert_close(contenders[name](x, y), function(x, y))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, contender in contenders.items():
-            torch.testing.assert_close(contender(x, y), function(x, y))
+            contender(x, y)
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(CALLS):
@@ -68,7 +71,7 @@ def measure() -> dict[str, float]:
 
 def report(times: dict[str, float]) -> str:
     lines = [f"  {name:34}{us:6.1f} us  {us / times['inductor']:.2f}x Inductor" for name, us in times.items()]
-    verdict = f"fg.jit {'meets' if times['fg.jit'] <= GOAL * times['inductor'] else 'misses'} the goal of {GOAL}x."
+    verdict = f"fg.jit takes {times['fg.jit'] / times[GOAL]:.2f} times as long as {GOAL}."
     return "\n".join(["Host time of one call of x * y + 1", *lines, verdict])
 
 

@@ -166,11 +166,8 @@ def few_rows(
         scratch = shared_array(allocator, dtype, len(bs) * warps[1] * height * pitch)
     partials = [scratch + number * warps[1] * height * pitch for number in range(len(bs))]
     finishing = min(warps[0] * warps[1] * wave, height * bn // epilogue.width)  # the threads that run the epilogue
-    peers = (
-        ClusterGather(allocator, dtype, tiling.splits, len(bs) * height * bn // finishing, finishing)
-        if cluster
-        else None
-    )
+    per_thread = len(bs) * height * bn // finishing
+    peers = ClusterGather(allocator, dtype, tiling.splits, per_thread, finishing) if cluster else None
     steps = tiling.pieces[2]
     count = steps.pieces(tiling.splits * stages)
     rounds = count.value if count.least else fx.max(count.value, 1)

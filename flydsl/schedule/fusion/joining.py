@@ -83,9 +83,8 @@ class _Joiner:
         places = sorted(map(self.groups.index, groups))
         for place in places[:-1]:
             for later in range(place + 1, places[-1] + 1):
-                if self._conflict(self.groups[place], self.groups[later]) - set(
-                    passed if later in places and place == places[0] else ()
-                ):
+                allowed = passed if later in places and place == places[0] else ()
+                if self._conflict(self.groups[place], self.groups[later]).difference(allowed):
                     return False
         return True
 
@@ -98,10 +97,7 @@ class _Joiner:
 
     def _replace(self, groups: Sequence[Fused], dots: Sequence[DotKernel], **more: Any) -> None:
         origins = tuple(part for group in groups for kernel in group.kernels for part in kernel.parts or [kernel])
-        first, reason = (
-            dots[0],
-            "with so few rows, B streams through the registers, and its neighbours share the launch",
-        )
+        first, reason = dots[0], f"{dots[0].reason}, and its neighbours share the launch"
         kernel = Joined(first.region, first.plan, reason, parts=origins, engine=first.engine, dots=tuple(dots), **more)
         members = tuple(value for group in groups for value in group.members)
         boundaries = {value: why for group in groups for value, why in group.boundaries.items() if value not in members}

@@ -12,7 +12,7 @@ from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer
 from flydsl.schedule.ir.index import Index
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region, Store
-from flydsl.schedule.ir.scalar import Expr, Load, Rewriter, in_order
+from flydsl.schedule.ir.scalar import Expr, Load, Rewriter
 from flydsl.schedule.language.pins import Pins
 from flydsl.schedule.plans.dot.engine import DotKernel
 from flydsl.schedule.plans.dot.problem import Problem
@@ -76,11 +76,7 @@ def reading(dot: DotKernel, rows: Buffer) -> DotKernel:
     """The dot, with its A in `rows`."""
     a = Problem.of(dot.region).a.loads[0]
     moved = Load(dtype=a.dtype, indices=(_padded(a.offset, rows),), buffer=rows)
-    roots = (root for store in dot.region.stores for root in store.roots)
-    rewriter = Rewriter({a: moved})
-    for expr in in_order(roots):
-        rewriter.expr(expr)
-    return replace(dot, region=rewritten(dot.region, dot.region.space, rewriter))
+    return replace(dot, region=rewritten(dot.region, dot.region.space, Rewriter({a: moved})))
 
 
 def writing(region: Region, result: Buffer, rows: Buffer) -> Region:
