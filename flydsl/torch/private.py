@@ -24,6 +24,7 @@ PLACES = {
     "assert_async": "torch:_assert_async",
     "DispatchKey": "torch._C:DispatchKey",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
+    "is_transformed": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "core_aten_decompositions": "torch._decomp:core_aten_decompositions",
     "get_decompositions": "torch._decomp:get_decompositions",

@@ -139,6 +139,14 @@ def test_the_users_own_code_is_traced_in_each_process(start, machine):
     torch.testing.assert_close(start(lambda x: hidden(x), x)[0], x * 3)
 
 
+def test_a_function_under_vmap_is_part_of_the_key(start, machine):
+    x = torch.randn(2, 3, device=machine)
+    for factor, is_warm in ((2, False), (2, True), (3, False)):
+        found, counts = start(torch.vmap(_scaled(factor)), x)
+        torch.testing.assert_close(found, _scaled(factor)(x))
+        assert (not counts) == is_warm
+
+
 def test_a_float_that_tracing_fixes_is_not_kept(start, machine):
     x = torch.ones(3, device=machine)
     for later in (2.5, 3.5):

@@ -27,7 +27,10 @@ from flydsl.torch.translate.symbols import symbols_in
 _PLAIN = (bool, int, float, complex, str, types.NoneType, types.EllipsisType, range)
 _OF_TENSORS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.nn.attention.SDPBackend)
 _NAMESPACES = ("aten", "prims", "_c10d_functional")
-_HIGHER_ORDER = "autograd_function_apply cond invoke_subgraph map_impl scan tag_activation_checkpoint while_loop wrap"
+_HIGHER_ORDER = """
+    associative_scan autograd_function_apply cond flex_attention invoke_subgraph map_impl scan tag_activation_checkpoint
+    while_loop wrap
+"""
 _PACKAGES = ("torch", "einops")
 _BUILT_IN = ("torch", "builtins", "math", "_operator")
 _STATEFUL = ("dynamo", "higher_order_ops", "distributed")  # their functions read tables of this process
@@ -65,15 +68,14 @@ def _is_call(node: fx.Node) -> bool:
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options, lines: Lines) -> str:
     held = [x for _, x in tensors_held_by(module)]
-    inputs = [*held, *inputs]
-    if any(type(x) not in (torch.Tensor, torch.nn.Parameter, torch.SymInt) for x in inputs):
+    tensors = [x for x in (*held, *inputs) if not isinstance(x, torch.SymInt)]
+    if any(type(x) not in (torch.Tensor, torch.nn.Parameter) or private.is_transformed(x) for x in tensors):
         raise Unkeyed("an input is neither a plain tensor nor a size")
     graphs = [(name, _graph(each, lines)) for name, each in module.named_modules()]
-    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    layouts = list(map(_layout, held))
     storages: dict[int, int] = {}
     aliases = [(storages.setdefault(private.storage_of(x), len(storages)), private.history_of(x)) for x in tensors]
     cards = [torch.cuda.get_device_name(device) for device in dict.fromkeys(x.device for x in tensors if x.is_cuda)]
-    layouts = list(map(_layout, held))
     chosen = options.fallback_random, options.cuda_graphs
     return cache.digest(graphs, layouts, aliases, cards, chosen, sorted(LOWERINGS), _settings())
 
@@ -129,6 +131,8 @@ def _data(item: Any, positions: dict[fx.Node, int]) -> Any:
         if not all(symbol.is_integer for symbol in symbols_in([item])):
             raise Unkeyed("it has a float that changes, and tracing may fix its value")
         return str(item)
+    if type(item) is torch.Tensor and private.is_transformed(item):  # inside `torch.vmap` or another transform
+        return repr((item.shape, item.dtype))
     return _layout(item) if type(item) is private.FakeTensor else _name(item)
 
 
