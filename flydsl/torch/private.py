@@ -19,8 +19,10 @@ from flydsl.errors import CompileError
 
 TESTED = "2.11 to 2.14"
 POLICY = "_checkpoint_context_fn"  # in the `meta` of a subgraph of Dynamo's that is checkpointed selectively
+NATIVE, NATIVE_NN = "torch._C", "torch._C._nn"  # the `__module__` of functions that are written in C++
 
 PLACES = {
+    "check": "torch:_check",
     "assert_async": "torch:_assert_async",
     "DispatchKey": "torch._C:DispatchKey",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",

@@ -67,7 +67,7 @@ def count_into_known_bins(graph: fx.Graph) -> None:
             continue
         (size,), bound = tensors_of(node)[0].shape, _bound(x)
         if bound is not None and private.statically_known_true(bound <= length):
-            torch._check(size == length)
+            private.check(size == length)
         readers = [user for user in node.users if tensors_of(user) or user.op == "output"]
         if private.statically_known_true(size == length) or all(_takes_first(user, length) for user in readers):
             with graph.inserting_before(node):

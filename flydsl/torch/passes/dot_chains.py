@@ -49,7 +49,7 @@ def _name(node: Any) -> str:
     module = getattr(node.target, "__module__", None) or ""
     return (
         str(getattr(node.target, "__name__", ""))
-        if module in ("torch", "torch.functional", "torch.nn.functional", "_operator", "torch._C._nn")
+        if module in ("torch", "torch.functional", "torch.nn.functional", "_operator", private.NATIVE_NN)
         else ""
     )
 
@@ -91,7 +91,7 @@ def _count(node: fx.Node) -> int:
 def _is_switch(node: fx.Node) -> bool:
     """Whether it changes how PyTorch treats the operators after it, as the ends of a `with` block do."""
     module = getattr(node.target, "__module__", None) or ""
-    return node.op == "call_function" and module.startswith(("torch._C", "torch.amp")) and value_of(node) is None
+    return node.op == "call_function" and module.startswith((private.NATIVE, "torch.amp")) and value_of(node) is None
 
 
 def _rate(node: fx.Node) -> float:
