@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import flydsl.torch
 from tests.torch.test_layers import check, gradients
@@ -119,6 +120,19 @@ def test_one_graph_for_all_lengths(machine):
         ours = gradients(compiled, inputs)
     torch.testing.assert_close(ours, gradients(soft_cap, inputs), atol=1e-4, rtol=1e-4)
     assert any(node.op == "attention_backward" for node in report.programs[1].function.nodes)
+
+
+def test_a_checkpointed_chain_drops_the_same_weights_again(without_kernels):
+    def attend(q, k, v):
+        return F.dropout((q @ k.mT).softmax(-1), 0.25) @ v
+
+    function = torch.compile(lambda *xs: checkpoint(attend, *xs, use_reentrant=False), backend="flydsl", fullgraph=True)
+    (q, k), v = torch.randn(2, 2, 12, 8), torch.eye(12).repeat(2, 1, 1)
+    with flydsl.torch.record() as report:
+        ours = gradients(function, (q, k, v))
+    expected = gradients(lambda q, k, v: ((q @ k.mT).softmax(-1) * (ours[0] != 0) / 0.75) @ v, (q, k, v))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    assert not report.fallbacks and any(node.op == "attention_backward" for node in report.programs[-1].function.nodes)
 
 
 def test_dropout_draws_the_same_bits_in_both_passes_and_without_gradients(without_kernels):
