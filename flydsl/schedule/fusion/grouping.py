@@ -460,7 +460,7 @@ class Fusion:
     def _neighbours(self, group: Group) -> list[Group]:
         """The groups that touch the same memory, those that share the most bytes first."""
         if self.is_chaining:
-            return [other for other in self._producers(group) if self._invites_chain(other.members + group.members)]
+            return [other for other in self._producers(group) if self._invites_chain(other, group)]
         near = self._producers(group) + self._consumers(group)
         largest = max((buffer.nbytes for buffer in group.reads), default=0)
         for buffer in group.reads:
@@ -471,10 +471,12 @@ class Fusion:
         others = (other for other in dict.fromkeys(near) if other.visited and other is not group)
         return sorted(others, key=lambda other: -sum(buffer.nbytes for buffer in mine & _touched(other)))
 
-    def _invites_chain(self, members: Sequence[Value]) -> bool:
-        """A plan that a schedule pins is meant for its own kernel, and the cost model does not see the pins."""
+    def _invites_chain(self, *groups: Group) -> bool:
+        """Pins that a kernel can honour are meant for that kernel, and the cost model does not see them."""
+        members = [value for group in groups for value in group.members]
         is_pinned = any(self.directed[value].pins_plan for value in members if value in self.directed)
-        return not is_pinned and may_chain(list(filter(is_anchor, members)))
+        is_refused = any(isinstance(group.kernels, ScheduleError) for group in groups)
+        return (is_refused or not is_pinned) and may_chain(list(filter(is_anchor, members)))
 
     def _try_merge(self, a: Group, b: Group) -> Group:
         for first, second in ((a, b), (b, a)):

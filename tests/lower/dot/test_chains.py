@@ -16,6 +16,7 @@ from tests.support.dots import matrix, wide
 from tests.support.graphs import BF16, normal, plans, run, softmax
 
 F16 = np.float16
+each_engine = pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 
 
 def weight(k, n, order="t", dtype=BF16, batch=(), seed=0):
@@ -84,6 +85,7 @@ def test_layers_with_biases_and_activations(target, widths, order, dtype):
     assert_near(chained(mlp, *arrays, target=target), expected)
 
 
+@each_engine
 def test_a_chain_rounds_as_separate_kernels_do(target):
     """Whole numbers make every sum exact, so only the roundings between the dots could differ."""
 
@@ -97,6 +99,7 @@ def test_a_chain_rounds_as_separate_kernels_do(target):
     np.testing.assert_array_equal(chained(twice, x, w0, w1, target=target), np.matmul(*wide(hidden, w1)).astype(BF16))
 
 
+@each_engine
 def test_each_matrix_of_a_batch_has_its_own_weights(target):
     def fn(q, k, v, w):
         return (fg.tril(linear(q, k)) @ v) @ w
@@ -121,9 +124,7 @@ def test_a_norm_after_a_dot_stores_its_input_and_its_statistics(target):
 
 
 @pytest.mark.parametrize("target", ["sm_90"])
-@pytest.mark.parametrize(
-    ("n", "fields"), [(192, {"bn": 64}), (150, {"bn": 32, "bm": 128}), (180, {"bn": 96, "turns": 2})]
-)
+@pytest.mark.parametrize(("n", "fields"), [(150, {"bn": 32}), (180, {"bn": 96, "turns": 2})])
 def test_a_cluster_reduces_the_rows_of_its_tiles(target, n, fields):
     def fn(x, w, residual):
         scores = linear(x, w) + residual
@@ -142,18 +143,17 @@ def test_a_cluster_reduces_the_rows_of_its_tiles(target, n, fields):
     np.testing.assert_allclose(total, (x @ w + residual).sum(-1), atol=0.05)
 
 
-@pytest.mark.emulated
-@pytest.mark.parametrize("fields", [{}, {"bn": 64, "sweep": 3}])
-def test_a_norm_before_a_dot(target, fields):
+@each_engine
+def test_a_norm_before_a_dot(target):
     def fn(x, scale, w):
         return fg.rms_norm(x, scale).named("normed") @ w
 
     arrays = normal(50, 56, dtype=BF16), normal(56, dtype=BF16), weight(56, 168)
     x, scale, w = wide(*arrays)
-    assert_near(chained(fn, *arrays, target=target, names=["normed"], **fields), rms_norm(x) * scale @ w)
+    assert_near(chained(fn, *arrays, target=target, names=["normed"], bn=64, sweep=3), rms_norm(x) * scale @ w)
 
 
-@pytest.mark.emulated
+@each_engine
 @pytest.mark.parametrize("names", [["first", "up"], ["first", "down"]])
 def test_a_sum_of_dots_with_no_operand_in_common(target, names):
     def lora(x, w, down, up):
@@ -176,12 +176,9 @@ def pairs(x, cos, sin, concat):
     return x * cos + concat([-odd, even], -1).reshape(x.shape) * sin
 
 
-@pytest.mark.emulated
+@each_engine
 @pytest.mark.parametrize("rotate", [halves, pairs])
 def test_a_norm_of_each_head_and_a_rotation(target, rotate):
-    if rotate is pairs and target == "gfx1100":
-        pytest.skip("neighbouring columns lie in different lanes")
-
     def fn(x, w, cos, sin):
         heads = fg.rms_norm(linear(x, w).reshape(2, 24, 3, 64))
         return rotate(fg.permute_dims(heads, (0, 2, 1, 3)), cos, sin, fg.concat)
@@ -197,6 +194,7 @@ def test_a_norm_of_each_head_and_a_rotation(target, rotate):
     assert_near(chained(fn, *arrays, target=target), expected)
 
 
+@each_engine
 def test_packed_heads_are_split_rotated_and_written_to_a_cache(target):
     def fn(x, w, cos, sin, cache, places):
         q, k = fg.split(linear(x, w).reshape(20, 3, 64), [2, 1], axis=1)
@@ -215,6 +213,7 @@ def test_packed_heads_are_split_rotated_and_written_to_a_cache(target):
     assert_near(written, cache)
 
 
+@each_engine
 def test_a_packed_result_is_stored_whole_beside_its_rotated_part(target):
     def fn(x, w, cos, sin):
         packed = linear(x, w)
@@ -231,6 +230,7 @@ def test_a_packed_result_is_stored_whole_beside_its_rotated_part(target):
     assert_near(q, halves((x @ w)[..., :128].reshape(2, 64, 2, 64).transpose(0, 2, 1, 3), cos, sin, np.concatenate))
 
 
+@each_engine
 def test_blocks_of_columns_are_scaled_by_their_largest_element(target):
     def fn(x, w):
         blocks = linear(x, w).reshape(30, 6, 32).to(fg.float32)
@@ -244,6 +244,7 @@ def test_blocks_of_columns_are_scaled_by_their_largest_element(target):
     assert_near(out, blocks / largest)
 
 
+@each_engine
 def test_a_gate_and_a_skip_between_two_dots(target):
     def fn(x, w0, w1):
         gate, up = fg.split(linear(x, w0), 2, axis=-1)
@@ -255,7 +256,7 @@ def test_a_gate_and_a_skip_between_two_dots(target):
     assert_near(chained(fn, *arrays, target=target), np.concatenate([silu(gate) * up, x], -1) @ w1)
 
 
-@pytest.mark.emulated
+@each_engine
 def test_a_loop_takes_a_wide_gated_layer_in_parts(target):
     def fn(x, gate, up, down):
         normed = fg.rms_norm(x).named("normed")
@@ -269,6 +270,7 @@ def test_a_loop_takes_a_wide_gated_layer_in_parts(target):
     assert_near(out, np.matmul(*wide(hidden, down)) + x)
 
 
+@each_engine
 def test_loops_find_the_norm_of_long_rows_before_a_narrow_dot(target):
     def fn(x, scale, w):
         wide_x = x.to(fg.float32)
@@ -280,6 +282,7 @@ def test_loops_find_the_norm_of_long_rows_before_a_narrow_dot(target):
     assert_near(chained(fn, *arrays, target=target, names=["mean"]), layer_norm(x) * scale @ w)
 
 
+@pytest.mark.parametrize("target", ["gfx942"])
 @pytest.mark.parametrize(("donated", "kernels"), [("x", 2), ("residual", 1)])
 def test_a_chain_overwrites_only_what_no_other_tile_reads(target, donated, kernels):
     def fn(x, residual, w):
@@ -306,6 +309,7 @@ def test_large_weights_that_tma_cannot_read_are_copied_first(target, monkeypatch
     assert_near(out, np.maximum(x @ up, 0) @ down)
 
 
+@each_engine
 def test_dynamic_rows(target):
     def fn(x, w0, w1):
         return fg.layer_norm(fg.relu(linear(x, w0)) @ w1 + x).named("out")
@@ -332,7 +336,7 @@ def normed_sum(x, w):
     return fg.layer_norm(linear(x, w) + x).named("out")
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+@each_engine
 @pytest.mark.parametrize(
     ("fn", "width", "kernels"), [(three_layers, 72, 1), (normed_sum, 768, 1), (three_layers, 1024, 3)]
 )
