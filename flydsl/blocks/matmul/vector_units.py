@@ -33,14 +33,14 @@ def block_tile(
 ) -> None:
     """Multiplies `a` by the transpose of each of `bs`, in `dtype`. The block has a thread for each `thread_tile`.
 
-    A thread's columns come in runs of the epilogue's width, which divides their count and has at most 16 bytes.
+    The epilogue's width has to be that of a thread's vectors: 16 bytes, or the most that divides its columns.
     """
     allocator, sides = fx.SharedAllocator(), [(a, 0), *((b, 1) for b in bs)]
     staged = [
         Staged.skewed(allocator, dtype, (tiling.tile[side], tiling.tile[2]), stages, operand, swizzle[side])
         for operand, side in sides
     ]
-    products = _OuterProducts(staged, tiling, thread_tile, dtype, epilogue.width)
+    products = _OuterProducts(staged, tiling, thread_tile, dtype)
 
     def one_tile(place: Place) -> None:
         pairs = zip(sides, staged, strict=True)
@@ -58,12 +58,12 @@ class _OuterProducts:
 
     reads_ahead = True
 
-    def __init__(self, staged: Sequence[Staged], tiling: Tiling, each: tuple[int, int], dtype: Any, width: int) -> None:
+    def __init__(self, staged: Sequence[Staged], tiling: Tiling, each: tuple[int, int], dtype: Any) -> None:
         tile = tiling.tile
         self.staged, self.tile, self.slices, self.dtype = staged, tile, tile[2], dtype
         counts = [size // mine for size, mine in zip(tile, each, strict=False)]
         self.threads = math.prod(counts)
-        self.widths = [math.gcd(each[0], 128 // dtype.width), width]
+        self.widths = [math.gcd(mine, 128 // dtype.width) for mine in each]
         near = [math.gcd(count, most) for count, most in zip(counts, NEAR, strict=True)]
         far = [count // close for count, close in zip(counts, near, strict=True)]
         places = fx.idx2crd(fx.Uint32(fx.thread_idx.x), fx.make_layout((*near, *far))).unpack()

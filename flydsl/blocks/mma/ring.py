@@ -55,10 +55,6 @@ class Ring:
         nvvm.mbarrier_wait(self._empty + stage, self._parity(fill) ^ 1)
         return self._full + stage
 
-    def arrive(self, fill: Value) -> None:
-        """In one thread of a writer that has claimed the buffer, and filled its share."""
-        nvvm.mbarrier_arrive(self._full + self.stage(fill))
-
     def drain(self, fills: Value) -> None:
         """In the producer, after this many fills: waits for every release, so that none arrives after the end."""
         for k in range(self.stages):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from flydsl.lower.dot.parts import MATMUL, Parts
 from flydsl.lower.module import Module
 from flydsl.lower.spelling import type_name
-from flydsl.schedule.plans.dot.block_tile import column_run
 
 
 def expand(module: Module, parts: Parts | None = None) -> str:
@@ -15,7 +16,7 @@ def expand(module: Module, parts: Parts | None = None) -> str:
     threads = bm // tm * (bn // tn)
 
     tiling, operands = parts.tiling(), parts.staged_operands(threads)
-    epilogue = parts.epilogue(column_run(problem, module.target, tn))
+    epilogue = parts.epilogue(math.gcd(tn, module.target.access_bytes // dtype.itemsize))
     options = f"dtype={type_name(dtype)}, thread_tile={(tm, tn)}, stages={fields['stages']}{parts.swizzle()}"
     module.line(f"{MATMUL}.block_tile({tiling}, {operands}, {epilogue}, {options})")
     # Two blocks on a unit hide each other's barriers, if the compiler keeps to the registers that this leaves.

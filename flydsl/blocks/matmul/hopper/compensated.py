@@ -10,17 +10,15 @@ sum that is not finite, and the thread that finds one computes its sums again te
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
 from flydsl.blocks.matmul.epilogue import Epilogue, Sharing, Sums
 from flydsl.blocks.matmul.terms import Cells, Fragment, Terms
-from flydsl.blocks.memory.access import Live, Value, join, load, shared_array, store
+from flydsl.blocks.memory.access import Live, Value, join, store
 from flydsl.blocks.mma.fragments import BAND, PAIR
-from flydsl.blocks.mma.loaders import Loader, Piece, deal
+from flydsl.blocks.mma.loaders import Loader, deal
 from flydsl.blocks.mma.operands import Operand
 from flydsl.blocks.mma.ring import WARPGROUP, Ring, specialize
 from flydsl.blocks.mma.staging import Staged
@@ -28,10 +26,9 @@ from flydsl.blocks.mma.tiling import Place, Tiling
 from flydsl.expr import nvvm
 
 WARP, ROWS, DEPTH = 32, 64, 16  # the last two are those of one wgmma
-PARTS, WIDTH = 3, 4  # of a float32, and the float32s of the widest load
+PARTS = 3
 PAIRS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))  # the parts of A and of B, from the smallest product up
 SCALE = 2.0**23  # makes the least float32 a normal bfloat16
-PITCH = WARP + 8  # of the rows in which a warp exchanges its sums
 PRODUCERS = 2 * WARPGROUP
 REGISTERS = (88, 168)  # of a producer and of a consumer, in a block of four warpgroups
 
@@ -46,9 +43,7 @@ def compensated_product(
     stages: int,
     teams: int = 1,
 ) -> None:
-    """Multiplies `a` by the transpose of each of `bs`. `terms` reads the same operands.
-
-    The epilogue's width is 2; or 1, to give a warp's lanes neighbouring columns, which suits rows that are not aligned.
+    """Multiplies `a` by the transpose of each of `bs`. `terms` reads the same operands, and the epilogue's width is 2.
 
     The block has two warpgroups that load and split the operands, in `teams` that take the steps in turn, and then one
     for every 64 rows of the tile. Launch it with `min_blocks_per_unit=1`.
@@ -58,33 +53,22 @@ def compensated_product(
     left, right = _Tiles(allocator, [a], (bm, bk), stages), _Tiles(allocator, bs, (bn, bk), stages)
     ring = Ring(allocator, stages, groups, writers=threads // WARP)
 
-    patches = shared_array(allocator, fx.Float32, bm * PITCH) if epilogue.width == 1 else None
-
     def produce() -> None:
         team, thread = divmod(fx.Uint32(fx.thread_idx.x), threads)
-        depth, operands = tiling.extents[3], [a, *bs]
-        is_narrow = any(x.width < WIDTH for x in operands)
-        cuts_vectors = any(x.along == "cols" and depth.is_ragged(x.width) for x in operands)
-
-        def fill(place: Place, number: Value, turn: Value, masked: bool) -> None:
-            team = _unhoisted(thread) if is_narrow else thread, threads
-            loaders = left.loaders(tiling, place, 0, team) + right.loaders(tiling, place, 1, team)
-            held = [loader.fetch(number, masked) for loader in loaders]
-            ring.claim(turn)
-            for loader, registers in zip(loaders, held, strict=True):
-                loader.stash(registers, number, fx.Uint32(ring.stage(turn)), masked)
+        masked = tiling.extents[3].is_ragged(bk)
 
         def one_tile(place: Place, first: Value) -> None:
+            loaders = left.loaders(tiling, place, 0, thread, threads) + right.loaders(tiling, place, 1, thread, threads)
+
             def step(k: Value, nothing: tuple[()]) -> tuple[()]:
                 number = place.first + tiling.index(k)
-                filling = partial(fill, place, number, first + k)
-                if cuts_vectors:  # each masked load then branches
-                    fx.branch(number < depth.value // bk, partial(filling, False), partial(filling, True))
-                else:
-                    filling(depth.is_ragged(bk))
+                held = [loader.fetch(number, masked) for loader in loaders]
+                landed = ring.claim(first + k)
+                for loader, registers in zip(loaders, held, strict=True):
+                    loader.stash(registers, number, fx.Uint32(ring.stage(first + k)), masked)
                 nvvm.fence_proxy_async()
                 fx.wave_barrier()
-                fx.branch(fx.lane_id() == 0, lambda: ring.arrive(first + k))
+                fx.branch(fx.lane_id() == 0, lambda: nvvm.mbarrier_arrive(landed))
                 return nothing
 
             fx.loop((team - first) % teams, fx.Uint32(place.steps), fx.Uint32(teams), step, (), unroll=1)
@@ -114,8 +98,7 @@ def compensated_product(
                 return nothing
 
             fx.loop(fx.Uint32(0), fx.Uint32(place.steps), 1, step, (), unroll=1)
-            found = _finished(tiling, place, terms, totals[None, 0, 0].load())
-            epilogue.run(tiling, place, found if patches is None else _across_lanes(found, patches))
+            epilogue.run(tiling, place, _finished(tiling, place, terms, totals[None, 0, 0].load()))
 
         _for_each(tiling, one_tile)
 
@@ -137,14 +120,10 @@ def _for_each(tiling: Tiling, body: Callable[[Place, Value], None]) -> None:
         fx.loop(block, fx.Uint32(tiling.places), fx.Uint32(tiling.blocks), turn, zero, unroll=1)
 
 
-def _unhoisted(value: Value) -> Value:
-    """The same value. Addresses that follow from it cannot be computed early, and so take no registers meanwhile."""
-    return fx.shuffle_idx(value, fx.lane_id(), WARP)
-
-
 def _finished(tiling: Tiling, place: Place, terms: Terms, totals: Value) -> Sums:
     (bm, bn, bk), index = tiling.tile, tiling.index
-    warp, lane = divmod(_unhoisted(fx.Uint32(fx.thread_idx.x)) - PRODUCERS, WARP)
+    # The shuffle changes nothing, but the addresses that follow from it cannot be computed early and held in registers.
+    warp, lane = divmod(fx.shuffle_idx(fx.Uint32(fx.thread_idx.x), fx.lane_id(), WARP) - PRODUCERS, WARP)
     rows = [warp * BAND + lane // 4 + down for down in (0, BAND // 2)]
     cols = [lane % 4 * PAIR + across for across in range(0, bn, 4 * PAIR)]
 
@@ -161,23 +140,6 @@ def _finished(tiling: Tiling, place: Place, terms: Terms, totals: Value) -> Sums
     return Sums(rows, cols, lambda i, j: found[i][j], Sharing(4, 1), Sharing(8, 4, bm // BAND, warp))
 
 
-def _across_lanes(sums: Sums, patches: Any) -> Sums:
-    """Each warp passes its band through shared memory, 32 columns at a time. A lane then has a column of each run."""
-    lane, top = fx.Uint32(fx.lane_id()), sums.col_sharing.warp * BAND
-    pairs, runs = WARP // (4 * PAIR), []
-    for first in range(0, len(sums.cols), pairs):
-        products = []
-        for number in range(len(sums.values(0, 0))):
-            for (i, row), j in itertools.product(enumerate(sums.rows), range(pairs)):
-                store(patches, row * PITCH + sums.cols[j], sums.values(i, first + j)[number], Live(PAIR))
-            fx.wave_barrier()
-            products.append([load(patches + (top * PITCH + lane), row * PITCH, Live()) for row in range(BAND)])
-            fx.wave_barrier()
-        runs.append(list(zip(*products, strict=True)))
-    rows, cols = [top + row for row in range(BAND)], [lane + WARP * run for run in range(len(runs))]
-    return Sums(rows, cols, lambda i, j: runs[j][i], Sharing(WARP, 1), sums.col_sharing._replace(lanes=1))
-
-
 class _Tiles:
     """Each stage has a tile for each part, in which the tiles of the `operands` stand one under another."""
 
@@ -189,40 +151,26 @@ class _Tiles:
         self.tensor = nvvm.allocate_tile(allocator, layout, fx.BFloat16)
         self.staged = Staged(fx.get_iter(self.tensor), one, (), along, self.rows * shape[1])
 
-    def loaders(self, tiling: Tiling, place: Place, side: int, team: tuple[Value, int]) -> list[Loader]:
-        return [_Splitter(x, self.staged, tiling, place, side, team, number) for number, x in enumerate(self.operands)]
+    def loaders(self, tiling: Tiling, place: Place, side: int, thread: Value, threads: int) -> list[Loader]:
+        """For one of the `threads` that share a step."""
+        found: list[Loader] = []
+        for number, operand in enumerate(self.operands):
+            loader = _Splitter(operand, self.staged, tiling, place, side, threads)
+            loader.pieces = deal(loader.shape, operand.along, operand.width, threads, thread=thread)
+            loader.top = number * loader.shape[0]
+            found.append(loader)
+        return found
 
 
 class _Splitter(Loader):
-    """Fills the tile with this `number`. `team` is the thread's number among those that share a step, and their count.
-
-    Single elements are taken in pairs, so that each part fills a word.
-    """
-
-    def __init__(
-        self,
-        operand: Operand,
-        staged: Staged,
-        tiling: Tiling,
-        place: Place,
-        side: int,
-        team: tuple[Value, int],
-        number: int,
-    ) -> None:
-        super().__init__(operand, staged, tiling, place, side, team[1])
-        self.top, self.run = number * self.shape[0], max(operand.width, PAIR)
-        self.runs = deal(self.shape, operand.along, self.run, team[1], thread=team[0])
-        steps = [(e, 0) if operand.along == "rows" else (0, e) for e in range(0, self.run, operand.width)]
-        self.pieces = [Piece(run.row + down, run.k + across, run.needed) for run in self.runs for down, across in steps]
+    top = 0  # the first of its rows in the tiles
 
     def write(self, vectors: Sequence[Value], slot: Value) -> None:
-        if self.operand.width == 1:
-            vectors = [join(vectors[first : first + PAIR]) for first in range(0, len(vectors), PAIR)]
         size = self.staged.size
-        for piece, vector in zip(self.runs, vectors, strict=True):
+        for piece, vector in zip(self.pieces, vectors, strict=True):
             start = self.staged.pointer + (slot * (PARTS * size) + self.staged.offset(piece.row + self.top, piece.k))
             rest = vector.to(fx.Float32) * SCALE
             for number in range(PARTS):
                 part = rest.to(fx.BFloat16)
-                store(start, number * size, part, Live(self.run).where(piece.needed))
+                store(start, number * size, part, Live(self.operand.width).where(piece.needed))
                 rest = rest - part.to(fx.Float32)

@@ -15,7 +15,6 @@ from flydsl.schedule.plans.dot.problem import Problem
 from flydsl.schedule.plans.dot.records import BlockTile
 from flydsl.schedule.plans.limits import register_room
 from flydsl.schedule.plans.rows.geometry import ceil_div, power_above
-from flydsl.sizes import gcd
 from flydsl.targets import Target
 
 RATE = 6.0  # float32 multiply-adds in the time that memory takes for a byte
@@ -26,7 +25,6 @@ STAGING_INSTRUCTIONS, STEP_INSTRUCTIONS = 3, 20  # for each element that a threa
 READ_INSTRUCTIONS = 5  # that a unit issues while shared memory gives each lane two words
 EXPOSED = 0.25  # of the shorter of the loop and the memory traffic
 INSTRUCTION_BYTES = 3500  # a lone warp issues an instruction in the time that memory takes for so many
-SHORT_K = 64
 MOST_STEP_SUMS = 16  # words of a thread, up to which a step has sums of its own
 NEAR = (2, 8)  # threads down and across that share rows and columns by shuffles
 
@@ -47,12 +45,6 @@ _SHAPES = (
 def thread_counts(plan: BlockTile) -> tuple[int, int]:
     fields = plan.pinned()
     return fields["bm"] // fields["tm"], fields["bn"] // fields["tn"]
-
-
-def column_run(problem: Problem, target: Target, tn: int) -> int:
-    """A thread's neighbouring columns. Where stores are much of the work, no more than one aligned store takes."""
-    widest = math.gcd(tn, target.access_bytes // problem.accumulator.itemsize)
-    return math.gcd(widest, gcd(problem.extents.n)) if problem.k <= SHORT_K else widest
 
 
 def _side(pins: Pins, names: tuple[str, str], extent: int, size: int, each: int) -> tuple[int, int]:

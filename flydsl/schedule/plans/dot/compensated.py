@@ -31,9 +31,8 @@ from flydsl.targets import Target
 WIDTH = 4  # of a producer's vectors
 PRODUCER_WARPS, PARTS, DEPTH, STEP = 8, 3, 16, 32
 MAX_ROWS, MAX_COLUMNS, MAX_STAGES = 128, 128, 4
-HELD_REGISTERS, NARROW_REGISTERS = 48, 32  # in which a producer's loads wait; narrow ones need more addresses
-ALIGNED_COLUMNS = 8
-FIXED_BYTES = 2 * BARRIER_BYTES + MAX_ROWS * 160  # of shared memory: for barriers, and to exchange sums
+HELD_REGISTERS = 48  # in which a producer's loads wait
+FIXED_BYTES = 2 * BARRIER_BYTES  # of shared memory: the barriers, and the alignment of the tiles
 _COLUMNS = (16, 32, 64, 96, 128)
 _OTHERS = {"turns", "sweep", "resident", "warps_k", "input_stages"}
 
@@ -41,22 +40,16 @@ _OTHERS = {"turns", "sweep", "resident", "warps_k", "input_stages"}
 STEP_TIME, SUM_TIME = 0.09, 4e-5  # of a step of 32, and for each sum in it
 ROW_TIME, COLUMN_TIME, NARROW_TIME = 2.7e-3, 1.8e-3, 2.5e-3  # for each line of A and of B; more if it is not aligned
 INSTRUCTION_TIME = 4.5e-6  # in one thread
-STORE_TIME, NARROW_STORES = 2.7e-5, 1.4  # for each byte of the epilogue; its factor if rows are not aligned
+STORE_TIME, NARROW_STORES = 2.7e-5, 2.3  # for each byte of the epilogue; its factor if rows are not aligned
 START_TIME = 1.5
 BYTES_PER_MICROSECOND = 4.2e6
 EXPOSED = 0.25  # of the shorter of the steps and the memory traffic
 
 
-def load_width(operand: Operand) -> int:
-    """The widest vectors that are aligned in each matrix that it reads."""
+def _is_aligned(operand: Operand) -> bool:
+    """Whether a vector is one access to each matrix that it reads."""
     matrices = [(load.dtype, operand.strided(load)) for load in operand.loads if {operand.row, K} <= load.free]
-    return gcd(WIDTH, *(max(x.alignment(operand.along) // dtype.itemsize, 1) for dtype, x in matrices if x))
-
-
-def exchanges_sums(problem: Problem, bn: int, splits: int) -> bool:
-    """Whether the lanes take neighbouring columns, because their own pairs would store only parts of sectors."""
-    has_rows = splits > 1 or any(s.placement == "element" and s.offset.step(COL) == 1 for s in problem.region.stores)
-    return has_rows and bn % 32 == 0 and gcd(problem.extents.n, ALIGNED_COLUMNS) < ALIGNED_COLUMNS
+    return all(x is None or x.alignment(operand.along) >= WIDTH * dtype.itemsize for dtype, x in matrices)
 
 
 def _words(operand: Operand) -> float:
@@ -72,8 +65,7 @@ def _held(problem: Problem, tile: tuple[int, int, int]) -> float:
 
 def teams_for(problem: Problem, tile: tuple[int, int, int], stages: int) -> int:
     """As many steps are loaded at once as the producers' registers hold."""
-    room = HELD_REGISTERS if all(load_width(x) == WIDTH for x in problem.operands) else NARROW_REGISTERS
-    return max(n for n in (1, 2, 4) if n == 1 or (n <= stages and n * _held(problem, tile) <= room))
+    return max(n for n in (1, 2, 4) if n == 1 or (n <= stages and n * _held(problem, tile) <= HELD_REGISTERS))
 
 
 def _applies(problem: Problem, target: Target, pins: Pins) -> bool:
@@ -138,7 +130,7 @@ class _Estimates:
 
     @staticmethod
     def _line(operand: Operand, usual: float) -> float:
-        loads = max(_words(operand) - 1, 0) * COLUMN_TIME + NARROW_TIME * (WIDTH - load_width(operand)) / (WIDTH - 1)
+        loads = max(_words(operand) - 1, 0) * COLUMN_TIME + NARROW_TIME * (not _is_aligned(operand))
         return usual + loads + STEP * instructions(operand.exprs) * INSTRUCTION_TIME
 
     def cost(self, plan: MmaTile) -> float:

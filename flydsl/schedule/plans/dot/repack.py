@@ -26,7 +26,7 @@ from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
-MIN_WORK = 1 << 25  # multiply-adds, below which another launch cannot pay
+MIN_WORK = 1 << 27  # multiply-adds, below which another launch cannot pay
 MAX_STACKED_BYTES = 16 << 20  # of one operand; a shared copy takes more instructions for each vector
 LINE_BYTES = 128  # long lines start on a line of the cache
 
