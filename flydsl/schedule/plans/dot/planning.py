@@ -57,7 +57,8 @@ def plan_dot(region: Region, target: Target, pins: Pins) -> list[Kernel]:
         _best(region, target, pins) if pins.kind or pins.values else _unpinned(region, target)
     )
     earlier = [copy_kernel(copy, target) for copy in copies]
-    region, later = problem.region, []
+    region = problem.region
+    later: list[Kernel] = []
     partials: Partials = {}
     if (offer.plan.splits or 1) > 1 and not few_rows.adds_in_cluster(offer.plan):
         region, later = split_region(problem, offer.plan.pinned()["splits"], target)
