@@ -58,7 +58,8 @@ def _split_passes(options: Options, joint: torch.fx.GraphModule, inputs: Sequenc
     share_heads(joint.graph)
     gather_by_inverse_orders(joint.graph)
     pad_products(joint.graph)
-    compute_gradients_early(joint.graph)
+    if options.early_gradients:
+        compute_gradients_early(joint.graph)
     reshape_strided_views(joint.graph)
     keep_channels_last(joint.graph)
     return private.min_cut_partition(joint, inputs, **kwargs)

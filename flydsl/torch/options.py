@@ -27,6 +27,7 @@ class Options:
     tune: bool | float = False
     target: Target | None = None
     schedule: Schedule | None = None
+    early_gradients: bool = False
 
 
 def parse_options(options: Mapping[str, Any] | None, mode: str | None) -> Options:
@@ -37,7 +38,7 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None) -> Option
     for name in given:
         if name not in known:
             raise ArgumentError(f"options: {name!r} is not an option of flydsl; use {', '.join(known)}")
-    for name in ("fallback", "fallback_random", "cuda_graphs"):
+    for name in ("fallback", "fallback_random", "cuda_graphs", "early_gradients"):
         if not isinstance(given.get(name, True), bool):
             raise ArgumentError(f"options[{name!r}]: expected True or False, got {given[name]!r}")
     tune = given.get("tune", False)

@@ -81,7 +81,7 @@ def test_pytorch_saves_the_gradients_instead_of_the_logits_if_they_are_linear_in
     leaves = [torch.tensor(normal(512, 8, seed=seed), requires_grad=True) for seed in range(2)]
     labels, saved = torch.arange(512), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
-        result = torch.compile(fn, backend=flydsl.torch.backend)(*leaves, labels)
+        result = torch.compile(fn, backend=flydsl.torch.backend, options={"early_gradients": True})(*leaves, labels)
     assert (max(saved) < 512 * 512) == is_linear
     torch.testing.assert_close(
         torch.autograd.grad(3 * result, leaves), torch.autograd.grad(3 * fn(*leaves, labels), leaves)

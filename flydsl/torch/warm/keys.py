@@ -76,7 +76,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options, line
     storages: dict[int, int] = {}
     aliases = [(storages.setdefault(private.storage_of(x), len(storages)), private.history_of(x)) for x in tensors]
     cards = [torch.cuda.get_device_name(device) for device in dict.fromkeys(x.device for x in tensors if x.is_cuda)]
-    chosen = options.fallback_random, options.cuda_graphs
+    chosen = options.fallback_random, options.cuda_graphs, options.early_gradients
     return cache.digest(graphs, layouts, aliases, cards, chosen, sorted(LOWERINGS), _settings())
 
 
