@@ -80,7 +80,7 @@ class PendingLauncher(Launcher):
 
 class _Worker:
     def __init__(self) -> None:
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))}
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", "flydsl.runtime.program.worker_main"],
             stdin=subprocess.PIPE,
