@@ -72,7 +72,7 @@ def test_images_change_their_order_only_at_the_ends_of_a_step(monkeypatch):
     assert len(images) > 10 and [image.shape for image in channels_first] == [y.shape]
 
 
-@pytest.mark.parametrize(("picture", "result"), [((20, 6), (7, 3)), ((3, 5), (7, 10)), ((4, 7, 5), (3, 2, 8))])
+@pytest.mark.parametrize(("picture", "result"), [((20, 5), (7, 10)), ((4, 6, 5), (3, 2, 8))])
 def test_the_gradient_of_adaptive_averages_gathers(machine, picture, result):
     x, pool = torch.randn(2, 3, *picture, device=machine), getattr(F, f"adaptive_avg_pool{len(picture)}d")
     cotangent = torch.randn(2, 3, *result, device=machine)

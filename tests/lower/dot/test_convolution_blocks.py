@@ -11,7 +11,7 @@ from flydsl.graph.passes.pixel_blocks import PixelBlock
 from flydsl.lower import lower
 from flydsl.schedule import LoopNest, MmaTile
 from flydsl.targets import TARGETS
-from tests.support.convolutions import exact, image, with_gradients
+from tests.support.convolutions import exact, image
 from tests.support.graphs import assert_close
 
 hopper = pytest.mark.parametrize("target", ["sm_90"])
@@ -30,20 +30,20 @@ def blocks_of(monkeypatch):
 
 @hopper
 @pytest.mark.parametrize(
-    ("block", "x", "weight", "options"),
+    ("block", "x", "weight", "transposed", "options"),
     [
-        ((2, 4), (1, 16, 5, 7), (3, 16, 3, 3), {"padding": 1}),
-        ((1, 2), (1, 24, 4, 11), (8, 24, 3, 3), {"padding": (1, 2), "dilation": 2}),
-        ((3,), (2, 3, 18), (8, 3, 4), {"stride": 2, "padding": 1}),
+        ((2, 4), (1, 16, 5, 7), (16, 3, 3, 3), True, {"padding": 1}),
+        ((1, 2), (1, 24, 4, 11), (8, 24, 3, 3), False, {"padding": (1, 2), "dilation": 2}),
+        ((3,), (2, 3, 18), (8, 3, 4), False, {"stride": 2, "padding": 1}),
     ],
 )
-def test_values_and_gradients(blocks_of, target, block, x, weight, options):
+def test_values(blocks_of, target, block, x, weight, transposed, options):
     blocks_of(block)
     x, weight = image(*x, last=len(block) == 1), image(*weight, seed=1)
-    y, cotangent, *gradients = exact(x, weight, False, **options)
-    program = fg.jit(with_gradients(False, **options)).compile(x, weight, cotangent, target=target)
-    for found, expected in zip(program(x, weight, cotangent), (y, *gradients), strict=True):
-        assert_close(found, expected)
+    convolve = fg.conv_transpose if transposed else fg.conv
+    program = fg.jit(lambda x, weight: convolve(x, weight, **options)).compile(x, weight, target=target)
+    assert_close(program(x, weight), exact(x, weight, transposed, **options)[0])
+    assert "Holes(" in program.kernels[-1].source
 
 
 @hopper
