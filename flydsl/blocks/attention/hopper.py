@@ -66,8 +66,6 @@ class Hopper:
     What a rule loads `ahead` must not depend on the own row. It reaches shared memory with the first summed tile.
     """
 
-    UNIFORM = False
-
     def __init__(
         self,
         tiling: Tiling,
@@ -93,7 +91,7 @@ class Hopper:
         self.pages = pages or [None] * len(others)
         self.features = [features for _, features, _ in others]
         self.columns: Columns | None = None
-        self.is_uniform = len(summed) > 1 or self.UNIFORM
+        self.is_uniform = len(summed) > 1
         self._allocate_tiles()
         self.held = Ring(allocator, resident, self.groups)
         self.rings = [Ring(allocator, stages, self.groups) for _ in others]
