@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import flydsl.expr as fx
@@ -16,7 +15,6 @@ from flydsl.blocks.sort.items import Order
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS  # and so many threads in a block, each in charge of one
-BALLOTED = 2  # of every four elements. Ballots keep the ALUs busy, and the other way shared memory
 _IN_BLOCK: dict[str, Any] = {"syncscope": fx.rocdl.SyncScope.Workgroup}
 ADDING = Reducer(lambda a, b: (a[0] + b[0],), (fx.Int32(0),))
 
@@ -82,10 +80,7 @@ class RadixTile:
         warps, own = DIGITS // self._wave, self._warp * DIGITS
         counts, masks = self._zeros(fx.Int32, warps), self._zeros(getattr(fx, f"Uint{self._wave}"), warps)
         fx.barrier()
-        ranks = [
-            _rank_in_warp(counts + (own + digit), digit, None if k % 4 < BALLOTED else masks + (own + digit))
-            for k, digit in enumerate(digits)
-        ]
+        ranks = [_rank_in_warp(counts + (own + digit), masks + (own + digit)) for digit in digits]
         fx.barrier()
 
         in_warps = [counts[self._thread + warp * DIGITS] for warp in range(warps)]
@@ -102,38 +97,22 @@ def increment(count: Any) -> None:
     fx.atomic_add(count, 1, **_IN_BLOCK)
 
 
-def ballot(condition: Value) -> Value:
-    """A bit for each lane of the warp in which the condition holds."""
-    if fx.current_target().vendor == "nvidia":
-        return fx.nvvm.ballot(condition)
-    return fx.rocdl.ballot(getattr(fx, f"Uint{fx.num_warp_threads()}"), condition)
-
-
 def lanes_below(mask: Value) -> Value:
     """How many of the mask's lanes come before this one."""
     return fx.Int32(fx.ctpop(mask & ((mask.dtype(1) << fx.lane_id().to(mask.dtype)) - 1)))
 
 
-def _peers(digit: Value) -> Value:
-    """The lanes that have this one's digit."""
-    bits = [digit & 1 << bit != 0 for bit in range(DIGIT_BITS)]
-    votes = list(map(ballot, bits))
-    return reduce(operator.and_, (fx.where(bit, vote, ~vote) for bit, vote in zip(bits, votes, strict=True)))
-
-
-def _rank_in_warp(count: Any, digit: Value, mask: Any) -> Value:
-    """How many of the warp's earlier elements have this one's digit. Its lanes meet in `mask`, or else by ballots."""
-    if mask is not None:
-        fx.atomic_or(mask, mask.dtype(1) << fx.lane_id().to(mask.dtype), **_IN_BLOCK)
-        fx.wave_barrier()
-    peers, earlier = _peers(digit) if mask is None else mask.load(), count.load()
+def _rank_in_warp(count: Any, mask: Any) -> Value:
+    """How many of the warp's earlier elements have this one's digit. The lanes that share it meet in `mask`."""
+    fx.atomic_or(mask, mask.dtype(1) << fx.lane_id().to(mask.dtype), **_IN_BLOCK)
+    fx.wave_barrier()
+    peers, earlier = mask.load(), count.load()
     below = lanes_below(peers)
     fx.wave_barrier()
 
     def advance() -> None:
         count.store(earlier + fx.Int32(fx.ctpop(peers)))
-        if mask is not None:
-            mask.store(peers.dtype(0))
+        mask.store(peers.dtype(0))
 
     fx.branch(below == 0, advance)
     fx.wave_barrier()

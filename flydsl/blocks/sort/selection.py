@@ -12,7 +12,7 @@ from flydsl.blocks.reduce.reducers import Reducer
 from flydsl.blocks.reduce.scan import warp_scan
 from flydsl.blocks.reduce.team import Team, warp_reduce
 from flydsl.blocks.sort.items import Order
-from flydsl.blocks.sort.radix import ADDING, DIGIT_BITS, DIGITS, ballot, increment, lanes_below
+from flydsl.blocks.sort.radix import ADDING, DIGIT_BITS, DIGITS, increment, lanes_below
 
 IN_FLIGHT = 8  # loads of each thread
 
@@ -79,7 +79,7 @@ class Selection:
 
         def place(key: Value, position: Value, exists: Value, counts: Any) -> Any:
             is_less, is_equal = kinds(key, exists)
-            masks = ballot(is_less), ballot(is_equal)
+            masks = _ballot(is_less), _ballot(is_equal)
             less, equal = (n + lanes_below(mask) for n, mask in zip(counts, masks, strict=True))
             taken = partial(put, less + fx.min(equal, ties + 1), position, is_equal & (equal == ties))
             fx.branch(is_less | (is_equal & (equal <= ties)), taken)
@@ -88,3 +88,10 @@ class Selection:
         both = Reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), (fx.Int32(0),) * 2)
         in_warp = warp_reduce(tuple(self._walk(count, both.identity)), both, self._wave)
         self._walk(place, self._team.prefix(in_warp, both)[0])
+
+
+def _ballot(condition: Value) -> Value:
+    """A bit for each lane of the warp in which the condition holds."""
+    if fx.current_target().vendor == "nvidia":
+        return fx.nvvm.ballot(condition)
+    return fx.rocdl.ballot(getattr(fx, f"Uint{fx.num_warp_threads()}"), condition)
