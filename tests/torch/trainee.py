@@ -92,6 +92,7 @@ def check_sharding(rank):
         return parallelize_module(model, mesh, {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
 
     for shard, seed in ((fully_sharded, rank), (tensor_parallel, 0)):
+        torch.compiler.reset()  # earlier shapes would make these dynamic, which PyTorch 2.13 cannot trace on DTensors
         torch.manual_seed(0)
         whole = torch.nn.Sequential(Feed(), Feed())
         ours, eager = (shard(copy.deepcopy(whole)) for _ in range(2))
