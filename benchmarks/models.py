@@ -46,7 +46,7 @@ BATCHES = {
 LLAMAS = {"llama": (2048, 8192, 16, 32, 128256), "llama8b": (4096, 14336, 32, 32, 128256)}
 NETWORKS = tuple(name + order for name in ("resnet", "convnext", "densenet", "unet") for order in ("", "_last"))
 ARCHITECTURES = ("vit", "swin", "mixer", "efficientnet", "mobilenet", "regnet", "bert", "t5", "whisper", "wav2vec2")
-WARM_UP, SAMPLES, CALLS = 3, 7, {"decode": 16, "generate": 1}  # 5 calls in a sample of any other phase
+WARM_UP, SAMPLES, CALLS = 3, 7, 5
 PROMPT, NEW_TOKENS = 512, 128
 MOST_ERROR = 0.5  # however far off eager mode is; results that are all zeros have an error of 1
 JOB_SECONDS = 300
@@ -262,7 +262,7 @@ def warm_up() -> Row:
 def sample() -> Row:
     from benchmarks.sharing import alone
 
-    calls, samples = CALLS.get(_held["case"].phase, 5), _held.setdefault("samples", [])
+    calls, samples = 1 if _held["case"].phase == "generate" else CALLS, _held.setdefault("samples", [])
     with alone():
         start = time.perf_counter()
         _repeat(_held["step"], calls)

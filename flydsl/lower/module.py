@@ -255,12 +255,8 @@ class Module:
         cluster: int = 1,
         blocks_per_unit: int | None = None,
         host: Mapping[str, str] | None = None,
-        spare_shared: int = 0,
     ) -> str:
-        """The whole module. `host` has further kernel parameters, each with the launcher's text for it.
-
-        `spare_shared` bytes of shared memory are taken, and left unused.
-        """
+        """The whole module. `host` has further kernel parameters, each with the launcher's text for it."""
         if self._grids is not None:
             assert cluster == 1 and not host  # a persistent program is planned without clusters and TMA
             self._grids.append(Grid(blocks, threads))
@@ -278,7 +274,6 @@ class Module:
         typed = [*(f"{name}: fx.Int64" for name in used), *(f"{name}: fx.Tensor" for name in self.pointers.values())]
         parameters = ", ".join([*typed, *host])
         options = f", cluster=({cluster}, 1, 1)" if cluster > 1 else ""
-        options += f", smem={spare_shared}" * bool(spare_shared)
         if blocks_per_unit:
             options += f', value_attrs={{"min_blocks_per_unit": {blocks_per_unit}}}'
         arguments = ", ".join([*used, *self.pointers.values(), *host])

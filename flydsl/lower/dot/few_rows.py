@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from flydsl.lower.dot.mma_tile import operation_text
 from flydsl.lower.dot.parts import MATMUL, Parts
@@ -15,8 +14,6 @@ from flydsl.schedule.plans.dot.few_rows import Lanes
 from flydsl.schedule.plans.dot.joined import Joined
 from flydsl.schedule.plans.rows.geometry import ceil_div
 from flydsl.sizes import Extent, upper_bound
-
-_LONG_BYTES = 16 << 20
 
 
 def expand(module: Module) -> str:
@@ -58,16 +55,8 @@ def expand(module: Module) -> str:
     # Left to itself, ptxas saves registers by putting loads off until they are needed.
     blocks = sum(jobs.values())
     per_unit = min(*(each.blocks_per_unit for each in lanes), ceil_div(upper_bound(blocks), target.units))
-    options: dict[str, Any] = {
-        "cluster": lanes[0].cluster,
-        "blocks_per_unit": per_unit if target.vendor == "nvidia" else None,
-    }
-    used = 4 * size + (rows.nbytes if rows else 0)
-    is_long = module.waits_itself and sum(buffer.nbytes for buffer in set(weights)) >= _LONG_BYTES
-    # Blocks that start early go wherever there is room first. Two on one unit would take twice as long as the rest.
-    if is_long and upper_bound(blocks) <= target.units and target.max_cluster > 1:
-        options["spare_shared"] = max(target.shared_bytes // 2 + 1024 - used, 0)
-    return module.text(blocks, lanes[0].threads, **options)
+    limit = per_unit if target.vendor == "nvidia" else None
+    return module.text(blocks, lanes[0].threads, cluster=lanes[0].cluster, blocks_per_unit=limit)
 
 
 def _prologue(module: Module, kernel: Kernel, wait: str | None) -> str:

@@ -41,7 +41,6 @@ LONE_REGISTERS, PROLOGUE_REGISTERS = 190, 30  # the same for a block that has it
 PADDING = 8
 BYTES_IN_FLIGHT = 40 << 10  # with this much on its way to each unit, memory is busy
 AMPLE_BYTES_IN_FLIGHT = 64 << 10  # loads come in bursts, so up to this much still helps
-LONE_BYTES_IN_FLIGHT = 128 << 10  # or this much, where no other block's loads fill the gaps between a block's own
 UNIT_SPEEDUP = 2.0  # how much more than its share of the bandwidth one unit can draw
 STREAMING_SHARE = 0.95  # reads alone, with no barrier between them, are faster than the cost model's copy
 PAGE_BYTES = 12  # each piece of a line of B takes as long as this many more bytes, so long pieces are better
@@ -290,7 +289,7 @@ def _cost(
     computed = sum(lanes.slots(x) * lanes.terms for x in problem.operands if not x.direct and target.vendor == "amd")
     safe = SAFE_REGISTERS
     if blocks <= target.units and isa.has("wait_for_dependencies", target):  # whose first loads overlap the last kernel
-        safe, ramp = LONE_REGISTERS - resident * PROLOGUE_REGISTERS, max(1 - in_flight / LONE_BYTES_IN_FLIGHT, 0) / 6
+        safe, ramp = LONE_REGISTERS - resident * PROLOGUE_REGISTERS, ramp / 4
     risk = total * max((lanes.registers + stages * computed) / safe - 1, 0) * 4
     pages = PAGE_BYTES / max(line, 1)
     if moved <= SMALL_BYTES:  # each round but the first counts, and what the busiest unit loads
