@@ -37,7 +37,6 @@ from flydsl.expr import nvvm
 DEPTH = 16  # of one wgmma
 TILE_ALIGNMENT = 8 * SWIZZLE_BYTES
 MAX_UNROLLED_STEPS = 2
-_REGISTERS = {2: (24, 240)}  # for the producer and each of two consumers, which hold an operand beside their sums
 
 
 def _nbytes(rows: int, columns: int, dtype: Any) -> int:
@@ -175,7 +174,7 @@ class HopperChain:
             for epilogue in self.epilogues.values():
                 epilogue.drain()
 
-        specialize(produce, consume, self.consumers, self.cluster, registers=_REGISTERS.get(self.consumers))
+        specialize(produce, consume, self.consumers, self.cluster)
 
     def _each_run(self, body: Callable[..., None], first: Value = 0, every: int = 1) -> Value:
         """Calls `body(fills, serial, batch, row, run)`, and returns the count of fills."""

@@ -45,6 +45,8 @@ _TILES = (128, 192, 256)
 
 # Cycles for which a warpgroup waits.
 PRODUCT_LATENCY, PASS_LATENCY, STORE_LATENCY, REDUCTION_LATENCY, EXCHANGE_LATENCY = 150, 50, 200, 100, 500
+LOOP_MARGIN = 1.3  # loops have not been timed, and other chains take up to 1.25 times their estimates
+THREE_WARPS = 1.2  # how much faster passes run if each scheduler has three warps, at different steps, and not two
 CONTENTION = 0.8
 LARGE_CLUSTERS = 1.02  # beside the units that they leave idle
 HIDDEN_SHARE = 0.2  # of the passes that run beside another warpgroup's products, which still take power
@@ -324,6 +326,7 @@ class HopperGeometry(Geometry):
         if self._longest_stretch() >= self.fields["stages"] or self.groups == 1:
             return alone, alone
         # The ring lets the warpgroups drift apart. The more there are, the less often all want the same units.
+        computing /= THREE_WARPS if self.groups == 3 else 1
         return alone, max(multiplying, computing) + (CONTENTION * min(multiplying, computing) + waiting) / self.groups
 
     def cost(self) -> float:
@@ -334,7 +337,8 @@ class HopperGeometry(Geometry):
         cycles = alone + (runs - 1) * each + wgmma.LOAD_LATENCY * bool(self.resident)
         moved, scattered = self.traffic()
         time = cycles * wgmma.BYTES_PER_CYCLE * (LARGE_CLUSTERS if self.cluster > 2 else 1)
-        return LAUNCH_BYTES + max(time, moved) + scattered + min(time, moved) / 64
+        doubt = LOOP_MARGIN if self.program.loops else 1
+        return LAUNCH_BYTES + doubt * (max(time, moved) + scattered + min(time, moved) / 64)
 
 
 @functools.lru_cache(maxsize=256)

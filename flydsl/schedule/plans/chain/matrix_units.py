@@ -31,6 +31,7 @@ _TEAMS = (
     *((256, 8, 1), (128, 4, 1), (128, 2, 2), (128, 4, 2), (128, 2, 4), (64, 4, 1), (64, 2, 2), (64, 2, 4)),
     *((64, 1, 4), (64, 1, 8), (32, 1, 4), (32, 1, 8), (16, 1, 4)),
 )
+HOPPER_MARGIN = 4  # on Hopper this engine has not been timed, and a short `mma.sync` dot has taken so many estimates
 _TILES = (64, 128, 256)
 
 
@@ -180,4 +181,5 @@ class MmaGeometry(Geometry):
         waits *= ceil_div(self.runs, units * self.needs.resident(self.target)) * LATENCY_BYTES
         moved, scattered = self.traffic()
         time = max(work, waits + work / 8)
-        return LAUNCH_BYTES + max(time, moved) + scattered + min(time, moved) / 64
+        doubt = HOPPER_MARGIN if self.target.matrix == "wgmma" else 1
+        return LAUNCH_BYTES + doubt * (max(time, moved) + scattered + min(time, moved) / 64)
