@@ -68,8 +68,13 @@ def test_long_rows_keep_large_offsets_and_special_values(name):
 
 @pytest.mark.parametrize(
     "fn",
-    [lambda z: total((z / peak(abs(z))) ** 2), lambda z: total(z - fg.mean(z, axis=-1, keepdims=True))],
-    ids=["a scale that prevents overflow", "a deviation from the mean"],
+    [
+        lambda z: total((z / peak(abs(z))) ** 2),
+        lambda z: total(z - fg.mean(z, axis=-1, keepdims=True)),
+        lambda z: total(z - fg.min(z, axis=-1, keepdims=True)),
+        lambda z: total((z < 9) * (z - peak(fg.where(z < 9, z, -np.inf)))),
+    ],
+    ids=["a scale that prevents overflow", "a deviation from the mean", "from the minimum", "from a masked maximum"],
 )
 def test_what_would_lose_range_or_precision_is_left_alone(fn):
     (group,) = lower(fg.jit(fn).trace(normal(6, COLUMNS)), TARGETS["sm_90"]).scheduled.groups

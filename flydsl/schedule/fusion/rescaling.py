@@ -185,7 +185,15 @@ class _Expansion:
             is_scaled = not m.y and not all(isinstance(x, Constant) for x in m.outside)
             if is_scaled and not any(_function(x) in ("exp", "exp2") for x in m.weights):
                 return None
+            if m.y and not m.slope and not all(_is_measured_from_peak(x, m.y) for x in m.outside if COL in x.free):
+                return None
         return monomials if 0 < len(monomials) <= MOST_MONOMIALS else None
+
+
+def _is_measured_from_peak(e: Expr, y: Expr) -> bool:
+    """Whether its shift is y's own maximum. The sum of y - min y would be n (max y - min y) less nearly as much."""
+    extrema = (x for x in in_order([e]) if _builtin(x) in ("maximum", "minimum"))
+    return all(_builtin(x) == "maximum" and _unwidened(x.operands[0].operands[0]) is y for x in extrema)
 
 
 def _is_zero(e: Expr) -> bool:
