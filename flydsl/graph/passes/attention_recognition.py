@@ -209,18 +209,27 @@ class _Rewrite:
             if rest is None and (later := self._divided_later(dot, power)):
                 rest = later[2]
             softmax = self._softmax(power.exponent, v, power.factors, (rest or power).number)
-            # The softmax of a row of -inf is NaN, and stays so.
-            sums = softmax.mean + expand_dims(where(softmax.total == 0, math.nan, -0.0), -1) if rest else softmax.mean
-            total = ones_like(softmax.total) if rest else self._total(softmax, power.exponent)
-            sums = sums * expand_dims(self._scaled(total, (rest or power)._replace(number=1.0)), -1)
+            sums = softmax.mean
+            # The softmax of a row of -inf is NaN, and stays so unless a `where` follows it.
+            if rest and not (power.selected and self._normalised(power.selected)):
+                sums = sums + expand_dims(where(softmax.total == 0, math.nan, -0.0), -1)
+            unit = (rest or power)._replace(number=1.0)
+            total = self._scaled(ones_like(softmax.total), unit) if rest else self._total(softmax, unit)
+            sums = sums * expand_dims(total, -1)
         if later:
             value, layout, _ = later
             return value, astype(layouts.laid_out(sums, layout, self.order, value.shape), value.dtype)
         sums = reshape(sums, (*self.q.shape[:2], v.shape[2]))
         return result, sums if dot.operands[0] is x else permute_dims(sums, (0, 2, 1))
 
-    def _total(self, softmax: _Softmax, form: Shifted) -> Tensor:
-        return softmax.total * exp(self._shifted(softmax.shift, form))
+    def _total(self, softmax: _Softmax, power: Power) -> Tensor:
+        """The row's sum of the power without its factors. A `where` hides the NaNs of a row of -inf."""
+        exponent = self._shifted(softmax.shift, power.exponent)
+        if power.selected is None:
+            return self._scaled(softmax.total * exp(exponent), power)
+        is_empty, inside = softmax.total == 0, power.selected.rows
+        total = self._scaled(softmax.total * exp(where(is_empty, 0, exponent)), power._replace(rows=inside))
+        return self._scaled(where(is_empty, 0, total), Power(power.exponent, rows=power.rows[len(inside) :]))
 
     def _sum(self, x: Value) -> Tensor:
         power = self.forms.power(x)
@@ -230,9 +239,12 @@ class _Rewrite:
                 raise NoMatchError
             return self._attend(x, None, self._ones())[0][..., 0]
         if not power.factors:
-            return self._scaled(self._total(self._softmax(power.exponent), power.exponent), power)
+            return self._total(self._softmax(power.exponent), power)
+        # Weights are scaled by the whole row's maximum, which a factor may remove. What is left could underflow.
+        if self.q.dtype == dtypes.float16 or not power.exponent.shifts:
+            raise NoMatchError
         softmax = self._softmax(power.exponent, self._ones(), power.factors)
-        return self._scaled(softmax.mean[..., 0] * self._total(softmax, power.exponent), power)
+        return softmax.mean[..., 0] * self._total(softmax, power)
 
     def _maximum(self, x: Value, result: Value) -> Tensor:
         form = self.forms.shifted(x)

@@ -59,6 +59,7 @@ class Power(NamedTuple):
     rows: tuple[tuple[Row, int], ...] = ()
     factors: tuple[Factor, ...] = ()
     is_cut: bool = False  # back to the scores' own columns
+    selected: Power | None = None  # what the outermost `where` chooses from; it gives 0 even where that is NaN
 
 
 class Forms:
@@ -142,7 +143,7 @@ class Forms:
             condition, *choices = node.operands
             for keeps, (kept, other) in ((True, choices), (False, choices[::-1])):
                 if self.number(other) == 0 and kept in self.region.layouts and (inner := self.power(kept)):
-                    return inner._replace(factors=(*inner.factors, Factor(condition, layout, keeps)))
+                    return inner._replace(factors=(*inner.factors, Factor(condition, layout, keeps)), selected=inner)
         if name in ("mul", "div") and (sides := self._sides(node)) and (inner := self.power(sides[0])):
             other, sign = sides[1], 1 if name == "mul" else -1
             if (number := self.number(other)) and math.isfinite(number):

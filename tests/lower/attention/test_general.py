@@ -49,6 +49,38 @@ def test_a_maximum_that_is_read_is_exact(target):
     assert plans(program) == ["FlashAttention"]
 
 
+def masked_twice(scores, mask, v):
+    return fg.where(mask, fg.softmax(fg.where(mask, scores, -math.inf)), 0).to(v.dtype) @ v
+
+
+def masked_twice_by_hand(scores, mask, v):
+    scores = fg.where(mask, scores, -math.inf)
+    powers = fg.where(mask, fg.exp(scores - scores.max(-1, keepdims=True)), 0)
+    return powers.to(v.dtype) @ v / (powers.sum(-1, keepdims=True) + 1e-6)
+
+
+@pytest.mark.parametrize("attend", [masked_twice, masked_twice_by_hand])
+def test_a_mask_on_the_weights_clears_a_row_that_is_wholly_masked(attend):
+    q, k, v, _ = operands(heads=1, queries=9, keys=40, depth=16)
+    mask = (normal(9, 40) > 0) & (np.arange(9) != 3)[:, None]
+    program, result = run(
+        lambda q, k, v, m: attend((q @ k.mT).to(fg.float32) / 4, m, v), q, k, v, mask, target="gfx942"
+    )
+    assert_accurate(result, exact(q, k, v, mask_mod=lambda b, h, i, j: mask)[0], BF16)
+    assert "FlashAttention" in plans(program) and not result[..., 3, :].any()
+
+
+@pytest.mark.parametrize(("power", "dtype", "gap"), [(fg.softmax, np.float16, 25), (fg.exp, BF16, 200)])
+def test_weights_are_normalised_after_a_mask_has_hidden_the_largest(power, dtype, gap):
+    def function(q, k, v, bias):
+        weights = fg.where(bias == 0, power((q @ k.mT).to(fg.float32) / 4 + bias), 0)
+        return (weights / weights.sum(-1, keepdims=True)).to(v.dtype) @ v
+
+    q, k, v, _ = operands(heads=1, queries=9, keys=40, depth=16, dtype=dtype)
+    _, result = run(function, q, k, v, np.float32(gap) * (np.arange(40) == 0), target="gfx942")
+    assert_accurate(result, exact(q, k[:, :, 1:], v[:, :, 1:])[0])
+
+
 @pytest.mark.parametrize(("target", "depth", "features"), [("gfx950", 288, 264), ("sm_90", 576, 512)])
 def test_a_latent_cache_is_both_keys_and_values(target, depth, features):
     q, cache, _, _ = operands(heads=1, queries=9, keys=70 if target == "sm_90" else 20, depth=depth)
