@@ -40,3 +40,10 @@ def test_gradients_match_float64(target, device, dtype):
     total(*wide).sum().backward()
     for found, exact in zip(ours, wide, strict=True):
         torch.testing.assert_close(found.grad.cpu().double(), exact.grad, rtol=4 * torch.finfo(dtype).eps, atol=2e-6)
+
+
+@pytest.mark.parametrize("target", ["sm_90"])
+def test_the_gradient_of_mish_at_the_ends_of_the_range(target, device):
+    x = torch.tensor([-3e38, 3e38], device=device, requires_grad=True)
+    compiled(lambda x: F.mish(x), target)(x).sum().backward()
+    assert x.grad.tolist() == [0, 1]

@@ -70,7 +70,7 @@ def mish(m: Any, x: Tensor) -> Tensor:
 @_lowers("mish_backward")
 def mish_backward(m: Any, grad: Tensor, x: Tensor) -> Tensor:
     power, numerator, inverse = _mish_parts(m, x)
-    slope = numerator * inverse + 4 * x * (power * inverse) * ((power + 1) * inverse)
+    slope = numerator * inverse + x * (4 * power * inverse) * ((power + 1) * inverse)
     return grad * fg.where(x < _MISH_IS_LINEAR, slope, x * 0 + 1)  # PyTorch's is NaN at infinity
 
 
