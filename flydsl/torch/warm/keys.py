@@ -156,7 +156,7 @@ def _name(function: Any) -> object:
         raise Unkeyed(f"it calls {function}")
     if isinstance(function, private.OpOverload | private.OpOverloadPacket):
         return str(function)
-    return getattr(function, "__module__", None), getattr(function, "__qualname__", None) or function.__name__
+    return [getattr(function, part, None) for part in ("__module__", "__qualname__", "__name__")]
 
 
 def _python_function(function: Any) -> object:
