@@ -114,8 +114,8 @@ def _formula(node: fx.Node) -> Any:
     if name in _SAME:
         return _viewed(node)
     if name == "slice":
-        defaults: list[Any] = [0, None, None, 1]
-        axis, start, _, step = [*args[1:], *defaults[len(args) - 1 :]]
+        complete: list[Any] = [*args, *[None, 0, None, None, 1][len(args) :]]
+        _, axis, start, _, step = complete
         if not (first := _number(start or 0)).is_nonnegative:
             raise _UnknownError
         return _at(args[0], _with_index(axis, first + _number(step) * INDICES[axis % rank], rank))
