@@ -7,14 +7,11 @@ from flydsl.lower.module import Module
 from flydsl.lower.passes import Passes
 from flydsl.lower.scope import ELEMENT, Scope
 from flydsl.schedule.ir.index import Division, Index, variable
-from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL
 from flydsl.schedule.ir.tile_ops import Compute
+from flydsl.schedule.plans.elementwise.planning import long_line
 from flydsl.schedule.plans.rows.geometry import ceil_div
-from flydsl.sizes import is_dynamic, upper_bound
-from flydsl.targets import Target
-
-WARPS_IN_A_LINE = 4  # at least, since a warp with a vector that crosses into the next line runs both forms
+from flydsl.sizes import upper_bound
 
 
 class FlatPrinter(LayoutPrinter):
@@ -33,7 +30,7 @@ class FlatPrinter(LayoutPrinter):
         outer = Scope(module, [], 1, "blocks.Live()")
         place = {COL: variable("at.col", ceil_div(length, width)) * width + variable(ELEMENT, width)}
         body = Passes(outer, lambda: Scope(module, [place], width, "at.live", outer)).body(statement.stores)
-        if self.layout.unroll > 1 or (size := _long_line(self.region, width, module.target)) is None:
+        if self.layout.unroll > 1 or (size := long_line(self.region, width, module.target)) is None:
             module.line(f"sweep.run({body})")
             return
 
@@ -45,18 +42,6 @@ class FlatPrinter(LayoutPrinter):
             module.line(f"sweep.run({quick})")
         with module.block("else:"):
             module.line(f"sweep.run({body})")
-
-
-def _long_line(region: Region, width: int, target: Target) -> int | None:
-    """The length of an inner axis that vectors do not divide, if few warps have a vector that crosses its end."""
-    atoms = [atom for expr in region.exprs for index in expr.indices for atom, _ in index.terms]
-    sizes = set()
-    while atoms:
-        if isinstance(atom := atoms.pop(), Division):
-            atoms += [inner for inner, _ in atom.operand.terms]
-            if atom.operand == variable(COL, region.cols) and not is_dynamic(atom.divisor) and atom.divisor % width:
-                sizes.add(atom.divisor)
-    return min(sizes) if sizes and min(sizes) >= WARPS_IN_A_LINE * target.wave * width else None
 
 
 class _InOneLine(Scope):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flydsl.graph as fg
+from flydsl.graph.ops.reductions import moments
 from flydsl.schedule import (
     Generic,
     ReductionAtomic,
@@ -219,3 +220,11 @@ def test_a_shuffle_is_not_folded_into_a_wide_multiplication(target):
     program, out = run(lambda x: fg.prod(x.to(fg.int64), 1).to(fg.int32), x, target=target)
     np.testing.assert_array_equal(out, x.prod(1, np.int64).astype(np.int32))
     assert not re.search(r"v_mad\w*_[iu]64_[iu]32\w*_dpp", program.kernels[0].assembly)
+
+
+def test_a_mean_beside_its_variance_is_as_accurate_as_one_alone(target):
+    x = np.random.default_rng(0).standard_normal((4, 20000)).astype(np.float32)
+    x -= x.mean(1, keepdims=True)
+    x[:, 0] = 4  # from which one pass measures the others
+    both = fg.jit(lambda x: (moments(x, 1).mean, fg.var(x, axis=1))).compile(x, target=target)
+    np.testing.assert_allclose(both(x)[0][:, 0], x.astype(np.float64).mean(1), rtol=0, atol=1e-8)

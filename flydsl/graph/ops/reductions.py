@@ -151,7 +151,9 @@ def moments(x: Tensor, axis: Axes) -> Moments:
     # Both corrections are zero in exact arithmetic, so they have no gradient.
     error = stop_gradient(where(isfinite(drift), drift / count(x, axis), 0))
     excess = stop_gradient(where(isinf(squares), 0, minimum(drift * error, squares)))
-    corrected = Moments(centre + error, deviation - error, squares - excess)
+    # The error is known only to a rounding of the spread, which would spoil a mean that is smaller than that.
+    is_offset = centre * centre * count(x, axis) >= squares
+    corrected = Moments(centre + where(is_offset, error, 0), deviation - error, squares - excess)
     x.graph.set_prefix(mark, "correction_")
     x.graph.set_revised(mark, "variance")
     return corrected

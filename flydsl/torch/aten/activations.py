@@ -8,6 +8,7 @@ from typing import Any
 
 import flydsl.graph as fg
 from flydsl.graph import Tensor
+from flydsl.graph.ir.rounding import widened
 from flydsl.graph.ops.elementwise import in_float32, math_for
 from flydsl.graph.ops.revisions import revised
 from flydsl.torch.aten.table import lowers
@@ -46,12 +47,15 @@ def softplus(m: Any, x: Tensor, beta: float = 1, threshold: float = 20) -> Tenso
 
 
 @lowers("log_sigmoid_forward")
-@revised("log_sigmoid")
 def log_sigmoid(out: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Only PyTorch's own gradient on a CPU reads the second result."""
-    m, wide = math_for(x), x.to(fg.result_type(x.dtype, fg.float32))
-    power = m.exp(-fg.abs(wide))
-    return fg.minimum(wide, 0) - m.log1p(power), power if out[1].shape == out[0].shape else fg.zeros(0, dtype=x.dtype)
+    power = math_for(x).exp(-fg.abs(x.to(widened(x.dtype))))
+    return _log_sigmoid(x, power), power if out[1].shape == out[0].shape else fg.zeros(0, dtype=x.dtype)
+
+
+@revised("log_sigmoid")
+def _log_sigmoid(x: Tensor, power: Tensor) -> Tensor:
+    return fg.minimum(x.to(power.dtype), 0) - math_for(x).log1p(power)
 
 
 def _mish_parts(m: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

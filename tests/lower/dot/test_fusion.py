@@ -118,8 +118,8 @@ def test_the_epilogue_of_split_sums_runs_once(target):
     assert_close(result, np.matmul(*wide(a, b)).max(-1) + 1, terms=16 * K)
 
 
-def test_what_needs_whole_rows_gets_a_kernel_of_its_own(target):
-    a, b = operands(M, N, K, BF16)
+def test_what_needs_whole_rows_gets_a_kernel_of_its_own_if_no_tile_spans_them(target):
+    a, b = operands(8, 4100, 16, BF16)
     program, result = run(lambda x, y: fg.softmax(product(x, y) / 8, axis=-1), a, b, target=target)
     assert len(program.kernels) == 2
     np.testing.assert_allclose(result, softmax(np.matmul(*wide(a, b)) / 8), rtol=2e-5)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from flydsl.schedule.fusion import cost
 from flydsl.schedule.fusion.cost import bytes_moved, instructions, written
-from flydsl.schedule.ir.index import ZERO
+from flydsl.schedule.ir.index import ZERO, Division, variable
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.ir.region import Region
 from flydsl.schedule.ir.scalar import COL
@@ -18,12 +18,13 @@ from flydsl.schedule.plans.elementwise.transposes import TILE, crossing_axis, fa
 from flydsl.schedule.plans.limits import MAX_UNROLLED, check_shared, check_threads, check_unroll, check_width
 from flydsl.schedule.plans.records import ElementwiseRank2, ElementwiseVector, Plan
 from flydsl.schedule.plans.rows.geometry import ceil_div, natural_width, power_above, whole_accesses
-from flydsl.sizes import gcd, upper_bound
+from flydsl.sizes import gcd, is_dynamic, upper_bound
 from flydsl.targets import Target
 
 THREADS = 256
 BYTES_IN_FLIGHT = 16  # for each thread
 STENCIL_READS, STENCIL_WIDTH = 3, 2
+WARPS_IN_A_LINE = 4  # at least, since a warp with a vector that crosses into the next line runs both forms
 HEAVY_INSTRUCTIONS = 100  # for each element; beyond this, unrolling only makes the code longer
 
 
@@ -44,6 +45,18 @@ def choose_elementwise(region: Region, target: Target, pins: Pins) -> tuple[Plan
     return _vector(region, target, pins), "every output element needs only its own inputs"
 
 
+def long_line(region: Region, width: int, target: Target) -> int | None:
+    """The length of an inner axis that vectors do not divide, if few warps have a vector that crosses its end."""
+    atoms = [atom for expr in region.exprs for index in expr.indices for atom, _ in index.terms]
+    sizes = set()
+    while atoms:
+        if isinstance(atom := atoms.pop(), Division):
+            atoms += [inner for inner, _ in atom.operand.terms]
+            if atom.operand == variable(COL, region.cols) and not is_dynamic(atom.divisor) and atom.divisor % width:
+                sizes.add(atom.divisor)
+    return min(sizes) if sizes and min(sizes) >= WARPS_IN_A_LINE * target.wave * width else None
+
+
 def is_stencil(region: Region) -> bool:
     """Whether a buffer is read at several shifts, some odd. Wide vectors would come in pieces, and saturate L1."""
     shifts = defaultdict(list)
@@ -61,7 +74,9 @@ def _vector(region: Region, target: Target, pins: Pins) -> Plan:
     natural = min(natural_width(region, target), target.access_bytes // narrowest)
     is_narrowed = natural > STENCIL_WIDTH and is_stencil(region)
     width = min(STENCIL_WIDTH if is_narrowed else natural, power_above(region.cols))
-    width = pins.get("width") or coalesced_width(region, COL, width, lambda _: ZERO, target)[0]
+    if not pins.get("width") and long_line(region, width, target) is None:  # whose fast path the estimate cannot see
+        width, _ = coalesced_width(region, COL, width, lambda _: ZERO, target)
+    width = pins.get("width", width)
     vectors = ceil_div(upper_bound(region.cols), width)
     threads = pins.get("threads", min(THREADS, ceil_div(vectors, target.wave) * target.wave))
     reads = [access for access in whole if access.buffer in region.reads]

@@ -38,7 +38,7 @@ def run_of(region: Region, axis: int, count: int) -> tuple[int, ...]:
 def joined(region: Region, axis: int, other: int) -> int:
     """How many axes, from this one on, a tile takes as one, as it does the height and width of a small image."""
     shape, count = region.space.shape, 1
-    offsets = [access.offset for access in (*region.loads, *region.stores)]
+    offsets = [load.offset for load in region.loads] + [store.offset for store in region.stores]
     if is_dynamic(*shape) or any(load.guards for load in region.loads):
         return 1
     while len(run := run_of(region, axis, count + 1)) > count and run[0] != other:
