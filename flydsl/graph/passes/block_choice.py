@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from flydsl.graph.ir.convolution_nodes import Window
@@ -17,7 +17,7 @@ from flydsl.graph.passes.pixel_blocks import PixelBlock
 from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
-# These were fitted to the times of 60 layouts of 14 convolutions on an H200.
+# These were fitted to the times of 90 layouts of 22 convolutions on an H200.
 LOAD_CYCLES = {128: 3.7, 64: 2.3, 32: 1.7, 16: 1.5}  # by the bytes that one load takes of a pixel
 UNALIGNED = 1.9  # what it costs if pixels do not start on sectors
 OPERAND_BYTES = 3200  # multiply-adds in a cycle, times the bytes of an element
@@ -48,12 +48,20 @@ class Layer:
     target: Target
     channels_first: bool = False  # of the result
 
-    def best_block(self) -> PixelBlock:
+    def best_block(self, allowed: Callable[[PixelBlock], bool] = lambda _: True) -> PixelBlock:
         single, most = PixelBlock(self.window, (1,) * len(self.places)), MOST_COLUMNS // self.filters
-        blocks = self._blocks(min(most, MOST_PIXELS))
+        blocks = filter(allowed, self._blocks(min(most, MOST_PIXELS)))
         if math.prod(self.window.taps) == 1 or (best := min(blocks, key=self._cycles, default=None)) is None:
             return single
         return best if self._cycles(best) + LAUNCH_CYCLES < GAIN * self._cycles(single) else single
+
+    def gradient_block(self) -> PixelBlock:
+        """For the filter's gradient, which takes blocks of the result's pixels only where they lie side by side."""
+
+        def is_a_run(block: PixelBlock) -> bool:
+            return math.prod(block.shape) == block.shape[-1] and self.places[-1] % block.shape[-1] == 0
+
+        return self.best_block(lambda block: self.groups == 1 and self.size == 2 and is_a_run(block))
 
     def pooling_block(self, taps: Sequence[int]) -> PixelBlock | None:
         """The part of a pooling window that the epilogue should take, if any."""

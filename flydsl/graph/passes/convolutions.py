@@ -181,14 +181,20 @@ class _Expansion:
 
     def _filter(self, x: Tensor, y: Tensor) -> Tensor:
         """The sum runs over the pixels, so the planner splits it."""
-        patches, places = self._patches(self.window, self.filters, self.channels), y.shape[2:]
-        filters = patches.joined * self.filters
+        block = self._layer(self.window, y.shape[2:], self.filters, self.channels).gradient_block()
+        y, count = _channels_last(y, self.node.operands[1]), block.shape[-1]
+        if count > 1:
+            y = reshape(y, (*y.shape[:-2], y.shape[-2] // count, count * self.filters))
+        patches, places = self._patches(block.window, count * self.filters, self.channels), y.shape[1:-1]
+        filters = patches.joined * patches.filters
         stored = filters + -filters % patches.vector if self.is_matrix else filters
-        y = padded_channels(_channels_last(y, self.node.operands[1]), patches.groups, stored)
+        y = padded_channels(y, patches.groups, stored)
         left = patches.of_images(_channels_last(x, self.node.operands[0]), places)
         right = im2col(y, Window.pointwise(self.rank), places, patches.groups, stored)
         sums = self._dot(moveaxis(left, 1, 2), moveaxis(right, 1, 2), convolution=True)
         weight = patches.filters_of(moveaxis(padded_channels(sums, 1, filters), 1, 2))
+        if count > 1:
+            weight = block.summed(reshape(weight, (1, count, self.filters, *weight.shape[2:])), 2)
         return reshape(moveaxis(weight, -1, 2), self.shapes["filter"])
 
     def _transposed(self, y: Tensor, weight: Tensor) -> Tensor:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flydsl.graph.ir.convolution_nodes import Window
 from flydsl.graph.ir.core import Shape
 from flydsl.graph.ops.elementwise import where
-from flydsl.graph.ops.manipulation import sliced
+from flydsl.graph.ops.manipulation import sliced, unstack
 from flydsl.graph.ops.windows import framed, spaced
 from flydsl.graph.tracing.tensor import Tensor
 
@@ -63,3 +64,14 @@ class PixelBlock:
                 line = sliced(spaced(weight, {axis: apart}), {axis: slice((one.taps[k] - 1) * apart + 1)})
                 weight = framed(line, {axis: (offset * one.stride[k] // gap, block.taps[k])})
         return weight
+
+    def summed(self, copies: Tensor, first_axis: int) -> Tensor:
+        """The transpose of `filters`, for gradients whose axis 1 has the `pixels`."""
+        one, block, parts = self.single, self.window, []
+        for copy, pixel in zip(unstack(copies, 1), self.pixels, strict=True):
+            taps = {}
+            for k, offset in enumerate(pixel):
+                first, apart = offset * one.stride[k] // block.dilation[k], max(one.dilation[k] // block.dilation[k], 1)
+                taps[first_axis + k] = slice(first, first + (one.taps[k] - 1) * apart + 1, apart)
+            parts.append(sliced(copy, taps))
+        return functools.reduce(operator.add, parts)

@@ -22,7 +22,11 @@ def blocks_of(monkeypatch):
     """Small images would not be worth any."""
 
     def force(shape):
-        monkeypatch.setattr(Layer, "best_block", lambda layer: PixelBlock(layer.window, shape))
+        def best(layer, allowed=lambda _: True):
+            block = PixelBlock(layer.window, shape)
+            return block if allowed(block) else PixelBlock(layer.window, (1,) * len(shape))
+
+        monkeypatch.setattr(Layer, "best_block", best)
         monkeypatch.setattr(Layer, "pooling_block", lambda layer, taps: PixelBlock(layer.window, shape))
 
     return force
