@@ -17,7 +17,7 @@ from flydsl.graph.passes.pixel_blocks import PixelBlock
 from flydsl.sizes import Extent, is_dynamic, upper_bound
 from flydsl.targets import Target
 
-# These were fitted to the times of 90 layouts of 22 convolutions on an H200.
+# These were fitted to the times of 60 layouts of 14 convolutions on an H200.
 LOAD_CYCLES = {128: 3.7, 64: 2.3, 32: 1.7, 16: 1.5}  # by the bytes that one load takes of a pixel
 UNALIGNED = 1.9  # what it costs if pixels do not start on sectors
 OPERAND_BYTES = 3200  # multiply-adds in a cycle, times the bytes of an element
@@ -50,7 +50,9 @@ class Layer:
 
     def best_block(self, allowed: Callable[[PixelBlock], bool] = lambda _: True) -> PixelBlock:
         single, most = PixelBlock(self.window, (1,) * len(self.places)), MOST_COLUMNS // self.filters
-        blocks = filter(allowed, self._blocks(min(most, MOST_PIXELS)))
+        # With fewer groups joined, a load takes less of a pixel, and memory is slow to give such pieces.
+        joined = self._patches(self.window, self.filters).joined
+        blocks = filter(allowed, self._blocks(min(most // joined, MOST_PIXELS)))
         if math.prod(self.window.taps) == 1 or (best := min(blocks, key=self._cycles, default=None)) is None:
             return single
         return best if self._cycles(best) + LAUNCH_CYCLES < GAIN * self._cycles(single) else single
@@ -98,13 +100,16 @@ class Layer:
     def _pixels(self) -> int:
         return upper_bound(self.batch * math.prod(self.places))
 
+    def _patches(self, window: Window, filters: int) -> Patches:
+        return Patches(window, self.groups, filters, self.channels, self.size, self.is_matrix, self.target)
+
     def _moving(self, elements: float) -> float:
         return elements * self.size / MEMORY_BYTES / self.target.units
 
     def _cycles(self, block: PixelBlock, pooled: bool = False) -> float:
         count, (window, places) = math.prod(block.shape), block.covering(self.places)
         products, filters = (count, self.filters) if pooled else (1, count * self.filters)
-        patches = Patches(window, self.groups, filters, self.channels, self.size, True, self.target)
+        patches = self._patches(window, filters)
         columns = products * -(-patches.joined * filters // TMA_FILTERS) * TMA_FILTERS
         rows = max(upper_bound(self.batch * math.prod(places)) * patches.groups / self.target.units, TILE_ROWS)
         run = math.gcd(patches.depth * self.size, LINE_BYTES)

@@ -173,9 +173,10 @@ class _Expansion:
         if patches.has_holes and not holes and weight.dtype.is_float:
             weight, holes = with_negative_zeros(weight), True
         left = patches.of_images(images, places, used)
-        # On Hopper a prologue takes the dot from `wgmma` to `mma.sync`, which keeps up only with few filters.
+        # On Hopper a prologue takes the dot from `wgmma` to `mma.sync`, which keeps up only with few 16-bit filters.
+        keeps_up = self.size == 2 and weight.shape[1] <= FEW_FILTERS
         is_read_once = window == Window.pointwise(self.rank) and self.groups == 1
-        prologue = is_read_once and (self.target.matrix != "wgmma" or weight.shape[1] <= FEW_FILTERS)
+        prologue = is_read_once and (self.target.matrix != "wgmma" or keeps_up)
         sums = self._dot(left, patches.of_filters(weight), convolution=True, holes=holes, prologue=prologue)
         return reshape(moveaxis(sums, 0, 1), (images.shape[0], *places, self.groups * weight.shape[1]))
 

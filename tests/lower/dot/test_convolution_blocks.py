@@ -128,3 +128,12 @@ def test_the_moments_of_each_picture_come_from_the_epilogue(target, plan):
     assert_close((y - shift[:, :, None, None]).astype(x.dtype), exact(x, weight, False, padding=1)[0])
     assert_close(means, y.astype(np.float64).mean((2, 3)))
     assert_close(variances, y.astype(np.float64).var((2, 3)))
+
+
+@hopper
+def test_the_filters_gradient(blocks_of, target):
+    blocks_of((1, 2))
+    x, weight, options = image(1, 24, 4, 10, last=True), image(8, 24, 3, 3, seed=1), {"padding": 2, "dilation": 2}
+    _, cotangent, _, expected = exact(x, weight, False, **options)
+    gradient = fg.jit(lambda x, weight, g: fg.vjp(lambda w: fg.conv(x, w, **options), weight)[1](g)[0])
+    assert_close(gradient.compile(x, weight, cotangent, target=target)(x, weight, cotangent), expected)

@@ -93,3 +93,16 @@ def test_an_infinite_weight_of_a_transpose_reaches_only_its_own_phase(groups, di
     options = {"stride": 2, "dilation": dilation, "groups": groups, "padding": 3 * dilation}  # crops the borders
     found = fg.jit(lambda x, w: fg.conv_transpose(x, w, **options)).compile(x, weight, target="gfx942")(x, weight)
     assert_same(found, F.conv_transpose1d(wide(x), wide(weight), **options).numpy())
+
+
+def test_an_epilogue_that_loops():
+    x, weight, ours, eager = operands("phases")
+
+    def function(x, weight):
+        y = ours(x, weight).to(fg.float32)
+        return (y + 0 * fg.erf(fg.sin(fg.tan(fg.where(fg.isfinite(y), y, 0))))).named("out")
+
+    plan = MmaTile(producer_warps=4, bm=256, bn=64, turns=2)
+    program = fg.jit(function).compile(x, weight, target="sm_90", schedule=lambda s: s["out"].plan(plan))
+    assert "LoopedEpilogue" in program.kernels[-1].source
+    assert_same(program(x, weight).astype(BF16), eager(wide(x), wide(weight)).numpy())

@@ -219,7 +219,9 @@ class HopperProduct:
                     patch.prefetch(self.right.rows // 4)  # into half of the registers that a step's sums had
                 sums = self._by_product(sums, len(rows))
                 if holes := epilogue.epilogue.holes:
-                    sums = without_holes(holes, patch, t.steps * t.tile[2], sums)
+                    column, each = (run * t.sweep + fx.Uint32(tile)) * t.tile[1], fx.Uint32(t.steps) * t.tile[2]
+                    terms = split * each, (split + 1) * each
+                    sums = without_holes(holes, epilogue.index(batch), rows, column, terms, sums)
                 if epilogue.tile_totals:
                     epilogue.begin()
                 states = epilogue.run(patch, sums, states, warp - 4)
