@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 BATCHES = {name: {"prefill": 4, "decode": 8, "generate": 8, "train": 4} for name in ("mixtral", "qwen_moe")}
@@ -30,11 +31,16 @@ def make_model(name: str, tiny: bool, **changes: Any) -> Any:
     return model
 
 
-def sample(tokens: Any, logits: Any) -> Any:
-    """The next token of each row, by the steps that `generate` takes."""
+def sampler() -> Callable[[Any, Any], Any]:
+    """A function from tokens and logits to the next token of each row, by the steps that `generate` takes."""
     import transformers as hf
 
-    scores = logits[:, -1].float()
-    for warper in (hf.TemperatureLogitsWarper(TEMPERATURE), hf.TopKLogitsWarper(TOP_K), hf.TopPLogitsWarper(TOP_P)):
-        scores = warper(tokens, scores)
-    return scores.softmax(-1).multinomial(1)
+    warpers = hf.TemperatureLogitsWarper(TEMPERATURE), hf.TopKLogitsWarper(TOP_K), hf.TopPLogitsWarper(TOP_P)
+
+    def sample(tokens: Any, logits: Any) -> Any:
+        scores = logits[:, -1].float()
+        for warper in warpers:
+            scores = warper(tokens, scores)
+        return scores.softmax(-1).multinomial(1)
+
+    return sample

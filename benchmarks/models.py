@@ -6,6 +6,7 @@ The networks are ResNet-50, ConvNeXt-T, DenseNet-121 and a U-Net; a name that en
 Ten more come from `timm`, which has to be installed, and from `transformers`.
 All these have the phases `infer` and `train`, and run only if `--models` names them.
 So do `llama8b`, which only decodes, and `mixtral` and `qwen_moe`, a few layers of two mixtures of experts.
+A mixture's decode step also draws its next token, by top-k and top-p.
 `generate` is Hugging Face's own loop, with a static cache: a prompt in eager mode, then compiled steps.
 
 Each contender has a process of its own, and starts with empty caches. Those of a round compile side by side, while
@@ -103,8 +104,14 @@ def _decode(model: Any, tokens: Any, wrap: Wrap) -> Step:
     cache, token = StaticCache(config=model.config, max_cache_len=tokens.shape[1] + NEW_TOKENS), tokens[:, :1].clone()
     with torch.no_grad():
         model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-    run = wrap(lambda last: model(last, past_key_values=cache, use_cache=True).logits)
-    return torch.no_grad()(lambda: [run(token)])
+    sample = mixtures.sampler() if hasattr(model.config, "num_experts_per_tok") else None
+
+    def step(last: Any) -> tuple[Any, Any]:
+        logits = model(last, past_key_values=cache, use_cache=True).logits
+        return logits, sample and sample(last, logits)
+
+    run = wrap(step)
+    return torch.no_grad()(lambda: [run(token)[0]])
 
 
 def _generate(model: Any, tokens: Any, wrap: Wrap) -> Step:

@@ -102,16 +102,24 @@ def test_equal_layers_share_their_programs(without_kernels):
     assert counts[0] == counts[1]
 
 
+grouped_on_cpu = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="on a CPU, transformers then takes a loop of its own that cannot be traced"
+)
+
+
+@grouped_on_cpu
 def test_a_mixture_of_experts_is_trained(without_kernels):
     test_outputs_gradients_and_buffers(mixtral, "cpu")
 
 
+@grouped_on_cpu
 def test_a_mixture_of_experts_samples_its_likeliest_tokens(without_kernels):
     model = mixtures.make_model("qwen_moe", tiny=True, initializer_range=0.5).bfloat16().eval()
+    sample = mixtures.sampler()
 
     def next_tokens(tokens):
         logits = model(tokens, use_cache=False, logits_to_keep=1).logits
-        return logits, mixtures.sample(tokens, logits.expand(200, -1, -1))
+        return logits, sample(tokens, logits.expand(200, -1, -1))
 
     tokens = torch.randint(61, (1, 3))
     with torch.no_grad():
