@@ -165,6 +165,6 @@ def _python_function(function: Any) -> object:
     if isinstance(function, types.FunctionType) and top in _PACKAGES and not any(word in home for word in _STATEFUL):
         package, code = sys.modules[top], function.__code__
         is_inside = code.co_filename.startswith(os.path.dirname(package.__file__ or "") + os.sep)
-        if is_inside and getattr(sys.modules[home], function.__name__, None) is function:
-            return home, function.__name__, package.__version__
+        if is_inside and getattr(sys.modules[home], name := function.__name__, None) is function:
+            return home, name, package.__version__
     raise Unkeyed(f"it holds {getattr(function, '__qualname__', None) or type(function).__name__}")
