@@ -65,7 +65,7 @@ def _attempt(rng: random.Random) -> Workload | None:
             name, layer = entry.make(draw, x)
             try:
                 x = layer(x, *(torch.empty(s, dtype=dtype, device="meta") for s, dtype, _ in draw.inputs[first:]))
-            except (RuntimeError, ValueError):  # such as a window that is larger than its image
+            except (AssertionError, RuntimeError, ValueError):  # such as a window that is larger than its image
                 return None
             if not 0 < x.numel() <= MAX_ELEMENTS:
                 return None

@@ -73,7 +73,7 @@ def _prologue(module: Module, kernel: Kernel, wait: str | None) -> str:
 
 def _product(module: Module, lanes: Lanes, ready: str | None, scratch: str) -> Extent:
     """Prints the work of `module.kernel` for `block`, and returns the blocks that it takes."""
-    parts, target = Parts(module), module.target
+    parts, target = Parts(module, lanes.problem), module.target  # `lanes` knows A by its identity
     # AMD's atoms are printed with B first, for the engine that swaps their operands.
     atom = replace(lanes.atom, types=lanes.atom.types[::-1]) if target.vendor == "amd" else lanes.atom
     module.reach(parts.problem.k + (parts.fields["stages"] + 1) * parts.tile[2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from flydsl.schedule.fusion.cost import bytes_moved
 from flydsl.schedule.ir.buffers import Buffer
 from flydsl.schedule.ir.kernels import Kernel
 from flydsl.schedule.pipeline import Scheduled
@@ -27,7 +28,8 @@ def with_directions(scheduled: Scheduled) -> Scheduled:
     recent: set[Buffer] = set()  # the large buffers whose ends were used last
     backwards = set()
     for kernel in () if scheduled.persistent else scheduled.kernels:
-        if any(scheduled.memory(buffer) in recent for buffer in kernel.reads) and _can_turn(kernel):
+        rereads = any(scheduled.memory(buffer) in recent for buffer in kernel.reads)
+        if rereads and _can_turn(kernel) and bytes_moved(kernel.region) > CACHED_BYTES:
             backwards.add(kernel)
         touched = {scheduled.memory(buffer) for buffer in (*kernel.reads, *kernel.writes)}
         if sum(buffer.nbytes for buffer in touched) > FINISHING_BYTES:

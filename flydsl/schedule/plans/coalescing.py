@@ -23,6 +23,7 @@ LINE_BYTES = 128
 BYTES_PER_LINE = 19  # what memory gives a compute unit in the cycle that a line takes
 BYTES_PER_ISSUE = 0.12  # and for one thread's instruction, where no matrix unit works meanwhile
 BUSY_SHARE = 0.6  # of the time of memory; beyond it the cache is what a kernel waits for
+ELEMENTWISE_BUSY_SHARE = 0.8  # more, since each narrower vector there also works out its own addresses
 _WARP, _VECTOR = 32, "vector"
 
 
@@ -50,13 +51,15 @@ def cache_time(region: Region, along: str, width: int, shift: Index, target: Tar
     lanes = [{_VECTOR: lane % count, other: lane // count % region.extents[other]} for lane in range(_WARP)]
     each: list[tuple[Buffer, Sequence[Index]]] = [(e.buffer, e.indices) for e in region.loads if COL in e.free]
     each += [(store.buffer, [store.offset]) for store in region.stores if store.placement == "element"]
-    lines = 0
+    lines, guarded = 0.0, sum(len(indices) > 1 for _, indices in each)  # of a concatenation's loads, one is live
     for buffer, (first, *guards) in each:
         if not any(v.source for v in first.variables):
             indices = (first, *map(undivided, guards))
             offset, *guards = (index.substitute(lambda v: place if v.name == along else None) for index in indices)
             touched = {offset.evaluate(lane) * buffer.dtype.itemsize // LINE_BYTES for lane in lanes}
-            lines += len(touched) * _accesses_per_vector(buffer, offset, guards, width, target)
+            lines += (
+                len(touched) * _accesses_per_vector(buffer, offset, guards, width, target) / (guarded if guards else 1)
+            )
     return BYTES_PER_LINE * lines * region.rows * region.cols / (_WARP * width)
 
 
@@ -88,7 +91,7 @@ def coalesced_width(
         return widest, 0
     if (moved := bytes_moved(region, along)) < LAUNCH_BYTES:
         return widest, 0
-    enough, times = BUSY_SHARE * moved, {}
+    enough, times = (ELEMENTWISE_BUSY_SHARE if region.is_elementwise else BUSY_SHARE) * moved, {}
     for width in (widest >> k for k in range(widest.bit_length())):
         times[width] = cache_time(region, along, width, shift(width), target)
         if times[width] <= enough:

@@ -362,3 +362,9 @@ def test_explain_lists_the_steps():
 def test_a_chain_that_does_not_fit_is_refused_at_its_line(target, fn, fields, message):
     with pytest.raises(ScheduleError, match=rf"test_chains.py:\d+: .*{message}"):
         planned(fn, target, (512, 256), (256, 256), schedule=together(**fields))
+
+
+def test_a_row_that_no_cluster_spans_stays_apart():
+    function = fg.jit(lambda x, w: fg.softmax((x @ w.T).to(fg.float32)))
+    graph = function.trace(fg.spec((2048, 256), fg.bfloat16), fg.spec((8192, 256), fg.bfloat16))
+    assert len(lower(graph, TARGETS["sm_90"]).steps) > 1

@@ -133,3 +133,12 @@ def test_refusals(target, fields, message):
 def test_a_narrow_fnuz_product_compiles_for_gfx1100():
     a, b = (np.round(x * 2).astype(ml_dtypes.float8_e4m3fnuz) for x in operands(17, 4, 400, order="nn"))
     assert check_product(a, b, "gfx1100").kernels[0].binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("rows", [2, 8, 13])
+def test_an_a_that_is_stored_transposed(target, rows):
+    a, b = (np.random.default_rng(0).integers(-3, 4, (64, n)).astype(np.float16) for n in (rows, 256))
+    plan = MmaTile(bn=256, warps_n=4, warps_k=2)
+    function = fg.jit(lambda x, y: (x.T @ y).named("out"))
+    program = function.compile(a, b, target=target, schedule=lambda s: s.kernel("out", plan=plan))
+    np.testing.assert_array_equal(program(a, b), a.T @ b)

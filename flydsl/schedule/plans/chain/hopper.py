@@ -57,7 +57,7 @@ def resident_clusters(units: int, cluster: int) -> int:
     if cluster <= 2:
         return max(units // cluster, 1)
     if units in _GPCS:
-        return sum(size // cluster for size in _GPCS[units])
+        return max(sum(size // cluster for size in _GPCS[units]), 1)  # a plan with too large a one is refused later
     return max((units - 8 - 8 * (cluster - 1)) // cluster, 1)  # at the worst, since one too many doubles the time
 
 
