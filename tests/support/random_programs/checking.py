@@ -63,7 +63,7 @@ def _limits_of(case):
     with contextlib.ExitStack() as patches:
         if case.launch_bytes is not None:
             patches.enter_context(mock.patch("flydsl.schedule.fusion.cost.LAUNCH_BYTES", case.launch_bytes))
-            patches.enter_context(mock.patch("flydsl.lower.elementwise_vector.WARPS_IN_A_LINE", 1 / 32))
+            patches.enter_context(mock.patch("flydsl.schedule.plans.elementwise.planning.WARPS_IN_A_LINE", 1 / 32))
         if case.wide:
             patches.enter_context(mock.patch("flydsl.lower.module._NARROW_LIMIT", 0))
             patches.enter_context(mock.patch("flydsl.lower.module.largest_grid", return_value=24))
