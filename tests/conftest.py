@@ -22,7 +22,7 @@ def pytest_addoption(parser):
         default=EMULATED or os.environ.get("FLYDSL_TEST_TARGETS") or DEFAULT_TARGETS,
         help="the targets of the `target` fixture, with commas, or `all` (also FLYDSL_TEST_TARGETS)",
     )
-    parser.addoption("--rotate", action="store_true", help="deal the cases of each test among the AMD targets")
+    parser.addoption("--rotate", action="store_true", help="deal the cases of each test among the targets")
 
 
 def pytest_configure(config):
