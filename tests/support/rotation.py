@@ -1,8 +1,8 @@
 """Deals the cases of a test among the targets, for `pytest --rotate`.
 
-The cases of a test take turns between CDNA and RDNA. A case runs on the simulator for one family, as machine code on one
-chip of the other, and on sm_90. In a test with many cases, those last two take turns as well. A test with a single case
-runs on both families, in both ways.
+The cases of a test take turns between CDNA and RDNA. A case runs on the simulator for one family, as machine code on
+one chip of the other, and on sm_90. In a test with many cases, those last two take turns as well. A test with a
+single case runs on both families, in both ways.
 """
 
 import zlib
