@@ -132,7 +132,9 @@ class BufferLoader(Loader):
         buffer = fx.rocdl.make_buffer_ptr(memory.pointer + memory.start(at.batch))
         down, across = memory.distance(0, self.down), memory.distance(1, self.across)
         offset = fx.Uint32(at.row * down.value + at.col * across.value)
-        return _run(buffer + offset, self.operand.width), fx.Uint32(step) * memory.distance(1, self.bk).to(fx.Uint32)
+        return vector_at(buffer + offset, self.operand.width), fx.Uint32(step) * memory.distance(1, self.bk).to(
+            fx.Uint32
+        )
 
     def fetch(self, step: Value, masked: bool = False) -> list[Any]:
         if masked or any(piece.needed is not True for piece in self.pieces):
@@ -182,7 +184,7 @@ class AsyncCopier(Copier):
             at = self.spot(piece, self.tiling.index(0), masked=False)
             source = moved + memory.offset(at.batch, at.row * self.down, at.col * self.across)
             destination = start + self.staged.offset(piece.row, piece.k)
-            fx.copy(atom, _run(source, width), _run(destination, width), pred=piece.needed)
+            fx.copy(atom, vector_at(source, width), vector_at(destination, width), pred=piece.needed)
 
     def commit(self) -> None:
         fx.nvvm.cp_async_commit()
@@ -247,7 +249,7 @@ def _memory(operand: Operand) -> Strided:
     return operand.memory
 
 
-def _run(pointer: Any, width: int) -> Any:
+def vector_at(pointer: Any, width: int) -> Any:
     return fx.make_view(pointer, fx.make_layout(width, 1))
 
 

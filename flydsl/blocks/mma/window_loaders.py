@@ -11,7 +11,7 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.blocks.memory.access import Value, both
 from flydsl.blocks.memory.extents import Extent
-from flydsl.blocks.mma.loaders import AsyncCopier, BufferLoader, LdsCopier, Loader, Piece
+from flydsl.blocks.mma.loaders import AsyncCopier, BufferLoader, LdsCopier, Loader, Piece, vector_at
 from flydsl.blocks.mma.operands import Operand
 from flydsl.blocks.mma.staging import Staged
 from flydsl.blocks.mma.tiling import Tiling
@@ -50,10 +50,6 @@ def _locate(loader: Loader, piece: Piece, step: Value) -> tuple[Images, Value, V
     return images, lane, wave, fx.Boolean(inside)
 
 
-def _vector(pointer: Any, width: int) -> Any:
-    return fx.make_view(pointer, fx.make_layout(width, 1))
-
-
 class WindowBufferLoader(BufferLoader):
     """The padding gets an offset outside the buffer, where the hardware reads zeros."""
 
@@ -63,7 +59,7 @@ class WindowBufferLoader(BufferLoader):
         buffer = fx.rocdl.make_buffer_ptr(fx.recast_iter(fx.Uint8, images.origin), _TOP_BIT)
         offset, outside = lane * (dtype.width // 8), fx.Uint32(_TOP_BIT)
         offset = fx.where(mask, offset, outside) if mask.dtype is fx.Boolean else offset | mask & outside
-        return _vector(fx.recast_iter(dtype, buffer + offset), self.operand.width), wave
+        return vector_at(fx.recast_iter(dtype, buffer + offset), self.operand.width), wave
 
 
 class WindowLdsCopier(LdsCopier, WindowBufferLoader):
@@ -79,7 +75,7 @@ class WindowAsyncCopier(AsyncCopier):
             images, lane, wave, mask = _locate(self, piece, step)
             places = images.origin + (lane + wave), start + self.staged.offset(piece.row, piece.k)
             inside = mask if mask.dtype is fx.Boolean else mask < fx.Uint32(_TOP_BIT)
-            fx.copy(atom, *(_vector(place, width) for place in places), pred=inside)
+            fx.copy(atom, *(vector_at(place, width) for place in places), pred=inside)
 
 
 def window_loader(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,7 @@ from flydsl.schedule.fusion.inlining import (
     standing_for,
 )
 from flydsl.schedule.fusion.memory_order import MemoryOrder, is_convolution, strides_behind
-from flydsl.schedule.fusion.per_channel import per_channel_work
+from flydsl.schedule.fusion.per_channel import per_channel_work, size_of
 from flydsl.schedule.ir.buffers import ALLOCATION_ALIGNMENT, Buffer, dense, row_major, slowest_first
 from flydsl.schedule.ir.region import IterationSpace
 from flydsl.schedule.plans.families import ATTENTION_OPS, attention_builder
@@ -172,7 +171,7 @@ def _for_dots(value: Value, natural: Sequence[int], wanted: Sequence[int]) -> Bu
     if (
         line % ALLOCATION_ALIGNMENT
         and upper_bound(line) >= LONG_LINE_BYTES
-        and _count(value) * size > upper_bound(line)
+        and size_of(value) * size > upper_bound(line)
     ):
         padded[order[-1]] += -line % CACHE_LINE_BYTES // size
     strides = dense(padded, order)
@@ -264,7 +263,7 @@ def _choose(
             if value in chosen:
                 mine, repeated = [(value, ())], False
             sizes[mine[0][0]] += max(1, len(node.operands) - 2)
-            grows = node.op in ("broadcast", "gather") and _count(value) > _count(node.operands[0])
+            grows = node.op in ("broadcast", "gather") and size_of(value) > size_of(node.operands[0])
             for position, operand in enumerate(node.operands):
                 if node in handed and position < len(handed[node]):
                     continue
@@ -276,7 +275,3 @@ def _choose(
                 if (grows and position == 0) or node.op in (*DOTS, *ATTENTION_OPS) or (repeated and node.op in _VIEWS):
                     expanded.add(operand)
     return chosen
-
-
-def _count(value: Value) -> int:
-    return upper_bound(math.prod(value.shape))
